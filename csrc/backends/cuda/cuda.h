@@ -1,0 +1,24 @@
+/* The CUDA back end. No NVIDIA library is linked: each is loaded when it is first needed. */
+#ifndef BS_BACKENDS_CUDA_CUDA_H
+#define BS_BACKENDS_CUDA_CUDA_H
+
+#include "backends/backend.h"
+
+extern const bs_backend bs_cuda_backend;
+
+/* Loads and initialises the driver at `path`, once, and counts the cards. When CUDA cannot be used
+ * it fails with BS_DEVICE and a message that says why. It comes before any use of the back end. */
+bs_status bs_cuda_load_driver(int *count, const char *path);
+
+/* The CUDA version that the loaded driver supports, as 1000 * major + 10 * minor. */
+int bs_cuda_driver_version(void);
+
+/* Loads cuBLAS and NVRTC, once. Copies need only the driver; `prepare` needs these too. Compiled
+ * kernels are kept in `cache_folder`, which exists, or nowhere if it is NULL. */
+bs_status bs_cuda_load_libraries(const char *cublas_path, const char *nvrtc_path,
+                                 const char *cache_folder);
+
+/* Sets `*ordinal` to the card that owns `data`, which may be managed memory. */
+bs_status bs_cuda_pointer_ordinal(int *ordinal, const void *data);
+
+#endif

@@ -1,0 +1,94 @@
+#include "base/dtype.h"
+
+#include <math.h>
+#include <string.h>
+
+static const struct {
+    const char *name;
+    int bytes;
+} dtypes[BS_DTYPE_COUNT] = {
+    [BS_FLOAT32] = {"float32", 4},
+    [BS_FLOAT64] = {"float64", 8},
+    [BS_FLOAT16] = {"float16", 2},
+    [BS_BFLOAT16] = {"bfloat16", 2},
+    [BS_FLOAT8_E4M3] = {"float8_e4m3fn", 1},
+    [BS_FLOAT8_E5M2] = {"float8_e5m2", 1},
+    [BS_INT8] = {"int8", 1},
+    [BS_INT16] = {"int16", 2},
+    [BS_INT32] = {"int32", 4},
+    [BS_INT64] = {"int64", 8},
+    [BS_UINT8] = {"uint8", 1},
+    [BS_UINT16] = {"uint16", 2},
+    [BS_UINT32] = {"uint32", 4},
+    [BS_UINT64] = {"uint64", 8},
+    [BS_BOOL] = {"bool", 1},
+};
+
+int64_t bs_dtype_bytes(bs_dtype dtype) {
+    return dtypes[dtype].bytes;
+}
+
+const char *bs_dtype_name(bs_dtype dtype) {
+    return dtypes[dtype].name;
+}
+
+static float from_bits(uint32_t bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static uint32_t load16(const unsigned char *bytes) {
+    uint16_t bits;
+    memcpy(&bits, bytes, sizeof bits);
+    return bits;
+}
+
+static float from_float16(uint32_t bits) {
+    const uint32_t magnitude = bits & 0x7fffU;
+    float value;
+    if (magnitude >= 0x7c00U)
+        value = magnitude == 0x7c00U ? INFINITY : NAN;
+    else if (magnitude >= 0x0400U)
+        value = from_bits((magnitude << 13) + ((127U - 15U) << 23));
+    else
+        value = (float)magnitude * 0x1p-24F;
+    return bits & 0x8000U ? -value : value;
+}
+
+/* Shifted into a float16's fields, an E4M3 number is off only by the exponents' biases. */
+static float from_float8_e4m3(uint32_t bits) {
+    if ((bits & 0x7fU) == 0x7fU) return NAN;
+    return 256.0F * from_float16((bits & 0x80U) << 8 | (bits & 0x7fU) << 7);
+}
+
+static float from_float64(const unsigned char *bytes) {
+    double value;
+    memcpy(&value, bytes, sizeof value);
+    return (float)value;
+}
+
+void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count,
+                           int64_t step) {
+    const unsigned char *bytes = in;
+    const int64_t pitch = step * bs_dtype_bytes(dtype);
+    switch (dtype) {
+    case BS_FLOAT64:
+        for (int64_t i = 0; i < count; i++) out[i] = from_float64(bytes + i * pitch);
+        break;
+    case BS_FLOAT16:
+        for (int64_t i = 0; i < count; i++) out[i] = from_float16(load16(bytes + i * pitch));
+        break;
+    case BS_BFLOAT16:
+        for (int64_t i = 0; i < count; i++) out[i] = from_bits(load16(bytes + i * pitch) << 16);
+        break;
+    case BS_FLOAT8_E4M3:
+        for (int64_t i = 0; i < count; i++) out[i] = from_float8_e4m3(bytes[i * pitch]);
+        break;
+    case BS_FLOAT8_E5M2:
+        for (int64_t i = 0; i < count; i++) out[i] = from_float16((uint32_t)bytes[i * pitch] << 8);
+        break;
+    default:
+        for (int64_t i = 0; i < count; i++) memcpy(out + i, bytes + i * pitch, sizeof *out);
+    }
+}

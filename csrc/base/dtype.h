@@ -1,0 +1,39 @@
+/* Element types, and conversion of host data into the two that ops compute with. */
+#ifndef BS_BASE_DTYPE_H
+#define BS_BASE_DTYPE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+typedef enum {
+    BS_FLOAT32,
+    BS_FLOAT64,
+    BS_FLOAT16,
+    BS_BFLOAT16,
+    BS_FLOAT8_E4M3,
+    BS_FLOAT8_E5M2,
+    BS_INT8,
+    BS_INT16,
+    BS_INT32,
+    BS_INT64,
+    BS_UINT8,
+    BS_UINT16,
+    BS_UINT32,
+    BS_UINT64,
+    BS_BOOL,
+    BS_DTYPE_COUNT
+} bs_dtype;
+
+int64_t bs_dtype_bytes(bs_dtype dtype);
+
+/* NumPy's and PyTorch's name for it, such as "bfloat16". */
+const char *bs_dtype_name(bs_dtype dtype);
+
+static inline bool bs_dtype_is_float(bs_dtype dtype) {
+    return dtype <= BS_FLOAT8_E5M2;
+}
+
+/* Sets out[i] to element i * step of `in`, which has a float type and need not be aligned. */
+void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count, int64_t step);
+
+#endif

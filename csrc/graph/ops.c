@@ -1,0 +1,31 @@
+#include "graph/ops.h"
+
+static const char *const names[BS_OP_COUNT] = {
+    [BS_OP_EMBED] = "embed",
+    [BS_OP_EMBED_BACKWARD] = "embed_backward",
+    [BS_OP_LINEAR] = "linear",
+    [BS_OP_LINEAR_BACKWARD_INPUT] = "linear_backward_input",
+    [BS_OP_LINEAR_BACKWARD_WEIGHT] = "linear_backward_weight",
+    [BS_OP_NORM] = "norm",
+    [BS_OP_NORM_BACKWARD] = "norm_backward",
+    [BS_OP_ACTIVATE] = "activate",
+    [BS_OP_ACTIVATE_BACKWARD] = "activate_backward",
+    [BS_OP_DROPOUT_ADD] = "dropout_add",
+    [BS_OP_ATTENTION] = "attention",
+    [BS_OP_ATTENTION_BACKWARD] = "attention_backward",
+    [BS_OP_CROSS_ENTROPY] = "cross_entropy",
+    [BS_OP_HEAD_LOSS] = "head_loss",
+    [BS_OP_SUM_SQUARES] = "sum_squares",
+    [BS_OP_ADAMW] = "adamw",
+};
+
+const char *bs_op_name(bs_op_kind kind) {
+    return names[kind];
+}
+
+bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count) {
+    if (!matrix.data) return matrix;
+    matrix.data = (char *)matrix.data + first * matrix.stride * bs_dtype_bytes(matrix.dtype);
+    matrix.rows = count;
+    return matrix;
+}

@@ -1,0 +1,154 @@
+/* The ops: what each computes, and the launch that asks a back end for one.
+ *
+ * This file is the contract between the graph and every back end. Operands are float32 matrices
+ * unless marked; T is the number of packed tokens. `x?` may be absent. "=" sets an output and "+="
+ * adds to it. Every reduction has a fixed order, so a launch always gives the same bits. */
+#ifndef BS_GRAPH_OPS_H
+#define BS_GRAPH_OPS_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/dtype.h"
+
+typedef enum {
+    /* out: y [T, W] = table[ids]        in: table [V, W], ids [T, 1] int32 in [0, V) */
+    BS_OP_EMBED,
+    /* out: d_table [V, W], whose rows ids[t] += dy[t], in order of t
+     * in:  dy [T, W], ids [T, 1] int32, order [T, 1] int32 (0..T-1, sorted by id and then by t) */
+    BS_OP_EMBED_BACKWARD,
+
+    /* out: y [T, N] = scale * x weightᵀ + bias        in: x [T, K], weight [N, K], bias? [1, N] */
+    BS_OP_LINEAR,
+    /* out: dx [T, K] = scale * dy weight        in: dy [T, N], weight [N, K] */
+    BS_OP_LINEAR_BACKWARD_INPUT,
+    /* out: d_weight [N, K] += scale * dyᵀ x, d_bias? [1, N] += column sums of dy
+     * in:  dy [T, N], x [T, K] */
+    BS_OP_LINEAR_BACKWARD_WEIGHT,
+
+    /* out: y [T, W] = gain * x / sqrt(row mean of x² + epsilon)        in: x [T, W], gain [1, W] */
+    BS_OP_NORM,
+    /* out: dx [T, W] = the gradient + addend, d_gain? [1, W] +=
+     * in:  dy [T, W], x [T, W], gain [1, W], addend? [T, W] */
+    BS_OP_NORM_BACKWARD,
+
+    /* out: y [T, W] = dropout(activation(x) * gate)        in: x [T, W], gate? [T, W] */
+    BS_OP_ACTIVATE,
+    /* out: dx [T, W] =, d_gate? [T, W] = (there if the gate is)        in: dy, x, gate? */
+    BS_OP_ACTIVATE_BACKWARD,
+
+    /* out: y [T, W] = dropout(x) + addend        in: x [T, W], addend? [T, W]
+     * y may be the same memory as either input. Without dropout it needs no sequences. */
+    BS_OP_DROPOUT_ADD,
+
+    /* Attention of each sequence of `queries` (T tokens) to the same sequence of `keys` (S tokens),
+     * with H heads of D elements. Memory is linear in length.
+     *
+     *   score(i, j) = scale * q[i]·k[j] + bias[buckets[clamp(j - i, -R, R) + R], head]
+     *   y[i]        = Σ_j dropout(softmax_j(score)) v[j]
+     *
+     * i and j count from the sequence's start. The softmax is over the visible keys, and with
+     * `causal` only those with j <= i. A query that has none is *blind*. It weighs all the keys of
+     * its sequence equally (score 0), future ones too, and passes gradients to q, k and v as if
+     * its scores were real, but none to the bias: that is what transformers' sdpa does for T5. A
+     * sequence with queries has at least one key; one with neither is allowed.
+     *
+     * out: y [T, H*D] =, log_sum [T, H] = log Σ_j exp(score)
+     * in:  q [T, H*D], k [S, H*D], v [S, H*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B) */
+    BS_OP_ATTENTION,
+    /* out: dq [T, H*D] =, dk [S, H*D] =, dv [S, H*D] =, d_bias? [B, H] +=
+     * in:  q, k, v, bias?, buckets?, y, log_sum, dy [T, H*D] */
+    BS_OP_ATTENTION_BACKWARD,
+
+    /* With L = log Σ exp(logits[t]) and e = label_smoothing, a label in [0, V) costs
+     *   weights[t] * (L - (1 - e) * logits[t, label] - e * mean(logits[t]) + z_loss * L²).
+     * A negative label costs 0 and has a zero gradient, whatever its logits hold. Logits of -inf
+     * are allowed when e is 0.
+     *
+     * out: losses [T, 1] =, d_logits? [T, V] = gradient_scale * the gradient; may be `logits`
+     * in:  logits [T, V], labels [T, 1] int32, weights? [T, 1] */
+    BS_OP_CROSS_ENTROPY,
+    /* LINEAR, CROSS_ENTROPY and their gradients, a chunk of rows at a time. No back end sees it:
+     * backends/head.c issues it as those ops.
+     * out: losses [T, 1] =, dx? [T, K] =, d_weight? [V, K] +=, d_bias? [1, V] +=
+     * in:  x [T, K], weight [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1] */
+    BS_OP_HEAD_LOSS,
+
+    /* out: sum [1, 1] float64 = Σ x², finite if x is        in: x [N, W] with no gaps */
+    BS_OP_SUM_SQUARES,
+    /* With g = gradient_scale * gradient, for each element:
+     *   mean   += (1 - beta1) * (g - mean)
+     *   square  = beta2 * square + (1 - beta2) * g²
+     *   weight  = decay * weight - step_size * mean / (sqrt(square) * square_correction + epsilon)
+     * out: weight, mean, square [N, W], updated        in: gradient [N, W]; all with no gaps */
+    BS_OP_ADAMW,
+
+    BS_OP_COUNT
+} bs_op_kind;
+
+enum { BS_MAX_OUTPUTS = 4, BS_MAX_INPUTS = 8 };
+
+typedef enum {
+    BS_RELU,
+    BS_GELU_ERF,
+    BS_GELU_TANH,
+    BS_SILU,
+    BS_ACTIVATION_COUNT
+} bs_activation;
+
+/* The scalars of an op. Each op reads those that its formula names. */
+typedef struct {
+    double scale, epsilon;
+    bs_activation activation;
+    int heads;
+    bool causal;
+
+    double dropout; /* the rate; see base/random.h for the mask */
+    int site;
+    uint64_t seed;
+
+    double label_smoothing, z_loss, gradient_scale;
+    double beta1, beta2, decay, step_size, square_correction;
+} bs_op_settings;
+
+/* Rows in device memory. `data` is aligned to the element only, and NULL for an absent operand. */
+typedef struct {
+    void *data;
+    int64_t rows, width;
+    int64_t stride; /* elements from one row to the next; at least `width` */
+    bs_dtype dtype;
+} bs_matrix;
+
+/* How T packed tokens fall into sequences. The pointers are to device memory. */
+typedef struct {
+    int32_t count;                /* sequences; some may be empty */
+    int32_t longest;              /* tokens in the longest of them */
+    int32_t first_sample;         /* the row of the whole batch that sequence 0 is */
+    const int32_t *offsets;       /* [count + 1] where each starts, from 0 to T */
+    const int32_t *first_visible; /* [count] index of its first visible token, else its length */
+    const int32_t *owner;         /* [T] the sequence that each token belongs to */
+    const int32_t *visible;       /* [T] 1 if the token may be attended to, else 0 */
+} bs_sequences;
+
+/* One op with its operands resolved. Every operand that is present has a row and a column. */
+typedef struct {
+    bs_op_kind kind;
+    bs_op_settings settings;
+    bs_matrix out[BS_MAX_OUTPUTS], in[BS_MAX_INPUTS]; /* in the order listed above */
+    bs_sequences queries; /* the op's own tokens; read by attention, and by any op with dropout */
+    bs_sequences keys;    /* attention only */
+    void *scratch;        /* as many bytes as the back end asked for, aligned, holding anything */
+} bs_launch;
+
+/* The op's name in lower case, such as "linear_backward_input". */
+const char *bs_op_name(bs_op_kind kind);
+
+/* A matrix with no gaps between its rows. */
+static inline bs_matrix bs_matrix_make(void *data, int64_t rows, int64_t width, bs_dtype dtype) {
+    return (bs_matrix){.data = data, .rows = rows, .width = width, .stride = width, .dtype = dtype};
+}
+
+/* Rows [first, first + count) of a matrix. An absent one stays absent. */
+bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count);
+
+#endif
