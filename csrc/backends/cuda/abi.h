@@ -1,0 +1,129 @@
+/* The part of NVIDIA's binary interface that we use, so that building needs none of their headers.
+ * tests/backends/cuda/test_abi.py holds every line of it against the real ones.
+ *
+ * Functions are listed as X(result, symbol, parameters), by the exact symbols of CUDA 12.0, which
+ * later versions keep. The vendor's headers add "_v2" by macro; dlsym does not, and would find an
+ * older function of the plain name. Enumerations are `unsigned`, as the compiler makes them. */
+#ifndef BS_BACKENDS_CUDA_ABI_H
+#define BS_BACKENDS_CUDA_ABI_H
+
+#include <stddef.h>
+
+typedef unsigned bs_cu_result; /* of all three libraries; 0 is success */
+typedef unsigned long long bs_cu_pointer;
+typedef struct CUctx_st *bs_cu_context;
+typedef struct CUstream_st *bs_cu_stream;
+typedef struct CUevent_st *bs_cu_event;
+typedef struct CUmod_st *bs_cu_module;
+typedef struct CUfunc_st *bs_cu_function;
+typedef struct cublasContext *bs_cublas_handle;
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): the tag is NVIDIA's */
+typedef struct _nvrtcProgram *bs_nvrtc_program;
+
+/* Each is the vendor's constant of the same name without "BS_". */
+enum {
+    BS_CUDA_SUCCESS = 0,
+    BS_CUDA_ERROR_INVALID_VALUE = 1,
+    BS_CUDA_ERROR_OUT_OF_MEMORY = 2,
+    BS_CUDA_ERROR_NOT_INITIALIZED = 3,
+    BS_CUDA_ERROR_STUB_LIBRARY = 34,
+    BS_CUDA_ERROR_NO_DEVICE = 100,
+    BS_CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
+    BS_CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
+    BS_CUDA_ERROR_TOO_MANY_PEERS = 711,
+    BS_CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
+    BS_CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE = 804,
+
+    BS_CU_DEVICE_ATTRIBUTE_CLOCK_RATE = 13,
+    BS_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+    BS_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE = 36,
+    BS_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH = 37,
+    BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+    BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+    BS_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
+    BS_CU_STREAM_NON_BLOCKING = 1,
+    BS_CU_EVENT_DEFAULT = 0,
+    BS_CU_EVENT_DISABLE_TIMING = 2,
+    BS_CU_MEMHOSTALLOC_PORTABLE = 1,
+
+    BS_CUBLAS_STATUS_SUCCESS = 0,
+    BS_CUBLAS_STATUS_ALLOC_FAILED = 3,
+    BS_CUBLAS_OP_N = 0,
+    BS_CUBLAS_OP_T = 1,
+    BS_CUBLAS_DEFAULT_MATH = 0,
+
+    BS_NVRTC_SUCCESS = 0,
+    BS_NVRTC_ERROR_OUT_OF_MEMORY = 1,
+    BS_NVRTC_ERROR_INVALID_OPTION = 5,
+};
+
+/* clang-format off */
+#define BS_DRIVER_FUNCTIONS(X)                                                                     \
+    X(bs_cu_result, cuInit, (unsigned))                                                            \
+    X(bs_cu_result, cuDriverGetVersion, (int *))                                                   \
+    X(bs_cu_result, cuGetErrorName, (bs_cu_result, const char **))                                 \
+    X(bs_cu_result, cuGetErrorString, (bs_cu_result, const char **))                               \
+    X(bs_cu_result, cuDeviceGetCount, (int *))                                                     \
+    X(bs_cu_result, cuDeviceGet, (int *, int))                                                     \
+    X(bs_cu_result, cuDeviceGetName, (char *, int, int))                                           \
+    X(bs_cu_result, cuDeviceGetAttribute, (int *, unsigned, int))                                  \
+    X(bs_cu_result, cuDeviceCanAccessPeer, (int *, int, int))                                      \
+    X(bs_cu_result, cuDevicePrimaryCtxRetain, (bs_cu_context *, int))                              \
+    X(bs_cu_result, cuCtxPushCurrent_v2, (bs_cu_context))                                          \
+    X(bs_cu_result, cuCtxPopCurrent_v2, (bs_cu_context *))                                         \
+    X(bs_cu_result, cuCtxEnablePeerAccess, (bs_cu_context, unsigned))                              \
+    X(bs_cu_result, cuCtxDisablePeerAccess, (bs_cu_context))                                       \
+    X(bs_cu_result, cuMemGetInfo_v2, (size_t *, size_t *))                                         \
+    X(bs_cu_result, cuMemAlloc_v2, (bs_cu_pointer *, size_t))                                      \
+    X(bs_cu_result, cuMemFree_v2, (bs_cu_pointer))                                                 \
+    X(bs_cu_result, cuMemHostAlloc, (void **, size_t, unsigned))                                   \
+    X(bs_cu_result, cuMemFreeHost, (void *))                                                       \
+    X(bs_cu_result, cuPointerGetAttribute, (void *, unsigned, bs_cu_pointer))                      \
+    X(bs_cu_result, cuMemcpyHtoDAsync_v2, (bs_cu_pointer, const void *, size_t, bs_cu_stream))     \
+    X(bs_cu_result, cuMemcpyDtoHAsync_v2, (void *, bs_cu_pointer, size_t, bs_cu_stream))           \
+    X(bs_cu_result, cuMemcpyDtoDAsync_v2, (bs_cu_pointer, bs_cu_pointer, size_t, bs_cu_stream))    \
+    X(bs_cu_result, cuMemcpyPeerAsync,                                                             \
+      (bs_cu_pointer, bs_cu_context, bs_cu_pointer, bs_cu_context, size_t, bs_cu_stream))          \
+    X(bs_cu_result, cuMemsetD8Async, (bs_cu_pointer, unsigned char, size_t, bs_cu_stream))         \
+    X(bs_cu_result, cuStreamCreate, (bs_cu_stream *, unsigned))                                    \
+    X(bs_cu_result, cuStreamDestroy_v2, (bs_cu_stream))                                            \
+    X(bs_cu_result, cuStreamSynchronize, (bs_cu_stream))                                           \
+    X(bs_cu_result, cuStreamWaitEvent, (bs_cu_stream, bs_cu_event, unsigned))                      \
+    X(bs_cu_result, cuEventCreate, (bs_cu_event *, unsigned))                                      \
+    X(bs_cu_result, cuEventDestroy_v2, (bs_cu_event))                                              \
+    X(bs_cu_result, cuEventRecord, (bs_cu_event, bs_cu_stream))                                    \
+    X(bs_cu_result, cuEventSynchronize, (bs_cu_event))                                             \
+    X(bs_cu_result, cuEventElapsedTime, (float *, bs_cu_event, bs_cu_event))                       \
+    X(bs_cu_result, cuModuleLoadData, (bs_cu_module *, const void *))                              \
+    X(bs_cu_result, cuModuleUnload, (bs_cu_module))                                                \
+    X(bs_cu_result, cuModuleGetFunction, (bs_cu_function *, bs_cu_module, const char *))           \
+    X(bs_cu_result, cuLaunchKernel,                                                                \
+      (bs_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,       \
+       bs_cu_stream, void **, void **))
+
+#define BS_CUBLAS_FUNCTIONS(X)                                                                     \
+    X(const char *, cublasGetStatusName, (bs_cu_result))                                           \
+    X(bs_cu_result, cublasCreate_v2, (bs_cublas_handle *))                                         \
+    X(bs_cu_result, cublasDestroy_v2, (bs_cublas_handle))                                          \
+    X(bs_cu_result, cublasSetStream_v2, (bs_cublas_handle, bs_cu_stream))                          \
+    X(bs_cu_result, cublasSetWorkspace_v2, (bs_cublas_handle, void *, size_t))                     \
+    X(bs_cu_result, cublasSetMathMode, (bs_cublas_handle, unsigned))                               \
+    X(bs_cu_result, cublasSgemm_v2,                                                                \
+      (bs_cublas_handle, unsigned, unsigned, int, int, int, const float *, const float *, int,     \
+       const float *, int, const float *, float *, int))
+
+#define BS_NVRTC_FUNCTIONS(X)                                                                      \
+    X(const char *, nvrtcGetErrorString, (bs_cu_result))                                           \
+    X(bs_cu_result, nvrtcVersion, (int *, int *))                                                  \
+    X(bs_cu_result, nvrtcCreateProgram,                                                            \
+      (bs_nvrtc_program *, const char *, const char *, int, const char *const *,                   \
+       const char *const *))                                                                       \
+    X(bs_cu_result, nvrtcDestroyProgram, (bs_nvrtc_program *))                                     \
+    X(bs_cu_result, nvrtcCompileProgram, (bs_nvrtc_program, int, const char *const *))             \
+    X(bs_cu_result, nvrtcGetProgramLogSize, (bs_nvrtc_program, size_t *))                          \
+    X(bs_cu_result, nvrtcGetProgramLog, (bs_nvrtc_program, char *))                                \
+    X(bs_cu_result, nvrtcGetCUBINSize, (bs_nvrtc_program, size_t *))                               \
+    X(bs_cu_result, nvrtcGetCUBIN, (bs_nvrtc_program, char *))
+/* clang-format on */
+
+#endif

@@ -1,0 +1,126 @@
+/* Launches attention. */
+#include "backends/cuda/ops.h"
+
+typedef bs_status launcher(const bs_cuda_engine *, bs_grid, bs_attention_arguments);
+
+/* A thread keeps its part of the result in registers, so larger heads have kernels of their own. */
+typedef struct {
+    int largest_head;
+    launcher *forward, *backward_queries, *backward_keys;
+} kernel_set;
+
+#define KERNEL_SET(size)                                                                           \
+    {size, bs_launch_attention_##size, bs_launch_attention_backward_queries_##size,                \
+     bs_launch_attention_backward_keys_##size}
+static const kernel_set kernel_sets[] = {KERNEL_SET(64), KERNEL_SET(128), KERNEL_SET(256)};
+
+static bs_status choose_kernels(const kernel_set **kernels, const bs_launch *launch) {
+    const int64_t head_size = launch->in[0].width / launch->settings.heads;
+    for (int i = 0; i < BS_COUNT_OF(kernel_sets); i++) {
+        *kernels = &kernel_sets[i];
+        if (head_size <= kernel_sets[i].largest_head) return BS_OK;
+    }
+    return bs_fail(BS_INVALID, "attention on CUDA takes heads of up to %d elements, not %lld",
+                   (*kernels)->largest_head, (long long)head_size);
+}
+
+static int tile_count(const bs_sequences *sequences) {
+    return (int)bs_divide_up(sequences->longest, BS_TILE);
+}
+
+/* Launches a block for every head and every tile of `tiled`: the queries or the keys. */
+static bs_status launch_tiles(const bs_cuda_engine *engine, launcher *kernel,
+                              const bs_sequences *tiled, bs_attention_arguments arguments) {
+    arguments.tiles = tile_count(tiled);
+    const int64_t blocks =
+        bs_size_multiply((int64_t)tiled->count * arguments.tiles, arguments.heads);
+    return kernel(engine, (bs_grid){blocks, BS_BLOCK}, arguments);
+}
+
+/* What the forward and backward ops have in common. */
+static bs_attention_arguments common_arguments(const bs_launch *launch) {
+    const bs_op_settings *settings = &launch->settings;
+    const bs_matrix bias = launch->in[3], buckets = launch->in[4];
+    return (bs_attention_arguments){
+        .q = bs_floats(launch->in[0]),
+        .k = bs_floats(launch->in[1]),
+        .v = bs_floats(launch->in[2]),
+        .bias = bs_floats(bias),
+        .buckets = bs_ints(buckets),
+        .query_offsets = launch->queries.offsets,
+        .key_offsets = launch->keys.offsets,
+        .first_visible = launch->keys.first_visible,
+        .visible = launch->keys.visible,
+        .dropout = bs_dropout_make(settings->dropout, settings->seed, settings->site),
+        .first_sample = launch->queries.first_sample,
+        .heads = settings->heads,
+        .head_size = (int)(launch->in[0].width / settings->heads),
+        .bucket_count = (int)bias.rows,
+        .radius = (int)(buckets.rows / 2),
+        .causal = settings->causal,
+        .scale = (float)settings->scale,
+    };
+}
+
+bs_status bs_cuda_attention(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const kernel_set *kernels;
+    BS_TRY(choose_kernels(&kernels, launch));
+    bs_attention_arguments arguments = common_arguments(launch);
+    arguments.y = bs_floats(launch->out[0]);
+    arguments.log_sum = bs_floats(launch->out[1]);
+    return launch_tiles(engine, kernels->forward, &launch->queries, arguments);
+}
+
+/* y·dy comes first. For d_bias there follow a share from each tile of queries, and room to sum
+ * those. Offsets are in bytes. */
+typedef struct {
+    int64_t share_count, share_width;
+    int64_t shares_offset, sums_offset, bytes;
+} scratch_layout;
+
+static scratch_layout lay_out_scratch(const bs_launch *launch) {
+    const bs_matrix d_bias = launch->out[3];
+    scratch_layout layout = {.bytes =
+                                 bs_cuda_float_bytes(launch->in[0].rows, launch->settings.heads)};
+    if (!d_bias.data) return layout;
+    layout.share_count = (int64_t)launch->queries.count * tile_count(&launch->queries);
+    layout.share_width = bs_size_multiply(d_bias.rows, d_bias.width);
+    layout.shares_offset = layout.bytes;
+    layout.sums_offset =
+        bs_size_add(layout.bytes, bs_cuda_float_bytes(layout.share_count, layout.share_width));
+    layout.bytes = bs_size_add(layout.sums_offset,
+                               bs_cuda_sum_columns_scratch(layout.share_count, layout.share_width));
+    return layout;
+}
+
+int64_t bs_cuda_attention_backward_scratch(const bs_launch *launch) {
+    return lay_out_scratch(launch).bytes;
+}
+
+bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const kernel_set *kernels;
+    BS_TRY(choose_kernels(&kernels, launch));
+    const bs_matrix d_bias = launch->out[3];
+    const scratch_layout layout = lay_out_scratch(launch);
+    void *shares = d_bias.data ? (char *)launch->scratch + layout.shares_offset : NULL;
+
+    bs_attention_arguments arguments = common_arguments(launch);
+    arguments.dq = bs_floats(launch->out[0]);
+    arguments.dk = bs_floats(launch->out[1]);
+    arguments.dv = bs_floats(launch->out[2]);
+    arguments.y = bs_floats(launch->in[5]);
+    arguments.log_sum = bs_floats(launch->in[6]);
+    arguments.dy = bs_floats(launch->in[7]);
+    arguments.y_dot_dy = launch->scratch;
+    arguments.bucket_partial = shares;
+    BS_TRY(launch_tiles(engine, kernels->backward_queries, &launch->queries, arguments));
+    BS_TRY(launch_tiles(engine, kernels->backward_keys, &launch->keys, arguments));
+    if (!d_bias.data) return BS_OK;
+
+    const bs_column_sums sums = {
+        .sum = d_bias,
+        .x = bs_matrix_make(shares, layout.share_count, layout.share_width, BS_FLOAT32),
+        .scratch = (char *)launch->scratch + layout.sums_offset,
+    };
+    return bs_cuda_sum_columns(engine, sums);
+}

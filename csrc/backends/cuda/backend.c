@@ -1,0 +1,33 @@
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/engine.h"
+
+static uintptr_t stream_handle(const bs_engine *engine) {
+    return (uintptr_t)((const bs_cuda_engine *)engine)->streams[BS_QUEUE_COMPUTE];
+}
+
+const bs_backend bs_cuda_backend = {
+    .name = "cuda",
+    .is_host = false,
+    .open = bs_cuda_open,
+    .close = bs_cuda_close,
+    .describe = bs_cuda_describe,
+    .prepare = bs_cuda_prepare,
+    .allocate = bs_cuda_allocate,
+    .release = bs_cuda_release,
+    .connect = bs_cuda_connect,
+    .copy = bs_cuda_copy,
+    .copy_with_host = bs_cuda_copy_with_host,
+    .clear = bs_cuda_clear,
+    .scratch_bytes = bs_cuda_scratch_bytes,
+    .run = bs_cuda_run,
+    /* Several blocks for every multiprocessor, yet under 500 MiB of logits at mT5's vocabulary. */
+    .head_rows = 512,
+    .create_event = bs_cuda_create_event,
+    .destroy_event = bs_cuda_destroy_event,
+    .record = bs_cuda_record,
+    .wait = bs_cuda_wait,
+    .wait_on_host = bs_cuda_wait_on_host,
+    .elapsed = bs_cuda_elapsed,
+    .synchronize = bs_cuda_synchronize,
+    .stream_handle = stream_handle,
+};

@@ -1,0 +1,85 @@
+#include "backends/cuda/compile.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "backends/cuda/libraries.h"
+#include "backends/cuda/sources.h"
+#include "base/heap.h"
+#include "base/sizes.h"
+
+static const char language[] = "--std=c++17";
+
+static bs_status check(const char *call, bs_cu_result result) {
+    if (result == BS_NVRTC_SUCCESS) return BS_OK;
+    return bs_fail(result == BS_NVRTC_ERROR_OUT_OF_MEMORY ? BS_OUT_OF_MEMORY : BS_DEVICE,
+                   "%s failed: %s", call, bs_libraries.nvrtc.nvrtcGetErrorString(result));
+}
+
+#define NVRTC(function, ...) check(#function, bs_libraries.nvrtc.function(__VA_ARGS__))
+
+static bs_status read_log(bs_text *log, bs_nvrtc_program program) {
+    size_t bytes = 0;
+    char *text;
+    BS_TRY(NVRTC(nvrtcGetProgramLogSize, program, &bytes));
+    BS_TRY(BS_NEW(text, (int64_t)bytes));
+    const bs_status status = NVRTC(nvrtcGetProgramLog, program, text);
+    if (status == BS_OK && text[0]) bs_text_add(log, "%s", text);
+    free(text);
+    return status;
+}
+
+static bs_status read_cubin(bs_cubin *cubin, bs_nvrtc_program program) {
+    bs_cubin made = {0};
+    BS_TRY(NVRTC(nvrtcGetCUBINSize, program, &made.bytes));
+    BS_TRY(BS_NEW(made.data, (int64_t)made.bytes));
+    const bs_status status = NVRTC(nvrtcGetCUBIN, program, made.data);
+    if (status == BS_OK) {
+        *cubin = made;
+    } else {
+        free(made.data);
+    }
+    return status;
+}
+
+/* Machine code rather than PTX, which a driver older than NVRTC would refuse. */
+static bs_status build(bs_cubin *cubin, bs_text *log, bs_nvrtc_program program, int architecture) {
+    char target[48];
+    (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
+    const char *const options[] = {target, language};
+    const bs_cu_result result =
+        bs_libraries.nvrtc.nvrtcCompileProgram(program, BS_COUNT_OF(options), options);
+    BS_TRY(read_log(log, program));
+
+    if (result == BS_NVRTC_ERROR_INVALID_OPTION) {
+        return bs_fail(BS_DEVICE,
+                       "NVRTC %d.%d does not support this GPU (sm_%d); install a version that does",
+                       bs_libraries.nvrtc_major, bs_libraries.nvrtc_minor, architecture);
+    }
+    const bs_status status = check("nvrtcCompileProgram", result);
+    if (status != BS_OK) {
+        return bs_fail(status, "the kernels did not compile for sm_%d: %s\n%s", architecture,
+                       bs_message(), log->data ? log->data : "");
+    }
+    return read_cubin(cubin, program);
+}
+
+bs_status bs_cuda_compile(bs_cubin *cubin, bs_text *log, int architecture) {
+    bs_nvrtc_program program;
+    BS_TRY(NVRTC(nvrtcCreateProgram, &program, bs_cuda_source_texts[0], bs_cuda_source_names[0],
+                 BS_CUDA_SOURCE_COUNT - 1, bs_cuda_source_texts + 1, bs_cuda_source_names + 1));
+    const bs_status status = build(cubin, log, program, architecture);
+    bs_libraries.nvrtc.nvrtcDestroyProgram(&program);
+    return status;
+}
+
+bs_cache_entry bs_cuda_cache_entry(int architecture) {
+    const int versions[] = {architecture, bs_libraries.nvrtc_major, bs_libraries.nvrtc_minor};
+    uint64_t key = bs_cuda_hash(bs_libraries.nvrtc_build, versions, sizeof versions);
+    key = bs_cuda_hash(key, language, sizeof language);
+    for (int i = 0; i < BS_CUDA_SOURCE_COUNT; i++) {
+        key = bs_cuda_hash(key, bs_cuda_source_texts[i], strlen(bs_cuda_source_texts[i]));
+    }
+    return (bs_cache_entry){
+        .folder = bs_libraries.cache_folder, .architecture = architecture, .key = key};
+}

@@ -1,0 +1,71 @@
+/* A CUDA engine, and the entries of the back end's table, whose contracts are in backend.h. */
+#ifndef BS_BACKENDS_CUDA_ENGINE_H
+#define BS_BACKENDS_CUDA_ENGINE_H
+
+#include <pthread.h>
+
+#include "backends/backend.h"
+#include "backends/cuda/module.h"
+
+/* Two pinned buffers: the host fills or empties one while the card works on the other. */
+typedef struct {
+    pthread_mutex_t lock;
+    char *buffers;       /* allocated at first use */
+    bs_cu_event done[2]; /* the card has finished with that buffer */
+} bs_cuda_staging;
+
+typedef struct {
+    const bs_card *card;
+    bs_cu_stream streams[BS_QUEUE_COUNT];
+    bs_cuda_staging staging;
+
+    /* Set by `prepare`, and used only on the worker thread. */
+    bool prepared;
+    bs_kernels kernels;
+    bs_cublas_handle cublas;
+    void *cublas_workspace;
+} bs_cuda_engine;
+
+static inline bs_cuda_engine *bs_cuda_engine_of(bs_engine *engine) {
+    return (bs_cuda_engine *)engine;
+}
+
+static inline bool bs_cuda_on_host(bs_address address) {
+    return !address.memory || address.memory->backend->is_host;
+}
+
+/* engine.c */
+bs_status bs_cuda_open(bs_engine **engine, const bs_engine_options *options);
+void bs_cuda_close(bs_engine *engine);
+bs_status bs_cuda_describe(bs_engine_facts *facts, bs_engine *engine);
+bs_status bs_cuda_prepare(bs_engine *engine);
+
+/* memory.c */
+bs_status bs_cuda_allocate(void **data, int ordinal, bs_memory_kind kind, int64_t bytes);
+void bs_cuda_release(void *data, int ordinal, bs_memory_kind kind, int64_t bytes);
+bs_status bs_cuda_copy(bs_engine *engine, bs_queue queue, bs_address to, bs_address from,
+                       int64_t bytes);
+bs_status bs_cuda_clear(bs_engine *engine, void *data, int64_t bytes);
+
+/* staging.c */
+bs_status bs_cuda_copy_with_host(bs_engine *engine, bs_address to, bs_address from, int64_t bytes);
+/* The card's context is current. It accepts half-built staging. */
+void bs_cuda_free_staging(bs_cuda_staging *staging);
+
+/* peers.c */
+bs_status bs_cuda_connect(bool *direct, bool *broken, bs_engine *engine, bs_engine *peer);
+
+/* events.c */
+bs_status bs_cuda_create_event(bs_event **event, bs_engine *engine, bool timed);
+void bs_cuda_destroy_event(bs_engine *engine, bs_event *event);
+bs_status bs_cuda_record(bs_engine *engine, bs_queue queue, bs_event *event);
+bs_status bs_cuda_wait(bs_engine *engine, bs_queue queue, bs_event *event);
+bs_status bs_cuda_wait_on_host(bs_engine *engine, bs_event *event);
+bs_status bs_cuda_elapsed(double *seconds, bs_engine *engine, bs_event *start, bs_event *end);
+bs_status bs_cuda_synchronize(bs_engine *engine);
+
+/* run.c */
+int64_t bs_cuda_scratch_bytes(const bs_engine *engine, const bs_launch *launch);
+bs_status bs_cuda_run(bs_engine *engine, const bs_launch *launch);
+
+#endif

@@ -1,0 +1,138 @@
+/* The kernels, and the one struct that each takes by value. Host code and kernels both compile this
+ * file, and NVRTC has no standard headers, so it keeps to built-in types. graph/ops.h says what the
+ * operands mean; an absent one has a null `data`. */
+#ifndef BS_BACKENDS_CUDA_KERNELS_ARGUMENTS_H
+#define BS_BACKENDS_CUDA_KERNELS_ARGUMENTS_H
+
+#include "base/random.h"
+
+/* Blocks and grids have one dimension. */
+enum {
+    BS_WARP = 32,
+    BS_BLOCK = 256, /* threads in a block, unless the kernel says otherwise */
+    BS_BLOCK_WARPS = BS_BLOCK / BS_WARP,
+    BS_LARGEST_BLOCK = 1024,
+    BS_SPAN = 512, /* columns of one row that a warp takes at a time in element-wise kernels */
+    BS_TILE = 64,  /* attention works on square tiles of this many queries, keys or columns */
+};
+
+typedef struct {
+    float *data;
+    long long stride;
+} bs_float_rows;
+
+typedef struct {
+    const int *data;
+    long long stride;
+} bs_int_column;
+
+/* Dropout over packed tokens. Without dropout the pointers are null. */
+typedef struct {
+    bs_dropout dropout;
+    const int *offsets, *owner;
+    int first_sample;
+} bs_token_dropout;
+
+typedef struct {
+    bs_float_rows table, tokens; /* y or dy is `tokens` */
+    bs_int_column ids, order;
+    long long rows, width; /* of `tokens` */
+} bs_embed_arguments;
+
+typedef struct {
+    bs_float_rows out; /* y or dx */
+    bs_float_rows x, dy, addend;
+    const float *gain;
+    float *row_scales; /* [rows] or null; backward sets it to 1 / sqrt(mean of x² + epsilon) */
+    long long rows, width;
+    float epsilon;
+} bs_norm_arguments;
+
+/* bs_activation, which kernels cannot include. */
+enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU };
+
+typedef struct {
+    bs_float_rows out; /* y or dx */
+    bs_float_rows d_gate, x, gate, dy;
+    bs_token_dropout mask;
+    long long rows, width;
+    int activation;
+} bs_activate_arguments;
+
+typedef struct {
+    bs_float_rows y, x, addend;
+    bs_token_dropout mask;
+    long long rows, width;
+} bs_dropout_add_arguments;
+
+/* Column sums of x * factor * row_scales, where the last two may be absent. A block takes BS_WARP
+ * columns of one slab of rows. */
+typedef struct {
+    float *partial;    /* [slabs, width] is set to each slab's sums; null if there is one slab, */
+    bs_float_rows sum; /* whose sums are added to this, `sum_width` of them to a row */
+    bs_float_rows x, factor;
+    const float *row_scales;
+    long long rows, width, slab_rows, sum_width;
+} bs_sum_columns_arguments;
+
+typedef struct {
+    double *sums;          /* [blocks] is set to each block's share of the sum */
+    const float *x;        /* [count] to be squared; or null, */
+    const double *squares; /* and [count] shares from an earlier launch */
+    long long count;
+} bs_sum_squares_arguments;
+
+typedef struct {
+    float *weight, *mean, *square;
+    const float *gradient;
+    long long count;
+    float gradient_scale, one_minus_beta1, beta2, one_minus_beta2;
+    float decay, step_size, square_correction, epsilon;
+} bs_adamw_arguments;
+
+/* A block, of any whole number of warps, takes a row at a time. */
+typedef struct {
+    bs_float_rows losses, d_logits, logits, weights;
+    bs_int_column labels;
+    long long rows, width;
+    float label_smoothing, z_loss, gradient_scale;
+} bs_cross_entropy_arguments;
+
+/* The grid is [sequences, heads, tiles]: a block takes one tile of queries or of keys. */
+typedef struct {
+    bs_float_rows q, k, v, bias, y, log_sum;
+    bs_float_rows dq, dk, dv, dy;
+    bs_int_column buckets;
+    float *y_dot_dy;       /* [T, heads], which the queries' backward kernel leaves for the keys' */
+    float *bucket_partial; /* [sequences, tiles, bucket_count, heads] or null; shares of d_bias */
+    const int *query_offsets, *key_offsets, *first_visible, *visible;
+    bs_dropout dropout;
+    int first_sample, heads, head_size, tiles, bucket_count, radius, causal;
+    float scale;
+} bs_attention_arguments;
+
+/* X(name, arguments): the kernel is bs_<name>. The number in an attention kernel's name is the
+ * largest head size that it takes. */
+#define BS_KERNELS(X)                                                                              \
+    X(embed, bs_embed_arguments)                                                                   \
+    X(embed_backward, bs_embed_arguments)                                                          \
+    X(norm, bs_norm_arguments)                                                                     \
+    X(norm_backward, bs_norm_arguments)                                                            \
+    X(activate, bs_activate_arguments)                                                             \
+    X(activate_backward, bs_activate_arguments)                                                    \
+    X(dropout_add, bs_dropout_add_arguments)                                                       \
+    X(sum_columns, bs_sum_columns_arguments)                                                       \
+    X(sum_squares, bs_sum_squares_arguments)                                                       \
+    X(adamw, bs_adamw_arguments)                                                                   \
+    X(cross_entropy, bs_cross_entropy_arguments)                                                   \
+    X(attention_64, bs_attention_arguments)                                                        \
+    X(attention_128, bs_attention_arguments)                                                       \
+    X(attention_256, bs_attention_arguments)                                                       \
+    X(attention_backward_queries_64, bs_attention_arguments)                                       \
+    X(attention_backward_queries_128, bs_attention_arguments)                                      \
+    X(attention_backward_queries_256, bs_attention_arguments)                                      \
+    X(attention_backward_keys_64, bs_attention_arguments)                                          \
+    X(attention_backward_keys_128, bs_attention_arguments)                                         \
+    X(attention_backward_keys_256, bs_attention_arguments)
+
+#endif

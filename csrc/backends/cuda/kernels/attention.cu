@@ -1,0 +1,67 @@
+/* Attention, forward. A block takes a tile of queries past every tile of keys, and keeps a running
+ * softmax: when a larger score turns up, what has been summed so far is scaled down to match. */
+#include "backends/cuda/kernels/scores.cuh"
+
+template <int chunks>
+BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &terms) {
+    const bs_attention_arguments &a = head.a;
+    const int query_start = head.tile * BS_TILE;
+    if (query_start >= head.query_count) return;
+    const Slice q = head.queries(a.q, query_start);
+
+    Patch y[chunks] = {};
+    float largest[patch];
+    float sum[patch] = {}; /* of exp(score - largest), over this thread's columns only */
+#pragma unroll
+    for (float &value : largest) value = minus_infinity();
+
+    for (int key_start = 0; key_start < head.key_count; key_start += BS_TILE) {
+        if (!head.tiles_meet(query_start, key_start)) break;
+        head.load_terms(terms, query_start, key_start);
+        Patch weights = multiply_transposed(tiles, q, head.keys(a.k, key_start));
+#pragma unroll
+        for (int r = 0; r < patch; r++) {
+            if (!warp_has_rows(q.rows)) break;
+            const int query = query_start + patch_row(r);
+            float (&row)[patch] = weights.at[r];
+            float new_largest = largest[r];
+#pragma unroll
+            for (int c = 0; c < patch; c++) {
+                row[c] = head.score(row[c], terms, query, key_start + score_column(c));
+                new_largest = fmaxf(new_largest, row[c]);
+            }
+            new_largest = reduce_lanes<row_threads>(new_largest, Larger());
+            /* Until a row has met a key, -inf less -inf would be NaN. */
+            const float origin = new_largest == minus_infinity() ? 0.0F : new_largest;
+            const float shrink = expf(largest[r] - origin);
+            largest[r] = new_largest;
+            sum[r] *= shrink;
+            scale_row(y, r, shrink);
+
+            const RowMask mask = head.mask(query);
+#pragma unroll
+            for (int c = 0; c < patch; c++) {
+                const float weight = expf(row[c] - origin);
+                sum[r] += weight;
+                row[c] = weight * mask.factor(key_start + score_column(c));
+            }
+        }
+        add_product(y, tiles, weights, q.rows, head.keys(a.v, key_start));
+    }
+
+    if (!warp_has_rows(q.rows)) return;
+#pragma unroll
+    for (int r = 0; r < patch; r++) {
+        const float total = reduce_lanes<row_threads>(sum[r], Add());
+        if (patch_row(r) >= q.rows) continue;
+        scale_row(y, r, 1.0F / total);
+        if (score_column(0) == 0) {
+            head.log_sum(query_start + patch_row(r)) = largest[r] + logf(total);
+        }
+    }
+    store(head.queries(a.y, query_start), y, 1.0F);
+}
+
+BS_ATTENTION_KERNEL(attention, 64)
+BS_ATTENTION_KERNEL(attention, 128)
+BS_ATTENTION_KERNEL(attention, 256)

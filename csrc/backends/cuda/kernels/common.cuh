@@ -1,0 +1,132 @@
+/* What all kernels share: indexing, reductions in a fixed order, and dropout over tokens. */
+#ifndef BS_BACKENDS_CUDA_KERNELS_COMMON_CUH
+#define BS_BACKENDS_CUDA_KERNELS_COMMON_CUH
+
+#include "backends/cuda/kernels/arguments.h"
+
+#define BS_DEVICE_FUNCTION __device__ __forceinline__
+#define BS_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+
+/* With these, a kernel that takes another struct than the host passes does not compile. */
+#define BS_DECLARE_KERNEL(name, arguments) extern "C" __global__ void bs_##name(arguments);
+BS_KERNELS(BS_DECLARE_KERNEL)
+
+constexpr unsigned all_lanes = 0xffffffffU;
+
+BS_DEVICE_FUNCTION float minus_infinity() {
+    return __uint_as_float(0xff800000U);
+}
+
+template <class T> BS_DEVICE_FUNCTION T lesser(T a, T b) {
+    return a < b ? a : b;
+}
+
+BS_DEVICE_FUNCTION float *row_of(bs_float_rows matrix, long long row) {
+    return matrix.data + row * matrix.stride;
+}
+
+BS_DEVICE_FUNCTION float *row_or_null(bs_float_rows matrix, long long row) {
+    return matrix.data ? row_of(matrix, row) : nullptr;
+}
+
+BS_DEVICE_FUNCTION int item_of(bs_int_column column, long long row) {
+    return column.data[row * column.stride];
+}
+
+BS_DEVICE_FUNCTION int thread_in_block() {
+    return static_cast<int>(threadIdx.x);
+}
+
+BS_DEVICE_FUNCTION int lane_in_warp() {
+    return thread_in_block() % BS_WARP;
+}
+
+BS_DEVICE_FUNCTION int warp_in_block() {
+    return thread_in_block() / BS_WARP;
+}
+
+BS_DEVICE_FUNCTION long long thread_in_grid() {
+    return static_cast<long long>(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+BS_DEVICE_FUNCTION long long threads_in_grid() {
+    return static_cast<long long>(gridDim.x) * blockDim.x;
+}
+
+/* Calls visit(item) in every lane of one warp, for each item of [0, count), whatever the grid. */
+template <class Visit> BS_DEVICE_FUNCTION void for_each_by_warp(long long count, Visit visit) {
+    const long long warps = threads_in_grid() / BS_WARP;
+    for (long long item = thread_in_grid() / BS_WARP; item < count; item += warps) visit(item);
+}
+
+/* Cuts rows into spans, a warp to each. A lane is to take every BS_WARP-th column of [first, end)
+ * in visit(row, first, end), so that the warp reads neighbouring addresses. */
+template <int span, class Visit>
+BS_DEVICE_FUNCTION void for_each_span(long long rows, long long width, Visit visit) {
+    const long long spans = (width + span - 1) / span;
+    for_each_by_warp(rows * spans, [&](long long item) {
+        const long long start = item % spans * span;
+        visit(item / spans, start + lane_in_warp(), lesser(start + span, width));
+    });
+}
+
+struct Add {
+    template <class T> BS_DEVICE_FUNCTION T operator()(T a, T b) const {
+        return a + b;
+    }
+};
+
+struct Larger {
+    BS_DEVICE_FUNCTION float operator()(float a, float b) const {
+        return fmaxf(a, b);
+    }
+};
+
+/* Combines a value over each group of `lanes` neighbours, all of which get the same bits. The whole
+ * warp calls it. */
+template <int lanes = BS_WARP, class T, class Combine>
+BS_DEVICE_FUNCTION T reduce_lanes(T value, Combine combine) {
+#pragma unroll
+    for (int distance = lanes / 2; distance > 0; distance /= 2) {
+        value = combine(value, __shfl_xor_sync(all_lanes, value, distance));
+    }
+    return value;
+}
+
+/* The same over the block. It is also a barrier. `by_warp` is shared memory. */
+template <class T, class Combine>
+BS_DEVICE_FUNCTION T reduce_block(T value, Combine combine, T *by_warp) {
+    value = reduce_lanes(value, combine);
+    if (lane_in_warp() == 0) by_warp[warp_in_block()] = value;
+    __syncthreads();
+    value = by_warp[0];
+    for (unsigned warp = 1; warp < blockDim.x / BS_WARP; warp++) {
+        value = combine(value, by_warp[warp]);
+    }
+    __syncthreads();
+    return value;
+}
+
+/* One row of a dropout mask. */
+struct RowMask {
+    bs_dropout dropout;
+    unsigned long long key;
+
+    BS_DEVICE_FUNCTION float factor(long long column) const {
+        if (dropout.threshold == 0) return 1.0F;
+        return bs_dropout_factor(dropout, key, static_cast<unsigned>(column));
+    }
+};
+
+BS_DEVICE_FUNCTION RowMask row_mask(bs_dropout dropout, int sample, int position, int head) {
+    return {dropout, dropout.threshold ? bs_dropout_row(dropout, sample, position, head) : 0};
+}
+
+BS_DEVICE_FUNCTION RowMask token_mask(const bs_token_dropout &mask, long long token) {
+    if (mask.dropout.threshold == 0) return {mask.dropout, 0};
+    const int sequence = mask.owner[token];
+    const int position = static_cast<int>(token) - mask.offsets[sequence];
+    return row_mask(mask.dropout, mask.first_sample + sequence, position, 0);
+}
+
+#endif

@@ -1,0 +1,107 @@
+/* The rules of attention that its forward and backward kernels share: which head a block has, which
+ * tiles meet, and what a score is. */
+#ifndef BS_BACKENDS_CUDA_KERNELS_SCORES_CUH
+#define BS_BACKENDS_CUDA_KERNELS_SCORES_CUH
+
+#include "backends/cuda/kernels/tiles.cuh"
+
+/* The bias depends on key - query alone, so it is constant along each diagonal of a tile. */
+constexpr int diagonals = 2 * BS_TILE - 1;
+
+/* What the scores of one tile need besides q and k, in shared memory. */
+struct TileTerms {
+    float bias[diagonals];
+    int bucket[diagonals];
+    int visible[BS_TILE];
+};
+
+/* The head of the sequence that this block works on. Queries and keys count from its start. */
+struct Head {
+    const bs_attention_arguments &a;
+    int sequence, index;
+    int tile; /* the block's own tile, of queries or of keys */
+    int first_query, query_count, first_key, key_count;
+    int blind_queries; /* the blind ones always come first */
+
+    BS_DEVICE_FUNCTION explicit Head(const bs_attention_arguments &arguments) : a(arguments) {
+        const int block = static_cast<int>(blockIdx.x);
+        tile = block % a.tiles;
+        index = block / a.tiles % a.heads;
+        sequence = block / a.tiles / a.heads;
+        first_query = a.query_offsets[sequence];
+        query_count = a.query_offsets[sequence + 1] - first_query;
+        first_key = a.key_offsets[sequence];
+        key_count = a.key_offsets[sequence + 1] - first_key;
+        const int first_visible = a.first_visible[sequence];
+        blind_queries = a.causal ? first_visible : 0;
+        if (first_visible >= key_count) blind_queries = query_count;
+    }
+
+    BS_DEVICE_FUNCTION Slice slice(bs_float_rows matrix, int token, int remaining) const {
+        return {row_of(matrix, token) + static_cast<long long>(index) * a.head_size, matrix.stride,
+                lesser<int>(BS_TILE, remaining), a.head_size};
+    }
+
+    BS_DEVICE_FUNCTION Slice queries(bs_float_rows matrix, int start) const {
+        return slice(matrix, first_query + start, query_count - start);
+    }
+
+    BS_DEVICE_FUNCTION Slice keys(bs_float_rows matrix, int start) const {
+        return slice(matrix, first_key + start, key_count - start);
+    }
+
+    BS_DEVICE_FUNCTION float &log_sum(int query) const {
+        return row_of(a.log_sum, first_query + query)[index];
+    }
+
+    BS_DEVICE_FUNCTION float &y_dot_dy(int query) const {
+        return a.y_dot_dy[static_cast<long long>(first_query + query) * a.heads + index];
+    }
+
+    BS_DEVICE_FUNCTION RowMask mask(int query) const {
+        return row_mask(a.dropout, a.first_sample + sequence, query, index);
+    }
+
+    /* Whether any query of one tile weighs any key of another. */
+    BS_DEVICE_FUNCTION bool tiles_meet(int query_start, int key_start) const {
+        return !a.causal || key_start <= query_start || query_start < blind_queries;
+    }
+
+    /* A barrier must separate this from the readers of `terms`, both earlier and later. */
+    BS_DEVICE_FUNCTION void load_terms(TileTerms &terms, int query_start, int key_start) const {
+        const int i = thread_in_block();
+        if (i < diagonals) {
+            float bias = 0;
+            if (a.bias.data) {
+                const int distance = key_start - query_start + i - (BS_TILE - 1);
+                const int clamped = distance < -a.radius ? -a.radius : lesser(distance, a.radius);
+                terms.bucket[i] = item_of(a.buckets, clamped + a.radius);
+                bias = row_of(a.bias, terms.bucket[i])[index];
+            }
+            terms.bias[i] = bias;
+        }
+        if (i < BS_TILE) {
+            terms.visible[i] = i < key_count - key_start && a.visible[first_key + key_start + i];
+        }
+    }
+
+    /* The score, given q·k; -inf for a pair that has no weight or does not exist. */
+    BS_DEVICE_FUNCTION float score(float product, const TileTerms &terms, int query,
+                                   int key) const {
+        if (query >= query_count || key >= key_count) return minus_infinity();
+        if (query < blind_queries) return 0.0F;
+        const int row = query & (BS_TILE - 1), column = key & (BS_TILE - 1);
+        if (!terms.visible[column] || (a.causal && key > query)) return minus_infinity();
+        return a.scale * product + terms.bias[column - row + BS_TILE - 1];
+    }
+};
+
+/* Defines bs_<name>_<size>, which runs name<chunks> for heads of up to `size` elements. */
+#define BS_ATTENTION_KERNEL(name, size)                                                            \
+    BS_KERNEL(BS_BLOCK) bs_##name##_##size(const bs_attention_arguments a) {                       \
+        __shared__ Tiles tiles;                                                                    \
+        __shared__ TileTerms terms;                                                                \
+        name<(size) / BS_TILE>(Head(a), tiles, terms);                                             \
+    }
+
+#endif

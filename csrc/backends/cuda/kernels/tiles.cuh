@@ -1,0 +1,153 @@
+/* Products of 64 × 64 tiles, from which attention is built.
+ *
+ * A block's 256 threads form a 16 × 16 square, and each keeps a 4 × 4 patch of a tile in registers.
+ * Operands pass through two tiles of shared memory, 64 columns at a time, so any head size fits in
+ * the 48 KiB that every card grants. The whole block calls each function that takes `Tiles`; those
+ * that overwrite a tile first wait for its earlier readers. */
+#ifndef BS_BACKENDS_CUDA_KERNELS_TILES_CUH
+#define BS_BACKENDS_CUDA_KERNELS_TILES_CUH
+
+#include "backends/cuda/kernels/common.cuh"
+
+constexpr int patch = 4;
+constexpr int row_threads = BS_TILE / patch; /* the neighbouring lanes that share rows */
+static_assert(row_threads * row_threads == BS_BLOCK, "a block covers a tile");
+
+/* The padding keeps rows aligned for 16-byte loads, and puts neighbouring rows in different banks.
+ */
+using Tile = float[BS_TILE][BS_TILE + patch];
+
+struct alignas(16) Tiles {
+    Tile left, right;
+};
+
+struct Patch {
+    float at[patch][patch];
+};
+
+/* One head of up to BS_TILE tokens, in global memory. */
+struct Slice {
+    float *data;
+    long long stride;
+    int rows, width;
+};
+
+BS_DEVICE_FUNCTION int patch_row(int r) {
+    return thread_in_block() / row_threads * patch + r;
+}
+
+/* Columns are dealt out in two ways, each of which is free of bank conflicts in its own product: */
+BS_DEVICE_FUNCTION int score_column(int c) {
+    return thread_in_block() % row_threads + c * row_threads;
+}
+
+BS_DEVICE_FUNCTION int output_column(int c) {
+    return thread_in_block() % row_threads * patch + c;
+}
+
+/* Whether any of this warp's rows is among the first `rows`. Other warps only load and wait. */
+BS_DEVICE_FUNCTION bool warp_has_rows(int rows) {
+    return warp_in_block() * (BS_TILE / BS_BLOCK_WARPS) < rows;
+}
+
+BS_DEVICE_FUNCTION void read_four(float (&out)[patch], const float &first) {
+    const float4 four = *reinterpret_cast<const float4 *>(&first);
+    out[0] = four.x, out[1] = four.y, out[2] = four.z, out[3] = four.w;
+}
+
+/* Fills a tile with a slice's columns from `first` on, and with zeros beyond its edges. */
+BS_DEVICE_FUNCTION void load_tile(Tile &tile, const Slice &slice, int first) {
+    constexpr int rows_at_once = BS_BLOCK / BS_TILE;
+    const int column = thread_in_block() % BS_TILE;
+    const int rows = first + column < slice.width ? slice.rows : 0;
+#pragma unroll 8
+    for (int step = 0; step < BS_TILE; step += rows_at_once) {
+        const int row = step + thread_in_block() / BS_TILE;
+        tile[row][column] = row < rows ? slice.data[row * slice.stride + first + column] : 0.0F;
+    }
+}
+
+/* a bᵀ, in score columns. */
+BS_DEVICE_FUNCTION Patch multiply_transposed(Tiles &tiles, const Slice &a, const Slice &b) {
+    Patch product = {};
+    for (int first = 0; first < a.width; first += BS_TILE) {
+        __syncthreads();
+        load_tile(tiles.left, a, first);
+        load_tile(tiles.right, b, first);
+        __syncthreads();
+        const int depth = warp_has_rows(a.rows) ? lesser<int>(BS_TILE, a.width - first) : 0;
+        for (int k = 0; k < depth; k += patch) {
+            Patch left, right;
+#pragma unroll
+            for (int i = 0; i < patch; i++) {
+                read_four(left.at[i], tiles.left[patch_row(i)][k]);
+                read_four(right.at[i], tiles.right[score_column(i)][k]);
+            }
+#pragma unroll
+            for (int i = 0; i < patch * patch * patch; i++) {
+                const int step = i / (patch * patch), r = i / patch % patch, c = i % patch;
+                product.at[r][c] += left.at[r][step] * right.at[c][step];
+            }
+        }
+    }
+    return product;
+}
+
+/* sum += weights b, in output columns. `weights` is in score columns and has `rows` rows; it must
+ * be zero beyond b's rows. It is left in tiles.left, for any thread to read. */
+template <int chunks>
+BS_DEVICE_FUNCTION void add_product(Patch (&sum)[chunks], Tiles &tiles, const Patch &weights,
+                                    int rows, const Slice &b) {
+#pragma unroll
+    for (int chunk = 0; chunk < chunks; chunk++) {
+        if (chunk * BS_TILE >= b.width) break;
+        __syncthreads();
+        if (chunk == 0) {
+#pragma unroll
+            for (int i = 0; i < patch * patch; i++) {
+                const int r = i / patch, c = i % patch;
+                tiles.left[patch_row(r)][score_column(c)] = weights.at[r][c];
+            }
+        }
+        load_tile(tiles.right, b, chunk * BS_TILE);
+        __syncthreads();
+        const bool needed = patch_row(0) < rows && chunk * BS_TILE + output_column(0) < b.width;
+        const int depth = needed ? b.rows : 0;
+        for (int k = 0; k < depth; k += patch) {
+            Patch left, right;
+#pragma unroll
+            for (int i = 0; i < patch; i++) {
+                read_four(left.at[i], tiles.left[patch_row(i)][k]);
+                read_four(right.at[i], tiles.right[k + i][output_column(0)]);
+            }
+#pragma unroll
+            for (int i = 0; i < patch * patch * patch; i++) {
+                const int step = i / (patch * patch), r = i / patch % patch, c = i % patch;
+                sum[chunk].at[r][c] += left.at[r][step] * right.at[step][c];
+            }
+        }
+    }
+}
+
+/* Multiplies this thread's row `r` of a sum. */
+template <int chunks> BS_DEVICE_FUNCTION void scale_row(Patch (&sum)[chunks], int r, float factor) {
+#pragma unroll
+    for (int i = 0; i < chunks * patch; i++) sum[i / patch].at[r][i % patch] *= factor;
+}
+
+/* out = factor * sum. */
+template <int chunks>
+BS_DEVICE_FUNCTION void store(const Slice &out, const Patch (&sum)[chunks], float factor) {
+#pragma unroll
+    for (int r = 0; r < patch; r++) {
+        if (patch_row(r) >= out.rows) break;
+        float *row = out.data + patch_row(r) * out.stride;
+#pragma unroll
+        for (int i = 0; i < chunks * patch; i++) {
+            const int column = i / patch * BS_TILE + output_column(i % patch);
+            if (column < out.width) row[column] = factor * sum[i / patch].at[r][i % patch];
+        }
+    }
+}
+
+#endif

@@ -1,0 +1,84 @@
+/* What the files that launch ops share. Every function that takes an engine runs on its worker
+ * thread, with its card's context current, and queues its work in the compute stream. */
+#ifndef BS_BACKENDS_CUDA_OPS_H
+#define BS_BACKENDS_CUDA_OPS_H
+
+#include "backends/cuda/engine.h"
+#include "base/sizes.h"
+
+typedef struct {
+    int64_t blocks;
+    int threads;
+} bs_grid;
+
+/* For kernels that loop until their items are done, whatever the grid. The limit is far more than
+ * any card runs at once, and the same for all, so that no sum's order depends on the card. */
+static inline bs_grid bs_grid_for(int64_t items, int items_per_block) {
+    return (bs_grid){bs_min(bs_divide_up(items, items_per_block), 1 << 16), BS_BLOCK};
+}
+
+/* A warp for every `span` columns of every row. */
+static inline bs_grid bs_grid_for_spans(bs_matrix matrix, int span) {
+    return bs_grid_for(matrix.rows * bs_divide_up(matrix.width, span), BS_BLOCK_WARPS);
+}
+
+static inline bs_float_rows bs_floats(bs_matrix matrix) {
+    return (bs_float_rows){matrix.data, matrix.stride};
+}
+
+static inline bs_int_column bs_ints(bs_matrix matrix) {
+    return (bs_int_column){matrix.data, matrix.stride};
+}
+
+bs_status bs_cuda_launch(const bs_cuda_engine *engine, bs_cu_function function, const char *name,
+                         bs_grid grid, void *arguments);
+
+/* bs_launch_<kernel>(engine, grid, arguments), which takes only that kernel's own struct. */
+#define BS_DEFINE_LAUNCH(name, type)                                                               \
+    static inline bs_status bs_launch_##name(const bs_cuda_engine *engine, bs_grid grid,           \
+                                             type arguments) {                                     \
+        return bs_cuda_launch(engine, engine->kernels.name, #name, grid, &arguments);              \
+    }
+BS_KERNELS(BS_DEFINE_LAUNCH)
+
+/* Each op is one of these, and may have one of those to size its scratch. */
+typedef bs_status bs_cuda_op(const bs_cuda_engine *engine, const bs_launch *launch);
+typedef int64_t bs_cuda_op_scratch(const bs_launch *launch);
+
+/* rows.c */
+bs_cuda_op bs_cuda_embed, bs_cuda_embed_backward, bs_cuda_norm, bs_cuda_norm_backward,
+    bs_cuda_activate, bs_cuda_activate_backward, bs_cuda_dropout_add, bs_cuda_cross_entropy,
+    bs_cuda_adamw;
+bs_cuda_op_scratch bs_cuda_norm_backward_scratch;
+
+/* attention.c */
+bs_cuda_op bs_cuda_attention, bs_cuda_attention_backward;
+bs_cuda_op_scratch bs_cuda_attention_backward_scratch;
+
+/* products.c */
+bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
+bs_cuda_op_scratch bs_cuda_linear_backward_weight_scratch;
+/* Gives the engine a cuBLAS handle, or leaves it with nothing. Closing needs idle queues. */
+bs_status bs_cuda_open_products(bs_cuda_engine *engine);
+void bs_cuda_close_products(bs_cuda_engine *engine);
+
+/* sums.c */
+bs_cuda_op bs_cuda_sum_squares;
+bs_cuda_op_scratch bs_cuda_sum_squares_scratch;
+
+typedef struct {
+    bs_matrix sum;       /* += the column sums of x * factor * row_scales; any shape of that size */
+    bs_matrix x, factor; /* `factor` may be absent */
+    const float *row_scales; /* [x.rows] or NULL */
+    void *scratch;
+} bs_column_sums;
+
+bs_status bs_cuda_sum_columns(const bs_cuda_engine *engine, bs_column_sums sums);
+int64_t bs_cuda_sum_columns_scratch(int64_t rows, int64_t width);
+
+/* Aligned room for that many floats. */
+static inline int64_t bs_cuda_float_bytes(int64_t rows, int64_t width) {
+    return bs_aligned(bs_size_multiply(bs_size_multiply(rows, width), sizeof(float)));
+}
+
+#endif

@@ -1,0 +1,173 @@
+/* Launches the ops that work on each row by itself. */
+#include "backends/cuda/ops.h"
+
+_Static_assert(BS_KERNEL_RELU == (int)BS_RELU && BS_KERNEL_GELU_ERF == (int)BS_GELU_ERF &&
+                   BS_KERNEL_GELU_TANH == (int)BS_GELU_TANH && BS_KERNEL_SILU == (int)BS_SILU &&
+                   BS_ACTIVATION_COUNT == 4,
+               "the kernels know every activation by its number");
+
+static bs_token_dropout token_dropout(const bs_launch *launch) {
+    const bs_op_settings *settings = &launch->settings;
+    const bs_dropout dropout = bs_dropout_make(settings->dropout, settings->seed, settings->site);
+    if (dropout.threshold == 0) return (bs_token_dropout){.dropout = dropout};
+    return (bs_token_dropout){.dropout = dropout,
+                              .offsets = launch->queries.offsets,
+                              .owner = launch->queries.owner,
+                              .first_sample = launch->queries.first_sample};
+}
+
+bs_status bs_cuda_embed(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix y = launch->out[0];
+    const bs_embed_arguments arguments = {
+        .tokens = bs_floats(y),
+        .table = bs_floats(launch->in[0]),
+        .ids = bs_ints(launch->in[1]),
+        .rows = y.rows,
+        .width = y.width,
+    };
+    return bs_launch_embed(engine, bs_grid_for_spans(y, BS_SPAN), arguments);
+}
+
+bs_status bs_cuda_embed_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix dy = launch->in[0];
+    const bs_embed_arguments arguments = {
+        .table = bs_floats(launch->out[0]),
+        .tokens = bs_floats(dy),
+        .ids = bs_ints(launch->in[1]),
+        .order = bs_ints(launch->in[2]),
+        .rows = dy.rows,
+        .width = dy.width,
+    };
+    return bs_launch_embed_backward(engine, bs_grid_for_spans(dy, BS_WARP), arguments);
+}
+
+bs_status bs_cuda_norm(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[0];
+    const bs_norm_arguments arguments = {
+        .out = bs_floats(launch->out[0]),
+        .x = bs_floats(x),
+        .gain = launch->in[1].data,
+        .rows = x.rows,
+        .width = x.width,
+        .epsilon = (float)launch->settings.epsilon,
+    };
+    return bs_launch_norm(engine, bs_grid_for(x.rows, BS_BLOCK_WARPS), arguments);
+}
+
+/* For the gain's gradient: each row's scale, then what the column sums need. */
+int64_t bs_cuda_norm_backward_scratch(const bs_launch *launch) {
+    const bs_matrix x = launch->in[1];
+    if (!launch->out[1].data) return 0;
+    return bs_size_add(bs_cuda_float_bytes(x.rows, 1),
+                       bs_cuda_sum_columns_scratch(x.rows, x.width));
+}
+
+bs_status bs_cuda_norm_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix d_gain = launch->out[1], dy = launch->in[0], x = launch->in[1];
+    const bs_norm_arguments arguments = {
+        .out = bs_floats(launch->out[0]),
+        .dy = bs_floats(dy),
+        .x = bs_floats(x),
+        .gain = launch->in[2].data,
+        .addend = bs_floats(launch->in[3]),
+        .row_scales = d_gain.data ? launch->scratch : NULL,
+        .rows = x.rows,
+        .width = x.width,
+        .epsilon = (float)launch->settings.epsilon,
+    };
+    BS_TRY(bs_launch_norm_backward(engine, bs_grid_for(x.rows, BS_BLOCK_WARPS), arguments));
+    if (!d_gain.data) return BS_OK;
+    const bs_column_sums sums = {
+        .sum = d_gain,
+        .x = x,
+        .factor = dy,
+        .row_scales = arguments.row_scales,
+        .scratch = (char *)launch->scratch + bs_cuda_float_bytes(x.rows, 1),
+    };
+    return bs_cuda_sum_columns(engine, sums);
+}
+
+bs_status bs_cuda_activate(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[0];
+    const bs_activate_arguments arguments = {
+        .out = bs_floats(launch->out[0]),
+        .x = bs_floats(x),
+        .gate = bs_floats(launch->in[1]),
+        .mask = token_dropout(launch),
+        .rows = x.rows,
+        .width = x.width,
+        .activation = (int)launch->settings.activation,
+    };
+    return bs_launch_activate(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+}
+
+bs_status bs_cuda_activate_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[1];
+    const bs_activate_arguments arguments = {
+        .out = bs_floats(launch->out[0]),
+        .d_gate = bs_floats(launch->out[1]),
+        .dy = bs_floats(launch->in[0]),
+        .x = bs_floats(x),
+        .gate = bs_floats(launch->in[2]),
+        .mask = token_dropout(launch),
+        .rows = x.rows,
+        .width = x.width,
+        .activation = (int)launch->settings.activation,
+    };
+    return bs_launch_activate_backward(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+}
+
+bs_status bs_cuda_dropout_add(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[0];
+    const bs_dropout_add_arguments arguments = {
+        .y = bs_floats(launch->out[0]),
+        .x = bs_floats(x),
+        .addend = bs_floats(launch->in[1]),
+        .mask = token_dropout(launch),
+        .rows = x.rows,
+        .width = x.width,
+    };
+    return bs_launch_dropout_add(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+}
+
+bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *launch) {
+    enum { LOGITS_PER_THREAD = 16 }; /* with fewer, the block's reductions would dominate */
+    const bs_matrix logits = launch->in[0];
+    const bs_cross_entropy_arguments arguments = {
+        .losses = bs_floats(launch->out[0]),
+        .d_logits = bs_floats(launch->out[1]),
+        .logits = bs_floats(logits),
+        .labels = bs_ints(launch->in[1]),
+        .weights = bs_floats(launch->in[2]),
+        .rows = logits.rows,
+        .width = logits.width,
+        .label_smoothing = (float)launch->settings.label_smoothing,
+        .z_loss = (float)launch->settings.z_loss,
+        .gradient_scale = (float)launch->settings.gradient_scale,
+    };
+    const int64_t threads = bs_round_up(bs_divide_up(logits.width, LOGITS_PER_THREAD), BS_WARP);
+    bs_grid grid = bs_grid_for(logits.rows, 1);
+    grid.threads = (int)bs_min(threads, BS_LARGEST_BLOCK);
+    return bs_launch_cross_entropy(engine, grid, arguments);
+}
+
+bs_status bs_cuda_adamw(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_op_settings *settings = &launch->settings;
+    const bs_adamw_arguments arguments = {
+        .weight = launch->out[0].data,
+        .mean = launch->out[1].data,
+        .square = launch->out[2].data,
+        .gradient = launch->in[0].data,
+        .count = launch->in[0].rows * launch->in[0].width,
+        .gradient_scale = (float)settings->gradient_scale,
+        /* Subtracted in float64: in float32, 1 - 0.999 has only four correct digits. */
+        .one_minus_beta1 = (float)(1 - settings->beta1),
+        .one_minus_beta2 = (float)(1 - settings->beta2),
+        .beta2 = (float)settings->beta2,
+        .decay = (float)settings->decay,
+        .step_size = (float)settings->step_size,
+        .square_correction = (float)settings->square_correction,
+        .epsilon = (float)settings->epsilon,
+    };
+    return bs_launch_adamw(engine, bs_grid_for(arguments.count, 4 * BS_BLOCK), arguments);
+}

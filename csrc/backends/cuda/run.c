@@ -1,0 +1,53 @@
+/* Sends each op to the function that launches it. */
+#include "backends/cuda/ops.h"
+
+static const struct {
+    bs_cuda_op *run;
+    bs_cuda_op_scratch *scratch_bytes;
+} ops[BS_OP_COUNT] = {
+    [BS_OP_EMBED] = {bs_cuda_embed, NULL},
+    [BS_OP_EMBED_BACKWARD] = {bs_cuda_embed_backward, NULL},
+    [BS_OP_LINEAR] = {bs_cuda_linear, NULL},
+    [BS_OP_LINEAR_BACKWARD_INPUT] = {bs_cuda_linear_backward_input, NULL},
+    [BS_OP_LINEAR_BACKWARD_WEIGHT] = {bs_cuda_linear_backward_weight,
+                                      bs_cuda_linear_backward_weight_scratch},
+    [BS_OP_NORM] = {bs_cuda_norm, NULL},
+    [BS_OP_NORM_BACKWARD] = {bs_cuda_norm_backward, bs_cuda_norm_backward_scratch},
+    [BS_OP_ACTIVATE] = {bs_cuda_activate, NULL},
+    [BS_OP_ACTIVATE_BACKWARD] = {bs_cuda_activate_backward, NULL},
+    [BS_OP_DROPOUT_ADD] = {bs_cuda_dropout_add, NULL},
+    [BS_OP_ATTENTION] = {bs_cuda_attention, NULL},
+    [BS_OP_ATTENTION_BACKWARD] = {bs_cuda_attention_backward, bs_cuda_attention_backward_scratch},
+    [BS_OP_CROSS_ENTROPY] = {bs_cuda_cross_entropy, NULL},
+    [BS_OP_SUM_SQUARES] = {bs_cuda_sum_squares, bs_cuda_sum_squares_scratch},
+    [BS_OP_ADAMW] = {bs_cuda_adamw, NULL},
+};
+
+int64_t bs_cuda_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {
+    (void)engine;
+    return ops[launch->kind].scratch_bytes ? ops[launch->kind].scratch_bytes(launch) : 0;
+}
+
+bs_status bs_cuda_run(bs_engine *engine, const bs_launch *launch) {
+    const bs_cuda_engine *self = bs_cuda_engine_of(engine);
+    if (!ops[launch->kind].run) {
+        return bs_fail(BS_INTERNAL, "%s is not an op for a back end", bs_op_name(launch->kind));
+    }
+    if (!self->prepared) {
+        return bs_fail(BS_INTERNAL, "cuda:%d was given an op before it was prepared",
+                       self->card->ordinal);
+    }
+    return BS_ON_CARD(self->card, ops[launch->kind].run(self, launch));
+}
+
+bs_status bs_cuda_launch(const bs_cuda_engine *engine, bs_cu_function function, const char *name,
+                         bs_grid grid, void *arguments) {
+    if (grid.blocks > INT32_MAX) {
+        return bs_fail(BS_INVALID, "the %s kernel needs %lld blocks, more than CUDA allows", name,
+                       (long long)grid.blocks);
+    }
+    const bs_status status = BS_DRIVER(engine->card, cuLaunchKernel, function,
+                                       (unsigned)grid.blocks, 1, 1, (unsigned)grid.threads, 1, 1, 0,
+                                       engine->streams[BS_QUEUE_COMPUTE], &arguments, NULL);
+    return status == BS_OK ? BS_OK : bs_fail(status, "%s, launching %s", bs_message(), name);
+}

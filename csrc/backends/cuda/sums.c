@@ -1,0 +1,69 @@
+/* Launches the sums over many rows: one pass if a block suffices, else shares and then their sum.
+ */
+#include "backends/cuda/ops.h"
+
+enum {
+    FEWEST_SLAB_ROWS = 64,
+    MOST_SLABS = 128,
+    FEWEST_BLOCK_SQUARES = 16 * BS_BLOCK,
+    MOST_SQUARE_BLOCKS = 1024,
+};
+
+static int64_t slab_count(int64_t rows) {
+    return bs_min(bs_divide_up(rows, FEWEST_SLAB_ROWS), MOST_SLABS);
+}
+
+int64_t bs_cuda_sum_columns_scratch(int64_t rows, int64_t width) {
+    return slab_count(rows) > 1 ? bs_cuda_float_bytes(slab_count(rows), width) : 0;
+}
+
+bs_status bs_cuda_sum_columns(const bs_cuda_engine *engine, bs_column_sums sums) {
+    const int64_t width = sums.x.width, strips = bs_divide_up(width, BS_WARP);
+    const int64_t slabs = slab_count(sums.x.rows);
+    bs_sum_columns_arguments arguments = {
+        .partial = slabs > 1 ? sums.scratch : NULL,
+        .sum = bs_floats(sums.sum),
+        .sum_width = sums.sum.width,
+        .x = bs_floats(sums.x),
+        .factor = bs_floats(sums.factor),
+        .row_scales = sums.row_scales,
+        .rows = sums.x.rows,
+        .width = width,
+        .slab_rows = bs_divide_up(sums.x.rows, slabs),
+    };
+    BS_TRY(bs_launch_sum_columns(engine, (bs_grid){slabs * strips, BS_BLOCK}, arguments));
+    if (slabs == 1) return BS_OK;
+
+    arguments = (bs_sum_columns_arguments){
+        .sum = bs_floats(sums.sum),
+        .sum_width = sums.sum.width,
+        .x = {sums.scratch, width},
+        .rows = slabs,
+        .width = width,
+        .slab_rows = slabs,
+    };
+    return bs_launch_sum_columns(engine, (bs_grid){strips, BS_BLOCK}, arguments);
+}
+
+static int64_t square_blocks(bs_matrix x) {
+    const int64_t count = bs_size_multiply(x.rows, x.width);
+    return bs_min(bs_divide_up(count, FEWEST_BLOCK_SQUARES), MOST_SQUARE_BLOCKS);
+}
+
+int64_t bs_cuda_sum_squares_scratch(const bs_launch *launch) {
+    const int64_t blocks = square_blocks(launch->in[0]);
+    return blocks > 1 ? bs_aligned(blocks * (int64_t)sizeof(double)) : 0;
+}
+
+bs_status bs_cuda_sum_squares(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[0];
+    const int64_t blocks = square_blocks(x);
+    double *sum = launch->out[0].data;
+    const bs_sum_squares_arguments shares = {
+        .sums = blocks > 1 ? launch->scratch : sum, .x = x.data, .count = x.rows * x.width};
+    BS_TRY(bs_launch_sum_squares(engine, (bs_grid){blocks, BS_BLOCK}, shares));
+    if (blocks == 1) return BS_OK;
+
+    const bs_sum_squares_arguments total = {.sums = sum, .squares = shares.sums, .count = blocks};
+    return bs_launch_sum_squares(engine, (bs_grid){1, BS_BLOCK}, total);
+}

@@ -1,0 +1,73 @@
+"""Finds NVIDIA's libraries, and a folder for compiled kernels. The C core loads them."""
+
+import os
+import re
+from pathlib import Path
+
+from blockspread.errors import DeviceError
+
+_DRIVER = "libcuda.so.1"
+_SUPPORTED_MAJORS = (12, 13)
+
+
+def _chosen_folder() -> Path | None:
+    folder = os.environ.get("BLOCKSPREAD_CUDA_LIBRARIES")
+    return Path(folder).absolute() if folder else None
+
+
+def driver_path() -> str:
+    """The CUDA driver, as ``dlopen`` takes it."""
+    folder = _chosen_folder()
+    return str(folder / _DRIVER) if folder else _DRIVER
+
+
+def library_paths(driver_version: int) -> tuple[str, str]:
+    """cuBLAS and NVRTC, for a driver that supports CUDA ``1000 * major + 10 * minor``."""
+    if folder := _chosen_folder():
+        return str(folder / "libcublas.so"), str(folder / "libnvrtc.so")
+    driver_major = driver_version // 1000
+    return _find("cublas", "cuBLAS", driver_major), _find("nvrtc", "NVRTC", driver_major)
+
+
+def _find(name: str, title: str, driver_major: int) -> str:
+    # Imported here, so that users of the CPU do not pay for it.
+    from cuda import pathfinder
+
+    extra = f"cuda{min(driver_major, _SUPPORTED_MAJORS[-1])}"
+    install = f"pip install 'blockspread[{extra}]'"
+    try:
+        # A copy that is already loaded, such as PyTorch's, comes first.
+        path: str | None = pathfinder.load_nvidia_dynamic_lib(name).abs_path
+    except (OSError, RuntimeError) as error:
+        raise DeviceError(f"{title} could not be loaded. Install it with: {install}") from error
+    if path is None:
+        raise DeviceError(f"{title} is loaded, but its file is unknown. Install it with: {install}")
+
+    # Within a major version, cuBLAS and compiled kernels run on any driver.
+    version = re.search(r"\.so\.(\d+)", Path(path).resolve().name)
+    major = int(version[1]) if version else driver_major
+    if major > driver_major:
+        raise DeviceError(
+            f"{path} is for CUDA {major}, but the NVIDIA driver supports only CUDA {driver_major}. "
+            f"Update the driver, or remove that {title} and run: {install}"
+        )
+    if major < _SUPPORTED_MAJORS[0]:
+        raise DeviceError(
+            f"{path} is for CUDA {major}, which is too old. Remove it and run: {install}"
+        )
+    return path
+
+
+def cache_folder() -> str | None:
+    """The folder for compiled kernels, which this creates; None if it cannot be written."""
+    try:
+        if chosen := os.environ.get("BLOCKSPREAD_CACHE"):
+            folder = Path(chosen).expanduser().absolute()
+        else:
+            # The XDG specification says to ignore a relative path.
+            base = Path(os.environ.get("XDG_CACHE_HOME", ""))
+            folder = (base if base.is_absolute() else Path.home() / ".cache") / "blockspread"
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except (OSError, RuntimeError):  # RuntimeError: the user has no home
+        return None
+    return str(folder) if os.access(folder, os.W_OK | os.X_OK) else None
