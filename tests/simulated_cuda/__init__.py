@@ -1,0 +1,156 @@
+"""A strict, lazy stand-in for the CUDA driver, cuBLAS and NVRTC. docs/cuda.md describes it."""
+
+import ctypes
+import fcntl
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+FOLDER = ROOT / "build" / "simulated_cuda"
+
+# One library answers to all three names. Its soname is none of theirs, and it binds its own symbols
+# to itself, so it and NVIDIA's libraries can share a process.
+LIBRARY = "libsimulated_cuda.so"
+ALIASES = ("libcuda.so.1", "libcublas.so", "libnvrtc.so")
+
+
+def run_tool(*command: object) -> None:
+    """Runs a compiler, outside any sanitizer that is preloaded into this process."""
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    words = [str(word) for word in command]
+    result = subprocess.run(words, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if result.returncode != 0:
+        raise RuntimeError(f"{' '.join(words)}\n{result.stdout}{result.stderr}")
+
+
+def build() -> Path:
+    """Builds the simulator if it is stale. Returns the folder for BLOCKSPREAD_CUDA_LIBRARIES."""
+    places = {
+        "PYTHON": os.path.realpath(sys.executable),
+        "SCRIPT": str(HERE / "compile.py"),
+        "MODULES": str(FOLDER / "modules"),
+    }
+    compiler = [
+        os.environ.get("CXX", "c++"),
+        *("-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-pthread", "-Icsrc"),
+        *(f"-DSIMULATED_CUDA_{name}={json.dumps(path)}" for name, path in places.items()),
+    ]
+    sources = sorted(HERE.glob("*.cpp"))
+    inputs = [*sources, *sorted(HERE.glob("*.h")), HERE / "compile.py"]
+    inputs.append(ROOT / "csrc/backends/cuda/abi.h")
+    digest = hashlib.sha256(repr([compiler, *(path.read_bytes() for path in inputs)]).encode())
+
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    stamp = FOLDER / "stamp"
+    with (FOLDER / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not stamp.exists() or stamp.read_text() != digest.hexdigest():
+            _compile(compiler, sources)
+            stamp.write_text(digest.hexdigest())
+    return FOLDER
+
+
+def _compile(compiler: list[str], sources: list[Path]) -> None:
+    objects = [FOLDER / f"{source.stem}.o" for source in sources]
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(lambda i, o: run_tool(*compiler, "-c", i, "-o", o), sources, objects))
+    # Linked aside, because a running process may have the old one loaded.
+    draft = FOLDER / "draft.so"
+    linking = ("-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic,-z,defs,-z,nodelete", "-ldl")
+    run_tool(*compiler, *objects, *linking, "-o", draft)
+    draft.replace(FOLDER / LIBRARY)
+    for alias in ALIASES:
+        if not (FOLDER / alias).is_symlink():
+            (FOLDER / alias).symlink_to(LIBRARY)
+
+
+class Controls:
+    """Injects faults into the simulator in `folder`, and reports what it has seen.
+
+    Functions go by their names in NVIDIA's manuals, with or without "_v2".
+    """
+
+    def __init__(self, folder: os.PathLike[str] | str) -> None:
+        self._library = ctypes.CDLL(str(Path(folder) / ALIASES[0]))
+
+    def _call(self, name, *arguments, result=None):
+        function = self._library[f"simulated_{name}"]
+        function.restype = result
+        return function(*arguments)
+
+    def _require_device(self, ordinal: int) -> None:
+        self._library.cuInit(0)
+        if not self._call("has_device", ordinal, result=ctypes.c_bool):
+            raise ValueError(f"there is no simulated device {ordinal}")
+
+    def _function(self, name: str) -> bytes:
+        if not any(hasattr(self._library, symbol) for symbol in (name, f"{name}_v2")):
+            raise ValueError(f"the simulator has no function {name}")
+        return name.encode()
+
+    def reset(self) -> None:
+        """Clears all faults and limits, and revives a device on which a kernel has failed."""
+        self._call("reset")
+
+    def seed(self, seed: int) -> None:
+        """Seeds the order in which streams, blocks, warps and lanes run."""
+        self._call("seed", ctypes.c_uint64(seed))
+
+    def limit_memory(self, ordinal: int, total_bytes: int) -> None:
+        """Sets a device's capacity, which is otherwise 16 GiB."""
+        self._require_device(ordinal)
+        self._call("limit_memory", ordinal, ctypes.c_int64(total_bytes))
+
+    def allocated_bytes(self, ordinal: int) -> int:
+        self._require_device(ordinal)
+        return self._call("allocated_bytes", ordinal, result=ctypes.c_int64)
+
+    def live_streams_and_events(self) -> int:
+        return self._call("live_streams_and_events", result=ctypes.c_int64)
+
+    def fail_call(self, name: str, after: int = 0) -> None:
+        """Fails one call, after that many successes. An allocation fails as out of memory."""
+        self._call("fail_call", self._function(name), ctypes.c_int64(after))
+
+    def zero_peer_copies(self, on: bool) -> None:
+        """Makes copies between devices deliver zeros, and report success."""
+        self._call("zero_peer_copies", ctypes.c_bool(on))
+
+    def allow_peer_access(self, on: bool) -> None:
+        self._call("allow_peer_access", ctypes.c_bool(on))
+
+    def ignore_waits(self, on: bool) -> None:
+        """Makes cuStreamWaitEvent do nothing, to show that a test notices a missing wait."""
+        self._call("ignore_waits", ctypes.c_bool(on))
+
+    def call_count(self, name: str) -> int:
+        """How often the function has been called in this process."""
+        return self._call("call_count", self._function(name), result=ctypes.c_int64)
+
+    def push_context(self, ordinal: int) -> None:
+        """Makes a device current in the calling thread, as another library might."""
+        self._require_device(ordinal)
+        self._call("push_context", ordinal)
+
+    def pop_context(self) -> None:
+        if not self._call("pop_context", result=ctypes.c_bool):
+            raise RuntimeError("no context is current")
+
+    def current_ordinal(self) -> int | None:
+        """The device that is current in the calling thread."""
+        ordinal = self._call("current_ordinal", result=ctypes.c_int)
+        return None if ordinal < 0 else ordinal
+
+    def take_violations(self) -> list[str]:
+        """The broken contracts seen since the last call."""
+        text = ctypes.create_string_buffer(1024)
+        violations = []
+        while self._call("take_violation", text, ctypes.c_size_t(len(text)), result=ctypes.c_bool):
+            violations.append(text.value.decode())
+        return violations

@@ -1,0 +1,231 @@
+/* Allocation and copies. */
+#include "allocations.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "streams.h"
+
+using namespace simulated;
+
+namespace {
+
+constexpr char poison = '\xff'; /* NaN as any float, and -1 as an index */
+constexpr size_t widest_load = 16;
+
+size_t round_up(size_t size, size_t unit) {
+    return (size + unit - 1) / unit * unit;
+}
+
+size_t page_bytes() {
+    return static_cast<size_t>(sysconf(_SC_PAGESIZE));
+}
+
+using AddressMap = std::map<uintptr_t, std::shared_ptr<Allocation>>;
+AddressMap &device_memory = *new AddressMap, &pinned_memory = *new AddressMap;
+
+/* The allocation that holds `address`, if any. */
+Span locate(const AddressMap &map, uintptr_t address) {
+    auto after = map.upper_bound(address);
+    if (after == map.begin()) return {};
+    const auto &[start, allocation] = *--after;
+    if (address - start >= allocation->bytes) return {};
+    return {allocation, allocation->storage + (address - start)};
+}
+
+Result check_length(const Span &span, size_t bytes, const char *role) {
+    const size_t left = span.allocation->storage + span.allocation->bytes - span.data;
+    REQUIRE(bytes <= left, invalid_value, "%s runs %zu bytes past the end of its allocation", role,
+            bytes - left);
+    return success;
+}
+
+Result find_pinned(Span &span, const void *data, size_t bytes, const char *role) {
+    span = locate(pinned_memory, reinterpret_cast<uintptr_t>(data));
+    REQUIRE(span.allocation, invalid_value, "%s is pageable, not pinned, host memory", role);
+    REQUIRE(span.allocation->portable || span.allocation->device == current_device(), invalid_value,
+            "%s was pinned for another device only", role);
+    return check_length(span, bytes, role);
+}
+
+/* The real driver may wait for the card here, but does not promise to. */
+Result release(AddressMap &map, uintptr_t address) {
+    const auto found = map.find(address);
+    REQUIRE(found != map.end(), invalid_value, "that is not the start of a live allocation");
+    const std::shared_ptr<Allocation> allocation = std::move(found->second);
+    map.erase(found);
+    if (&map == &device_memory) {
+        allocation->device->allocated -= static_cast<int64_t>(allocation->bytes);
+        REQUIRE(allocation->device == current_device(), invalid_value,
+                "the memory is on device %d, which is not current", allocation->device->ordinal);
+    }
+    REQUIRE(allocation.use_count() == 1, success, "queued work still uses the memory");
+    REQUIRE(allocation->margins_are_intact(), success, "something wrote outside the allocation");
+    return success;
+}
+
+Result queue_copy(bs_cu_stream handle, const Span &to, const Span &from, size_t bytes) {
+    std::shared_ptr<Stream> stream;
+    TRY(find_stream(stream, handle));
+    REQUIRE(bytes > 0, invalid_value, "the copy is empty");
+    REQUIRE(to.data + bytes <= from.data || from.data + bytes <= to.data, invalid_value,
+            "the two ends overlap");
+    stream->add([=] { memcpy(to.data, from.data, bytes); });
+    return success;
+}
+
+Result queue_fill(bs_cu_stream handle, const Span &to, unsigned char value, size_t bytes) {
+    std::shared_ptr<Stream> stream;
+    TRY(find_stream(stream, handle));
+    stream->add([=] { memset(to.data, value, bytes); });
+    return success;
+}
+
+} // namespace
+
+/* The end comes as close to the inaccessible page as alignment allows: most overruns go forward. */
+Allocation::Allocation(Device *owner, size_t size) : device(owner), bytes(size) {
+    const size_t page = page_bytes(), inner = round_up(bytes, page);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS;
+    void *mapped = mmap(nullptr, inner + 2 * page, PROT_NONE, flags, -1, 0);
+    if (mapped == MAP_FAILED) return;
+    mapping = static_cast<char *>(mapped);
+    mapping_bytes = inner + 2 * page;
+    if (mmap(mapping + page, inner, PROT_READ | PROT_WRITE, flags | MAP_FIXED | MAP_POPULATE, -1,
+             0) == MAP_FAILED) {
+        return;
+    }
+    memset(mapping + page, poison, inner);
+    storage = mapping + page + inner - round_up(bytes, widest_load);
+}
+
+Allocation::~Allocation() {
+    if (mapping) munmap(mapping, mapping_bytes);
+}
+
+bool Allocation::margins_are_intact() const {
+    const auto untouched = [](char byte) { return byte == poison; };
+    return std::all_of(mapping + page_bytes(), storage, untouched) &&
+           std::all_of(storage + bytes, mapping + mapping_bytes - page_bytes(), untouched);
+}
+
+Result simulated::find_on_device(Span &span, bs_cu_pointer address, size_t bytes,
+                                 const Device *device, const char *role) {
+    span = locate(device_memory, address);
+    REQUIRE(span.allocation, invalid_value, "%s (%#llx) is not in live device memory", role,
+            address);
+    REQUIRE(span.allocation->device == device, invalid_value, "%s is on device %d, not %d", role,
+            span.allocation->device->ordinal, device->ordinal);
+    return check_length(span, bytes, role);
+}
+
+Result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    ENTER(Needs::context);
+    *total_bytes = current_device()->capacity;
+    *free_bytes = std::max<int64_t>(0, current_device()->capacity - current_device()->allocated);
+    return success;
+}
+
+Result cuMemAlloc_v2(bs_cu_pointer *address, size_t bytes) {
+    ENTER(Needs::context, BS_CUDA_ERROR_OUT_OF_MEMORY);
+    REQUIRE(bytes > 0, invalid_value, "0 bytes were asked for");
+    Device *device = current_device();
+    const size_t room = std::max<int64_t>(0, device->capacity - device->allocated);
+    if (bytes > room) return BS_CUDA_ERROR_OUT_OF_MEMORY;
+    const auto allocation = std::make_shared<Allocation>(device, bytes);
+    if (!allocation->storage) return BS_CUDA_ERROR_OUT_OF_MEMORY;
+
+    /* Not a canonical address on x86-64 or AArch64. The gaps keep neighbours apart. */
+    static bs_cu_pointer next = 0x0de0ULL << 48;
+    *address = next;
+    next += round_up(bytes, 256) + (1 << 20);
+    device_memory[*address] = allocation;
+    device->allocated += static_cast<int64_t>(bytes);
+    return success;
+}
+
+Result cuMemFree_v2(bs_cu_pointer address) {
+    ENTER(Needs::context);
+    return release(device_memory, address);
+}
+
+Result cuMemHostAlloc(void **data, size_t bytes, unsigned flags) {
+    ENTER(Needs::context, BS_CUDA_ERROR_OUT_OF_MEMORY);
+    REQUIRE(bytes > 0, invalid_value, "0 bytes were asked for");
+    REQUIRE(flags <= BS_CU_MEMHOSTALLOC_PORTABLE, not_supported, "flags %u are not modelled",
+            flags);
+    if (bytes > default_capacity) return BS_CUDA_ERROR_OUT_OF_MEMORY;
+    const auto allocation = std::make_shared<Allocation>(current_device(), round_up(bytes, 256));
+    if (!allocation->storage) return BS_CUDA_ERROR_OUT_OF_MEMORY;
+    allocation->bytes = bytes; /* the rounding was only to align the start */
+    allocation->portable = flags != 0;
+    *data = allocation->storage;
+    pinned_memory[reinterpret_cast<uintptr_t>(*data)] = allocation;
+    return success;
+}
+
+Result cuMemFreeHost(void *data) {
+    ENTER(Needs::context);
+    return release(pinned_memory, reinterpret_cast<uintptr_t>(data));
+}
+
+Result cuPointerGetAttribute(void *value, unsigned attribute, bs_cu_pointer address) {
+    ENTER(Needs::driver);
+    REQUIRE(attribute == BS_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, not_supported,
+            "attribute %u is not modelled", attribute);
+    Span span = locate(device_memory, address);
+    if (!span.allocation) span = locate(pinned_memory, address);
+    if (!span.allocation) return invalid_value;
+    *static_cast<int *>(value) = span.allocation->device->ordinal;
+    return success;
+}
+
+Result cuMemcpyHtoDAsync_v2(bs_cu_pointer to, const void *from, size_t bytes, bs_cu_stream stream) {
+    ENTER(Needs::context);
+    Span target, source;
+    TRY(find_on_device(target, to, bytes, current_device(), "the destination"));
+    TRY(find_pinned(source, from, bytes, "the source"));
+    return queue_copy(stream, target, source, bytes);
+}
+
+Result cuMemcpyDtoHAsync_v2(void *to, bs_cu_pointer from, size_t bytes, bs_cu_stream stream) {
+    ENTER(Needs::context);
+    Span target, source;
+    TRY(find_pinned(target, to, bytes, "the destination"));
+    TRY(find_on_device(source, from, bytes, current_device(), "the source"));
+    return queue_copy(stream, target, source, bytes);
+}
+
+Result cuMemcpyDtoDAsync_v2(bs_cu_pointer to, bs_cu_pointer from, size_t bytes,
+                            bs_cu_stream stream) {
+    ENTER(Needs::context);
+    Span target, source;
+    TRY(find_on_device(target, to, bytes, current_device(), "the destination"));
+    TRY(find_on_device(source, from, bytes, current_device(), "the source"));
+    return queue_copy(stream, target, source, bytes);
+}
+
+Result cuMemcpyPeerAsync(bs_cu_pointer to, bs_cu_context to_context, bs_cu_pointer from,
+                         bs_cu_context from_context, size_t bytes, bs_cu_stream stream) {
+    ENTER(Needs::context);
+    const Device *receiver = device_of(to_context), *sender = device_of(from_context);
+    REQUIRE(receiver && sender, invalid_context, "that is not a retained context");
+    Span target, source;
+    TRY(find_on_device(target, to, bytes, receiver, "the destination"));
+    TRY(find_on_device(source, from, bytes, sender, "the source"));
+    /* The real driver would go through the host, which no test here has checked. */
+    REQUIRE(sender->peers.count(receiver->ordinal), peer_access_not_enabled,
+            "device %d has no peer access to device %d", sender->ordinal, receiver->ordinal);
+    if (world().faults.zero_peer_copies) return queue_fill(stream, target, 0, bytes);
+    return queue_copy(stream, target, source, bytes);
+}
+
+Result cuMemsetD8Async(bs_cu_pointer to, unsigned char value, size_t bytes, bs_cu_stream stream) {
+    ENTER(Needs::context);
+    Span target;
+    TRY(find_on_device(target, to, bytes, current_device(), "the destination"));
+    return queue_fill(stream, target, value, bytes);
+}

@@ -1,0 +1,42 @@
+/* Simulated memory.
+ *
+ * A device address is one that the host's processor cannot dereference, and is never used twice.
+ * The bytes behind it lie elsewhere, between two inaccessible pages. Only queued work gets the
+ * translation. */
+#ifndef SIMULATED_CUDA_ALLOCATIONS_H
+#define SIMULATED_CUDA_ALLOCATIONS_H
+
+#include "world.h"
+
+namespace simulated {
+
+struct Allocation {
+    Allocation(Device *owner, size_t size); /* `storage` is null if the host refused */
+    Allocation(const Allocation &) = delete;
+    Allocation &operator=(const Allocation &) = delete;
+    ~Allocation();
+
+    /* Whether the few accessible bytes on either side are as they were. */
+    bool margins_are_intact() const;
+
+    Device *device; /* for pinned memory, the one that was current */
+    size_t bytes;
+    char *storage = nullptr;
+    char *mapping = nullptr;
+    size_t mapping_bytes = 0;
+    bool portable = false;
+};
+
+/* Bytes that work may use. While work holds a Span, freeing its allocation is a violation. */
+struct Span {
+    std::shared_ptr<Allocation> allocation;
+    char *data = nullptr;
+};
+
+/* Checks that the bytes lie in one allocation of `device`. `role` names them in a violation. */
+Result find_on_device(Span &span, bs_cu_pointer address, size_t bytes, const Device *device,
+                      const char *role);
+
+} // namespace simulated
+
+#endif

@@ -1,0 +1,100 @@
+/* What the class Controls in __init__.py calls, and documents. */
+#include <cstdio>
+
+#include "streams.h"
+
+using namespace simulated;
+
+namespace {
+
+using Guard = std::lock_guard<std::mutex>;
+
+Device *device_at(int ordinal) {
+    auto &devices = world().devices;
+    return ordinal >= 0 && ordinal < static_cast<int>(devices.size()) ? &devices[ordinal] : nullptr;
+}
+
+} // namespace
+
+EXPORTED void simulated_reset() {
+    const Guard guard(world().lock);
+    world().faults = {};
+    for (Device &device : world().devices) {
+        device.capacity = default_capacity;
+        device.sticky = success;
+    }
+}
+
+EXPORTED void simulated_seed(uint64_t seed) {
+    const Guard guard(world().lock);
+    world().random.seed(seed);
+}
+
+EXPORTED bool simulated_has_device(int ordinal) {
+    const Guard guard(world().lock);
+    return device_at(ordinal) != nullptr;
+}
+
+EXPORTED void simulated_limit_memory(int ordinal, int64_t bytes) {
+    const Guard guard(world().lock);
+    if (Device *device = device_at(ordinal)) device->capacity = bytes;
+}
+
+EXPORTED int64_t simulated_allocated_bytes(int ordinal) {
+    const Guard guard(world().lock);
+    const Device *device = device_at(ordinal);
+    return device ? device->allocated : 0;
+}
+
+EXPORTED int64_t simulated_live_streams_and_events() {
+    const Guard guard(world().lock);
+    return static_cast<int64_t>(live_streams_and_events());
+}
+
+EXPORTED void simulated_fail_call(const char *name, int64_t after) {
+    const Guard guard(world().lock);
+    world().faults.successes_before_failure[std::string(plain_name(name))] = after;
+}
+
+EXPORTED void simulated_zero_peer_copies(bool on) {
+    const Guard guard(world().lock);
+    world().faults.zero_peer_copies = on;
+}
+
+EXPORTED void simulated_allow_peer_access(bool on) {
+    const Guard guard(world().lock);
+    world().faults.allow_peer_access = on;
+}
+
+EXPORTED void simulated_ignore_waits(bool on) {
+    const Guard guard(world().lock);
+    world().faults.ignore_waits = on;
+}
+
+EXPORTED int64_t simulated_call_count(const char *name) {
+    const Guard guard(world().lock);
+    return world().call_counts[std::string(plain_name(name))];
+}
+
+EXPORTED void simulated_push_context(int ordinal) {
+    const Guard guard(world().lock);
+    if (Device *device = device_at(ordinal)) context_stack().push_back(device);
+}
+
+EXPORTED bool simulated_pop_context() {
+    if (!current_device()) return false;
+    context_stack().pop_back();
+    return true;
+}
+
+EXPORTED int simulated_current_ordinal() {
+    return current_device() ? current_device()->ordinal : -1;
+}
+
+EXPORTED bool simulated_take_violation(char *text, size_t bytes) {
+    const Guard guard(world().lock);
+    if (world().violations.empty()) return false;
+    (void)snprintf(text, bytes, "%s", world().violations.front().c_str());
+    world().violations.pop_front();
+    return true;
+}

@@ -1,0 +1,106 @@
+/* Makes CUDA C compile as host C++. It has only the built-ins that the simulator models, so a
+ * kernel that uses another does not compile. */
+#ifndef SIMULATED_CUDA_DEVICE_H
+#define SIMULATED_CUDA_DEVICE_H
+
+#include <math.h>
+#include <string.h>
+
+#include <type_traits>
+#include <utility>
+
+#include "machine.h"
+
+/* NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's */
+#define __CUDACC__ 1
+#define __device__
+#define __forceinline__ inline __attribute__((always_inline))
+
+/* compile.py rewrites these three after preprocessing. The definitions serve other tools. */
+#ifndef SIMULATED_CUDA_REWRITES
+#define __global__
+#define __launch_bounds__(threads)
+#define __shared__ static
+#endif
+
+#define threadIdx (simulated::machine->thread)
+#define blockIdx (simulated::machine->block)
+#define blockDim (simulated::machine->block_size)
+#define gridDim (simulated::machine->grid_size)
+
+namespace simulated {
+static const Machine *machine;
+}
+
+struct alignas(16) float4 {
+    float x, y, z, w;
+};
+
+static inline float __uint_as_float(unsigned bits) {
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline void __syncthreads() {
+    simulated::machine->barrier();
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+    uint64_t bits = 0;
+    static_assert(sizeof value <= sizeof bits);
+    memcpy(&bits, &value, sizeof value);
+    bits = simulated::machine->shuffle(mask, bits, threadIdx.x % 32 ^ distance);
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+namespace simulated {
+
+/* The driver checks and translates every pointer in a kernel's argument, so it must know where they
+ * are. This converts to any scalar and to no struct, so a flat list of them initialises the scalars
+ * of nested structs one by one. */
+struct AnyScalar {
+    template <class T, std::enable_if_t<std::is_scalar_v<T>, int> = 0> operator T() const {
+        if constexpr (std::is_pointer_v<T>) {
+            return reinterpret_cast<T>(pointer_mark); // NOLINT(performance-no-int-to-ptr)
+        } else {
+            return T{};
+        }
+    }
+};
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wmissing-braces"
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+template <class T, class = void, class... Scalars> constexpr bool takes = false;
+template <class T, class... Scalars>
+constexpr bool takes<T, std::void_t<decltype(T{Scalars{}...})>, Scalars...> = true;
+
+template <class T, class... Scalars> const T *map_pointers() {
+    if constexpr (takes<T, void, AnyScalar, Scalars...>) {
+        return map_pointers<T, AnyScalar, Scalars...>();
+    } else {
+        static const T map{Scalars{}...};
+        return &map;
+    }
+}
+
+#pragma GCC diagnostic pop
+
+template <class Argument> Argument argument_of(void (*kernel)(Argument));
+
+template <auto kernel> Kernel describe(unsigned most_threads) {
+    using Argument = decltype(argument_of(kernel));
+    const auto run = [](const Machine *running, const void *argument) {
+        machine = running;
+        kernel(*static_cast<const Argument *>(argument));
+    };
+    return {run, sizeof(Argument), map_pointers<Argument>(), most_threads};
+}
+
+} // namespace simulated
+
+#endif

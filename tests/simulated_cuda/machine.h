@@ -1,0 +1,39 @@
+/* What passes between the simulated driver and a module of kernels compiled for the host. */
+#ifndef SIMULATED_CUDA_MACHINE_H
+#define SIMULATED_CUDA_MACHINE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+namespace simulated {
+
+struct Index {
+    unsigned x, y, z;
+};
+
+/* The running CUDA thread's view of its card. */
+struct Machine {
+    Index thread, block, block_size, grid_size;
+    void (*barrier)();
+    /* Offers `bits` to the whole warp, and returns what lane `source` offered. */
+    uint64_t (*shuffle)(unsigned mask, uint64_t bits, unsigned source);
+    void (*declare_shared)(void *data, size_t bytes);
+};
+
+/* A module exports one of these for each kernel, as "simulated_kernel_<name>". */
+struct Kernel {
+    void (*run)(const Machine *machine, const void *argument);
+    size_t argument_bytes;
+    /* An argument in which pointers hold `pointer_mark`, and everything else is 0. */
+    const void *pointer_map;
+    unsigned most_threads; /* from __launch_bounds__ */
+};
+
+constexpr uintptr_t pointer_mark = ~uintptr_t{0};
+
+/* The stand-in for a cubin is this, the architecture, a space, and the path of the module. */
+constexpr char cubin_prefix[] = "simulated cubin for sm_";
+
+} // namespace simulated
+
+#endif

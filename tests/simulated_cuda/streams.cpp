@@ -1,0 +1,188 @@
+/* Streams, events, and the order in which queued work runs. */
+#include "streams.h"
+
+#include <algorithm>
+#include <chrono>
+
+using namespace simulated;
+
+namespace {
+
+using Time = std::chrono::steady_clock::time_point;
+
+struct Event {
+    Device *device = nullptr;
+    bool timed = false;
+    Mark mark;                  /* of its latest record */
+    std::shared_ptr<Time> time; /* when that was reached */
+};
+
+auto &streams = handles<bs_cu_stream, Stream>();
+auto &events = handles<bs_cu_event, Event>();
+
+/* For each stream that `goal` depends on, how far it has to get. */
+std::vector<Mark> dependencies(const Mark &goal) {
+    std::map<uint64_t, Mark> furthest;
+    std::vector<Mark> pending = {goal};
+    while (!pending.empty()) {
+        const Mark mark = pending.back();
+        pending.pop_back();
+        if (mark.reached()) continue;
+        const Stream &stream = *mark.stream;
+        Mark &known = furthest[stream.serial];
+        for (uint64_t i = std::max(known.position, stream.finished); i < mark.position; i++) {
+            const Mark &after = stream.queue[i - stream.finished].after;
+            if (after.stream) pending.push_back(after);
+        }
+        if (mark.position > known.position) known = mark;
+    }
+    std::vector<Mark> marks;
+    marks.reserve(furthest.size());
+    for (const auto &entry : furthest) marks.push_back(entry.second);
+    return marks;
+}
+
+/* The streams are ranked at random, and the first that can run always does. A wait refers to work
+ * issued before it, so some stream always can. */
+void reach(const Mark &goal) {
+    std::vector<Mark> ranked = dependencies(goal);
+    std::shuffle(ranked.begin(), ranked.end(), world().random);
+    while (!goal.reached()) {
+        const auto next = std::find_if(ranked.begin(), ranked.end(), [](const Mark &mark) {
+            return !mark.reached() && mark.stream->queue.front().after.reached();
+        });
+        Stream &stream = *next->stream;
+        const Work &work = stream.queue.front();
+        if (work.run && stream.device->sticky == success) work.run();
+        stream.queue.pop_front();
+        stream.finished++;
+    }
+}
+
+Mark end_of(const std::shared_ptr<Stream> &stream) {
+    return {stream, stream->issued()};
+}
+
+Result find_event(std::shared_ptr<Event> &event, bs_cu_event handle, bool of_current_device) {
+    event = events.find(handle);
+    REQUIRE(event, invalid_handle, "that is not a live event");
+    REQUIRE(!of_current_device || event->device == current_device(), invalid_handle,
+            "the event belongs to device %d, not %d", event->device->ordinal,
+            current_device()->ordinal);
+    return success;
+}
+
+} // namespace
+
+bool Mark::reached() const {
+    return !stream || stream->finished >= position;
+}
+
+Result simulated::find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream handle) {
+    stream = streams.find(handle);
+    REQUIRE(stream, invalid_handle, "that is not a live stream; the default ones are not modelled");
+    REQUIRE(stream->device == current_device(), invalid_handle,
+            "the stream belongs to device %d, not %d", stream->device->ordinal,
+            current_device()->ordinal);
+    return success;
+}
+
+void simulated::finish_all_streams() {
+    for (const auto &entry : streams.objects) reach(end_of(entry.second));
+}
+
+size_t simulated::live_streams_and_events() {
+    return streams.objects.size() + events.objects.size();
+}
+
+Result cuStreamCreate(bs_cu_stream *handle, unsigned flags) {
+    ENTER(Needs::context);
+    REQUIRE(flags == BS_CU_STREAM_NON_BLOCKING, not_supported, "blocking streams are not modelled");
+    const auto stream = std::make_shared<Stream>();
+    stream->device = current_device();
+    *handle = streams.add(stream);
+    stream->serial = reinterpret_cast<uintptr_t>(*handle);
+    return success;
+}
+
+Result cuStreamDestroy_v2(bs_cu_stream handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Stream> stream;
+    TRY(find_stream(stream, handle));
+    reach(end_of(stream));
+    streams.objects.erase(handle);
+    return success;
+}
+
+Result cuStreamSynchronize(bs_cu_stream handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Stream> stream;
+    TRY(find_stream(stream, handle));
+    reach(end_of(stream));
+    return stream->device->sticky;
+}
+
+/* It waits for the event's latest record as of now. One that was never recorded holds up nothing.
+ */
+Result cuStreamWaitEvent(bs_cu_stream stream_handle, bs_cu_event event_handle, unsigned flags) {
+    ENTER(Needs::context);
+    std::shared_ptr<Stream> stream;
+    std::shared_ptr<Event> event;
+    TRY(find_stream(stream, stream_handle));
+    TRY(find_event(event, event_handle, false));
+    REQUIRE(flags == 0, not_supported, "flags %u are not modelled", flags);
+    if (!world().faults.ignore_waits) stream->add(nullptr, event->mark);
+    return success;
+}
+
+Result cuEventCreate(bs_cu_event *handle, unsigned flags) {
+    ENTER(Needs::context);
+    REQUIRE(flags == BS_CU_EVENT_DEFAULT || flags == BS_CU_EVENT_DISABLE_TIMING, not_supported,
+            "flags %u are not modelled", flags);
+    const auto event = std::make_shared<Event>();
+    event->device = current_device();
+    event->timed = flags == BS_CU_EVENT_DEFAULT;
+    *handle = events.add(event);
+    return success;
+}
+
+Result cuEventDestroy_v2(bs_cu_event handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Event> event;
+    TRY(find_event(event, handle, true));
+    events.objects.erase(handle);
+    return success;
+}
+
+Result cuEventRecord(bs_cu_event event_handle, bs_cu_stream stream_handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Stream> stream;
+    std::shared_ptr<Event> event;
+    TRY(find_stream(stream, stream_handle));
+    TRY(find_event(event, event_handle, true));
+    event->time = std::make_shared<Time>();
+    stream->add([time = event->time] { *time = std::chrono::steady_clock::now(); });
+    event->mark = end_of(stream);
+    return success;
+}
+
+Result cuEventSynchronize(bs_cu_event handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Event> event;
+    TRY(find_event(event, handle, false));
+    reach(event->mark);
+    return event->device->sticky;
+}
+
+Result cuEventElapsedTime(float *milliseconds, bs_cu_event start_handle, bs_cu_event end_handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Event> start, end;
+    TRY(find_event(start, start_handle, true));
+    TRY(find_event(end, end_handle, true));
+    REQUIRE(start->timed && end->timed, invalid_handle, "an event was made without timing");
+    REQUIRE(start->time && end->time, invalid_handle, "an event was never recorded");
+    REQUIRE(start->mark.reached() && end->mark.reached(), not_ready,
+            "an event has not been reached");
+    *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
+    return success;
+}

@@ -1,0 +1,95 @@
+#include "world.h"
+
+#include <pthread.h>
+
+#include <atomic>
+#include <cstdarg>
+#include <cstdio>
+
+#include "streams.h"
+
+namespace simulated {
+
+namespace {
+std::atomic<bool> forked;
+}
+
+World &world() {
+    static World *const instance = [] {
+        pthread_atfork([] { world().lock.lock(); }, [] { world().lock.unlock(); },
+                       [] {
+                           forked = !world().devices.empty();
+                           world().lock.unlock();
+                       });
+        return new World;
+    }();
+    return *instance;
+}
+
+std::vector<Device *> &context_stack() {
+    thread_local std::vector<Device *> stack;
+    return stack;
+}
+
+Device *current_device() {
+    return context_stack().empty() ? nullptr : context_stack().back();
+}
+
+Device *device_of(bs_cu_context context) {
+    for (Device &device : world().devices) {
+        if (device.retained && reinterpret_cast<bs_cu_context>(&device) == context) return &device;
+    }
+    return nullptr;
+}
+
+Result violate(Result result, const char *format, ...) {
+    char text[512];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    world().violations.push_back(std::string(world().call) + ": " + text);
+    return result;
+}
+
+std::string_view plain_name(std::string_view name) {
+    return name.substr(0, name.rfind("_v2"));
+}
+
+uintptr_t next_handle() {
+    static uintptr_t last = 0x1000; /* 0, 1 and 2 are CUDA's default streams */
+    return last += 16;
+}
+
+namespace {
+
+Result check_needs(Needs needs) {
+    if (needs == Needs::nothing) return success;
+    REQUIRE(!forked, BS_CUDA_ERROR_NOT_INITIALIZED, "called in a child forked after cuInit");
+    REQUIRE(!world().devices.empty(), BS_CUDA_ERROR_NOT_INITIALIZED, "called before cuInit");
+    if (needs == Needs::driver) return success;
+    REQUIRE(current_device(), invalid_context, "no context is current");
+    return current_device()->sticky;
+}
+
+bool failure_is_due(std::string_view name) {
+    auto &planned = world().faults.successes_before_failure;
+    const auto found = planned.find(name);
+    if (found == planned.end() || found->second-- > 0) return false;
+    planned.erase(found);
+    return true;
+}
+
+} // namespace
+
+Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) {
+    world().call = name;
+    world().call_counts[std::string(plain_name(name))]++;
+    result = check_needs(needs);
+    if (result != success || !failure_is_due(plain_name(name))) return;
+    result = failure;
+    /* A real wait fails only once the card has stopped, so nothing is left running after it. */
+    if (plain_name(name).find("Synchronize") != std::string_view::npos) finish_all_streams();
+}
+
+} // namespace simulated

@@ -1,0 +1,138 @@
+/* The state of the simulated machine, and how a call gets at it.
+ *
+ * One lock guards all of it, and queued work runs inside whichever call waits for it. Nothing
+ * throws: under a preloaded AddressSanitizer, a C++ library that Python loads cannot. */
+#ifndef SIMULATED_CUDA_WORLD_H
+#define SIMULATED_CUDA_WORLD_H
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <random>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/abi.h"
+
+/* Declaring the product's own prototypes makes the compiler check each stand-in against them. */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration */
+#define DECLARE(result, symbol, parameters) EXPORTED result symbol parameters;
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+BS_DRIVER_FUNCTIONS(DECLARE)
+BS_CUBLAS_FUNCTIONS(DECLARE)
+BS_NVRTC_FUNCTIONS(DECLARE)
+
+namespace simulated {
+
+using Result = bs_cu_result;
+
+/* The driver's results that the product has no name for. */
+enum : Result {
+    success = 0,
+    invalid_value = 1,
+    invalid_device = 101,
+    invalid_image = 200,
+    invalid_context = 201,
+    no_binary_for_gpu = 209,
+    invalid_handle = 400,
+    not_found = 500,
+    not_ready = 600,
+    illegal_address = 700,
+    peer_access_not_enabled = 705,
+    not_supported = 801,
+    unknown_error = 999,
+};
+
+constexpr int architecture = 80;
+constexpr int64_t default_capacity = int64_t{16} << 30;
+
+struct Device {
+    int ordinal = 0;
+    bool retained = false;
+    int64_t capacity = default_capacity, allocated = 0;
+    std::set<int> peers;     /* the devices that it may access */
+    Result sticky = success; /* a kernel has failed, and so does every later call */
+};
+
+/* What the controls set, and `reset` restores. */
+struct Faults {
+    bool zero_peer_copies = false, allow_peer_access = true, ignore_waits = false;
+    std::map<std::string, int64_t, std::less<>> successes_before_failure;
+};
+
+struct World {
+    std::mutex lock;
+    const char *call = "";       /* the function that holds the lock */
+    std::vector<Device> devices; /* empty before cuInit */
+    Faults faults;
+    std::mt19937_64 random{0}; // NOLINT(bugprone-random-generator-seed): runs must repeat
+    std::map<std::string, int64_t, std::less<>> call_counts;
+    std::deque<std::string> violations;
+};
+
+/* Never destroyed, because other threads may still call in while the process exits. */
+World &world();
+
+/* The calling thread's stack of contexts. A context is the address of its Device. */
+std::vector<Device *> &context_stack();
+Device *current_device();
+Device *device_of(bs_cu_context context);
+
+/* Records a broken contract, and returns `result`. */
+Result violate(Result result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
+enum class Needs : uint8_t { nothing, driver, context };
+
+/* Holds the lock for one call. It counts the call, checks what it needs, and injects failures. */
+struct Call {
+    Call(const char *name, Needs needs, Result failure = unknown_error);
+    std::unique_lock<std::mutex> guard;
+    Result result = success;
+};
+
+#define ENTER(...)                                                                                 \
+    const simulated::Call call(__func__, __VA_ARGS__);                                             \
+    if (call.result != simulated::success) return call.result
+
+#define REQUIRE(condition, ...)                                                                    \
+    if (!(condition)) return simulated::violate(__VA_ARGS__)
+
+#define TRY(attempt)                                                                               \
+    if (const simulated::Result tried = (attempt)) return tried
+
+/* A function's name without "_v2", as the controls know it. */
+std::string_view plain_name(std::string_view name);
+
+/* Objects behind opaque handles. No handle is ever used twice, so a stale one is always noticed. */
+uintptr_t next_handle();
+
+template <class Handle, class Object> class Handles {
+  public:
+    Handle add(std::shared_ptr<Object> object) {
+        const auto handle =
+            reinterpret_cast<Handle>(next_handle()); // NOLINT(performance-no-int-to-ptr)
+        objects[handle] = std::move(object);
+        return handle;
+    }
+
+    std::shared_ptr<Object> find(Handle handle) const {
+        const auto found = objects.find(handle);
+        return found == objects.end() ? nullptr : found->second;
+    }
+
+    std::map<Handle, std::shared_ptr<Object>> objects;
+};
+
+/* The one table of its kind. */
+template <class Handle, class Object> Handles<Handle, Object> &handles() {
+    static auto *table = new Handles<Handle, Object>;
+    return *table;
+}
+
+} // namespace simulated
+
+#endif
