@@ -25,7 +25,7 @@ size_t page_bytes() {
 }
 
 using AddressMap = std::map<uintptr_t, std::shared_ptr<Allocation>>;
-AddressMap &device_memory = *new AddressMap, &pinned_memory = *new AddressMap;
+AddressMap &device_memory = immortal<AddressMap>(), &pinned_memory = immortal<AddressMap>();
 
 /* The allocation that holds `address`, if any. */
 Span locate(const AddressMap &map, uintptr_t address) {

@@ -11,6 +11,7 @@
 #include <pthread.h>
 
 #include "fibres.h"
+#include "immortal.h"
 
 using namespace simulated;
 
@@ -37,7 +38,9 @@ struct Grid {
     std::vector<void *> shared; /* the variables that this block has declared */
     size_t shared_bytes;
     const char *failure;
-} &grid = *new Grid;
+};
+
+Grid &grid = immortal<Grid>();
 
 std::atomic<pthread_t> kernel_thread; /* the host thread that is in a kernel, or 0 */
 

@@ -17,7 +17,7 @@ struct Context {
     size_t workspace_bytes = 0;
 };
 
-auto &contexts = handles<bs_cublas_handle, Context>();
+auto &contexts = immortal<Handles<bs_cublas_handle, Context>>();
 
 Result find_context(std::shared_ptr<Context> &context, bs_cublas_handle handle) {
     context = contexts.find(handle);

@@ -112,7 +112,7 @@ Result cuDeviceGetAttribute(int *value, unsigned attribute, int handle) {
     case BS_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
     case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture / 10; break;
     case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture % 10; break;
-    default: return violate(not_supported, "attribute %u is not modelled", attribute);
+    default: violate("attribute %u is not modelled", attribute); return not_supported;
     }
     return success;
 }

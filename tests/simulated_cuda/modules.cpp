@@ -23,8 +23,8 @@ struct Function {
     std::string name;
 };
 
-auto &modules = handles<bs_cu_module, Module>();
-auto &functions = handles<bs_cu_function, Function>();
+auto &modules = immortal<Handles<bs_cu_module, Module>>();
+auto &functions = immortal<Handles<bs_cu_function, Function>>();
 
 /* A copy of a kernel's argument in which the pointers are the host's. */
 struct Argument {
@@ -112,8 +112,8 @@ Result cuLaunchKernel(bs_cu_function handle, unsigned blocks, unsigned grid_y, u
         const char *failure =
             run_grid(*function->kernel, argument.words.data(), blocks, threads, world().random);
         if (failure) {
-            device->sticky = violate(illegal_address, "the kernel %s failed: %s",
-                                     function->name.c_str(), failure);
+            violate("the kernel %s failed: %s", function->name.c_str(), failure);
+            device->sticky = illegal_address;
         }
     });
     return success;

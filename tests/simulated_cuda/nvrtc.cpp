@@ -32,7 +32,7 @@ struct Program {
     std::string log, cubin;
 };
 
-auto &programs = handles<bs_nvrtc_program, Program>();
+auto &programs = immortal<Handles<bs_nvrtc_program, Program>>();
 
 Result find_program(std::shared_ptr<Program> &program, bs_nvrtc_program handle) {
     program = programs.find(handle);

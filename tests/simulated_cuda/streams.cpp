@@ -17,8 +17,8 @@ struct Event {
     std::shared_ptr<Time> time; /* when that was reached */
 };
 
-auto &streams = handles<bs_cu_stream, Stream>();
-auto &events = handles<bs_cu_event, Event>();
+auto &streams = immortal<Handles<bs_cu_stream, Stream>>();
+auto &events = immortal<Handles<bs_cu_event, Event>>();
 
 /* For each stream that `goal` depends on, how far it has to get. */
 std::vector<Mark> dependencies(const Mark &goal) {

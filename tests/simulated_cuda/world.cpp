@@ -42,14 +42,13 @@ Device *device_of(bs_cu_context context) {
     return nullptr;
 }
 
-Result violate(Result result, const char *format, ...) {
+void violate(const char *format, ...) {
     char text[512];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     world().violations.push_back(std::string(world().call) + ": " + text);
-    return result;
 }
 
 std::string_view plain_name(std::string_view name) {

@@ -17,6 +17,7 @@
 #include <vector>
 
 #include "backends/cuda/abi.h"
+#include "immortal.h"
 
 /* Declaring the product's own prototypes makes the compiler check each stand-in against them. */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): it is a declaration */
@@ -74,7 +75,6 @@ struct World {
     std::deque<std::string> violations;
 };
 
-/* Never destroyed, because other threads may still call in while the process exits. */
 World &world();
 
 /* The calling thread's stack of contexts. A context is the address of its Device. */
@@ -82,8 +82,8 @@ std::vector<Device *> &context_stack();
 Device *current_device();
 Device *device_of(bs_cu_context context);
 
-/* Records a broken contract, and returns `result`. */
-Result violate(Result result, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Records a broken contract. */
+void violate(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 enum class Needs : uint8_t { nothing, driver, context };
 
@@ -98,8 +98,8 @@ struct Call {
     const simulated::Call call(__func__, __VA_ARGS__);                                             \
     if (call.result != simulated::success) return call.result
 
-#define REQUIRE(condition, ...)                                                                    \
-    if (!(condition)) return simulated::violate(__VA_ARGS__)
+#define REQUIRE(condition, result, ...)                                                            \
+    if (!(condition)) return simulated::violate(__VA_ARGS__), (result)
 
 #define TRY(attempt)                                                                               \
     if (const simulated::Result tried = (attempt)) return tried
@@ -126,12 +126,6 @@ template <class Handle, class Object> class Handles {
 
     std::map<Handle, std::shared_ptr<Object>> objects;
 };
-
-/* The one table of its kind. */
-template <class Handle, class Object> Handles<Handle, Object> &handles() {
-    static auto *table = new Handles<Handle, Object>;
-    return *table;
-}
 
 } // namespace simulated
 

@@ -15,6 +15,10 @@ struct TileTerms {
     int visible[BS_TILE];
 };
 
+BS_DEVICE_FUNCTION int place_in_tile(unsigned token) {
+    return static_cast<int>(token % BS_TILE);
+}
+
 /* The head of the sequence that this block works on. Queries and keys count from its start. */
 struct Head {
     const bs_attention_arguments &a;
@@ -90,18 +94,20 @@ struct Head {
                                    int key) const {
         if (query >= query_count || key >= key_count) return minus_infinity();
         if (query < blind_queries) return 0.0F;
-        const int row = query & (BS_TILE - 1), column = key & (BS_TILE - 1);
+        const int row = place_in_tile(query), column = place_in_tile(key);
         if (!terms.visible[column] || (a.causal && key > query)) return minus_infinity();
         return a.scale * product + terms.bias[column - row + BS_TILE - 1];
     }
 };
 
 /* Defines bs_<name>_<size>, which runs name<chunks> for heads of up to `size` elements. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `name` is a template */
 #define BS_ATTENTION_KERNEL(name, size)                                                            \
     BS_KERNEL(BS_BLOCK) bs_##name##_##size(const bs_attention_arguments a) {                       \
         __shared__ Tiles tiles;                                                                    \
         __shared__ TileTerms terms;                                                                \
         name<(size) / BS_TILE>(Head(a), tiles, terms);                                             \
     }
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 #endif

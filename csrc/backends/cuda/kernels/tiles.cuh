@@ -33,16 +33,16 @@ struct Slice {
 };
 
 BS_DEVICE_FUNCTION int patch_row(int r) {
-    return thread_in_block() / row_threads * patch + r;
+    return static_cast<int>(threadIdx.x / row_threads) * patch + r;
 }
 
 /* Columns are dealt out in two ways, each of which is free of bank conflicts in its own product: */
 BS_DEVICE_FUNCTION int score_column(int c) {
-    return thread_in_block() % row_threads + c * row_threads;
+    return static_cast<int>(threadIdx.x % row_threads) + c * row_threads;
 }
 
 BS_DEVICE_FUNCTION int output_column(int c) {
-    return thread_in_block() % row_threads * patch + c;
+    return static_cast<int>(threadIdx.x % row_threads) * patch + c;
 }
 
 /* Whether any of this warp's rows is among the first `rows`. Other warps only load and wait. */
@@ -63,6 +63,7 @@ BS_DEVICE_FUNCTION void load_tile(Tile &tile, const Slice &slice, int first) {
 #pragma unroll 8
     for (int step = 0; step < BS_TILE; step += rows_at_once) {
         const int row = step + thread_in_block() / BS_TILE;
+        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know threadIdx's range */
         tile[row][column] = row < rows ? slice.data[row * slice.stride + first + column] : 0.0F;
     }
 }
