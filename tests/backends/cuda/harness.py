@@ -1,0 +1,208 @@
+"""Drives the CUDA back end and the simulator directly, through ctypes.
+
+Both keep state for as long as they are loaded, so each test loads copies of its own.
+"""
+
+import ctypes
+import os
+import shutil
+from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_uint64, c_void_p
+
+import numpy as np
+
+import simulated_cuda
+
+OK, INVALID, PLACEMENT, DEVICE, OUT_OF_MEMORY = range(5)
+COMPUTE, SEND, RECEIVE = range(3)
+DEVICE_MEMORY, STAGING_MEMORY = range(2)
+
+
+class CallError(Exception):
+    def __init__(self, code, message):
+        super().__init__(message)
+        self.code = code
+
+
+def build_backend(library):
+    """Builds the back end by itself, with every function exported."""
+    csrc = simulated_cuda.ROOT / "csrc"
+    sources = [*(csrc / "backends/cuda").glob("*.c"), csrc / "graph/ops.c"]
+    sources += [csrc / f"base/{name}.c" for name in ("dtype", "heap", "status", "text")]
+    flags = ["-std=c11", "-D_GNU_SOURCE", "-Icsrc", "-O1", "-fPIC", "-shared", "-Wl,-Bsymbolic"]
+    compiler = os.environ.get("CC", "cc")
+    simulated_cuda.run_tool(compiler, *flags, *sources, "-pthread", "-ldl", "-lm", "-o", library)
+
+
+class Simulator(simulated_cuda.Controls):
+    """A private simulator. Its attributes `cu*` and `nvrtc*` are calls that raise on failure."""
+
+    def __init__(self, folder):
+        self.path = folder / simulated_cuda.ALIASES[0]
+        shutil.copy2(simulated_cuda.build() / simulated_cuda.LIBRARY, self.path)
+        super().__init__(folder)
+
+    def __getattr__(self, name):
+        function = getattr(self._library, name)
+
+        def call(*arguments):
+            if result := function(*arguments):
+                raise CallError(result, name)
+
+        return call
+
+    def make(self, name, *arguments):
+        """Calls a function whose first argument receives a handle or an address."""
+        made = c_void_p()
+        getattr(self, name)(byref(made), *arguments)
+        return made
+
+    def context(self, ordinal):
+        self.cuInit(0)
+        device = c_int()
+        self.cuDeviceGet(byref(device), ordinal)
+        return self.make("cuDevicePrimaryCtxRetain", device)
+
+    def stream(self):
+        return self.make("cuStreamCreate", 1)
+
+    def event(self, timed=False):
+        return self.make("cuEventCreate", 0 if timed else 2)
+
+    def allocate(self, size):
+        return self.make("cuMemAlloc_v2", c_size_t(size))
+
+    def pinned(self, size, portable=True):
+        """Returns pinned memory's address, and its bytes as an array."""
+        address = self.make("cuMemHostAlloc", c_size_t(size), int(portable))
+        return address, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address.value))
+
+    def fill(self, address, value, size, stream):
+        self.cuMemsetD8Async(address, value, c_size_t(size), stream)
+
+    def read(self, address, size, stream):
+        host, array = self.pinned(size)
+        self.cuMemcpyDtoHAsync_v2(host, address, c_size_t(size), stream)
+        self.cuStreamSynchronize(stream)
+        return array
+
+    def compile(self, source, architecture=80):
+        program = self.make("nvrtcCreateProgram", source.encode(), b"test.cu", 0, None, None)
+        options = (c_char_p * 1)(f"--gpu-architecture=sm_{architecture}".encode())
+        self.nvrtcCompileProgram(program, 1, options)
+        size = c_size_t()
+        self.nvrtcGetCUBINSize(program, byref(size))
+        cubin = ctypes.create_string_buffer(size.value)
+        self.nvrtcGetCUBIN(program, cubin)
+        return cubin
+
+    def launch(self, function, blocks, threads, stream, argument):
+        arguments = (c_void_p * 1)(ctypes.addressof(argument))
+        self.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, arguments, None)
+
+
+class Memory(ctypes.Structure):
+    _fields_ = (("backend", c_void_p), ("ordinal", c_int))
+
+
+class EngineOptions(ctypes.Structure):
+    _fields_ = (("memory", Memory), ("cores", c_void_p), ("core_count", c_int))
+
+
+class Address(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("memory", POINTER(Memory)))
+
+
+class Facts(ctypes.Structure):
+    _fields_ = (
+        ("model", ctypes.c_char * 128),
+        ("total_bytes", c_int64),
+        ("free_bytes", c_int64),
+        ("flops", ctypes.c_double),
+        ("bytes_per_second", ctypes.c_double),
+    )
+
+
+class Cubin(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("bytes", c_size_t))
+
+
+class CacheEntry(ctypes.Structure):
+    _fields_ = (("folder", c_char_p), ("architecture", c_int), ("key", c_uint64))
+
+
+class Text(ctypes.Structure):
+    _fields_ = (
+        ("data", c_char_p),
+        ("length", c_size_t),
+        ("capacity", c_size_t),
+        ("incomplete", c_bool),
+    )
+
+
+class Backend:
+    """A private back end, as in a new process."""
+
+    def __init__(self, built, path):
+        shutil.copy(built, path)
+        self.library = ctypes.CDLL(str(path))
+        self.library.bs_message.restype = c_char_p
+        self.library.bs_cuda_cache_entry.restype = CacheEntry
+
+    def call(self, name, *arguments):
+        if status := getattr(self.library, f"bs_cuda_{name}")(*arguments):
+            raise CallError(status, self.library.bs_message().decode())
+
+    def load_driver(self, path):
+        count = c_int()
+        self.call("load_driver", byref(count), os.fsencode(path))
+        return count.value
+
+    def load_libraries(self, cublas, nvrtc, cache=None):
+        cache = cache and os.fsencode(cache)
+        self.call("load_libraries", os.fsencode(cublas), os.fsencode(nvrtc), cache)
+
+    def memory(self, ordinal):
+        return Memory(ctypes.addressof(c_int.in_dll(self.library, "bs_cuda_backend")), ordinal)
+
+    def open(self, ordinal):
+        engine = c_void_p()
+        self.call("open", byref(engine), byref(EngineOptions(self.memory(ordinal))))
+        return engine
+
+    def close(self, engine):
+        self.library.bs_cuda_close(engine)
+
+    def describe(self, engine):
+        facts = Facts()
+        self.call("describe", byref(facts), engine)
+        return facts
+
+    def allocate(self, ordinal, size):
+        data = c_void_p()
+        self.call("allocate", byref(data), ordinal, DEVICE_MEMORY, c_int64(size))
+        return Address(data, ctypes.pointer(self.memory(ordinal)))
+
+    def release(self, address, size):
+        data, ordinal = c_void_p(address.data), address.memory.contents.ordinal
+        self.library.bs_cuda_release(data, ordinal, DEVICE_MEMORY, c_int64(size))
+
+    def upload(self, engine, address, array):
+        host = Address(array.ctypes.data)
+        self.call("copy_with_host", engine, address, host, c_int64(array.nbytes))
+
+    def download(self, engine, address, size):
+        array = np.empty(size, np.uint8)
+        self.call("copy_with_host", engine, Address(array.ctypes.data), address, c_int64(size))
+        return array
+
+    def connect(self, engine, peer):
+        """Returns whether copies are direct, and whether they were found broken."""
+        direct, broken = c_bool(), c_bool()
+        self.call("connect", byref(direct), byref(broken), engine, peer)
+        return direct.value, broken.value
+
+    def compile(self, architecture):
+        """Returns the cubin, and what the compiler said."""
+        cubin, log = Cubin(), Text()
+        self.call("compile", byref(cubin), byref(log), architecture)
+        return ctypes.string_at(cubin.data, cubin.bytes), (log.data or b"").decode()
