@@ -68,27 +68,24 @@ static float from_float64(const unsigned char *bytes) {
     return (float)value;
 }
 
-void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count,
-                           int64_t step) {
+void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count) {
     const unsigned char *bytes = in;
-    const int64_t pitch = step * bs_dtype_bytes(dtype);
     switch (dtype) {
     case BS_FLOAT64:
-        for (int64_t i = 0; i < count; i++) out[i] = from_float64(bytes + i * pitch);
+        for (int64_t i = 0; i < count; i++) out[i] = from_float64(bytes + 8 * i);
         break;
     case BS_FLOAT16:
-        for (int64_t i = 0; i < count; i++) out[i] = from_float16(load16(bytes + i * pitch));
+        for (int64_t i = 0; i < count; i++) out[i] = from_float16(load16(bytes + 2 * i));
         break;
     case BS_BFLOAT16:
-        for (int64_t i = 0; i < count; i++) out[i] = from_bits(load16(bytes + i * pitch) << 16);
+        for (int64_t i = 0; i < count; i++) out[i] = from_bits(load16(bytes + 2 * i) << 16);
         break;
     case BS_FLOAT8_E4M3:
-        for (int64_t i = 0; i < count; i++) out[i] = from_float8_e4m3(bytes[i * pitch]);
+        for (int64_t i = 0; i < count; i++) out[i] = from_float8_e4m3(bytes[i]);
         break;
     case BS_FLOAT8_E5M2:
-        for (int64_t i = 0; i < count; i++) out[i] = from_float16((uint32_t)bytes[i * pitch] << 8);
+        for (int64_t i = 0; i < count; i++) out[i] = from_float16((uint32_t)bytes[i] << 8);
         break;
-    default:
-        for (int64_t i = 0; i < count; i++) memcpy(out + i, bytes + i * pitch, sizeof *out);
+    default: memcpy(out, bytes, (size_t)count * sizeof *out);
     }
 }

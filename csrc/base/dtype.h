@@ -33,7 +33,7 @@ static inline bool bs_dtype_is_float(bs_dtype dtype) {
     return dtype <= BS_FLOAT8_E5M2;
 }
 
-/* Sets out[i] to element i * step of `in`, which has a float type and need not be aligned. */
-void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count, int64_t step);
+/* Converts `count` elements of `in`, which has a float type and need not be aligned. */
+void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count);
 
 #endif

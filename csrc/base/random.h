@@ -16,8 +16,9 @@
 /* One dropout site in one step. */
 typedef struct {
     unsigned long long key;
-    unsigned threshold; /* an element is kept if its 32 random bits are at least this; 0: no dropout */
-    float scale;        /* what kept elements are multiplied by */
+    unsigned
+        threshold; /* an element is kept if its 32 random bits are at least this; 0: no dropout */
+    float scale;   /* what kept elements are multiplied by */
 } bs_dropout;
 
 /* Folds a counter into a key, with SplitMix64's finaliser. */
@@ -42,7 +43,8 @@ BS_SHARED_FUNCTION bs_dropout bs_dropout_make(double rate, unsigned long long se
  * index in its packed sequence. `head` is 0 outside attention. */
 BS_SHARED_FUNCTION unsigned long long bs_dropout_row(bs_dropout dropout, int sample, int position,
                                                      int head) {
-    const unsigned long long token = (unsigned long long)(unsigned)sample << 32 | (unsigned)position;
+    const unsigned long long token =
+        (unsigned long long)(unsigned)sample << 32 | (unsigned)position;
     return bs_random_fold(bs_random_fold(dropout.key, token), (unsigned)head);
 }
 

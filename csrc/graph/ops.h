@@ -54,7 +54,8 @@ typedef enum {
      * sequence with queries has at least one key; one with neither is allowed.
      *
      * out: y [T, H*D] =, log_sum [T, H] = log Σ_j exp(score)
-     * in:  q [T, H*D], k [S, H*D], v [S, H*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B) */
+     * in:  q [T, H*D], k [S, H*D], v [S, H*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B)
+     */
     BS_OP_ATTENTION,
     /* out: dq [T, H*D] =, dk [S, H*D] =, dv [S, H*D] =, d_bias? [B, H] +=
      * in:  q, k, v, bias?, buckets?, y, log_sum, dy [T, H*D] */
@@ -86,15 +87,9 @@ typedef enum {
     BS_OP_COUNT
 } bs_op_kind;
 
-enum { BS_MAX_OUTPUTS = 4, BS_MAX_INPUTS = 8 };
+enum { BS_MAX_OUTPUTS = 4, BS_MAX_INPUTS = 8, BS_MAX_OPERANDS = BS_MAX_OUTPUTS + BS_MAX_INPUTS };
 
-typedef enum {
-    BS_RELU,
-    BS_GELU_ERF,
-    BS_GELU_TANH,
-    BS_SILU,
-    BS_ACTIVATION_COUNT
-} bs_activation;
+typedef enum { BS_RELU, BS_GELU_ERF, BS_GELU_TANH, BS_SILU, BS_ACTIVATION_COUNT } bs_activation;
 
 /* The scalars of an op. Each op reads those that its formula names. */
 typedef struct {
@@ -139,6 +134,11 @@ typedef struct {
     bs_sequences keys;    /* attention only */
     void *scratch;        /* as many bytes as the back end asked for, aligned, holding anything */
 } bs_launch;
+
+/* Outputs, then inputs, for code that treats them alike. */
+static inline bs_matrix *bs_launch_operand(bs_launch *launch, int index) {
+    return index < BS_MAX_OUTPUTS ? &launch->out[index] : &launch->in[index - BS_MAX_OUTPUTS];
+}
 
 /* The op's name in lower case, such as "linear_backward_input". */
 const char *bs_op_name(bs_op_kind kind);

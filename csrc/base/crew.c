@@ -1,0 +1,93 @@
+#include "base/crew.h"
+
+#include <stdatomic.h>
+#include <time.h>
+
+enum { POLL_NANOSECONDS = 50 * 1000 * 1000, NANOSECONDS = 1000 * 1000 * 1000 };
+
+struct bs_crew {
+    pthread_mutex_t lock;
+    pthread_cond_t changed;  /* a flag was set, or the crew was stopped */
+    pthread_cond_t finished; /* the last task ended */
+    atomic_bool stopped;
+    int running;
+    bs_error error;
+    bs_task task;
+    void *context;
+};
+
+typedef struct {
+    bs_job job; /* first, so that the job's address is the member's */
+    bs_crew *crew;
+    int index;
+} crew_member;
+
+static void stop_locked(bs_crew *crew, bs_status status) {
+    bs_error_keep_first(&crew->error, status);
+    atomic_store(&crew->stopped, true);
+    pthread_cond_broadcast(&crew->changed);
+}
+
+static void run_member(bs_job *job) {
+    const crew_member *member = (const crew_member *)job;
+    bs_crew *crew = member->crew;
+    const bs_status status = crew->task(crew, crew->context, member->index);
+    pthread_mutex_lock(&crew->lock);
+    if (status != BS_OK) stop_locked(crew, status);
+    if (--crew->running == 0) pthread_cond_signal(&crew->finished);
+    pthread_mutex_unlock(&crew->lock);
+}
+
+static void wait_a_little(bs_crew *crew) {
+    struct timespec until;
+    clock_gettime(CLOCK_REALTIME, &until);
+    until.tv_nsec += POLL_NANOSECONDS;
+    until.tv_sec += until.tv_nsec / NANOSECONDS;
+    until.tv_nsec %= NANOSECONDS;
+    pthread_cond_timedwait(&crew->finished, &crew->lock, &until);
+}
+
+bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
+                      const bs_interrupt *interrupt) {
+    bs_crew crew = {.lock = PTHREAD_MUTEX_INITIALIZER,
+                    .changed = PTHREAD_COND_INITIALIZER,
+                    .finished = PTHREAD_COND_INITIALIZER,
+                    .running = count,
+                    .task = task,
+                    .context = context};
+    crew_member members[BS_MAX_DEVICES];
+    for (int i = 0; i < count; i++) {
+        members[i] = (crew_member){.job.run = run_member, .crew = &crew, .index = i};
+        bs_worker_submit(workers[i], &members[i].job);
+    }
+
+    pthread_mutex_lock(&crew.lock);
+    while (crew.running > 0) {
+        wait_a_little(&crew);
+        if (crew.running == 0 || !interrupt || atomic_load(&crew.stopped)) continue;
+        pthread_mutex_unlock(&crew.lock);
+        const bool requested = interrupt->requested(interrupt->context);
+        pthread_mutex_lock(&crew.lock);
+        if (requested) stop_locked(&crew, bs_fail(BS_INTERRUPTED, "interrupted"));
+    }
+    pthread_mutex_unlock(&crew.lock);
+    return bs_error_raise(&crew.error);
+}
+
+bs_status bs_crew_check(bs_crew *crew) {
+    return atomic_load(&crew->stopped) ? bs_fail(BS_INTERRUPTED, "stopped") : BS_OK;
+}
+
+void bs_crew_signal(bs_crew *crew, bool *flag) {
+    pthread_mutex_lock(&crew->lock);
+    *flag = true;
+    pthread_cond_broadcast(&crew->changed);
+    pthread_mutex_unlock(&crew->lock);
+}
+
+bs_status bs_crew_await(bs_crew *crew, const bool *flag) {
+    pthread_mutex_lock(&crew->lock);
+    while (!*flag && !atomic_load(&crew->stopped)) pthread_cond_wait(&crew->changed, &crew->lock);
+    pthread_mutex_unlock(&crew->lock);
+    return bs_crew_check(crew);
+}

@@ -1,0 +1,39 @@
+/* One task on several workers at once.
+ *
+ * The first error wins: it wakes every task that is waiting for another, and is returned to the
+ * caller only after all the tasks have ended, so nothing is still using the caller's memory. */
+#ifndef BS_BASE_CREW_H
+#define BS_BASE_CREW_H
+
+#include <stdbool.h>
+
+#include "base/status.h"
+#include "base/thread.h"
+
+enum { BS_MAX_DEVICES = 64 };
+
+typedef struct bs_crew bs_crew;
+
+/* Runs on worker `index`. */
+typedef bs_status (*bs_task)(bs_crew *crew, void *context, int index);
+
+/* Asked by the waiting caller about twenty times a second. True stops the crew. */
+typedef struct {
+    bool (*requested)(void *context);
+    void *context;
+} bs_interrupt;
+
+/* Runs `task` on each of at most BS_MAX_DEVICES workers, and waits. `interrupt` may be NULL. */
+bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
+                      const bs_interrupt *interrupt);
+
+/* Fails if the crew has been stopped. Long tasks call it between pieces of work. */
+bs_status bs_crew_check(bs_crew *crew);
+
+/* Sets a flag. What this task wrote before is visible to one that has waited for the flag. */
+void bs_crew_signal(bs_crew *crew, bool *flag);
+
+/* Waits until the flag is set, or fails because the crew has been stopped. */
+bs_status bs_crew_await(bs_crew *crew, const bool *flag);
+
+#endif

@@ -1,0 +1,56 @@
+#include "base/thread.h"
+
+#include <signal.h>
+#include <string.h>
+
+bs_status bs_thread_start(pthread_t *thread, void *(*body)(void *), void *argument) {
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    /* Faults stay open: blocked, they would kill the process before faulthandler could report. */
+    sigdelset(&blocked, SIGSEGV);
+    sigdelset(&blocked, SIGBUS);
+    sigdelset(&blocked, SIGILL);
+    sigdelset(&blocked, SIGFPE);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
+    const int error = pthread_create(thread, NULL, body, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return error ? bs_fail(BS_DEVICE, "could not start a thread: %s", strerror(error)) : BS_OK;
+}
+
+static void *work(void *argument) {
+    bs_worker *worker = argument;
+    for (;;) {
+        pthread_mutex_lock(&worker->lock);
+        while (!worker->first && !worker->stopping) pthread_cond_wait(&worker->wake, &worker->lock);
+        bs_job *job = worker->first;
+        if (job) worker->first = job->next;
+        pthread_mutex_unlock(&worker->lock);
+        if (!job) return NULL;
+        job->run(job);
+    }
+}
+
+bs_status bs_worker_start(bs_worker *worker) {
+    *worker = (bs_worker){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    return bs_thread_start(&worker->thread, work, worker);
+}
+
+void bs_worker_submit(bs_worker *worker, bs_job *job) {
+    job->next = NULL;
+    pthread_mutex_lock(&worker->lock);
+    if (worker->first)
+        worker->last->next = job;
+    else
+        worker->first = job;
+    worker->last = job;
+    pthread_cond_signal(&worker->wake);
+    pthread_mutex_unlock(&worker->lock);
+}
+
+void bs_worker_stop(bs_worker *worker) {
+    pthread_mutex_lock(&worker->lock);
+    worker->stopping = true;
+    pthread_cond_signal(&worker->wake);
+    pthread_mutex_unlock(&worker->lock);
+    pthread_join(worker->thread, NULL);
+}

@@ -1,0 +1,36 @@
+/* Threads: a worker with a queue of jobs, and how any thread of ours is started. */
+#ifndef BS_BASE_THREAD_H
+#define BS_BASE_THREAD_H
+
+#include <pthread.h>
+#include <stdbool.h>
+
+#include "base/status.h"
+
+/* Starts a thread with signals blocked, so that Ctrl-C reaches the interpreter's main thread. */
+bs_status bs_thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
+
+/* A job belongs to whoever submits it, and must live until its `run` has been called. */
+typedef struct bs_job {
+    void (*run)(struct bs_job *job);
+    struct bs_job *next;
+} bs_job;
+
+/* Runs jobs in the order they were submitted, and sleeps while it has none. */
+typedef struct {
+    pthread_t thread;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    bs_job *first, *last;
+    bool stopping;
+} bs_worker;
+
+bs_status bs_worker_start(bs_worker *worker);
+
+/* Any thread may submit. */
+void bs_worker_submit(bs_worker *worker, bs_job *job);
+
+/* Lets the queued jobs finish, and ends the thread. */
+void bs_worker_stop(bs_worker *worker);
+
+#endif

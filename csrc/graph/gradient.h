@@ -1,0 +1,11 @@
+/* The backward pass: walks an op list in reverse, and appends each op's gradient ops. */
+#ifndef BS_GRAPH_GRADIENT_H
+#define BS_GRAPH_GRADIENT_H
+
+#include "graph/list.h"
+
+/* The list ends with BS_OP_HEAD_LOSS, which moves to the backward phase: it finds the loss and its
+ * gradients in one go. A gradient op belongs to the unit of its forward op. */
+bs_status bs_append_gradient_ops(bs_op_list *list);
+
+#endif

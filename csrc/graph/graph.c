@@ -1,0 +1,22 @@
+#include "graph/graph.h"
+
+#include "base/sizes.h"
+
+int64_t bs_parameter_bytes(const bs_parameter *parameter) {
+    return bs_size_multiply(bs_size_multiply(parameter->rows, parameter->width), sizeof(float));
+}
+
+int bs_op_parameter(const bs_op_list *list, const bs_op *op, int operand) {
+    const bs_value value = bs_op_list_value(list, bs_op_operand(op, operand));
+    return value.role == BS_ROLE_PARAMETER || value.role == BS_ROLE_GRADIENT ? value.index : -1;
+}
+
+void bs_graph_free(bs_graph *graph) {
+    if (!graph) return;
+    for (int i = 0; i < graph->parameters.count; i++) free(graph->parameters.items[i].constant);
+    bs_op_list_free(&graph->list);
+    free(graph->units.items);
+    free(graph->parameters.items);
+    free(graph->weights.items);
+    free(graph);
+}

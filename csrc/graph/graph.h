@@ -1,0 +1,65 @@
+/* A model's description: its forward ops, its parameters, and the units that can be placed. It
+ * holds no weights, and does not change once it is built (see graph/builder.h). */
+#ifndef BS_GRAPH_GRAPH_H
+#define BS_GRAPH_GRAPH_H
+
+#include "graph/list.h"
+
+enum { BS_NAME_BYTES = 128 };
+
+typedef enum {
+    BS_UNIT_BLOCK,
+    BS_UNIT_HEAD,
+    BS_UNIT_EMBEDDING, /* reads no activation, so it may run in any earlier stage */
+    BS_UNIT_TAIL,      /* a small part, such as a final norm, that goes with the unit before it */
+} bs_unit_kind;
+
+/* A run of ops that is always on one device, named as the transformers module is. */
+typedef struct {
+    char name[BS_NAME_BYTES];
+    bs_unit_kind kind;
+} bs_unit;
+
+/* One matrix in device memory. It is a stack of checkpoint weights, so that Q, K and V are one
+ * product; or it is a constant table that the builder computed. */
+typedef struct {
+    int64_t rows, width;
+    int32_t *constant; /* owned; NULL for what is trained */
+} bs_parameter;
+
+/* One tensor of a checkpoint: rows [first_row, first_row + rows) of a parameter. */
+typedef struct {
+    char name[BS_NAME_BYTES];
+    int parameter;
+    int64_t first_row, rows;
+    bool is_vector; /* its shape is [width], not [1, width] */
+} bs_weight;
+
+/* What a step can return. */
+typedef enum {
+    BS_RESULT_LOSSES,
+    BS_RESULT_LOGITS,
+    BS_RESULT_HIDDEN,
+    BS_RESULT_ENCODER_HIDDEN,
+    BS_RESULT_COUNT
+} bs_result;
+
+typedef struct {
+    bs_op_list list;
+    BS_LIST(bs_unit) units; /* in running order */
+    BS_LIST(bs_parameter) parameters;
+    BS_LIST(bs_weight) weights;
+    bs_operand results[BS_RESULT_COUNT];
+    int64_t vocabulary; /* ids and labels are below this */
+} bs_graph;
+
+/* Every element has four bytes. */
+int64_t bs_parameter_bytes(const bs_parameter *parameter);
+
+/* The parameter that one of an op's operands is, or is the gradient of; otherwise -1. */
+int bs_op_parameter(const bs_op_list *list, const bs_op *op, int operand);
+
+/* NULL is allowed. */
+void bs_graph_free(bs_graph *graph);
+
+#endif

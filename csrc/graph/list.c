@@ -1,0 +1,53 @@
+#include "graph/list.h"
+
+bs_operand bs_op_list_add_value(bs_op_list *list, bs_value value) {
+    if (list->status == BS_OK && list->values.count == 0)
+        list->status = BS_APPEND(list->values, (bs_value){.role = BS_ROLE_INPUT});
+    if (list->status == BS_OK) list->status = BS_APPEND(list->values, value);
+    if (list->status != BS_OK) return (bs_operand){0};
+    return (bs_operand){.value = list->values.count - 1, .width = value.width};
+}
+
+bs_operand bs_op_list_add_activation(bs_op_list *list, bs_side side, int64_t width) {
+    return bs_op_list_add_value(
+        list,
+        (bs_value){.role = BS_ROLE_ACTIVATION, .side = side, .width = width, .dtype = BS_FLOAT32});
+}
+
+void bs_op_list_add_op(bs_op_list *list, const bs_op *op) {
+    if (list->status == BS_OK) list->status = BS_APPEND(list->ops, *op);
+}
+
+static void format_operands(bs_text *text, const bs_op_list *list, const bs_operand *operands,
+                            int count) {
+    static const char *const inputs[BS_INPUT_COUNT] = {"ids", "order", "labels", "label_weights"};
+    const char *separator = "";
+    for (const bs_operand *operand = operands; operand < operands + count; operand++) {
+        if (!operand->value) continue;
+        const bs_value value = bs_op_list_value(list, *operand);
+        bs_text_add(text, "%s", separator);
+        switch (value.role) {
+        case BS_ROLE_ACTIVATION: bs_text_add(text, "v%d", operand->value); break;
+        case BS_ROLE_INPUT: bs_text_add(text, "%s", inputs[value.index]); break;
+        case BS_ROLE_PARAMETER: bs_text_add(text, "w%d", value.index); break;
+        case BS_ROLE_GRADIENT: bs_text_add(text, "+dw%d", value.index); break;
+        }
+        if (operand->width != value.width)
+            bs_text_add(text, "[%lld:%lld]", (long long)operand->column,
+                        (long long)operand->column + operand->width);
+        separator = ", ";
+    }
+}
+
+void bs_op_format(bs_text *text, const bs_op_list *list, const bs_op *op) {
+    format_operands(text, list, op->out, BS_MAX_OUTPUTS);
+    bs_text_add(text, " = %s(", bs_op_name(op->kind));
+    format_operands(text, list, op->in, BS_MAX_INPUTS);
+    bs_text_add(text, ")\n");
+}
+
+void bs_op_list_free(bs_op_list *list) {
+    free(list->values.items);
+    free(list->ops.items);
+    *list = (bs_op_list){0};
+}

@@ -1,0 +1,48 @@
+#include "graph/program.h"
+
+#include "graph/gradient.h"
+
+/* Copies the values, and the ops that a wanted result depends on. */
+static bs_status copy_needed(bs_op_list *program, const bs_graph *graph,
+                             const bs_request *request) {
+    const bs_op_list *all = &graph->list;
+    bool *needed;
+    BS_TRY(BS_NEW(needed, all->values.count));
+    for (int result = 0; result < BS_RESULT_COUNT; result++)
+        if (request->results[result]) needed[graph->results[result].value] = true;
+    for (int i = all->ops.count; i-- > 0;) {
+        const bs_op *op = &all->ops.items[i];
+        if (!needed[op->out[0].value]) continue;
+        for (int input = 0; input < BS_MAX_INPUTS; input++) needed[op->in[input].value] = true;
+    }
+
+    for (int value = 1; value < all->values.count; value++)
+        bs_op_list_add_value(program, all->values.items[value]);
+    for (int i = 0; i < all->ops.count; i++) {
+        bs_op op = all->ops.items[i];
+        if (!request->dropout) op.settings.dropout = 0;
+        if (needed[op.out[0].value]) bs_op_list_add_op(program, &op);
+    }
+    free(needed);
+    return program->status;
+}
+
+/* Turns the closing linear and cross-entropy into one op, which never builds all the logits. */
+static bs_status fuse_head(bs_op_list *program) {
+    bs_op *loss = &program->ops.items[program->ops.count - 1], *head = loss - 1;
+    if (program->ops.count < 2 || loss->kind != BS_OP_CROSS_ENTROPY || head->kind != BS_OP_LINEAR)
+        return bs_fail(BS_INTERNAL, "the model does not end with a head and its loss");
+    head->kind = BS_OP_HEAD_LOSS;
+    head->out[0] = loss->out[0];
+    head->in[3] = loss->in[1];
+    head->in[4] = loss->in[2];
+    program->ops.count--;
+    return BS_OK;
+}
+
+bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request) {
+    BS_TRY(copy_needed(program, graph, request));
+    if (request->results[BS_RESULT_LOSSES] && !request->results[BS_RESULT_LOGITS])
+        BS_TRY(fuse_head(program));
+    return request->backward ? bs_append_gradient_ops(program) : BS_OK;
+}

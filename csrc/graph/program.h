@@ -1,0 +1,17 @@
+/* A program: the op list for one kind of call, made from a graph by a few passes. It knows nothing
+ * of devices or batch sizes. */
+#ifndef BS_GRAPH_PROGRAM_H
+#define BS_GRAPH_PROGRAM_H
+
+#include "graph/graph.h"
+
+typedef struct {
+    bool results[BS_RESULT_COUNT]; /* which are wanted */
+    bool dropout;
+    bool backward; /* needs the losses, and excludes every other result */
+} bs_request;
+
+/* Fills in an empty list. Free it with bs_op_list_free, even after a failure. */
+bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request);
+
+#endif

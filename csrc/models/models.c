@@ -1,0 +1,37 @@
+#include "models/models.h"
+
+#include <string.h>
+
+#include "base/sizes.h"
+
+static const struct {
+    const char *name;
+    void (*build)(bs_builder *builder, const bs_model_description *description);
+} families[] = {
+    {"t5", bs_build_t5},
+};
+
+double bs_setting_value(bs_builder *builder, const bs_model_description *description,
+                        const char *name) {
+    for (int i = 0; i < description->setting_count; i++)
+        if (strcmp(description->settings[i].name, name) == 0) return description->settings[i].value;
+    builder->graph->list.status = bs_fail(BS_INVALID, "the setting %s is missing", name);
+    return 1;
+}
+
+bs_status bs_model_build(bs_graph **graph, const bs_model_description *description) {
+    *graph = NULL;
+    for (int i = 0; i < BS_COUNT_OF(families); i++) {
+        if (strcmp(families[i].name, description->family) != 0) continue;
+        bs_builder builder = {.ties = description->ties, .tie_count = description->tie_count};
+        BS_TRY(BS_NEW(builder.graph, 1));
+        families[i].build(&builder, description);
+        const bs_status status = builder.graph->list.status;
+        if (status == BS_OK)
+            *graph = builder.graph;
+        else
+            bs_graph_free(builder.graph);
+        return status;
+    }
+    return bs_fail(BS_INVALID, "there is no model family named \"%s\"", description->family);
+}
