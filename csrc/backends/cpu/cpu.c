@@ -1,0 +1,212 @@
+#include "backends/cpu/cpu.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "backends/cpu/isa.h"
+#include "backends/cpu/pages.h"
+#include "backends/cpu/products.h"
+#include "backends/cpu/team.h"
+#include "base/clock.h"
+#include "base/heap.h"
+
+/* An op whose operands are all smaller than this is not worth waking the other threads for. */
+enum { SMALLEST_SHARED_OPERAND = 8192 };
+
+/* What one core streams through its caches in the kernels between products. */
+static const double CORE_BYTES_PER_SECOND = 10e9;
+
+typedef struct {
+    const bs_isa *isa;
+    bs_team *team;
+    int threads;
+} cpu_engine;
+
+typedef struct {
+    double seconds;
+} cpu_event;
+
+static bs_status cpu_open(bs_engine **engine, const bs_engine_options *options) {
+    if (options->core_count < 1) return bs_fail(BS_INVALID, "a CPU device needs at least one core");
+    cpu_engine *cpu;
+    BS_TRY(BS_NEW(cpu, 1));
+    *cpu = (cpu_engine){.isa = bs_isa_chosen(), .threads = options->core_count};
+    const bs_status status = bs_team_start(&cpu->team, options->cores, options->core_count);
+    if (status == BS_OK)
+        *engine = (bs_engine *)cpu;
+    else
+        free(cpu);
+    return status;
+}
+
+static void cpu_close(bs_engine *engine) {
+    bs_team_stop(((cpu_engine *)engine)->team);
+    free(engine);
+}
+
+static bs_status cpu_describe(bs_engine_facts *facts, bs_engine *engine) {
+    const cpu_engine *cpu = (const cpu_engine *)engine;
+    const int64_t page = sysconf(_SC_PAGESIZE);
+    *facts = (bs_engine_facts){.total_bytes = page * sysconf(_SC_PHYS_PAGES),
+                               .free_bytes = page * sysconf(_SC_AVPHYS_PAGES),
+                               .flops = cpu->threads * cpu->isa->flops,
+                               .bytes_per_second = cpu->threads * CORE_BYTES_PER_SECOND};
+    (void)snprintf(facts->model, sizeof facts->model, "%d %s, %s", cpu->threads,
+                   cpu->threads == 1 ? "core" : "cores", cpu->isa->name);
+    return BS_OK;
+}
+
+static bs_status cpu_prepare(bs_engine *engine) {
+    (void)engine;
+    return bs_blas_is_loaded() ? BS_OK : bs_fail(BS_DEVICE, "no BLAS library has been loaded");
+}
+
+static bs_status cpu_connect(bool *direct, bool *broken, bs_engine *engine, bs_engine *peer) {
+    (void)engine, (void)peer;
+    *direct = true;
+    *broken = false;
+    return BS_OK;
+}
+
+static bs_status cpu_copy_with_host(bs_engine *engine, bs_address to, bs_address from,
+                                    int64_t bytes) {
+    (void)engine;
+    memcpy(to.data, from.data, (size_t)bytes);
+    return BS_OK;
+}
+
+static bs_status cpu_copy(bs_engine *engine, bs_queue queue, bs_address to, bs_address from,
+                          int64_t bytes) {
+    (void)queue;
+    return cpu_copy_with_host(engine, to, from, bytes);
+}
+
+static bs_status cpu_clear(bs_engine *engine, void *data, int64_t bytes) {
+    (void)engine;
+    memset(data, 0, (size_t)bytes);
+    return BS_OK;
+}
+
+static const bs_cpu_kernel *find_kernel(const cpu_engine *cpu, bs_op_kind kind) {
+    const bs_cpu_kernel *product = bs_product_kernel(kind);
+    return product ? product : &cpu->isa->kernels[kind];
+}
+
+static int64_t thread_scratch_floats(const bs_cpu_kernel *kernel, const bs_launch *launch) {
+    return kernel->scratch_floats ? bs_aligned(kernel->scratch_floats(launch)) : 0;
+}
+
+static int64_t cpu_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {
+    const cpu_engine *cpu = (const cpu_engine *)engine;
+    return bs_size_multiply(thread_scratch_floats(find_kernel(cpu, launch->kind), launch),
+                            cpu->threads * (int64_t)sizeof(float));
+}
+
+typedef struct {
+    const bs_cpu_kernel *kernel;
+    bs_share share;
+} shared_op;
+
+static void run_share(void *context, int thread) {
+    const shared_op *op = context;
+    bs_share share = op->share;
+    share.thread = thread;
+    op->kernel->run(&share);
+}
+
+static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
+    const cpu_engine *cpu = (const cpu_engine *)engine;
+    int64_t largest = 0, longest_side = 0;
+    for (int i = 0; i < BS_MAX_OPERANDS; i++) {
+        const bs_matrix *operand = bs_launch_operand((bs_launch *)launch, i);
+        largest = bs_max(largest, operand->rows * operand->width);
+        longest_side = bs_max(longest_side, bs_max(operand->rows, operand->stride));
+    }
+    if (longest_side > INT_MAX && bs_product_kernel(launch->kind))
+        return bs_fail(BS_INVALID, "a matrix has a side of %lld; the BLAS takes at most %d",
+                       (long long)longest_side, INT_MAX);
+
+    shared_op op = {.kernel = find_kernel(cpu, launch->kind)};
+    op.share = (bs_share){.launch = launch,
+                          .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
+                          .scratch_floats = thread_scratch_floats(op.kernel, launch)};
+    if (op.share.threads == 1)
+        op.kernel->run(&op.share);
+    else
+        bs_team_run(cpu->team, run_share, &op);
+    if (op.kernel->finish) op.kernel->finish(&op.share);
+    return BS_OK;
+}
+
+static bs_status cpu_create_event(bs_event **event, bs_engine *engine, bool timed) {
+    (void)engine, (void)timed;
+    cpu_event *made;
+    BS_TRY(BS_NEW(made, 1));
+    *event = (bs_event *)made;
+    return BS_OK;
+}
+
+static void cpu_destroy_event(bs_engine *engine, bs_event *event) {
+    (void)engine;
+    free(event);
+}
+
+static bs_status cpu_record(bs_engine *engine, bs_queue queue, bs_event *event) {
+    (void)engine, (void)queue;
+    ((cpu_event *)event)->seconds = bs_clock_seconds();
+    return BS_OK;
+}
+
+static bs_status cpu_wait(bs_engine *engine, bs_queue queue, bs_event *event) {
+    (void)engine, (void)queue, (void)event;
+    return BS_OK;
+}
+
+static bs_status cpu_wait_on_host(bs_engine *engine, bs_event *event) {
+    (void)engine, (void)event;
+    return BS_OK;
+}
+
+static bs_status cpu_elapsed(double *seconds, bs_engine *engine, bs_event *start, bs_event *end) {
+    (void)engine;
+    *seconds = ((const cpu_event *)end)->seconds - ((const cpu_event *)start)->seconds;
+    return BS_OK;
+}
+
+static bs_status cpu_synchronize(bs_engine *engine) {
+    (void)engine;
+    return BS_OK;
+}
+
+static uintptr_t cpu_stream_handle(const bs_engine *engine) {
+    (void)engine;
+    return 0;
+}
+
+const bs_backend bs_cpu_backend = {
+    .name = "cpu",
+    .is_host = true,
+    .open = cpu_open,
+    .close = cpu_close,
+    .describe = cpu_describe,
+    .prepare = cpu_prepare,
+    .allocate = bs_pages_allocate,
+    .release = bs_pages_release,
+    .connect = cpu_connect,
+    .copy = cpu_copy,
+    .copy_with_host = cpu_copy_with_host,
+    .clear = cpu_clear,
+    .scratch_bytes = cpu_scratch_bytes,
+    .run = cpu_run,
+    .head_rows = 256,
+    .create_event = cpu_create_event,
+    .destroy_event = cpu_destroy_event,
+    .record = cpu_record,
+    .wait = cpu_wait,
+    .wait_on_host = cpu_wait_on_host,
+    .elapsed = cpu_elapsed,
+    .synchronize = cpu_synchronize,
+    .stream_handle = cpu_stream_handle,
+};

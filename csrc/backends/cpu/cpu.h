@@ -1,0 +1,20 @@
+/* The CPU back end. A device is a group of pinned cores; its worker thread is the first of them, so
+ * an op or a copy has finished when the call returns, and events have nothing to wait for. */
+#ifndef BS_BACKENDS_CPU_CPU_H
+#define BS_BACKENDS_CPU_CPU_H
+
+#include "backends/backend.h"
+
+extern const bs_backend bs_cpu_backend;
+
+/* Loads OpenBLAS or MKL privately from `path`, once. It comes before the first op. */
+bs_status bs_cpu_load_blas(const char *path);
+
+/* The name of the index-th instruction set that this processor has, best first; NULL past the end.
+ */
+const char *bs_cpu_instruction_set(int index);
+
+/* Chooses the kernels of devices that are opened from now on. By default they are the best. */
+bs_status bs_cpu_choose_instruction_set(const char *name);
+
+#endif

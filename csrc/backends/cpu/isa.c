@@ -1,0 +1,42 @@
+#include "backends/cpu/isa.h"
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "backends/cpu/cpu.h"
+
+static _Atomic(const bs_isa *) chosen;
+
+/* The index-th set that this processor has, best first. */
+static const bs_isa *supported(int index) {
+    const bs_isa *sets[4] = {0};
+    int count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f")) sets[count++] = &bs_isa_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        sets[count++] = &bs_isa_avx2;
+#elif defined(__aarch64__)
+    sets[count++] = &bs_isa_neon;
+#endif
+    sets[count++] = &bs_isa_plain;
+    return index < count ? sets[index] : NULL;
+}
+
+const bs_isa *bs_isa_chosen(void) {
+    const bs_isa *isa = atomic_load(&chosen);
+    return isa ? isa : supported(0);
+}
+
+const char *bs_cpu_instruction_set(int index) {
+    const bs_isa *isa = supported(index);
+    return isa ? isa->name : NULL;
+}
+
+bs_status bs_cpu_choose_instruction_set(const char *name) {
+    for (int i = 0; supported(i); i++) {
+        if (strcmp(supported(i)->name, name) != 0) continue;
+        atomic_store(&chosen, supported(i));
+        return BS_OK;
+    }
+    return bs_fail(BS_DEVICE, "this processor has no instruction set named \"%s\"", name);
+}

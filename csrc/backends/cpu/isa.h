@@ -1,0 +1,30 @@
+/* The kernels of kernels/, compiled once for each instruction set by the isa_*.c files. */
+#ifndef BS_BACKENDS_CPU_ISA_H
+#define BS_BACKENDS_CPU_ISA_H
+
+#include "backends/cpu/share.h"
+
+typedef struct {
+    const char *name;
+    double flops; /* roughly what one core reaches in a large product */
+    bs_cpu_kernel kernels[BS_OP_COUNT];
+} bs_isa;
+
+extern const bs_isa bs_isa_avx512, bs_isa_avx2, bs_isa_neon, bs_isa_plain;
+
+/* The set that a device opened now should use. */
+const bs_isa *bs_isa_chosen(void);
+
+/* Functions between these two are compiled for a target of their own. Naming it in the source
+ * keeps the build free of per-file flags. */
+#define BS_PRAGMA(text) _Pragma(#text)
+#ifdef __clang__
+#define BS_BEGIN_TARGET(name)                                                                      \
+    BS_PRAGMA(clang attribute push(__attribute__((target(name))), apply_to = function))
+#define BS_END_TARGET BS_PRAGMA(clang attribute pop)
+#else
+#define BS_BEGIN_TARGET(name) BS_PRAGMA(GCC push_options) BS_PRAGMA(GCC target(name))
+#define BS_END_TARGET BS_PRAGMA(GCC pop_options)
+#endif
+
+#endif

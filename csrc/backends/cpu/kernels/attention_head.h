@@ -1,0 +1,206 @@
+/* What the forward and backward attention kernels share: one head of one sequence, copied into a
+ * thread's scratch in the shapes that the products want, and its scores a strip at a time.
+ *
+ * A strip is QUERY_TILE queries against all their keys, so memory is linear in length, and a row's
+ * softmax needs no rescaling. */
+#ifndef BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
+#define BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
+
+#include "backends/cpu/kernels/dropout.h"
+#include "backends/cpu/kernels/product.h"
+
+enum { QUERY_TILE = 48 };
+enum { IN_Q, IN_K, IN_V, IN_BIAS, IN_BUCKETS, IN_Y, IN_LOG_SUM, IN_DY };
+
+/* Offsets into a thread's scratch, in floats. */
+typedef struct {
+    int64_t size, pitch; /* a head's elements, and that padded to whole vectors */
+    int64_t key_pitch;   /* the longest sequence, padded */
+    int64_t distances;   /* how many values of j - i there can be, padded */
+    int64_t keys_across, values, hidden, bias, queries, scores, result;
+    int64_t keys, values_across, dy, d_scores, dk, dv, d_distance, d_bias; /* backward only */
+    int64_t total;
+} head_layout;
+
+INLINE int64_t take(int64_t *total, int64_t rows, int64_t pitch) {
+    const int64_t start = *total;
+    *total = bs_size_add(start, bs_round_up(bs_size_multiply(rows, pitch), 16));
+    return start;
+}
+
+static head_layout lay_out_head(const bs_launch *launch) {
+    head_layout at = {.size = launch->in[IN_Q].width / launch->settings.heads};
+    const int64_t keys = launch->keys.longest;
+    at.pitch = bs_round_up(at.size, LANES);
+    /* An odd number of cache lines, so that a column does not fall into one cache set. */
+    at.key_pitch = bs_round_up(keys, 16) | 16;
+    at.distances = launch->queries.longest + at.key_pitch;
+    at.keys_across = take(&at.total, at.size, at.key_pitch);
+    at.values = take(&at.total, keys, at.pitch);
+    at.hidden = take(&at.total, 1, at.key_pitch);
+    at.bias = take(&at.total, 1, at.distances);
+    at.queries = take(&at.total, QUERY_TILE, at.pitch);
+    at.scores = take(&at.total, QUERY_TILE, at.key_pitch);
+    at.result = take(&at.total, QUERY_TILE, at.pitch);
+    if (launch->kind == BS_OP_ATTENTION) return at;
+    at.keys = at.values; /* the backward pass wants keys by rows and values across */
+    at.values_across = take(&at.total, at.size, at.key_pitch);
+    at.dy = take(&at.total, QUERY_TILE, at.pitch);
+    at.d_scores = take(&at.total, QUERY_TILE, at.key_pitch);
+    at.dk = take(&at.total, keys, at.pitch);
+    at.dv = take(&at.total, keys, at.pitch);
+    at.d_distance = take(&at.total, 1, at.distances);
+    at.d_bias = take(&at.total, launch->in[IN_BIAS].rows, launch->settings.heads);
+    return at;
+}
+
+static int64_t attention_scratch(const bs_launch *launch) {
+    return lay_out_head(launch).total;
+}
+
+typedef struct {
+    const bs_launch *launch;
+    head_layout at;
+    float *scratch;
+    bs_dropout dropout;
+    int head;
+    int64_t column;                 /* where this head starts in a row of q, k or v */
+    int64_t first_query, first_key; /* as rows of the operands */
+    int64_t queries, keys;
+    int64_t blind; /* how many of the first queries see no key */
+} head_view;
+
+/* Copies this head's part of some rows, scaled, and pads each with zeros. */
+static void gather_rows(const head_view *view, int64_t to, int operand, int64_t first,
+                        int64_t count, float factor) {
+    const int64_t size = view->at.size;
+    for (int64_t row = 0; row < count; row++) {
+        const float *from = bs_row(&view->launch->in[operand], first + row) + view->column;
+        float *copy = view->scratch + to + row * view->at.pitch;
+        for (int64_t i = 0; i < size; i += LANES)
+            vec_store(copy + i, vec_load(from + i, size - i) * factor, LANES);
+    }
+}
+
+/* Copies this head's keys or values transposed, and pads them with zeros to whole vectors. */
+static void gather_across(const head_view *view, int64_t to, int operand) {
+    const bs_matrix *matrix = &view->launch->in[operand];
+    for (int64_t key = 0; key < view->keys; key += LANES) {
+        const float *from = bs_row(matrix, view->first_key + key) + view->column;
+        const int64_t count = bs_min(LANES, view->keys - key);
+        for (int64_t i = 0; i < view->at.size; i++) {
+            float *copy = view->scratch + to + i * view->at.key_pitch + key;
+            vec_store(copy, (vec){0}, LANES);
+            for (int64_t lane = 0; lane < count; lane++)
+                copy[lane] = from[lane * matrix->stride + i];
+        }
+    }
+}
+
+/* The bucket of entry `index` in a table by distance, which starts at j - i = 1 - queries. */
+INLINE int64_t bucket_of(const head_view *view, int64_t index) {
+    const bs_matrix *buckets = &view->launch->in[IN_BUCKETS];
+    const int64_t row = index - (view->queries - 1) + buckets->rows / 2;
+    return bs_integer(buckets, bs_max(0, bs_min(row, buckets->rows - 1)));
+}
+
+/* Points `view` at one head of one sequence, and fills in what both directions need. */
+static void open_head(head_view *view, int64_t item) {
+    const bs_launch *launch = view->launch;
+    const int64_t sequence = item / launch->settings.heads;
+    view->head = (int)(item % launch->settings.heads);
+    view->column = view->head * view->at.size;
+    view->first_query = launch->queries.offsets[sequence];
+    view->first_key = launch->keys.offsets[sequence];
+    view->queries = launch->queries.offsets[sequence + 1] - view->first_query;
+    view->keys = launch->keys.offsets[sequence + 1] - view->first_key;
+    const int64_t first_visible = launch->keys.first_visible[sequence];
+    view->blind = launch->settings.causal ? first_visible : 0;
+    if (first_visible == view->keys) view->blind = view->queries;
+
+    const int64_t padded = bs_round_up(view->keys, LANES);
+    const int32_t *visible = launch->keys.visible + view->first_key;
+    float *hidden = view->scratch + view->at.hidden, *bias = view->scratch + view->at.bias;
+    for (int64_t key = 0; key < padded; key++)
+        hidden[key] = key < view->keys && visible[key] ? 0.0F : 1.0F;
+    const bs_matrix *table = &launch->in[IN_BIAS];
+    for (int64_t index = 0; index < view->queries + padded; index++)
+        bias[index] = table->data ? bs_row(table, bucket_of(view, index))[view->head] : 0;
+    gather_across(view, view->at.keys_across, IN_K);
+}
+
+/* Some consecutive queries, and the keys that any of them attends to. */
+typedef struct {
+    int64_t first, count;
+    int64_t keys, columns; /* `columns` is `keys` padded to whole vectors */
+} strip;
+
+/* Leaves in `dots` the product of each of a strip's rows with each transposed key or value. */
+static void dot_with_keys(const head_view *view, strip part, int64_t dots, int64_t rows,
+                          int64_t across) {
+    multiply((small_product){.c = view->scratch + dots,
+                             .c_stride = view->at.key_pitch,
+                             .a = view->scratch + rows,
+                             .a_row_step = view->at.pitch,
+                             .a_depth_step = 1,
+                             .b = view->scratch + across,
+                             .b_stride = view->at.key_pitch,
+                             .rows = part.count,
+                             .columns = part.columns,
+                             .depth = view->at.size});
+}
+
+/* Gathers a strip's queries, times the score scale, and leaves their products with the keys. */
+static strip open_strip(const head_view *view, int64_t first) {
+    const head_layout *at = &view->at;
+    strip part = {.first = first, .count = bs_min(QUERY_TILE, view->queries - first)};
+    const bool all_keys = !view->launch->settings.causal || first < view->blind;
+    part.keys = all_keys ? view->keys : bs_min(view->keys, first + part.count);
+    part.columns = bs_round_up(part.keys, LANES);
+    gather_rows(view, at->queries, IN_Q, view->first_query + first, part.count,
+                (float)view->launch->settings.scale);
+    dot_with_keys(view, part, at->scores, at->queries, at->keys_across);
+    return part;
+}
+
+/* The final scores of one query for LANES keys: -inf where it may not look. */
+INLINE vec finish_scores(const head_view *view, const float *products, int64_t query, int64_t key) {
+    const mask keys = lane_numbers() + (int32_t)key;
+    if (query < view->blind) return vec_keep(keys >= (int32_t)view->keys, vec_all(-INFINITY));
+    const float *bias = view->scratch + view->at.bias + (view->queries - 1 - query);
+    mask hidden = vec_load(view->scratch + view->at.hidden + key, LANES) > 0;
+    if (view->launch->settings.causal) hidden |= keys > (int32_t)query;
+    return vec_select(hidden, vec_all(-INFINITY),
+                      vec_load(products + key, LANES) + vec_load(bias + key, LANES));
+}
+
+/* Leaves in `result` a strip of weights, one for each key, times rows of keys or values. */
+static void weigh_rows(const head_view *view, strip part, int64_t weights, int64_t rows) {
+    multiply((small_product){.c = view->scratch + view->at.result,
+                             .c_stride = view->at.pitch,
+                             .a = view->scratch + weights,
+                             .a_row_step = view->at.key_pitch,
+                             .a_depth_step = 1,
+                             .b = view->scratch + rows,
+                             .b_stride = view->at.pitch,
+                             .rows = part.count,
+                             .columns = view->at.pitch,
+                             .depth = part.keys});
+}
+
+/* Calls `work` on this thread's heads. They are dealt out in turn, which shares ragged sequences
+ * evenly and is the same in every run. */
+static void for_own_heads(const bs_share *share, void (*work)(const head_view *view)) {
+    const bs_launch *launch = share->launch;
+    head_view view = {.launch = launch,
+                      .at = lay_out_head(launch),
+                      .scratch = bs_share_scratch(share, share->thread),
+                      .dropout = launch_dropout(launch)};
+    const int64_t items = (int64_t)launch->queries.count * launch->settings.heads;
+    for (int64_t item = share->thread; item < items; item += share->threads) {
+        open_head(&view, item);
+        work(&view);
+    }
+}
+
+#endif

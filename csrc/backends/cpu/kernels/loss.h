@@ -1,0 +1,81 @@
+/* Cross-entropy with its gradient: three passes over a row that stays in cache, one exp a logit. */
+#ifndef BS_BACKENDS_CPU_KERNELS_LOSS_H
+#define BS_BACKENDS_CPU_KERNELS_LOSS_H
+
+#include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/share.h"
+
+/* Long sums go into a double this often, so that 250,000 terms lose no more than a thousand do. */
+enum { SUM_BLOCK = 1024 };
+
+INLINE float row_largest(const float *x, int64_t count) {
+    vec even = vec_all(-INFINITY), odd = even; /* two chains, to hide the comparison's latency */
+    int64_t i = 0;
+    for (; i + LANES < count; i += 2 * (int64_t)LANES) {
+        even = vec_max(vec_load(x + i, LANES), even);
+        odd = vec_max(vec_load_or(x + i + LANES, count - i - LANES, -INFINITY), odd);
+    }
+    if (i < count) even = vec_max(vec_load_or(x + i, count - i, -INFINITY), even);
+    return vec_largest(vec_max(even, odd));
+}
+
+INLINE double row_mean(const float *x, int64_t count) {
+    double total = 0;
+    for (int64_t first = 0; first < count; first += SUM_BLOCK) {
+        vec sum = {0};
+        for (int64_t i = first; i < bs_min(count, first + SUM_BLOCK); i += LANES)
+            sum += vec_load(x + i, count - i);
+        total += vec_sum(sum);
+    }
+    return total / (double)count;
+}
+
+/* Returns Σ exp(x - shift), and leaves the terms in `terms` unless it is NULL. It may be `x`. */
+INLINE double sum_of_exps(float *terms, const float *x, float shift, int64_t count) {
+    double total = 0;
+    for (int64_t first = 0; first < count; first += SUM_BLOCK) {
+        vec sum = {0};
+        for (int64_t i = first; i < bs_min(count, first + SUM_BLOCK); i += LANES) {
+            const vec term = vec_exp(vec_load_or(x + i, count - i, -INFINITY) - shift);
+            if (terms) vec_store(terms + i, term, count - i);
+            sum += term;
+        }
+        total += vec_sum(sum);
+    }
+    return total;
+}
+
+static void cross_entropy(const bs_share *share) {
+    const bs_launch *launch = share->launch;
+    const double smoothing = launch->settings.label_smoothing, z_loss = launch->settings.z_loss;
+    const int64_t words = launch->in[0].width;
+    const bs_range rows = bs_share_range(share, launch->in[0].rows, 1);
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        float *loss = bs_row(&launch->out[0], row), *d_logits = bs_row(&launch->out[1], row);
+        const float *logits = bs_row(&launch->in[0], row);
+        const int32_t label = bs_integer(&launch->in[1], row);
+        if (label < 0) {
+            *loss = 0;
+            if (d_logits) memset(d_logits, 0, (size_t)words * sizeof *d_logits);
+            continue;
+        }
+        const double weight = launch->in[2].data ? *bs_row(&launch->in[2], row) : 1;
+        double expected = (1 - smoothing) * logits[label];
+        if (smoothing > 0) expected += smoothing * row_mean(logits, words);
+        const float largest = row_largest(logits, words);
+        const double sum = sum_of_exps(d_logits, logits, largest, words);
+        const double log_sum = largest + log(sum);
+        *loss = (float)(weight * (log_sum - expected + z_loss * log_sum * log_sum));
+        if (!d_logits) continue;
+
+        const double scale = weight * launch->settings.gradient_scale;
+        const vec factor = vec_all((float)(scale * (1 + 2 * z_loss * log_sum) / sum));
+        const vec floor = vec_all((float)(-scale * smoothing / (double)words));
+        for (int64_t i = 0; i < words; i += LANES)
+            vec_store(d_logits + i, vec_fma(vec_load(d_logits + i, words - i), factor, floor),
+                      words - i);
+        d_logits[label] -= (float)(scale * (1 - smoothing));
+    }
+}
+
+#endif

@@ -1,0 +1,29 @@
+/* Compiles every kernel for one instruction set, as the table ISA_SYMBOL. Include it once in a
+ * file, after defining ISA_SYMBOL, ISA_NAME, ISA_FLOPS, LANES and TILE_VECTORS. */
+#include "backends/cpu/isa.h"
+#include "backends/cpu/kernels/activate.h"
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/dropout.h"
+#include "backends/cpu/kernels/embed.h"
+#include "backends/cpu/kernels/loss.h"
+#include "backends/cpu/kernels/norm.h"
+#include "backends/cpu/kernels/optimizer.h"
+
+const bs_isa ISA_SYMBOL = {
+    .name = ISA_NAME,
+    .flops = ISA_FLOPS,
+    .kernels = {
+        [BS_OP_EMBED] = {.run = embed},
+        [BS_OP_EMBED_BACKWARD] = {.run = embed_backward},
+        [BS_OP_NORM] = {.run = norm},
+        [BS_OP_NORM_BACKWARD] = {norm_backward, norm_backward_finish, norm_backward_scratch},
+        [BS_OP_ACTIVATE] = {.run = activate},
+        [BS_OP_ACTIVATE_BACKWARD] = {.run = activate_backward},
+        [BS_OP_DROPOUT_ADD] = {.run = dropout_add},
+        [BS_OP_ATTENTION] = {.run = attention, .scratch_floats = attention_scratch},
+        [BS_OP_ATTENTION_BACKWARD] = {attention_backward, attention_backward_finish,
+                                      attention_scratch},
+        [BS_OP_CROSS_ENTROPY] = {.run = cross_entropy},
+        [BS_OP_SUM_SQUARES] = {sum_squares, sum_squares_finish, sum_squares_scratch},
+        [BS_OP_ADAMW] = {.run = adamw},
+    }};

@@ -1,0 +1,141 @@
+/* The vector type that the kernels are written over.
+ *
+ * It is the compiler's own, so +, -, *, / and comparisons work as written. The including file sets
+ * LANES, and may name its instructions for the two things that C cannot spell: NATIVE_FMA and
+ * NATIVE_SQRT. */
+#ifndef BS_BACKENDS_CPU_KERNELS_VECTOR_H
+#define BS_BACKENDS_CPU_KERNELS_VECTOR_H
+
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t mask __attribute__((vector_size(4 * LANES))); /* a comparison: -1 or 0 a lane */
+typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
+
+INLINE vec vec_all(float value) {
+    return value - (vec){0}; /* unlike adding 0, this keeps -0 and so compiles to a broadcast */
+}
+
+/* 0, 1, 2, ... */
+INLINE mask lane_numbers(void) {
+    mask numbers;
+    for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+/* Loads min(left, LANES) floats from any address. The other lanes hold `filler`. */
+INLINE vec vec_load_or(const float *from, int64_t left, float filler) {
+    if (__builtin_expect(left >= LANES, 1)) {
+        vec whole;
+        memcpy(&whole, from, sizeof whole);
+        return whole;
+    }
+    vec part = vec_all(filler);
+    for (int lane = 0; lane < left; lane++) part[lane] = from[lane];
+    return part;
+}
+
+INLINE vec vec_load(const float *from, int64_t left) {
+    return vec_load_or(from, left, 0);
+}
+
+/* Stores min(left, LANES) floats. */
+INLINE void vec_store(float *to, vec value, int64_t left) {
+    if (__builtin_expect(left >= LANES, 1))
+        memcpy(to, &value, sizeof value);
+    else
+        for (int lane = 0; lane < left; lane++) to[lane] = value[lane];
+}
+
+/* a * b + c */
+INLINE vec vec_fma(vec a, vec b, vec c) {
+#ifdef NATIVE_FMA
+    return NATIVE_FMA(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec vec_sqrt(vec x) {
+#ifdef NATIVE_SQRT
+    return NATIVE_SQRT(x);
+#else
+    for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
+    return x;
+#endif
+}
+
+INLINE vec vec_select(mask condition, vec if_true, vec if_false) {
+    return (vec)(((mask)if_true & condition) | ((mask)if_false & ~condition));
+}
+
+INLINE vec vec_keep(mask condition, vec value) {
+    return (vec)((mask)value & condition);
+}
+
+/* A NaN in `a` is passed over. */
+INLINE vec vec_max(vec a, vec b) {
+    return vec_select(a > b, a, b);
+}
+
+INLINE float vec_sum(vec x) {
+    float sum = 0;
+    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
+    return sum;
+}
+
+INLINE float vec_largest(vec x) {
+    float largest = x[0];
+    for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
+    return largest;
+}
+
+/* e^x for x <= 88, to about 2e-7. It is exactly 0 below -87, and NaN for NaN. */
+INLINE vec vec_exp(vec x) {
+    /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, left in the lowest bits. */
+    const float rounder = 0x1.8p23F;
+    const vec shifted = vec_fma(x, vec_all(1.44269504F), vec_all(rounder));
+    const vec n = shifted - rounder;
+    vec r = vec_fma(n, vec_all(-0x1.62e4p-1F), x); /* ln 2 in two parts; this product is exact */
+    r = vec_fma(n, vec_all(-0x1.7f7d1cp-20F), r);
+
+    vec series = vec_fma(r, vec_all(1.0F / 720), vec_all(1.0F / 120));
+    series = vec_fma(series, r, vec_all(1.0F / 24));
+    series = vec_fma(series, r, vec_all(1.0F / 6));
+    series = vec_fma(series, r, vec_all(0.5F));
+    series = vec_fma(series, r, vec_all(1));
+    series = vec_fma(series, r, vec_all(1));
+
+    const vec power = (vec)(((bits)shifted + 127U) << 23);
+    return vec_keep(~(x < -87.0F), series * power);
+}
+
+INLINE vec vec_sigmoid(vec x) {
+    return 1.0F / (1.0F + vec_exp(vec_select(x < -87.0F, vec_all(87), -x)));
+}
+
+/* Σ a[i] * b[i] */
+INLINE float dot(const float *a, const float *b, int64_t count) {
+    vec sum = {0};
+    for (int64_t i = 0; i < count; i += LANES)
+        sum = vec_fma(vec_load(a + i, count - i), vec_load(b + i, count - i), sum);
+    return vec_sum(sum);
+}
+
+/* to += terms */
+INLINE void add_to(float *to, const float *terms, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(to + i, vec_load(to + i, count - i) + vec_load(terms + i, count - i), count - i);
+}
+
+/* to = factor * from */
+INLINE void scale_into(float *to, const float *from, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(to + i, vec_load(from + i, count - i) * factor, count - i);
+}
+
+#endif

@@ -1,0 +1,12 @@
+/* The CPU back end's memory: large buffers come straight from the kernel, on huge pages and on the
+ * device's own NUMA node, and go straight back to it. */
+#ifndef BS_BACKENDS_CPU_PAGES_H
+#define BS_BACKENDS_CPU_PAGES_H
+
+#include "backends/backend.h"
+
+bs_status bs_pages_allocate(void **data, int node, bs_memory_kind kind, int64_t bytes);
+
+void bs_pages_release(void *data, int node, bs_memory_kind kind, int64_t bytes);
+
+#endif

@@ -1,0 +1,13 @@
+/* The three linear ops. Each of a device's threads calls a single-threaded CBLAS on its own slice
+ * of the result, so that devices never share a thread pool. */
+#ifndef BS_BACKENDS_CPU_PRODUCTS_H
+#define BS_BACKENDS_CPU_PRODUCTS_H
+
+#include "backends/cpu/share.h"
+
+bool bs_blas_is_loaded(void);
+
+/* The kernel for a linear op, or NULL for any other. */
+const bs_cpu_kernel *bs_product_kernel(bs_op_kind kind);
+
+#endif

@@ -1,0 +1,139 @@
+#include "backends/cpu/team.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+
+#include "base/clock.h"
+#include "base/heap.h"
+#include "base/thread.h"
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+static const double SPIN_SECONDS = 200e-6;
+
+typedef struct {
+    bs_team *team;
+    pthread_t thread;
+    int index, core;
+} follower;
+
+struct bs_team {
+    atomic_uint round;    /* how many bodies have been handed out */
+    atomic_uint finished; /* how many followers have finished this one */
+    atomic_int sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t wake;
+    void (*body)(void *context, int thread); /* NULL tells the followers to leave */
+    void *context;
+    follower *followers;
+    int follower_count;
+};
+
+/* Pins the calling thread, and makes it treat denormal numbers as zero. The tail of a softmax is
+ * full of them, and a product that meets them runs many times slower. */
+static void settle_on(int core) {
+    cpu_set_t *set = CPU_ALLOC(core + 1);
+    if (set) {
+        const size_t bytes = CPU_ALLOC_SIZE(core + 1);
+        CPU_ZERO_S(bytes, set);
+        CPU_SET_S(core, bytes, set);
+        (void)sched_setaffinity(0, bytes, set); /* where pinning is forbidden, run unpinned */
+        CPU_FREE(set);
+    }
+#ifdef __x86_64__
+    _mm_setcsr(_mm_getcsr() | 0x8040U); /* flush to zero; denormals are zero */
+#elif defined(__aarch64__)
+    unsigned long control;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+    __asm__ volatile("msr fpcr, %0" : : "r"(control | 1UL << 24));
+#endif
+}
+
+static void relax(void) {
+#ifdef __x86_64__
+    _mm_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static void wait_until(bs_team *team, const atomic_uint *counter, unsigned value) {
+    const double give_up = bs_clock_seconds() + SPIN_SECONDS;
+    do {
+        for (int spin = 0; spin < 64; spin++) {
+            if (atomic_load(counter) == value) return;
+            relax();
+        }
+    } while (bs_clock_seconds() < give_up);
+
+    /* Announce first, check second: `advance` does the reverse, so one of us sees the other. */
+    pthread_mutex_lock(&team->lock);
+    atomic_fetch_add(&team->sleepers, 1);
+    while (atomic_load(counter) != value) pthread_cond_wait(&team->wake, &team->lock);
+    atomic_fetch_sub(&team->sleepers, 1);
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void wake_sleepers(bs_team *team) {
+    if (atomic_load(&team->sleepers) == 0) return;
+    pthread_mutex_lock(&team->lock);
+    pthread_cond_broadcast(&team->wake);
+    pthread_mutex_unlock(&team->lock);
+}
+
+static void advance(bs_team *team, void (*body)(void *context, int thread), void *context) {
+    team->body = body;
+    team->context = context;
+    atomic_store(&team->finished, 0);
+    atomic_fetch_add(&team->round, 1);
+    wake_sleepers(team);
+}
+
+static void *follow(void *argument) {
+    const follower *self = argument;
+    bs_team *team = self->team;
+    settle_on(self->core);
+    for (unsigned round = 1;; round++) {
+        wait_until(team, &team->round, round);
+        if (!team->body) return NULL;
+        team->body(team->context, self->index);
+        if (atomic_fetch_add(&team->finished, 1) + 1 == (unsigned)team->follower_count)
+            wake_sleepers(team);
+    }
+}
+
+bs_status bs_team_start(bs_team **team, const int *cores, int count) {
+    bs_status status = BS_OK;
+    bs_team *made;
+    BS_TRY(BS_NEW(made, 1));
+    *made = (bs_team){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
+    BS_TRY_OR_CLEAN(BS_NEW(made->followers, count - 1));
+    settle_on(cores[0]);
+    for (int i = 1; i < count; i++) {
+        follower *next = &made->followers[i - 1];
+        *next = (follower){.team = made, .index = i, .core = cores[i]};
+        BS_TRY_OR_CLEAN(bs_thread_start(&next->thread, follow, next));
+        made->follower_count++;
+    }
+    *team = made;
+    return BS_OK;
+cleanup:
+    bs_team_stop(made);
+    return status;
+}
+
+void bs_team_run(bs_team *team, void (*body)(void *context, int thread), void *context) {
+    advance(team, body, context);
+    body(context, 0);
+    wait_until(team, &team->finished, (unsigned)team->follower_count);
+}
+
+void bs_team_stop(bs_team *team) {
+    if (!team) return;
+    advance(team, NULL, NULL);
+    for (int i = 0; i < team->follower_count; i++) pthread_join(team->followers[i].thread, NULL);
+    free(team->followers);
+    free(team);
+}

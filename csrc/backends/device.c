@@ -1,0 +1,184 @@
+#include "backends/device.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "backends/head.h"
+#include "base/heap.h"
+#include "base/sizes.h"
+#include "base/text.h"
+
+typedef struct {
+    bs_device *device;
+    const bs_engine_options *options;
+} opening;
+
+static bs_status open_engine(bs_crew *crew, void *context, int index) {
+    (void)crew, (void)index;
+    const opening *request = context;
+    return request->device->backend->open(&request->device->engine, request->options);
+}
+
+static bs_status close_engine(bs_crew *crew, void *context, int index) {
+    (void)crew, (void)index;
+    bs_device *device = context;
+    device->backend->close(device->engine);
+    return BS_OK;
+}
+
+bs_status bs_device_open(bs_device **device, const char *name, const bs_engine_options *options,
+                         int64_t limit) {
+    *device = NULL;
+    bs_device *made;
+    BS_TRY(BS_NEW(made, 1));
+    *made = (bs_device){.backend = options->memory.backend,
+                        .memory = options->memory,
+                        .process = getpid(),
+                        .limit = limit};
+    (void)snprintf(made->name, sizeof made->name, "%s", name);
+
+    bs_worker *worker = &made->worker;
+    bs_status status = bs_worker_start(worker);
+    if (status == BS_OK) {
+        status = bs_crew_run(&worker, 1, open_engine, &(opening){made, options}, NULL);
+        if (status != BS_OK) bs_worker_stop(worker);
+    }
+    if (status != BS_OK) {
+        free(made);
+        return bs_fail(status, "could not open %s: %s", name, bs_message());
+    }
+    *device = made;
+    return BS_OK;
+}
+
+void bs_device_close(bs_device *device) {
+    if (!device) return;
+    if (device->process == getpid()) {
+        bs_worker *worker = &device->worker;
+        (void)bs_crew_run(&worker, 1, close_engine, device, NULL);
+        bs_worker_stop(worker);
+    }
+    free(device);
+}
+
+bs_status bs_device_check_process(const bs_device *device) {
+    if (device->process == getpid()) return BS_OK;
+    return bs_fail(BS_DEVICE,
+                   "%s was opened before this process was forked, and its threads did not come "
+                   "along; load the model in the child, or start children with \"spawn\"",
+                   device->name);
+}
+
+static bs_status check_cap(const bs_device *device, int64_t bytes, const char *purpose) {
+    if (device->limit == BS_SIZE_LIMIT || bytes <= device->limit - device->held) return BS_OK;
+    return bs_fail(BS_OUT_OF_MEMORY,
+                   "%s is out of memory: it needs %s for %s and holds %s, but its max_memory is %s",
+                   device->name, bs_format_bytes(bytes).text, purpose,
+                   bs_format_bytes(device->held).text, bs_format_bytes(device->limit).text);
+}
+
+static void charge(bs_device *device, int64_t bytes) {
+    device->held += bytes;
+    device->peak = bs_max(device->peak, device->held);
+}
+
+bs_status bs_device_allocate(bs_buffer **buffer, bs_device *device, int64_t bytes,
+                             const char *purpose) {
+    BS_TRY(check_cap(device, bytes, purpose));
+    const bs_status status = bs_buffer_create(buffer, device->memory, BS_DEVICE_MEMORY, bytes);
+    if (status == BS_OUT_OF_MEMORY)
+        return bs_fail(status, "%s is out of memory: it needs %s for %s and holds %s (%s)",
+                       device->name, bs_format_bytes(bytes).text, purpose,
+                       bs_format_bytes(device->held).text, bs_message());
+    if (status == BS_OK) charge(device, bytes);
+    return status;
+}
+
+bs_status bs_device_adopt(bs_buffer **buffer, bs_device *device, bs_buffer *existing,
+                          const char *purpose) {
+    BS_TRY(check_cap(device, existing->bytes, purpose));
+    charge(device, existing->bytes);
+    *buffer = bs_buffer_retain(existing);
+    return BS_OK;
+}
+
+void bs_device_release(bs_device *device, bs_buffer **buffer) {
+    if (!*buffer) return;
+    device->held -= (*buffer)->bytes;
+    bs_buffer_release(*buffer);
+    *buffer = NULL;
+}
+
+bs_status bs_device_reserve(bs_buffer **buffer, bs_device *device, int64_t bytes,
+                            const char *purpose) {
+    if (*buffer && (*buffer)->bytes >= bytes) return BS_OK;
+    bs_device_release(device, buffer);
+    return bs_device_allocate(buffer, device, bytes, purpose);
+}
+
+typedef struct {
+    bs_device *const *devices;
+    bs_task task;
+    void *context;
+} device_task;
+
+static bs_status run_and_drain(bs_crew *crew, void *context, int index) {
+    const device_task *work = context;
+    bs_device *device = work->devices[index];
+    if (!device->prepared) BS_TRY(device->backend->prepare(device->engine));
+    device->prepared = true;
+
+    bs_error error = {.status = BS_OK};
+    bs_error_keep_first(&error, work->task(crew, work->context, index));
+    bs_error_keep_first(&error, device->backend->synchronize(device->engine));
+    return bs_error_raise(&error);
+}
+
+bs_status bs_devices_run(bs_device *const *devices, int count, bs_task task, void *context,
+                         const bs_interrupt *interrupt) {
+    bs_worker *workers[BS_MAX_DEVICES];
+    for (int i = 0; i < count; i++) {
+        BS_TRY(bs_device_check_process(devices[i]));
+        workers[i] = &devices[i]->worker;
+    }
+    device_task work = {.devices = devices, .task = task, .context = context};
+    return bs_crew_run(workers, count, run_and_drain, &work, interrupt);
+}
+
+void bs_device_destroy_event(const bs_device *device, bs_event *event) {
+    if (event) device->backend->destroy_event(device->engine, event);
+}
+
+int64_t bs_device_scratch_bytes(const bs_device *device, const bs_launch *launch) {
+    if (launch->kind == BS_OP_HEAD_LOSS) return bs_head_scratch_bytes(device, launch);
+    return device->backend->scratch_bytes(device->engine, launch);
+}
+
+bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch) {
+    BS_TRY(bs_crew_check(crew));
+    if (launch->kind == BS_OP_HEAD_LOSS) return bs_head_issue(device, crew, launch);
+    return device->backend->run(device->engine, launch);
+}
+
+typedef struct {
+    bs_device *device;
+    bs_launch launch;
+} single_op;
+
+static bs_status issue_single(bs_crew *crew, void *context, int index) {
+    (void)index;
+    const single_op *op = context;
+    return bs_device_issue(op->device, crew, &op->launch);
+}
+
+bs_status bs_device_run_once(bs_device *device, const bs_launch *launch,
+                             const bs_interrupt *interrupt) {
+    bs_buffer *scratch;
+    BS_TRY(bs_buffer_create(&scratch, device->memory, BS_DEVICE_MEMORY,
+                            bs_device_scratch_bytes(device, launch)));
+    single_op op = {.device = device, .launch = *launch};
+    op.launch.scratch = scratch->data;
+    const bs_status status = bs_devices_run(&device, 1, issue_single, &op, interrupt);
+    bs_buffer_release(scratch);
+    return status;
+}

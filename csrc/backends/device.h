@@ -1,0 +1,68 @@
+/* A device: an engine, the worker thread that feeds it, and an account of the memory it holds.
+ *
+ * Work is handed to a device as a task (bs_devices_run), and the task issues ops from the worker
+ * thread. One thread at a time may use the account. */
+#ifndef BS_BACKENDS_DEVICE_H
+#define BS_BACKENDS_DEVICE_H
+
+#include <sys/types.h>
+
+#include "backends/backend.h"
+#include "backends/buffer.h"
+#include "base/crew.h"
+
+typedef struct {
+    char name[32]; /* as users see it: "cpu:1", "cuda:0#1" */
+    const bs_backend *backend;
+    bs_memory memory;
+    bs_engine *engine;
+    bs_worker worker;
+    pid_t process; /* a forked child has no workers */
+    bool prepared;
+    int64_t limit, held, peak; /* bytes; `limit` is a hard cap on `held` */
+} bs_device;
+
+/* `limit` is the cap in bytes, or BS_SIZE_LIMIT. */
+bs_status bs_device_open(bs_device **device, const char *name, const bs_engine_options *options,
+                         int64_t limit);
+
+/* NULL is allowed. Buffers that came from the device stay valid. */
+void bs_device_close(bs_device *device);
+
+/* Fails, instead of hanging later, if this process is a fork of the one that opened the device. */
+bs_status bs_device_check_process(const bs_device *device);
+
+/* Allocates within the cap and adds to the account. `purpose` ("the weights") is for errors. */
+bs_status bs_device_allocate(bs_buffer **buffer, bs_device *device, int64_t bytes,
+                             const char *purpose);
+
+/* Takes another reference to a buffer in this device's memory, and adds it to the account. */
+bs_status bs_device_adopt(bs_buffer **buffer, bs_device *device, bs_buffer *existing,
+                          const char *purpose);
+
+/* Takes `*buffer` off the account, releases it and sets it to NULL, which it may already be. */
+void bs_device_release(bs_device *device, bs_buffer **buffer);
+
+/* Makes `*buffer`, which may be NULL, at least this large. Its contents are lost if it grows. */
+bs_status bs_device_reserve(bs_buffer **buffer, bs_device *device, int64_t bytes,
+                            const char *purpose);
+
+/* Runs `task` on every device's worker at once, and waits for it and for all that it queued, even
+ * after a failure. The engines are prepared first. `interrupt` may be NULL. */
+bs_status bs_devices_run(bs_device *const *devices, int count, bs_task task, void *context,
+                         const bs_interrupt *interrupt);
+
+/* NULL is allowed. */
+void bs_device_destroy_event(const bs_device *device, bs_event *event);
+
+/* The scratch that a launch needs on this device. */
+int64_t bs_device_scratch_bytes(const bs_device *device, const bs_launch *launch);
+
+/* From a task: queues one op, unless the crew has been stopped. */
+bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch);
+
+/* Runs one op on its own, with scratch of its own, and waits for it. Any thread may call it. */
+bs_status bs_device_run_once(bs_device *device, const bs_launch *launch,
+                             const bs_interrupt *interrupt);
+
+#endif

@@ -1,0 +1,69 @@
+#include "backends/head.h"
+
+#include "base/sizes.h"
+
+enum { MOST_LAUNCHES = 4 };
+
+/* Rows of logits start on a cache line, whatever the vocabulary's size. */
+static int64_t logits_stride(const bs_launch *head) {
+    return bs_round_up(head->in[1].rows, 16);
+}
+
+static int64_t logits_bytes(const bs_launch *head, int64_t rows) {
+    return bs_aligned(bs_size_multiply(rows, logits_stride(head) * (int64_t)sizeof(float)));
+}
+
+/* Writes the launches for rows [first, first + rows), and returns how many there are. */
+static int expand(bs_launch *launches, const bs_launch *head, void *logits_data, int64_t first,
+                  int64_t rows) {
+    const bs_matrix x = bs_matrix_rows(head->in[0], first, rows), weight = head->in[1];
+    const bs_matrix labels = bs_matrix_rows(head->in[3], first, rows);
+    const bs_matrix label_weights = bs_matrix_rows(head->in[4], first, rows);
+    const bs_matrix losses = bs_matrix_rows(head->out[0], first, rows);
+    const bs_matrix dx = bs_matrix_rows(head->out[1], first, rows), d_weight = head->out[2];
+    bs_matrix logits = bs_matrix_make(logits_data, rows, weight.rows, BS_FLOAT32);
+    logits.stride = logits_stride(head);
+    const bs_matrix d_logits = dx.data || d_weight.data ? logits : (bs_matrix){0};
+
+    int count = 0;
+    launches[count++] =
+        (bs_launch){.kind = BS_OP_LINEAR, .out = {logits}, .in = {x, weight, head->in[2]}};
+    launches[count++] = (bs_launch){.kind = BS_OP_CROSS_ENTROPY,
+                                    .out = {losses, d_logits},
+                                    .in = {logits, labels, label_weights}};
+    if (dx.data)
+        launches[count++] =
+            (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .out = {dx}, .in = {d_logits, weight}};
+    if (d_weight.data)
+        launches[count++] = (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_WEIGHT,
+                                        .out = {d_weight, head->out[3]},
+                                        .in = {d_logits, x}};
+    for (int i = 0; i < count; i++) launches[i].settings = head->settings;
+    return count;
+}
+
+int64_t bs_head_scratch_bytes(const bs_device *device, const bs_launch *head) {
+    const int64_t rows = bs_min(head->in[0].rows, device->backend->head_rows);
+    bs_launch launches[MOST_LAUNCHES];
+    char somewhere; /* sizes depend on which operands are present, not on where they are */
+    int64_t most = 0;
+    for (int i = expand(launches, head, &somewhere, 0, rows); i-- > 0;)
+        most = bs_max(most, bs_device_scratch_bytes(device, &launches[i]));
+    return bs_size_add(logits_bytes(head, rows), most);
+}
+
+bs_status bs_head_issue(bs_device *device, bs_crew *crew, const bs_launch *head) {
+    /* Equal chunks: each one reads the whole weight, so a short last chunk would be costly. */
+    const int64_t tokens = head->in[0].rows;
+    const int64_t chunk = bs_divide_up(tokens, bs_divide_up(tokens, device->backend->head_rows));
+    for (int64_t first = 0; first < tokens; first += chunk) {
+        bs_launch launches[MOST_LAUNCHES];
+        const int count =
+            expand(launches, head, head->scratch, first, bs_min(chunk, tokens - first));
+        for (int i = 0; i < count; i++) {
+            launches[i].scratch = (char *)head->scratch + logits_bytes(head, chunk);
+            BS_TRY(bs_device_issue(device, crew, &launches[i]));
+        }
+    }
+    return BS_OK;
+}

@@ -1,0 +1,63 @@
+#include "backends/transfer.h"
+
+#include <string.h>
+
+#include "base/heap.h"
+#include "base/sizes.h"
+
+enum { BOUNCE_BYTES = 32 << 20 };
+
+bs_status bs_route_find(bs_route *route, bs_device *from, bs_device *to) {
+    *route = (bs_route){0};
+    if (from->backend != to->backend) return BS_OK;
+    BS_TRY(bs_device_check_process(from));
+    return from->backend->connect(&route->direct, &route->broken, from->engine, to->engine);
+}
+
+static bs_status copy_through_host(bs_place to, bs_place from, int64_t bytes) {
+    bs_status status = BS_OK;
+    char *bounce;
+    BS_TRY(BS_NEW(bounce, bs_min(bytes, BOUNCE_BYTES)));
+    for (int64_t done = 0; done < bytes; done += BOUNCE_BYTES) {
+        const int64_t piece = bs_min(BOUNCE_BYTES, bytes - done);
+        BS_TRY_OR_CLEAN(
+            bs_download(bounce, (bs_place){from.device, (char *)from.data + done}, piece));
+        BS_TRY_OR_CLEAN(bs_upload((bs_place){to.device, (char *)to.data + done}, bounce, piece));
+    }
+cleanup:
+    free(bounce);
+    return status;
+}
+
+bs_status bs_transfer(bs_place to, bs_place from, int64_t bytes, bs_route route) {
+    if (bytes == 0) return BS_OK;
+    const bs_address destination = bs_place_address(to), source = bs_place_address(from);
+    if (!destination.memory && !source.memory) {
+        memcpy(to.data, from.data, (size_t)bytes);
+        return BS_OK;
+    }
+    bs_device *card = source.memory ? from.device : to.device;
+    BS_TRY(bs_device_check_process(card));
+    if (!destination.memory || !source.memory)
+        return card->backend->copy_with_host(card->engine, destination, source, bytes);
+    if (!route.direct && !bs_memory_equal(*destination.memory, *source.memory))
+        return copy_through_host(to, from, bytes);
+    BS_TRY(card->backend->copy(card->engine, BS_QUEUE_SEND, destination, source, bytes));
+    return card->backend->synchronize(card->engine);
+}
+
+bs_status bs_upload(bs_place to, const void *from, int64_t bytes) {
+    return bs_transfer(to, (bs_place){.data = (void *)from}, bytes, (bs_route){0});
+}
+
+bs_status bs_download(void *to, bs_place from, int64_t bytes) {
+    return bs_transfer((bs_place){.data = to}, from, bytes, (bs_route){0});
+}
+
+bs_status bs_clear(bs_place place, int64_t bytes) {
+    if (bytes == 0) return BS_OK;
+    bs_device *device = place.device;
+    BS_TRY(bs_device_check_process(device));
+    BS_TRY(device->backend->clear(device->engine, place.data, bytes));
+    return device->backend->synchronize(device->engine);
+}
