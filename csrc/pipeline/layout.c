@@ -1,0 +1,169 @@
+#include "pipeline/layout.h"
+
+#include "base/sizes.h"
+#include "graph/lifetimes.h"
+
+int64_t bs_value_bytes(const bs_value *value, int64_t tokens) {
+    return bs_size_multiply(bs_size_multiply(tokens, value->width), bs_dtype_bytes(value->dtype));
+}
+
+bs_launch bs_launch_shapes(const bs_op_list *program, const bs_op *op, const bs_micro_batch *size) {
+    static char present;
+    bs_launch launch = {.kind = op->kind,
+                        .settings = op->settings,
+                        .queries = {.count = size->rows, .longest = size->longest[op->side]},
+                        .keys = {.count = size->rows, .longest = size->longest[op->key_side]}};
+    for (int i = 0; i < BS_MAX_OPERANDS; i++) {
+        const bs_operand operand = bs_op_operand(op, i);
+        if (!operand.value) continue;
+        const bs_value value = bs_op_list_value(program, operand);
+        *bs_launch_operand(&launch, i) =
+            (bs_matrix){.data = &present,
+                        .rows = value.rows ? value.rows : size->tokens[value.side],
+                        .width = operand.width,
+                        .stride = value.width,
+                        .dtype = value.dtype};
+    }
+    return launch;
+}
+
+typedef struct {
+    bs_layout *layout;
+    const bs_spread *spread;
+    const bs_staged *staged;
+    const bs_batch *batch;
+    bs_lifetime *lives; /* working space, with `life_values`: an entry for each value */
+    int *life_values;
+} planning;
+
+/* Takes `bytes` from the end of a region, and returns where they start. */
+static int64_t take(int64_t *end, int64_t bytes) {
+    const int64_t start = *end;
+    *end = bs_aligned(bs_size_add(start, bytes));
+    return start;
+}
+
+static int64_t micro_batch_bytes(const planning *plan, int value) {
+    const bs_value *shape = &plan->staged->program.values.items[value];
+    return bs_value_bytes(shape, plan->batch->capacity.tokens[shape->side]);
+}
+
+static bool has_own_buffer(const planning *plan, int value, int device) {
+    const bs_staged *staged = plan->staged;
+    for (int result = 0; result < BS_RESULT_COUNT; result++)
+        if (result != BS_RESULT_LOSSES && staged->request.results[result] &&
+            plan->spread->graph->results[result].value == value)
+            return staged->stage_device[staged->uses[value].setter.stage] == device;
+    return false;
+}
+
+static void place_whole_values(const planning *plan, int device, int64_t *end) {
+    const bs_staged *staged = plan->staged;
+    int64_t *offsets = plan->layout->whole_offsets + (int64_t)device * plan->layout->value_count;
+    for (int value = 0; value < staged->program.values.count; value++) {
+        const bs_value_use *use = &staged->uses[value];
+        const bs_value *shape = &staged->program.values.items[value];
+        const bool here = use->storage == BS_STORE_WHOLE && (use->devices >> device & 1U) &&
+                          !has_own_buffer(plan, value, device);
+        offsets[value] =
+            here ? take(end, bs_value_bytes(shape, plan->batch->tokens[shape->side])) : -1;
+    }
+}
+
+static void place_slots(const planning *plan, int stage, int count, int64_t *end) {
+    bs_slots *slots = &plan->layout->slots[stage];
+    for (int value = 0; value < plan->staged->program.values.count; value++) {
+        const bs_value_use *use = &plan->staged->uses[value];
+        if (use->storage == BS_STORE_KEPT && use->setter.stage == stage)
+            plan->layout->offsets[value] = take(&slots->bytes, micro_batch_bytes(plan, value));
+    }
+    slots->count = count;
+    slots->start = take(end, bs_size_multiply(slots->bytes, count));
+}
+
+/* Places one pass's temporaries, and raises `*bytes` and `*scratch` to what the pass needs. */
+static bs_status place_pass(const planning *plan, bs_pass pass, int64_t *bytes, int64_t *scratch) {
+    const bs_staged *staged = plan->staged;
+    const bs_device *device = plan->spread->devices[staged->stage_device[pass.stage]];
+    const int *starts = &staged->pass_starts[bs_pass_number(staged, pass)];
+    int count = 0;
+    for (int place = starts[0]; place < starts[1]; place++) {
+        const bs_op *op = bs_staged_op(staged, place);
+        if (plan->batch->capacity.tokens[op->side] == 0) continue;
+        const bs_launch launch = bs_launch_shapes(&staged->program, op, &plan->batch->capacity);
+        *scratch = bs_max(*scratch, bs_device_scratch_bytes(device, &launch));
+        for (int i = 0; i < BS_MAX_OUTPUTS; i++) {
+            const int value = op->out[i].value;
+            const bs_value_use *use = &staged->uses[value];
+            if (use->storage != BS_STORE_TEMPORARY || op->out[i].column > 0) continue;
+            plan->life_values[count] = value;
+            plan->lives[count++] = (bs_lifetime){.bytes = micro_batch_bytes(plan, value),
+                                                 .first = use->first_op,
+                                                 .last = use->last_op};
+        }
+    }
+    int64_t needed;
+    BS_TRY(bs_pack_lifetimes(&needed, plan->lives, count));
+    for (int i = 0; i < count; i++)
+        plan->layout->offsets[plan->life_values[i]] = plan->lives[i].offset;
+    *bytes = bs_max(*bytes, needed);
+    return BS_OK;
+}
+
+static bs_status place_device(const planning *plan, int device, const int *kept) {
+    const bs_staged *staged = plan->staged;
+    bs_arena_layout *arena = &plan->layout->arenas[device];
+    take(&arena->end, plan->batch->word_count * (int64_t)sizeof(int32_t));
+    arena->whole = arena->end;
+    place_whole_values(plan, device, &arena->end);
+    arena->slots = arena->end;
+    int64_t temporaries = 0, scratch = 0;
+    for (int stage = 0; stage < staged->stage_count; stage++) {
+        if (staged->stage_device[stage] != device) continue;
+        place_slots(plan, stage, kept[stage], &arena->end);
+        BS_TRY(place_pass(plan, (bs_pass){stage, BS_FORWARD}, &temporaries, &scratch));
+        BS_TRY(place_pass(plan, (bs_pass){stage, BS_BACKWARD}, &temporaries, &scratch));
+    }
+    arena->temporaries = take(&arena->end, temporaries);
+    arena->scratch = take(&arena->end, scratch);
+    return BS_OK;
+}
+
+bs_status bs_layout_make(bs_layout *layout, const bs_spread *spread, const bs_staged *staged,
+                         const bs_batch *batch, const int *kept) {
+    bs_status status = BS_OK;
+    planning plan = {.layout = layout, .spread = spread, .staged = staged, .batch = batch};
+    const int64_t values = layout->value_count = staged->program.values.count;
+    BS_TRY_OR_CLEAN(BS_NEW(layout->slots, staged->stage_count));
+    BS_TRY_OR_CLEAN(BS_NEW(layout->offsets, values));
+    BS_TRY_OR_CLEAN(BS_NEW(layout->whole_offsets, values * spread->device_count));
+    BS_TRY_OR_CLEAN(BS_NEW(plan.lives, values));
+    BS_TRY_OR_CLEAN(BS_NEW(plan.life_values, values));
+    for (int device = 0; device < spread->device_count; device++)
+        BS_TRY_OR_CLEAN(place_device(&plan, device, kept));
+cleanup:
+    free(plan.lives);
+    free(plan.life_values);
+    return status;
+}
+
+void bs_layout_format(bs_text *text, const bs_layout *layout, const bs_spread *spread) {
+    for (int device = 0; device < spread->device_count; device++) {
+        const bs_arena_layout *at = &layout->arenas[device];
+        bs_text_add(text,
+                    "device %d (%s): %s = batch %s + borders %s + kept for backward %s + "
+                    "temporaries %s + scratch %s\n",
+                    device, spread->devices[device]->name, bs_format_bytes(at->end).text,
+                    bs_format_bytes(at->whole).text, bs_format_bytes(at->slots - at->whole).text,
+                    bs_format_bytes(at->temporaries - at->slots).text,
+                    bs_format_bytes(at->scratch - at->temporaries).text,
+                    bs_format_bytes(at->end - at->scratch).text);
+    }
+}
+
+void bs_layout_free(bs_layout *layout) {
+    free(layout->slots);
+    free(layout->offsets);
+    free(layout->whole_offsets);
+    *layout = (bs_layout){0};
+}

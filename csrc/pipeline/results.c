@@ -1,0 +1,108 @@
+/* A step's results. Ops write them packed, straight into a buffer of their own. If no position was
+ * dropped and that buffer is already where it is wanted, it is the result, with no copy. */
+#include "base/sizes.h"
+#include "pipeline/running.h"
+
+static int value_of(const bs_step *step, int result) {
+    return step->spread->graph->results[result].value;
+}
+
+static const bs_value *shape_of(const bs_step *step, int result) {
+    return &step->staged->program.values.items[value_of(step, result)];
+}
+
+static int device_of(const bs_step *step, int result) {
+    return step->staged->stage_device[step->staged->uses[value_of(step, result)].setter.stage];
+}
+
+static bs_status allocate(bs_buffer **buffer, bs_device *device, int result, int64_t bytes) {
+    const bool logits = result == BS_RESULT_LOGITS;
+    const bs_status status =
+        bs_device_allocate(buffer, device, bytes, logits ? "the logits" : "hidden states");
+    if (status != BS_OUT_OF_MEMORY || !logits) return status;
+    return bs_fail(status, "%s. The loss alone needs none: pass return_logits=False", bs_message());
+}
+
+bs_status bs_results_open(bs_step *step) {
+    for (int result = 0; result < BS_RESULT_COUNT; result++) {
+        if (result == BS_RESULT_LOSSES || !step->options->request.results[result]) continue;
+        const bs_value *shape = shape_of(step, result);
+        const int device = device_of(step, result);
+        /* At least one row, so that there is an address even if every position was dropped. */
+        BS_TRY(allocate(&step->packed[result], step->spread->devices[device], result,
+                        bs_value_bytes(shape, bs_max(1, step->batch.tokens[shape->side]))));
+        *bs_step_whole(step, device, value_of(step, result)) = step->packed[result]->data;
+    }
+    return BS_OK;
+}
+
+/* Copies packed rows to their padded places, joining the rows that follow on. */
+static bs_status unpack(bs_place to, bs_place from, bs_route route, const bs_batch *batch,
+                        const bs_value *shape) {
+    const bs_span *spans = batch->spans[shape->side];
+    const int64_t length = batch->length[shape->side];
+    for (int64_t row = 0; row < batch->rows;) {
+        const int64_t place = row * length + spans[row].first, token = spans[row].token;
+        int64_t count = 0;
+        for (; row < batch->rows && row * length + spans[row].first == place + count; row++)
+            count += spans[row].count;
+        BS_TRY(
+            bs_transfer((bs_place){to.device, (char *)to.data + bs_value_bytes(shape, place)},
+                        (bs_place){from.device, (char *)from.data + bs_value_bytes(shape, token)},
+                        bs_value_bytes(shape, count), route));
+    }
+    return BS_OK;
+}
+
+static bs_status deliver_losses(float *losses, const bs_step *step) {
+    const int device = device_of(step, BS_RESULT_LOSSES);
+    const bs_value *shape = shape_of(step, BS_RESULT_LOSSES);
+    const int64_t tokens = step->batch.tokens[shape->side];
+    const bs_place from = {step->spread->devices[device],
+                           *bs_step_whole(step, device, value_of(step, BS_RESULT_LOSSES))};
+    float *packed;
+    BS_TRY(BS_NEW(packed, tokens));
+    bs_status status = bs_download(packed, from, bs_value_bytes(shape, tokens));
+    if (status == BS_OK)
+        status = unpack((bs_place){.data = losses}, (bs_place){.data = packed}, (bs_route){0},
+                        &step->batch, shape);
+    free(packed);
+    return status;
+}
+
+static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int result) {
+    const bs_batch *batch = &step->batch;
+    const bs_value *shape = shape_of(step, result);
+    const int from = device_of(step, result), to = step->options->output_device;
+    bs_device *source = step->spread->devices[from], *output = step->spread->devices[to];
+    const int64_t positions = batch->rows * batch->length[shape->side];
+    const bool full = batch->tokens[shape->side] == positions;
+    if (full && bs_memory_equal(source->memory, output->memory)) {
+        *delivered = bs_buffer_retain(step->packed[result]);
+        return BS_OK;
+    }
+
+    bs_buffer *padded;
+    BS_TRY(allocate(&padded, output, result, bs_value_bytes(shape, positions)));
+    *delivered = bs_buffer_retain(padded);
+    const bs_place place = {output, padded->data};
+    bs_device_release(output, &padded); /* it is the caller's now */
+    if (!full) BS_TRY(bs_clear(place, (*delivered)->bytes));
+    return unpack(place, (bs_place){source, step->packed[result]->data},
+                  bs_spread_route(step->spread, from, to), batch, shape);
+}
+
+bs_status bs_results_deliver(bs_step_results *results, bs_step *step) {
+    if (step->options->request.results[BS_RESULT_LOSSES])
+        BS_TRY(deliver_losses(results->losses, step));
+    for (int result = 0; result < BS_RESULT_COUNT; result++)
+        if (step->packed[result]) BS_TRY(deliver_buffer(&results->buffers[result], step, result));
+    return BS_OK;
+}
+
+void bs_results_close(bs_step *step) {
+    for (int result = 0; result < BS_RESULT_COUNT; result++)
+        if (step->packed[result])
+            bs_device_release(step->spread->devices[device_of(step, result)],
+                              &step->packed[result]);
+}

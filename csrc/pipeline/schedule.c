@@ -1,0 +1,135 @@
+#include "pipeline/schedule.h"
+
+#include <math.h>
+
+/* The order comes from playing the step forward in estimated time, always starting the pass that
+ * can start soonest. The kinds differ only in how many micro-batches a stage may hold. That serves
+ * any assignment of stages to devices, and an order that has been played cannot deadlock. */
+typedef struct {
+    const bs_schedule *schedule;
+    bs_schedule_kind kind;
+    int *done;        /* [stages, phases] micro-batches finished, always in order */
+    double *finished; /* [stages, phases, micro-batches] when */
+    double free_at[BS_MAX_DEVICES];
+} playing;
+
+static int *done(const playing *play, bs_pass pass) {
+    return &play->done[pass.stage * BS_PHASE_COUNT + (int)pass.phase];
+}
+
+static double *finished(const playing *play, bs_pass pass, int micro_batch) {
+    const int64_t row = done(play, pass) - play->done;
+    return &play->finished[row * play->schedule->micro_batches + micro_batch];
+}
+
+static bool is_allowed(const playing *play, bs_pass pass) {
+    const bs_schedule *schedule = play->schedule;
+    if (*done(play, pass) == schedule->micro_batches) return false;
+    if (!schedule->backward) return pass.phase == BS_FORWARD;
+    const int forwards = *done(play, (bs_pass){pass.stage, BS_FORWARD});
+    const int held = forwards - *done(play, (bs_pass){pass.stage, BS_BACKWARD});
+    if (play->kind == BS_GPIPE)
+        return pass.phase == BS_FORWARD || forwards == schedule->micro_batches;
+    const int limit = play->kind == BS_NAIVE ? 1 : schedule->stage_count - pass.stage;
+    return pass.phase == BS_BACKWARD || held < limit;
+}
+
+/* When the pass's next micro-batch could start; INFINITY if that is not known yet. */
+static double earliest_start(const playing *play, bs_pass pass) {
+    if (!is_allowed(play, pass)) return INFINITY;
+    const int micro_batch = *done(play, pass);
+    const double device_free = play->free_at[play->schedule->stages[pass.stage].device];
+    bs_pass before = {pass.stage + (pass.phase == BS_FORWARD ? -1 : 1), pass.phase};
+    if (before.stage < 0) return device_free;
+    if (before.stage == play->schedule->stage_count) before = (bs_pass){pass.stage, BS_FORWARD};
+    if (*done(play, before) <= micro_batch) return INFINITY;
+    return fmax(device_free, *finished(play, before, micro_batch));
+}
+
+/* Ties go to a forward pass, which feeds another device, and then to the older micro-batch. */
+static double choose_next(bs_pass *next, const playing *play) {
+    double soonest = INFINITY;
+    for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++) {
+        for (int stage = 0; stage < play->schedule->stage_count; stage++) {
+            const bs_pass pass = {stage, phase};
+            const double start = earliest_start(play, pass);
+            const bool older = !isinf(start) && start == soonest && phase == next->phase &&
+                               *done(play, pass) < *done(play, *next);
+            if (start < soonest || older) {
+                soonest = start;
+                *next = pass;
+            }
+        }
+    }
+    return soonest;
+}
+
+bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
+    bs_status status = BS_OK;
+    playing play = {.schedule = schedule, .kind = kind};
+    const int64_t passes = (int64_t)schedule->stage_count * BS_PHASE_COUNT;
+    BS_TRY_OR_CLEAN(BS_NEW(play.done, passes));
+    BS_TRY_OR_CLEAN(BS_NEW(play.finished, passes * schedule->micro_batches));
+    for (;;) {
+        bs_pass pass = {0};
+        const double start = choose_next(&pass, &play);
+        if (isinf(start)) break;
+        const bs_stage *stage = &schedule->stages[pass.stage];
+        const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++};
+        play.free_at[stage->device] = start + stage->seconds[pass.phase];
+        *finished(&play, pass, action.micro_batch) = play.free_at[stage->device];
+        BS_TRY_OR_CLEAN(BS_APPEND(schedule->actions[stage->device], action));
+    }
+cleanup:
+    free(play.done);
+    free(play.finished);
+    return status;
+}
+
+static bs_status append_transfers(bs_action_list *list, const bs_schedule *schedule,
+                                  bs_action compute, bs_action_kind kind) {
+    for (int link = 0; link < schedule->link_count; link++) {
+        const bs_pass end =
+            kind == BS_ACTION_SEND ? schedule->links[link].from : schedule->links[link].to;
+        if (end.stage == compute.index && (bs_action_kind)end.phase == compute.kind)
+            BS_TRY(BS_APPEND(*list, (bs_action){kind, link, compute.micro_batch}));
+    }
+    return BS_OK;
+}
+
+bs_status bs_schedule_add_transfers(bs_schedule *schedule) {
+    bs_status status = BS_OK;
+    for (int device = 0; device < schedule->device_count && status == BS_OK; device++) {
+        const bs_action_list computing = schedule->actions[device];
+        bs_action_list *all = &schedule->actions[device];
+        *all = (bs_action_list){0};
+        for (int i = 0; i < computing.count && status == BS_OK; i++) {
+            const bs_action compute = computing.items[i];
+            status = append_transfers(all, schedule, compute, BS_ACTION_RECEIVE);
+            if (status == BS_OK) status = BS_APPEND(*all, compute);
+            if (status == BS_OK) status = append_transfers(all, schedule, compute, BS_ACTION_SEND);
+        }
+        free(computing.items);
+    }
+    return status;
+}
+
+void bs_schedule_format(bs_text *text, const bs_schedule *schedule, const bs_action *marked) {
+    static const char *const names[] = {"F", "B", "send", "receive"};
+    for (int device = 0; device < schedule->device_count; device++) {
+        bs_text_add(text, "device %d:", device);
+        for (int i = 0; i < schedule->actions[device].count; i++) {
+            const bs_action *action = &schedule->actions[device].items[i];
+            bs_text_add(text, action == marked ? " >>%s%d.%d<<" : " %s%d.%d", names[action->kind],
+                        action->index, action->micro_batch);
+        }
+        bs_text_add(text, "\n");
+    }
+}
+
+void bs_schedule_free(bs_schedule *schedule) {
+    for (int device = 0; device < schedule->device_count; device++) {
+        free(schedule->actions[device].items);
+        schedule->actions[device] = (bs_action_list){0};
+    }
+}

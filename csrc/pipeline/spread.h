@@ -1,0 +1,70 @@
+/* A model on its devices: where each unit runs, and the memory that lasts from step to step.
+ *
+ * One thread at a time may use a spread. It borrows its graph and its devices. */
+#ifndef BS_PIPELINE_SPREAD_H
+#define BS_PIPELINE_SPREAD_H
+
+#include "backends/transfer.h"
+#include "pipeline/stages.h"
+
+/* A parameter on one of the devices that use it. One of them is its *owner*: gradients are summed
+ * there, the optimizer's state lives only there, and the other copies get the updated weights. */
+typedef struct {
+    int parameter, device;
+    bool is_owner;
+    bool lookups_only; /* so only some rows of its gradient are ever touched */
+    bool dirty;        /* its gradient may not be zero */
+    uint8_t *touched;  /* [rows] those rows, for a lookups_only copy that is not the owner */
+} bs_replica;
+
+/* One number for every element of the model: the weights, the gradients, or a part of an
+ * optimizer's state. */
+typedef struct {
+    bs_buffer **buffers; /* [replicas], NULL where the plane has nothing; NULL for a free plane */
+} bs_plane;
+
+enum { BS_PLANE_WEIGHTS, BS_PLANE_GRADIENTS, BS_FIRST_STATE_PLANE };
+
+typedef struct {
+    const bs_graph *graph;
+    bs_device *devices[BS_MAX_DEVICES];
+    bs_engine_facts facts[BS_MAX_DEVICES];
+    int device_count;
+    int *unit_device;
+    bs_route *routes; /* [from, to] */
+
+    BS_LIST(bs_replica) replicas;
+    int *replica_index; /* [parameters, devices], or -1 */
+    int *owner;         /* [parameters] a replica */
+    BS_LIST(bs_plane) planes;
+    bool gradients_torn; /* a step stopped half way through adding to them */
+
+    BS_LIST(bs_staged *) programs;     /* one for each kind of request seen so far */
+    bs_buffer *arenas[BS_MAX_DEVICES]; /* a step's working memory; it only grows */
+    bs_buffer *staging;                /* for transfers through the host */
+} bs_spread;
+
+/* Tests the routes between the devices, unless cards are told to copy `through_host`. The spread
+ * has no planes yet: see pipeline/planes.h. */
+bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device *const *devices,
+                           int device_count, const int *unit_device, bool through_host);
+
+/* NULL is allowed. */
+void bs_spread_free(bs_spread *spread);
+
+/* The staged program for a request, made on first use. The spread owns it. */
+bs_status bs_spread_program(const bs_staged **staged, bs_spread *spread, const bs_request *request);
+
+static inline bs_route bs_spread_route(const bs_spread *spread, int from, int to) {
+    return spread->routes[from * spread->device_count + to];
+}
+
+/* The replica of a parameter on a device, or -1. */
+static inline int bs_spread_replica(const bs_spread *spread, int parameter, int device) {
+    return spread->replica_index[parameter * spread->device_count + device];
+}
+
+/* Makes a device's arena at least this large, and returns its start. Its contents are lost. */
+bs_status bs_spread_arena(char **start, bs_spread *spread, int device, int64_t bytes);
+
+#endif

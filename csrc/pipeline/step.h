@@ -1,0 +1,36 @@
+/* One call of forward or forward_backward on a spread model. */
+#ifndef BS_PIPELINE_STEP_H
+#define BS_PIPELINE_STEP_H
+
+#include "pipeline/batch.h"
+#include "pipeline/spread.h"
+#include "pipeline/trace.h"
+
+typedef struct {
+    bs_request request;
+    bs_schedule_kind schedule;
+    int64_t micro_batches; /* at most; 0 chooses */
+    uint64_t seed;         /* of this step's dropout masks */
+    double label_smoothing, z_loss;
+    double gradient_scale; /* 1 over the label count */
+    int output_device;     /* where results go: one of the spread's */
+    int jitter;            /* up to this many microseconds of random delay in each transfer */
+    const bs_interrupt *interrupt;
+    bs_trace *traces;     /* NULL, or one for each device */
+    bs_text *explanation; /* if not NULL, the step is planned and described here, but not run */
+} bs_step_options;
+
+typedef struct {
+    /* Given by the caller if the losses are wanted: [rows, target length] zeros on the host. */
+    float *losses;
+    /* The other wanted results: [rows, length, width] in the output device's memory, with zeros at
+     * the positions that were dropped. The caller releases them, even after a failure. */
+    bs_buffer *buffers[BS_RESULT_COUNT];
+} bs_step_results;
+
+/* With `backward` it adds to the gradients. A failure before the devices start changes nothing; one
+ * after that marks the gradients as torn. */
+bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padded_batch *padded,
+                      const bs_step_options *options);
+
+#endif

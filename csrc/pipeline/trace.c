@@ -1,0 +1,51 @@
+#include "pipeline/trace.h"
+
+#include "base/clock.h"
+
+static bs_status mark(bs_event **event, const bs_device *device, bs_queue queue) {
+    BS_TRY(device->backend->create_event(event, device->engine, true));
+    return device->backend->record(device->engine, queue, *event);
+}
+
+bs_status bs_trace_begin(bs_trace *trace, bs_device *device, bs_trace_span span) {
+    if (!trace) return BS_OK;
+    if (!trace->origin) { /* a moment that is known on both clocks */
+        trace->device = device;
+        BS_TRY(mark(&trace->origin, device, BS_QUEUE_RECEIVE));
+        BS_TRY(device->backend->wait_on_host(device->engine, trace->origin));
+        trace->origin_seconds = bs_clock_seconds();
+    }
+    BS_TRY(BS_APPEND(trace->spans, span));
+    return mark(&trace->spans.items[trace->spans.count - 1].events[0], device, span.queue);
+}
+
+bs_status bs_trace_end(bs_trace *trace) {
+    if (!trace) return BS_OK;
+    bs_trace_span *span = &trace->spans.items[trace->spans.count - 1];
+    return mark(&span->events[1], trace->device, span->queue);
+}
+
+bs_status bs_trace_finish(bs_trace *trace) {
+    for (int i = 0; trace && i < trace->spans.count; i++) {
+        const bs_device *device = trace->device;
+        bs_trace_span *span = &trace->spans.items[i];
+        BS_TRY(
+            device->backend->elapsed(&span->start, device->engine, trace->origin, span->events[0]));
+        BS_TRY(
+            device->backend->elapsed(&span->end, device->engine, trace->origin, span->events[1]));
+        span->start += trace->origin_seconds;
+        span->end += trace->origin_seconds;
+    }
+    return BS_OK;
+}
+
+void bs_trace_free(bs_trace *trace) {
+    if (!trace) return;
+    for (int i = 0; i < trace->spans.count; i++) {
+        bs_device_destroy_event(trace->device, trace->spans.items[i].events[0]);
+        bs_device_destroy_event(trace->device, trace->spans.items[i].events[1]);
+    }
+    bs_device_destroy_event(trace->device, trace->origin);
+    free(trace->spans.items);
+    *trace = (bs_trace){0};
+}

@@ -1,0 +1,189 @@
+#include "train/gradients.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/sizes.h"
+#include "pipeline/planes.h"
+
+bool bs_gradients_present(const bs_spread *spread) {
+    for (int i = 0; i < spread->replicas.count; i++)
+        if (spread->replicas.items[i].dirty) return true;
+    return false;
+}
+
+bs_status bs_gradients_check_whole(const bs_spread *spread) {
+    if (!spread->gradients_torn) return BS_OK;
+    return bs_fail(BS_INVALID, "the gradients hold only part of a batch, because a step failed or "
+                               "was interrupted; call zero_grad(), and run the batch again");
+}
+
+static bs_status add_all_rows(bs_spread *spread, int owner, int replica) {
+    const int to = spread->replicas.items[owner].device,
+              from = spread->replicas.items[replica].device;
+    const bs_matrix sum = bs_plane_matrix(spread, BS_PLANE_GRADIENTS, owner);
+    const int64_t bytes = sum.rows * sum.width * (int64_t)sizeof(float);
+    char *arrived;
+    BS_TRY(bs_spread_arena(&arrived, spread, to, bytes));
+    BS_TRY(bs_transfer((bs_place){spread->devices[to], arrived},
+                       bs_plane_place(spread, BS_PLANE_GRADIENTS, replica), bytes,
+                       bs_spread_route(spread, from, to)));
+    const bs_launch add = {.kind = BS_OP_DROPOUT_ADD,
+                           .out = {sum},
+                           .in = {bs_matrix_make(arrived, sum.rows, sum.width, BS_FLOAT32), sum}};
+    return bs_device_run_once(spread->devices[to], &add, NULL);
+}
+
+/* Rows on their way, in one device's arena. */
+typedef struct {
+    bs_matrix rows, ids, order;
+} parcel;
+
+/* `indices` is the ids, and then 0 to count - 1: they are sorted already. */
+static bs_status open_parcel(parcel *p, bs_spread *spread, int device, const int32_t *indices,
+                             int64_t count, int64_t width) {
+    const int64_t index_bytes = 2 * count * (int64_t)sizeof *indices;
+    char *arena;
+    BS_TRY(bs_spread_arena(&arena, spread, device,
+                           bs_aligned(index_bytes) + count * width * (int64_t)sizeof(float)));
+    *p = (parcel){.rows = bs_matrix_make(arena + bs_aligned(index_bytes), count, width, BS_FLOAT32),
+                  .ids = bs_matrix_make(arena, count, 1, BS_INT32),
+                  .order = bs_matrix_make(arena + index_bytes / 2, count, 1, BS_INT32)};
+    return bs_upload((bs_place){spread->devices[device], arena}, indices, index_bytes);
+}
+
+/* A lookup gathers the touched rows, and a lookup's gradient adds them at the other end. */
+static bs_status add_touched_rows(bs_spread *spread, int owner, int replica) {
+    bs_status status = BS_OK;
+    const bs_replica *source = &spread->replicas.items[replica];
+    const int to = spread->replicas.items[owner].device, from = source->device;
+    const bs_matrix part = bs_plane_matrix(spread, BS_PLANE_GRADIENTS, replica);
+    int32_t *indices, count = 0;
+    BS_TRY(BS_NEW(indices, 2 * part.rows));
+    for (int32_t row = 0; row < part.rows; row++)
+        if (source->touched[row]) indices[count++] = row;
+    for (int32_t i = 0; i < count; i++) indices[count + i] = i;
+
+    parcel sent, arrived;
+    BS_TRY_OR_CLEAN(open_parcel(&sent, spread, from, indices, count, part.width));
+    BS_TRY_OR_CLEAN(open_parcel(&arrived, spread, to, indices, count, part.width));
+    const bs_launch gather = {.kind = BS_OP_EMBED, .out = {sent.rows}, .in = {part, sent.ids}};
+    const bs_launch scatter = {.kind = BS_OP_EMBED_BACKWARD,
+                               .out = {bs_plane_matrix(spread, BS_PLANE_GRADIENTS, owner)},
+                               .in = {arrived.rows, arrived.ids, arrived.order}};
+    BS_TRY_OR_CLEAN(bs_device_run_once(spread->devices[from], &gather, NULL));
+    BS_TRY_OR_CLEAN(bs_transfer((bs_place){spread->devices[to], arrived.rows.data},
+                                (bs_place){spread->devices[from], sent.rows.data},
+                                count * part.width * (int64_t)sizeof(float),
+                                bs_spread_route(spread, from, to)));
+    status = bs_device_run_once(spread->devices[to], &scatter, NULL);
+cleanup:
+    free(indices);
+    return status;
+}
+
+/* Queues the zeroing of one copy's gradient. */
+static bs_status clear_replica(bs_spread *spread, int index) {
+    bs_replica *replica = &spread->replicas.items[index];
+    const bs_parameter *parameter = &spread->graph->parameters.items[replica->parameter];
+    const bs_place place = bs_plane_place(spread, BS_PLANE_GRADIENTS, index);
+    BS_TRY(place.device->backend->clear(place.device->engine, place.data,
+                                        bs_parameter_bytes(parameter)));
+    if (replica->touched) memset(replica->touched, 0, (size_t)parameter->rows);
+    replica->dirty = false;
+    return BS_OK;
+}
+
+bs_status bs_gradients_sum(bs_spread *spread) {
+    const bool torn = spread->gradients_torn;
+    for (int index = 0; index < spread->replicas.count; index++) {
+        const bs_replica *replica = &spread->replicas.items[index];
+        if (replica->is_owner || !replica->dirty) continue;
+        const int owner = spread->owner[replica->parameter];
+        const bs_device *device = spread->devices[replica->device];
+        spread->gradients_torn = true; /* until the part is in one place only */
+        BS_TRY(replica->touched ? add_touched_rows(spread, owner, index)
+                                : add_all_rows(spread, owner, index));
+        BS_TRY(clear_replica(spread, index));
+        BS_TRY(device->backend->synchronize(device->engine));
+        spread->gradients_torn = torn;
+    }
+    return BS_OK;
+}
+
+static bs_status clear_own(bs_crew *crew, void *context, int device) {
+    (void)crew;
+    bs_spread *spread = context;
+    for (int index = 0; index < spread->replicas.count; index++) {
+        const bs_replica *replica = &spread->replicas.items[index];
+        if (replica->device == device && replica->dirty) BS_TRY(clear_replica(spread, index));
+    }
+    return BS_OK;
+}
+
+bs_status bs_gradients_clear(bs_spread *spread) {
+    const bs_status status =
+        bs_devices_run(spread->devices, spread->device_count, clear_own, spread, NULL);
+    spread->gradients_torn = status != BS_OK;
+    return status;
+}
+
+typedef struct {
+    const bs_spread *spread;
+    char *arenas[BS_MAX_DEVICES]; /* a double for each parameter, and then the ops' scratch */
+    int64_t sums_bytes;
+} measuring;
+
+/* Sets `launch` and returns true if this device has that parameter's summed gradient. */
+static bool square_launch(bs_launch *launch, const measuring *m, int parameter, int device) {
+    const int owner = m->spread->owner[parameter];
+    const bs_replica *replica = &m->spread->replicas.items[owner];
+    if (replica->device != device || !replica->dirty) return false;
+    *launch = (bs_launch){
+        .kind = BS_OP_SUM_SQUARES,
+        .out = {bs_matrix_make((double *)m->arenas[device] + parameter, 1, 1, BS_FLOAT64)},
+        .in = {bs_plane_matrix(m->spread, BS_PLANE_GRADIENTS, owner)},
+        .scratch = m->arenas[device] + m->sums_bytes};
+    return true;
+}
+
+static bs_status measure_own(bs_crew *crew, void *context, int index) {
+    const measuring *m = context;
+    bs_device *device = m->spread->devices[index];
+    BS_TRY(device->backend->clear(device->engine, m->arenas[index], m->sums_bytes));
+    bs_launch launch;
+    for (int parameter = 0; parameter < m->spread->graph->parameters.count; parameter++)
+        if (square_launch(&launch, m, parameter, index))
+            BS_TRY(bs_device_issue(device, crew, &launch));
+    return BS_OK;
+}
+
+static bs_status reserve_sums(measuring *m, bs_spread *spread, int device) {
+    int64_t scratch = 0;
+    bs_launch launch;
+    BS_TRY(bs_spread_arena(&m->arenas[device], spread, device, m->sums_bytes));
+    for (int parameter = 0; parameter < spread->graph->parameters.count; parameter++)
+        if (square_launch(&launch, m, parameter, device))
+            scratch = bs_max(scratch, bs_device_scratch_bytes(spread->devices[device], &launch));
+    return bs_spread_arena(&m->arenas[device], spread, device, m->sums_bytes + scratch);
+}
+
+bs_status bs_gradients_norm(double *norm, bs_spread *spread) {
+    bs_status status = BS_OK;
+    const int count = spread->graph->parameters.count;
+    measuring m = {.spread = spread, .sums_bytes = bs_aligned(count * (int64_t)sizeof(double))};
+    double *sums, total = 0;
+    BS_TRY(BS_NEW(sums, count));
+    for (int device = 0; device < spread->device_count; device++)
+        BS_TRY_OR_CLEAN(reserve_sums(&m, spread, device));
+    BS_TRY_OR_CLEAN(bs_devices_run(spread->devices, spread->device_count, measure_own, &m, NULL));
+    for (int device = 0; device < spread->device_count; device++) {
+        BS_TRY_OR_CLEAN(bs_download(sums, (bs_place){spread->devices[device], m.arenas[device]},
+                                    count * (int64_t)sizeof *sums));
+        for (int parameter = 0; parameter < count; parameter++) total += sums[parameter];
+    }
+    *norm = sqrt(total);
+cleanup:
+    free(sums);
+    return status;
+}

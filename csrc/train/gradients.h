@@ -1,0 +1,22 @@
+/* Gradients between steps. Each copy of a parameter gathers its own part; the parts are summed only
+ * when someone needs the total, so several calls of forward_backward cost one reduction. */
+#ifndef BS_TRAIN_GRADIENTS_H
+#define BS_TRAIN_GRADIENTS_H
+
+#include "pipeline/spread.h"
+
+/* Whether anything has been added since they were cleared. */
+bool bs_gradients_present(const bs_spread *spread);
+
+/* Fails with BS_INVALID if they hold part of a step. */
+bs_status bs_gradients_check_whole(const bs_spread *spread);
+
+/* Adds every other copy's gradient to the owner's, in a fixed order, and zeroes it. */
+bs_status bs_gradients_sum(bs_spread *spread);
+
+bs_status bs_gradients_clear(bs_spread *spread);
+
+/* The norm of the summed gradients, in which a shared parameter counts once. */
+bs_status bs_gradients_norm(double *norm, bs_spread *spread);
+
+#endif
