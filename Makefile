@@ -1,0 +1,125 @@
+# The everyday commands. Each one sets up what it needs; `make help` lists them.
+
+PYTHON ?= python3
+VENV ?= .venv
+PY := $(VENV)/bin/python
+JOBS := $(shell nproc)
+MAKEFLAGS += --no-print-directory
+export PYTHONPATH := $(CURDIR)/python
+
+C_SOURCES := $(sort $(shell find csrc -name '*.c'))
+CORE_SOURCES := $(filter-out csrc/binding/%,$(C_SOURCES))
+C_TESTS := $(sort $(wildcard tests/c/test_*.c))
+FORMATTED := $(shell find csrc tests -regex '.*\.\(c\|h\|cu\|cuh\|cpp\|hpp\)')
+
+# setup.py has the flags of an installed build. These add warnings, and rebuild only what changed.
+BUILD ?= build/release
+OPTIMIZE ?= -O3 -g
+EXTENSION ?= python/blockspread/_core.so
+C_FLAGS := -std=c11 -D_GNU_SOURCE -Icsrc -Wall -Wextra -Wshadow
+PYTHON_INCLUDES = $(shell $(PY) -c 'import numpy, sysconfig; \
+	print("-isystem", sysconfig.get_path("include"), "-isystem", numpy.get_include())')
+COMPILE = $(CC) $(C_FLAGS) $(WERROR) $(OPTIMIZE) -fno-math-errno -fvisibility=hidden -fPIC -MMD -MP
+LIBRARIES := -lm -ldl -lpthread
+
+.PHONY: help demo test test-gpu bench lint format sanitize test-neon build c-tests clean
+.SECONDARY:
+
+help: ## List these commands
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+
+demo: build ## Spread Flan-T5-small over the devices, and time a naive and a pipelined step
+	@$(PY) -m blockspread demo
+
+test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
+	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+
+test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
+	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
+
+bench: $(VENV)/.has-test build ## Time a training step beside a naive split and transformers
+	$(PY) benchmarks/train.py $(ARGS)
+
+lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
+	$(PY) -m ruff check
+	$(PY) -m ruff format --check
+	$(PY) -m mypy
+	$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
+	@$(MAKE) -j$(JOBS) BUILD=build/lint WERROR=-Werror tidy
+
+format: $(VENV)/.has-lint ## Format the Python and the C
+	$(PY) -m ruff check --fix-only --quiet
+	$(PY) -m ruff format --quiet
+	$(VENV)/bin/clang-format -i $(FORMATTED)
+
+SANITIZED := BUILD=build/sanitize EXTENSION=build/sanitize/python/blockspread/_core.so \
+	OPTIMIZE="-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all"
+
+# The interpreter and PyTorch leak by design, so only the C tests look for leaks.
+sanitize: $(VENV)/.has-test ## Run the C tests and the Python tests under ASan and UBSan
+	mkdir -p build/sanitize/python/blockspread
+	tar -C python --exclude='*.so' --exclude=__pycache__ -c blockspread | tar -C build/sanitize/python -x
+	@$(MAKE) $(SANITIZED) build c-tests
+	PYTHONPATH=$(CURDIR)/build/sanitize/python PYTHONMALLOC=malloc \
+	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5 \
+	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 --capture=sys -m "not hub and not unsanitized" $(ARGS)
+
+test-neon: ## Cross-compile the C tests for Arm, and run them under qemu
+	@$(MAKE) BUILD=build/arm CC=aarch64-linux-gnu-gcc WERROR=-Werror \
+		RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" c-tests
+
+build: $(VENV)/.has-base ## Build the extension in place
+	@$(MAKE) -s -j$(JOBS) $(EXTENSION)
+
+c-tests:
+	@$(MAKE) -s -j$(JOBS) $(C_TESTS:%.c=$(BUILD)/%)
+	@set -e; for test in $(C_TESTS:%.c=$(BUILD)/%); do $(RUNNER) $$test; done
+
+clean: ## Remove what was built, but not the environment
+	rm -rf build dist python/*.egg-info $(EXTENSION)
+
+# The environment. A stamp records each group of requirements that has been installed.
+
+$(PY):
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-base: pyproject.toml | $(PY)
+	@echo "Installing the requirements into $(VENV)"
+	@$(PY) -m pip install --quiet --upgrade 'pip>=25.1' tomli
+	@$(PY) -c 'import tomli; print(*tomli.load(open("pyproject.toml", "rb"))["project"]["dependencies"], \
+		sep="\n")' | $(PY) -m pip install --quiet --requirement /dev/stdin
+	@touch $@
+
+$(VENV)/.has-%: $(VENV)/.has-base
+	@echo "Installing the $* tools into $(VENV)"
+	@$(PY) -m pip install --quiet --group $*
+	@touch $@
+
+# The C.
+
+$(BUILD)/csrc/binding/%.o: csrc/binding/%.c
+	@mkdir -p $(@D)
+	$(COMPILE) $(PYTHON_INCLUDES) -c $< -o $@
+
+$(BUILD)/%.o: %.c
+	@mkdir -p $(@D)
+	$(COMPILE) -c $< -o $@
+
+# The assembler embeds the kernels' source, which the compiler's dependency lists do not see.
+$(BUILD)/csrc/backends/cuda/sources.o: $(wildcard csrc/backends/cuda/kernels/*) csrc/base/random.h
+
+$(EXTENSION): $(C_SOURCES:%.c=$(BUILD)/%.o)
+	$(CC) $(OPTIMIZE) -shared $^ $(LIBRARIES) -o $@.tmp && mv $@.tmp $@
+
+$(BUILD)/tests/c/%: $(BUILD)/tests/c/%.o $(CORE_SOURCES:%.c=$(BUILD)/%.o)
+	$(CC) $(OPTIMIZE) $^ $(LIBRARIES) -o $@
+
+.PHONY: tidy
+tidy: $(patsubst %.c,$(BUILD)/%.tidy,$(C_SOURCES) $(C_TESTS))
+
+$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
+	@$(VENV)/bin/clang-tidy --quiet $*.c -- $(C_FLAGS) $(PYTHON_INCLUDES)
+	@touch $@
+
+-include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

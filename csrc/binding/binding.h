@@ -1,0 +1,150 @@
+/* What the files of the extension module share. It is the private half of python/blockspread, which
+ * checks users' arguments; _core.pyi describes each call.
+ *
+ * The GIL is released around all real work, and no worker thread ever touches Python. */
+#ifndef BS_BINDING_BINDING_H
+#define BS_BINDING_BINDING_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_1_22_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL bs_numpy_api
+#ifndef BS_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+
+#include "backends/transfer.h"
+#include "base/sizes.h"
+#include "graph/graph.h"
+#include "pipeline/spread.h"
+#include "pipeline/trace.h"
+
+typedef struct {
+    PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type;
+} bs_py_state;
+
+extern PyType_Spec bs_py_tensor_spec, bs_py_device_spec, bs_py_graph_spec, bs_py_spread_spec;
+
+/* None of the types can be subclassed, so an object's own type leads to the module. */
+static inline bs_py_state *bs_py_state_of(PyObject *object) {
+    return PyType_GetModuleState(Py_TYPE(object));
+}
+
+/* common.c */
+
+/* Raises the exception for a failure, unless one is pending already, and returns NULL. */
+PyObject *bs_py_raise(bs_status status);
+
+/* None for BS_OK; otherwise as bs_py_raise. */
+PyObject *bs_py_none_or_raise(bs_status status);
+
+/* Frees an object of a heap type, once its own fields have been released. */
+void bs_py_free(PyObject *object);
+
+/* A stretch of work without the GIL. On the main thread its `interrupt` runs Python's signal
+ * handlers, so that Ctrl-C gets through. */
+typedef struct {
+    PyThreadState *thread;
+    bs_interrupt watch;
+    const bs_interrupt *interrupt;
+} bs_py_unlocked;
+
+void bs_py_unlock(bs_py_unlocked *unlocked);
+void bs_py_lock(bs_py_unlocked *unlocked);
+
+/* Sets `status` to the result of `call`, which is made without the GIL. */
+#define BS_PY_WITHOUT_GIL(status, call)                                                            \
+    do {                                                                                           \
+        PyThreadState *thread_ = PyEval_SaveThread();                                              \
+        (status) = (call);                                                                         \
+        PyEval_RestoreThread(thread_);                                                             \
+    } while (0)
+
+/* Reads a sequence of at most `most` integers, and returns how many, or -1 with an exception. */
+int bs_py_read_integers(int64_t *values, PyObject *sequence, int most);
+
+/* Reads exactly `count` integers in [0, limit) into a new array. NULL with an exception. */
+int *bs_py_read_indices(PyObject *sequence, int count, int limit);
+
+PyObject *bs_py_integer_tuple(const int64_t *values, int count);
+
+/* Appends `item`, which it takes over and which may be NULL. On failure it clears `*list`. */
+void bs_py_append(PyObject **list, PyObject *item);
+
+/* The array itself, if it is C-contiguous, aligned and of this type. NULL with an exception. */
+PyArrayObject *bs_py_plain_array(PyObject *object, int type);
+
+/* An "O&" converter from a dtype's name to a bs_dtype. */
+int bs_py_to_dtype(PyObject *name, void *dtype);
+
+/* tensor.c, dlpack.c */
+
+enum { BS_MAX_RANK = 16 };
+
+typedef struct {
+    void *data; /* the first element */
+    bs_memory memory;
+    bs_dtype dtype;
+    int rank;
+    int64_t shape[BS_MAX_RANK], strides[BS_MAX_RANK]; /* in elements */
+} bs_view;
+
+/* A view, and whichever of a buffer and an object keeps its memory alive. */
+typedef struct {
+    PyObject ob_base;
+    bs_view view;
+    bs_buffer *buffer;
+    PyObject *owner;
+} bs_py_tensor;
+
+/* Sets row-major strides, and returns the bytes that the view then covers. */
+int64_t bs_view_make_compact(bs_view *view);
+
+/* Takes references of its own to `buffer` and `owner`, either of which may be NULL. */
+PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buffer *buffer,
+                           PyObject *owner);
+
+PyObject *bs_py_wrap(PyObject *module, PyObject *arguments);
+PyObject *bs_py_widen(PyObject *module, PyObject *tensor);
+PyObject *bs_py_copy(PyObject *module, PyObject *arguments);
+PyObject *bs_py_from_capsule(PyObject *module, PyObject *capsule);
+PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned);
+
+/* device.c, launch.c */
+
+typedef struct {
+    PyObject ob_base;
+    bs_device *device;
+} bs_py_device;
+
+PyObject *bs_py_device_run(PyObject *self, PyObject *arguments);
+
+/* graph.c */
+
+typedef struct {
+    PyObject ob_base;
+    bs_graph *graph;
+} bs_py_graph;
+
+/* spread.c, step.c */
+
+typedef struct {
+    PyObject ob_base;
+    bs_spread *spread; /* NULL once closed */
+    PyObject *graph, *devices;
+    bool busy;
+} bs_py_spread;
+
+/* Claims the spread for one call, or raises and returns NULL. bs_py_spread_leave ends the call. */
+bs_spread *bs_py_spread_enter(PyObject *self);
+void bs_py_spread_leave(PyObject *self);
+
+PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywords);
+PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords);
+
+/* A function with any of the calling conventions, for a PyMethodDef. */
+#define BS_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))
+
+#endif

@@ -1,0 +1,116 @@
+/* The module blockspread._core: its types, and the calls that set the back ends up. */
+#define BS_IMPORTS_NUMPY
+#include "binding/binding.h"
+
+#include "backends/cpu/cpu.h"
+#include "backends/cuda/cuda.h"
+
+static PyObject *load_blas(PyObject *module, PyObject *argument) {
+    (void)module;
+    const char *path;
+    return PyArg_Parse(argument, "y", &path) ? bs_py_none_or_raise(bs_cpu_load_blas(path)) : NULL;
+}
+
+static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    PyObject *list = PyList_New(0);
+    for (int i = 0; list && bs_cpu_instruction_set(i); i++)
+        bs_py_append(&list, PyUnicode_FromString(bs_cpu_instruction_set(i)));
+    return list;
+}
+
+static PyObject *choose_instruction_set(PyObject *module, PyObject *argument) {
+    (void)module;
+    const char *name;
+    if (!PyArg_Parse(argument, "s", &name)) return NULL;
+    return bs_py_none_or_raise(bs_cpu_choose_instruction_set(name));
+}
+
+static PyObject *load_cuda_driver(PyObject *module, PyObject *argument) {
+    (void)module;
+    const char *path;
+    if (!PyArg_Parse(argument, "y", &path)) return NULL;
+    int count;
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_cuda_load_driver(&count, path));
+    return status == BS_OK ? Py_BuildValue("ii", count, bs_cuda_driver_version())
+                           : bs_py_raise(status);
+}
+
+static PyObject *load_cuda_libraries(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const char *cublas, *nvrtc, *cache;
+    if (!PyArg_ParseTuple(arguments, "yyy", &cublas, &nvrtc, &cache)) return NULL;
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_cuda_load_libraries(cublas, nvrtc, *cache ? cache : NULL));
+    return bs_py_none_or_raise(status);
+}
+
+static PyMethodDef functions[] = {
+    {"load_blas", load_blas, METH_O, NULL},
+    {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"choose_instruction_set", choose_instruction_set, METH_O, NULL},
+    {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
+    {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},
+    {"wrap", bs_py_wrap, METH_VARARGS, NULL},
+    {"widen", bs_py_widen, METH_O, NULL},
+    {"copy", bs_py_copy, METH_VARARGS, NULL},
+    {"from_capsule", bs_py_from_capsule, METH_O, NULL},
+    {0},
+};
+
+static int add_type(PyTypeObject **type, PyObject *module, PyType_Spec *spec) {
+    *type = (PyTypeObject *)PyType_FromModuleAndSpec(module, spec, NULL);
+    return *type ? PyModule_AddType(module, *type) : -1;
+}
+
+static int module_exec(PyObject *module) {
+    bs_py_state *state = PyModule_GetState(module);
+    const bool failed = _import_array() < 0 ||
+                        add_type(&state->tensor_type, module, &bs_py_tensor_spec) < 0 ||
+                        add_type(&state->device_type, module, &bs_py_device_spec) < 0 ||
+                        add_type(&state->graph_type, module, &bs_py_graph_spec) < 0 ||
+                        add_type(&state->spread_type, module, &bs_py_spread_spec) < 0 ||
+                        PyModule_AddIntConstant(module, "MAX_DEVICES", BS_MAX_DEVICES) < 0;
+    return failed ? -1 : 0;
+}
+
+static int module_traverse(PyObject *module, visitproc visit, void *arg) {
+    const bs_py_state *state = PyModule_GetState(module);
+    Py_VISIT(state->tensor_type);
+    Py_VISIT(state->device_type);
+    Py_VISIT(state->graph_type);
+    Py_VISIT(state->spread_type);
+    return 0;
+}
+
+static int module_clear(PyObject *module) {
+    bs_py_state *state = PyModule_GetState(module);
+    Py_CLEAR(state->tensor_type);
+    Py_CLEAR(state->device_type);
+    Py_CLEAR(state->graph_type);
+    Py_CLEAR(state->spread_type);
+    return 0;
+}
+
+static void module_free(void *module) {
+    module_clear(module);
+}
+
+static PyModuleDef_Slot slots[] = {{Py_mod_exec, (void *)module_exec}, {0}};
+
+static PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "blockspread._core",
+    .m_doc = "The C core of blockspread. It is private; _core.pyi describes it.",
+    .m_size = sizeof(bs_py_state),
+    .m_methods = functions,
+    .m_slots = slots,
+    .m_traverse = module_traverse,
+    .m_clear = module_clear,
+    .m_free = module_free,
+};
+
+PyMODINIT_FUNC PyInit__core(void) {
+    return PyModuleDef_Init(&definition);
+}

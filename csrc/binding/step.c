@@ -1,0 +1,177 @@
+/* Spread.step and Spread.adamw: the calls that run on all the devices at once. */
+#include "binding/binding.h"
+
+#include "pipeline/planes.h"
+#include "pipeline/step.h"
+#include "train/adamw.h"
+
+/* Frees the traces, and returns their spans as a list, unless the call failed. */
+static PyObject *collect_spans(bs_trace *traces, const bs_spread *spread, bs_status status) {
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int device = 0; device < spread->device_count; device++) {
+        for (int i = 0; list && i < traces[device].spans.count; i++) {
+            const bs_trace_span *span = &traces[device].spans.items[i];
+            bs_py_append(&list,
+                         Py_BuildValue("ssiidd", spread->devices[device]->name, span->kind,
+                                       span->stage, span->micro_batch, span->start, span->end));
+        }
+        bs_trace_free(&traces[device]);
+    }
+    return list;
+}
+
+/* The data of an array on one side of the batch, or NULL for None. The ids set the shape. */
+static const void *batch_array(bs_padded_batch *padded, bs_side side, PyObject *object, int type) {
+    if (Py_IsNone(object) || PyErr_Occurred()) return NULL;
+    PyArrayObject *array = bs_py_plain_array(object, type);
+    if (!array) return NULL;
+    if (PyArray_NDIM(array) == 2) {
+        if (!padded->ids[BS_SOURCE]) padded->rows = PyArray_DIM(array, 0);
+        if (!padded->ids[side]) padded->length[side] = PyArray_DIM(array, 1);
+        if (PyArray_DIM(array, 0) == padded->rows && PyArray_DIM(array, 1) == padded->length[side])
+            return PyArray_DATA(array);
+    }
+    PyErr_SetString(PyExc_ValueError, "the batch's arrays differ in shape");
+    return NULL;
+}
+
+static int to_batch(PyObject *tuple, void *result) {
+    bs_padded_batch *padded = result;
+    PyObject *ids[BS_SIDE_COUNT], *masks[BS_SIDE_COUNT], *labels, *weights;
+    if (!PyArg_ParseTuple(tuple, "O!OO!OOO", &PyArray_Type, &ids[BS_SOURCE], &masks[BS_SOURCE],
+                          &PyArray_Type, &ids[BS_TARGET], &masks[BS_TARGET], &labels, &weights))
+        return 0;
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+        padded->ids[side] = batch_array(padded, side, ids[side], NPY_INT64);
+        padded->mask[side] = batch_array(padded, side, masks[side], NPY_BOOL);
+    }
+    padded->labels = batch_array(padded, BS_TARGET, labels, NPY_INT64);
+    padded->label_weights = batch_array(padded, BS_TARGET, weights, NPY_FLOAT32);
+    return !PyErr_Occurred();
+}
+
+static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *trace, int *explain,
+                      PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {
+        "batch",         "backward", "logits",          "dropout", "schedule",
+        "micro_batches", "seed",     "label_smoothing", "z_loss",  "gradient_scale",
+        "output_device", "jitter",   "trace",           "explain", NULL};
+    int backward, logits, dropout, schedule;
+    long long micro_batches;
+    unsigned long long seed;
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "O&pppiLKdddiipp", names, to_batch, padded, &backward, &logits,
+            &dropout, &schedule, &micro_batches, &seed, &options->label_smoothing, &options->z_loss,
+            &options->gradient_scale, &options->output_device, &options->jitter, trace, explain))
+        return false;
+    if (schedule < 0 || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
+        (backward && !padded->labels)) {
+        PyErr_SetString(PyExc_ValueError, "the step's options are out of range");
+        return false;
+    }
+    options->request = (bs_request){.results = {[BS_RESULT_LOSSES] = padded->labels != NULL,
+                                                [BS_RESULT_LOGITS] = logits && !backward,
+                                                [BS_RESULT_HIDDEN] = !backward,
+                                                [BS_RESULT_ENCODER_HIDDEN] = !backward},
+                                    .dropout = dropout,
+                                    .backward = backward};
+    options->schedule = (bs_schedule_kind)schedule;
+    options->micro_batches = micro_batches;
+    options->seed = seed;
+    return true;
+}
+
+static PyObject *result_tensor(PyObject *self, const bs_padded_batch *padded, bs_result result,
+                               bs_buffer *buffer) {
+    if (!buffer) return Py_NewRef(Py_None);
+    const bs_graph *graph = ((bs_py_spread *)self)->spread->graph;
+    const bs_value value = bs_op_list_value(&graph->list, graph->results[result]);
+    bs_view view = {.data = buffer->data,
+                    .memory = buffer->memory,
+                    .dtype = value.dtype,
+                    .rank = 3,
+                    .shape = {padded->rows, padded->length[value.side], value.width}};
+    bs_view_make_compact(&view);
+    return bs_py_tensor_new(bs_py_state_of(self), &view, buffer, NULL);
+}
+
+/* Returns [spans, losses, logits, hidden, encoder hidden], or the text if it was asked for. */
+static PyObject *run_step(PyObject *self, bs_spread *spread, const bs_padded_batch *padded,
+                          bs_step_options options, bool trace) {
+    if (options.output_device < 0 || options.output_device >= spread->device_count ||
+        !bs_plane_exists(spread, BS_PLANE_WEIGHTS))
+        return PyErr_Format(PyExc_ValueError, "the model has no such device, or no weights");
+    npy_intp shape[] = {padded->rows, padded->length[BS_TARGET]};
+    PyObject *losses =
+        padded->labels ? PyArray_ZEROS(2, shape, NPY_FLOAT32, 0) : Py_NewRef(Py_None);
+    if (!losses) return NULL;
+    bs_step_results results = {.losses =
+                                   padded->labels ? PyArray_DATA((PyArrayObject *)losses) : NULL};
+    bs_trace traces[BS_MAX_DEVICES] = {0};
+    options.traces = trace ? traces : NULL;
+
+    bs_py_unlocked unlocked;
+    bs_py_unlock(&unlocked);
+    options.interrupt = unlocked.interrupt;
+    const bs_status status = bs_step_run(&results, spread, padded, &options);
+    bs_py_lock(&unlocked);
+
+    PyObject *spans = collect_spans(traces, spread, status);
+    PyObject *list = spans ? PyList_New(0) : NULL;
+    bs_py_append(&list, spans);
+    bs_py_append(&list, losses);
+    for (bs_result result = BS_RESULT_LOGITS; result < BS_RESULT_COUNT; result++) {
+        if (list) bs_py_append(&list, result_tensor(self, padded, result, results.buffers[result]));
+        bs_buffer_release(results.buffers[result]);
+    }
+    return list;
+}
+
+PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywords) {
+    bs_padded_batch padded = {0};
+    bs_step_options options = {0};
+    int trace, explain;
+    if (!read_step(&padded, &options, &trace, &explain, arguments, keywords)) return NULL;
+    bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
+    bs_text text = {0};
+    options.explanation = explain ? &text : NULL;
+    PyObject *result = run_step(self, spread, &padded, options, trace);
+    if (result && explain) Py_SETREF(result, PyUnicode_FromString(text.data ? text.data : ""));
+    free(text.data);
+    bs_py_spread_leave(self);
+    return result;
+}
+
+PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"rate",         "beta1", "beta2",  "epsilon", "max_norm",
+                            "weight_decay", "step",  "planes", "trace",   NULL};
+    bs_adamw options = {0};
+    PyObject *decay_object;
+    long long step;
+    int trace;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "dddddOL(ii)p", names, &options.rate,
+                                     &options.beta1, &options.beta2, &options.epsilon,
+                                     &options.max_norm, &decay_object, &step, &options.mean_plane,
+                                     &options.square_plane, &trace))
+        return NULL;
+    PyArrayObject *decay = bs_py_plain_array(decay_object, NPY_FLOAT64);
+    bs_spread *spread = decay ? bs_py_spread_enter(self) : NULL;
+    if (!spread) return NULL;
+    bs_trace traces[BS_MAX_DEVICES] = {0};
+    options.traces = trace ? traces : NULL;
+    options.weight_decay = PyArray_DATA(decay);
+    options.step = step;
+
+    double norm = 0;
+    bs_status status;
+    if (PyArray_SIZE(decay) != spread->graph->weights.count ||
+        !bs_plane_exists(spread, options.mean_plane) ||
+        !bs_plane_exists(spread, options.square_plane))
+        status = bs_fail(BS_INVALID, "the optimizer's state is not this model's");
+    else
+        BS_PY_WITHOUT_GIL(status, bs_adamw_step(&norm, spread, &options));
+    PyObject *spans = collect_spans(traces, spread, status);
+    bs_py_spread_leave(self);
+    return spans ? Py_BuildValue("dN", norm, spans) : NULL;
+}

@@ -1,0 +1,197 @@
+/* _core.Tensor: a view of memory on the host or on a card, and its exchange with NumPy. */
+#include "binding/binding.h"
+
+#include "backends/cpu/cpu.h"
+
+/* The types that NumPy lacks are given to it as their raw bits. */
+static const int numpy_types[BS_DTYPE_COUNT] = {
+    [BS_FLOAT32] = NPY_FLOAT32, [BS_FLOAT64] = NPY_FLOAT64,   [BS_FLOAT16] = NPY_FLOAT16,
+    [BS_BFLOAT16] = NPY_UINT16, [BS_FLOAT8_E4M3] = NPY_UINT8, [BS_FLOAT8_E5M2] = NPY_UINT8,
+    [BS_INT8] = NPY_INT8,       [BS_INT16] = NPY_INT16,       [BS_INT32] = NPY_INT32,
+    [BS_INT64] = NPY_INT64,     [BS_UINT8] = NPY_UINT8,       [BS_UINT16] = NPY_UINT16,
+    [BS_UINT32] = NPY_UINT32,   [BS_UINT64] = NPY_UINT64,     [BS_BOOL] = NPY_BOOL,
+};
+
+static const bs_view *view_of(PyObject *self) {
+    return &((bs_py_tensor *)self)->view;
+}
+
+int64_t bs_view_make_compact(bs_view *view) {
+    int64_t elements = 1;
+    for (int axis = view->rank; axis-- > 0;) {
+        view->strides[axis] = elements;
+        elements = bs_size_multiply(elements, view->shape[axis]);
+    }
+    return bs_size_multiply(elements, bs_dtype_bytes(view->dtype));
+}
+
+/* The view's bytes, or -1 unless it is aligned, row-major and without gaps. */
+static int64_t compact_bytes(const bs_view *view) {
+    bs_view compact = *view;
+    const int64_t bytes = bs_view_make_compact(&compact);
+    if (bytes == 0) return 0;
+    for (int axis = 0; axis < view->rank; axis++)
+        if (view->shape[axis] > 1 && view->strides[axis] != compact.strides[axis]) return -1;
+    return (uintptr_t)view->data % (uintptr_t)bs_dtype_bytes(view->dtype) == 0 ? bytes : -1;
+}
+
+PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buffer *buffer,
+                           PyObject *owner) {
+    bs_py_tensor *self = (bs_py_tensor *)state->tensor_type->tp_alloc(state->tensor_type, 0);
+    if (!self) return NULL;
+    self->view = *view;
+    self->buffer = buffer ? bs_buffer_retain(buffer) : NULL;
+    self->owner = Py_XNewRef(owner);
+    return (PyObject *)self;
+}
+
+static void tensor_dealloc(PyObject *self) {
+    bs_buffer_release(((bs_py_tensor *)self)->buffer);
+    Py_XDECREF(((bs_py_tensor *)self)->owner);
+    bs_py_free(self);
+}
+
+PyObject *bs_py_wrap(PyObject *module, PyObject *arguments) {
+    PyArrayObject *array;
+    bs_view view = {.memory = {&bs_cpu_backend, -1}};
+    if (!PyArg_ParseTuple(arguments, "O!O&", &PyArray_Type, &array, bs_py_to_dtype, &view.dtype) ||
+        !bs_py_plain_array((PyObject *)array, numpy_types[view.dtype]))
+        return NULL;
+    view.data = PyArray_DATA(array);
+    view.rank = PyArray_NDIM(array);
+    if (view.rank > BS_MAX_RANK)
+        return PyErr_Format(PyExc_ValueError, "a tensor may have at most %d axes", BS_MAX_RANK);
+    for (int axis = 0; axis < view.rank; axis++) view.shape[axis] = PyArray_DIM(array, axis);
+    bs_view_make_compact(&view);
+    return bs_py_tensor_new(PyModule_GetState(module), &view, NULL, (PyObject *)array);
+}
+
+static PyObject *tensor_array(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const bs_view *view = view_of(self);
+    if (!view->memory.backend->is_host)
+        return PyErr_Format(PyExc_ValueError, "the tensor is not in host memory");
+    npy_intp shape[BS_MAX_RANK], strides[BS_MAX_RANK];
+    for (int axis = 0; axis < view->rank; axis++) {
+        shape[axis] = view->shape[axis];
+        strides[axis] = view->strides[axis] * bs_dtype_bytes(view->dtype);
+    }
+    const int type = numpy_types[view->dtype];
+    if (compact_bytes(view) == 0) return PyArray_SimpleNew(view->rank, shape, type);
+    const int flags =
+        ((bs_py_tensor *)self)->buffer ? NPY_ARRAY_WRITEABLE : 0; /* inputs are not ours */
+    PyObject *array =
+        PyArray_New(&PyArray_Type, view->rank, shape, type, strides, view->data, 0, flags, NULL);
+    if (array && PyArray_SetBaseObject((PyArrayObject *)array, Py_NewRef(self)) < 0)
+        Py_CLEAR(array);
+    return array;
+}
+
+static PyObject *tensor_view(PyObject *self, PyObject *arguments) {
+    long long offset;
+    PyObject *shape, *strides;
+    if (!PyArg_ParseTuple(arguments, "LOO", &offset, &shape, &strides)) return NULL;
+    const bs_py_tensor *base = (bs_py_tensor *)self;
+    bs_view view = base->view;
+    view.rank = bs_py_read_integers(view.shape, shape, BS_MAX_RANK);
+    if (view.rank < 0 || bs_py_read_integers(view.strides, strides, view.rank) < 0) return NULL;
+    if (offset) view.data = (char *)view.data + offset * bs_dtype_bytes(view.dtype);
+    return bs_py_tensor_new(bs_py_state_of(self), &view, base->buffer, base->owner);
+}
+
+PyObject *bs_py_widen(PyObject *module, PyObject *tensor) {
+    const bs_py_state *state = PyModule_GetState(module);
+    const bs_view *view = Py_IS_TYPE(tensor, state->tensor_type) ? view_of(tensor) : NULL;
+    if (!view || !view->memory.backend->is_host || !bs_dtype_is_float(view->dtype) ||
+        compact_bytes(view) < 0)
+        return PyErr_Format(PyExc_TypeError, "expected a contiguous float tensor on the host");
+    npy_intp count = compact_bytes(view) / bs_dtype_bytes(view->dtype);
+    PyObject *result = PyArray_SimpleNew(1, &count, NPY_FLOAT32);
+    if (!result || count == 0) return result;
+    PyThreadState *thread = PyEval_SaveThread();
+    bs_convert_to_float32(PyArray_DATA((PyArrayObject *)result), view->data, view->dtype, count);
+    PyEval_RestoreThread(thread);
+    return result;
+}
+
+/* Sets `place` to a tensor as reached through a device, which is ignored for a host tensor. */
+static bool find_place(bs_place *place, PyObject *tensor, PyObject *device) {
+    const bs_view *view = view_of(tensor);
+    *place = (bs_place){.data = view->data};
+    if (view->memory.backend->is_host) return true;
+    if (!Py_IS_TYPE(device, bs_py_state_of(tensor)->device_type)) return false;
+    place->device = ((bs_py_device *)device)->device;
+    return bs_memory_equal(place->device->memory, view->memory);
+}
+
+PyObject *bs_py_copy(PyObject *module, PyObject *arguments) {
+    PyTypeObject *type = ((const bs_py_state *)PyModule_GetState(module))->tensor_type;
+    PyObject *to, *to_device, *from, *from_device;
+    int direct;
+    if (!PyArg_ParseTuple(arguments, "O!OO!Op", type, &to, &to_device, type, &from, &from_device,
+                          &direct))
+        return NULL;
+    bs_place destination, source;
+    const int64_t bytes = compact_bytes(view_of(to));
+    if (bytes < 0 || bytes != compact_bytes(view_of(from)) ||
+        !find_place(&destination, to, to_device) || !find_place(&source, from, from_device))
+        return PyErr_Format(PyExc_ValueError,
+                            "expected contiguous tensors of one size, with their devices");
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status,
+                      bs_transfer(destination, source, bytes, (bs_route){.direct = direct}));
+    return bs_py_none_or_raise(status);
+}
+
+static PyObject *get_shape(PyObject *self, void *unused) {
+    (void)unused;
+    return bs_py_integer_tuple(view_of(self)->shape, view_of(self)->rank);
+}
+
+static PyObject *get_strides(PyObject *self, void *unused) {
+    (void)unused;
+    return bs_py_integer_tuple(view_of(self)->strides, view_of(self)->rank);
+}
+
+static PyObject *get_dtype(PyObject *self, void *unused) {
+    (void)unused;
+    return PyUnicode_FromString(bs_dtype_name(view_of(self)->dtype));
+}
+
+static PyObject *get_card(PyObject *self, void *unused) {
+    (void)unused;
+    const bs_memory memory = view_of(self)->memory;
+    return memory.backend->is_host ? Py_NewRef(Py_None) : PyLong_FromLong(memory.ordinal);
+}
+
+static PyObject *get_compact(PyObject *self, void *unused) {
+    (void)unused;
+    return PyBool_FromLong(compact_bytes(view_of(self)) >= 0);
+}
+
+static PyGetSetDef properties[] = {
+    {.name = "shape", .get = get_shape},     {.name = "strides", .get = get_strides},
+    {.name = "dtype", .get = get_dtype},     {.name = "card", .get = get_card},
+    {.name = "compact", .get = get_compact}, {0},
+};
+
+static PyMethodDef methods[] = {
+    {"array", tensor_array, METH_NOARGS, NULL},
+    {"view", tensor_view, METH_VARARGS, NULL},
+    {"to_capsule", bs_py_to_capsule, METH_O, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_dealloc, (void *)tensor_dealloc},
+    {Py_tp_getset, properties},
+    {Py_tp_methods, methods},
+    {0},
+};
+
+PyType_Spec bs_py_tensor_spec = {
+    .name = "blockspread._core.Tensor",
+    .basicsize = sizeof(bs_py_tensor),
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+    .slots = slots,
+};

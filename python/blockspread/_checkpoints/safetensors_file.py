@@ -1,0 +1,82 @@
+"""Reads a safetensors file a few rows at a time.
+
+The safetensors library checks the file. It cannot hand NumPy a bfloat16 or float8 tensor, and it
+maps the file, which would count the model twice in resident memory and crash if the file shrank. So
+the bytes are read here, at the offsets in the checked header.
+"""
+
+import json
+import math
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+
+from .. import _core
+from .._exchange import RAW_TYPES
+from ..errors import CheckpointError
+from .stored import Stored
+
+_FLOAT_TYPES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+}
+
+
+class _OpenFile:
+    """Stays open until its weights have been read, so replacing the file meanwhile is harmless."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._descriptor = os.open(path, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def read(self, offset: int, count: int, dtype: Any) -> Any:
+        array = np.empty(count, dtype)
+        rest = array.view(np.uint8).data
+        while len(rest):
+            try:
+                done = os.preadv(self._descriptor, [rest], offset)
+            except OSError as error:
+                raise CheckpointError(f"could not read {self.path}: {error}") from error
+            if done == 0:
+                raise CheckpointError(f"{self.path} has been truncated since it was opened")
+            rest, offset = rest[done:], offset + done
+        return array
+
+
+def _stored(file: _OpenFile, entry: dict[str, Any], data_start: int) -> Stored:
+    shape = tuple(entry["shape"])
+    dtype = _FLOAT_TYPES.get(entry["dtype"], entry["dtype"])
+
+    def read_rows(first: int, end: int) -> _core.Tensor:
+        element, width = np.dtype(RAW_TYPES.get(dtype, dtype)), math.prod(shape[1:])
+        offset = data_start + entry["data_offsets"][0] + first * width * element.itemsize
+        return _core.wrap(file.read(offset, (end - first) * width, element), dtype)
+
+    return Stored(shape, dtype, read_rows)
+
+
+def open_safetensors(path: Path) -> dict[str, Stored]:
+    try:
+        file = _OpenFile(path)
+        with safetensors.safe_open(path, framework="numpy"):
+            pass
+    except OSError as error:
+        raise CheckpointError(f"could not open {path}: {error}") from error
+    except safetensors.SafetensorError as error:
+        raise CheckpointError(
+            f"{path} ({path.stat().st_size} bytes) is truncated or is not a safetensors file "
+            f"({error}); download or save it again"
+        ) from error
+    header_bytes = int(file.read(0, 1, "<u8")[0])
+    header = json.loads(file.read(8, header_bytes, np.uint8).tobytes())
+    header.pop("__metadata__", None)
+    return {name: _stored(file, entry, 8 + header_bytes) for name, entry in header.items()}

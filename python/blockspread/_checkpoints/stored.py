@@ -1,0 +1,63 @@
+"""A weight that has not been read yet: in a file, in the caller's memory, or still to be drawn."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .. import _core, _exchange
+from .._tensor import borrow
+
+# Small enough to stay in cache between being read and being copied to its device.
+_PIECE_ELEMENTS = 1 << 19
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: str
+    # Rows [first, end) along the first axis. It is asked for them in order.
+    read_rows: Callable[[int, int], _core.Tensor]
+
+    def pieces(self) -> Iterator[NDArray[np.float32]]:
+        """The elements in order, in float32. Weights of one shape come in the same pieces."""
+        rows = max(1, _PIECE_ELEMENTS // max(1, math.prod(self.shape[1:])))
+        for first in range(0, self.shape[0], rows):
+            yield _exchange.to_float32(self.read_rows(first, min(first + rows, self.shape[0])))
+
+    def equals(self, other: "Stored") -> bool:
+        pairs = zip(self.pieces(), other.pieces(), strict=True)
+        return self.shape == other.shape and all(
+            np.array_equal(ours.view(np.uint32), theirs.view(np.uint32)) for ours, theirs in pairs
+        )
+
+
+def in_memory(value: Any, name: str) -> Stored:
+    """A NumPy array or a DLPack tensor, on any device and with any strides."""
+    if isinstance(value, np.ndarray):
+        return Stored(
+            value.shape, value.dtype.name, lambda first, end: borrow(value[first:end], name)
+        )
+    tensor = borrow(value, name)
+    shape, strides = tensor.shape, tensor.strides
+    return Stored(
+        shape,
+        tensor.dtype,
+        lambda first, end: tensor.view(first * strides[0], (end - first, *shape[1:]), strides),
+    )
+
+
+def normal(shape: tuple[int, ...], mean: float, deviation: float, seed: tuple[int, ...]) -> Stored:
+    """Random numbers that depend only on the seed and their place."""
+
+    def draw(first: int, end: int) -> _core.Tensor:
+        generator = np.random.default_rng([*seed, first])
+        values = generator.standard_normal((end - first, *shape[1:]), dtype=np.float32)
+        values *= deviation
+        values += mean
+        return _core.wrap(values, "float32")
+
+    return Stored(shape, "float32", draw)

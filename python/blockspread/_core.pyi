@@ -1,0 +1,184 @@
+"""The C core. It trusts this package to have checked users' arguments."""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_DEVICES: int
+
+# Device, kind, stage, micro-batch (-1 where they do not apply), start, end.
+_Span = tuple[str, str, int, int, float, float]
+# FLOP/s, bytes/s, and the bytes that the device may hold.
+_Budget = tuple[float, float, int]
+# Longest, first sample, offsets, first visible, owner, visible: see bs_sequences.
+_Sequences = tuple[int, int, Tensor, Tensor, Tensor, Tensor]
+# Source ids and mask, target ids and mask, labels, label weights.
+_Batch = tuple[
+    NDArray[np.int64],
+    NDArray[np.bool_] | None,
+    NDArray[np.int64],
+    NDArray[np.bool_] | None,
+    NDArray[np.int64] | None,
+    NDArray[np.float32] | None,
+]
+
+def load_blas(path: bytes, /) -> None: ...
+def instruction_sets() -> list[str]:
+    """Those that this processor has, best first."""
+
+def choose_instruction_set(name: str, /) -> None:
+    """For the CPU devices that are opened from now on."""
+
+def load_cuda_driver(path: bytes, /) -> tuple[int, int]:
+    """Returns the number of cards, and the driver's CUDA version."""
+
+def load_cuda_libraries(cublas: bytes, nvrtc: bytes, cache_folder: bytes, /) -> None: ...
+def wrap(array: NDArray[Any], dtype: str, /) -> Tensor:
+    """Borrows a contiguous array. A type that NumPy lacks comes as its raw bits."""
+
+def from_capsule(capsule: object, /) -> Tensor: ...
+def widen(tensor: Tensor, /) -> NDArray[np.float32]:
+    """A flat float32 copy of a compact float tensor on the host."""
+
+def copy(
+    to: Tensor,
+    to_device: Device | None,
+    source: Tensor,
+    source_device: Device | None,
+    direct: bool,
+    /,
+) -> None:
+    """Between compact tensors. One on a card comes with a device on that card."""
+
+@final
+class Tensor:
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]:
+        """In elements."""
+
+    @property
+    def dtype(self) -> str: ...
+    @property
+    def card(self) -> int | None:
+        """The CUDA ordinal, or None on the host."""
+
+    @property
+    def compact(self) -> bool:
+        """Aligned, row-major and without gaps."""
+
+    def array(self) -> NDArray[Any]:
+        """A view of a host tensor. A type that NumPy lacks comes as its raw bits."""
+
+    def view(self, offset: int, shape: Sequence[int], strides: Sequence[int], /) -> Tensor:
+        """Other elements of the same memory. Bounds are not checked."""
+
+    def to_capsule(self, versioned: bool, /) -> object: ...
+
+@final
+class Device:
+    def __new__(
+        cls, name: str, cuda: bool, ordinal: int, cores: tuple[int, ...], limit: int = ...
+    ) -> Device: ...
+    @property
+    def stream(self) -> int: ...
+    @property
+    def held_bytes(self) -> int: ...
+    @property
+    def peak_bytes(self) -> int: ...
+    def describe(self) -> tuple[str, int, int, float, float]:
+        """Model, total bytes, free bytes, FLOP/s, bytes/s."""
+
+    def empty(self, shape: Sequence[int], dtype: str, /) -> Tensor: ...
+    def zeros(self, shape: Sequence[int], dtype: str, /) -> Tensor: ...
+    def route(self, peer: Device, /) -> tuple[bool, bool]:
+        """Whether a direct copy works, and whether one was tried and came out wrong."""
+
+    def run(
+        self,
+        op: str,
+        outputs: tuple[Tensor | None, ...],
+        inputs: tuple[Tensor | None, ...],
+        settings: dict[str, float],
+        queries: _Sequences = ...,
+        keys: _Sequences = ...,
+        /,
+    ) -> None:
+        """One op of csrc/graph/ops.h. Shapes and ids are not checked."""
+
+    def synchronize(self) -> None: ...
+
+@final
+class Graph:
+    def __new__(cls, family: str, settings: dict[str, float], ties: dict[str, str]) -> Graph: ...
+    def units(self) -> list[tuple[str, str]]:
+        """Name, and "block", "head", "embedding" or "tail", in running order."""
+
+    def weights(self) -> list[tuple[str, tuple[int, ...]]]: ...
+    def place(self, budgets: tuple[_Budget, ...], by_weight: bool, /) -> list[int]:
+        """The device of each unit."""
+
+    def measure(
+        self, budgets: tuple[_Budget, ...], unit_devices: Sequence[int], /
+    ) -> list[tuple[float, int, int]]:
+        """For each device: estimated seconds, weight bytes, and those with training state."""
+
+@final
+class Spread:
+    def __new__(
+        cls,
+        graph: Graph,
+        devices: tuple[Device, ...],
+        unit_devices: Sequence[int],
+        through_host: bool,
+    ) -> Spread: ...
+    def close(self) -> None: ...
+    def indirect_routes(self) -> list[tuple[int, int, bool]]:
+        """From, to, and whether a direct copy came out wrong."""
+
+    def take_over(self, old: Spread, /) -> None:
+        """Takes weights, gradients and optimizer state. Close `old` if this succeeds."""
+
+    def write(self, weight: int, first: int, values: NDArray[np.float32], /) -> None: ...
+    def read(self, values: NDArray[np.float32], weight: int, gradient: bool, /) -> None: ...
+    def zero_grad(self) -> None: ...
+    def has_gradients(self) -> bool: ...
+    def add_plane(self) -> int:
+        """Allocates one zero for each element of the model, as optimizer state."""
+
+    def free_plane(self, plane: int, /) -> None: ...
+    def step(
+        self,
+        batch: _Batch,
+        backward: bool,
+        logits: bool,
+        dropout: bool,
+        schedule: int,
+        micro_batches: int,
+        seed: int,
+        label_smoothing: float,
+        z_loss: float,
+        gradient_scale: float,
+        output_device: int,
+        jitter: int,
+        trace: bool,
+        explain: bool,
+    ) -> Any:
+        """[spans, losses, logits, hidden, encoder hidden]; with `explain`, the plan as text."""
+
+    def adamw(
+        self,
+        rate: float,
+        beta1: float,
+        beta2: float,
+        epsilon: float,
+        max_norm: float,
+        weight_decay: NDArray[np.float64],
+        step: int,
+        planes: tuple[int, int],
+        trace: bool,
+    ) -> tuple[float, list[_Span]]:
+        """Returns the gradient's norm. If that is not finite, nothing was updated."""

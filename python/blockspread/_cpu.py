@@ -1,0 +1,64 @@
+"""Sets the CPU back end up: its BLAS, and its instruction set."""
+
+import functools
+import importlib.metadata
+import importlib.util
+import os
+from pathlib import Path
+
+from . import _core
+from .errors import DeviceError
+
+
+def _openblas() -> Path | None:
+    # Found without importing the package, which would load the library into the global namespace.
+    spec = importlib.util.find_spec("scipy_openblas32")
+    if spec is None or spec.origin is None:
+        return None
+    return min(Path(spec.origin).parent.glob("lib/libscipy_openblas*.so*"), default=None)
+
+
+def _mkl() -> Path | None:
+    try:
+        files = importlib.metadata.files("mkl") or []
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    paths = [Path(str(file.locate())) for file in files if file.name.startswith("libmkl_rt.so")]
+    return min((path.resolve() for path in paths if path.exists()), default=None)
+
+
+@functools.cache
+def load_blas() -> str:
+    """Loads MKL if it is installed, else OpenBLAS, or what BLOCKSPREAD_BLAS names. Returns which."""
+    finders = {"mkl": _mkl, "openblas": _openblas}
+    wanted = os.environ.get("BLOCKSPREAD_BLAS", "").lower()
+    if wanted and wanted not in finders:
+        raise DeviceError(f'BLOCKSPREAD_BLAS must be "mkl" or "openblas", not {wanted!r}')
+    for name in [wanted] if wanted else finders:
+        if path := finders[name]():
+            _load_without_thread_pool(path)
+            return name
+    package = "mkl" if wanted == "mkl" else "scipy-openblas32"
+    raise DeviceError(f"the CPU back end found no BLAS library; run: pip install {package}")
+
+
+def _load_without_thread_pool(path: Path) -> None:
+    """OpenBLAS starts a thread for each core as it loads, unless this variable says otherwise."""
+    before = os.environ.get("OPENBLAS_NUM_THREADS")
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    try:
+        _core.load_blas(os.fsencode(path))
+    finally:
+        if before is None:
+            del os.environ["OPENBLAS_NUM_THREADS"]
+        else:
+            os.environ["OPENBLAS_NUM_THREADS"] = before
+
+
+def choose_instruction_set() -> None:
+    """Chooses the best that the processor has, or the one that BLOCKSPREAD_ISA names."""
+    available = _core.instruction_sets()
+    name = os.environ.get("BLOCKSPREAD_ISA", "").lower() or available[0]
+    if name not in available:
+        raise DeviceError(f"BLOCKSPREAD_ISA is {name!r}, but this processor has only {available}")
+    _core.choose_instruction_set(name)

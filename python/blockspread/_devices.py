@@ -1,0 +1,179 @@
+"""Names devices, and opens them."""
+
+import functools
+import itertools
+import os
+import re
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from . import _core, _cpu, _cuda, _topology
+from ._arguments import is_integer
+from ._sizes import UNLIMITED
+from .errors import DeviceError
+
+_NAME = re.compile(r"(cpu|cuda)(?::([0-9]{1,6})(?:#([0-9]{1,6}))?)?")
+_setting_up = threading.RLock()
+
+
+@dataclass(frozen=True)
+class DeviceName:
+    """A device as a user wrote it. `copy` tells apart the entries of a GPU that is listed twice."""
+
+    kind: str
+    index: int | None = None
+    copy: int | None = None
+
+    def __str__(self) -> str:
+        index = "" if self.index is None else f":{self.index}"
+        return self.kind + index + ("" if self.copy is None else f"#{self.copy}")
+
+    @property
+    def card(self) -> int | None:
+        return (self.index or 0) if self.kind == "cuda" else None
+
+    def covers(self, other: "DeviceName") -> bool:
+        """Whether this name, which may leave parts out, can mean that device."""
+        same_place = self.card == other.card and self.index in (None, other.index)
+        return same_place and self.copy in (None, other.copy)
+
+
+def parse(device: Any) -> DeviceName:
+    """Reads "cpu", "cpu:N", "cuda", "cuda:N", an integer or a torch.device."""
+    if not (is_integer(device) or isinstance(device, str | DeviceName) or hasattr(device, "type")):
+        raise TypeError(f"a device is a string, an integer or a torch.device, not {device!r}")
+    match = _NAME.fullmatch(f"cuda:{device}" if is_integer(device) else str(device).strip().lower())
+    if match is None or (match[1] == "cpu" and match[3]):
+        raise ValueError(
+            f'unknown device {device!r}: expected "cpu", "cpu:N", "cuda:N" or a GPU\'s number'
+        )
+    return DeviceName(
+        match[1], *(None if part is None else int(part) for part in match.groups()[1:])
+    )
+
+
+@functools.cache
+def _driver() -> tuple[int, int, str]:
+    """The number of GPUs, the driver's CUDA version, and why there are no GPUs if so."""
+    try:
+        count, version = _core.load_cuda_driver(os.fsencode(_cuda.driver_path()))
+    except DeviceError as error:
+        return 0, 0, str(error)
+    return count, version, "" if count else "the CUDA driver reports no GPU"
+
+
+@functools.cache
+def _load_cuda_libraries() -> None:
+    paths = (*_cuda.library_paths(_driver()[1]), _cuda.cache_folder() or "")
+    _core.load_cuda_libraries(*map(os.fsencode, paths))
+
+
+def why_no_cuda() -> str | None:
+    """Why no model can run on a GPU here, or None if one can."""
+    with _setting_up:
+        try:
+            if _driver()[0]:
+                _load_cuda_libraries()
+        except DeviceError as error:
+            return str(error)
+        return _driver()[2] or None
+
+
+def devices() -> list[str]:
+    """The default devices: every visible GPU, else one CPU device for each NUMA node.
+
+    >>> bs.devices()
+    ['cuda:0', 'cuda:1']
+    """
+    with _setting_up:
+        count = _driver()[0]
+    if count:
+        return [f"cuda:{ordinal}" for ordinal in range(count)]
+    return [f"cpu:{index}" for index in range(len(_topology.nodes()))]
+
+
+def name_all(listed: Any) -> list[DeviceName]:
+    """Gives each entry of a device list a full name that no other entry has."""
+    if listed is None:
+        listed = devices()
+    if isinstance(listed, str):
+        listed = listed.split(",")
+    if not isinstance(listed, Iterable):
+        listed = [listed]
+    names = [parse(device) for device in itertools.islice(listed, _core.MAX_DEVICES + 1)]
+    if not 1 <= len(names) <= _core.MAX_DEVICES:
+        raise ValueError(f"devices must list from 1 to {_core.MAX_DEVICES} devices")
+
+    asked_for = {name.index for name in names if name.card is None}
+    free_numbers = (number for number in itertools.count() if number not in asked_for)
+    cards = [name.card for name in names]
+    full: list[DeviceName] = []
+    for position, name in enumerate(names):
+        if name.card is not None:
+            copy = cards[:position].count(name.card) if cards.count(name.card) > 1 else None
+            full.append(DeviceName("cuda", name.card, copy))
+        elif name.index is None or name in full:
+            full.append(DeviceName("cpu", next(free_numbers)))
+        else:
+            full.append(name)
+    return full
+
+
+def _open_card(name: DeviceName, card: int, limit: int) -> _core.Device:
+    count, _, reason = _driver()
+    if count == 0:
+        raise DeviceError(f"{name} is not available: {reason}")
+    if card >= count:
+        raise DeviceError(f"there is no {name}: the visible GPUs are {', '.join(devices())}")
+    return _core.Device(str(name), True, card, (), limit)
+
+
+def _load_libraries(name: DeviceName) -> None:
+    if name.card is None:
+        _cpu.load_blas()
+    else:
+        _load_cuda_libraries()
+
+
+def open_all(names: Sequence[DeviceName], limits: Sequence[int]) -> tuple[_core.Device, ...]:
+    """Opens a model's own devices. The CPU entries share out the cores."""
+    groups = iter(_topology.core_groups(sum(name.card is None for name in names)))
+    opened = []
+    with _setting_up:
+        for name, limit in zip(names, limits, strict=True):
+            if name.card is None:
+                _cpu.choose_instruction_set()
+                group = next(groups)
+                opened.append(_core.Device(str(name), False, group.node, group.cores, limit))
+            else:
+                opened.append(_open_card(name, name.card, limit))
+            _load_libraries(name)
+    return tuple(opened)
+
+
+@functools.cache
+def _shared(card: int | None) -> _core.Device:
+    if card is None:
+        return open_all([DeviceName("cpu", 0)], [UNLIMITED])[0]
+    return _open_card(DeviceName("cuda", card), card, UNLIMITED)
+
+
+def shared_device(card: int | None, *, for_ops: bool = False) -> _core.Device:
+    """The device for work that belongs to no model, on a card or (None) on the host."""
+    with _setting_up:
+        device = _shared(card)
+        if for_ops and card is not None:
+            _load_cuda_libraries()
+        return device
+
+
+def _forget_parent() -> None:
+    """A forked child has none of its parent's threads, and so needs devices of its own."""
+    global _setting_up
+    _setting_up = threading.RLock()
+    _shared.cache_clear()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,111 @@
+"""A model's open devices, and the core's object that lives on them."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from . import _core, _device_maps, _devices, _exchange, _plan
+from ._arguments import choice, is_integer
+from ._checkpoints.blueprint import Blueprint
+from ._devices import DeviceName
+from ._tensor import Tensor, transfer
+from .errors import DeviceError
+
+
+class Spread:
+    """Places a blueprint's weights, or those of the spread that it replaces.
+
+    If that fails, the old spread is untouched.
+    """
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        old: "Spread | None",
+        devices: Any = None,
+        device_map: Any = "auto",
+        max_memory: Any = None,
+        output_device: Any = None,
+        transport: str = "auto",
+    ) -> None:
+        choice("transport", transport, ("auto", "peer", "host"))
+        _plan.check_device_map(device_map)
+        if devices is None and isinstance(device_map, Mapping):
+            self.names, device_map = _device_maps.own_devices(device_map)
+        else:
+            self.names = _devices.name_all(devices)
+        limits = _plan.memory_limits(max_memory, self.names)
+        self.devices = _devices.open_all(self.names, limits)
+        room = _plan.budgets(self.names, self.devices, limits, old.held_bytes() if old else {})
+        placement = _plan.place(blueprint, device_map, self.names, room)
+        self.output_index, self.output_name = _find_output(output_device, self.names, placement)
+        self.plan = _plan.make_plan(blueprint, device_map, placement, self.names, room)
+
+        self.core = _core.Spread(blueprint.graph, self.devices, placement, transport == "host")
+        try:
+            self._check_routes(transport)
+            if old:
+                self.core.take_over(old.core)
+            else:
+                blueprint.write_weights(self.core)
+        except BaseException:
+            self.close()  # now, and not when the traceback lets go of us
+            raise
+
+    def _check_routes(self, transport: str) -> None:
+        for source, target, broken in self.core.indirect_routes():
+            ends = self.names[source], self.names[target]
+            if transport == "peer" and all(end.card is not None for end in ends):
+                problem = "delivered wrong data" if broken else "are not possible"
+                raise DeviceError(
+                    f'transport="peer" needs direct copies, but those from {ends[0]} to {ends[1]} '
+                    f'{problem}; transport="auto" goes through the host instead'
+                )
+            if broken:
+                _exchange.warn_of_broken_copies(*map(str, ends))
+
+    def held_bytes(self) -> dict[int | None, int]:
+        """For each card, and for the host (None)."""
+        held: collections.Counter[int | None] = collections.Counter()
+        for name, device in zip(self.names, self.devices, strict=True):
+            held[name.card] += device.held_bytes
+        return held
+
+    def deliver(self, raw: _core.Tensor | None) -> Tensor | None:
+        """A result of the core's, on the output device."""
+        if raw is None:
+            return None
+        if raw.card == self.output_name.card:
+            return Tensor(raw, str(self.output_name))
+        return transfer(raw, self.output_name)
+
+    def deliver_from_host(self, array: Any) -> Tensor:
+        """A small float32 array, on the output device. It opens no device that we do not have."""
+        device = self.devices[self.output_index]
+        raw = device.empty(array.shape, "float32")
+        _core.copy(raw, device, _core.wrap(array, "float32"), None, False)
+        result = self.deliver(raw)
+        assert result is not None
+        return result
+
+    def close(self) -> None:
+        self.core.close()
+        self.devices = ()
+
+
+def _find_output(
+    device: Any, names: Sequence[DeviceName], placement: Sequence[int]
+) -> tuple[int, DeviceName]:
+    """The model's device that the core leaves results on, and the one that they are wanted on."""
+    if device is None or is_integer(device):
+        index = _device_maps.find_devices(device or 0, names, "output_device")[0]
+    elif isinstance(device, str) and device == "last":
+        index = placement[-1]
+    else:
+        name = _devices.parse(device)
+        found = [index for index, candidate in enumerate(names) if name.covers(candidate)]
+        if not found:
+            _devices.shared_device(name.card)  # fails now if there is no such device
+            return placement[-1], DeviceName(name.kind, name.index or 0)
+        index = found[0]
+    return index, names[index]

@@ -1,0 +1,44 @@
+"""The exceptions and the warning. A wrong argument raises a plain ValueError or TypeError."""
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+
+class Error(Exception):
+    """The base of blockspread's own exceptions."""
+
+
+class PlacementError(Error, ValueError):
+    """The device map is wrong, or the model does not fit the devices."""
+
+
+class CheckpointError(Error, ValueError):
+    """A model's files or config are missing, damaged, or not of a kind that we compute."""
+
+
+class HubUnreachableError(CheckpointError):
+    """The model is not in the local cache, and the hub could not be asked for it."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A device, or a library that it needs, is missing or has failed."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """A device or the host is out of memory, or has reached its ``max_memory``."""
+
+
+class Warning(UserWarning):
+    """Something that blockspread worked round, and that the caller may want to change."""
+
+
+def warn(message: str) -> None:
+    """Issues a `Warning` that points at the caller's own line, however deep we are."""
+    package = os.path.dirname(__file__) + os.sep
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, Warning, stacklevel=level)
