@@ -12,7 +12,7 @@ enum {
     BS_BLOCK = 256, /* threads in a block, unless the kernel says otherwise */
     BS_BLOCK_WARPS = BS_BLOCK / BS_WARP,
     BS_LARGEST_BLOCK = 1024,
-    BS_SPAN = 512, /* columns of one row that a warp takes at a time in element-wise kernels */
+    BS_SPAN = 256, /* columns of one row that a warp takes at a time in element-wise kernels */
     BS_TILE = 64,  /* attention works on square tiles of this many queries, keys or columns */
 };
 

@@ -1,0 +1,114 @@
+"""Sizes and orders that matter only on CUDA. The ops' own contract is in ../test_ops.py."""
+
+import numpy as np
+import pytest
+
+import simulated_cuda
+from blockspread import _core, _devices
+
+
+@pytest.fixture
+def device():
+    return _devices.shared_device(0, for_ops=True)
+
+
+def put(device, array, tensor=None):
+    array = np.ascontiguousarray(array)
+    tensor = tensor or device.empty(array.shape, array.dtype.name)
+    _core.copy(tensor, device, _core.wrap(array, array.dtype.name), None, False)
+    return tensor
+
+
+def get(device, tensor):
+    array = np.empty(tensor.shape, tensor.dtype)
+    _core.copy(_core.wrap(array, tensor.dtype), None, tensor, device, False)
+    return array
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def sequences(device, lengths):
+    owner = np.repeat(np.arange(len(lengths)), lengths)
+    columns = (np.cumsum([0, *lengths]), np.zeros_like(lengths), owner, np.ones_like(owner))
+    return max(lengths), 0, *(put(device, np.int32(column)[:, None]) for column in columns)
+
+
+def test_a_head_too_large_for_the_kernels_is_refused(device):
+    q, y, log_sum = (device.zeros((1, width), "float32") for width in (257, 257, 1))
+    tokens = sequences(device, [1])
+    with pytest.raises(ValueError, match="heads of up to 256 elements, not 257"):
+        device.run("attention", (y, log_sum), (q, q, q), {"heads": 1}, tokens, tokens)
+
+
+def test_rows_beyond_the_largest_grid_are_computed(device):
+    x = normal(8 * 65536 + 3, 1)
+    y = device.empty(x.shape, "float32")
+    device.run("dropout_add", (y,), (put(device, x), put(device, x)), {})
+    assert np.array_equal(get(device, y), 2 * x)
+
+
+def test_sums_with_more_rows_than_their_shares_cover_at_once(device):
+    dy = normal(64 * 128 + 77, 3)
+    d_weight, d_bias = device.zeros((3, 1), "float32"), device.zeros((1, 3), "float32")
+    inputs = (put(device, dy), put(device, dy[:, :1]))
+    device.run("linear_backward_weight", (d_weight, d_bias), inputs, {"scale": 1})
+    np.testing.assert_allclose(get(device, d_bias)[0], dy.sum(0, np.float64), atol=1e-3)
+
+    x, total = normal(4096 + 1, 1024), device.empty((1, 1), "float64")
+    device.run("sum_squares", (total,), (put(device, x),), {})
+    assert get(device, total).item() == pytest.approx(np.square(x, dtype=np.float64).sum(), 1e-12)
+
+
+@pytest.mark.simulated
+def test_gradients_do_not_depend_on_the_order_in_which_threads_run(device):
+    controls = simulated_cuda.Controls(simulated_cuda.build())
+    lengths, heads, width = [70, 0, 131], 2, 10
+    rows, tokens = sum(lengths), sequences(device, lengths)
+    q, k, v, dy = (put(device, normal(rows, width, seed=seed)) for seed in range(4))
+    bias, buckets = put(device, normal(5, heads)), put(device, np.int32(range(21))[:, None] % 5)
+    gain = put(device, normal(1, width))
+    ids = np.int32(range(rows))[:, None] % 7
+    order = np.int32(ids.argsort(0, kind="stable"))
+    settings = {"scale": 0.5, "heads": heads, "dropout": 0.1, "epsilon": 1e-6}
+
+    def gradients(seed):
+        controls.seed(seed)
+        shapes = [(rows, width)] * 5 + [(rows, heads), (5, heads), (1, width), (7, width)]
+        outputs = [device.zeros(shape, "float32") for shape in shapes]
+        y, dq, dk, dv, dx, log_sum, d_bias, d_gain, d_table = outputs
+        inputs = (q, k, v, bias, buckets)
+        device.run("attention", (y, log_sum), inputs, settings, tokens, tokens)
+        inputs += (y, log_sum, dy)
+        device.run("attention_backward", (dq, dk, dv, d_bias), inputs, settings, tokens, tokens)
+        device.run("norm_backward", (dx, d_gain), (dy, q, gain), settings)
+        device.run("embed_backward", (d_table,), (dy, put(device, ids), put(device, order)), {})
+        return np.concatenate([get(device, output).ravel() for output in outputs])
+
+    first = gradients(0)
+    assert np.count_nonzero(first) > 0.99 * first.size
+    for seed in range(1, 4):
+        assert np.array_equal(gradients(seed), first)
+
+
+@pytest.mark.real_gpu
+def test_rows_further_apart_than_32_bits_reach(device):
+    """It takes 8 GiB, all of which the simulator would fill."""
+    stride, width = (1 << 30) + 64, 8
+    arena = device.empty((2 * stride + 2 * width,), "float32")
+    x, y = (arena.view(offset, (3, width), (stride, 1)) for offset in (0, width))
+    values, tokens = normal(3, width), sequences(device, [3])
+    for row in range(3):
+        put(device, values[row], arena.view(row * stride, (width,), (1,)))
+
+    for op, outputs, inputs in [
+        ("norm", (), lambda x: (x, put(device, values[:1]))),
+        ("activate", (), lambda x: (x,)),
+        ("attention", (device.empty((3, 1), "float32"),), lambda x: (x, x, x)),
+    ]:
+        compact, settings = device.empty((3, width), "float32"), {"scale": 1, "heads": 1}
+        device.run(op, (compact, *outputs), inputs(put(device, values)), settings, tokens, tokens)
+        device.run(op, (y, *outputs), inputs(x), settings, tokens, tokens)
+        last_row = get(device, arena.view(2 * stride + width, (width,), (1,)))
+        assert np.array_equal(last_row, get(device, compact)[2]), op
