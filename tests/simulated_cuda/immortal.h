@@ -1,3 +1,4 @@
+/* Globals that outlive the process's exit handlers. */
 #ifndef SIMULATED_CUDA_IMMORTAL_H
 #define SIMULATED_CUDA_IMMORTAL_H
 

@@ -122,8 +122,7 @@ Result cuStreamSynchronize(bs_cu_stream handle) {
     return stream->device->sticky;
 }
 
-/* It waits for the event's latest record as of now. One that was never recorded holds up nothing.
- */
+/* It waits for the event's latest record as of now. One never recorded holds up nothing. */
 Result cuStreamWaitEvent(bs_cu_stream stream_handle, bs_cu_event event_handle, unsigned flags) {
     ENTER(Needs::context);
     std::shared_ptr<Stream> stream;

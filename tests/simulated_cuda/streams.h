@@ -1,6 +1,5 @@
 /* Lazy streams. Nothing runs until the host waits, and then only what the wait depends on, in the
- * most lopsided order that the events allow. So work that is merely assumed to come first does not.
- */
+ * most lopsided order that the events allow. So a missing wait gives a wrong answer. */
 #ifndef SIMULATED_CUDA_STREAMS_H
 #define SIMULATED_CUDA_STREAMS_H
 

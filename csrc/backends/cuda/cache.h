@@ -1,6 +1,5 @@
 /* Compiled kernels on disk. Any number of processes may share the folder. The cache only saves
- * time, so nothing here fails: an entry that is missing, damaged or unwritable is compiled again.
- */
+ * time, so nothing here fails: a missing, damaged or unwritable entry is compiled again. */
 #ifndef BS_BACKENDS_CUDA_CACHE_H
 #define BS_BACKENDS_CUDA_CACHE_H
 

@@ -144,8 +144,7 @@ void bs_cuda_leave_quietly(void) {
     bs_driver.cuCtxPopCurrent_v2(&popped);
 }
 
-/* It needs no context, and entering one would take memory on a card that may have no part in this.
- */
+/* It needs no context, and entering one would take memory on a card that may be unused. */
 bs_status bs_cuda_pointer_ordinal(int *ordinal, const void *data) {
     BS_TRY(bs_cuda_refuse_forked_child());
     if (!version) return bs_fail(BS_INTERNAL, "the CUDA driver has not been loaded");

@@ -58,8 +58,7 @@ static bool fits_cublas(bs_matrix matrix) {
     return matrix.rows <= INT32_MAX && matrix.stride <= INT32_MAX;
 }
 
-/* cuBLAS reads by columns, so it sees each matrix transposed and is asked for outᵀ = rightᵀ leftᵀ.
- */
+/* cuBLAS reads by columns, so it sees each matrix transposed: outᵀ = rightᵀ leftᵀ. */
 static bs_status multiply(const bs_cuda_engine *engine, product p) {
     if (!fits_cublas(p.out) || !fits_cublas(p.left) || !fits_cublas(p.right)) {
         return bs_fail(BS_INVALID, "a matrix has 2^31 rows or columns, more than cuBLAS takes");

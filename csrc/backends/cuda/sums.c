@@ -1,5 +1,4 @@
-/* Launches the sums over many rows: one pass if a block suffices, else shares and then their sum.
- */
+/* Launches the sums over many rows: small ones in one pass, large ones in two. */
 #include "backends/cuda/ops.h"
 
 enum {

@@ -13,8 +13,7 @@ constexpr int patch = 4;
 constexpr int row_threads = BS_TILE / patch; /* the neighbouring lanes that share rows */
 static_assert(row_threads * row_threads == BS_BLOCK, "a block covers a tile");
 
-/* The padding keeps rows aligned for 16-byte loads, and puts neighbouring rows in different banks.
- */
+/* The padding keeps rows aligned for 16-byte loads, and puts neighbours in different banks. */
 using Tile = float[BS_TILE][BS_TILE + patch];
 
 struct alignas(16) Tiles {
