@@ -1,7 +1,10 @@
 #include "backends/cuda/libraries.h"
 
+#include <dlfcn.h>
+#include <limits.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -23,6 +26,17 @@ static uint64_t identify_file(const char *path) {
     return bs_random_fold((uint64_t)file.st_size, (uint64_t)file.st_mtime);
 }
 
+/* NVRTC opens its built-ins by bare name when it first compiles, and some builds (13.0) do not look
+ * in their own folder. If they are not there either, NVRTC's own search may yet find them. */
+static void load_builtins(const char *nvrtc_path, int major, int minor) {
+    char folder[PATH_MAX], path[PATH_MAX + 64];
+    char *slash = realpath(nvrtc_path, folder) ? strrchr(folder, '/') : NULL;
+    if (!slash) return;
+    *slash = '\0';
+    (void)snprintf(path, sizeof path, "%s/libnvrtc-builtins.so.%d.%d", folder, major, minor);
+    (void)dlopen(path, RTLD_NOW | RTLD_LOCAL);
+}
+
 static bs_status load(const char *cublas_path, const char *nvrtc_path, const char *cache_folder) {
     static const char *const cublas[] = {BS_CUBLAS_FUNCTIONS(BS_FUNCTION_NAME)};
     static const char *const nvrtc[] = {BS_NVRTC_FUNCTIONS(BS_FUNCTION_NAME)};
@@ -35,6 +49,7 @@ static bs_status load(const char *cublas_path, const char *nvrtc_path, const cha
         return bs_fail(BS_DEVICE, "nvrtcVersion failed: %s",
                        found.nvrtc.nvrtcGetErrorString(result));
     }
+    load_builtins(nvrtc_path, found.nvrtc_major, found.nvrtc_minor);
     if (cache_folder) {
         const size_t bytes = strlen(cache_folder) + 1;
         BS_TRY(BS_NEW(found.cache_folder, (int64_t)bytes));
