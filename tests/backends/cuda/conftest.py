@@ -5,6 +5,11 @@ import pytest
 from backends.cuda.harness import Backend, Simulator, build_backend
 
 
+def pytest_itemcollected(item):
+    if "private_cuda" in item.fixturenames:
+        item.add_marker(pytest.mark.simulated)
+
+
 @pytest.fixture(scope="session")
 def built_backend(tmp_path_factory):
     library = tmp_path_factory.mktemp("cuda") / "backend.so"

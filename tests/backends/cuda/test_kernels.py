@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-import simulated_cuda
 from blockspread import _core, _devices
 
 
@@ -62,8 +61,7 @@ def test_sums_with_more_rows_than_their_shares_cover_at_once(device):
 
 
 @pytest.mark.simulated
-def test_gradients_do_not_depend_on_the_order_in_which_threads_run(device):
-    controls = simulated_cuda.Controls(simulated_cuda.build())
+def test_gradients_do_not_depend_on_the_order_in_which_threads_run(device, simulator):
     lengths, heads, width = [70, 0, 131], 2, 10
     rows, tokens = sum(lengths), sequences(device, lengths)
     q, k, v, dy = (put(device, normal(rows, width, seed=seed)) for seed in range(4))
@@ -74,7 +72,7 @@ def test_gradients_do_not_depend_on_the_order_in_which_threads_run(device):
     settings = {"scale": 0.5, "heads": heads, "dropout": 0.1, "epsilon": 1e-6}
 
     def gradients(seed):
-        controls.seed(seed)
+        simulator.seed(seed)
         shapes = [(rows, width)] * 5 + [(rows, heads), (5, heads), (1, width), (7, width)]
         outputs = [device.zeros(shape, "float32") for shape in shapes]
         y, dq, dk, dv, dx, log_sum, d_bias, d_gain, d_table = outputs
