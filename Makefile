@@ -45,7 +45,7 @@ lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the com
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
 	$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
-	@$(MAKE) -j$(JOBS) BUILD=build/lint WERROR=-Werror tidy
+	@$(MAKE) -s -k -j$(JOBS) BUILD=build/lint WERROR=-Werror tidy
 
 format: $(VENV)/.has-lint ## Format the Python and the C
 	$(PY) -m ruff check --fix-only --quiet
@@ -109,17 +109,34 @@ $(BUILD)/%.o: %.c
 # The assembler embeds the kernels' source, which the compiler's dependency lists do not see.
 $(BUILD)/csrc/backends/cuda/sources.o: $(wildcard csrc/backends/cuda/kernels/*) csrc/base/random.h
 
+# It uses wide vectors without their instructions, but only in functions that are inlined.
+$(BUILD)/tests/c/test_vector_widths.%: C_FLAGS += -Wno-psabi
+
 $(EXTENSION): $(C_SOURCES:%.c=$(BUILD)/%.o)
 	$(CC) $(OPTIMIZE) -shared $^ $(LIBRARIES) -o $@.tmp && mv $@.tmp $@
 
 $(BUILD)/tests/c/%: $(BUILD)/tests/c/%.o $(CORE_SOURCES:%.c=$(BUILD)/%.o)
 	$(CC) $(OPTIMIZE) $^ $(LIBRARIES) -o $@
 
-.PHONY: tidy
-tidy: $(patsubst %.c,$(BUILD)/%.tidy,$(C_SOURCES) $(C_TESTS))
+# The linters for C, and for the simulator's C++. Kernels are checked as the simulator compiles them.
 
-$(BUILD)/%.tidy: $(BUILD)/%.o .clang-tidy
-	@$(VENV)/bin/clang-tidy --quiet $*.c -- $(C_FLAGS) $(PYTHON_INCLUDES)
+KERNELS := $(wildcard csrc/backends/cuda/kernels/*.cu)
+SIMULATOR := $(wildcard tests/simulated_cuda/*.cpp)
+CXX_FLAGS := -x c++ -std=c++17 -Icsrc -Wall -Wextra -Wshadow -Wno-unknown-pragmas
+TIDY := $(VENV)/bin/clang-tidy --quiet
+
+.PHONY: tidy
+tidy: $(patsubst %,$(BUILD)/%.tidy,$(C_SOURCES) $(C_TESTS) $(KERNELS) $(SIMULATOR))
+
+$(BUILD)/%.c.tidy: $(BUILD)/%.o .clang-tidy
+	$(TIDY) $*.c -- $(C_FLAGS) $(PYTHON_INCLUDES)
+	@touch $@
+
+$(BUILD)/%.cu.tidy: CXX_FLAGS += -include tests/simulated_cuda/device.h
+$(patsubst %,$(BUILD)/%.tidy,$(KERNELS) $(SIMULATOR)): $(BUILD)/%.tidy: % .clang-tidy
+	@mkdir -p $(@D)
+	$(CXX) $(CXX_FLAGS) -Werror -fsyntax-only -MMD -MP -MT $@ -MF $@.d $<
+	$(TIDY) $< -- $(CXX_FLAGS)
 	@touch $@
 
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -61,8 +61,8 @@ struct bs_backend {
     void (*close)(bs_engine *engine);
     bs_status (*describe)(bs_engine_facts *facts, bs_engine *engine);
 
-    /* Readies the engine for `run` (libraries, kernels, handles), on the worker thread. It is called
-     * before the first op, and again after it has failed. */
+    /* Readies the engine for `run` (libraries, kernels, handles), on the worker thread. It is
+     * called before the first op, and again after it has failed. */
     bs_status (*prepare)(bs_engine *engine);
 
     /* `bytes` is positive. The result is aligned to BS_ALIGNMENT and holds anything. `release` gets
@@ -71,8 +71,8 @@ struct bs_backend {
     bs_status (*allocate)(void **data, int ordinal, bs_memory_kind kind, int64_t bytes);
     void (*release)(void *data, int ordinal, bs_memory_kind kind, int64_t bytes);
 
-    /* Finds out whether `copy` from this engine's memory to `peer`'s, of the same back end, delivers
-     * the right bytes. If a copy was tried and came out wrong, `*broken` is set too. */
+    /* Finds out whether `copy` from this engine's memory to `peer`'s, of the same back end,
+     * delivers the right bytes. If a copy was tried and came out wrong, `*broken` is set too. */
     bs_status (*connect)(bool *direct, bool *broken, bs_engine *engine, bs_engine *peer);
 
     /* Queues a copy of a positive number of bytes. One end is in this engine's memory. The other

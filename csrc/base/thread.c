@@ -11,6 +11,7 @@ bs_status bs_thread_start(pthread_t *thread, void *(*body)(void *), void *argume
     sigdelset(&blocked, SIGBUS);
     sigdelset(&blocked, SIGILL);
     sigdelset(&blocked, SIGFPE);
+    sigdelset(&blocked, SIGTRAP);
     pthread_sigmask(SIG_SETMASK, &blocked, &before);
     const int error = pthread_create(thread, NULL, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);

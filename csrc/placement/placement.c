@@ -128,7 +128,7 @@ static double run_load(const void *context, int device, int first, int end) {
 }
 
 /* Tries both rows, and sets `devices` if either can be split. A returning head costs one more stage
- * border, so it has to earn its place: by fitting, or by better balanced weights. */
+ * border, so it has to earn its place: by fitting, or by a load a tenth lighter. */
 static bs_status try_rows(int *devices, bool *found, const row *rows, attempt a, int units,
                           int device_count) {
     double best = INFINITY;
@@ -141,7 +141,6 @@ static bs_status try_rows(int *devices, bool *found, const row *rows, attempt a,
         for (int unit = 0; unit < units; unit++)
             for (devices[unit] = 0; ends[devices[unit]] <= a.row->item_of_unit[unit];)
                 devices[unit]++;
-        if (a.balance == BS_BALANCE_TIME) break;
     }
     *found = !isinf(best);
     return BS_OK;

@@ -1,0 +1,20 @@
+import os
+
+import pytest
+
+from blockspread import _core, _cpu, _devices
+from support.rig import Rig
+
+_SETS = _core.instruction_sets()
+
+
+@pytest.fixture(params=[*(f"cpu-{name}-1" for name in _SETS), f"cpu-{_SETS[0]}-3", "cuda"])
+def rig(request):
+    """Each instruction set, a team of threads that divides nothing evenly, and CUDA."""
+    if request.param == "cuda":
+        return Rig(_devices.shared_device(0, for_ops=True), 0)
+    _, instruction_set, threads = request.param.split("-")
+    _cpu.load_blas()
+    _core.choose_instruction_set(instruction_set)
+    cores = (sorted(os.sched_getaffinity(0)) * 3)[: int(threads)]
+    return Rig(_core.Device("cpu", False, -1, tuple(cores)), None)

@@ -1,0 +1,87 @@
+"""Attention and its gradients against float64 NumPy, on every back end and instruction set."""
+
+import numpy as np
+import pytest
+
+from support.rig import DROPOUT, Sequences, assert_close
+
+BUCKETS, REACH = 6, 9
+
+
+def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
+    """y, log_sum, dq, dk, dv and d_bias, one head of one sequence at a time."""
+    heads, scale = settings["heads"], settings["scale"]
+    y, dq, dk, dv = np.zeros_like(q), np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
+    log_sum, d_bias = np.zeros((len(q), heads)), np.zeros((BUCKETS, heads))
+    size = q.shape[1] // heads
+    for sequence, length in enumerate(queries.lengths):
+        i, j = np.ogrid[:length, : keys.lengths[sequence]]
+        allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
+        blind = ~allowed.any(1, keepdims=True)
+        bucket = buckets[np.clip(j - i, -REACH, REACH) + REACH]
+        for head in range(heads if length else 0):
+            own = queries.span(sequence), slice(head * size, (head + 1) * size)
+            other = keys.span(sequence), own[1]
+            scores = scale * q[own] @ k[other].T + bias[bucket, head]
+            scores = np.where(blind, 0, np.where(allowed, scores, -np.inf))
+            total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
+            p = np.exp(scores - total)
+            kept = queries.dropout(settings, sequence, p.shape[1], head)
+            y[own], log_sum[own[0], head] = (p * kept) @ v[other], total[:, 0]
+
+            dp = dy[own] @ v[other].T * kept
+            ds = p * (dp - (p * dp).sum(1, keepdims=True))
+            dq[own], dk[other] = scale * ds @ k[other], scale * ds.T @ q[own]
+            dv[other] = (p * kept).T @ dy[own]
+            np.add.at(d_bias[:, head], bucket, ds * ~blind)
+    return y, log_sum, dq, dk, dv, d_bias
+
+
+def check(rig, queries, keys, heads, size, *, causal=False, biased=True, dropout=None, spread=1):
+    width = heads * size
+    q, dy = rig.normal(queries.tokens, width, scale=spread), rig.normal(queries.tokens, width)
+    k, v = rig.normal(keys.tokens, width), rig.normal(keys.tokens, width)
+    bias = rig.normal(BUCKETS, heads) * biased
+    buckets = rig.random.integers(0, BUCKETS, 2 * REACH + 1)
+    settings = {"heads": heads, "scale": 0.4, "causal": causal, **(dropout or {})}
+    expected = expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings)
+
+    inputs = [q, k, v, *([bias, buckets] if biased else [None, None])]
+    found = rig.run("attention", [q.shape, (len(q), heads)], inputs, settings, queries, keys)
+    outputs = [q.shape, k.shape, v.shape, bias if biased else None]
+    found += rig.run("attention_backward", outputs, [*inputs, *found, dy], settings, queries, keys)
+    for ours, theirs in zip(found[:5], expected[:5], strict=True):
+        assert_close(ours, theirs, 2e-5 * spread)
+    if biased:
+        assert_close(found[5], bias + expected[5], 2e-5 * spread)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
+@pytest.mark.parametrize("dropout", [None, DROPOUT], ids=["", "dropout"])
+@pytest.mark.parametrize(
+    ("lengths", "heads", "size"),
+    [((1,), 1, 1), ((7, 0, 2, 16), 3, 5), ((101, 49), 2, 33), ((48, 65), 2, 64), ((9,), 1, 128)],
+)
+def test_self_attention(rig, lengths, heads, size, causal, dropout):
+    sequences = Sequences(lengths)
+    check(rig, sequences, sequences, heads, size, causal=causal, dropout=dropout)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+def test_cross_attention_with_other_lengths(rig, biased):
+    queries, keys = Sequences((3, 70, 0, 0, 1)), Sequences((67, 2, 0, 5, 1))
+    check(rig, queries, keys, 3, 20, biased=biased, dropout=DROPOUT)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
+def test_hidden_keys_and_queries_that_see_none(rig, causal):
+    sequences = Sequences((40, 6, 70, 5))
+    sequences.visible = rig.random.random(sequences.tokens) < 0.7
+    sequences.visible[sequences.span(1)] = False
+    sequences.visible[sequences.span(2)][:53] = False  # blind queries in more than one tile
+    check(rig, sequences, sequences, 2, 9, causal=causal, dropout=DROPOUT)
+
+
+def test_scores_far_apart(rig):
+    sequences = Sequences((37,))
+    check(rig, sequences, sequences, 2, 16, spread=60)

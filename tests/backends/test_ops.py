@@ -1,0 +1,209 @@
+"""Every op but attention against float64 NumPy, on every back end and instruction set."""
+
+import math
+
+import numpy as np
+import pytest
+
+from support.rig import DROPOUT, Sequences, assert_close
+
+# The last is large enough for a CPU device to share it among its threads.
+SHAPES = pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 19), (3, 64), (71, 133)])
+WITH_DROPOUT = pytest.mark.parametrize("dropout", [{}, DROPOUT], ids=["", "dropout"])
+
+
+def split_in_sequences(rows):
+    return Sequences((rows // 3, 0, rows - rows // 3))
+
+
+@SHAPES
+def test_embed_and_its_gradient(rig, rows, width):
+    table, dy, before = rig.normal(11, width), rig.normal(rows, width), rig.normal(11, width)
+    ids = rig.random.integers(0, 11, rows)
+    (y,) = rig.run("embed", [(rows, width)], [table, ids])
+    np.testing.assert_array_equal(y, table[ids])
+
+    (after,) = rig.run("embed_backward", [before], [dy, ids, np.argsort(ids, kind="stable")])
+    np.add.at(before, ids, dy)
+    assert_close(after, before)
+
+
+@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (5, 19, 7), (131, 67, 35), (3, 70, 150), (40, 300, 33)]
+)
+def test_linear_and_its_gradients(rig, sizes, biased):
+    rows, inner, outer = sizes
+    x, weight, dy = rig.normal(rows, inner), rig.normal(outer, inner), rig.normal(rows, outer)
+    bias, before = rig.normal(1, outer) if biased else None, rig.normal(outer, inner)
+    scale = {"scale": 0.7}
+
+    (y,) = rig.run("linear", [(rows, outer)], [x, weight, bias], scale)
+    assert_close(y, 0.7 * x @ weight.T + (bias if biased else 0))
+    (dx,) = rig.run("linear_backward_input", [(rows, inner)], [dy, weight], scale)
+    assert_close(dx, 0.7 * dy @ weight)
+    d_weight, d_bias = rig.run("linear_backward_weight", [before, bias], [dy, x], scale)
+    assert_close(d_weight, before + 0.7 * dy.T @ x)
+    if biased:
+        assert_close(d_bias, bias + dy.sum(0))
+
+
+@SHAPES
+@pytest.mark.parametrize("extras", [False, True])
+def test_norm_and_its_gradients(rig, rows, width, extras):
+    x, dy, gain = rig.normal(rows, width, scale=3), rig.normal(rows, width), rig.normal(1, width)
+    addend, before = (rig.normal(rows, width), rig.normal(1, width)) if extras else (None, None)
+    rms = np.sqrt((x**2).mean(1, keepdims=True) + 0.5)
+    (y,) = rig.run("norm", [x.shape], [x, gain], {"epsilon": 0.5})
+    assert_close(y, gain * x / rms)
+
+    dx, d_gain = rig.run(
+        "norm_backward", [x.shape, before], [dy, x, gain, addend], {"epsilon": 0.5}
+    )
+    expected = dy * gain / rms - x * (dy * gain * x).mean(1, keepdims=True) / rms**3
+    assert_close(dx, expected + addend if extras else expected)
+    if extras:
+        assert_close(d_gain, before + (dy * x / rms).sum(0))
+
+
+ACTIVATIONS = [
+    lambda x: np.maximum(x, 0),
+    lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    lambda x: x * (1 + np.tanh(x / 2)) / 2,
+]
+EACH_ACTIVATION = pytest.mark.parametrize("kind", range(4), ids=["relu", "erf", "tanh", "silu"])
+
+
+def slope(function, x):
+    return (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+
+
+@EACH_ACTIVATION
+@WITH_DROPOUT
+@pytest.mark.parametrize(
+    ("rows", "width", "gated"), [(1, 1, True), (5, 19, False), (71, 133, True)]
+)
+def test_activation_and_its_gradients(rig, kind, dropout, rows, width, gated):
+    x, dy = rig.normal(rows, width, scale=2), rig.normal(rows, width)
+    gate = rig.normal(rows, width) if gated else None
+    settings, sequences = {"activation": kind, **dropout}, split_in_sequences(rows)
+    kept, function = sequences.all_dropout(dropout, width), ACTIVATIONS[kind]
+    (y,) = rig.run("activate", [x.shape], [x, gate], settings, sequences)
+    assert_close(y, function(x) * (gate if gated else 1) * kept, 2e-6)
+
+    outputs = [x.shape, x.shape if gated else None]
+    dx, d_gate = rig.run("activate_backward", outputs, [dy, x, gate], settings, sequences)
+    assert_close(dx, dy * kept * slope(function, x) * (gate if gated else 1), 5e-6)
+    if gated:
+        assert_close(d_gate, dy * kept * function(x), 2e-6)
+
+
+@EACH_ACTIVATION
+def test_activations_stay_finite_far_out_and_pass_nan_on(rig, kind):
+    x = np.array([[-1e5, -300, -90, -20, 20, 90, 300, 1e5, np.nan]])
+    (y,) = rig.run("activate", [x.shape], [x], {"activation": kind})
+    np.testing.assert_allclose(y, np.maximum(x, 0), rtol=1e-6, atol=1e-6)
+    dx, _ = rig.run("activate_backward", [x.shape, None], [x * 0 + 1, x], {"activation": kind})
+    np.testing.assert_allclose(dx[:, :-1], x[:, :-1] > 0, atol=1e-6)
+
+
+@SHAPES
+@WITH_DROPOUT
+def test_dropout_add(rig, rows, width, dropout):
+    x, addend, sequences = (
+        rig.normal(rows, width),
+        rig.normal(rows, width),
+        split_in_sequences(rows),
+    )
+    kept = sequences.all_dropout(dropout, width)
+    (y,) = rig.run("dropout_add", [x.shape], [x], dropout, sequences)
+    assert_close(y, x * kept, 1e-6)
+    in_place = rig.put(addend)
+    (y,) = rig.run("dropout_add", [in_place], [x, in_place], dropout, sequences)
+    assert_close(y, x * kept + addend, 1e-6)
+
+
+def test_dropout_keeps_the_right_share_with_no_pattern(rig):
+    sequences = Sequences((100, 100))
+    (y,) = rig.run("dropout_add", [(200, 512)], [np.ones((200, 512))], DROPOUT, sequences)
+    centred = (y > 0) - 0.7
+    assert abs(centred.mean()) < 0.006
+    for shift, axis in [(1, 0), (100, 0), (1, 1), (16, 1)]:
+        assert abs((centred * np.roll(centred, shift, axis)).mean()) < 0.003
+
+
+def cross_entropy(logits, labels, weights, smoothing, z_loss):
+    counted = (labels >= 0)[:, None] * weights[:, None]
+    target = smoothing / logits.shape[1] + (1 - smoothing) * (
+        np.arange(logits.shape[1]) == labels[:, None]
+    )
+    log_sum = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    losses = log_sum - (target * logits).sum(1, keepdims=True) + z_loss * log_sum**2
+    return counted * losses, counted * (
+        (1 + 2 * z_loss * log_sum) * np.exp(logits - log_sum) - target
+    )
+
+
+LOSS = {"label_smoothing": 0.1, "z_loss": 0.01, "gradient_scale": 0.25}
+
+
+@pytest.mark.parametrize(("rows", "words"), [(1, 1), (5, 19), (7, 2501)])
+@pytest.mark.parametrize("plain", [False, True])
+def test_cross_entropy(rig, rows, words, plain):
+    logits, labels = rig.normal(rows, words, scale=4), rig.random.integers(0, words, rows)
+    labels[1::3] = -100 if words > 100 else -1
+    weights = np.ones(rows) if plain else rig.normal(rows) ** 2
+    settings = {"gradient_scale": 0.25} if plain else LOSS
+    losses, gradient = cross_entropy(logits, labels, weights, *((0, 0) if plain else (0.1, 0.01)))
+    logits[labels < 0] = np.nan
+    others = [labels, None if plain else weights]
+
+    found, _ = rig.run("cross_entropy", [(rows,), None], [logits, *others], settings)
+    assert_close(found, losses)
+    in_place = rig.put(logits)
+    found, d_logits = rig.run("cross_entropy", [(rows,), in_place], [in_place, *others], settings)
+    assert_close(found, losses)
+    assert_close(d_logits, 0.25 * gradient)
+
+
+def test_cross_entropy_takes_huge_and_masked_logits(rig):
+    logits = np.array([[9000, 9001, -np.inf], [-9000, -np.inf, -9000]])
+    outputs, settings = [(2,), logits.shape], {"gradient_scale": 1}
+    losses, gradient = rig.run("cross_entropy", outputs, [logits, np.array([0, 2])], settings)
+    assert_close(losses, [math.log(1 + math.e), math.log(2)], 1e-3)
+    share = math.e / (1 + math.e)
+    assert_close(gradient, [[-share, share, 0], [0.5, 0, -0.5]], 1e-3)
+
+
+@pytest.mark.parametrize("rows", [3, 2100], ids=["one chunk", "several"])
+def test_head_loss(rig, rows):
+    x, weight, bias = rig.normal(rows, 7), rig.normal(21, 7), rig.normal(1, 21)
+    labels, weights = rig.random.integers(-1, 21, rows), rig.normal(rows) ** 2
+    losses, d_logits = cross_entropy(0.5 * x @ weight.T + bias, labels, weights, 0.1, 0.01)
+    outputs, inputs = [(rows,), x.shape, weight, bias], [x, weight, bias, labels, weights]
+    found = rig.run("head_loss", outputs, inputs, {"scale": 0.5, **LOSS})
+    assert_close(found[0], losses)
+    assert_close(found[1], 0.125 * d_logits @ weight)
+    assert_close(found[2], weight + 0.125 * d_logits.T @ x)
+    assert_close(found[3], bias + 0.25 * d_logits.sum(0))
+
+
+@SHAPES
+@pytest.mark.parametrize("scale", [1, 1e30])
+def test_sum_squares(rig, rows, width, scale):
+    x = rig.normal(rows, width, scale=scale)
+    (total,) = rig.run("sum_squares", [rig.put([np.nan], dtype=np.float64)], [x], gap=0)
+    assert_close(total, (x**2).sum(), 1e-6)
+
+
+@SHAPES
+def test_adamw(rig, rows, width):
+    weight, mean, root, gradient = (rig.normal(rows, width) for _ in range(4))
+    settings = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, "decay": 0.95, "step_size": 0.2}
+    settings |= {"square_correction": 1.5, "gradient_scale": 0.5}
+    found = rig.run("adamw", [weight, mean, root**2], [gradient], settings, gap=0)
+    mean, square = 0.8 * mean + 0.2 * gradient / 2, 0.9 * root**2 + 0.1 * (gradient / 2) ** 2
+    expected = [0.95 * weight - 0.2 * mean / (np.sqrt(square) * 1.5 + 0.01), mean, square]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert_close(ours, theirs, 2e-6)

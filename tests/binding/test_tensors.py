@@ -1,0 +1,170 @@
+"""Tensors come in from any library, and go out to any."""
+
+import gc
+import pickle
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import blockspread as bs
+from blockspread import _core
+from support import models
+
+
+class Producer:
+    """Offers DLPack and nothing else. A legacy one knows no `max_version`."""
+
+    def __init__(self, source, legacy=False):
+        self.source, self.legacy, self.streams = source, legacy, []
+
+    def __dlpack_device__(self):
+        return self.source.__dlpack_device__()
+
+    def __dlpack__(self, **options):
+        if self.legacy and "max_version" in options:
+            raise TypeError("unexpected keyword")
+        self.streams.append(options.get("stream"))
+        return self.source.__dlpack__(**options)
+
+
+TYPES = ["bool", "uint8", "int8", "int16", "uint32", "int64", "float16", "float32", "float64"]
+
+
+@pytest.mark.parametrize("legacy", [False, True], ids=["versioned", "legacy"])
+@pytest.mark.parametrize("dtype", TYPES)
+def test_round_trip_through_every_device(gpus, dtype, legacy):
+    array = np.arange(60).reshape(3, 4, 5).astype(dtype)[::-1, ::2, 1:].transpose(1, 0, 2)
+    tensor = array
+    for device in ["cpu", *gpus(2), gpus(1)[0], "cpu:1"]:
+        tensor = bs.transfer(Producer(tensor, legacy), device)
+        assert (tensor.shape, tensor.dtype) == (array.shape, array.dtype)
+        assert tensor.device == ("cpu:0" if device == "cpu" else device)
+        np.testing.assert_array_equal(tensor.numpy(), array, strict=True)
+    np.testing.assert_array_equal(torch.from_dlpack(Producer(tensor, legacy)), array)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3), (3_000_001,)], ids=str)
+def test_scalars_empty_and_large_tensors(gpus, shape):
+    array = np.random.default_rng(0).random(shape)
+    for source in (array, Producer(np.asarray(array))):
+        np.testing.assert_array_equal(
+            bs.transfer(source, gpus(2)[0]).to(gpus(2)[1]), array, strict=True
+        )
+
+
+def test_a_strided_tensor_on_a_gpu_and_the_stream_handshake():
+    array = np.arange(24, dtype=np.int32).reshape(4, 6)
+    view = bs.transfer(array, "cuda:0")._raw.view(19, (3, 4, 2), (2, -6, 0))
+    producer = Producer(bs.Tensor(view, "cuda:0"))
+    expected = np.repeat(array[::-1, 1::2].T[..., None], 2, 2)
+    np.testing.assert_array_equal(bs.transfer(producer, "cpu"), expected)
+    assert producer.streams[0] > 2  # a stream of ours, not a default one
+
+
+@pytest.mark.parametrize(
+    "dtype", [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
+)
+def test_every_bit_pattern_of_the_small_floats_widens_exactly(dtype):
+    integers = torch.int16 if dtype.itemsize == 2 else torch.int8
+    source = torch.arange(256**dtype.itemsize).to(integers).view(dtype)
+    tensor = bs.transfer(source, "cuda:0").to("cpu")
+    assert torch.equal(torch.from_dlpack(tensor).view(integers), source.view(integers))
+    np.testing.assert_array_equal(_core.widen(tensor._raw), source.float().numpy(), strict=True)
+    assert tensor.numpy().dtype == (np.float16 if dtype == torch.float16 else np.float32)
+
+
+def test_exports_share_memory_unless_a_copy_is_asked_for():
+    tensor = bs.transfer([1.0, 2.0], "cpu")
+    assert "dltensor_versioned" in repr(tensor.__dlpack__(max_version=(1, 3)))
+    assert '"dltensor"' in repr(tensor.__dlpack__())
+    assert torch.from_dlpack(tensor).data_ptr() == np.from_dlpack(tensor).ctypes.data
+    assert np.shares_memory(np.asarray(tensor), tensor.numpy())
+    assert not np.shares_memory(np.array(tensor), tensor.numpy())
+    assert torch.from_dlpack(tensor.__dlpack__(copy=True)).data_ptr() != tensor.numpy().ctypes.data
+
+    on_card = tensor.to(0)
+    assert torch.from_dlpack(on_card.__dlpack__(dl_device=(1, 0))).tolist() == [1, 2]
+    with pytest.raises(BufferError, match="copy=False"):
+        on_card.__dlpack__(dl_device=(1, 0), copy=False)
+
+
+def test_each_import_is_released_once_and_a_capsule_serves_once():
+    array = np.arange(4)
+    references = sys.getrefcount(array)
+    for options in ({}, {"max_version": (1, 0)}):
+        capsule = array.__dlpack__(**options)
+        borrowed = _core.from_capsule(capsule)
+        with pytest.raises(TypeError, match="has not been used"):
+            _core.from_capsule(capsule)
+        del capsule
+        assert sys.getrefcount(array) == references + 1
+        del borrowed
+        assert sys.getrefcount(array) == references
+
+
+@pytest.mark.simulated
+def test_an_export_keeps_its_memory_until_the_consumer_lets_go(simulator):
+    before = simulator.allocated_bytes(1)
+    unused = bs.transfer(np.ones(1000), 1).__dlpack__()
+    taken = _core.from_capsule(bs.transfer(np.ones(1000), 1).__dlpack__(max_version=(1, 0)))
+    assert simulator.allocated_bytes(1) >= before + 16000
+    del unused, taken
+    assert simulator.allocated_bytes(1) == before
+
+
+def test_types_that_we_lack_are_refused():
+    with pytest.raises(TypeError, match="DLPack code 5, 64 bits"):
+        bs.transfer(torch.ones(1, dtype=torch.complex64), "cpu")
+    with pytest.raises(TypeError, match="found object"):
+        bs.transfer(np.array([None]), "cpu")
+
+
+def test_a_result_outlives_later_calls_and_its_model(devices):
+    model = models.tiny(devices(2))
+    out = model(**models.batch())
+    expected = out.logits.numpy().copy(), float(out.loss)
+    model(**models.batch(seed=1))
+    model.close()
+    del model
+    gc.collect()
+    np.testing.assert_array_equal(out.logits, expected[0])
+    assert out.loss.item() == expected[1]
+    assert f"{out.loss:.2f}" == f"{expected[1]:.2f}"
+    copy = pickle.loads(pickle.dumps(out))
+    assert (copy.logits.tolist(), copy.logits.device) == (out.logits.tolist(), out.logits.device)
+    with pytest.raises(ValueError, match="one element"):
+        float(out.logits)
+
+
+def test_ids_and_masks_of_any_type_and_strides_are_read_and_never_written():
+    model, inputs = models.tiny(["cpu"]), models.batch()
+    expected = float(model(**inputs).loss)
+    for convert in [
+        np.ndarray.tolist,
+        torch.from_numpy,
+        lambda array: torch.tensor(array.T.copy(), dtype=torch.int16).T,
+        lambda array: Producer(array[::-1].astype(np.int8)[::-1], legacy=True),
+        lambda array: np.broadcast_to(array.astype(">i4"), array.shape),
+    ]:
+        assert (
+            float(model(**{name: convert(array) for name, array in inputs.items()}).loss)
+            == expected
+        )
+    for mask in (
+        inputs["attention_mask"].astype(bool),
+        torch.tensor(inputs["attention_mask"]).float(),
+    ):
+        assert float(model(**{**inputs, "attention_mask": mask}).loss) == expected
+    assert models.same_bits(inputs, models.batch())
+
+
+@pytest.mark.real_gpu
+def test_pytorchs_cuda_tensors_cross_both_ways_while_it_is_still_computing():
+    last = torch.cuda.device_count() - 1
+    ones = torch.ones(4096, 4096, device=f"cuda:{last}")
+    pending = (ones @ ones @ ones)[::2, :7]
+    tensor = bs.transfer(pending, "cuda:0")
+    assert torch.equal(torch.from_dlpack(tensor).cpu(), torch.full((2048, 7), 4096.0**2))
+    assert torch.cuda.current_device() == 0

@@ -1,0 +1,54 @@
+/* The little that the C tests need: checks that count, and seeded random numbers. */
+#ifndef BS_TESTS_CHECK_H
+#define BS_TESTS_CHECK_H
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "base/status.h"
+
+static int failed_checks;
+
+static inline bool check_that(bool holds, const char *what, const char *file, int line) {
+    if (!holds && failed_checks++ < 20) printf("%s:%d: %s [%s]\n", file, line, what, bs_message());
+    return holds;
+}
+
+/* Yields whether the condition holds. */
+#define CHECK(condition) check_that((condition), #condition, __FILE__, __LINE__)
+
+/* Ends the test if the condition does not hold. */
+#define REQUIRE(condition)                                                                         \
+    do {                                                                                           \
+        if (!(condition)) {                                                                        \
+            check_that(false, #condition, __FILE__, __LINE__);                                     \
+            return;                                                                                \
+        }                                                                                          \
+    } while (0)
+
+/* From `least` to `most`, both included. */
+static inline int random_between(int least, int most) {
+    static unsigned long long counter;
+    return least + (int)(bs_random_fold(1, counter++) % (unsigned)(most - least + 1));
+}
+
+static inline int run_tests(const char *name, void (*const *tests)(void), int count) {
+    int failed = 0;
+    for (int i = 0; i < count; i++) {
+        const int before = failed_checks;
+        tests[i]();
+        failed += failed_checks > before;
+    }
+    printf("%s: %d passed, %d failed\n", name, count - failed, failed);
+    return failed > 0;
+}
+
+#define RUN_TESTS(name, ...)                                                                       \
+    int main(void) {                                                                               \
+        static void (*const tests[])(void) = {__VA_ARGS__};                                        \
+        return run_tests(name, tests, BS_COUNT_OF(tests));                                         \
+    }
+
+#endif

@@ -1,0 +1,189 @@
+/* Whole training steps through the C core alone, so that the leak checker sees all of it. */
+#include <math.h>
+#include <stdatomic.h>
+
+#include "backends/cpu/cpu.h"
+#include "check.h"
+#include "models/models.h"
+#include "pipeline/planes.h"
+#include "pipeline/step.h"
+#include "placement/placement.h"
+#include "train/adamw.h"
+#include "train/gradients.h"
+
+enum { DEVICES = 3, WORDS = 23, ROWS = 4, LENGTH = 5, STEPS = 8, MOST_WEIGHTS = 64 };
+
+/* The CPU back end with three plain loops for a BLAS, which only Python knows where to find. */
+static bs_backend backend;
+
+static float *at(const bs_matrix *matrix, int64_t row, int64_t column) {
+    return (float *)matrix->data + row * matrix->stride + column;
+}
+
+static bs_status run_op(bs_engine *engine, const bs_launch *launch) {
+    const bs_op_kind kind = launch->kind;
+    if (kind < BS_OP_LINEAR || kind > BS_OP_LINEAR_BACKWARD_WEIGHT)
+        return bs_cpu_backend.run(engine, launch);
+    const bs_matrix *c = &launch->out[0], *a = &launch->in[0], *b = &launch->in[1];
+    const bool adds = kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    for (int64_t i = 0; i < c->rows; i++) {
+        for (int64_t j = 0; j < c->width; j++) {
+            double sum = 0;
+            for (int64_t k = 0; k < (adds ? a->rows : a->width); k++)
+                sum += (double)*(adds ? at(a, k, i) : at(a, i, k)) *
+                       *(kind == BS_OP_LINEAR ? at(b, j, k) : at(b, k, j));
+            *at(c, i, j) = (float)(launch->settings.scale * sum) + (adds ? *at(c, i, j) : 0);
+        }
+    }
+    return BS_OK;
+}
+
+static bs_status need_nothing(bs_engine *engine) {
+    (void)engine;
+    return BS_OK;
+}
+
+static atomic_int allocations_left;
+
+static bs_status allocate(void **data, int ordinal, bs_memory_kind kind, int64_t bytes) {
+    if (atomic_fetch_sub(&allocations_left, 1) == 0) return bs_fail(BS_OUT_OF_MEMORY, "injected");
+    return bs_cpu_backend.allocate(data, ordinal, kind, bytes);
+}
+
+static bs_status build_graph(bs_graph **graph) {
+    static const bs_setting settings[] = {{"vocab_size", WORDS},
+                                          {"d_model", 6},
+                                          {"d_kv", 3},
+                                          {"d_ff", 7},
+                                          {"num_heads", 2},
+                                          {"num_layers", 2},
+                                          {"num_decoder_layers", 1},
+                                          {"activation", BS_SILU},
+                                          {"is_gated_act", 1},
+                                          {"dropout_rate", 0.1},
+                                          {"layer_norm_epsilon", 1e-6},
+                                          {"scale_decoder_outputs", 1},
+                                          {"relative_attention_num_buckets", 4},
+                                          {"relative_attention_max_distance", 4}};
+    static const bs_tie ties[] = {{"encoder.embed_tokens.weight", "shared.weight"},
+                                  {"decoder.embed_tokens.weight", "shared.weight"},
+                                  {"lm_head.weight", "shared.weight"}};
+    return bs_model_build(graph, &(bs_model_description){"t5", settings, BS_COUNT_OF(settings),
+                                                         ties, BS_COUNT_OF(ties)});
+}
+
+static bs_status write_weights(bs_spread *spread) {
+    BS_TRY(bs_plane_allocate(spread, BS_PLANE_WEIGHTS));
+    for (int i = 0; i < spread->graph->weights.count; i++) {
+        const bs_weight *weight = &spread->graph->weights.items[i];
+        const int64_t count =
+            weight->rows * spread->graph->parameters.items[weight->parameter].width;
+        for (int64_t j = 0; j < count; j++) {
+            const float value =
+                (float)(bs_random_fold((unsigned)i, (uint64_t)j) % 1000) / 1000 - 0.5F;
+            BS_TRY(bs_write_weight(spread, weight, j, &value, 1));
+        }
+    }
+    return BS_OK;
+}
+
+static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_trace *traces) {
+    int64_t ids[ROWS * LENGTH], labels[ROWS * LENGTH];
+    uint8_t mask[ROWS * LENGTH];
+    for (int i = 0; i < ROWS * LENGTH; i++) {
+        mask[i] = i % LENGTH <= i / LENGTH;
+        ids[i] = i * 7 % WORDS;
+        labels[i] = mask[i] ? i * 5 % WORDS : BS_IGNORED_LABEL;
+    }
+    const bs_padded_batch batch = {ROWS, {LENGTH, LENGTH}, {ids, ids}, {mask, mask}, labels, NULL};
+    const bs_step_options options = {
+        .request = {{true, !backward, !backward, !backward}, .dropout = true, .backward = backward},
+        .schedule = BS_1F1B,
+        .micro_batches = 3,
+        .gradient_scale = 0.1,
+        .traces = traces};
+    float losses[ROWS * LENGTH] = {0};
+    bs_step_results results = {.losses = losses};
+    const bs_status status = bs_step_run(&results, spread, &batch, &options);
+    for (int i = 0; i < BS_RESULT_COUNT; i++) bs_buffer_release(results.buffers[i]);
+    *loss = 0;
+    for (int i = 0; i < ROWS * LENGTH; i++) *loss += losses[i];
+    return status;
+}
+
+/* Sets the loss before each of STEPS updates, and after the last. */
+static bs_status train(double *losses, int device_count) {
+    static const int cores[] = {0, 0};
+    static const double decay[MOST_WEIGHTS] = {0};
+    bs_status status = BS_OK;
+    bs_graph *graph = NULL;
+    bs_spread *spread = NULL;
+    bs_device *devices[DEVICES] = {0};
+    bs_device_budget budgets[DEVICES];
+    bs_trace traces[DEVICES] = {0};
+    int placement[MOST_WEIGHTS];
+    for (int i = 0; i < device_count; i++) {
+        budgets[i] = (bs_device_budget){1e9, 1e9, BS_SIZE_LIMIT};
+        BS_TRY_OR_CLEAN(bs_device_open(
+            &devices[i], "cpu", &(bs_engine_options){{&backend, -1}, cores, 2}, BS_SIZE_LIMIT));
+    }
+    BS_TRY_OR_CLEAN(build_graph(&graph));
+    BS_TRY_OR_CLEAN(bs_place_units(placement, graph, budgets, device_count, BS_BALANCE_TIME));
+    BS_TRY_OR_CLEAN(bs_spread_create(&spread, graph, devices, device_count, placement, false));
+    BS_TRY_OR_CLEAN(write_weights(spread));
+
+    bs_adamw adamw = {.rate = 0.05,
+                      .beta1 = 0.9,
+                      .beta2 = 0.99,
+                      .epsilon = 1e-6,
+                      .max_norm = 1,
+                      .weight_decay = decay};
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.mean_plane, spread));
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, spread));
+    for (adamw.step = 1; adamw.step <= STEPS; adamw.step++) {
+        double norm;
+        BS_TRY_OR_CLEAN(take_step(&losses[adamw.step - 1], spread, true, NULL));
+        BS_TRY_OR_CLEAN(bs_adamw_step(&norm, spread, &adamw));
+        BS_TRY_OR_CLEAN(bs_gradients_clear(spread));
+    }
+    status = take_step(&losses[STEPS], spread, false, traces);
+cleanup:
+    bs_spread_free(spread);
+    for (int i = 0; i < DEVICES; i++) {
+        bs_trace_free(&traces[i]);
+        CHECK(!devices[i] || devices[i]->held == 0);
+        bs_device_close(devices[i]);
+    }
+    bs_graph_free(graph);
+    return status;
+}
+
+static void set_up(int allocations) {
+    backend = bs_cpu_backend;
+    backend.run = run_op;
+    backend.prepare = need_nothing;
+    backend.allocate = allocate;
+    atomic_store(&allocations_left, allocations);
+}
+
+static void three_devices_train_as_one_does(void) {
+    double alone[STEPS + 1], spread[STEPS + 1];
+    set_up(-1);
+    REQUIRE(train(alone, 1) == BS_OK && train(spread, DEVICES) == BS_OK);
+    CHECK(alone[STEPS] < 0.8 * alone[0]);
+    for (int step = 0; step <= STEPS; step++)
+        CHECK(fabs(spread[step] - alone[step]) < 1e-4 * alone[step]);
+}
+
+static void each_device_allocation_in_turn_can_fail(void) {
+    double losses[STEPS + 1];
+    bs_status status = BS_OUT_OF_MEMORY;
+    int allowed = 0;
+    for (; status == BS_OUT_OF_MEMORY; allowed++) {
+        set_up(allowed);
+        status = train(losses, DEVICES);
+    }
+    CHECK(status == BS_OK && allowed > 100 && atomic_load(&allocations_left) == 0);
+}
+
+RUN_TESTS("pipeline", three_devices_train_as_one_does, each_device_allocation_in_turn_can_fail)

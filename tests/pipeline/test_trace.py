@@ -1,0 +1,81 @@
+"""Traces show what the schedules promise."""
+
+import itertools
+import json
+import time
+from xml.etree import ElementTree
+
+import pytest
+
+import blockspread as bs
+from support import models
+
+COMPUTING = ("forward", "backward")
+
+
+def traced(model, **options):
+    with bs.trace() as recorded:
+        model.forward_backward(**models.batch([6] * 4, [6] * 4), micro_batches=4, **options)
+    return recorded
+
+
+def timetable(recorded):
+    return [
+        " ".join(
+            f"{event.kind[0]}{event.micro_batch}"
+            for event in recorded.events
+            if event.device == device and event.kind in COMPUTING
+        )
+        for device in recorded.devices
+    ]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "expected"),
+    [
+        ("naive", ["f0 b0 f1 b1 f2 b2 f3 b3"] * 2),
+        ("gpipe", ["f0 f1 f2 f3 b0 b1 b2 b3"] * 2),
+        ("1f1b", ["f0 f1 b0 f2 b1 f3 b2 b3", "f0 b0 f1 b1 f2 b2 f3 b3"]),
+    ],
+)
+def test_each_schedule_runs_its_timetable(devices, schedule, expected):
+    assert timetable(traced(models.tiny(devices(2)), schedule=schedule)) == expected
+
+
+def test_naive_keeps_one_device_at_work():
+    recorded = traced(models.tiny(["cpu"] * 3), schedule="naive")
+    events = [event for event in recorded.events if event.kind in COMPUTING]
+    assert all(first.end <= second.start + 1e-3 for first, second in itertools.pairwise(events))
+    assert 0 < sum(recorded.busy.values()) <= 1.01
+
+
+def test_a_trace_covers_its_block_on_the_hosts_clock(devices, tmp_path):
+    model = models.tiny(devices(2))
+    start = time.perf_counter()
+    with bs.trace() as outer:
+        inner = traced(model)
+        bs.AdamW(model).step()
+    end = time.perf_counter()
+    model(**models.batch())
+
+    assert [event.kind for event in outer.events[len(inner.events) :]] == ["optimizer"] * 2
+    assert {event.kind for event in inner.events} >= {"forward", "backward", "send"}
+    assert all(start <= event.start <= event.end <= end + 0.05 for event in outer.events)
+    assert list(outer.busy) == list(model.plan.modules)
+    assert all(0 < share <= 1 for share in outer.busy.values())
+
+    outer.save(tmp_path / "trace.json")
+    saved = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert [entry["cat"] for entry in saved if entry["ph"] == "X"] == [e.kind for e in outer.events]
+    assert len(ElementTree.fromstring(outer._repr_html_()).findall("{*}rect")) == 18
+    assert str(outer).count("% busy") == 2
+
+
+def test_explain_prints_the_ops_the_schedule_and_the_memory_and_runs_nothing():
+    model = models.tiny(["cpu", "cpu"], device_map={"encoder": 0, "decoder.block": 1})
+    text = model.explain(**models.batch(), micro_batches=2)
+    assert "F0 on device 0: decoder.embed_tokens" in text
+    assert "= head_loss(" in text
+    assert "device 1: receive0.0 receive1.0 F1.0 B1.0 send2.0 send3.0 receive0.1" in text
+    assert "device 1 (cpu:1): " in text
+    assert not any(gradient.any() for gradient in model.grads().values())

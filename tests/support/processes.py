@@ -1,0 +1,23 @@
+"""Runs Python in a process of its own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+
+def run(*arguments, **environment):
+    """Variables that are None are removed from the environment."""
+    merged = {
+        key: value for key, value in {**os.environ, **environment}.items() if value is not None
+    }
+    return subprocess.run(
+        [sys.executable, *arguments], env=merged, capture_output=True, text=True, timeout=600
+    )
+
+
+def script(code, **environment):
+    """The output of a script that must succeed."""
+    result = run("-c", textwrap.dedent(code), **environment)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.strip()

@@ -1,0 +1,47 @@
+"""The reference: transformers' own unsplit model, on one whole batch."""
+
+import numpy as np
+import torch
+import transformers
+
+from support import models
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def module(settings, tensors=None, attention="sdpa"):
+    """transformers' model with these weights, and a head of its own if they include one."""
+    tensors = models.weights(settings) if tensors is None else tensors
+    options = {key: value for key, value in settings.items() if key != "model_type"}
+    config = transformers.AutoConfig.for_model(settings["model_type"], **options)
+    result = transformers.AutoModelForSeq2SeqLM.from_config(config, attn_implementation=attention)
+    if "lm_head.weight" in tensors:
+        result.lm_head.weight = torch.nn.Parameter(result.lm_head.weight.detach().clone())
+    parameters = dict(result.named_parameters())
+    assert parameters.keys() == tensors.keys()
+    for name, parameter in parameters.items():
+        parameter.data.copy_(torch.from_numpy(tensors[name]))
+    return result.eval()
+
+
+def pretrained(source):
+    return transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32).eval()
+
+
+def run(reference, inputs):
+    tensors = {name: torch.as_tensor(np.asarray(value)) for name, value in inputs.items()}
+    return reference(**tensors, use_cache=False)
+
+
+def forward(reference, inputs):
+    with torch.no_grad():
+        return run(reference, inputs)
+
+
+def step(reference, inputs, loss_of=lambda output: output.loss):
+    """The loss and the gradients of one batch alone."""
+    reference.zero_grad()
+    loss = loss_of(run(reference, inputs))
+    loss.backward()
+    return loss.item(), {name: p.grad.numpy().copy() for name, p in reference.named_parameters()}

@@ -1,0 +1,125 @@
+"""Whole training steps follow PyTorch's."""
+
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+import blockspread as bs
+from support import models, reference
+from support.models import relative_error
+
+
+def train(model, optimizer, seeds):
+    history = []
+    for seed in seeds:
+        loss = model.forward_backward(**models.batch(seed=seed), micro_batches=2).loss
+        history.append((float(loss), optimizer.step()))
+        optimizer.zero_grad()
+    return history
+
+
+def train_reference(module, optimizer, seeds, max_norm=np.inf, rate=None):
+    history = []
+    for step, seed in enumerate(seeds):
+        for group in optimizer.param_groups if rate else ():
+            group["lr"] = rate(step)
+        loss, _ = reference.step(module, models.batch(seed=seed))
+        history.append((loss, torch.nn.utils.clip_grad_norm_(module.parameters(), max_norm).item()))
+        optimizer.step()
+    return history
+
+
+def assert_same_weights(model, module):
+    """Each tensor's change, and not only the tensor, is PyTorch's."""
+    start, found, expected = (
+        models.weights(models.config()),
+        model.state_dict(),
+        module.state_dict(),
+    )
+    assert found.keys() == expected.keys()
+    for name, before in start.items():
+        assert relative_error(found[name] - before, expected[name].numpy() - before) < 2e-3, name
+
+
+@pytest.mark.parametrize("max_norm", [None, 0.1])
+def test_five_steps_with_a_tied_head_on_the_last_device(devices, max_norm):
+    model, module = models.tiny(devices(3)), reference.module(models.config())
+    assert model.device_map["shared"] != model.device_map["lm_head"]
+    found = train(model, bs.AdamW(model, lr=0.01, max_grad_norm=max_norm), range(5))
+    optimizer = torch.optim.AdamW(module.parameters(), lr=0.01)
+    np.testing.assert_allclose(
+        found, train_reference(module, optimizer, range(5), max_norm or np.inf), 1e-4
+    )
+    assert_same_weights(model, module)
+
+    # Every copy of a shared weight has the bits that state_dict() reports.
+    fresh = bs.spread_on_devices(model.state_dict(), devices(3), config=models.config())
+    assert model(**models.batch()).logits.tolist() == fresh(**models.batch()).logits.tolist()
+
+
+def test_every_option(devices):
+    def rate(step):
+        return 0.02 / (step + 1)
+
+    model, module = models.tiny(devices(2)), reference.module(models.config())
+    options = {"betas": (0.7, 0.8), "eps": 1e-3, "weight_decay": 2.0}
+    ours = bs.AdamW(model, lr=rate, no_decay=["layer_norm", "*.k.weight"], **options)
+    groups = [
+        {"params": [p], "weight_decay": 0.0 if "layer_norm" in name or ".k." in name else 2.0}
+        for name, p in module.named_parameters()
+    ]
+    expected = train_reference(module, torch.optim.AdamW(groups, **options), range(3), rate=rate)
+    np.testing.assert_allclose(train(model, ours, range(3)), expected, 1e-4)
+    assert_same_weights(model, module)
+
+
+def test_a_move_takes_gradients_and_optimizer_state_along(gpus):
+    model, module = models.tiny(["cpu", "cpu"]), reference.module(models.config())
+    optimizer = bs.AdamW(model, lr=0.01)
+    for seed, listed in enumerate([["cpu"] * 3, gpus(2), [*gpus(3)[::-1], "cpu"], ["cpu"]]):
+        model.forward_backward(**models.batch(seed=seed))
+        model.spread_on_devices(listed, device_map="even")
+        optimizer.step()
+        optimizer.zero_grad()
+    train_reference(module, torch.optim.AdamW(module.parameters(), lr=0.01), range(4))
+    assert_same_weights(model, module)
+
+
+def test_without_gradients_or_with_bad_ones_the_weights_stay(devices):
+    model, inputs = models.tiny(devices(2)), models.batch()
+    before, optimizer = model.state_dict(), bs.AdamW(model)
+    assert optimizer.step() == 0
+    model.forward_backward(**inputs, label_weights=np.full(inputs["labels"].shape, np.inf))
+    with pytest.warns(bs.Warning, match="update was skipped"):
+        assert not np.isfinite(optimizer.step())
+    optimizer.zero_grad()
+    assert optimizer.step() == 0
+    assert models.same_bits(model.state_dict(), before)
+
+    fresh = models.tiny(devices(2))
+    assert train(model, optimizer, range(2)) == train(fresh, bs.AdamW(fresh), range(2))
+
+
+def test_a_discarded_optimizer_gives_its_memory_back():
+    model = models.tiny(["cpu"])
+    train(model, bs.AdamW(model), [0])
+    peak = model.peak_bytes()
+    gc.collect()
+    train(model, bs.AdamW(model), [0])
+    assert model.peak_bytes() == peak
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"lr": -1}, "lr must be at least 0"),
+        ({"betas": (0.9, 1.0)}, "each of betas must be at least 0 and below 1"),
+        ({"betas": 0.9}, "betas must be two numbers"),
+        ({"max_grad_norm": 0}, "None turns clipping off"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        bs.AdamW(bs.init(models.config()), **options)
