@@ -22,11 +22,11 @@ PYTHON_INCLUDES = $(shell $(PY) -c 'import numpy, sysconfig; \
 COMPILE = $(CC) $(C_FLAGS) $(WERROR) $(OPTIMIZE) -fno-math-errno -fvisibility=hidden -fPIC -MMD -MP
 LIBRARIES := -lm -ldl -lpthread
 
-.PHONY: help demo test test-gpu bench lint format sanitize test-neon build c-tests clean
+.PHONY: help demo test test-gpu bench lint format sanitize test-neon test-install build c-tests clean
 .SECONDARY:
 
 help: ## List these commands
-	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-10s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/\1|\2/p' Makefile | awk -F'|' '{printf "make %-13s %s\n", $$1, $$2}'
 
 demo: build ## Spread Flan-T5-small over the devices, and time a naive and a pipelined step
 	@$(PY) -m blockspread demo
@@ -44,13 +44,13 @@ lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the com
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
-	$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
+	@$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
 	@$(MAKE) -s -k -j$(JOBS) BUILD=build/lint WERROR=-Werror tidy
 
 format: $(VENV)/.has-lint ## Format the Python and the C
 	$(PY) -m ruff check --fix-only --quiet
 	$(PY) -m ruff format --quiet
-	$(VENV)/bin/clang-format -i $(FORMATTED)
+	@$(VENV)/bin/clang-format -i $(FORMATTED)
 
 SANITIZED := BUILD=build/sanitize EXTENSION=build/sanitize/python/blockspread/_core.so \
 	OPTIMIZE="-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all"
@@ -68,6 +68,11 @@ sanitize: $(VENV)/.has-test ## Run the C tests and the Python tests under ASan a
 test-neon: ## Cross-compile the C tests for Arm, and run them under qemu
 	@$(MAKE) BUILD=build/arm CC=aarch64-linux-gnu-gcc WERROR=-Werror \
 		RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" c-tests
+
+test-install: ## Install the package into a new environment, and train a tiny model there
+	rm -rf build/install && $(PYTHON) -m venv build/install
+	PYTHONPATH= build/install/bin/pip install --quiet .
+	cd build/install && PYTHONPATH= bin/blockspread devices && PYTHONPATH= bin/python ../../examples/train_tiny.py
 
 build: $(VENV)/.has-base ## Build the extension in place
 	@$(MAKE) -s -j$(JOBS) $(EXTENSION)

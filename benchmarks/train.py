@@ -150,7 +150,8 @@ def main() -> int:
                 target = TARGETS.get((workload, row["peer"])) if floor else None
                 met = target is None or row["ratio"] >= target
                 print(
-                    f"{workload:<9}{row['peer']:<13}{row['our_seconds']:6.2f}s {row['peer_seconds']:6.2f}s "
+                    f"{workload:<9}{row['peer']:<13}"
+                    f"{row['our_seconds']:6.2f}s {row['peer_seconds']:6.2f}s "
                     f"{f'{floor:.2f}s' if floor else '':>7}  "
                     f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
                     f"{row['our_bytes'] / 2**30:.2f} / {row['peer_bytes'] / 2**30:.2f} GiB  "

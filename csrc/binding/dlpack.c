@@ -142,7 +142,8 @@ PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned) {
     if (!source->buffer)
         return PyErr_Format(PyExc_BufferError, "a borrowed tensor cannot be exported");
     exported *all;
-    if (BS_NEW(all, 1) != BS_OK) return bs_py_raise(BS_OUT_OF_MEMORY);
+    const bs_status status = BS_NEW(all, 1);
+    if (status != BS_OK) return bs_py_raise(status);
     all->view = source->view;
     all->buffer = bs_buffer_retain(source->buffer);
 

@@ -81,10 +81,9 @@ void bs_plane_free(bs_spread *spread, int plane) {
 
 static bs_place weight_place(const bs_spread *spread, int plane, int replica,
                              const bs_weight *weight, int64_t first) {
-    bs_place place = bs_plane_place(spread, plane, replica);
-    place.data =
-        (float *)place.data + weight->first_row * parameter_of(spread, replica)->width + first;
-    return place;
+    float *data = spread->planes.items[plane].buffers[replica]->data;
+    return (bs_place){device_of(spread, replica),
+                      data + weight->first_row * parameter_of(spread, replica)->width + first};
 }
 
 bs_status bs_write_weight(bs_spread *spread, const bs_weight *weight, int64_t first,

@@ -29,7 +29,7 @@ def _mkl() -> Path | None:
 
 @functools.cache
 def load_blas() -> str:
-    """Loads MKL if it is installed, else OpenBLAS, or what BLOCKSPREAD_BLAS names. Returns which."""
+    """Loads what BLOCKSPREAD_BLAS names, else MKL if installed, else OpenBLAS. Returns which."""
     finders = {"mkl": _mkl, "openblas": _openblas}
     wanted = os.environ.get("BLOCKSPREAD_BLAS", "").lower()
     if wanted and wanted not in finders:

@@ -73,7 +73,7 @@ def budgets(
     limits: Sequence[int],
     held: Mapping[int | None, int],
 ) -> tuple[Budget, ...]:
-    """What each device can do. `held` is what the model has on each card already, and will reuse."""
+    """What each device can do. `held` is what the model has on each card already."""
     cards = [name.card for name in names]
     result = []
     for card, device, limit in zip(cards, devices, limits, strict=True):

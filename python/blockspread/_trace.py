@@ -107,8 +107,9 @@ class Trace:
                 for event in self._computing(device)
             ]
         return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="800" height="{26 * len(self.devices)}" '
-            f'font-family="monospace" font-size="13" fill="currentColor">{"".join(shapes)}</svg>'
+            f'<svg xmlns="http://www.w3.org/2000/svg" font-family="monospace" font-size="13" '
+            f'width="800" height="{26 * len(self.devices)}" fill="currentColor">'
+            f"{''.join(shapes)}</svg>"
         )
 
 

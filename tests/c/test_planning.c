@@ -21,10 +21,11 @@ static double load(const void *context, int device, int first, int end) {
 
 static double heaviest_of(const problem *p, const int *ends) {
     double heaviest = 0;
-    for (int device = 0, first = 0; device < p->devices; first = ends[device++])
+    int first = 0;
+    for (int device = 0; device < p->devices; first = ends[device++])
         heaviest =
             ends[device] < first ? INFINITY : fmax(heaviest, load(p, device, first, ends[device]));
-    return ends[p->devices - 1] == p->items ? heaviest : INFINITY;
+    return first == p->items ? heaviest : INFINITY;
 }
 
 static double brute_force(const problem *p) {

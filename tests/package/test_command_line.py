@@ -54,6 +54,6 @@ def test_the_native_path_never_imports_pytorch():
         model = bs.init({models.config()}).spread_on_devices(["cpu", 0], device_map="even")
         model.forward_backward([[1]], labels=[[1]])
         bs.AdamW(model).step()
-        print([name for name in ("torch", "transformers", "huggingface_hub") if name in sys.modules])
+        print([*{{"torch", "transformers", "huggingface_hub"}} & sys.modules.keys()])
     """)
     assert loaded == "[]"

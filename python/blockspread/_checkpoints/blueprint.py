@@ -1,4 +1,4 @@
-"""A model before it is on any device: its config, its graph, and where each weight will come from."""
+"""A model before it is on any device: its config, its graph, and where each weight comes from."""
 
 import functools
 from collections.abc import Callable, Mapping

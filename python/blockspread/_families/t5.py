@@ -97,13 +97,13 @@ def _initial(config: Config, name: str) -> tuple[float, float]:
     factor = config["initializer_factor"]
     if module.endswith("layer_norm"):
         return factor, 0.0
-    inputs = {
+    inputs: int = {
         "shared": 1,
         "lm_head": 1,
         "q": config["d_model"] * config["d_kv"],  # stands in for the scale that attention lacks
         "o": config["num_heads"] * config["d_kv"],
         "wo": config["d_ff"],
-    }.get(module, config["d_model"])
+    }.get(module, int(config["d_model"]))
     return 0.0, factor * inputs**-0.5
 
 

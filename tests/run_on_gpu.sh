@@ -1,0 +1,37 @@
+#!/usr/bin/env bash
+# `make test-gpu`: the tests on real cards, and then the kernels under compute-sanitizer.
+#
+# It uses no network. It runs in $VENV if that exists, else in $PYTHON. Packages that this
+# interpreter lacks may be brought as wheels: WHEELS=folder installs them under build/.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+python="${VENV:-.venv}/bin/python"
+[ -x "$python" ] || python="${PYTHON:-python3}"
+export PYTHONPATH="$PWD/python:$PWD/build/wheels" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
+if [ -n "${WHEELS:-}" ]; then
+    "$python" -m pip install --quiet --no-index --no-deps --upgrade --target build/wheels "$WHEELS"/*.whl
+fi
+"$python" - <<'PYTHON'
+import importlib.util, sys
+
+needed = "numpy scipy_openblas32 safetensors cuda pytest hypothesis torch transformers".split()
+if missing := [name for name in needed if not importlib.util.find_spec(name)]:
+    sys.exit(f"{sys.executable} lacks {', '.join(missing)}. Run `make test` once where there is "
+             "a network, or bring their wheels and pass WHEELS=folder.")
+PYTHON
+
+make -s -j"$(nproc)" PY="$python" python/blockspread/_core.so
+"$python" -m blockspread devices
+status=0
+"$python" -m pytest --gpu -m "not unsanitized" "$@" || status=1
+
+if ! command -v compute-sanitizer >/dev/null; then
+    echo "compute-sanitizer is not on PATH, so the kernels were not checked with it."
+    exit "$status"
+fi
+for tool in memcheck racecheck synccheck; do
+    compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m pytest --gpu -q -k cuda \
+        tests/backends/test_ops.py tests/backends/test_attention.py || status=1
+done
+exit "$status"
