@@ -16,16 +16,16 @@ config = {
     "decoder_start_token_id": 0,
 }
 model = bs.init(config, seed=0).spread_on_devices(["cpu", "cpu"])
-optimizer = bs.AdamW(model, lr=5e-3, max_grad_norm=1.0)
+optimizer = bs.AdamW(model, lr=lambda step: 1e-2 * (1 - step / 1000), max_grad_norm=1.0)
 random = np.random.default_rng(0)
 print(model.plan)
 
-for step in range(1, 601):
+for step in range(1, 1001):
     digits = random.integers(1, 11, (64, 6))
     out = model.forward_backward(digits, labels=digits[:, ::-1])
     optimizer.step()
     optimizer.zero_grad()
-    if step % 100 == 0:
+    if step % 200 == 0:
         print(f"step {step}: loss {out.loss:.3f}")
 
 digits = random.integers(1, 11, (500, 6))

@@ -128,15 +128,18 @@ static double run_load(const void *context, int device, int first, int end) {
 }
 
 /* Tries both rows, and sets `devices` if either can be split. A returning head costs one more stage
- * border, so it has to earn its place: by fitting, or by a load a tenth lighter. */
+ * border, so it has to earn its place: by fitting, by a load a tenth lighter, or, where weights are
+ * what counts, by saving a copy. */
 static bs_status try_rows(int *devices, bool *found, const row *rows, attempt a, int units,
                           int device_count) {
+    const bool tied = rows[1].runs[0].weight_bytes == rows[0].runs[0].weight_bytes;
+    const double hurdle = tied && a.balance == BS_BALANCE_WEIGHTS ? 1 : 0.9;
     double best = INFINITY;
     for (a.row = rows; a.row < rows + 2; a.row++) {
         int ends[BS_MAX_DEVICES];
         double heaviest;
         BS_TRY(bs_partition(ends, &heaviest, a.row->items, device_count, run_load, &a));
-        if (heaviest >= 0.9 * best) continue;
+        if (isinf(heaviest) || heaviest > hurdle * best) continue;
         best = heaviest;
         for (int unit = 0; unit < units; unit++)
             for (devices[unit] = 0; ends[devices[unit]] <= a.row->item_of_unit[unit];)
