@@ -125,6 +125,10 @@ class Controls:
     def allow_peer_access(self, on: bool) -> None:
         self._call("allow_peer_access", ctypes.c_bool(on))
 
+    def fail_peer_mapping(self, on: bool) -> None:
+        """Makes peer access fail to be enabled, although the driver offers it."""
+        self._call("fail_peer_mapping", ctypes.c_bool(on))
+
     def ignore_waits(self, on: bool) -> None:
         """Makes cuStreamWaitEvent do nothing, to show that a test notices a missing wait."""
         self._call("ignore_waits", ctypes.c_bool(on))

@@ -66,6 +66,11 @@ EXPORTED void simulated_allow_peer_access(bool on) {
     world().faults.allow_peer_access = on;
 }
 
+EXPORTED void simulated_fail_peer_mapping(bool on) {
+    const Guard guard(world().lock);
+    world().faults.fail_peer_mapping = on;
+}
+
 EXPORTED void simulated_ignore_waits(bool on) {
     const Guard guard(world().lock);
     world().faults.ignore_waits = on;

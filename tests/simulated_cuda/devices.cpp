@@ -156,6 +156,7 @@ Result cuCtxEnablePeerAccess(bs_cu_context context, unsigned flags) {
     REQUIRE(peer && peer != current_device(), invalid_context, "that is not a peer's context");
     REQUIRE(flags == 0, invalid_value, "the flags must be 0");
     if (!world().faults.allow_peer_access) return BS_CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    if (world().faults.fail_peer_mapping) return BS_CUDA_ERROR_MAP_FAILED;
     const bool added = current_device()->peers.insert(peer->ordinal).second;
     return added ? Result{success} : Result{BS_CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED};
 }

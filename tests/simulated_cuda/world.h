@@ -62,6 +62,7 @@ struct Device {
 /* What the controls set, and `reset` restores. */
 struct Faults {
     bool zero_peer_copies = false, allow_peer_access = true, ignore_waits = false;
+    bool fail_peer_mapping = false;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
 };
 

@@ -23,6 +23,7 @@ static bs_status enable_access(peer_access *access, const bs_card *card, const b
     switch (result) {
     case BS_CUDA_SUCCESS: *access = ACCESS_TURNED_ON; return BS_OK;
     case BS_CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED: *access = ACCESS_FOUND_ON; return BS_OK;
+    case BS_CUDA_ERROR_MAP_FAILED: /* as when a card's PCIe window is smaller than its memory */
     case BS_CUDA_ERROR_TOO_MANY_PEERS:
     case BS_CUDA_ERROR_PEER_ACCESS_UNSUPPORTED: return BS_OK;
     default: return bs_cuda_check(card, "cuCtxEnablePeerAccess", result);

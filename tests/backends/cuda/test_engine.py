@@ -150,6 +150,12 @@ def test_peer_access_is_asked_for_and_then_tried(cuda, private_cuda):
     assert private_cuda.call_count("cuCtxDisablePeerAccess") == 1
 
 
+def test_peer_access_that_is_offered_but_cannot_be_mapped_is_done_without(cuda, private_cuda):
+    private_cuda.fail_peer_mapping(True)
+    assert cuda.connect(cuda.open(0), cuda.open(1)) == (False, False)
+    assert private_cuda.call_count("cuCtxEnablePeerAccess") == 1
+
+
 def live_a_life(cuda):
     """Uses each entry of the table but `run`, and gives everything back whatever happens."""
     engines, events, address = [], [], None
