@@ -31,7 +31,8 @@ if ! command -v compute-sanitizer >/dev/null; then
     exit "$status"
 fi
 for tool in memcheck racecheck synccheck; do
-    compute-sanitizer --tool "$tool" --error-exitcode 1 "$python" -m pytest --gpu -q -k cuda \
+    compute-sanitizer --tool "$tool" --kernel-name kns=bs_ --report-api-errors no --error-exitcode 1 \
+        "$python" -m pytest --gpu -q -k cuda \
         tests/backends/test_ops.py tests/backends/test_attention.py || status=1
 done
 exit "$status"

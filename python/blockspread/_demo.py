@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _api, _devices, _plan
+from . import _api, _devices
 from ._checkpoints.repository import Repository
 from ._model import Model
 from ._optimizers import AdamW
@@ -70,8 +70,7 @@ def run(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
     if devices is None and (reason := _devices.why_no_cuda()):
         say(f"Using two CPU devices, because CUDA is unavailable: {reason}")
         devices = ["cpu", "cpu"]
-    names = _devices.name_all(devices)
-    _devices.open_all(names, _plan.memory_limits(None, names))  # fails now, not after a download
+    _devices.open_all(_devices.name_all(devices))  # fails now, not after a download
     model, encode, pretrained = _load(say)
     with model.spread_on_devices(devices):
         say(f"\n{model.plan}\n")

@@ -137,12 +137,12 @@ def _load_libraries(name: DeviceName) -> None:
         _load_cuda_libraries()
 
 
-def open_all(names: Sequence[DeviceName], limits: Sequence[int]) -> tuple[_core.Device, ...]:
+def open_all(names: Sequence[DeviceName], limits: Sequence[int] = ()) -> tuple[_core.Device, ...]:
     """Opens a model's own devices. The CPU entries share out the cores."""
     groups = iter(_topology.core_groups(sum(name.card is None for name in names)))
     opened = []
     with _setting_up:
-        for name, limit in zip(names, limits, strict=True):
+        for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
             if name.card is None:
                 _cpu.choose_instruction_set()
                 group = next(groups)
@@ -156,7 +156,7 @@ def open_all(names: Sequence[DeviceName], limits: Sequence[int]) -> tuple[_core.
 @functools.cache
 def _shared(card: int | None) -> _core.Device:
     if card is None:
-        return open_all([DeviceName("cpu", 0)], [UNLIMITED])[0]
+        return open_all([DeviceName("cpu", 0)])[0]
     return _open_card(DeviceName("cuda", card), card, UNLIMITED)
 
 

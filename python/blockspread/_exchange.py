@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _core
+from ._arguments import choice
 from ._devices import shared_device
 from .errors import warn
 
@@ -102,6 +104,14 @@ def to_numpy(tensor: _core.Tensor) -> NDArray[Any]:
     return to_float32(tensor) if tensor.dtype in RAW_TYPES else on_host(tensor).array()
 
 
+def resolve_transport(transport: str = "auto") -> str:
+    """BLOCKSPREAD_TRANSPORT=host makes "auto" never try a direct copy, which on some boards hangs."""
+    if choice("transport", transport, ("auto", "peer", "host")) != "auto":
+        return transport
+    default = os.environ.get("BLOCKSPREAD_TRANSPORT") or "auto"
+    return choice("BLOCKSPREAD_TRANSPORT", default, ("auto", "host"))
+
+
 def warn_of_broken_copies(source: str, target: str) -> None:
     warn(
         f"direct copies from {source} to {target} delivered wrong data, so transfers go through "
@@ -126,6 +136,7 @@ def copy_to(tensor: _core.Tensor, card: int | None) -> _core.Tensor:
     direct = (
         source is not None
         and card not in (None, tensor.card)
+        and resolve_transport() != "host"
         and is_direct(source, target, (f"cuda:{tensor.card}", f"cuda:{card}"))
     )
     result = target.empty(tensor.shape, tensor.dtype)

@@ -12,6 +12,8 @@ from ._sizes import UNLIMITED, format_size, parse_size
 from .errors import PlacementError, warn
 
 _STRATEGIES = ("auto", "even", "balanced")
+# For what a device takes outside its account: kernels, cuBLAS, and the rounding of allocations.
+_CARD_RESERVE = 512 * 2**20
 
 Budget = tuple[float, float, int]  # FLOP/s, bytes/s, and the bytes that the device may hold
 
@@ -83,6 +85,7 @@ def budgets(
             free = _topology.available_memory() or free
         else:
             flops, bandwidth = flops / sharers, bandwidth / sharers
+            free -= min(sharers * _CARD_RESERVE, free // 8)
         result.append((flops, bandwidth, min(limit, (free + held.get(card, 0)) // sharers)))
     return tuple(result)
 

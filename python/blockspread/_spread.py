@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _core, _device_maps, _devices, _exchange, _plan
-from ._arguments import choice, is_integer
+from ._arguments import is_integer
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
 from ._tensor import Tensor, transfer
@@ -28,7 +28,7 @@ class Spread:
         output_device: Any = None,
         transport: str = "auto",
     ) -> None:
-        choice("transport", transport, ("auto", "peer", "host"))
+        transport = _exchange.resolve_transport(transport)
         _plan.check_device_map(device_map)
         if devices is None and isinstance(device_map, Mapping):
             self.names, device_map = _device_maps.own_devices(device_map)

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import __version__, _cpu, _demo, _devices, _plan, _topology
+from . import __version__, _cpu, _demo, _devices, _topology
 from ._sizes import format_size
 from .errors import Error
 
@@ -17,18 +17,14 @@ def _list_devices(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
         devices = ["cpu"] * len(_topology.nodes())
         devices = devices if problem else [*_devices.devices(), *devices]
     names = _devices.name_all(devices)
-    limits = _plan.memory_limits(None, names)
-    opened = _devices.open_all(names, limits)
+    opened = _devices.open_all(names)
     rows = []
-    for name, device, budget in zip(
-        names, opened, _plan.budgets(names, opened, limits, {}), strict=True
-    ):
-        model, total = device.describe()[:2]
-        model += f", {_cpu.load_blas()}" if name.card is None else ""
-        rows.append(
-            {"name": str(name), "model": model, "total_bytes": total, "free_bytes": budget[2]}
-        )
-        say(f"{name!s:<9} {model}; {format_size(budget[2])} free of {format_size(total)}")
+    for name, device in zip(names, opened, strict=True):
+        model, total, free = device.describe()[:3]
+        if name.card is None:
+            model, free = f"{model}, {_cpu.load_blas()}", _topology.available_memory() or free
+        rows.append({"name": str(name), "model": model, "total_bytes": total, "free_bytes": free})
+        say(f"{name!s:<9} {model}; {format_size(free)} free of {format_size(total)}")
     if problem:
         say(f"CUDA is unavailable: {problem}")
     return {"devices": rows, "cuda_unavailable": problem}

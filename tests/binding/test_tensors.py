@@ -162,6 +162,8 @@ def test_ids_and_masks_of_any_type_and_strides_are_read_and_never_written():
 
 @pytest.mark.real_gpu
 def test_pytorchs_cuda_tensors_cross_both_ways_while_it_is_still_computing():
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch was built without CUDA")
     last = torch.cuda.device_count() - 1
     ones = torch.ones(4096, 4096, device=f"cuda:{last}")
     pending = (ones @ ones @ ones)[::2, :7]

@@ -78,6 +78,15 @@ def test_the_route_taken(simulator, expected, peer_access, transport, direct):
 
 
 @pytest.mark.simulated
+def test_the_environment_can_forbid_even_trying_a_peer_copy(simulator, monkeypatch):
+    monkeypatch.setenv("BLOCKSPREAD_TRANSPORT", "host")
+    before = simulator.call_count("cuMemcpyPeerAsync")
+    loss = models.tiny([0, 1])(**SMALL).loss
+    assert float(loss.to(1)) == float(loss)
+    assert simulator.call_count("cuMemcpyPeerAsync") == before
+
+
+@pytest.mark.simulated
 @pytest.mark.parametrize("transport", ["auto", "host"])
 def test_without_the_waits_these_tests_would_fail(simulator, expected, transport):
     model = models.tiny([0, 1], transport=transport)

@@ -103,6 +103,13 @@ def test_a_full_card_names_the_other_model_and_closing_frees_it(simulator):
         other([[1]], labels=[[1]])
 
 
+@pytest.mark.simulated
+def test_placement_leaves_a_card_room_for_its_libraries(simulator):
+    simulator.limit_memory(0, simulator.allocated_bytes(0) + 16 * MIB)
+    with pytest.raises(bs.PlacementError, match="may hold 14.00 MiB"):
+        bs.init(LARGE_VOCABULARY).spread_on_devices([0])
+
+
 def test_sizes_as_people_write_them():
     sizes = {
         "20GiB": 20 * 2**30,

@@ -44,6 +44,8 @@ void bs_cuda_release(void *data, int ordinal, bs_memory_kind kind, int64_t bytes
     if (!data || bs_cuda_forked() || bs_cuda_card(&card, ordinal) != BS_OK) return;
     if (!bs_cuda_enter_quietly(card)) return;
     if (kind == BS_DEVICE_MEMORY) {
+        /* This also waits for a DLPack consumer's queued reads. A pool would have to do so itself.
+         */
         bs_driver.cuMemFree_v2(bs_cuda_address(data));
     } else {
         bs_driver.cuMemFreeHost(data);
