@@ -102,6 +102,7 @@ static bs_status move_planes(bs_spread *to, bs_spread *from) {
         return bs_fail(BS_INVALID, "only a new spread of the same graph can take over");
     BS_TRY(bs_device_check_process(from->devices[0]));
     BS_TRY(bs_gradients_sum(from));
+    bs_spread_release_arenas(from);
     return bs_planes_move(to, from);
 }
 

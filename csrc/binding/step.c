@@ -145,27 +145,27 @@ PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywo
 
 PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords) {
     static char *names[] = {"rate",         "beta1", "beta2",  "epsilon", "max_norm",
-                            "weight_decay", "step",  "planes", "trace",   NULL};
+                            "weight_decay", "steps", "planes", "trace",   NULL};
     bs_adamw options = {0};
-    PyObject *decay_object;
-    long long step;
+    PyObject *decay_object, *steps_object;
     int trace;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "dddddOL(ii)p", names, &options.rate,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "dddddOO(ii)p", names, &options.rate,
                                      &options.beta1, &options.beta2, &options.epsilon,
-                                     &options.max_norm, &decay_object, &step, &options.mean_plane,
-                                     &options.square_plane, &trace))
+                                     &options.max_norm, &decay_object, &steps_object,
+                                     &options.mean_plane, &options.square_plane, &trace))
         return NULL;
     PyArrayObject *decay = bs_py_plain_array(decay_object, NPY_FLOAT64);
-    bs_spread *spread = decay ? bs_py_spread_enter(self) : NULL;
+    PyArrayObject *steps = decay ? bs_py_plain_array(steps_object, NPY_INT64) : NULL;
+    bs_spread *spread = steps ? bs_py_spread_enter(self) : NULL;
     if (!spread) return NULL;
     bs_trace traces[BS_MAX_DEVICES] = {0};
     options.traces = trace ? traces : NULL;
     options.weight_decay = PyArray_DATA(decay);
-    options.step = step;
+    options.steps = PyArray_DATA(steps);
 
     double norm = 0;
     bs_status status;
-    if (PyArray_SIZE(decay) != spread->graph->weights.count ||
+    if (PyArray_SIZE(steps) != 1 || PyArray_SIZE(decay) != spread->graph->weights.count ||
         !bs_plane_exists(spread, options.mean_plane) ||
         !bs_plane_exists(spread, options.square_plane))
         status = bs_fail(BS_INVALID, "the optimizer's state is not this model's");

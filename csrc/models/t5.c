@@ -14,7 +14,9 @@ typedef struct {
 } t5;
 
 /* The bucket of a key `offset` places after its query: exact nearby, logarithmic further off. Some
- * distances fall exactly on a boundary, so this keeps PyTorch's float32 and its order of steps. */
+ * distances fall exactly on a boundary, so this keeps PyTorch's float32 and its order of steps.
+ * (Its logarithm can be one ulp off, which moves a bucket for a few settings, none with 32
+ * buckets.) */
 static int32_t bucket(const t5 *model, int offset, bool causal) {
     const int count = causal ? model->buckets : model->buckets / 2, exact = count / 2;
     const int base = !causal && offset > 0 ? count : 0;

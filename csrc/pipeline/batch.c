@@ -23,7 +23,8 @@ static bs_status check_range(const int64_t *values, const bs_padded_batch *padde
                        "%s[%lld, %lld] is %lld, which is out of range: the vocabulary has ids 0 to "
                        "%lld%s. Is the tokenizer this model's own?",
                        name, (long long)(i / length), (long long)(i % length), (long long)value,
-                       (long long)vocabulary - 1, are_labels ? ", and -100 is not scored" : "");
+                       (long long)vocabulary - 1,
+                       are_labels ? ", and ignore_index is not scored" : "");
     }
     return BS_OK;
 }

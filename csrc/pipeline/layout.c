@@ -140,7 +140,7 @@ bs_status bs_layout_make(bs_layout *layout, const bs_spread *spread, const bs_st
     BS_TRY_OR_CLEAN(BS_NEW(plan.lives, values));
     BS_TRY_OR_CLEAN(BS_NEW(plan.life_values, values));
     for (int device = 0; device < spread->device_count; device++)
-        BS_TRY_OR_CLEAN(place_device(&plan, device, kept));
+        if (!bs_spread_is_spare(spread, device)) BS_TRY_OR_CLEAN(place_device(&plan, device, kept));
 cleanup:
     free(plan.lives);
     free(plan.life_values);

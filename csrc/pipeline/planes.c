@@ -43,7 +43,7 @@ static bs_status make_part(bs_spread *spread, int plane, int replica, const bs_s
     if (old && self->is_owner && bs_memory_equal(old->memory, device->memory))
         return bs_device_adopt(buffer, device, old, purpose(plane));
 
-    BS_TRY(bs_device_allocate(buffer, device, bytes, purpose(plane)));
+    BS_TRY(bs_spread_allocate(buffer, spread, self->device, bytes, purpose(plane)));
     const bs_place place = bs_plane_place(spread, plane, replica);
     if (old && (self->is_owner || plane == BS_PLANE_WEIGHTS))
         return bs_transfer(place, bs_plane_place(source, plane, old_owner), bytes, (bs_route){0});

@@ -15,10 +15,11 @@ static int device_of(const bs_step *step, int result) {
     return step->staged->stage_device[step->staged->uses[value_of(step, result)].setter.stage];
 }
 
-static bs_status allocate(bs_buffer **buffer, bs_device *device, int result, int64_t bytes) {
+static bs_status allocate(bs_buffer **buffer, const bs_step *step, int device, int result,
+                          int64_t bytes) {
     const bool logits = result == BS_RESULT_LOGITS;
-    const bs_status status =
-        bs_device_allocate(buffer, device, bytes, logits ? "the logits" : "hidden states");
+    const bs_status status = bs_spread_allocate(buffer, step->spread, device, bytes,
+                                                logits ? "the logits" : "hidden states");
     if (status != BS_OUT_OF_MEMORY || !logits) return status;
     return bs_fail(status, "%s. The loss alone needs none: pass return_logits=False", bs_message());
 }
@@ -29,7 +30,7 @@ bs_status bs_results_open(bs_step *step) {
         const bs_value *shape = shape_of(step, result);
         const int device = device_of(step, result);
         /* At least one row, so that there is an address even if every position was dropped. */
-        BS_TRY(allocate(&step->packed[result], step->spread->devices[device], result,
+        BS_TRY(allocate(&step->packed[result], step, device, result,
                         bs_value_bytes(shape, bs_max(1, step->batch.tokens[shape->side]))));
         *bs_step_whole(step, device, value_of(step, result)) = step->packed[result]->data;
     }
@@ -83,7 +84,7 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
     }
 
     bs_buffer *padded;
-    BS_TRY(allocate(&padded, output, result, bs_value_bytes(shape, positions)));
+    BS_TRY(allocate(&padded, step, to, result, bs_value_bytes(shape, positions)));
     *delivered = bs_buffer_retain(padded);
     const bs_place place = {output, padded->data};
     bs_device_release(output, &padded); /* it is the caller's now */
@@ -92,6 +93,7 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
                   bs_spread_route(step->spread, from, to), batch, shape);
 }
 
+/* The losses go first: they are in an arena, which making room for the others may take away. */
 bs_status bs_results_deliver(bs_step_results *results, bs_step *step) {
     if (step->options->request.results[BS_RESULT_LOSSES])
         BS_TRY(deliver_losses(results->losses, step));

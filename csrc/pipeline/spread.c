@@ -72,6 +72,8 @@ bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device 
     for (int i = 0; i < device_count; i++) made->devices[i] = devices[i];
     BS_TRY_OR_CLEAN(BS_NEW(made->unit_device, graph->units.count));
     memcpy(made->unit_device, unit_device, (size_t)graph->units.count * sizeof *unit_device);
+    for (int unit = 0; unit < graph->units.count; unit++)
+        made->working |= UINT64_C(1) << unit_device[unit];
     BS_TRY_OR_CLEAN(find_replicas(made));
     BS_TRY_OR_CLEAN(choose_owners(made));
     BS_TRY_OR_CLEAN(find_routes(made, through_host));
@@ -87,8 +89,7 @@ cleanup:
 void bs_spread_free(bs_spread *spread) {
     if (!spread) return;
     for (int plane = 0; plane < spread->planes.count; plane++) bs_plane_free(spread, plane);
-    for (int i = 0; i < spread->device_count; i++)
-        bs_device_release(spread->devices[i], &spread->arenas[i]);
+    bs_spread_release_arenas(spread);
     bs_buffer_release(spread->staging);
     for (int i = 0; i < spread->programs.count; i++) bs_staged_free(spread->programs.items[i]);
     for (int i = 0; i < spread->replicas.count; i++) free(spread->replicas.items[i].touched);
@@ -116,6 +117,19 @@ bs_status bs_spread_program(const bs_staged **staged, bs_spread *spread,
     else
         bs_staged_free(made);
     return status;
+}
+
+bs_status bs_spread_allocate(bs_buffer **buffer, bs_spread *spread, int device, int64_t bytes,
+                             const char *purpose) {
+    const bs_status status = bs_device_allocate(buffer, spread->devices[device], bytes, purpose);
+    if (status != BS_OUT_OF_MEMORY || !spread->arenas[device]) return status;
+    bs_device_release(spread->devices[device], &spread->arenas[device]);
+    return bs_device_allocate(buffer, spread->devices[device], bytes, purpose);
+}
+
+void bs_spread_release_arenas(bs_spread *spread) {
+    for (int i = 0; i < spread->device_count; i++)
+        bs_device_release(spread->devices[i], &spread->arenas[i]);
 }
 
 bs_status bs_spread_arena(char **start, bs_spread *spread, int device, int64_t bytes) {

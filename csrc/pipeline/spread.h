@@ -31,6 +31,7 @@ typedef struct {
     bs_engine_facts facts[BS_MAX_DEVICES];
     int device_count;
     int *unit_device;
+    uint64_t working; /* a bit for each device that has a unit; the spare ones hold nothing */
     bs_route *routes; /* [from, to] */
 
     BS_LIST(bs_replica) replicas;
@@ -40,7 +41,7 @@ typedef struct {
     bool gradients_torn; /* a step stopped half way through adding to them */
 
     BS_LIST(bs_staged *) programs;     /* one for each kind of request seen so far */
-    bs_buffer *arenas[BS_MAX_DEVICES]; /* a step's working memory; it only grows */
+    bs_buffer *arenas[BS_MAX_DEVICES]; /* a step's working memory, kept for the next */
     bs_buffer *staging;                /* for transfers through the host */
 } bs_spread;
 
@@ -59,10 +60,21 @@ static inline bs_route bs_spread_route(const bs_spread *spread, int from, int to
     return spread->routes[from * spread->device_count + to];
 }
 
+static inline bool bs_spread_is_spare(const bs_spread *spread, int device) {
+    return !(spread->working >> device & 1U);
+}
+
 /* The replica of a parameter on a device, or -1. */
 static inline int bs_spread_replica(const bs_spread *spread, int parameter, int device) {
     return spread->replica_index[parameter * spread->device_count + device];
 }
+
+/* bs_device_allocate on one of the devices, while its arena holds nothing of use. The arena is
+ * given up if that makes room, so a large step does not stand in the way of later ones. */
+bs_status bs_spread_allocate(bs_buffer **buffer, bs_spread *spread, int device, int64_t bytes,
+                             const char *purpose);
+
+void bs_spread_release_arenas(bs_spread *spread);
 
 /* Makes a device's arena at least this large, and returns its start. Its contents are lost. */
 bs_status bs_spread_arena(char **start, bs_spread *spread, int device, int64_t bytes);

@@ -57,8 +57,8 @@ static void explain(bs_text *text, const bs_step *step, double estimated_seconds
 static bs_status reserve_arenas(bs_step *step) {
     const bs_layout *layout = &step->layout;
     const int devices = step->spread->device_count;
-    BS_TRY(BS_NEW(step->wholes, (int64_t)devices * layout->value_count));
     for (int device = 0; device < devices; device++) {
+        if (bs_spread_is_spare(step->spread, device)) continue;
         const bs_status status = bs_spread_arena(&step->arenas[device], step->spread, device,
                                                  layout->arenas[device].end);
         if (status == BS_OUT_OF_MEMORY)
@@ -98,8 +98,9 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     const bs_step_options *options = step->options;
     const bool backward = options->request.backward;
     if (backward) BS_TRY(bs_plane_allocate(spread, BS_PLANE_GRADIENTS));
-    BS_TRY(reserve_arenas(step));
+    BS_TRY(BS_NEW(step->wholes, (int64_t)spread->device_count * step->layout.value_count));
     BS_TRY(bs_results_open(step));
+    BS_TRY(reserve_arenas(step)); /* last, because the others may give the old arenas up */
     BS_TRY(bs_messages_open(step));
 
     if (backward) mark_gradients(step);
@@ -112,13 +113,6 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     return status;
 }
 
-static int count_working_devices(const bs_spread *spread) {
-    uint64_t working = 0;
-    for (int unit = 0; unit < spread->graph->units.count; unit++)
-        working |= UINT64_C(1) << spread->unit_device[unit];
-    return __builtin_popcountll(working);
-}
-
 bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padded_batch *padded,
                       const bs_step_options *options) {
     bs_status status = BS_OK;
@@ -127,7 +121,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
     const bs_packing packing = {.vocabulary = spread->graph->vocabulary,
                                 .loss_only = options->request.backward,
                                 .micro_batches = options->micro_batches,
-                                .devices = overlaps ? count_working_devices(spread) : 1};
+                                .devices = overlaps ? __builtin_popcountll(spread->working) : 1};
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
     BS_TRY_OR_CLEAN(bs_batch_pack(&step.batch, padded, &packing));
     if (step.batch.micro_batch_count == 0) goto cleanup; /* no label counts: nothing to add */

@@ -113,14 +113,14 @@ typedef struct {
     const row *row;
     const bs_device_budget *budgets;
     bs_balance balance;
-    int copies;
+    double copies;  /* bytes needed for each byte of weights */
     bool must_work; /* no device may hold only embeddings */
 } attempt;
 
 static double run_load(const void *context, int device, int first, int end) {
     const attempt *a = context;
     const totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
-    if (bs_size_multiply(run->weight_bytes, a->copies) > a->budgets[device].capacity)
+    if ((double)run->weight_bytes * a->copies > (double)a->budgets[device].capacity)
         return INFINITY;
     if (a->must_work && run->workers == 0) return INFINITY;
     return a->balance == BS_BALANCE_TIME ? seconds_on(&a->budgets[device], run->cost)
@@ -181,11 +181,13 @@ bs_status bs_place_units(int *devices, const bs_graph *graph, const bs_device_bu
     BS_TRY_OR_CLEAN(make_row(&rows[0], &s, false));
     BS_TRY_OR_CLEAN(make_row(&rows[1], &s, true));
 
+    /* Each is tried first with a quarter more, as room for activations. */
+    static const double copies[] = {1.25 * TRAINING_COPIES, TRAINING_COPIES, 1.25, 1};
     bool found = false;
-    for (int concessions = 0; concessions < 4 && !found; concessions++) {
+    for (int concessions = 0; concessions < 2 * BS_COUNT_OF(copies) && !found; concessions++) {
         const attempt a = {.budgets = budgets,
                            .balance = balance,
-                           .copies = concessions < 2 ? TRAINING_COPIES : 1,
+                           .copies = copies[concessions / 2],
                            .must_work = concessions % 2 == 0};
         BS_TRY_OR_CLEAN(try_rows(devices, &found, rows, a, graph->units.count, device_count));
     }

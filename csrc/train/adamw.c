@@ -63,7 +63,7 @@ bs_status bs_adamw_step(double *norm, bs_spread *spread, const bs_adamw *options
     BS_TRY(bs_gradients_norm(norm, spread));
     if (!isfinite(*norm)) return BS_OK;
 
-    const double step = (double)options->step;
+    const double step = (double)++*options->steps;
     updating update = {.spread = spread,
                        .options = options,
                        .settings = {.gradient_scale = fmin(1, options->max_norm / (*norm + 1e-6)),

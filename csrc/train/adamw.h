@@ -9,7 +9,7 @@ typedef struct {
     double rate, beta1, beta2, epsilon;
     double max_norm;            /* INFINITY: no clipping */
     const double *weight_decay; /* one for each of the graph's weights */
-    int64_t step;               /* counting from 1 */
+    int64_t *steps;             /* updates so far; this one is added */
     int mean_plane, square_plane;
     bs_trace *traces; /* NULL, or one for each device */
 } bs_adamw;

@@ -149,6 +149,7 @@ static bool square_launch(bs_launch *launch, const measuring *m, int parameter, 
 
 static bs_status measure_own(bs_crew *crew, void *context, int index) {
     const measuring *m = context;
+    if (bs_spread_is_spare(m->spread, index)) return BS_OK;
     bs_device *device = m->spread->devices[index];
     BS_TRY(device->backend->clear(device->engine, m->arenas[index], m->sums_bytes));
     bs_launch launch;
@@ -175,9 +176,10 @@ bs_status bs_gradients_norm(double *norm, bs_spread *spread) {
     double *sums, total = 0;
     BS_TRY(BS_NEW(sums, count));
     for (int device = 0; device < spread->device_count; device++)
-        BS_TRY_OR_CLEAN(reserve_sums(&m, spread, device));
+        if (!bs_spread_is_spare(spread, device)) BS_TRY_OR_CLEAN(reserve_sums(&m, spread, device));
     BS_TRY_OR_CLEAN(bs_devices_run(spread->devices, spread->device_count, measure_own, &m, NULL));
     for (int device = 0; device < spread->device_count; device++) {
+        if (bs_spread_is_spare(spread, device)) continue;
         BS_TRY_OR_CLEAN(bs_download(sums, (bs_place){spread->devices[device], m.arenas[device]},
                                     count * (int64_t)sizeof *sums));
         for (int parameter = 0; parameter < count; parameter++) total += sums[parameter];

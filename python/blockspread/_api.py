@@ -33,7 +33,7 @@ def load(
 
     A mapping needs a `config`: a dict, or anything with ``to_dict()``. For the others it replaces
     config.json. Names and shapes are checked now. The weights are read when the model is spread,
-    each straight to its device.
+    each straight to its device; until then, leave a mapping's tensors unchanged.
 
     >>> model = bs.load("google/flan-t5-small")
     >>> model = bs.load(module.state_dict(), config=module.config)

@@ -177,8 +177,8 @@ class Spread:
         epsilon: float,
         max_norm: float,
         weight_decay: NDArray[np.float64],
-        step: int,
+        steps: NDArray[np.int64],
         planes: tuple[int, int],
         trace: bool,
     ) -> tuple[float, list[_Span]]:
-        """Returns the gradient's norm. If that is not finite, nothing was updated."""
+        """Returns the gradient's norm. If that is finite, it updates and adds 1 to steps[0]."""

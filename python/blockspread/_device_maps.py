@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ._arguments import is_integer, listing, suggestion
-from ._devices import DeviceName, devices, name_all, parse
+from ._devices import DeviceName, name_all, parse
 from ._families import Family
 from .errors import PlacementError
 
@@ -27,21 +27,25 @@ def find_devices(device: Any, names: Sequence[DeviceName], where: str) -> list[i
     return found
 
 
+def unlisted_device(device: Any, where: str) -> DeviceName:
+    """What a device means when there is no device list: an integer indexes the default one."""
+    if not is_integer(device):
+        return parse(device)
+    defaults = name_all(None)
+    return defaults[find_devices(device, defaults, where)[0]]
+
+
 def _is_by_index(device_map: Mapping[Any, Any]) -> bool:
     return any(isinstance(v, Iterable) and not isinstance(v, str) for v in device_map.values())
 
 
 def own_devices(device_map: Mapping[Any, Any]) -> tuple[list[DeviceName], dict[Any, Any]]:
     """With no device list: the devices that a map names, and the map in terms of those."""
-    defaults = name_all(devices())
     by_index = _is_by_index(device_map)
     meaning = {}
     for device in device_map if by_index else device_map.values():
-        if is_integer(device):
-            meaning[device] = defaults[find_devices(device, defaults, "device_map")[0]]
-        else:
-            name = parse(device)
-            meaning[device] = DeviceName(name.kind, name.index or 0, name.copy)
+        name = unlisted_device(device, "device_map")
+        meaning[device] = DeviceName(name.kind, name.index or 0, name.copy)
     used = sorted(
         {*meaning.values()}, key=lambda name: (name.card is None, name.index, name.copy or 0)
     )

@@ -99,7 +99,7 @@ def name_all(listed: Any) -> list[DeviceName]:
     if listed is None:
         listed = devices()
     if isinstance(listed, str):
-        listed = listed.split(",")
+        listed = [int(entry) if entry.strip().isdecimal() else entry for entry in listed.split(",")]
     if not isinstance(listed, Iterable):
         listed = [listed]
     names = [parse(device) for device in itertools.islice(listed, _core.MAX_DEVICES + 1)]
@@ -139,7 +139,8 @@ def _load_libraries(name: DeviceName) -> None:
 
 def open_all(names: Sequence[DeviceName], limits: Sequence[int] = ()) -> tuple[_core.Device, ...]:
     """Opens a model's own devices. The CPU entries share out the cores."""
-    groups = iter(_topology.core_groups(sum(name.card is None for name in names)))
+    numbers = [name.index or 0 for name in names if name.card is None]
+    groups = iter(_topology.core_groups(len(numbers), first_node=min(numbers, default=0)))
     opened = []
     with _setting_up:
         for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):

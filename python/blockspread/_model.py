@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -44,6 +44,9 @@ class Output:
     last_hidden_state: Tensor | None = None
     encoder_last_hidden_state: Tensor | None = None
 
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
 
 class Model:
     """A transformer whose blocks can be spread over devices. `load` and `init` make one.
@@ -70,6 +73,11 @@ class Model:
         if self._spread:
             state = "on " + ", ".join(map(str, self._spread.names))
         return f"<blockspread.Model {self._name}, {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model cannot be copied or pickled; use bs.load(model.state_dict(), config=model.config)"
+        )
 
     @property
     def config(self) -> dict[str, Any]:

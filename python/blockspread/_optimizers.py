@@ -51,12 +51,16 @@ class AdamW:
             raise ValueError("max_grad_norm=0 would zero every gradient; None turns clipping off")
 
         patterns = [no_decay] if isinstance(no_decay, str) else list(no_decay)
-        exempt = [
-            any(pattern in name or fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
-            for name, _ in model._blueprint.graph.weights()
-        ]
+        names = [name for name, _ in model._blueprint.graph.weights()]
+        exempt = np.zeros(len(names), bool)
+        for pattern in patterns:
+            matches = [pattern in name or fnmatch.fnmatchcase(name, pattern) for name in names]
+            if not any(matches):
+                warn(f"no_decay's {pattern!r} matches no weight; they have names like {names[1]!r}")
+            exempt |= matches
         self._decay = np.where(exempt, 0.0, number("weight_decay", weight_decay))
-        self._steps = 0
+        # The core counts an update as it makes it, so that Ctrl-C cannot come between the two.
+        self._steps = np.zeros(1, np.int64)
         self._planes: list[int] = []
         weakref.finalize(self, model._abandoned_planes.extend, self._planes)
 
@@ -71,7 +75,7 @@ class AdamW:
 
         With no gradients it does nothing. If they are not finite it warns, and skips the update.
         """
-        rate = number("lr", self.lr(self._steps) if callable(self.lr) else self.lr)
+        rate = number("lr", self.lr(int(self._steps[0])) if callable(self.lr) else self.lr)
         with self._model._on_devices() as spread:
             if not spread.core.has_gradients():
                 return 0.0
@@ -82,11 +86,10 @@ class AdamW:
                 epsilon=self._eps,
                 max_norm=self._max_norm,
                 weight_decay=self._decay,
-                step=self._steps + 1,
+                steps=self._steps,
                 planes=self._state(spread),
                 trace=_trace.is_tracing(),
             )
-            self._steps += math.isfinite(norm)
             _trace.record([str(name) for name in spread.names], spans)
         if not math.isfinite(norm):
             warn(f"the gradients' norm is {norm}, so this update was skipped")

@@ -54,18 +54,26 @@ def _abbreviate(modules: Sequence[str]) -> str:
     )
 
 
-def memory_limits(max_memory: Any, names: Sequence[DeviceName]) -> list[int]:
-    """The cap of each device. Entries that one key covers, as "cpu" may, share its size."""
+def memory_limits(max_memory: Any, names: Sequence[DeviceName], *, listed: bool) -> list[int]:
+    """The cap of each device. Entries that one key covers, as "cpu" may, share its size.
+
+    Integers index the devices if the user `listed` them, and are otherwise the default devices'
+    numbers. A cap for the host or for a default device is fine when the model does not use it.
+    """
     if max_memory is None:
         return [UNLIMITED] * len(names)
     if not isinstance(max_memory, Mapping):
         return [parse_size("max_memory", max_memory)] * len(names)
     limits = [UNLIMITED] * len(names)
     for device, size in max_memory.items():
-        covered = _device_maps.find_devices(device, names, "max_memory")
-        share = parse_size(f"max_memory[{device!r}]", size) // len(covered)
+        cap = parse_size(f"max_memory[{device!r}]", size)
+        if listed and device != "cpu":
+            covered = _device_maps.find_devices(device, names, "max_memory")
+        else:
+            meant = _device_maps.unlisted_device(device, "max_memory")
+            covered = [index for index, name in enumerate(names) if meant.covers(name)]
         for index in covered:
-            limits[index] = min(limits[index], share)
+            limits[index] = min(limits[index], cap // len(covered))
     return limits
 
 
@@ -129,9 +137,10 @@ def make_plan(
                 f"this map puts {format_size(weights)} of weights on {device}, but {may_hold}. "
                 'Move blocks to another device, or use device_map="auto"'
             )
-        if training > capacity:
+        if 1.25 * training > capacity:
+            left = "room for inference only" if training > capacity else "little room to train"
             advice.append(
-                f"{device} has room for inference only: with gradients and AdamW's state its "
+                f"{device} has {left}: with gradients and AdamW's state its "
                 f"weights take {format_size(training)}, and {may_hold}."
             )
 

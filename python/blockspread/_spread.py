@@ -34,7 +34,7 @@ class Spread:
             self.names, device_map = _device_maps.own_devices(device_map)
         else:
             self.names = _devices.name_all(devices)
-        limits = _plan.memory_limits(max_memory, self.names)
+        limits = _plan.memory_limits(max_memory, self.names, listed=devices is not None)
         self.devices = _devices.open_all(self.names, limits)
         room = _plan.budgets(self.names, self.devices, limits, old.held_bytes() if old else {})
         placement = _plan.place(blueprint, device_map, self.names, room)
@@ -97,7 +97,8 @@ def _find_output(
     device: Any, names: Sequence[DeviceName], placement: Sequence[int]
 ) -> tuple[int, DeviceName]:
     """The model's device that the core leaves results on, and the one that they are wanted on."""
-    if device is None or is_integer(device):
+    only_cpus = all(name.card is None for name in names)
+    if device is None or (is_integer(device) and only_cpus):  # else an integer is a GPU's number
         index = _device_maps.find_devices(device or 0, names, "output_device")[0]
     elif isinstance(device, str) and device == "last":
         index = placement[-1]

@@ -33,7 +33,7 @@ class Tensor:
 
     @property
     def dtype(self) -> str:
-        """The element type's name, such as "float32". It compares equal to NumPy's dtype."""
+        """The element type's name, such as "float32"."""
         return self._raw.dtype
 
     @property
@@ -59,6 +59,12 @@ class Tensor:
 
     def __float__(self) -> float:
         return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
 
     def __format__(self, specification: str) -> str:
         return format(self.item(), specification) if specification else str(self)

@@ -75,15 +75,17 @@ def _split(cores: list[int], count: int) -> list[tuple[int, ...]]:
 
 
 def core_groups(
-    count: int, root: Path = Path("/"), allowed: set[int] | None = None
+    count: int, root: Path = Path("/"), allowed: set[int] | None = None, first_node: int = 0
 ) -> list[CoreGroup]:
     """A group for each of `count` devices. With more devices than cores, they share cores.
 
     A second hardware thread adds nothing to a matrix product, so those are used only when the cores
     do not go round. Under a CPU quota the groups shrink to it, because a throttled thread would
-    hold up its whole group.
+    hold up its whole group. Among equal nodes `first_node` is preferred, so that a model on
+    "cpu:1" alone runs on the second node.
     """
     available = nodes(root, allowed)
+    available = available[first_node % len(available) :] + available[: first_node % len(available)]
     shares = [0] * len(available)
     for _ in range(count):
         roomiest = max(range(len(shares)), key=lambda i: len(available[i].cores) / (shares[i] + 1))

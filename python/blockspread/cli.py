@@ -30,10 +30,6 @@ def _list_devices(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
     return {"devices": rows, "cuda_unavailable": problem}
 
 
-def _device_list(text: str) -> list[str | int]:
-    return [int(entry) if entry.strip().isdecimal() else entry for entry in text.split(",")]
-
-
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="blockspread", description="Spread a transformer over devices, and keep them all busy."
@@ -45,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ("demo", _demo.run, f"spread {_demo.MODEL}, and time a naive and a pipelined step"),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--devices", type=_device_list, help="for example cpu,cpu or 0,1")
+        command.add_argument("--devices", help="for example cpu,cpu or 0,1")
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         command.set_defaults(function=function)
     options = parser.parse_args(arguments)

@@ -134,6 +134,9 @@ def test_a_result_outlives_later_calls_and_its_model(devices):
     assert f"{out.loss:.2f}" == f"{expected[1]:.2f}"
     copy = pickle.loads(pickle.dumps(out))
     assert (copy.logits.tolist(), copy.logits.device) == (out.logits.tolist(), out.logits.device)
+    assert (int(out.loss), bool(out.loss)) == (int(expected[1]), True)
+    with pytest.raises(TypeError, match="cannot be copied"):
+        pickle.dumps(bs.init(models.config()))
     with pytest.raises(ValueError, match="one element"):
         float(out.logits)
 

@@ -132,7 +132,9 @@ static bs_status train(double *losses, int device_count) {
     BS_TRY_OR_CLEAN(bs_spread_create(&spread, graph, devices, device_count, placement, false));
     BS_TRY_OR_CLEAN(write_weights(spread));
 
-    bs_adamw adamw = {.rate = 0.05,
+    int64_t steps = 0;
+    bs_adamw adamw = {.steps = &steps,
+                      .rate = 0.05,
                       .beta1 = 0.9,
                       .beta2 = 0.99,
                       .epsilon = 1e-6,
@@ -140,9 +142,9 @@ static bs_status train(double *losses, int device_count) {
                       .weight_decay = decay};
     BS_TRY_OR_CLEAN(bs_plane_add(&adamw.mean_plane, spread));
     BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, spread));
-    for (adamw.step = 1; adamw.step <= STEPS; adamw.step++) {
+    for (int step = 0; step < STEPS; step++) {
         double norm;
-        BS_TRY_OR_CLEAN(take_step(&losses[adamw.step - 1], spread, true, NULL));
+        BS_TRY_OR_CLEAN(take_step(&losses[step], spread, true, NULL));
         BS_TRY_OR_CLEAN(bs_adamw_step(&norm, spread, &adamw));
         BS_TRY_OR_CLEAN(bs_gradients_clear(spread));
     }
@@ -177,13 +179,15 @@ static void three_devices_train_as_one_does(void) {
 
 static void each_device_allocation_in_turn_can_fail(void) {
     double losses[STEPS + 1];
-    bs_status status = BS_OUT_OF_MEMORY;
     int allowed = 0;
-    for (; status == BS_OUT_OF_MEMORY; allowed++) {
-        set_up(allowed);
-        status = train(losses, DEVICES);
-    }
-    CHECK(status == BS_OK && allowed > 100 && atomic_load(&allocations_left) == 0);
+    do {
+        set_up(allowed++);
+        const bs_status status = train(losses, DEVICES);
+        /* A failure is survived where giving up the arena makes room for a second try. */
+        CHECK(status == BS_OK ||
+              (status == BS_OUT_OF_MEMORY && atomic_load(&allocations_left) < 0));
+    } while (atomic_load(&allocations_left) < 0);
+    CHECK(allowed > 100);
 }
 
 RUN_TESTS("pipeline", three_devices_train_as_one_does, each_device_allocation_in_turn_can_fail)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,7 +95,7 @@ def test_a_modules_own_state_dict_and_config(kind):
     ],
     ids=str,
 )
-@pytest.mark.filterwarnings("ignore:the config asks for a separate head")
+@pytest.mark.filterwarnings("ignore:the config suggests a separate head")
 def test_the_tensors_decide_the_tie_and_the_config_decides_the_scale(tmp_path, flags, head):
     tensors = models.weights(models.config())
     if head != "absent":
@@ -105,9 +106,18 @@ def test_the_tensors_decide_the_tie_and_the_config_decides_the_scale(tmp_path, f
     assert_same_model(model, reference.pretrained(tmp_path))
 
 
-def test_a_missing_separate_head_is_tied_with_a_warning():
-    with pytest.warns(bs.Warning, match="has no lm_head.weight; it is tied"):
-        bs.load(models.weights(models.config()), config=models.config(tie_word_embeddings=False))
+@pytest.mark.parametrize("flag", ["tie_word_embeddings", "scale_decoder_outputs"])
+def test_a_model_with_its_own_head_is_never_tied_in_silence(flag):
+    tensors, settings = models.weights(models.config()), models.config(**{flag: False})
+    with pytest.warns(
+        bs.Warning, match="has no lm_head.weight; the head and the embedding are tied"
+    ):
+        bs.load(tensors, config=settings)
+    tensors[HEAD] = tensors.pop("shared.weight")
+    certain = flag == "tie_word_embeddings"
+    expectation = partial(pytest.raises, bs.CheckpointError) if certain else pytest.warns
+    with expectation(match="has no shared.weight"):
+        bs.load(tensors, config=settings)
 
 
 @pytest.mark.parametrize("name", [ENCODER, DECODER, HEAD])
@@ -179,6 +189,10 @@ def test_an_incomplete_folder(tmp_path):
     reference.module(models.config()).save_pretrained(tmp_path, max_shard_size="10KB")
     index, shard = tmp_path / "model.safetensors.index.json", min(tmp_path.glob("model-*"))
     for damage, message in [
+        (
+            lambda: safetensors.torch.save_file({}, shard),
+            "lists tensors that its shards lack: .*weight",
+        ),
         (shard.unlink, f"incomplete: it has no {shard.name}"),
         (
             lambda: index.write_text('{"weight_map": {"a": "../b"}}'),
@@ -201,6 +215,7 @@ def test_an_incomplete_folder(tmp_path):
     [
         ({"model_type": "bert"}, "the model_type 'bert'; blockspread runs t5, mt5"),
         ({"num_layers": 10**9}, "num_layers must be from 1 to 512"),
+        ({"quantization_config": {"bits": 8}}, "has a quantization_config"),
         ({"d_model": "512"}, "d_model must be an integer"),
         ({"feed_forward_proj": "gated-mish"}, "activation must be one of.*not 'mish'"),
         ({"dropout_rate": 1}, "dropout_rate must be at least 0 and below 1"),

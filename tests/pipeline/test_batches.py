@@ -137,7 +137,7 @@ def test_no_split_schedule_or_back_end_changes_a_dropout_mask(gpus):
         ({"input_ids": [[1, 67]]}, ValueError, r"input_ids\[0, 1\] is 67.*0 to 66"),
         ({"input_ids": [[-1, 2]]}, ValueError, r"input_ids\[0, 0\] is -1"),
         ({"input_ids": [[1, 2**40]]}, ValueError, "is 1099511627776, which is out of range"),
-        ({"labels": [[-7, 1, 2]]}, ValueError, r"labels\[0, 0\] is -7.*-100 is not scored"),
+        ({"labels": [[-7, 1, 2]]}, ValueError, r"labels\[0, 0\] is -7.*ignore_index is not scored"),
         ({"labels": np.array([[2**64 - 100]], np.uint64)}, ValueError, "out of range"),
         ({"decoder_input_ids": [[0, -100, 2]]}, ValueError, r"decoder_input_ids\[0, 1\] is -100"),
         (

@@ -34,6 +34,7 @@ def test_a_failed_call_is_raised_and_half_a_batch_never_reaches_the_weights(simu
 def test_a_move_that_fails_at_any_allocation_leaves_the_model_where_it_was(simulator):
     model, inputs = models.tiny([0, 1]), models.batch()
     gradients = models.step(model, inputs)[1]
+    model.spread_on_devices([0, 1])  # gives up the arenas, as any attempt to move does
     held = [simulator.allocated_bytes(card) for card in range(4)]
     for after in range(0, 1000, 7):
         simulator.fail_call("cuMemAlloc", after)

@@ -210,7 +210,7 @@ def test_results_arrive_on_the_output_device(devices, inputs):
     expected = model(**inputs)
     for asked, device in [
         (None, first),
-        (1, middle),
+        (1, middle) if "#" not in middle else (0, first),
         (middle, middle),
         ("last", last),
         (elsewhere,) * 2,
@@ -222,3 +222,16 @@ def test_results_arrive_on_the_output_device(devices, inputs):
             card = (1, 0) if "cpu" in device else (2, int(device[5:].partition("#")[0]))
             assert tensor.__dlpack_device__() == card
             assert tensor.tolist() == getattr(expected, name).tolist()
+
+
+@pytest.mark.simulated
+def test_without_a_device_list_integers_are_gpu_numbers_everywhere():
+    options = {"device_map": {"encoder": 1, "decoder": 2}, "max_memory": {0: 0, 2: "1GB", "cpu": 0}}
+    for card in (1, 2, 3):
+        model = models.tiny(None, output_device=card, **options)
+        assert model(**models.batch()).logits.device == f"cuda:{card}"
+    with pytest.raises(bs.PlacementError, match="on cuda:1, but it may hold 100 bytes"):
+        model.spread_on_devices(**{**options, "max_memory": {1: 100}})
+    assert (
+        model.spread_on_devices("1,0", output_device=0)(**models.batch())["loss"].device == "cuda:0"
+    )

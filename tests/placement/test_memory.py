@@ -51,9 +51,9 @@ def test_planning_refuses_with_the_numbers(devices):
 def test_a_small_device_gets_fewer_blocks(devices):
     model = bs.init(models.config(num_layers=6)).spread_on_devices(devices(2))
     first = next(iter(model.plan.modules))
-    cap = 4 * model.plan.weight_bytes[first] - 1
+    cap = 4 * model.plan.weight_bytes[first] + 1  # enough, but for the activations
     assert (
-        4 * model.spread_on_devices(devices(2), max_memory={0: cap}).plan.weight_bytes[first] <= cap
+        5 * model.spread_on_devices(devices(2), max_memory={0: cap}).plan.weight_bytes[first] <= cap
     )
     assert model.plan.advice == []
 
@@ -64,6 +64,25 @@ def test_a_tied_head_returns_to_the_first_device_when_a_copy_would_not_fit():
     model.spread_on_devices(["cpu", "cpu"], max_memory={"cpu:1": "17MiB"})
     assert model.device_map["lm_head"] == "cpu:0"
     assert model.device_map["decoder.block.1"] == "cpu:1"
+
+
+def test_a_large_step_does_not_keep_memory_from_later_ones(devices):
+    model = bs.init(models.config(vocab_size=20_000)).spread_on_devices(devices(1))
+    (weights,) = model.plan.weight_bytes.values()
+    model.spread_on_devices(devices(1), max_memory=4.3 * weights)
+    model(**models.batch([20] * 2, [20] * 2), return_logits=False)
+    assert max(model.peak_bytes().values()) > 3 * weights
+    model.forward_backward([[1]], labels=[[1]])
+    assert bs.AdamW(model).step() > 0
+    assert "little room to train" in model.plan.advice[0]
+
+
+def test_a_cap_of_zero_excludes_a_device(devices):
+    with pytest.warns(bs.Warning, match="Spare devices"):
+        model = models.tiny(devices(3), max_memory={1: 0})
+    model.forward_backward(**models.batch())
+    assert bs.AdamW(model).step() > 0
+    assert list(model.peak_bytes().values())[1] == 0
 
 
 def test_1f1b_keeps_fewer_micro_batches_than_gpipe(devices):

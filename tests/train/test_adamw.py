@@ -102,6 +102,26 @@ def test_without_gradients_or_with_bad_ones_the_weights_stay(devices):
     assert train(model, optimizer, range(2)) == train(fresh, bs.AdamW(fresh), range(2))
 
 
+def test_an_update_is_counted_even_if_ctrl_c_arrives_as_it_returns(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model, asked = models.tiny(["cpu"]), []
+    optimizer = bs.AdamW(model, lr=lambda step: asked.append(step) or 0.01)
+    model.forward_backward(**models.batch())
+    with monkeypatch.context() as patch:
+        patch.setattr(bs._optimizers.math, "isfinite", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            optimizer.step()
+    optimizer.step()
+    assert asked == [0, 1]
+
+
+def test_a_no_decay_pattern_that_matches_nothing_is_reported():
+    with pytest.warns(bs.Warning, match="'LayerNorm.weight' matches no weight"):
+        bs.AdamW(bs.init(models.config()), no_decay=["bias", "LayerNorm.weight"])
+
+
 def test_a_discarded_optimizer_gives_its_memory_back():
     model = models.tiny(["cpu"])
     train(model, bs.AdamW(model), [0])

@@ -1,7 +1,7 @@
 """A model before it is on any device: its config, its graph, and where each weight comes from."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -39,6 +39,8 @@ def _read_config(config: Any) -> tuple[Family, dict[str, Any]]:
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict or have to_dict(), not {type(config).__name__}")
     family = family_of(config)
+    if config.get("quantization_config"):
+        raise CheckpointError("the config has a quantization_config; we read only plain floats")
     try:
         return family, family.complete(config)
     except (TypeError, ValueError) as error:
@@ -98,15 +100,28 @@ def _check_weights(blueprint: Blueprint, tensors: Mapping[str, Stored], origin: 
     known = {*expected, *blueprint.ties, *blueprint.family.junk, blueprint.family.embedding}
     if unused := [name for name in tensors if name not in known]:
         warn(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
-    head = blueprint.family.tied_names[-1]
-    if blueprint.config.get("tie_word_embeddings") is False and head not in tensors:
-        warn(f"the config asks for a separate head, but {origin} has no {head}; it is tied instead")
+
+
+def _check_head(
+    family: Family, config: dict[str, Any], names: Collection[str], origin: str
+) -> None:
+    """A model with its own head needs two tables. Tying one in silence would be another model."""
+    head = family.tied_names[-1]
+    stored = [name for name in (family.embedding, *family.tied_names) if name in names]
+    if not family.has_own_head(config) or not stored or (head in stored and len(stored) > 1):
+        return
+    absent = family.embedding if head in stored else head
+    problem = f"the config suggests a separate head, but {origin} has no {absent}"
+    if absent != head and config.get("tie_word_embeddings") is False:
+        raise CheckpointError(f"{problem}: it is incomplete")
+    warn(f"{problem}; the head and the embedding are tied instead")
 
 
 def from_tensors(config: Any, fetch: Callable[[], dict[str, Stored]], origin: str) -> Blueprint:
     """The tensors are fetched only if the config is sound. `origin` names them in messages."""
     family, config = _read_config(config)
     tensors = fetch()
+    _check_head(family, config, tensors, origin)
     blueprint = Blueprint(family, config, _find_ties(family, tensors), [])
     _check_weights(blueprint, tensors, origin)
     blueprint.sources = [tensors[name] for name, _ in blueprint.graph.weights()]

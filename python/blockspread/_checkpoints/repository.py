@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._arguments import listing
 from ..errors import CheckpointError, HubUnreachableError
 from .safetensors_file import open_safetensors
 from .stored import Stored
@@ -81,7 +82,9 @@ class Repository:
         files = {
             shard: open_safetensors(self.require(shard)) for shard in sorted({*shards.values()})
         }
-        return {name: files[shard][name] for name, shard in shards.items() if name in files[shard]}
+        if absent := [f"{name} ({at})" for name, at in shards.items() if name not in files[at]]:
+            raise CheckpointError(f"{index} lists tensors that its shards lack: {listing(absent)}")
+        return {name: files[shard][name] for name, shard in shards.items()}
 
 
 def _read_object(path: Path) -> dict[str, Any]:

@@ -36,6 +36,7 @@ def test_cores_numbered_alternately_stay_within_their_node(machine):
     assert core_groups(2, root, allowed) == [CoreGroup(0, (0, 2, 4, 6)), CoreGroup(1, (1, 3, 5, 7))]
     assert cores(core_groups(4, root, allowed)) == [(0, 2), (4, 6), (1, 3), (5, 7)]
     assert cores(core_groups(3, root, allowed)) == [(0, 2), (4, 6), (1, 3, 5, 7)]
+    assert core_groups(1, root, allowed, first_node=1) == [CoreGroup(1, (1, 3, 5, 7))]
 
 
 def test_only_allowed_cores_are_used_and_shared_if_too_few(machine):
