@@ -1,0 +1,27 @@
+"""The manual's snippets run, and the tree keeps the shape that it describes."""
+
+import re
+
+import pytest
+
+from support import models, processes
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_snippets_of_a_page_run_in_order(request, page):
+    models.from_hub("google/flan-t5-small")
+    snippets = re.findall(
+        r"```python\n(.*?)```", (request.config.rootpath / page).read_text(), re.S
+    )
+    assert processes.script("".join(snippets), SIMULATED_CUDA_DEVICES="0")
+
+
+def test_includes_follow_the_order_of_the_architecture_page(request):
+    root = request.config.rootpath
+    order = re.findall(r"^\| `(\w+)/` \|", (root / "docs/architecture.md").read_text(), re.M)
+    assert sorted(order) == sorted(folder.name for folder in (root / "csrc").iterdir())
+    for rank, folder in enumerate(order):
+        for path in (root / "csrc" / folder).rglob("*.[ch]"):
+            included = re.findall(r'#include "(\w+)/', path.read_text())
+            assert set(included) <= set(order[rank:]), path
