@@ -119,7 +119,8 @@ static bs_operand emit(bs_builder *builder, bs_op op, bs_operand tokens, int64_t
 
 bs_operand bs_embed(bs_builder *builder, bs_side side, bs_operand table) {
     const bs_operand ids = input(builder, side, BS_INPUT_IDS);
-    return emit(builder, (bs_op){.kind = BS_OP_EMBED, .in = {table, ids}}, ids, table.width);
+    return emit(builder, (bs_op){.kind = BS_OP_EMBED, .in = {table, ids}, .settings.scale = 1}, ids,
+                table.width);
 }
 
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, double scale) {
@@ -154,6 +155,7 @@ bs_operand bs_attention(bs_builder *builder, bs_attention_inputs inputs) {
                       .key_side = value_of(builder, inputs.k).side,
                       .settings = {.heads = inputs.heads,
                                    .causal = inputs.causal,
+                                   .blind_sees_all = true,
                                    .scale = inputs.scale,
                                    .dropout = inputs.dropout}};
     return emit(builder, op, inputs.q, inputs.v.width);

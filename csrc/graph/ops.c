@@ -11,6 +11,7 @@ static const char *const names[BS_OP_COUNT] = {
     [BS_OP_ACTIVATE] = "activate",
     [BS_OP_ACTIVATE_BACKWARD] = "activate_backward",
     [BS_OP_DROPOUT_ADD] = "dropout_add",
+    [BS_OP_ROTARY] = "rotary",
     [BS_OP_ATTENTION] = "attention",
     [BS_OP_ATTENTION_BACKWARD] = "attention_backward",
     [BS_OP_CROSS_ENTROPY] = "cross_entropy",

@@ -12,9 +12,10 @@
 #include "base/dtype.h"
 
 typedef enum {
-    /* out: y [T, W] = table[ids]        in: table [V, W], ids [T, 1] int32 in [0, V) */
+    /* out: y [T, W] = scale * table[ids]        in: table [V, W], ids [T, 1] int32 in [0, V) */
     BS_OP_EMBED,
-    /* out: d_table [V, W], whose rows ids[t] += dy[t], in order of t
+    /* out: d_table [V, W], whose rows ids[t] += scale * dy[t], in order of t; but with
+     *      `skips_padding`, not the row `padding_id`
      * in:  dy [T, W], ids [T, 1] int32, order [T, 1] int32 (0..T-1, sorted by id and then by t) */
     BS_OP_EMBED_BACKWARD,
 
@@ -26,9 +27,11 @@ typedef enum {
      * in:  dy [T, N], x [T, K] */
     BS_OP_LINEAR_BACKWARD_WEIGHT,
 
-    /* out: y [T, W] = gain * x / sqrt(row mean of x² + epsilon)        in: x [T, W], gain [1, W] */
+    /* RMS norm; or layer norm, if `centered` first takes each row's mean off x.
+     * out: y [T, W] = gain * x / sqrt(row mean of x² + epsilon) + bias
+     * in:  x [T, W], gain [1, W], bias? [1, W] */
     BS_OP_NORM,
-    /* out: dx [T, W] = the gradient + addend, d_gain? [1, W] +=
+    /* out: dx [T, W] = the gradient + addend, d_gain? [1, W] +=, d_bias? [1, W] +=
      * in:  dy [T, W], x [T, W], gain [1, W], addend? [T, W] */
     BS_OP_NORM_BACKWARD,
 
@@ -41,23 +44,32 @@ typedef enum {
      * y may be the same memory as either input. Without dropout it needs no sequences. */
     BS_OP_DROPOUT_ADD,
 
+    /* Rotates the first `heads` heads of D elements in each row, and copies the other columns.
+     * Elements i and i + D/2 of a head, (a, b), become (a cos - b sin, b cos + a sin) at the angle
+     * positions[t] * frequencies[i], a float32 product. `inverse` negates the angle, which gives
+     * the gradient.
+     * out: y [T, W] =        in: x [T, W], positions [T, 1] int32, frequencies [D/2, 1] */
+    BS_OP_ROTARY,
+
     /* Attention of each sequence of `queries` (T tokens) to the same sequence of `keys` (S tokens),
-     * with H heads of D elements. Memory is linear in length.
+     * with H heads of D elements. There are G heads of keys and values, where G divides H, and
+     * query head h uses head h / (H / G). Memory is linear in length.
      *
      *   score(i, j) = scale * q[i]·k[j] + bias[buckets[clamp(j - i, -R, R) + R], head]
      *   y[i]        = Σ_j dropout(softmax_j(score)) v[j]
      *
      * i and j count from the sequence's start. The softmax is over the visible keys, and with
-     * `causal` only those with j <= i. A query that has none is *blind*. It weighs all the keys of
-     * its sequence equally (score 0), future ones too, and passes gradients to q, k and v as if
-     * its scores were real, but none to the bias: that is what transformers' sdpa does for T5. A
-     * sequence with queries has at least one key; one with neither is allowed.
+     * `causal` only those with j <= i. A query that has none is *blind*, and follows transformers'
+     * sdpa: its y and log_sum are 0, and it passes on no gradient. But with `blind_sees_all`, as
+     * for T5, it weighs all the keys of its sequence equally (score 0), future ones too, and passes
+     * gradients to q, k and v as if its scores were real, but none to the bias. A sequence with
+     * queries has at least one key; one with neither is allowed.
      *
      * out: y [T, H*D] =, log_sum [T, H] = log Σ_j exp(score)
-     * in:  q [T, H*D], k [S, H*D], v [S, H*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B)
+     * in:  q [T, H*D], k [S, G*D], v [S, G*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B)
      */
     BS_OP_ATTENTION,
-    /* out: dq [T, H*D] =, dk [S, H*D] =, dv [S, H*D] =, d_bias? [B, H] +=
+    /* out: dq [T, H*D] =, dk [S, G*D] =, dv [S, G*D] =, d_bias? [B, H] +=
      * in:  q, k, v, bias?, buckets?, y, log_sum, dy [T, H*D] */
     BS_OP_ATTENTION_BACKWARD,
 
@@ -96,7 +108,8 @@ typedef struct {
     double scale, epsilon;
     bs_activation activation;
     int heads;
-    bool causal;
+    bool causal, blind_sees_all, centered, inverse, skips_padding;
+    int padding_id;
 
     double dropout; /* the rate; see base/random.h for the mask */
     int site;

@@ -67,8 +67,10 @@ static bs_status add_touched_rows(bs_spread *spread, int owner, int replica) {
     parcel sent, arrived;
     BS_TRY_OR_CLEAN(open_parcel(&sent, spread, from, indices, count, part.width));
     BS_TRY_OR_CLEAN(open_parcel(&arrived, spread, to, indices, count, part.width));
-    const bs_launch gather = {.kind = BS_OP_EMBED, .out = {sent.rows}, .in = {part, sent.ids}};
+    const bs_launch gather = {
+        .kind = BS_OP_EMBED, .settings.scale = 1, .out = {sent.rows}, .in = {part, sent.ids}};
     const bs_launch scatter = {.kind = BS_OP_EMBED_BACKWARD,
+                               .settings.scale = 1,
                                .out = {bs_plane_matrix(spread, BS_PLANE_GRADIENTS, owner)},
                                .in = {arrived.rows, arrived.ids, arrived.order}};
     BS_TRY_OR_CLEAN(bs_device_run_once(spread->devices[from], &gather, NULL));
