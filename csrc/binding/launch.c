@@ -2,6 +2,8 @@
  * caller answers for the shapes that graph/ops.h asks for. */
 #include "binding/binding.h"
 
+#include <stddef.h>
+
 static bool read_operand(bs_matrix *matrix, PyObject *self, PyObject *object) {
     if (Py_IsNone(object)) return true;
     const bs_device *device = ((bs_py_device *)self)->device;
@@ -26,38 +28,44 @@ static bool read_operands(bs_matrix *matrices, int most, PyObject *self, PyObjec
     return true;
 }
 
-static bool read_settings(bs_op_settings *s, PyObject *keywords) {
-    static char *names[] = {"scale",
-                            "epsilon",
-                            "activation",
-                            "heads",
-                            "causal",
-                            "dropout",
-                            "site",
-                            "seed",
-                            "label_smoothing",
-                            "z_loss",
-                            "gradient_scale",
-                            "beta1",
-                            "beta2",
-                            "decay",
-                            "step_size",
-                            "square_correction",
-                            NULL};
-    int activation = 0, causal = 0;
-    unsigned long long seed = 0;
-    PyObject *none = PyTuple_New(0);
-    const bool read =
-        none && PyArg_ParseTupleAndKeywords(none, keywords, "|ddiipdiKdddddddd", names, &s->scale,
-                                            &s->epsilon, &activation, &s->heads, &causal,
-                                            &s->dropout, &s->site, &seed, &s->label_smoothing,
-                                            &s->z_loss, &s->gradient_scale, &s->beta1, &s->beta2,
-                                            &s->decay, &s->step_size, &s->square_correction);
-    Py_XDECREF(none);
-    s->activation = (bs_activation)activation;
-    s->causal = causal;
-    s->seed = seed;
-    return read;
+/* A field of bs_op_settings, and how PyArg_Parse is to read it. */
+typedef struct {
+    const char *name;
+    size_t offset;
+    const char *format;
+} setting;
+
+#define SETTING(field, format) {#field, offsetof(bs_op_settings, field), format}
+static const setting known_settings[] = {
+    SETTING(scale, "d"),          SETTING(epsilon, "d"),         SETTING(activation, "i"),
+    SETTING(heads, "i"),          SETTING(causal, "p"),          SETTING(blind_sees_all, "p"),
+    SETTING(centered, "p"),       SETTING(inverse, "p"),         SETTING(skips_padding, "p"),
+    SETTING(padding_id, "i"),     SETTING(dropout, "d"),         SETTING(site, "i"),
+    SETTING(seed, "K"),           SETTING(label_smoothing, "d"), SETTING(z_loss, "d"),
+    SETTING(gradient_scale, "d"), SETTING(beta1, "d"),           SETTING(beta2, "d"),
+    SETTING(decay, "d"),          SETTING(step_size, "d"),       SETTING(square_correction, "d"),
+};
+_Static_assert(sizeof(bs_activation) == sizeof(int), "an activation is read as an int");
+
+static bool read_setting(bs_op_settings *settings, PyObject *name, PyObject *value) {
+    for (int i = 0; i < BS_COUNT_OF(known_settings) && PyUnicode_Check(name); i++) {
+        const setting *known = &known_settings[i];
+        if (PyUnicode_CompareWithASCIIString(name, known->name) != 0) continue;
+        void *field = (char *)settings + known->offset;
+        if (known->format[0] != 'p') return PyArg_Parse(value, known->format, field);
+        const int truth = PyObject_IsTrue(value); /* "p" would write an int, not a bool */
+        *(bool *)field = truth > 0;
+        return truth >= 0;
+    }
+    PyErr_Format(PyExc_TypeError, "ops have no setting %R", name);
+    return false;
+}
+
+static bool read_settings(bs_op_settings *settings, PyObject *dictionary) {
+    PyObject *name, *value;
+    for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, &name, &value);)
+        if (!read_setting(settings, name, value)) return false;
+    return true;
 }
 
 static bool read_sequences(bs_sequences *sequences, PyObject *self, PyObject *tuple) {

@@ -14,6 +14,7 @@ def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
     y, dq, dk, dv = np.zeros_like(q), np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
     log_sum, d_bias = np.zeros((len(q), heads)), np.zeros((BUCKETS, heads))
     size = q.shape[1] // heads
+    group = q.shape[1] // k.shape[1]
     for sequence, length in enumerate(queries.lengths):
         i, j = np.ogrid[:length, : keys.lengths[sequence]]
         allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
@@ -21,29 +22,46 @@ def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
         bucket = buckets[np.clip(j - i, -REACH, REACH) + REACH]
         for head in range(heads if length else 0):
             own = queries.span(sequence), slice(head * size, (head + 1) * size)
-            other = keys.span(sequence), own[1]
+            other = keys.span(sequence), slice(head // group * size, (head // group + 1) * size)
             scores = scale * q[own] @ k[other].T + bias[bucket, head]
             scores = np.where(blind, 0, np.where(allowed, scores, -np.inf))
             total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
             p = np.exp(scores - total)
+            if not settings["blind_sees_all"]:
+                p, total = p * ~blind, total * ~blind
             kept = queries.dropout(settings, sequence, p.shape[1], head)
             y[own], log_sum[own[0], head] = (p * kept) @ v[other], total[:, 0]
 
             dp = dy[own] @ v[other].T * kept
             ds = p * (dp - (p * dp).sum(1, keepdims=True))
-            dq[own], dk[other] = scale * ds @ k[other], scale * ds.T @ q[own]
-            dv[other] = (p * kept).T @ dy[own]
+            dq[own] = scale * ds @ k[other]
+            dk[other] += scale * ds.T @ q[own]
+            dv[other] += (p * kept).T @ dy[own]
             np.add.at(d_bias[:, head], bucket, ds * ~blind)
     return y, log_sum, dq, dk, dv, d_bias
 
 
-def check(rig, queries, keys, heads, size, *, causal=False, biased=True, dropout=None, spread=1):
+def check(
+    rig,
+    queries,
+    keys,
+    heads,
+    size,
+    *,
+    causal=False,
+    biased=True,
+    dropout=None,
+    spread=1,
+    group=1,
+    blind_sees_all=False,
+):
     width = heads * size
     q, dy = rig.normal(queries.tokens, width, scale=spread), rig.normal(queries.tokens, width)
-    k, v = rig.normal(keys.tokens, width), rig.normal(keys.tokens, width)
+    k, v = rig.normal(2, keys.tokens, width // group)
     bias = rig.normal(BUCKETS, heads) * biased
     buckets = rig.random.integers(0, BUCKETS, 2 * REACH + 1)
-    settings = {"heads": heads, "scale": 0.4, "causal": causal, **(dropout or {})}
+    settings = {"heads": heads, "scale": 0.4, "causal": causal, "blind_sees_all": blind_sees_all}
+    settings |= dropout or {}
     expected = expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings)
 
     inputs = [q, k, v, *([bias, buckets] if biased else [None, None])]
@@ -74,12 +92,37 @@ def test_cross_attention_with_other_lengths(rig, biased):
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
-def test_hidden_keys_and_queries_that_see_none(rig, causal):
-    sequences = Sequences((40, 6, 70, 5))
+@pytest.mark.parametrize(
+    ("lengths", "heads", "group", "size"),
+    # In the last two, a CPU device has more threads than groups, and so cuts the group up.
+    [((7, 0, 16), 6, 3, 5), ((70, 9), 4, 2, 33), ((67,), 5, 5, 28), ((66,), 2, 2, 72)],
+)
+def test_grouped_queries(rig, lengths, heads, group, size, causal):
+    sequences = Sequences(lengths)
+    check(rig, sequences, sequences, heads, size, causal=causal, dropout=DROPOUT, group=group)
+
+
+def test_grouped_queries_with_other_lengths(rig):
+    queries, keys = Sequences((3, 70, 0, 0)), Sequences((67, 2, 0, 5))
+    check(rig, queries, keys, 4, 20, biased=False, group=2)
+
+
+@pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
+@pytest.mark.parametrize("blind_sees_all", [False, True], ids=["zeros", "sees all"])
+@pytest.mark.parametrize("group", [1, 2])
+def test_hidden_keys_and_queries_that_see_none(rig, causal, blind_sees_all, group):
+    sequences = Sequences((40, 6, 90, 5))
     sequences.visible = rig.random.random(sequences.tokens) < 0.7
     sequences.visible[sequences.span(1)] = False
-    sequences.visible[sequences.span(2)][:53] = False  # blind queries in more than one tile
-    check(rig, sequences, sequences, 2, 9, causal=causal, dropout=DROPOUT)
+    sequences.visible[sequences.span(2)][:67] = False  # blind queries in more than one tile
+    options = {"causal": causal, "blind_sees_all": blind_sees_all, "group": group}
+    check(rig, sequences, sequences, 2, 9, dropout=DROPOUT, **options)
+
+
+def test_fewer_causal_queries_than_hidden_keys(rig):
+    queries, keys = Sequences((3, 4)), Sequences((9, 4))
+    keys.visible[:6] = False
+    check(rig, queries, keys, 2, 9, causal=True)
 
 
 def test_scores_far_apart(rig):

@@ -16,15 +16,26 @@ def split_in_sequences(rows):
     return Sequences((rows // 3, 0, rows - rows // 3))
 
 
+def test_a_wrong_setting_is_refused(rig):
+    with pytest.raises(TypeError, match="no setting 'centred'"):
+        rig.run("norm", [(1, 1)], [[[1.0]], [[1.0]]], {"centred": True})
+    with pytest.raises(TypeError):
+        rig.run("norm", [(1, 1)], [[[1.0]], [[1.0]]], {"epsilon": "small"})
+
+
 @SHAPES
-def test_embed_and_its_gradient(rig, rows, width):
+@pytest.mark.parametrize(("scale", "skips_padding"), [(1, False), (2.75, False), (2.75, True)])
+def test_embed_and_its_gradient(rig, rows, width, scale, skips_padding):
     table, dy, before = rig.normal(11, width), rig.normal(rows, width), rig.normal(11, width)
     ids = rig.random.integers(0, 11, rows)
-    (y,) = rig.run("embed", [(rows, width)], [table, ids])
-    np.testing.assert_array_equal(y, table[ids])
+    settings = {"scale": scale, "skips_padding": skips_padding, "padding_id": int(ids[-1])}
+    (y,) = rig.run("embed", [(rows, width)], [table, ids], settings)
+    np.testing.assert_array_equal(y, (scale * table[ids]).astype(np.float32))
 
-    (after,) = rig.run("embed_backward", [before], [dy, ids, np.argsort(ids, kind="stable")])
-    np.add.at(before, ids, dy)
+    order = np.argsort(ids, kind="stable")
+    (after,) = rig.run("embed_backward", [before], [dy, ids, order], settings)
+    counted = (ids != ids[-1]) | (not skips_padding)
+    np.add.at(before, ids[counted], scale * dy[counted])
     assert_close(after, before)
 
 
@@ -48,22 +59,61 @@ def test_linear_and_its_gradients(rig, sizes, biased):
         assert_close(d_bias, bias + dy.sum(0))
 
 
-@SHAPES
-@pytest.mark.parametrize("extras", [False, True])
-def test_norm_and_its_gradients(rig, rows, width, extras):
-    x, dy, gain = rig.normal(rows, width, scale=3), rig.normal(rows, width), rig.normal(1, width)
-    addend, before = (rig.normal(rows, width), rig.normal(1, width)) if extras else (None, None)
-    rms = np.sqrt((x**2).mean(1, keepdims=True) + 0.5)
-    (y,) = rig.run("norm", [x.shape], [x, gain], {"epsilon": 0.5})
-    assert_close(y, gain * x / rms)
+def check_norm(rig, x, *, centered, gain_learns=True, biased=True, added=True):
+    dy, (gain, bias, before) = rig.normal(*x.shape), rig.normal(3, 1, x.shape[1])
+    addend, settings = rig.normal(*x.shape), {"epsilon": 0.5, "centered": centered}
+    deviations = x - centered * x.mean(1, keepdims=True)
+    rms = np.sqrt((deviations**2).mean(1, keepdims=True) + 0.5)
+    normed = deviations / rms
+    (y,) = rig.run("norm", [x.shape], [x, gain, bias if biased else None], settings)
+    assert_close(y, gain * normed + biased * bias)
 
-    dx, d_gain = rig.run(
-        "norm_backward", [x.shape, before], [dy, x, gain, addend], {"epsilon": 0.5}
+    outputs = [x.shape, before if gain_learns else None, bias if biased else None]
+    inputs = [dy, x, gain, addend if added else None]
+    dx, d_gain, d_bias = rig.run("norm_backward", outputs, inputs, settings)
+    expected = (dy * gain - normed * (dy * gain * normed).mean(1, keepdims=True)) / rms
+    assert_close(dx, expected - centered * expected.mean(1, keepdims=True) + added * addend)
+    if gain_learns:
+        assert_close(d_gain, before + (dy * normed).sum(0))
+    if biased:
+        assert_close(d_bias, bias + dy.sum(0))
+
+
+@SHAPES
+@pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize("biased", [False, True], ids=["", "biased"])
+@pytest.mark.parametrize("extras", [False, True])
+def test_norm_and_its_gradients(rig, rows, width, centered, biased, extras):
+    x = rig.normal(rows, width, scale=3)
+    check_norm(rig, x, centered=centered, gain_learns=extras, biased=biased, added=extras)
+
+
+def test_layer_norm_loses_nothing_to_a_large_mean(rig):
+    x = rig.normal(9, 133) + rig.normal(9, 1, scale=1e5)
+    check_norm(rig, x.astype(np.float32).astype(np.float64), centered=True)
+
+
+@pytest.mark.parametrize("inverse", [False, True], ids=["", "inverse"])
+@pytest.mark.parametrize(
+    ("rows", "heads", "half", "copied"),
+    [(1, 1, 1, 0), (5, 3, 5, 7), (3, 2, 64, 0), (71, 3, 37, 41)],
+)
+def test_rotary(rig, rows, heads, half, copied, inverse):
+    x = rig.normal(rows, 2 * heads * half + copied)
+    positions = rig.random.integers(0, 50, rows)
+    positions[::2] = rig.random.integers(110_000, 3_000_000, len(positions[::2]))
+    frequencies = (10000 ** -(np.arange(half) / half)).astype(np.float32)
+    settings = {"heads": heads, "inverse": inverse}
+    (y,) = rig.run("rotary", [x.shape], [x, positions, frequencies], settings)
+
+    angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
+    rotated = 2 * heads * half
+    pairs = x[:, :rotated].reshape(rows, heads, 2, half)
+    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * np.exp(
+        angles[:, None] * (-1j if inverse else 1j)
     )
-    expected = dy * gain / rms - x * (dy * gain * x).mean(1, keepdims=True) / rms**3
-    assert_close(dx, expected + addend if extras else expected)
-    if extras:
-        assert_close(d_gain, before + (dy * x / rms).sum(0))
+    assert_close(y[:, :rotated], np.stack([turned.real, turned.imag], axis=2), 1e-6)
+    np.testing.assert_array_equal(y[:, rotated:], x[:, rotated:])
 
 
 ACTIVATIONS = [

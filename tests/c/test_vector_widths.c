@@ -39,12 +39,17 @@ static void make_inputs(void) {
 /* Every operand is [ROWS, WIDTH] unless the op needs another shape. */
 static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, outputs *out) {
     const bs_sequences sequences = {2, offsets[1], 0, offsets, first_visible, owner, visible};
+    const bool variant = activation_kind / 2; /* the activation also picks the other ops' options */
     bs_launch launch = {.kind = kind, .queries = sequences, .keys = sequences, .scratch = scratch};
     launch.settings = (bs_op_settings){.scale = 0.1,
                                        .epsilon = 0.1,
                                        .activation = activation_kind,
                                        .heads = HEADS,
                                        .causal = activation_kind % 2,
+                                       .blind_sees_all = variant,
+                                       .centered = variant,
+                                       .inverse = variant,
+                                       .skips_padding = variant,
                                        .dropout = 0.2,
                                        .label_smoothing = 0.1,
                                        .z_loss = 0.01,
@@ -60,10 +65,13 @@ static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, out
     }
     for (int i = 0; i < BS_MAX_INPUTS; i++)
         launch.in[i] = bs_matrix_make(inputs[i], ROWS, WIDTH, BS_FLOAT32);
-    if (kind == BS_OP_CROSS_ENTROPY) launch.in[1] = bs_matrix_make(labels, ROWS, 1, BS_INT32);
+    if (kind == BS_OP_CROSS_ENTROPY || kind == BS_OP_ROTARY)
+        launch.in[1] = bs_matrix_make(labels, ROWS, 1, BS_INT32);
+    if (kind == BS_OP_ROTARY) launch.in[2] = bs_matrix_make(inputs[2], 37, 1, BS_FLOAT32);
     if (kind == BS_OP_EMBED || kind == BS_OP_EMBED_BACKWARD)
         launch.in[1] = bs_matrix_make(owner, ROWS, 1, BS_INT32);
     if (kind == BS_OP_ATTENTION || kind == BS_OP_ATTENTION_BACKWARD) {
+        if (!variant) launch.in[IN_K].width = launch.in[IN_V].width = WIDTH / HEADS;
         launch.in[IN_BIAS] = bs_matrix_make(inputs[IN_BIAS], BUCKETS, HEADS, BS_FLOAT32);
         launch.in[IN_BUCKETS] = bs_matrix_make(buckets, BS_COUNT_OF(buckets), 1, BS_INT32);
         launch.out[3] = bs_matrix_make(out->values[3], BUCKETS, HEADS, BS_FLOAT32);

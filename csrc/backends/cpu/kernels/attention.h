@@ -28,10 +28,13 @@ INLINE float softmax_row(const head_view *view, float *scores, int64_t query, in
 }
 
 static void attend(const head_view *shared_view) {
-    const head_view copy = *shared_view, *view = &copy; /* local, so stores cannot alias it */
+    head_view copy = *shared_view, *view = &copy; /* local, so stores cannot alias it */
     const head_layout *at = &view->at;
     gather_rows(view, at->values, IN_V, view->first_key, view->keys, 1);
-    for (int64_t first = 0; first < view->queries; first += QUERY_TILE) {
+    open_head(view);
+    for (int64_t query = 0; query < view->skipped; query++)
+        bs_row(&view->launch->out[1], view->first_query + query)[view->head] = 0;
+    for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
         const strip part = open_strip(view, first);
         float sums[QUERY_TILE];
         for (int64_t i = 0; i < part.count; i++)
@@ -44,8 +47,9 @@ static void attend(const head_view *shared_view) {
     }
 }
 
+/* Heads share no output here, so each is a run of its own. */
 static void attention(const bs_share *share) {
-    for_own_heads(share, attend);
+    for_own_runs(share, heads_per_group(share->launch), attend);
 }
 
 /* For one query, with p the probabilities and f the dropout factors: turns its products into p f,
@@ -87,24 +91,14 @@ static void add_to_keys(const head_view *view, strip part, int64_t sums, int64_t
                              .add = true});
 }
 
-static void scatter_rows(const head_view *view, int output, int64_t first, int64_t from,
-                         int64_t count, float factor) {
-    for (int64_t row = 0; row < count; row++)
-        scale_into(bs_row(&view->launch->out[output], first + row) + view->column,
-                   view->scratch + from + row * view->at.pitch, factor, view->at.size);
-}
-
+/* Sets the head's dq, and adds to the dk, dv and d_bias in scratch. */
 static void attend_backward(const head_view *shared_view) {
     const head_view copy = *shared_view, *view = &copy; /* local, so stores cannot alias it */
     const head_layout *at = &view->at;
     const bs_launch *launch = view->launch;
-    gather_rows(view, at->keys, IN_K, view->first_key, view->keys, 1);
-    gather_across(view, at->values_across, IN_V);
-    memset(view->scratch + at->dk, 0, (size_t)(view->keys * at->pitch) * sizeof(float));
-    memset(view->scratch + at->dv, 0, (size_t)(view->keys * at->pitch) * sizeof(float));
     memset(view->scratch + at->d_distance, 0, (size_t)at->distances * sizeof(float));
 
-    for (int64_t first = 0; first < view->queries; first += QUERY_TILE) {
+    for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
         const strip part = open_strip(view, first);
         gather_rows(view, at->dy, IN_DY, view->first_query + first, part.count, 1);
         dot_with_keys(view, part, at->d_scores, at->dy, at->values_across);
@@ -112,11 +106,11 @@ static void attend_backward(const head_view *shared_view) {
         add_to_keys(view, part, at->dv, at->scores, at->dy);
         add_to_keys(view, part, at->dk, at->d_scores, at->queries);
         weigh_rows(view, part, at->d_scores, at->keys);
-        scatter_rows(view, 0, view->first_query + first, at->result, part.count,
-                     (float)launch->settings.scale);
+        for (int64_t row = 0; row < part.count; row++)
+            scale_into(bs_row(&launch->out[0], view->first_query + first + row) + view->column,
+                       view->scratch + at->result + row * at->pitch, (float)launch->settings.scale,
+                       at->size);
     }
-    scatter_rows(view, 1, view->first_key, at->dk, view->keys, 1);
-    scatter_rows(view, 2, view->first_key, at->dv, view->keys, 1);
 
     float *d_bias = view->scratch + at->d_bias + view->head;
     for (int64_t index = 0; launch->out[3].data && index < view->queries + view->keys - 1; index++)
@@ -124,14 +118,61 @@ static void attend_backward(const head_view *shared_view) {
             view->scratch[at->d_distance + index];
 }
 
+/* Moves a run's dk and dv from scratch to the outputs, which it sets or adds to. */
+static void deliver_key_gradients(const head_view *view, bool add) {
+    const head_layout *at = &view->at;
+    for (int output = 1; output <= 2; output++) {
+        const float *from = view->scratch + (output == 1 ? at->dk : at->dv);
+        for (int64_t key = 0; key < view->keys; key++, from += at->pitch) {
+            float *to =
+                bs_row(&view->launch->out[output], view->first_key + key) + view->key_column;
+            if (add)
+                add_to(to, from, at->size);
+            else
+                scale_into(to, from, 1, at->size);
+        }
+    }
+}
+
+INLINE bool starts_group(const head_view *view) {
+    return view->head % heads_per_group(view->launch) == 0;
+}
+
+static void attend_run_backward(const head_view *view) {
+    const head_layout *at = &view->at;
+    gather_rows(view, at->keys, IN_K, view->first_key, view->keys, 1);
+    gather_across(view, at->values_across, IN_V);
+    memset(view->scratch + at->dk, 0, (size_t)(view->keys * at->pitch) * sizeof(float));
+    memset(view->scratch + at->dv, 0, (size_t)(view->keys * at->pitch) * sizeof(float));
+    for (head_view next = *view; next.head < next.end_head; next.head++) {
+        open_head(&next);
+        attend_backward(&next);
+    }
+    if (starts_group(view)) deliver_key_gradients(view, false);
+}
+
+/* A group's heads all add to one dk and dv, so it is cut up only to occupy idle threads. No thread
+ * then has a second run, and what it summed can wait in its scratch until all have finished. */
+static int backward_runs(const bs_share *share) {
+    const int64_t threads_per_group = share->threads / group_count(share->launch);
+    return (int)bs_max(1, bs_min(threads_per_group, heads_per_group(share->launch)));
+}
+
 static void attention_backward(const bs_share *share) {
     const bs_matrix *d_bias = &share->launch->out[3];
     memset(bs_share_scratch(share, share->thread) + lay_out_head(share->launch).d_bias, 0,
            (size_t)(d_bias->rows * d_bias->width) * sizeof(float));
-    for_own_heads(share, attend_backward);
+    for_own_runs(share, backward_runs(share), attend_run_backward);
 }
 
 static void attention_backward_finish(const bs_share *share) {
+    const int runs = backward_runs(share);
+    for (int thread = 0; runs > 1 && thread < group_count(share->launch) * runs; thread++) {
+        head_view view = thread_view(share, thread);
+        find_run(&view, thread, runs);
+        if (!starts_group(&view)) deliver_key_gradients(&view, true);
+    }
+
     const bs_matrix *d_bias = &share->launch->out[3];
     const int64_t start = lay_out_head(share->launch).d_bias;
     for (int thread = 0; d_bias->data && thread < share->threads; thread++)

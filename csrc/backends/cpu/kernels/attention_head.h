@@ -2,7 +2,8 @@
  * thread's scratch in the shapes that the products want, and its scores a strip at a time.
  *
  * A strip is QUERY_TILE queries against all their keys, so memory is linear in length, and a row's
- * softmax needs no rescaling. */
+ * softmax needs no rescaling. A *group* is the query heads of one sequence that share their keys
+ * and values. */
 #ifndef BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 #define BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 
@@ -63,19 +64,22 @@ typedef struct {
     head_layout at;
     float *scratch;
     bs_dropout dropout;
-    int head;
-    int64_t column;                 /* where this head starts in a row of q, k or v */
+    int head, end_head;             /* the query head in hand, and the end of this thread's run */
+    int64_t column, key_column;     /* where the head starts in a row of q, and of k or v */
     int64_t first_query, first_key; /* as rows of the operands */
     int64_t queries, keys;
-    int64_t blind; /* how many of the first queries see no key */
+    /* How many of the first queries see no key: they are `blind` if they then weigh all the keys,
+     * and `skipped` if they give zeros. */
+    int64_t blind, skipped;
 } head_view;
 
 /* Copies this head's part of some rows, scaled, and pads each with zeros. */
 static void gather_rows(const head_view *view, int64_t to, int operand, int64_t first,
                         int64_t count, float factor) {
     const int64_t size = view->at.size;
+    const int64_t column = operand == IN_K || operand == IN_V ? view->key_column : view->column;
     for (int64_t row = 0; row < count; row++) {
-        const float *from = bs_row(&view->launch->in[operand], first + row) + view->column;
+        const float *from = bs_row(&view->launch->in[operand], first + row) + column;
         float *copy = view->scratch + to + row * view->at.pitch;
         for (int64_t i = 0; i < size; i += LANES)
             vec_store(copy + i, vec_load(from + i, size - i) * factor, LANES);
@@ -86,7 +90,7 @@ static void gather_rows(const head_view *view, int64_t to, int operand, int64_t 
 static void gather_across(const head_view *view, int64_t to, int operand) {
     const bs_matrix *matrix = &view->launch->in[operand];
     for (int64_t key = 0; key < view->keys; key += LANES) {
-        const float *from = bs_row(matrix, view->first_key + key) + view->column;
+        const float *from = bs_row(matrix, view->first_key + key) + view->key_column;
         const int64_t count = bs_min(LANES, view->keys - key);
         for (int64_t i = 0; i < view->at.size; i++) {
             float *copy = view->scratch + to + i * view->at.key_pitch + key;
@@ -104,29 +108,56 @@ INLINE int64_t bucket_of(const head_view *view, int64_t index) {
     return bs_integer(buckets, bs_max(0, bs_min(row, buckets->rows - 1)));
 }
 
-/* Points `view` at one head of one sequence, and fills in what both directions need. */
-static void open_head(head_view *view, int64_t item) {
+INLINE int key_heads(const bs_launch *launch) {
+    return (int)(launch->in[IN_K].width * launch->settings.heads / launch->in[IN_Q].width);
+}
+
+INLINE int heads_per_group(const bs_launch *launch) {
+    return launch->settings.heads / key_heads(launch);
+}
+
+INLINE int64_t group_count(const bs_launch *launch) {
+    return (int64_t)launch->queries.count * key_heads(launch);
+}
+
+/* Points `view` at the first head of a run, where each group is cut into `runs` of them. */
+static void find_run(head_view *view, int64_t run, int runs) {
     const bs_launch *launch = view->launch;
-    const int64_t sequence = item / launch->settings.heads;
-    view->head = (int)(item % launch->settings.heads);
-    view->column = view->head * view->at.size;
+    const int64_t sequence = run / runs / key_heads(launch);
+    const int64_t key_head = run / runs % key_heads(launch), heads = heads_per_group(launch);
+    view->head = (int)(key_head * heads + run % runs * heads / runs);
+    view->end_head = (int)(key_head * heads + (run % runs + 1) * heads / runs);
+    view->key_column = key_head * view->at.size;
     view->first_query = launch->queries.offsets[sequence];
     view->first_key = launch->keys.offsets[sequence];
     view->queries = launch->queries.offsets[sequence + 1] - view->first_query;
     view->keys = launch->keys.offsets[sequence + 1] - view->first_key;
     const int64_t first_visible = launch->keys.first_visible[sequence];
-    view->blind = launch->settings.causal ? first_visible : 0;
-    if (first_visible == view->keys) view->blind = view->queries;
+    int64_t blind = launch->settings.causal ? bs_min(first_visible, view->queries) : 0;
+    if (first_visible == view->keys) blind = view->queries;
+    view->blind = launch->settings.blind_sees_all ? blind : 0;
+    view->skipped = blind - view->blind;
+}
 
-    const int64_t padded = bs_round_up(view->keys, LANES);
-    const int32_t *visible = launch->keys.visible + view->first_key;
-    float *hidden = view->scratch + view->at.hidden, *bias = view->scratch + view->at.bias;
-    for (int64_t key = 0; key < padded; key++)
+/* Fills in what both directions need of the keys. */
+static void open_keys(const head_view *view) {
+    const int32_t *visible = view->launch->keys.visible + view->first_key;
+    float *hidden = view->scratch + view->at.hidden;
+    for (int64_t key = 0; key < bs_round_up(view->keys, LANES); key++)
         hidden[key] = key < view->keys && visible[key] ? 0.0F : 1.0F;
-    const bs_matrix *table = &launch->in[IN_BIAS];
-    for (int64_t index = 0; index < view->queries + padded; index++)
-        bias[index] = table->data ? bs_row(table, bucket_of(view, index))[view->head] : 0;
     gather_across(view, view->at.keys_across, IN_K);
+}
+
+/* Fills in the bias of the head in hand, and zeroes the skipped rows of its y or dq. */
+static void open_head(head_view *view) {
+    view->column = view->head * view->at.size;
+    const bs_matrix *table = &view->launch->in[IN_BIAS];
+    float *bias = view->scratch + view->at.bias;
+    for (int64_t index = 0; index < view->queries + bs_round_up(view->keys, LANES); index++)
+        bias[index] = table->data ? bs_row(table, bucket_of(view, index))[view->head] : 0;
+    for (int64_t query = 0; query < view->skipped; query++)
+        memset(bs_row(&view->launch->out[0], view->first_query + query) + view->column, 0,
+               (size_t)view->at.size * sizeof(float));
 }
 
 /* Some consecutive queries, and the keys that any of them attends to. */
@@ -188,17 +219,21 @@ static void weigh_rows(const head_view *view, strip part, int64_t weights, int64
                              .depth = part.keys});
 }
 
-/* Calls `work` on this thread's heads. They are dealt out in turn, which shares ragged sequences
- * evenly and is the same in every run. */
-static void for_own_heads(const bs_share *share, void (*work)(const head_view *view)) {
-    const bs_launch *launch = share->launch;
-    head_view view = {.launch = launch,
-                      .at = lay_out_head(launch),
-                      .scratch = bs_share_scratch(share, share->thread),
-                      .dropout = launch_dropout(launch)};
-    const int64_t items = (int64_t)launch->queries.count * launch->settings.heads;
-    for (int64_t item = share->thread; item < items; item += share->threads) {
-        open_head(&view, item);
+static head_view thread_view(const bs_share *share, int thread) {
+    return (head_view){.launch = share->launch,
+                       .at = lay_out_head(share->launch),
+                       .scratch = bs_share_scratch(share, thread),
+                       .dropout = launch_dropout(share->launch)};
+}
+
+/* Calls `work` on this thread's runs of heads, `runs` of which make a group. They are dealt out in
+ * turn, which shares ragged sequences evenly and is the same every time. */
+static void for_own_runs(const bs_share *share, int runs, void (*work)(const head_view *view)) {
+    head_view view = thread_view(share, share->thread);
+    const int64_t count = group_count(share->launch) * runs;
+    for (int64_t run = share->thread; run < count; run += share->threads) {
+        find_run(&view, run, runs);
+        open_keys(&view);
         work(&view);
     }
 }

@@ -8,6 +8,7 @@
 #include "backends/cpu/kernels/loss.h"
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/optimizer.h"
+#include "backends/cpu/kernels/rotary.h"
 
 const bs_isa ISA_SYMBOL = {
     .name = ISA_NAME,
@@ -20,6 +21,7 @@ const bs_isa ISA_SYMBOL = {
         [BS_OP_ACTIVATE] = {.run = activate},
         [BS_OP_ACTIVATE_BACKWARD] = {.run = activate_backward},
         [BS_OP_DROPOUT_ADD] = {.run = dropout_add},
+        [BS_OP_ROTARY] = {.run = rotary, .scratch_floats = rotary_scratch},
         [BS_OP_ATTENTION] = {.run = attention, .scratch_floats = attention_scratch},
         [BS_OP_ATTENTION_BACKWARD] = {attention_backward, attention_backward_finish,
                                       attention_scratch},
