@@ -28,12 +28,13 @@ static int tile_count(const bs_sequences *sequences) {
     return (int)bs_divide_up(sequences->longest, BS_TILE);
 }
 
-/* Launches a block for every head and every tile of `tiled`: the queries or the keys. */
+/* Launches a block for every `block_heads` heads and every tile of `tiled`: the queries or the
+ * keys. */
 static bs_status launch_tiles(const bs_cuda_engine *engine, launcher *kernel,
                               const bs_sequences *tiled, bs_attention_arguments arguments) {
     arguments.tiles = tile_count(tiled);
-    const int64_t blocks =
-        bs_size_multiply((int64_t)tiled->count * arguments.tiles, arguments.heads);
+    const int64_t blocks = bs_size_multiply((int64_t)tiled->count * arguments.tiles,
+                                            arguments.heads / arguments.block_heads);
     return kernel(engine, (bs_grid){blocks, BS_BLOCK}, arguments);
 }
 
@@ -58,6 +59,9 @@ static bs_attention_arguments common_arguments(const bs_launch *launch) {
         .bucket_count = (int)bias.rows,
         .radius = (int)(buckets.rows / 2),
         .causal = settings->causal,
+        .blind_sees_all = settings->blind_sees_all,
+        .group_heads = (int)(launch->in[0].width / launch->in[1].width),
+        .block_heads = 1,
         .scale = (float)settings->scale,
     };
 }
@@ -114,6 +118,7 @@ bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_laun
     arguments.y_dot_dy = launch->scratch;
     arguments.bucket_partial = shares;
     BS_TRY(launch_tiles(engine, kernels->backward_queries, &launch->queries, arguments));
+    arguments.block_heads = arguments.group_heads;
     BS_TRY(launch_tiles(engine, kernels->backward_keys, &launch->keys, arguments));
     if (!d_bias.data) return BS_OK;
 

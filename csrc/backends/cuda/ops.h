@@ -47,8 +47,8 @@ typedef int64_t bs_cuda_op_scratch(const bs_launch *launch);
 
 /* rows.c */
 bs_cuda_op bs_cuda_embed, bs_cuda_embed_backward, bs_cuda_norm, bs_cuda_norm_backward,
-    bs_cuda_activate, bs_cuda_activate_backward, bs_cuda_dropout_add, bs_cuda_cross_entropy,
-    bs_cuda_adamw;
+    bs_cuda_activate, bs_cuda_activate_backward, bs_cuda_dropout_add, bs_cuda_rotary,
+    bs_cuda_cross_entropy, bs_cuda_adamw;
 bs_cuda_op_scratch bs_cuda_norm_backward_scratch;
 
 /* attention.c */
@@ -66,10 +66,12 @@ void bs_cuda_close_products(bs_cuda_engine *engine);
 bs_cuda_op bs_cuda_sum_squares;
 bs_cuda_op_scratch bs_cuda_sum_squares_scratch;
 
+/* sum += the column sums of (x - row_centers) * row_scales * factor */
 typedef struct {
-    bs_matrix sum;       /* += the column sums of x * factor * row_scales; any shape of that size */
-    bs_matrix x, factor; /* `factor` may be absent */
-    const float *row_scales; /* [x.rows] or NULL */
+    bs_matrix sum;                    /* any shape of that size */
+    bs_matrix x, factor;              /* `factor` may be absent */
+    const bs_row_center *row_centers; /* [x.rows] or NULL */
+    const float *row_scales;          /* [x.rows] or NULL */
     void *scratch;
 } bs_column_sums;
 

@@ -24,6 +24,7 @@ bs_status bs_cuda_embed(const bs_cuda_engine *engine, const bs_launch *launch) {
         .ids = bs_ints(launch->in[1]),
         .rows = y.rows,
         .width = y.width,
+        .scale = (float)launch->settings.scale,
     };
     return bs_launch_embed(engine, bs_grid_for_spans(y, BS_SPAN), arguments);
 }
@@ -37,6 +38,8 @@ bs_status bs_cuda_embed_backward(const bs_cuda_engine *engine, const bs_launch *
         .order = bs_ints(launch->in[2]),
         .rows = dy.rows,
         .width = dy.width,
+        .scale = (float)launch->settings.scale,
+        .skipped_id = launch->settings.skips_padding ? launch->settings.padding_id : -1,
     };
     return bs_launch_embed_backward(engine, bs_grid_for_spans(dy, BS_WARP), arguments);
 }
@@ -47,43 +50,73 @@ bs_status bs_cuda_norm(const bs_cuda_engine *engine, const bs_launch *launch) {
         .out = bs_floats(launch->out[0]),
         .x = bs_floats(x),
         .gain = launch->in[1].data,
+        .bias = launch->in[2].data,
         .rows = x.rows,
         .width = x.width,
         .epsilon = (float)launch->settings.epsilon,
     };
-    return bs_launch_norm(engine, bs_grid_for(x.rows, BS_BLOCK_WARPS), arguments);
+    const bs_grid grid = bs_grid_for(x.rows, BS_BLOCK_WARPS);
+    return launch->settings.centered ? bs_launch_layer_norm(engine, grid, arguments)
+                                     : bs_launch_rms_norm(engine, grid, arguments);
 }
 
-/* For the gain's gradient: each row's scale, then what the column sums need. */
+/* For the gain's gradient, each row's scale and then its center. What the column sums need comes
+ * last. Offsets are in bytes. */
+typedef struct {
+    int64_t centers_offset, sums_offset, bytes;
+} norm_layout;
+
+static norm_layout lay_out_norm(const bs_launch *launch) {
+    const bs_matrix d_gain = launch->out[1], d_bias = launch->out[2], x = launch->in[1];
+    norm_layout layout = {0};
+    if (!d_gain.data && !d_bias.data) return layout;
+    const int64_t center_floats =
+        launch->settings.centered ? sizeof(bs_row_center) / sizeof(float) : 0;
+    layout.centers_offset = bs_cuda_float_bytes(x.rows, 1);
+    layout.sums_offset =
+        bs_size_add(layout.centers_offset, bs_cuda_float_bytes(x.rows, center_floats));
+    layout.bytes = bs_size_add(layout.sums_offset, bs_cuda_sum_columns_scratch(x.rows, x.width));
+    return layout;
+}
+
 int64_t bs_cuda_norm_backward_scratch(const bs_launch *launch) {
-    const bs_matrix x = launch->in[1];
-    if (!launch->out[1].data) return 0;
-    return bs_size_add(bs_cuda_float_bytes(x.rows, 1),
-                       bs_cuda_sum_columns_scratch(x.rows, x.width));
+    return lay_out_norm(launch).bytes;
 }
 
 bs_status bs_cuda_norm_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
-    const bs_matrix d_gain = launch->out[1], dy = launch->in[0], x = launch->in[1];
+    const bs_matrix d_gain = launch->out[1], d_bias = launch->out[2];
+    const bs_matrix dy = launch->in[0], x = launch->in[1];
+    const bool centered = launch->settings.centered;
+    const norm_layout layout = lay_out_norm(launch);
+    char *scratch = launch->scratch;
     const bs_norm_arguments arguments = {
         .out = bs_floats(launch->out[0]),
         .dy = bs_floats(dy),
         .x = bs_floats(x),
         .gain = launch->in[2].data,
         .addend = bs_floats(launch->in[3]),
+        .row_centers = d_gain.data && centered ? (void *)(scratch + layout.centers_offset) : NULL,
         .row_scales = d_gain.data ? launch->scratch : NULL,
         .rows = x.rows,
         .width = x.width,
         .epsilon = (float)launch->settings.epsilon,
     };
-    BS_TRY(bs_launch_norm_backward(engine, bs_grid_for(x.rows, BS_BLOCK_WARPS), arguments));
-    if (!d_gain.data) return BS_OK;
-    const bs_column_sums sums = {
-        .sum = d_gain,
-        .x = x,
-        .factor = dy,
-        .row_scales = arguments.row_scales,
-        .scratch = (char *)launch->scratch + bs_cuda_float_bytes(x.rows, 1),
-    };
+    const bs_grid grid = bs_grid_for(x.rows, BS_BLOCK_WARPS);
+    BS_TRY(centered ? bs_launch_layer_norm_backward(engine, grid, arguments)
+                    : bs_launch_rms_norm_backward(engine, grid, arguments));
+    if (d_gain.data) {
+        const bs_column_sums sums = {
+            .sum = d_gain,
+            .x = x,
+            .factor = dy,
+            .row_centers = arguments.row_centers,
+            .row_scales = arguments.row_scales,
+            .scratch = scratch + layout.sums_offset,
+        };
+        BS_TRY(bs_cuda_sum_columns(engine, sums));
+    }
+    if (!d_bias.data) return BS_OK;
+    const bs_column_sums sums = {.sum = d_bias, .x = dy, .scratch = scratch + layout.sums_offset};
     return bs_cuda_sum_columns(engine, sums);
 }
 
@@ -128,6 +161,23 @@ bs_status bs_cuda_dropout_add(const bs_cuda_engine *engine, const bs_launch *lau
         .width = x.width,
     };
     return bs_launch_dropout_add(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+}
+
+bs_status bs_cuda_rotary(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix x = launch->in[0], frequencies = launch->in[2];
+    const bs_rotary_arguments arguments = {
+        .y = bs_floats(launch->out[0]),
+        .x = bs_floats(x),
+        .frequencies = bs_floats(frequencies),
+        .positions = bs_ints(launch->in[1]),
+        .rows = x.rows,
+        .width = x.width,
+        .pairs = frequencies.rows,
+        .heads = launch->settings.heads,
+        .inverse = launch->settings.inverse,
+    };
+    const int64_t warps = x.rows * bs_divide_up(arguments.pairs, BS_WARP);
+    return bs_launch_rotary(engine, bs_grid_for(warps, BS_BLOCK_WARPS), arguments);
 }
 
 bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *launch) {

@@ -16,6 +16,7 @@ static const struct {
     [BS_OP_ACTIVATE] = {bs_cuda_activate, NULL},
     [BS_OP_ACTIVATE_BACKWARD] = {bs_cuda_activate_backward, NULL},
     [BS_OP_DROPOUT_ADD] = {bs_cuda_dropout_add, NULL},
+    [BS_OP_ROTARY] = {bs_cuda_rotary, NULL},
     [BS_OP_ATTENTION] = {bs_cuda_attention, NULL},
     [BS_OP_ATTENTION_BACKWARD] = {bs_cuda_attention_backward, bs_cuda_attention_backward_scratch},
     [BS_OP_CROSS_ENTROPY] = {bs_cuda_cross_entropy, NULL},

@@ -17,6 +17,7 @@
     X(elementwise, "backends/cuda/kernels/elementwise.cu")                                         \
     X(embed, "backends/cuda/kernels/embed.cu")                                                     \
     X(norm, "backends/cuda/kernels/norm.cu")                                                       \
+    X(rotary, "backends/cuda/kernels/rotary.cu")                                                   \
     X(sums, "backends/cuda/kernels/sums.cu")
 
 #define EMBED(name, path)                                                                          \

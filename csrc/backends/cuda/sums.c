@@ -25,6 +25,7 @@ bs_status bs_cuda_sum_columns(const bs_cuda_engine *engine, bs_column_sums sums)
         .sum_width = sums.sum.width,
         .x = bs_floats(sums.x),
         .factor = bs_floats(sums.factor),
+        .row_centers = sums.row_centers,
         .row_scales = sums.row_scales,
         .rows = sums.x.rows,
         .width = width,

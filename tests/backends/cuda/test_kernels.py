@@ -61,27 +61,34 @@ def test_sums_with_more_rows_than_their_shares_cover_at_once(device):
 
 
 @pytest.mark.simulated
-def test_gradients_do_not_depend_on_the_order_in_which_threads_run(device, simulator):
+@pytest.mark.parametrize(("group", "centered"), [(1, False), (2, True)])
+def test_gradients_do_not_depend_on_the_order_in_which_threads_run(
+    device, simulator, group, centered
+):
     lengths, heads, width = [70, 0, 131], 2, 10
     rows, tokens = sum(lengths), sequences(device, lengths)
-    q, k, v, dy = (put(device, normal(rows, width, seed=seed)) for seed in range(4))
+    q, dy = (put(device, normal(rows, width, seed=seed)) for seed in (0, 1))
+    k, v = (put(device, normal(rows, width // group, seed=seed)) for seed in (2, 3))
     bias, buckets = put(device, normal(5, heads)), put(device, np.int32(range(21))[:, None] % 5)
     gain = put(device, normal(1, width))
     ids = np.int32(range(rows))[:, None] % 7
     order = np.int32(ids.argsort(0, kind="stable"))
-    settings = {"scale": 0.5, "heads": heads, "dropout": 0.1, "epsilon": 1e-6}
+    settings = {"scale": 0.5, "heads": heads, "dropout": 0.1, "epsilon": 1e-6, "centered": centered}
 
     def gradients(seed):
         simulator.seed(seed)
-        shapes = [(rows, width)] * 5 + [(rows, heads), (5, heads), (1, width), (7, width)]
+        shapes = [q.shape] * 3 + [k.shape] * 2 + [gain.shape] * 2
+        shapes += [(rows, heads), (5, heads), (7, width)]
         outputs = [device.zeros(shape, "float32") for shape in shapes]
-        y, dq, dk, dv, dx, log_sum, d_bias, d_gain, d_table = outputs
+        y, dq, dx, dk, dv, d_gain, d_shift, log_sum, d_bias, d_table = outputs
         inputs = (q, k, v, bias, buckets)
         device.run("attention", (y, log_sum), inputs, settings, tokens, tokens)
         inputs += (y, log_sum, dy)
         device.run("attention_backward", (dq, dk, dv, d_bias), inputs, settings, tokens, tokens)
-        device.run("norm_backward", (dx, d_gain), (dy, q, gain), settings)
-        device.run("embed_backward", (d_table,), (dy, put(device, ids), put(device, order)), {})
+        device.run("norm_backward", (dx, d_gain, d_shift), (dy, q, gain), settings)
+        device.run(
+            "embed_backward", (d_table,), (dy, put(device, ids), put(device, order)), settings
+        )
         return np.concatenate([get(device, output).ravel() for output in outputs])
 
     first = gradients(0)
@@ -102,6 +109,11 @@ def test_rows_further_apart_than_32_bits_reach(device):
 
     for op, outputs, inputs in [
         ("norm", (), lambda x: (x, put(device, values[:1]))),
+        (
+            "rotary",
+            (),
+            lambda x: (x, put(device, np.int32([[0], [1], [2]])), put(device, normal(2, 1))),
+        ),
         ("activate", (), lambda x: (x,)),
         ("attention", (device.empty((3, 1), "float32"),), lambda x: (x, x, x)),
     ]:

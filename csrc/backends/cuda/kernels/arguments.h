@@ -37,13 +37,22 @@ typedef struct {
     bs_float_rows table, tokens; /* y or dy is `tokens` */
     bs_int_column ids, order;
     long long rows, width; /* of `tokens` */
+    float scale;
+    int skipped_id; /* the row that gets no gradient, or -1 */
 } bs_embed_arguments;
+
+/* A row's mean, in two parts: the rounding of a large mean need not be small beside the spread
+ * around it. */
+typedef struct {
+    float mean, rest;
+} bs_row_center;
 
 typedef struct {
     bs_float_rows out; /* y or dx */
     bs_float_rows x, dy, addend;
-    const float *gain;
-    float *row_scales; /* [rows] or null; backward sets it to 1 / sqrt(mean of x² + epsilon) */
+    const float *gain, *bias;
+    bs_row_center *row_centers; /* [rows] or null; backward sets it */
+    float *row_scales;          /* likewise, to 1 / sqrt(mean of x² + epsilon) */
     long long rows, width;
     float epsilon;
 } bs_norm_arguments;
@@ -65,12 +74,21 @@ typedef struct {
     long long rows, width;
 } bs_dropout_add_arguments;
 
-/* Column sums of x * factor * row_scales, where the last two may be absent. A block takes BS_WARP
- * columns of one slab of rows. */
+typedef struct {
+    bs_float_rows y, x, frequencies;
+    bs_int_column positions;
+    long long rows, width;
+    long long pairs; /* in a head */
+    int heads, inverse;
+} bs_rotary_arguments;
+
+/* Column sums of (x - row_centers) * row_scales * factor, where all but x may be absent. A block
+ * takes BS_WARP columns of one slab of rows. */
 typedef struct {
     float *partial;    /* [slabs, width] is set to each slab's sums; null if there is one slab, */
     bs_float_rows sum; /* whose sums are added to this, `sum_width` of them to a row */
     bs_float_rows x, factor;
+    const bs_row_center *row_centers;
     const float *row_scales;
     long long rows, width, slab_rows, sum_width;
 } bs_sum_columns_arguments;
@@ -98,7 +116,8 @@ typedef struct {
     float label_smoothing, z_loss, gradient_scale;
 } bs_cross_entropy_arguments;
 
-/* The grid is [sequences, heads, tiles]: a block takes one tile of queries or of keys. */
+/* The grid is [sequences, heads / block_heads, tiles]: a block takes one tile of queries or of
+ * keys. */
 typedef struct {
     bs_float_rows q, k, v, bias, y, log_sum;
     bs_float_rows dq, dk, dv, dy;
@@ -107,7 +126,9 @@ typedef struct {
     float *bucket_partial; /* [sequences, tiles, bucket_count, heads] or null; shares of d_bias */
     const int *query_offsets, *key_offsets, *first_visible, *visible;
     bs_dropout dropout;
-    int first_sample, heads, head_size, tiles, bucket_count, radius, causal;
+    int first_sample, heads, head_size, tiles, bucket_count, radius, causal, blind_sees_all;
+    int group_heads; /* query heads that share a head of keys and values */
+    int block_heads; /* query heads that a block takes in turn: one, or a group */
     float scale;
 } bs_attention_arguments;
 
@@ -116,11 +137,14 @@ typedef struct {
 #define BS_KERNELS(X)                                                                              \
     X(embed, bs_embed_arguments)                                                                   \
     X(embed_backward, bs_embed_arguments)                                                          \
-    X(norm, bs_norm_arguments)                                                                     \
-    X(norm_backward, bs_norm_arguments)                                                            \
+    X(rms_norm, bs_norm_arguments)                                                                 \
+    X(rms_norm_backward, bs_norm_arguments)                                                        \
+    X(layer_norm, bs_norm_arguments)                                                               \
+    X(layer_norm_backward, bs_norm_arguments)                                                      \
     X(activate, bs_activate_arguments)                                                             \
     X(activate_backward, bs_activate_arguments)                                                    \
     X(dropout_add, bs_dropout_add_arguments)                                                       \
+    X(rotary, bs_rotary_arguments)                                                                 \
     X(sum_columns, bs_sum_columns_arguments)                                                       \
     X(sum_squares, bs_sum_squares_arguments)                                                       \
     X(adamw, bs_adamw_arguments)                                                                   \

@@ -54,9 +54,10 @@ BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &ter
     for (int r = 0; r < patch; r++) {
         const float total = reduce_lanes<row_threads>(sum[r], Add());
         if (patch_row(r) >= q.rows) continue;
-        scale_row(y, r, 1.0F / total);
+        const bool skipped = query_start + patch_row(r) < head.skipped_queries;
+        scale_row(y, r, skipped ? 0.0F : 1.0F / total);
         if (score_column(0) == 0) {
-            head.log_sum(query_start + patch_row(r)) = largest[r] + logf(total);
+            head.log_sum(query_start + patch_row(r)) = skipped ? 0.0F : largest[r] + logf(total);
         }
     }
     store(head.queries(a.y, query_start), y, 1.0F);

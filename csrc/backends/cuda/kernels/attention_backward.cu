@@ -3,9 +3,9 @@
  *   d_score = p * (m * dy·v - y·dy)
  *   dq = scale * Σ d_score k        dk = scale * Σ d_score q        dv = Σ p m dy
  *
- * dq sums over keys, dk and dv over queries. Two kernels each rebuild the scores, so that every sum
- * stays in one thread's registers. That costs two more products than atomics would, and gives the
- * same bits every time. */
+ * dq sums over keys, dk and dv over the queries of every head in their group. Two kernels each
+ * rebuild the scores, so that every sum stays in one thread's registers. That costs two more
+ * products than atomics would, and gives the same bits every time. */
 #include "backends/cuda/kernels/scores.cuh"
 
 /* y·dy of a row of the tile, or 0 beyond its end. The whole warp calls it. */
@@ -97,15 +97,13 @@ BS_DEVICE_FUNCTION void attention_backward_queries(const Head &head, Tiles &tile
     store(head.queries(a.dq, query_start), dq, a.scale);
 }
 
-/* dk and dv for a tile of keys. Its tiles of scores are transposed: a row is a key. */
+/* Adds one query head's part to dk and dv. Its tiles of scores are transposed: a row is a key. */
 template <int chunks>
-BS_DEVICE_FUNCTION void attention_backward_keys(const Head &head, Tiles &tiles, TileTerms &terms) {
+BS_DEVICE_FUNCTION void add_to_keys(Patch (&dk)[chunks], Patch (&dv)[chunks], const Head &head,
+                                    Tiles &tiles, TileTerms &terms) {
     const bs_attention_arguments &a = head.a;
     const int key_start = head.tile * BS_TILE;
-    if (key_start >= head.key_count) return;
     const Slice k = head.keys(a.k, key_start), v = head.keys(a.v, key_start);
-
-    Patch dk[chunks] = {}, dv[chunks] = {};
     for (int query_start = 0; query_start < head.query_count; query_start += BS_TILE) {
         if (!head.tiles_meet(query_start, key_start)) continue;
         head.load_terms(terms, query_start, key_start);
@@ -129,6 +127,19 @@ BS_DEVICE_FUNCTION void attention_backward_keys(const Head &head, Tiles &tiles, 
         }
         add_product(dv, tiles, weights, k.rows, dy);
         add_product(dk, tiles, d_scores, k.rows, q);
+    }
+}
+
+/* dk and dv for a tile of keys. `head` starts as the first of their group. */
+template <int chunks>
+BS_DEVICE_FUNCTION void attention_backward_keys(Head head, Tiles &tiles, TileTerms &terms) {
+    const bs_attention_arguments &a = head.a;
+    const int key_start = head.tile * BS_TILE;
+    if (key_start >= head.key_count) return;
+
+    Patch dk[chunks] = {}, dv[chunks] = {};
+    for (const int end = head.index + a.group_heads; head.index < end; head.index++) {
+        add_to_keys(dk, dv, head, tiles, terms);
     }
     store(head.keys(a.dk, key_start), dk, a.scale);
     store(head.keys(a.dv, key_start), dv, 1.0F);

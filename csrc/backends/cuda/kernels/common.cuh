@@ -33,6 +33,10 @@ BS_DEVICE_FUNCTION int item_of(bs_int_column column, long long row) {
     return column.data[row * column.stride];
 }
 
+BS_DEVICE_FUNCTION float deviation(float x, bs_row_center center) {
+    return x - center.mean - center.rest;
+}
+
 BS_DEVICE_FUNCTION int thread_in_block() {
     return static_cast<int>(threadIdx.x);
 }

@@ -5,7 +5,9 @@ BS_KERNEL(BS_BLOCK) bs_embed(const bs_embed_arguments a) {
     for_each_span<BS_SPAN>(a.rows, a.width, [&](long long row, long long first, long long end) {
         const float *entry = row_of(a.table, item_of(a.ids, row));
         float *y = row_of(a.tokens, row);
-        for (long long column = first; column < end; column += BS_WARP) y[column] = entry[column];
+        for (long long column = first; column < end; column += BS_WARP) {
+            y[column] = a.scale * entry[column];
+        }
     });
 }
 
@@ -16,7 +18,7 @@ BS_KERNEL(BS_BLOCK) bs_embed_backward(const bs_embed_arguments a) {
     const auto id_at = [&](long long place) { return item_of(a.ids, item_of(a.order, place)); };
     for_each_span<BS_WARP>(a.rows, a.width, [&](long long start, long long column, long long end) {
         const int id = id_at(start);
-        if (column >= end || (start > 0 && id_at(start - 1) == id)) return;
+        if (column >= end || id == a.skipped_id || (start > 0 && id_at(start - 1) == id)) return;
 
         long long last = start, beyond = a.rows;
         if (start + 1 < beyond && id_at(start + 1) != id) beyond = start + 1;
@@ -29,7 +31,7 @@ BS_KERNEL(BS_BLOCK) bs_embed_backward(const bs_embed_arguments a) {
         float sum = *element;
 #pragma unroll 4
         for (long long place = start; place < beyond; place++) {
-            sum += row_of(a.tokens, item_of(a.order, place))[column];
+            sum += a.scale * row_of(a.tokens, item_of(a.order, place))[column];
         }
         *element = sum;
     });

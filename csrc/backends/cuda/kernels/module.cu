@@ -5,4 +5,5 @@
 #include "backends/cuda/kernels/elementwise.cu"
 #include "backends/cuda/kernels/embed.cu"
 #include "backends/cuda/kernels/norm.cu"
+#include "backends/cuda/kernels/rotary.cu"
 #include "backends/cuda/kernels/sums.cu"

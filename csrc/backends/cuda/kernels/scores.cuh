@@ -22,36 +22,43 @@ BS_DEVICE_FUNCTION int place_in_tile(unsigned token) {
 /* The head of the sequence that this block works on. Queries and keys count from its start. */
 struct Head {
     const bs_attention_arguments &a;
-    int sequence, index;
-    int tile; /* the block's own tile, of queries or of keys */
+    int sequence;
+    int index, key_index; /* among the heads of queries, and among those of keys and values */
+    int tile;             /* the block's own tile, of queries or of keys */
     int first_query, query_count, first_key, key_count;
-    int blind_queries; /* the blind ones always come first */
+    /* How many of the first queries see no key: they are blind if they then weigh all the keys,
+     * and skipped if they give zeros. Every score of a skipped query is -inf already. */
+    int blind_queries, skipped_queries;
 
     BS_DEVICE_FUNCTION explicit Head(const bs_attention_arguments &arguments) : a(arguments) {
         const int block = static_cast<int>(blockIdx.x);
         tile = block % a.tiles;
-        index = block / a.tiles % a.heads;
-        sequence = block / a.tiles / a.heads;
+        const int grid_heads = a.heads / a.block_heads;
+        index = block / a.tiles % grid_heads * a.block_heads;
+        key_index = index / a.group_heads;
+        sequence = block / a.tiles / grid_heads;
         first_query = a.query_offsets[sequence];
         query_count = a.query_offsets[sequence + 1] - first_query;
         first_key = a.key_offsets[sequence];
         key_count = a.key_offsets[sequence + 1] - first_key;
         const int first_visible = a.first_visible[sequence];
-        blind_queries = a.causal ? first_visible : 0;
-        if (first_visible >= key_count) blind_queries = query_count;
+        int seeing_none = a.causal ? first_visible : 0;
+        if (first_visible >= key_count) seeing_none = query_count;
+        blind_queries = a.blind_sees_all ? seeing_none : 0;
+        skipped_queries = seeing_none - blind_queries;
     }
 
-    BS_DEVICE_FUNCTION Slice slice(bs_float_rows matrix, int token, int remaining) const {
-        return {row_of(matrix, token) + static_cast<long long>(index) * a.head_size, matrix.stride,
+    BS_DEVICE_FUNCTION Slice slice(bs_float_rows matrix, int head, int token, int remaining) const {
+        return {row_of(matrix, token) + static_cast<long long>(head) * a.head_size, matrix.stride,
                 lesser<int>(BS_TILE, remaining), a.head_size};
     }
 
     BS_DEVICE_FUNCTION Slice queries(bs_float_rows matrix, int start) const {
-        return slice(matrix, first_query + start, query_count - start);
+        return slice(matrix, index, first_query + start, query_count - start);
     }
 
     BS_DEVICE_FUNCTION Slice keys(bs_float_rows matrix, int start) const {
-        return slice(matrix, first_key + start, key_count - start);
+        return slice(matrix, key_index, first_key + start, key_count - start);
     }
 
     BS_DEVICE_FUNCTION float &log_sum(int query) const {

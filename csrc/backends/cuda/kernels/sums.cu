@@ -12,6 +12,7 @@ BS_KERNEL(BS_BLOCK) bs_sum_columns(const bs_sum_columns_arguments a) {
     float sum = 0;
     for (long long row = slab * a.slab_rows + warp_in_block(); row < end; row += BS_BLOCK_WARPS) {
         float term = row_of(a.x, row)[column];
+        if (a.row_centers) term = deviation(term, a.row_centers[row]);
         if (a.row_scales) term *= a.row_scales[row];
         if (a.factor.data) term *= row_of(a.factor, row)[column];
         sum += term;
