@@ -2,15 +2,25 @@
 
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from .._arguments import listing
 from ..errors import CheckpointError, HubUnreachableError
+from .pytorch_file import open_pytorch
 from .safetensors_file import open_safetensors
 from .stored import Stored
 
-_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_Opener = Callable[[Path], dict[str, Stored]]
+
+# In the order of search. Only the first that exists is downloaded.
+_WEIGHT_FILES: dict[str, _Opener] = {
+    "model.safetensors": open_safetensors,
+    "model.safetensors.index.json": open_safetensors,
+    "pytorch_model.bin": open_pytorch,
+    "pytorch_model.bin.index.json": open_pytorch,
+}
 
 
 class Repository:
@@ -29,15 +39,13 @@ class Repository:
         if self._folder is None and is_path:
             raise CheckpointError(f"there is no folder {path}")
 
-    def _download(self, name: str, may_be_missing: bool) -> Path | None:
+    def _download(self, name: str) -> Path | None:
         # Imported here, because it takes several times as long as the rest of blockspread.
         from huggingface_hub import errors, hf_hub_download
 
         try:
             return Path(hf_hub_download(self._name, name, revision=self._revision))
         except errors.LocalEntryNotFoundError as error:
-            if may_be_missing:
-                return None
             raise HubUnreachableError(
                 f"{self._name} is not a folder, its {name} is not in the local cache, and the hub "
                 f"could not be reached ({error.__cause__ or error})"
@@ -48,11 +56,14 @@ class Repository:
             raise CheckpointError(
                 f"{self._name!r} is neither a folder nor a model that the hub lets us read: {error}"
             ) from error
+        except Exception as error:
+            # A full disk, or a broken transfer, whose type depends on the hub's HTTP library.
+            raise CheckpointError(f"could not download {name} of {self._name}: {error}") from error
 
-    def find(self, name: str, *, may_be_missing: bool = False) -> Path | None:
+    def find(self, name: str) -> Path | None:
         """The file's path, after downloading it if need be; None if there is no such file."""
         if self._folder is None:
-            return self._download(name, may_be_missing)
+            return self._download(name)
         return self._folder / name if os.path.isfile(self._folder / name) else None
 
     def require(self, name: str) -> Path:
@@ -65,23 +76,32 @@ class Repository:
         return _read_object(self.require("config.json"))
 
     def tensors(self) -> dict[str, Stored]:
-        if whole := self.find(_WEIGHTS, may_be_missing=True):
-            return open_safetensors(whole)
-        index = self.find(_INDEX)
-        if index is None:
-            raise CheckpointError(
-                f"{self._name} has neither {_WEIGHTS} nor {_INDEX}. If it has a pytorch_model.bin, "
-                "load that with transformers and save it again with save_pretrained"
-            )
+        unreachable = None
+        for name, open_file in _WEIGHT_FILES.items():
+            try:
+                path = self.find(name)
+            except HubUnreachableError as error:
+                # Offline, an absent file looks like an uncached one, and a later one may be cached.
+                unreachable = unreachable or error
+                continue
+            if path is not None:
+                return self._shards(path, open_file) if name.endswith(".json") else open_file(path)
+        if unreachable is not None:
+            raise HubUnreachableError(
+                f"{unreachable}. No other weight file of it is in the cache either"
+            ) from unreachable
+        raise CheckpointError(
+            f"{self._name} has neither model.safetensors nor pytorch_model.bin, whole or sharded"
+        )
+
+    def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
         shards = _read_object(index).get("weight_map")
         if not isinstance(shards, dict):
             raise CheckpointError(f"{index} has no weight_map")
         for shard in shards.values():
             if not isinstance(shard, str) or os.path.basename(shard) != shard:
                 raise CheckpointError(f"{index} names {shard!r}, which is not a file in its folder")
-        files = {
-            shard: open_safetensors(self.require(shard)) for shard in sorted({*shards.values()})
-        }
+        files = {shard: open_file(self.require(shard)) for shard in sorted({*shards.values()})}
         if absent := [f"{name} ({at})" for name, at in shards.items() if name not in files[at]]:
             raise CheckpointError(f"{index} lists tensors that its shards lack: {listing(absent)}")
         return {name: files[shard][name] for name, shard in shards.items()}

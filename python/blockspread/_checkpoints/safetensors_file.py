@@ -7,8 +7,6 @@ the bytes are read here, at the offsets in the checked header.
 
 import json
 import math
-import os
-import weakref
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ import safetensors
 from .. import _core
 from .._exchange import RAW_TYPES
 from ..errors import CheckpointError
+from .open_file import OpenFile
 from .stored import Stored
 
 _FLOAT_TYPES = {
@@ -30,29 +29,7 @@ _FLOAT_TYPES = {
 }
 
 
-class _OpenFile:
-    """Stays open until its weights have been read, so replacing the file meanwhile is harmless."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-
-    def read(self, offset: int, count: int, dtype: Any) -> Any:
-        array = np.empty(count, dtype)
-        rest = array.view(np.uint8).data
-        while len(rest):
-            try:
-                done = os.preadv(self._descriptor, [rest], offset)
-            except OSError as error:
-                raise CheckpointError(f"could not read {self.path}: {error}") from error
-            if done == 0:
-                raise CheckpointError(f"{self.path} has been truncated since it was opened")
-            rest, offset = rest[done:], offset + done
-        return array
-
-
-def _stored(file: _OpenFile, entry: dict[str, Any], data_start: int) -> Stored:
+def _stored(file: OpenFile, entry: dict[str, Any], data_start: int) -> Stored:
     shape = tuple(entry["shape"])
     dtype = _FLOAT_TYPES.get(entry["dtype"], entry["dtype"])
 
@@ -66,7 +43,7 @@ def _stored(file: _OpenFile, entry: dict[str, Any], data_start: int) -> Stored:
 
 def open_safetensors(path: Path) -> dict[str, Stored]:
     try:
-        file = _OpenFile(path)
+        file = OpenFile(path)
         with safetensors.safe_open(path, framework="numpy"):
             pass
     except OSError as error:
