@@ -53,6 +53,7 @@ static PyObject *graph_units(PyObject *self, PyObject *unused) {
     static const char *const kinds[] = {[BS_UNIT_BLOCK] = "block",
                                         [BS_UNIT_HEAD] = "head",
                                         [BS_UNIT_EMBEDDING] = "embedding",
+                                        [BS_UNIT_LEAD] = "lead",
                                         [BS_UNIT_TAIL] = "tail"};
     const bs_graph *graph = graph_of(self);
     PyObject *list = PyList_New(0);
@@ -70,9 +71,8 @@ static PyObject *graph_weights(PyObject *self, PyObject *unused) {
     for (int i = 0; list && i < graph->weights.count; i++) {
         const bs_weight *weight = &graph->weights.items[i];
         const int64_t shape[] = {weight->rows, graph->parameters.items[weight->parameter].width};
-        const int skipped = weight->is_vector;
-        bs_py_append(&list, Py_BuildValue("sN", weight->name,
-                                          bs_py_integer_tuple(shape + skipped, 2 - skipped)));
+        const int rank = weight->is_vector ? 1 : 2;
+        bs_py_append(&list, Py_BuildValue("sN", weight->name, bs_py_integer_tuple(shape, rank)));
     }
     return list;
 }

@@ -154,7 +154,8 @@ static bs_status read_weight(float *values, int64_t count, bs_spread *spread, in
     if (!gradient) return bs_read_weight(values, spread, BS_PLANE_WEIGHTS, weight);
     BS_TRY(bs_gradients_check_whole(spread));
     BS_TRY(bs_gradients_sum(spread));
-    if (!bs_gradients_present(spread)) {
+    if (!bs_gradients_present(spread) ||
+        spread->graph->parameters.items[weight->parameter].frozen) {
         memset(values, 0, (size_t)count * sizeof *values);
         return BS_OK;
     }

@@ -26,7 +26,7 @@ static const void *batch_array(bs_padded_batch *padded, bs_side side, PyObject *
     PyArrayObject *array = bs_py_plain_array(object, type);
     if (!array) return NULL;
     if (PyArray_NDIM(array) == 2) {
-        if (!padded->ids[BS_SOURCE]) padded->rows = PyArray_DIM(array, 0);
+        if (!padded->rows) padded->rows = PyArray_DIM(array, 0);
         if (!padded->ids[side]) padded->length[side] = PyArray_DIM(array, 1);
         if (PyArray_DIM(array, 0) == padded->rows && PyArray_DIM(array, 1) == padded->length[side])
             return PyArray_DATA(array);
@@ -37,9 +37,9 @@ static const void *batch_array(bs_padded_batch *padded, bs_side side, PyObject *
 
 static int to_batch(PyObject *tuple, void *result) {
     bs_padded_batch *padded = result;
-    PyObject *ids[BS_SIDE_COUNT], *masks[BS_SIDE_COUNT], *labels, *weights;
-    if (!PyArg_ParseTuple(tuple, "O!OO!OOO", &PyArray_Type, &ids[BS_SOURCE], &masks[BS_SOURCE],
-                          &PyArray_Type, &ids[BS_TARGET], &masks[BS_TARGET], &labels, &weights))
+    PyObject *ids[BS_SIDE_COUNT], *masks[BS_SIDE_COUNT], *labels, *weights, *positions;
+    if (!PyArg_ParseTuple(tuple, "OOO!OOOO", &ids[BS_SOURCE], &masks[BS_SOURCE], &PyArray_Type,
+                          &ids[BS_TARGET], &masks[BS_TARGET], &labels, &weights, &positions))
         return 0;
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
         padded->ids[side] = batch_array(padded, side, ids[side], NPY_INT64);
@@ -47,22 +47,24 @@ static int to_batch(PyObject *tuple, void *result) {
     }
     padded->labels = batch_array(padded, BS_TARGET, labels, NPY_INT64);
     padded->label_weights = batch_array(padded, BS_TARGET, weights, NPY_FLOAT32);
+    padded->positions = batch_array(padded, BS_TARGET, positions, NPY_INT64);
     return !PyErr_Occurred();
 }
 
 static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *trace, int *explain,
                       PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {
-        "batch",         "backward", "logits",          "dropout", "schedule",
-        "micro_batches", "seed",     "label_smoothing", "z_loss",  "gradient_scale",
-        "output_device", "jitter",   "trace",           "explain", NULL};
-    int backward, logits, dropout, schedule;
+    static char *names[] = {"batch",           "backward", "logits",         "states",
+                            "dropout",         "schedule", "micro_batches",  "seed",
+                            "label_smoothing", "z_loss",   "gradient_scale", "output_device",
+                            "jitter",          "trace",    "explain",        NULL};
+    int backward, logits, states, dropout, schedule;
     long long micro_batches;
     unsigned long long seed;
-    if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O&pppiLKdddiipp", names, to_batch, padded, &backward, &logits,
-            &dropout, &schedule, &micro_batches, &seed, &options->label_smoothing, &options->z_loss,
-            &options->gradient_scale, &options->output_device, &options->jitter, trace, explain))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&ppppiLKdddiipp", names, to_batch,
+                                     padded, &backward, &logits, &states, &dropout, &schedule,
+                                     &micro_batches, &seed, &options->label_smoothing,
+                                     &options->z_loss, &options->gradient_scale,
+                                     &options->output_device, &options->jitter, trace, explain))
         return false;
     if (schedule < 0 || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
         (backward && !padded->labels)) {
@@ -72,7 +74,9 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
     options->request = (bs_request){.results = {[BS_RESULT_LOSSES] = padded->labels != NULL,
                                                 [BS_RESULT_LOGITS] = logits && !backward,
                                                 [BS_RESULT_HIDDEN] = !backward,
-                                                [BS_RESULT_ENCODER_HIDDEN] = !backward},
+                                                [BS_RESULT_ENCODER_HIDDEN] = !backward,
+                                                [BS_RESULT_STATES] = states && !backward,
+                                                [BS_RESULT_ENCODER_STATES] = states && !backward},
                                     .dropout = dropout,
                                     .backward = backward};
     options->schedule = (bs_schedule_kind)schedule;
@@ -81,21 +85,29 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
     return true;
 }
 
-static PyObject *result_tensor(PyObject *self, const bs_padded_batch *padded, bs_result result,
-                               bs_buffer *buffer) {
-    if (!buffer) return Py_NewRef(Py_None);
+/* A pair of the result's kind and its tensor. */
+static PyObject *result_pair(PyObject *self, const bs_padded_batch *padded, int index,
+                             bs_buffer *buffer) {
+    static const char *const kinds[BS_RESULT_KIND_COUNT] = {
+        [BS_RESULT_LOGITS] = "logits",
+        [BS_RESULT_HIDDEN] = "hidden",
+        [BS_RESULT_ENCODER_HIDDEN] = "encoder_hidden",
+        [BS_RESULT_STATES] = "states",
+        [BS_RESULT_ENCODER_STATES] = "encoder_states"};
     const bs_graph *graph = ((bs_py_spread *)self)->spread->graph;
-    const bs_value value = bs_op_list_value(&graph->list, graph->results[result]);
+    const bs_result result = graph->results.items[index];
+    const bs_value value = graph->list.values.items[result.value];
     bs_view view = {.data = buffer->data,
                     .memory = buffer->memory,
                     .dtype = value.dtype,
                     .rank = 3,
                     .shape = {padded->rows, padded->length[value.side], value.width}};
     bs_view_make_compact(&view);
-    return bs_py_tensor_new(bs_py_state_of(self), &view, buffer, NULL);
+    return Py_BuildValue("sN", kinds[result.kind],
+                         bs_py_tensor_new(bs_py_state_of(self), &view, buffer, NULL));
 }
 
-/* Returns [spans, losses, logits, hidden, encoder hidden], or the text if it was asked for. */
+/* Returns a list of the spans, the losses, and then a pair for each other result. */
 static PyObject *run_step(PyObject *self, bs_spread *spread, const bs_padded_batch *padded,
                           bs_step_options options, bool trace) {
     if (options.output_device < 0 || options.output_device >= spread->device_count ||
@@ -107,23 +119,31 @@ static PyObject *run_step(PyObject *self, bs_spread *spread, const bs_padded_bat
     if (!losses) return NULL;
     bs_step_results results = {.losses =
                                    padded->labels ? PyArray_DATA((PyArrayObject *)losses) : NULL};
+    const int result_count = spread->graph->results.count;
+    bs_status status = BS_NEW(results.buffers, result_count);
+    if (status != BS_OK) {
+        Py_DECREF(losses);
+        return bs_py_raise(status);
+    }
     bs_trace traces[BS_MAX_DEVICES] = {0};
     options.traces = trace ? traces : NULL;
 
     bs_py_unlocked unlocked;
     bs_py_unlock(&unlocked);
     options.interrupt = unlocked.interrupt;
-    const bs_status status = bs_step_run(&results, spread, padded, &options);
+    status = bs_step_run(&results, spread, padded, &options);
     bs_py_lock(&unlocked);
 
     PyObject *spans = collect_spans(traces, spread, status);
     PyObject *list = spans ? PyList_New(0) : NULL;
     bs_py_append(&list, spans);
     bs_py_append(&list, losses);
-    for (bs_result result = BS_RESULT_LOGITS; result < BS_RESULT_COUNT; result++) {
-        if (list) bs_py_append(&list, result_tensor(self, padded, result, results.buffers[result]));
-        bs_buffer_release(results.buffers[result]);
+    for (int i = 0; i < result_count; i++) {
+        if (list && results.buffers[i])
+            bs_py_append(&list, result_pair(self, padded, i, results.buffers[i]));
+        bs_buffer_release(results.buffers[i]);
     }
+    free((void *)results.buffers);
     return list;
 }
 

@@ -19,11 +19,12 @@ void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_form
 }
 
 /* Writes the name under which a weight of the current unit is kept. Returns whether it is tied. */
-static bool name_weight(char *name, bs_builder *builder, const char *module, const char *part) {
+static bool name_weight(char *name, bs_builder *builder, const char *module, const char *part,
+                        const char *kind) {
     bs_graph *graph = builder->graph;
     const char *unit = graph->units.items[graph->units.count - 1].name;
-    if (snprintf(name, BS_NAME_BYTES, "%s%s%s%s.weight", unit, *module ? "." : "", module, part) >=
-        BS_NAME_BYTES)
+    if (snprintf(name, BS_NAME_BYTES, "%s%s%s%s.%s", unit, *module ? "." : "", module, part,
+                 kind) >= BS_NAME_BYTES)
         graph->list.status = bs_fail(BS_INTERNAL, "the name %s... is too long", name);
     for (const bs_tie *tie = builder->ties; tie < builder->ties + builder->tie_count; tie++) {
         if (strcmp(name, tie->alias) != 0 && strcmp(name, tie->target) != 0) continue;
@@ -33,65 +34,80 @@ static bool name_weight(char *name, bs_builder *builder, const char *module, con
     return false;
 }
 
-static bs_operand use_parameter(bs_graph *graph, int index) {
+static bs_operand use_parameter(bs_graph *graph, int index, bool as_row) {
     if (graph->list.status != BS_OK) return BS_ABSENT;
     const bs_parameter *parameter = &graph->parameters.items[index];
     return bs_op_list_add_value(&graph->list,
                                 (bs_value){.role = BS_ROLE_PARAMETER,
                                            .index = index,
-                                           .rows = parameter->rows,
-                                           .width = parameter->width,
-                                           .dtype = parameter->constant ? BS_INT32 : BS_FLOAT32});
+                                           .rows = as_row ? 1 : parameter->rows,
+                                           .width = as_row ? parameter->rows : parameter->width,
+                                           .dtype = parameter->dtype,
+                                           .frozen = parameter->frozen});
 }
 
-static bs_operand declare(bs_builder *builder, const char *module, const char *const *parts,
-                          bs_weight weight, int64_t width) {
+static bs_operand add_parameter(bs_builder *builder, bs_parameter parameter, bool as_row) {
     bs_graph *graph = builder->graph;
-    weight.parameter = graph->parameters.count;
-    for (; *parts && !failed(builder); parts++, weight.first_row += weight.rows) {
-        const bool tied = name_weight(weight.name, builder, module, *parts);
+    if (!failed(builder)) graph->list.status = BS_APPEND(graph->parameters, parameter);
+    return use_parameter(graph, graph->parameters.count - 1, as_row);
+}
+
+/* A `width` of 0 stands for vectors. */
+static bs_operand declare(bs_builder *builder, const char *module, const bs_part *parts,
+                          const char *kind, int64_t width) {
+    bs_graph *graph = builder->graph;
+    bs_weight weight = {.parameter = graph->parameters.count, .is_vector = width == 0};
+    for (; parts->name && !failed(builder); parts++, weight.first_row += weight.rows) {
+        weight.rows = parts->rows;
+        const bool tied = name_weight(weight.name, builder, module, parts->name, kind);
         for (int i = 0; tied && i < graph->weights.count; i++)
             if (strcmp(graph->weights.items[i].name, weight.name) == 0)
-                return use_parameter(graph, graph->weights.items[i].parameter);
+                return use_parameter(graph, graph->weights.items[i].parameter, weight.is_vector);
         if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
     }
-    if (!failed(builder))
-        graph->list.status =
-            BS_APPEND(graph->parameters, (bs_parameter){.rows = weight.first_row, .width = width});
-    return use_parameter(graph, weight.parameter);
+    return add_parameter(builder,
+                         (bs_parameter){.rows = weight.first_row, .width = width ? width : 1},
+                         weight.is_vector);
 }
 
-static const char *const one_part[] = {"", NULL};
+bs_operand bs_stacked_matrices(bs_builder *builder, const char *module, const bs_part *parts,
+                               int64_t width) {
+    return declare(builder, module, parts, "weight", width);
+}
 
-bs_operand bs_stacked_weights(bs_builder *builder, const char *module, const char *const *parts,
-                              int64_t rows, int64_t width) {
-    return declare(builder, module, parts, (bs_weight){.rows = rows}, width);
+bs_operand bs_joined_vectors(bs_builder *builder, const char *module, const bs_part *parts,
+                             const char *kind) {
+    return declare(builder, module, parts, kind, 0);
 }
 
 bs_operand bs_matrix_weight(bs_builder *builder, const char *module, int64_t rows, int64_t width) {
-    return bs_stacked_weights(builder, module, one_part, rows, width);
+    return bs_stacked_matrices(builder, module, BS_PARTS({"", rows}), width);
 }
 
-bs_operand bs_vector_weight(bs_builder *builder, const char *module, int64_t width) {
-    return declare(builder, module, one_part, (bs_weight){.rows = 1, .is_vector = true}, width);
-}
-
-bs_operand bs_constant_column(bs_builder *builder, int32_t **values, int64_t rows) {
+bs_operand bs_buffer_row(bs_builder *builder, const char *name, int64_t width) {
     bs_graph *graph = builder->graph;
-    *values = NULL;
-    if (!failed(builder))
-        graph->list.status = BS_APPEND(graph->parameters, (bs_parameter){.rows = rows, .width = 1});
-    if (failed(builder)) return BS_ABSENT;
-    bs_parameter *parameter = &graph->parameters.items[graph->parameters.count - 1];
-    graph->list.status = BS_NEW(parameter->constant, rows);
-    *values = parameter->constant;
-    return use_parameter(graph, graph->parameters.count - 1);
+    bs_weight weight = {.parameter = graph->parameters.count, .rows = 1};
+    (void)snprintf(weight.name, sizeof weight.name, "%s", name);
+    if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
+    return add_parameter(builder, (bs_parameter){.rows = 1, .width = width, .frozen = true}, false);
 }
 
-bs_operand bs_columns(bs_operand whole, int index, int count) {
-    const int64_t width = whole.width / count;
-    return (bs_operand){
-        .value = whole.value, .column = whole.column + index * width, .width = width};
+void *bs_constant_column(bs_operand *column, bs_builder *builder, int64_t rows, bs_dtype dtype) {
+    bs_graph *graph = builder->graph;
+    *column = add_parameter(
+        builder, (bs_parameter){.rows = rows, .width = 1, .dtype = dtype, .frozen = true}, false);
+    if (failed(builder)) return NULL;
+    void *elements = bs_heap_allocate(rows, (size_t)bs_dtype_bytes(dtype));
+    graph->parameters.items[graph->parameters.count - 1].constant = elements;
+    if (!elements) graph->list.status = BS_OUT_OF_MEMORY;
+    return elements;
+}
+
+bs_operand bs_offer(bs_builder *builder, bs_result_kind kind, bs_operand value) {
+    bs_graph *graph = builder->graph;
+    if (!failed(builder))
+        graph->list.status = BS_APPEND(graph->results, (bs_result){kind, value.value});
+    return value;
 }
 
 static bs_value value_of(const bs_builder *builder, bs_operand operand) {
@@ -117,19 +133,34 @@ static bs_operand emit(bs_builder *builder, bs_op op, bs_operand tokens, int64_t
     return op.out[0];
 }
 
-bs_operand bs_embed(bs_builder *builder, bs_side side, bs_operand table) {
-    const bs_operand ids = input(builder, side, BS_INPUT_IDS);
-    return emit(builder, (bs_op){.kind = BS_OP_EMBED, .in = {table, ids}, .settings.scale = 1}, ids,
-                table.width);
+bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand table,
+                    double scale, int padding_id) {
+    const bs_operand ids = input(builder, side, column);
+    const bs_op op = {
+        .kind = BS_OP_EMBED,
+        .in = {table, ids},
+        .settings = {.scale = scale, .skips_padding = padding_id >= 0, .padding_id = padding_id}};
+    return emit(builder, op, ids, table.width);
 }
 
-bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, double scale) {
-    const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight}, .settings.scale = scale};
+bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
+                     double scale) {
+    const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight, bias}, .settings.scale = scale};
     return emit(builder, op, x, value_of(builder, weight).rows);
 }
 
-bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, double epsilon) {
-    const bs_op op = {.kind = BS_OP_NORM, .in = {x, gain}, .settings.epsilon = epsilon};
+bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, bs_operand bias,
+                   double epsilon) {
+    const bs_op op = {.kind = BS_OP_NORM,
+                      .in = {x, gain, bias},
+                      .settings = {.epsilon = epsilon, .centered = bias.value != 0}};
+    return emit(builder, op, x, x.width);
+}
+
+bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_operand frequencies, int heads) {
+    const bs_operand positions = input(builder, value_of(builder, x).side, BS_INPUT_POSITIONS);
+    const bs_op op = {
+        .kind = BS_OP_ROTARY, .in = {x, positions, frequencies}, .settings.heads = heads};
     return emit(builder, op, x, x.width);
 }
 
@@ -155,10 +186,10 @@ bs_operand bs_attention(bs_builder *builder, bs_attention_inputs inputs) {
                       .key_side = value_of(builder, inputs.k).side,
                       .settings = {.heads = inputs.heads,
                                    .causal = inputs.causal,
-                                   .blind_sees_all = true,
+                                   .blind_sees_all = builder->graph->rules.blind_sees_all,
                                    .scale = inputs.scale,
                                    .dropout = inputs.dropout}};
-    return emit(builder, op, inputs.q, inputs.v.width);
+    return emit(builder, op, inputs.q, inputs.q.width);
 }
 
 bs_operand bs_cross_entropy(bs_builder *builder, bs_operand logits) {

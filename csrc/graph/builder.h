@@ -23,33 +23,58 @@ typedef struct {
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...)
     __attribute__((format(printf, 3, 4)));
 
-/* A parameter that stacks the matrices "<unit>.<module><part>.weight", each [rows, width]. `parts`
- * ends with NULL. */
-bs_operand bs_stacked_weights(bs_builder *builder, const char *module, const char *const *parts,
-                              int64_t rows, int64_t width);
+/* One of the weights in a stack. */
+typedef struct {
+    const char *name;
+    int64_t rows;
+} bs_part;
 
-/* The matrix "<unit>.<module>.weight", or "<unit>.weight" for an empty `module`. Weights that are
- * tied give the same parameter. */
+/* A list of parts, from pairs of {name, rows}. */
+#define BS_PARTS(...) ((const bs_part[]){__VA_ARGS__, {NULL, 0}})
+
+/* A parameter that stacks the matrices "<unit>.<module><part>.weight". Weights that are tied give
+ * the same parameter. */
+bs_operand bs_stacked_matrices(bs_builder *builder, const char *module, const bs_part *parts,
+                               int64_t width);
+
+/* One row that joins the vectors "<unit>.<module><part>.<kind>", where `kind` is "weight" or
+ * "bias". */
+bs_operand bs_joined_vectors(bs_builder *builder, const char *module, const bs_part *parts,
+                             const char *kind);
+
+/* The matrix "<unit>.<module>.weight", or "<unit>.weight" for an empty `module`. */
 bs_operand bs_matrix_weight(bs_builder *builder, const char *module, int64_t rows, int64_t width);
 
-/* Likewise, a vector. */
-bs_operand bs_vector_weight(bs_builder *builder, const char *module, int64_t width);
+/* The [1, width] tensor with exactly this name, which is saved but never trained. */
+bs_operand bs_buffer_row(bs_builder *builder, const char *name, int64_t width);
 
-/* A constant int32 column. Fill it in through `*values`, unless that is NULL after a failure. */
-bs_operand bs_constant_column(bs_builder *builder, int32_t **values, int64_t rows);
+/* A constant int32 or float32 column. Returns its elements, to be filled in, or NULL after a
+ * failure. */
+void *bs_constant_column(bs_operand *column, bs_builder *builder, int64_t rows, bs_dtype dtype);
 
-/* Part `index` of `count` equal runs of columns. */
-bs_operand bs_columns(bs_operand whole, int index, int count);
+static inline bs_operand bs_columns(bs_operand whole, int64_t first, int64_t width) {
+    return (bs_operand){.value = whole.value, .column = whole.column + first, .width = width};
+}
+
+/* Offers a value to the caller, and returns it. */
+bs_operand bs_offer(bs_builder *builder, bs_result_kind kind, bs_operand value);
 
 /* The ops. graph/ops.h has their formulas; optional operands may be BS_ABSENT. */
 
 #define BS_ABSENT ((bs_operand){0})
 
-bs_operand bs_embed(bs_builder *builder, bs_side side, bs_operand table);
+/* Looks up the side's ids or positions. The row `padding_id` gets no gradient; -1 means none. */
+bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand table,
+                    double scale, int padding_id);
 
-bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, double scale);
+bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
+                     double scale);
 
-bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, double epsilon);
+/* With a bias it is a layer norm, and without one an RMS norm. */
+bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, bs_operand bias,
+                   double epsilon);
+
+bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_operand frequencies, int heads);
 
 bs_operand bs_activate(bs_builder *builder, bs_operand x, bs_operand gate, bs_activation activation,
                        double dropout);

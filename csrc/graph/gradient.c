@@ -23,8 +23,8 @@ static bs_operand new_like(gradient_pass *pass, bs_operand x) {
 }
 
 static bs_operand parameter_gradient(gradient_pass *pass, bs_operand parameter) {
-    if (!parameter.value) return parameter;
     bs_value value = bs_op_list_value(pass->list, parameter);
+    if (!parameter.value || value.frozen) return (bs_operand){0};
     value.role = BS_ROLE_GRADIENT;
     return bs_op_list_add_value(pass->list, value);
 }
@@ -67,7 +67,7 @@ static void emit_for_columns(gradient_pass *pass, bs_op op, int count) {
 static void embed_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in;
     bs_value order = bs_op_list_value(pass->list, in[1]);
-    order.index = BS_INPUT_ORDER;
+    order.index++; /* each column that is looked up is followed by its order */
     bs_op op = {
         .kind = BS_OP_EMBED_BACKWARD, .out = {parameter_gradient(pass, in[0])}, .in = {dy, in[1]}};
     op.in[2] = bs_op_list_add_value(pass->list, order);
@@ -89,8 +89,9 @@ static void linear_rule(gradient_pass *pass, bs_operand dy) {
 static void norm_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in;
     const bs_operand dx = new_like(pass, in[0]);
+    const bs_operand d_gain = parameter_gradient(pass, in[1]);
     emit(pass, (bs_op){.kind = BS_OP_NORM_BACKWARD,
-                       .out = {dx, parameter_gradient(pass, in[1])},
+                       .out = {dx, d_gain, parameter_gradient(pass, in[2])},
                        .in = {dy, in[0], in[1], pass->gradients[in[0].value]}});
     pass->gradients[in[0].value] = dx;
 }
@@ -109,6 +110,14 @@ static void dropout_add_rule(gradient_pass *pass, bs_operand dy) {
     }
     contribute(pass, in[0], dx);
     contribute(pass, in[1], dy);
+}
+
+static void rotary_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand *in = pass->forward.in;
+    const bs_operand dx = new_like(pass, in[0]);
+    pass->forward.settings.inverse = true;
+    emit(pass, (bs_op){.kind = BS_OP_ROTARY, .out = {dx}, .in = {dy, in[1], in[2]}});
+    contribute(pass, in[0], dx);
 }
 
 static void attention_rule(gradient_pass *pass, bs_operand dy) {
@@ -134,6 +143,7 @@ static void (*const rules[BS_OP_COUNT])(gradient_pass *pass, bs_operand dy) = {
     [BS_OP_NORM] = norm_rule,
     [BS_OP_ACTIVATE] = activate_rule,
     [BS_OP_DROPOUT_ADD] = dropout_add_rule,
+    [BS_OP_ROTARY] = rotary_rule,
     [BS_OP_ATTENTION] = attention_rule,
 };
 

@@ -16,6 +16,7 @@ void bs_graph_free(bs_graph *graph) {
     for (int i = 0; i < graph->parameters.count; i++) free(graph->parameters.items[i].constant);
     bs_op_list_free(&graph->list);
     free(graph->units.items);
+    free(graph->results.items);
     free(graph->parameters.items);
     free(graph->weights.items);
     free(graph);

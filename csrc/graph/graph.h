@@ -11,7 +11,8 @@ typedef enum {
     BS_UNIT_BLOCK,
     BS_UNIT_HEAD,
     BS_UNIT_EMBEDDING, /* reads no activation, so it may run in any earlier stage */
-    BS_UNIT_TAIL,      /* a small part, such as a final norm, that goes with the unit before it */
+    BS_UNIT_LEAD, /* a small part, such as the embeddings' norm, that goes with the unit after it */
+    BS_UNIT_TAIL, /* a small part, such as a final norm, that goes with the unit before it */
 } bs_unit_kind;
 
 /* A run of ops that is always on one device, named as the transformers module is. */
@@ -24,7 +25,9 @@ typedef struct {
  * product; or it is a constant table that the builder computed. */
 typedef struct {
     int64_t rows, width;
-    int32_t *constant; /* owned; NULL for what is trained */
+    bs_dtype dtype;
+    void *constant; /* owned; NULL for what comes from a checkpoint */
+    bool frozen;    /* a constant, or a buffer that is saved but never trained */
 } bs_parameter;
 
 /* One tensor of a checkpoint: rows [first_row, first_row + rows) of a parameter. */
@@ -32,7 +35,7 @@ typedef struct {
     char name[BS_NAME_BYTES];
     int parameter;
     int64_t first_row, rows;
-    bool is_vector; /* its shape is [width], not [1, width] */
+    bool is_vector; /* its shape is [rows]; the parameter is one column, which ops read as a row */
 } bs_weight;
 
 /* What a step can return. */
@@ -41,16 +44,35 @@ typedef enum {
     BS_RESULT_LOGITS,
     BS_RESULT_HIDDEN,
     BS_RESULT_ENCODER_HIDDEN,
-    BS_RESULT_COUNT
+    BS_RESULT_STATES, /* one for each block: its input */
+    BS_RESULT_ENCODER_STATES,
+    BS_RESULT_KIND_COUNT
+} bs_result_kind;
+
+typedef struct {
+    bs_result_kind kind;
+    int value;
 } bs_result;
+
+/* What the model makes of a batch. A model with one stack has only the target side. */
+typedef struct {
+    int64_t vocabulary;  /* ids are below this */
+    int64_t classes;     /* labels are below this; 0 if there is no loss */
+    int64_t positions;   /* positions are below this; 0 if they are not limited */
+    int position_offset; /* added to each position, to give its row of a table */
+    bool has_source;
+    bool causal;         /* on the target side */
+    bool blind_sees_all; /* see BS_OP_ATTENTION */
+    bool shifts_labels;  /* each position is scored against the next one's label */
+} bs_batch_rules;
 
 typedef struct {
     bs_op_list list;
     BS_LIST(bs_unit) units; /* in running order */
     BS_LIST(bs_parameter) parameters;
     BS_LIST(bs_weight) weights;
-    bs_operand results[BS_RESULT_COUNT];
-    int64_t vocabulary; /* ids and labels are below this */
+    BS_LIST(bs_result) results; /* no value is there twice */
+    bs_batch_rules rules;
 } bs_graph;
 
 /* Every element has four bytes. */

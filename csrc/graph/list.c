@@ -20,7 +20,8 @@ void bs_op_list_add_op(bs_op_list *list, const bs_op *op) {
 
 static void format_operands(bs_text *text, const bs_op_list *list, const bs_operand *operands,
                             int count) {
-    static const char *const inputs[BS_INPUT_COUNT] = {"ids", "order", "labels", "label_weights"};
+    static const char *const inputs[BS_INPUT_COUNT] = {
+        "ids", "id_order", "positions", "position_order", "labels", "label_weights"};
     const char *separator = "";
     for (const bs_operand *operand = operands; operand < operands + count; operand++) {
         if (!operand->value) continue;

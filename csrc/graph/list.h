@@ -16,7 +16,9 @@ typedef enum { BS_FORWARD, BS_BACKWARD, BS_PHASE_COUNT } bs_phase;
 /* The columns that a batch supplies. */
 typedef enum {
     BS_INPUT_IDS,
-    BS_INPUT_ORDER, /* the tokens sorted by id */
+    BS_INPUT_ID_ORDER, /* the tokens, sorted by the column before this one */
+    BS_INPUT_POSITIONS,
+    BS_INPUT_POSITION_ORDER, /* likewise */
     BS_INPUT_LABELS,
     BS_INPUT_LABEL_WEIGHTS,
     BS_INPUT_COUNT
@@ -36,6 +38,7 @@ typedef struct {
     int64_t rows; /* parameters and their gradients */
     int64_t width;
     bs_dtype dtype;
+    bool frozen; /* a parameter that gets no gradient */
 } bs_value;
 
 /* Columns [column, column + width) of a value. Values count from 1, so all zeros means absent. */

@@ -8,8 +8,8 @@ static bs_status copy_needed(bs_op_list *program, const bs_graph *graph,
     const bs_op_list *all = &graph->list;
     bool *needed;
     BS_TRY(BS_NEW(needed, all->values.count));
-    for (int result = 0; result < BS_RESULT_COUNT; result++)
-        if (request->results[result]) needed[graph->results[result].value] = true;
+    for (int i = 0; i < graph->results.count; i++)
+        needed[graph->results.items[i].value] = request->results[graph->results.items[i].kind];
     for (int i = all->ops.count; i-- > 0;) {
         const bs_op *op = &all->ops.items[i];
         if (!needed[op->out[0].value]) continue;

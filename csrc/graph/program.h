@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 
 typedef struct {
-    bool results[BS_RESULT_COUNT]; /* which are wanted */
+    bool results[BS_RESULT_KIND_COUNT]; /* which are wanted */
     bool dropout;
     bool backward; /* needs the losses, and excludes every other result */
 } bs_request;

@@ -6,9 +6,10 @@
 
 static const struct {
     const char *name;
-    void (*build)(bs_builder *builder, const bs_model_description *description);
+    bs_family_builder *build;
 } families[] = {
-    {"t5", bs_build_t5},
+    {"t5", bs_build_t5},     {"t5_encoder", bs_build_t5_encoder}, {"gpt2", bs_build_gpt2},
+    {"bart", bs_build_bart}, {"llama", bs_build_llama},
 };
 
 double bs_setting_value(bs_builder *builder, const bs_model_description *description,

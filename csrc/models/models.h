@@ -25,6 +25,11 @@ bs_status bs_model_build(bs_graph **graph, const bs_model_description *descripti
 double bs_setting_value(bs_builder *builder, const bs_model_description *description,
                         const char *name);
 
-void bs_build_t5(bs_builder *builder, const bs_model_description *description);
+/* For a builder, whose parameters are `builder` and `description`. */
+#define BS_SETTING(name) bs_setting_value(builder, description, name)
+
+typedef void bs_family_builder(bs_builder *builder, const bs_model_description *description);
+
+bs_family_builder bs_build_t5, bs_build_t5_encoder, bs_build_gpt2, bs_build_bart, bs_build_llama;
 
 #endif

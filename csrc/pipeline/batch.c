@@ -12,21 +12,51 @@ enum { MICRO_BATCHES_PER_DEVICE = 4, SMALLEST_MICRO_BATCH = 64 };
 enum { LARGEST_MICRO_BATCH = 16384 };
 
 static bs_status check_range(const int64_t *values, const bs_padded_batch *padded, bs_side side,
-                             const char *name, int64_t vocabulary) {
+                             const char *name, int64_t limit, const char *hint) {
     const int64_t length = padded->length[side];
     const bool are_labels = strcmp(name, "labels") == 0;
     for (int64_t i = 0; values && i < padded->rows * length; i++) {
         const int64_t value = values[i];
-        if ((value >= 0 && value < vocabulary) || (are_labels && value == BS_IGNORED_LABEL))
-            continue;
+        if ((value >= 0 && value < limit) || (are_labels && value == BS_IGNORED_LABEL)) continue;
         return bs_fail(BS_INVALID,
-                       "%s[%lld, %lld] is %lld, which is out of range: the vocabulary has ids 0 to "
-                       "%lld%s. Is the tokenizer this model's own?",
+                       "%s[%lld, %lld] is %lld, which is out of range: the model takes 0 to %lld%s",
                        name, (long long)(i / length), (long long)(i % length), (long long)value,
-                       (long long)vocabulary - 1,
-                       are_labels ? ", and ignore_index is not scored" : "");
+                       (long long)limit - 1, hint);
     }
     return BS_OK;
+}
+
+static bs_status check_inputs(const bs_padded_batch *padded, const bs_batch_rules *rules) {
+    if (!padded->ids[BS_SOURCE] == rules->has_source)
+        return bs_fail(BS_INVALID, "the batch does not have the sides that the model has");
+    /* Labels come first: a decoder's ids are usually made from them. */
+    BS_TRY(check_range(padded->labels, padded, BS_TARGET, "labels", rules->classes,
+                       ", and ignore_index is not scored"));
+    for (bs_side side = rules->has_source ? BS_SOURCE : BS_TARGET; side < BS_SIDE_COUNT; side++) {
+        const char *name =
+            side == BS_TARGET && rules->has_source ? "decoder_input_ids" : "input_ids";
+        const int64_t size = bs_size_multiply(padded->rows, padded->length[side]);
+        if (size < 1 || size > INT32_MAX / 2)
+            return bs_fail(BS_INVALID, "%s must have from 1 to %d elements, not %lld", name,
+                           INT32_MAX / 2, (long long)size);
+        BS_TRY(check_range(padded->ids[side], padded, side, name, rules->vocabulary,
+                           ". Is the tokenizer this model's own?"));
+        if (rules->positions && padded->length[side] > rules->positions && !padded->positions)
+            return bs_fail(BS_INVALID,
+                           "%s has %lld positions, but the model has only %lld; truncate it", name,
+                           (long long)padded->length[side], (long long)rules->positions);
+    }
+    return check_range(padded->positions, padded, BS_TARGET, "position_ids",
+                       rules->positions ? rules->positions : INT32_MAX, "");
+}
+
+/* Where the label that a target position is scored against is, or -1 if it has none that counts. */
+static int64_t label_place(const bs_padded_batch *padded, const bs_batch_rules *rules, int64_t row,
+                           int64_t position) {
+    const int64_t length = padded->length[BS_TARGET], column = position + rules->shifts_labels;
+    const bool counts = padded->labels && column < length &&
+                        padded->labels[row * length + column] != BS_IGNORED_LABEL;
+    return counts ? row * length + column : -1;
 }
 
 static bool is_visible(const bs_padded_batch *padded, bs_side side, int64_t row, int64_t position) {
@@ -50,33 +80,42 @@ static extent visible_extent(const bs_padded_batch *padded, bs_side side, int64_
     return visible;
 }
 
-/* A query that sees no key takes the mean of all its row's values, padding too, so a row that has
- * such a query keeps every position. */
+static extent join(extent a, extent b) {
+    if (a.end == 0 || b.end == 0) return a.end ? a : b;
+    return (extent){bs_min(a.first, b.first), bs_max(a.end, b.end)};
+}
+
+/* A query that sees no key may take the mean of all its row's values, padding too. A row in which
+ * such a query matters keeps every position. */
 static void choose_extents(extent *kept, const bs_padded_batch *padded, int64_t row,
-                           bool loss_only) {
+                           const bs_packing *packing) {
+    const bs_batch_rules *rules = &packing->rules;
     const int64_t length = padded->length[BS_TARGET];
     extent scored = {0};
-    for (int64_t position = 0; padded->labels && position < length; position++)
-        if (padded->labels[row * length + position] != BS_IGNORED_LABEL) include(&scored, position);
+    for (int64_t position = 0; position < length; position++)
+        if (label_place(padded, rules, row, position) >= 0) include(&scored, position);
     kept[BS_SOURCE] = kept[BS_TARGET] = (extent){0};
-    if (loss_only && scored.end == 0) return;
+    if (packing->loss_only && scored.end == 0) return;
 
     const extent source = visible_extent(padded, BS_SOURCE, row);
     kept[BS_SOURCE] = source.end ? source : (extent){0, padded->length[BS_SOURCE]};
     const extent target = visible_extent(padded, BS_TARGET, row);
-    if (scored.end && (target.end == 0 || scored.first < target.first))
+    const bool blind =
+        scored.end && (target.end == 0 || (rules->causal && scored.first < target.first));
+    kept[BS_TARGET] = join(target, scored);
+    if (blind && rules->blind_sees_all)
         kept[BS_TARGET] = (extent){0, length};
-    else
-        kept[BS_TARGET] =
-            (extent){target.first, loss_only ? scored.end : bs_max(scored.end, target.end)};
+    else if (packing->loss_only && rules->causal)
+        kept[BS_TARGET].end = scored.end;
 }
 
-static bs_status find_spans(bs_batch *batch, const bs_padded_batch *padded, bool loss_only) {
+static bs_status find_spans(bs_batch *batch, const bs_padded_batch *padded,
+                            const bs_packing *packing) {
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         BS_TRY(BS_NEW(batch->spans[side], batch->rows));
     for (int64_t row = 0; row < batch->rows; row++) {
         extent kept[BS_SIDE_COUNT];
-        choose_extents(kept, padded, row, loss_only);
+        choose_extents(kept, padded, row, packing);
         for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
             const int64_t count = kept[side].end - kept[side].first;
             batch->spans[side][row] =
@@ -115,7 +154,8 @@ static bs_status split_rows(bs_batch *batch, const bs_packing *packing) {
         count = bs_max(bs_min(overlapping, tokens_left / SMALLEST_MICRO_BATCH),
                        bs_divide_up(tokens_left, LARGEST_MICRO_BATCH));
     }
-    batch->micro_batch_count = (int)bs_min(count, rows_left);
+    /* Results other than the loss are wanted even if every position was dropped. */
+    batch->micro_batch_count = (int)bs_max(bs_min(count, rows_left), !packing->loss_only);
     BS_TRY(BS_NEW(batch->micro_batches, batch->micro_batch_count));
 
     int64_t row = 0;
@@ -155,8 +195,8 @@ static bs_status allocate_words(bs_batch *batch) {
     return BS_NEW(batch->words, batch->word_count);
 }
 
-static void copy_row(bs_batch *batch, const bs_padded_batch *padded, bs_side side, int64_t row,
-                     int32_t sequence) {
+static void copy_row(bs_batch *batch, const bs_padded_batch *padded, const bs_batch_rules *rules,
+                     bs_side side, int64_t row, int32_t sequence) {
     const bs_batch_sections *at = &batch->sections[side];
     const bs_span span = batch->spans[side][row];
     int32_t *words = batch->words, first_visible = span.count;
@@ -167,9 +207,14 @@ static void copy_row(bs_batch *batch, const bs_padded_batch *padded, bs_side sid
         words[at->visible + token] = visible;
         words[at->owner + token] = sequence;
         words[at->inputs[BS_INPUT_IDS] + token] = (int32_t)padded->ids[side][place];
-        if (side != BS_TARGET || !padded->labels) continue;
-        words[at->inputs[BS_INPUT_LABELS] + token] = (int32_t)padded->labels[place];
-        const float weight = padded->label_weights ? padded->label_weights[place] : 1;
+        const int64_t position =
+            side == BS_TARGET && padded->positions ? padded->positions[place] : span.first + i;
+        words[at->inputs[BS_INPUT_POSITIONS] + token] = (int32_t)position + rules->position_offset;
+        if (side != BS_TARGET) continue;
+        const int64_t label = label_place(padded, rules, row, span.first + i);
+        words[at->inputs[BS_INPUT_LABELS] + token] =
+            label < 0 ? -1 : (int32_t)padded->labels[label];
+        const float weight = label >= 0 && padded->label_weights ? padded->label_weights[label] : 1;
         memcpy(&words[at->inputs[BS_INPUT_LABEL_WEIGHTS] + token], &weight, sizeof weight);
     }
     words[at->first_visible + row] = first_visible;
@@ -191,41 +236,33 @@ static bs_status sort_by_id(int32_t *order, const int32_t *ids, int32_t count) {
     return BS_OK;
 }
 
-static bs_status fill_micro_batch(bs_batch *batch, const bs_padded_batch *padded, bs_side side,
-                                  int index) {
+static bs_status fill_micro_batch(bs_batch *batch, const bs_padded_batch *padded,
+                                  const bs_packing *packing, bs_side side, int index) {
     const bs_micro_batch *part = &batch->micro_batches[index];
     int32_t *offsets = batch->words + batch->sections[side].offsets + part->first_row + index;
     for (int32_t sequence = 0; sequence < part->rows; sequence++) {
         const int64_t row = part->first_row + sequence;
-        copy_row(batch, padded, side, row, sequence);
+        copy_row(batch, padded, &packing->rules, side, row, sequence);
         offsets[sequence + 1] = offsets[sequence] + batch->spans[side][row].count;
     }
-    return sort_by_id(bs_batch_input(batch, batch->words, side, BS_INPUT_ORDER, index),
-                      bs_batch_input(batch, batch->words, side, BS_INPUT_IDS, index),
-                      part->tokens[side]);
+    for (bs_input column = BS_INPUT_IDS; packing->loss_only && column <= BS_INPUT_POSITIONS;
+         column += 2)
+        BS_TRY(sort_by_id(bs_batch_input(batch, batch->words, side, column + 1, index),
+                          bs_batch_input(batch, batch->words, side, column, index),
+                          part->tokens[side]));
+    return BS_OK;
 }
 
 bs_status bs_batch_pack(bs_batch *batch, const bs_padded_batch *padded, const bs_packing *packing) {
+    BS_TRY(check_inputs(padded, &packing->rules));
     batch->rows = padded->rows;
-    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
-        batch->length[side] = padded->length[side];
-        const int64_t positions = bs_size_multiply(padded->rows, padded->length[side]);
-        if (positions < 1 || positions > INT32_MAX / 2)
-            return bs_fail(BS_INVALID, "a batch must have from 1 to %d positions, not %lld",
-                           INT32_MAX / 2, (long long)positions);
-    }
-    /* Labels come first: the decoder's ids are usually made from them. */
-    const int64_t words = packing->vocabulary;
-    BS_TRY(check_range(padded->labels, padded, BS_TARGET, "labels", words));
-    BS_TRY(check_range(padded->ids[BS_SOURCE], padded, BS_SOURCE, "input_ids", words));
-    BS_TRY(check_range(padded->ids[BS_TARGET], padded, BS_TARGET, "decoder_input_ids", words));
-
-    BS_TRY(find_spans(batch, padded, packing->loss_only));
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->length[side] = padded->length[side];
+    BS_TRY(find_spans(batch, padded, packing));
     BS_TRY(split_rows(batch, packing));
     BS_TRY(allocate_words(batch));
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         for (int index = 0; index < batch->micro_batch_count; index++)
-            BS_TRY(fill_micro_batch(batch, padded, side, index));
+            BS_TRY(fill_micro_batch(batch, padded, packing, side, index));
     return BS_OK;
 }
 

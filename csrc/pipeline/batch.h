@@ -2,21 +2,23 @@
  *
  * A row keeps one run of positions on each side, from the first that matters to the last. A masked
  * position inside the run is computed but never attended to, so a token's distance from another is
- * the difference of their indices, and no kernel needs a table of positions. */
+ * the difference of their indices. */
 #ifndef BS_PIPELINE_BATCH_H
 #define BS_PIPELINE_BATCH_H
 
-#include "graph/list.h"
+#include "graph/graph.h"
 
 enum { BS_IGNORED_LABEL = -100 };
 
-/* Host arrays of [rows, length], without gaps. Those marked ? may be NULL. */
+/* Host arrays of [rows, length], without gaps. Those marked ? may be NULL, and so is all of a side
+ * that the model lacks. */
 typedef struct {
     int64_t rows, length[BS_SIDE_COUNT];
     const int64_t *ids[BS_SIDE_COUNT];
     const uint8_t *mask[BS_SIDE_COUNT]; /* ? 0 for padding */
     const int64_t *labels;              /* ? on the target side */
     const float *label_weights;         /* ? likewise */
+    const int64_t *positions;           /* ? likewise; by default 0, 1, 2, ... whatever the mask */
 } bs_padded_batch;
 
 /* The positions that one row keeps, and where they go among all the packed tokens. */
@@ -47,7 +49,7 @@ typedef struct {
 } bs_batch;
 
 typedef struct {
-    int64_t vocabulary;
+    bs_batch_rules rules;
     bool loss_only;        /* drop all that no counted label depends on */
     int64_t micro_batches; /* at most; or 0 to choose for this many `devices` */
     int devices;

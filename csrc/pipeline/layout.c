@@ -48,23 +48,15 @@ static int64_t micro_batch_bytes(const planning *plan, int value) {
     return bs_value_bytes(shape, plan->batch->capacity.tokens[shape->side]);
 }
 
-static bool has_own_buffer(const planning *plan, int value, int device) {
-    const bs_staged *staged = plan->staged;
-    for (int result = 0; result < BS_RESULT_COUNT; result++)
-        if (result != BS_RESULT_LOSSES && staged->request.results[result] &&
-            plan->spread->graph->results[result].value == value)
-            return staged->stage_device[staged->uses[value].setter.stage] == device;
-    return false;
-}
-
 static void place_whole_values(const planning *plan, int device, int64_t *end) {
     const bs_staged *staged = plan->staged;
     int64_t *offsets = plan->layout->whole_offsets + (int64_t)device * plan->layout->value_count;
     for (int value = 0; value < staged->program.values.count; value++) {
         const bs_value_use *use = &staged->uses[value];
         const bs_value *shape = &staged->program.values.items[value];
-        const bool here = use->storage == BS_STORE_WHOLE && (use->devices >> device & 1U) &&
-                          !has_own_buffer(plan, value, device);
+        const bool here =
+            use->storage == BS_STORE_WHOLE && (use->devices >> device & 1U) &&
+            !(use->has_own_buffer && staged->stage_device[use->setter.stage] == device);
         offsets[value] =
             here ? take(end, bs_value_bytes(shape, plan->batch->tokens[shape->side])) : -1;
     }

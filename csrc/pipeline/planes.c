@@ -15,7 +15,7 @@ static bs_device *device_of(const bs_spread *spread, int replica) {
 
 static bool has_part(const bs_spread *spread, int plane, int replica) {
     if (plane == BS_PLANE_WEIGHTS) return true;
-    if (parameter_of(spread, replica)->constant) return false;
+    if (parameter_of(spread, replica)->frozen) return false;
     return plane == BS_PLANE_GRADIENTS || spread->replicas.items[replica].is_owner;
 }
 
@@ -27,7 +27,7 @@ bs_place bs_plane_place(const bs_spread *spread, int plane, int replica) {
 bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica) {
     const bs_parameter *parameter = parameter_of(spread, replica);
     return bs_matrix_make(bs_plane_place(spread, plane, replica).data, parameter->rows,
-                          parameter->width, parameter->constant ? BS_INT32 : BS_FLOAT32);
+                          parameter->width, parameter->dtype);
 }
 
 /* Fills one replica's part of a plane: from the same plane of `source` if that is given. */

@@ -4,7 +4,11 @@
 #include "pipeline/running.h"
 
 static int value_of(const bs_step *step, int result) {
-    return step->spread->graph->results[result].value;
+    return step->spread->graph->results.items[result].value;
+}
+
+static bs_result_kind kind_of(const bs_step *step, int result) {
+    return step->spread->graph->results.items[result].kind;
 }
 
 static const bs_value *shape_of(const bs_step *step, int result) {
@@ -17,7 +21,7 @@ static int device_of(const bs_step *step, int result) {
 
 static bs_status allocate(bs_buffer **buffer, const bs_step *step, int device, int result,
                           int64_t bytes) {
-    const bool logits = result == BS_RESULT_LOGITS;
+    const bool logits = kind_of(step, result) == BS_RESULT_LOGITS;
     const bs_status status = bs_spread_allocate(buffer, step->spread, device, bytes,
                                                 logits ? "the logits" : "hidden states");
     if (status != BS_OUT_OF_MEMORY || !logits) return status;
@@ -25,8 +29,10 @@ static bs_status allocate(bs_buffer **buffer, const bs_step *step, int device, i
 }
 
 bs_status bs_results_open(bs_step *step) {
-    for (int result = 0; result < BS_RESULT_COUNT; result++) {
-        if (result == BS_RESULT_LOSSES || !step->options->request.results[result]) continue;
+    const int count = step->spread->graph->results.count;
+    BS_TRY(BS_NEW(step->packed, count));
+    for (int result = 0; result < count; result++) {
+        if (!step->staged->uses[value_of(step, result)].has_own_buffer) continue;
         const bs_value *shape = shape_of(step, result);
         const int device = device_of(step, result);
         /* At least one row, so that there is an address even if every position was dropped. */
@@ -55,12 +61,12 @@ static bs_status unpack(bs_place to, bs_place from, bs_route route, const bs_bat
     return BS_OK;
 }
 
-static bs_status deliver_losses(float *losses, const bs_step *step) {
-    const int device = device_of(step, BS_RESULT_LOSSES);
-    const bs_value *shape = shape_of(step, BS_RESULT_LOSSES);
+static bs_status deliver_losses(float *losses, const bs_step *step, int result) {
+    const int device = device_of(step, result);
+    const bs_value *shape = shape_of(step, result);
     const int64_t tokens = step->batch.tokens[shape->side];
     const bs_place from = {step->spread->devices[device],
-                           *bs_step_whole(step, device, value_of(step, BS_RESULT_LOSSES))};
+                           *bs_step_whole(step, device, value_of(step, result))};
     float *packed;
     BS_TRY(BS_NEW(packed, tokens));
     bs_status status = bs_download(packed, from, bs_value_bytes(shape, tokens));
@@ -93,18 +99,22 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
                   bs_spread_route(step->spread, from, to), batch, shape);
 }
 
-/* The losses go first: they are in an arena, which making room for the others may take away. */
+/* Backwards, because the losses come last and are in an arena, which making room for the others may
+ * take away. */
 bs_status bs_results_deliver(bs_step_results *results, bs_step *step) {
-    if (step->options->request.results[BS_RESULT_LOSSES])
-        BS_TRY(deliver_losses(results->losses, step));
-    for (int result = 0; result < BS_RESULT_COUNT; result++)
-        if (step->packed[result]) BS_TRY(deliver_buffer(&results->buffers[result], step, result));
+    for (int result = step->spread->graph->results.count; result-- > 0;) {
+        if (step->packed[result])
+            BS_TRY(deliver_buffer(&results->buffers[result], step, result));
+        else if (step->options->request.results[kind_of(step, result)])
+            BS_TRY(deliver_losses(results->losses, step, result));
+    }
     return BS_OK;
 }
 
 void bs_results_close(bs_step *step) {
-    for (int result = 0; result < BS_RESULT_COUNT; result++)
+    for (int result = 0; step->packed && result < step->spread->graph->results.count; result++)
         if (step->packed[result])
             bs_device_release(step->spread->devices[device_of(step, result)],
                               &step->packed[result]);
+    free((void *)step->packed);
 }

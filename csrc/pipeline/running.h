@@ -23,11 +23,11 @@ typedef struct {
     bs_layout layout;
 
     char *arenas[BS_MAX_DEVICES];
-    char **wholes;                      /* [devices, values] row 0 of each whole-batch value */
-    bs_buffer *packed[BS_RESULT_COUNT]; /* results, on the devices that set them */
-    bs_message_state *messages;         /* [links, micro-batches] */
-    int64_t *staging_offsets;           /* [links] */
-    bs_event *fences[BS_MAX_DEVICES];   /* orders one of a device's queues after another */
+    char **wholes;                    /* [devices, values] row 0 of each whole-batch value */
+    bs_buffer **packed;               /* [results] on the devices that set them */
+    bs_message_state *messages;       /* [links, micro-batches] */
+    int64_t *staging_offsets;         /* [links] */
+    bs_event *fences[BS_MAX_DEVICES]; /* orders one of a device's queues after another */
 } bs_step;
 
 static inline char **bs_step_whole(const bs_step *step, int device, int value) {

@@ -7,7 +7,9 @@ static void find_stages(bs_staged *staged, int *unit_stage, const bs_graph *grap
     for (int unit = 0; unit < graph->units.count; unit++) {
         const int device = unit_device[unit];
         int stage = staged->stage_count - 1;
-        if (graph->units.items[unit].kind == BS_UNIT_EMBEDDING && unit_device[unit + 1] != device)
+        int reader = unit;
+        while (graph->units.items[reader].kind == BS_UNIT_EMBEDDING) reader++;
+        if (unit_device[reader] != device)
             while (stage >= 0 && staged->stage_device[stage] != device) stage--;
         if (stage < 0 || staged->stage_device[stage] != device) {
             stage = staged->stage_count++;
@@ -56,8 +58,11 @@ static bs_status follow_values(bs_staged *staged) {
                 if (bs_op_list_value(&staged->program, operand).role != BS_ROLE_ACTIVATION)
                     continue;
                 if (i < BS_MAX_OUTPUTS)
-                    staged->uses[operand.value] =
-                        (bs_value_use){BS_STORE_TEMPORARY, pass, place, place, device};
+                    staged->uses[operand.value] = (bs_value_use){.storage = BS_STORE_TEMPORARY,
+                                                                 .setter = pass,
+                                                                 .first_op = place,
+                                                                 .last_op = place,
+                                                                 .devices = device};
                 else
                     BS_TRY(note_reader(staged, operand.value, pass, place));
             }
@@ -83,9 +88,12 @@ bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *u
     find_stages(made, unit_stage, graph, unit_device);
     sort_ops(made, unit_stage);
     BS_TRY_OR_CLEAN(follow_values(made));
-    for (int result = 0; result < BS_RESULT_COUNT; result++)
-        if (request->results[result])
-            made->uses[graph->results[result].value].storage = BS_STORE_WHOLE;
+    for (int i = 0; i < graph->results.count; i++) {
+        const bs_result *result = &graph->results.items[i];
+        if (!request->results[result->kind]) continue;
+        made->uses[result->value].storage = BS_STORE_WHOLE;
+        made->uses[result->value].has_own_buffer = result->kind != BS_RESULT_LOSSES;
+    }
     *staged = made;
     made = NULL;
 cleanup:

@@ -20,6 +20,7 @@ typedef struct {
     bs_pass setter;
     int first_op, last_op; /* places in `order` */
     uint64_t devices;      /* a bit for each device that sets or reads it */
+    bool has_own_buffer;   /* a result that is handed over, and so is not in its setter's arena */
 } bs_value_use;
 
 typedef struct {

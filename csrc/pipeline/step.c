@@ -84,10 +84,11 @@ static void mark_gradients(const bs_step *step) {
             const int index = bs_spread_replica(spread, parameter, spread->unit_device[op->unit]);
             bs_replica *replica = &spread->replicas.items[index];
             replica->dirty = true;
+            if (!replica->touched) continue;
+            const bs_input column = (bs_input)bs_op_list_value(program, op->in[1]).index;
             const int32_t *ids =
-                bs_batch_input(&step->batch, step->batch.words, op->side, BS_INPUT_IDS, 0);
-            for (int64_t token = 0; replica->touched && token < step->batch.tokens[op->side];
-                 token++)
+                bs_batch_input(&step->batch, step->batch.words, op->side, column, 0);
+            for (int64_t token = 0; token < step->batch.tokens[op->side]; token++)
                 replica->touched[ids[token]] = 1;
         }
     }
@@ -118,7 +119,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
     bs_status status = BS_OK;
     bs_step step = {.spread = spread, .options = options};
     const bool overlaps = options->schedule != BS_NAIVE;
-    const bs_packing packing = {.vocabulary = spread->graph->vocabulary,
+    const bs_packing packing = {.rules = spread->graph->rules,
                                 .loss_only = options->request.backward,
                                 .micro_batches = options->micro_batches,
                                 .devices = overlaps ? __builtin_popcountll(spread->working) : 1};

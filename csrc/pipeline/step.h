@@ -23,9 +23,10 @@ typedef struct {
 typedef struct {
     /* Given by the caller if the losses are wanted: [rows, target length] zeros on the host. */
     float *losses;
-    /* The other wanted results: [rows, length, width] in the output device's memory, with zeros at
-     * the positions that were dropped. The caller releases them, even after a failure. */
-    bs_buffer *buffers[BS_RESULT_COUNT];
+    /* Given by the caller: a NULL for each of the graph's results. The other wanted ones are set to
+     * [rows, length, width] in the output device's memory, with zeros at the positions that were
+     * dropped. The caller releases them, even after a failure. */
+    bs_buffer **buffers;
 } bs_step_results;
 
 /* With `backward` it adds to the gradients. A failure before the devices start changes nothing; one

@@ -31,9 +31,12 @@ typedef struct {
 static bs_status open_survey(survey *s, const bs_graph *graph) {
     s->graph = graph;
     BS_TRY(BS_NEW(s->earliest, graph->parameters.count));
-    const bs_request training = {
-        .results[BS_RESULT_LOSSES] = true, .dropout = true, .backward = true};
-    return bs_program_make(&s->program, graph, &training);
+    const bool trains = graph->rules.classes > 0;
+    const bs_request request = {
+        .results = {[BS_RESULT_LOSSES] = trains, [BS_RESULT_HIDDEN] = !trains},
+        .dropout = true,
+        .backward = trains};
+    return bs_program_make(&s->program, graph, &request);
 }
 
 static void close_survey(survey *s) {
@@ -86,7 +89,7 @@ static double seconds_on(const bs_device_budget *budget, bs_cost cost) {
 }
 
 /* The row that the partitioner cuts. Item 0 is the embeddings; then come the blocks, each with its
- * tail, and the head. */
+ * lead or tail, and the head. */
 typedef struct {
     int *item_of_unit;
     int items;
@@ -101,7 +104,8 @@ static bs_status make_row(row *r, const survey *s, bool head_returns) {
     for (int unit = 0; unit < graph->units.count; unit++) {
         const bs_unit_kind kind = graph->units.items[unit].kind;
         if (kind == BS_UNIT_EMBEDDING || (kind == BS_UNIT_HEAD && head_returns)) continue;
-        r->item_of_unit[unit] = kind == BS_UNIT_TAIL ? r->items - 1 : r->items++;
+        r->item_of_unit[unit] = kind == BS_UNIT_TAIL ? r->items - 1 : r->items;
+        if (kind == BS_UNIT_BLOCK || kind == BS_UNIT_HEAD) r->items++;
     }
     BS_TRY(BS_NEW(r->runs, (int64_t)r->items * r->items));
     for (int first = 0; first < r->items; first++)

@@ -10,8 +10,9 @@
 from ._api import forward, forward_backward, get_block_list, init, load, spread_on_devices
 from ._devices import devices
 from ._losses import cross_entropy, linear_cross_entropy
-from ._model import Block, Model, Output
+from ._model import Block, Model
 from ._optimizers import AdamW
+from ._output import Output
 from ._plan import Plan
 from ._tensor import Tensor, transfer
 from ._trace import Event, Trace, trace

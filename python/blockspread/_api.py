@@ -9,14 +9,14 @@ import numpy as np
 from ._arguments import choice, integer
 from ._checkpoints import blueprint, stored
 from ._checkpoints.repository import Repository
-from ._model import Block, Model, Output
+from ._families import read_config
+from ._model import Block, Model
+from ._output import Output
 
-_LOAD_OPTIONS = ("config", "task", "dtype", "revision")
+_LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
 
 
-def _check_kind(task: str | None, dtype: Any) -> None:
-    if task is not None:
-        choice("task", task, ("seq2seq",))
+def _check_dtype(dtype: Any) -> None:
     name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     choice("dtype", name, ("float32",))
 
@@ -28,6 +28,7 @@ def load(
     task: str | None = None,
     dtype: Any = "float32",
     revision: str | None = None,
+    num_labels: int | None = None,
 ) -> Model:
     """Opens a model from a hub name, a folder, or a mapping of checkpoint names to tensors.
 
@@ -35,26 +36,37 @@ def load(
     config.json. Names and shapes are checked now. The weights are read when the model is spread,
     each straight to its device; until then, leave a mapping's tensors unchanged.
 
+    `task` is by default the config's. A T5 can also be an "encoder" alone, or do
+    "token-classification" into `num_labels` classes.
+
     >>> model = bs.load("google/flan-t5-small")
     >>> model = bs.load(module.state_dict(), config=module.config)
     """
-    _check_kind(task, dtype)
+    _check_dtype(dtype)
     if isinstance(source, Mapping):
         if config is None:
             raise ValueError("a mapping of tensors needs config= as well")
         tensors = {str(name): stored.in_memory(value, str(name)) for name, value in source.items()}
-        return Model(blueprint.from_tensors(config, lambda: tensors, "the mapping"), "from tensors")
+        family = read_config(config, task, num_labels)
+        return Model(blueprint.from_tensors(family, tensors, "the mapping"), "from tensors")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "expected a hub name, a folder or a mapping of tensors (such as a module's "
             f"state_dict()), not {type(source).__name__}"
         )
     repository, name = Repository(source, revision), os.fspath(source)
-    config = repository.config() if config is None else config
-    return Model(blueprint.from_tensors(config, repository.tensors, name), name)
+    family = read_config(repository.config() if config is None else config, task, num_labels)
+    return Model(blueprint.from_tensors(family, repository.tensors(), name), name)
 
 
-def init(config: Any, *, seed: int = 0, task: str | None = None, dtype: Any = "float32") -> Model:
+def init(
+    config: Any,
+    *,
+    seed: int = 0,
+    task: str | None = None,
+    dtype: Any = "float32",
+    num_labels: int | None = None,
+) -> Model:
     """A model with fresh weights, which depend on the seed and not on the devices.
 
     The head is separate for mT5, and where the config says ``tie_word_embeddings: false`` or
@@ -62,8 +74,11 @@ def init(config: Any, *, seed: int = 0, task: str | None = None, dtype: Any = "f
 
     >>> model = bs.init({"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0})
     """
-    _check_kind(task, dtype)
-    return Model(blueprint.fresh(config, integer("seed", seed, 0)), "with fresh weights")
+    _check_dtype(dtype)
+    return Model(
+        blueprint.fresh(read_config(config, task, num_labels), integer("seed", seed, 0)),
+        "with fresh weights",
+    )
 
 
 def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Model:

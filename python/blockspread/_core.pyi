@@ -14,14 +14,15 @@ _Span = tuple[str, str, int, int, float, float]
 _Budget = tuple[float, float, int]
 # Longest, first sample, offsets, first visible, owner, visible: see bs_sequences.
 _Sequences = tuple[int, int, Tensor, Tensor, Tensor, Tensor]
-# Source ids and mask, target ids and mask, labels, label weights.
+# Source ids and mask, target ids and mask, labels, label weights, positions.
 _Batch = tuple[
-    NDArray[np.int64],
+    NDArray[np.int64] | None,
     NDArray[np.bool_] | None,
     NDArray[np.int64],
     NDArray[np.bool_] | None,
     NDArray[np.int64] | None,
     NDArray[np.float32] | None,
+    NDArray[np.int64] | None,
 ]
 
 def load_blas(path: bytes, /) -> None: ...
@@ -115,7 +116,7 @@ class Device:
 class Graph:
     def __new__(cls, family: str, settings: dict[str, float], ties: dict[str, str]) -> Graph: ...
     def units(self) -> list[tuple[str, str]]:
-        """Name, and "block", "head", "embedding" or "tail", in running order."""
+        """Name, and "block", "head", "embedding", "lead" or "tail", in running order."""
 
     def weights(self) -> list[tuple[str, tuple[int, ...]]]: ...
     def place(self, budgets: tuple[_Budget, ...], by_weight: bool, /) -> list[int]:
@@ -155,6 +156,7 @@ class Spread:
         batch: _Batch,
         backward: bool,
         logits: bool,
+        states: bool,
         dropout: bool,
         schedule: int,
         micro_batches: int,
@@ -167,7 +169,7 @@ class Spread:
         trace: bool,
         explain: bool,
     ) -> Any:
-        """[spans, losses, logits, hidden, encoder hidden]; with `explain`, the plan as text."""
+        """[spans, losses, (kind, tensor), ...]; with `explain`, the plan as text."""
 
     def adamw(
         self,

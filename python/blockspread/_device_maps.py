@@ -151,10 +151,16 @@ def explicit(
         placed = _by_index(device_map, units, names)
     else:
         placed = _by_name(device_map, units, names, family)
-    first = placed.get(units[0][0], placed[_blocks(units)[0]])
     result: list[int] = []
-    for name, kind in units:
-        result.append(placed.get(name, first if kind == "embedding" else result[-1]))
+    for position, (name, kind) in enumerate(units):
+        if name in placed:
+            result.append(placed[name])
+        elif kind == "embedding" and result:
+            result.append(result[0])
+        elif kind in ("embedding", "lead"):
+            result.append(placed[_blocks(units[position:])[0]])
+        else:
+            result.append(result[-1])
     return result
 
 

@@ -105,7 +105,7 @@ def to_numpy(tensor: _core.Tensor) -> NDArray[Any]:
 
 
 def resolve_transport(transport: str = "auto") -> str:
-    """BLOCKSPREAD_TRANSPORT=host makes "auto" never try a direct copy, which on some boards hangs."""
+    """With BLOCKSPREAD_TRANSPORT=host, "auto" never tries a direct copy, which can hang."""
     if choice("transport", transport, ("auto", "peer", "host")) != "auto":
         return transport
     default = os.environ.get("BLOCKSPREAD_TRANSPORT") or "auto"

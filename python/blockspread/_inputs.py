@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _arguments, _exchange
+from ._families import Family
 from ._tensor import borrow
 from .errors import warn
 
@@ -24,7 +25,7 @@ def read_ids(value: Any, name: str) -> NDArray[np.int64]:
         raise TypeError(f"{name} must hold integers, not {array.dtype}")
     if array.dtype == np.uint64 and (array >= 2**63).any():
         raise ValueError(f"{name} holds {array.max()}, which is out of range")
-    return array.astype(np.int64)
+    return array.astype(np.int64, order="C")
 
 
 def _read_rows(value: Any, name: str) -> NDArray[np.int64]:
@@ -56,12 +57,15 @@ def _read_mask(value: Any, name: str, other: str, ids: NDArray[Any]) -> NDArray[
 
 @dataclass(frozen=True)
 class Batch:
-    source_ids: NDArray[np.int64]
+    """In the order of the core's arguments. A model with one stack has only the target side."""
+
+    source_ids: NDArray[np.int64] | None
     source_mask: NDArray[np.bool_] | None
     target_ids: NDArray[np.int64]
     target_mask: NDArray[np.bool_] | None
     labels: NDArray[np.int64] | None
     label_weights: NDArray[np.float32] | None
+    positions: NDArray[np.int64] | None
 
 
 def _shift_right(labels: NDArray[np.int64], config: dict[str, Any]) -> NDArray[np.int64]:
@@ -77,55 +81,88 @@ def _shift_right(labels: NDArray[np.int64], config: dict[str, Any]) -> NDArray[n
     return ids
 
 
+def _decoder_ids(
+    family: Family, source: Any, labels: Any, given: Any
+) -> tuple[str, NDArray[np.int64]]:
+    """The decoder's input, and the name of the argument that it comes from."""
+    if given is not None:
+        name, ids = "decoder_input_ids", _read_rows(given, "decoder_input_ids")
+    elif labels is not None:
+        name, ids = "labels", _shift_right(labels, family.config)
+    elif family.decodes_source:
+        name, ids = "input_ids", _shift_right(source, family.config)
+    else:
+        raise ValueError(
+            "this encoder-decoder needs labels or decoder_input_ids, as well as input_ids"
+        )
+    if len(ids) != len(source):
+        raise ValueError(f"{name} has {len(ids)} rows, but input_ids has {len(source)}")
+    return name, ids
+
+
+def _check_fits_task(family: Family, length: int, **given: Any) -> None:
+    takes = {
+        "seq2seq": ("labels", "decoder_input_ids", "decoder_attention_mask"),
+        "causal-lm": ("labels", "position_ids"),
+        "token-classification": ("labels",),
+    }.get(family.task, ())
+    for name, value in given.items():
+        if value is not None and name not in takes:
+            raise ValueError(f"a model whose task is {family.task!r} takes no {name}")
+    if (key := family.length_key) and length > family.config[key]:
+        raise ValueError(
+            f"input_ids has {length} positions, which is beyond the config's {key} of "
+            f"{family.config[key]}; blockspread computes only what fits in it"
+        )
+
+
 def read_batch(
-    config: dict[str, Any],
+    family: Family,
     *,
     input_ids: Any,
     attention_mask: Any,
     labels: Any,
     decoder_input_ids: Any = None,
     decoder_attention_mask: Any = None,
+    position_ids: Any = None,
     label_weights: Any = None,
     ignore_index: int = IGNORED,
 ) -> Batch:
     """The core checks the ids' range itself."""
-    source = _read_rows(input_ids, "input_ids")
+    ids = _read_rows(input_ids, "input_ids")
+    mask = _read_mask(attention_mask, "attention_mask", "input_ids", ids)
+    _check_fits_task(
+        family,
+        ids.shape[1],
+        labels=labels,
+        position_ids=position_ids,
+        decoder_input_ids=decoder_input_ids,
+        decoder_attention_mask=decoder_attention_mask,
+    )
     ignore_index = read_ignore_index(ignore_index)
     if labels is not None:
         labels = _read_rows(labels, "labels")
-        if not 0 <= ignore_index < config["vocab_size"]:  # no token, so the decoder cannot read it
+        if not 0 <= ignore_index < family.config["vocab_size"]:  # so a decoder cannot read it
             labels[labels == ignore_index] = IGNORED
 
-    if decoder_input_ids is not None:
-        target_name, target = (
-            "decoder_input_ids",
-            _read_rows(decoder_input_ids, "decoder_input_ids"),
-        )
-    elif labels is not None:
-        target_name, target = "labels", _shift_right(labels, config)
-    else:
-        raise ValueError(
-            "an encoder-decoder needs labels or decoder_input_ids, as well as input_ids"
-        )
-    if len(target) != len(source):
-        raise ValueError(f"{target_name} has {len(target)} rows, but input_ids has {len(source)}")
+    source, source_mask, name = None, None, "input_ids"
+    if family.task == "seq2seq":
+        source, source_mask = ids, mask
+        name, ids = _decoder_ids(family, source, labels, decoder_input_ids)
+        mask = _read_mask(decoder_attention_mask, "decoder_attention_mask", name, ids)
     if labels is not None:
-        check_shape("labels", labels.shape, target_name, target.shape)
+        check_shape("labels", labels.shape, name, ids.shape)
         labels[labels == ignore_index] = IGNORED
-
     if label_weights is not None:
         if labels is None:
             raise ValueError("label_weights needs labels")
-        label_weights = _host(label_weights, "label_weights").astype(np.float32)
+        label_weights = _host(label_weights, "label_weights").astype(np.float32, order="C")
         check_shape("label_weights", label_weights.shape, "labels", labels.shape)
-    return Batch(
-        source,
-        _read_mask(attention_mask, "attention_mask", "input_ids", source),
-        target,
-        _read_mask(decoder_attention_mask, "decoder_attention_mask", target_name, target),
-        labels,
-        label_weights,
-    )
+    if position_ids is not None:
+        position_ids = _read_rows(position_ids, "position_ids")
+        position_ids = position_ids.repeat(len(ids) if len(position_ids) == 1 else 1, axis=0)
+        check_shape("position_ids", position_ids.shape, "input_ids", ids.shape)
+    return Batch(source, source_mask, ids, mask, labels, label_weights, position_ids)
 
 
 def read_ignore_index(ignore_index: Any) -> int:

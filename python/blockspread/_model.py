@@ -15,10 +15,10 @@ from numpy.typing import NDArray
 
 from . import _arguments, _inputs, _trace
 from ._checkpoints.blueprint import Blueprint
+from ._output import Output, make_output
 from ._plan import Plan
 from ._sizes import format_size
 from ._spread import Spread
-from ._tensor import Tensor
 from .errors import OutOfMemoryError
 
 # The numbers are those of bs_schedule_kind.
@@ -32,20 +32,6 @@ class Block:
 
     name: str
     device: str | None
-
-
-@dataclass(frozen=True)
-class Output:
-    """What a call returns, by transformers' names. What was not computed is None."""
-
-    loss: Tensor | None = None
-    num_tokens: int | None = None
-    logits: Tensor | None = None
-    last_hidden_state: Tensor | None = None
-    encoder_last_hidden_state: Tensor | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
 
 
 class Model:
@@ -76,13 +62,14 @@ class Model:
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
-            "a model cannot be copied or pickled; use bs.load(model.state_dict(), config=model.config)"
+            "a model cannot be copied or pickled; "
+            "use bs.load(model.state_dict(), config=model.config)"
         )
 
     @property
     def config(self) -> dict[str, Any]:
         """A copy of the config, with every default filled in."""
-        return dict(self._blueprint.config)
+        return dict(self._blueprint.family.config)
 
     # Placement
 
@@ -113,7 +100,7 @@ class Model:
             self._spread = Spread(
                 self._blueprint, old, devices, device_map, max_memory, output_device, transport
             )
-            self._blueprint.sources = []
+            self._blueprint.sources = {}
             if old:
                 old.close()
         return self
@@ -148,7 +135,7 @@ class Model:
         with self._lock:
             if self._spread:
                 self._spread.close()
-            self._spread, self._closed, self._blueprint.sources = None, True, []
+            self._spread, self._closed, self._blueprint.sources = None, True, {}
 
     def __enter__(self) -> "Model":
         return self
@@ -184,6 +171,7 @@ class Model:
         labels: Any = None,
         decoder_input_ids: Any = None,
         decoder_attention_mask: Any = None,
+        position_ids: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -192,6 +180,7 @@ class Model:
         reduction: str = "mean",
         micro_batches: int | None = None,
         return_logits: bool = True,
+        output_hidden_states: bool = False,
     ) -> Output:
         """Computes the logits and the last hidden states, and the loss if there are labels.
 
@@ -204,17 +193,26 @@ class Model:
         >>> float(out.loss), out.logits.shape
         """
         batch = _inputs.read_batch(
-            self._blueprint.config,
+            self._blueprint.family,
             input_ids=input_ids,
             attention_mask=attention_mask,
             labels=labels,
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask,
+            position_ids=position_ids,
             label_weights=label_weights,
             ignore_index=ignore_index,
         )
         loss = _inputs.LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
-        return self._step(batch, loss, micro_batches, "auto", backward=False, logits=return_logits)
+        return self._step(
+            batch,
+            loss,
+            micro_batches,
+            "auto",
+            backward=False,
+            logits=return_logits,
+            states=output_hidden_states,
+        )
 
     __call__ = forward
 
@@ -226,6 +224,7 @@ class Model:
         labels: Any = None,
         decoder_input_ids: Any = None,
         decoder_attention_mask: Any = None,
+        position_ids: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -248,12 +247,13 @@ class Model:
             raise ValueError("forward_backward needs labels")
         _arguments.choice("forward_backward's reduction", reduction, ("mean", "sum"))
         batch = _inputs.read_batch(
-            self._blueprint.config,
+            self._blueprint.family,
             input_ids=input_ids,
             attention_mask=attention_mask,
             labels=labels,
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask,
+            position_ids=position_ids,
             label_weights=label_weights,
             ignore_index=ignore_index,
         )
@@ -274,7 +274,7 @@ class Model:
         >>> print(model.explain(input_ids, labels=labels, schedule="gpipe"))
         """
         batch = _inputs.read_batch(
-            self._blueprint.config,
+            self._blueprint.family,
             input_ids=input_ids,
             attention_mask=attention_mask,
             labels=labels,
@@ -284,7 +284,9 @@ class Model:
         with self._on_devices() as spread:
             fixed: dict[str, Any] = {"gradient_scale": 1.0, "output_device": 0, "trace": False}
             return str(
-                spread.core.step(**arguments, **fixed, backward=True, logits=False, explain=True)
+                spread.core.step(
+                    **arguments, **fixed, backward=True, logits=False, states=False, explain=True
+                )
             )
 
     # Weights and gradients
@@ -339,12 +341,8 @@ class Model:
         return f". Other models are alive, and close() would free them: {'; '.join(others)}"
 
     def _read_all(self, *, gradients: bool) -> dict[str, NDArray[np.float32]]:
-        arrays = {}
         with self._on_devices() as spread:
-            for index, (name, shape) in enumerate(self._blueprint.graph.weights()):
-                arrays[name] = np.empty(shape, np.float32)
-                spread.core.read(arrays[name], index, gradients)
-        return arrays
+            return self._blueprint.read_weights(spread.core, gradients=gradients)
 
     def _step_arguments(
         self, batch: _inputs.Batch, loss: _inputs.LossOptions, micro_batches: Any, schedule: str
@@ -372,8 +370,16 @@ class Model:
         *,
         backward: bool,
         logits: bool,
+        states: bool = False,
     ) -> Output:
-        count = None if batch.labels is None else int((batch.labels != _inputs.IGNORED).sum())
+        shift = int(
+            self._blueprint.family.task == "causal-lm"
+        )  # no position predicts the first label
+        count = (
+            None
+            if batch.labels is None
+            else int((batch.labels[:, shift:] != _inputs.IGNORED).sum())
+        )
         scale = 0.0 if count is None else loss.scale(count)
         with self._lock:
             arguments = self._step_arguments(batch, loss, micro_batches, schedule)
@@ -382,6 +388,7 @@ class Model:
                     **arguments,
                     backward=backward,
                     logits=logits,
+                    states=states,
                     gradient_scale=scale,
                     output_device=spread.output_index,
                     trace=_trace.is_tracing(),
@@ -389,7 +396,9 @@ class Model:
                 )
                 self._dropout_steps += self._training
                 _trace.record([str(name) for name in spread.names], spans)
-                total = (
-                    None if count is None else spread.deliver_from_host(loss.reduce(losses, scale))
+                total = None
+                if count is not None:
+                    total = spread.deliver_from_host(loss.reduce(np.roll(losses, shift, 1), scale))
+                return make_output(
+                    total, count, [(kind, spread.deliver(raw)) for kind, raw in results]
                 )
-                return Output(total, count, *map(spread.deliver, results))

@@ -51,7 +51,7 @@ class AdamW:
             raise ValueError("max_grad_norm=0 would zero every gradient; None turns clipping off")
 
         patterns = [no_decay] if isinstance(no_decay, str) else list(no_decay)
-        names = [name for name, _ in model._blueprint.graph.weights()]
+        names = list(model._blueprint.shapes)
         exempt = np.zeros(len(names), bool)
         for pattern in patterns:
             matches = [pattern in name or fnmatch.fnmatchcase(name, pattern) for name in names]

@@ -71,10 +71,8 @@ class Spread:
             held[name.card] += device.held_bytes
         return held
 
-    def deliver(self, raw: _core.Tensor | None) -> Tensor | None:
+    def deliver(self, raw: _core.Tensor) -> Tensor:
         """A result of the core's, on the output device."""
-        if raw is None:
-            return None
         if raw.card == self.output_name.card:
             return Tensor(raw, str(self.output_name))
         return transfer(raw, self.output_name)
@@ -84,9 +82,7 @@ class Spread:
         device = self.devices[self.output_index]
         raw = device.empty(array.shape, "float32")
         _core.copy(raw, device, _core.wrap(array, "float32"), None, False)
-        result = self.deliver(raw)
-        assert result is not None
-        return result
+        return self.deliver(raw)
 
     def close(self) -> None:
         self.core.close()

@@ -95,7 +95,8 @@ static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_tr
         ids[i] = i * 7 % WORDS;
         labels[i] = mask[i] ? i * 5 % WORDS : BS_IGNORED_LABEL;
     }
-    const bs_padded_batch batch = {ROWS, {LENGTH, LENGTH}, {ids, ids}, {mask, mask}, labels, NULL};
+    const bs_padded_batch batch = {ROWS, {LENGTH, LENGTH}, {ids, ids}, {mask, mask}, labels, NULL,
+                                   NULL};
     const bs_step_options options = {
         .request = {{true, !backward, !backward, !backward}, .dropout = true, .backward = backward},
         .schedule = BS_1F1B,
@@ -103,9 +104,10 @@ static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_tr
         .gradient_scale = 0.1,
         .traces = traces};
     float losses[ROWS * LENGTH] = {0};
-    bs_step_results results = {.losses = losses};
+    bs_buffer *buffers[MOST_WEIGHTS] = {0};
+    bs_step_results results = {.losses = losses, .buffers = buffers};
     const bs_status status = bs_step_run(&results, spread, &batch, &options);
-    for (int i = 0; i < BS_RESULT_COUNT; i++) bs_buffer_release(results.buffers[i]);
+    for (int i = 0; i < MOST_WEIGHTS; i++) bs_buffer_release(results.buffers[i]);
     *loss = 0;
     for (int i = 0; i < ROWS * LENGTH; i++) *loss += losses[i];
     return status;

@@ -1,7 +1,5 @@
 """T5, Flan-T5 and mT5 give transformers' logits, loss and gradients."""
 
-import itertools
-
 import numpy as np
 import pytest
 import torch
@@ -118,18 +116,7 @@ def test_last_hidden_state_is_what_the_head_reads(devices):
 
 
 def test_dropout_is_applied_where_transformers_applies_it(devices, monkeypatch):
-    """transformers is given our masks, one for each of its calls to dropout, in order."""
-    seed = int(np.random.SeedSequence(7, spawn_key=[0]).generate_state(1, np.uint64)[0])
-    sites = itertools.count()
-
-    def dropout(x, p, training, inplace=False):
-        site, factors = next(sites), np.empty(x.shape, np.float32)
-        for sample, *head, position in np.ndindex(x.shape[:-1]):
-            row = masks.factors(p, seed, site, sample, position, x.shape[-1], *head)
-            factors[(sample, *head, position)] = row
-        return x * torch.from_numpy(factors)
-
-    monkeypatch.setattr(torch.nn.functional, "dropout", dropout)
+    monkeypatch.setattr(torch.nn.functional, "dropout", masks.as_torch_dropout(seed=7))
     changes, inputs = {"dropout_rate": 0.25}, models.batch()
     module = reference.module(models.config("flan", **changes), attention="eager").train()
     model = models.tiny(devices(3), "flan", changes).train(seed=7)

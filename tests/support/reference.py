@@ -29,14 +29,14 @@ def pretrained(source):
     return transformers.AutoModelForSeq2SeqLM.from_pretrained(source, dtype=torch.float32).eval()
 
 
-def run(reference, inputs):
+def run(reference, inputs, **options):
     tensors = {name: torch.as_tensor(np.asarray(value)) for name, value in inputs.items()}
-    return reference(**tensors, use_cache=False)
+    return reference(**tensors, **options)
 
 
-def forward(reference, inputs):
+def forward(reference, inputs, **options):
     with torch.no_grad():
-        return run(reference, inputs)
+        return run(reference, inputs, **options)
 
 
 def step(reference, inputs, loss_of=lambda output: output.loss):

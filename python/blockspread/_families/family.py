@@ -1,13 +1,13 @@
 """What the rest of the package needs to know about a model family."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+import abc
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
-Config = dict[str, Any]
+from .._arguments import choice, integer, number
 
 # transformers' names for the activations, and their numbers in csrc/graph/ops.h.
-ACTIVATIONS = {
+_ACTIVATIONS = {
     "relu": 0,
     "gelu": 1,
     "gelu_new": 2,
@@ -17,25 +17,114 @@ ACTIVATIONS = {
     "swish": 3,
 }
 
+# The most of each kind of size; far above any published model's.
+WORDS, WIDTH, LAYERS, HEADS = 2**26, 2**24, 512, 2**12
 
-@dataclass(frozen=True)
-class Family:
+
+class Family(abc.ABC):
+    """One model's config, checked and with every default filled in, and its checkpoint's names."""
+
     # The builder's name in csrc/models/models.c.
     builder: str
-    # Checks a config, and returns it with every default filled in.
-    complete: Callable[[Mapping[str, Any]], Config]
-    # The numbers that the builder reads, from a complete config.
-    settings: Callable[[Config], dict[str, float]]
-    # The mean and standard deviation of a fresh weight, by its name.
-    initial: Callable[[Config, str], tuple[float, float]]
-    # Whether the config suggests a head of its own. With a checkpoint, its tensors decide.
-    has_own_head: Callable[[Config], bool]
-    # The name that a tied embedding keeps, and the weights that may be tied to it, head last.
+    # The tasks that it can do, the usual one first.
+    tasks: ClassVar[tuple[str, ...]]
+    # The name that a tied embedding keeps, and the weights that may be tied to it.
     embedding: str
     tied_names: tuple[str, ...]
-    # Tensors that checkpoints may hold, and that mean nothing.
-    junk: frozenset[str]
+    # What a checkpoint of the base model leaves off its names.
+    prefix = ""
     # Modules that are not units. A map's entry for one places these units.
-    module_units: Mapping[str, tuple[str, ...]]
+    module_units: Mapping[str, tuple[str, ...]] = {}
     # Modules that hold no weight. They run with this unit, whatever a map says.
-    weightless: Mapping[str, str]
+    weightless: Mapping[str, str] = {}
+    # Tensors that are saved but never trained. A missing one is zeros.
+    buffers: tuple[str, ...] = ()
+    # Whether the config's word on a separate head is final. Otherwise the tensors decide.
+    trusts_config_on_ties = True
+    # Whether, given neither labels nor decoder ids, the decoder reads the shifted source.
+    decodes_source = False
+    # A config key whose value is the longest sequence that we compute as transformers does.
+    length_key: str | None = None
+
+    def __init__(self, config: Mapping[str, Any], task: str) -> None:
+        self.task = task
+        self.config = dict(config)
+        # The numbers that the builder reads.
+        self.settings: dict[str, float] = {}
+        self._read_config()
+
+    @abc.abstractmethod
+    def _read_config(self) -> None:
+        """Fills in `config` and `settings`. It raises ValueError for what we do not compute."""
+
+    def initial(self, name: str) -> tuple[float, float]:
+        """The mean and standard deviation of a fresh weight."""
+        if name.endswith("bias"):
+            return 0.0, 0.0
+        is_gain = "norm" in name or ".ln_" in name
+        return (1.0, 0.0) if is_gain else (0.0, self.settings["initializer_range"])
+
+    @property
+    def has_own_head(self) -> bool:
+        return not self.config["tie_word_embeddings"]
+
+    def default_ties(self) -> tuple[str, ...]:
+        """The names that the config alone ties to the embedding."""
+        return () if self.has_own_head else self.tied_names
+
+    def full_name(self, stored: str) -> str:
+        outside = stored.startswith((self.prefix, "lm_head.", "classifier.", *self.buffers))
+        return stored if outside else self.prefix + stored
+
+    def is_junk(self, name: str) -> bool:
+        """Whether it is a tensor that checkpoints may hold, and that means nothing to us."""
+        return False
+
+    def is_transposed(self, name: str) -> bool:
+        """Whether checkpoints store it as [in, out]. The core always has [out, in]."""
+        return False
+
+    # For `_read_config`.
+
+    def _fill(self, defaults: Mapping[str, Any], aliases: Mapping[str, str]) -> None:
+        """A key that is null takes its default too, unless it is a token's id."""
+        given = {
+            k: v
+            for k, v in self.config.items()
+            if v is not None or k not in defaults or k.endswith("_id")
+        }
+        self.config = {**defaults, **given}
+        self.config.update(
+            {name: given[alias] for alias, name in aliases.items() if alias in given}
+        )
+
+    def _read_sizes(self, **limits: int) -> None:
+        for key, most in limits.items():
+            self.settings[key] = self.config[key] = integer(key, self.config[key], 1, most)
+
+    def _read_numbers(self, *keys: str, below: float = float("inf")) -> None:
+        self.settings |= {key: number(key, self.config[key], below=below) for key in keys}
+
+    def _read_flags(self, *keys: str) -> None:
+        self.settings |= {key: bool(self.config[key]) for key in keys}
+
+    def _read_activation(self, key: str, name: Any) -> None:
+        self.settings["activation"] = _ACTIVATIONS[choice(key, name, list(_ACTIVATIONS))]
+
+    def _token_id(self, key: str) -> int:
+        """-1 if the config has none."""
+        value = self.config.get(key)
+        return -1 if value is None else integer(key, value, 0, self.config["vocab_size"] - 1)
+
+    def _check_divides(self, part: str, whole: str) -> None:
+        if self.config[whole] % self.config[part]:
+            raise ValueError(
+                f"{part} ({self.config[part]}) must divide {whole} ({self.config[whole]})"
+            )
+
+    def _refuse(self, *keys: str) -> None:
+        for key in keys:
+            if self.config.get(key):
+                raise ValueError(
+                    f"{key} is {self.config[key]!r}, which blockspread does not compute"
+                )

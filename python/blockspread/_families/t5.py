@@ -1,10 +1,7 @@
-"""T5, T5 v1.1, Flan-T5 and mT5."""
+"""T5, T5 v1.1, Flan-T5 and mT5: whole, the encoder alone, or the encoder classifying tokens."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from .._arguments import choice, integer, number
-from .family import ACTIVATIONS, Config, Family
+from .._arguments import integer
+from .family import HEADS, LAYERS, WIDTH, WORDS, Family
 
 _DEFAULTS = {
     "vocab_size": 32128,
@@ -18,6 +15,7 @@ _DEFAULTS = {
     "layer_norm_epsilon": 1e-6,
     "feed_forward_proj": "relu",
     "dropout_rate": 0.1,
+    "classifier_dropout": 0.0,
     "initializer_factor": 1.0,
     "pad_token_id": 0,
     "eos_token_id": 1,
@@ -36,91 +34,85 @@ _ALIASES = {
     "num_hidden_layers": "num_layers",
     "head_dim": "d_kv",
 }
-# The least and the most of each size; the most is far above any published model's.
-_SIZES = {
-    "vocab_size": (1, 2**26),
-    "d_model": (1, 2**20),
-    "d_kv": (1, 2**12),
-    "d_ff": (1, 2**24),
-    "num_layers": (1, 512),
-    "num_decoder_layers": (1, 512),
-    "num_heads": (1, 2**12),
-    "relative_attention_num_buckets": (4, 2**12),
-    "relative_attention_max_distance": (1, 2**20),
-}
+_UNUSED_TABLE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
-def _add_activation(config: Config) -> None:
-    projection = str(config["feed_forward_proj"])
-    # "gated-gelu" means the tanh form, and plain "gelu" the exact one. Stored keys override both.
-    implied = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
-    key = "dense_act_fn" if "dense_act_fn" in config else "feed_forward_proj's activation"
-    choice(key, config.setdefault("dense_act_fn", implied), list(ACTIVATIONS))
-    config.setdefault("is_gated_act", projection.startswith("gated-"))
+class T5(Family):
+    tasks = ("seq2seq", "encoder", "token-classification")
+    # transformers 5 writes tie_word_embeddings as true for every T5.
+    trusts_config_on_ties = False
 
+    def _read_config(self) -> None:
+        multilingual = self.config["model_type"] == "mt5"
+        self._fill({**_DEFAULTS, **(_MT5_DEFAULTS if multilingual else {})}, _ALIASES)
+        self._fill({"num_decoder_layers": self.config["num_layers"]}, {})
+        config = self.config
+        self._read_sizes(vocab_size=WORDS, d_model=WIDTH, d_ff=WIDTH, d_kv=HEADS, num_heads=HEADS)
+        self._read_sizes(num_layers=LAYERS, num_decoder_layers=LAYERS)
+        buckets, distance = "relative_attention_num_buckets", "relative_attention_max_distance"
+        self._read_sizes(**{buckets: 2**12, distance: 2**20})
+        integer(distance, config[distance], integer(buckets, config[buckets], 4) // 2 + 1)
+        self._token_id("pad_token_id")
+        self._token_id("decoder_start_token_id")
+        self._read_numbers("layer_norm_epsilon", "initializer_factor")
+        self._read_numbers("dropout_rate", "classifier_dropout", below=1)
 
-def _complete(given: Mapping[str, Any]) -> Config:
-    multilingual = given["model_type"] == "mt5"
-    config: Config = {**_DEFAULTS, **(_MT5_DEFAULTS if multilingual else {}), **given}
-    config.update({name: given[alias] for alias, name in _ALIASES.items() if alias in given})
-    if config.get("num_decoder_layers") is None:
-        config["num_decoder_layers"] = config["num_layers"]
-    for key, (least, most) in _SIZES.items():
-        config[key] = integer(key, config[key], least, most)
-    exact_buckets = config["relative_attention_num_buckets"] // 2
-    key = "relative_attention_max_distance"
-    integer(key, config[key], exact_buckets + 1)
-    for key in ("pad_token_id", "decoder_start_token_id"):
-        if config.get(key) is not None:
-            integer(key, config[key], 0, config["vocab_size"] - 1)
-    number("layer_norm_epsilon", config["layer_norm_epsilon"])
-    number("initializer_factor", config["initializer_factor"])
-    number("dropout_rate", config["dropout_rate"], below=1)
-    _add_activation(config)
+        # "gated-gelu" means the tanh form, and plain "gelu" the exact one. Stored keys override both.
+        projection = str(config["feed_forward_proj"])
+        implied = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
+        key = "dense_act_fn" if "dense_act_fn" in config else "feed_forward_proj's activation"
+        self._read_activation(key, config.setdefault("dense_act_fn", implied))
+        config.setdefault("is_gated_act", projection.startswith("gated-"))
+        scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
+        config["scale_decoder_outputs"] = bool(scaled) and not multilingual
+        self._read_flags("is_gated_act", "scale_decoder_outputs")
+        self._name_modules()
 
-    scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
-    config["scale_decoder_outputs"] = bool(scaled) and not multilingual
-    return config
+    def _name_modules(self) -> None:
+        whole = self.task == "seq2seq"
+        self.builder = "t5" if whole else "t5_encoder"
+        self.settings["num_labels"] = 0
+        if self.task == "token-classification":
+            self.prefix = "transformer."
+            self.config["num_labels"] = len(self.config.get("id2label") or ()) or self.config.get(
+                "num_labels", 2
+            )
+            self._read_sizes(num_labels=WORDS)
+        stacks = [self.prefix + stack for stack in ("encoder", "decoder")[: 1 + whole]]
+        lookups = tuple(f"{stack}.embed_tokens" for stack in stacks)
+        self.embedding = f"{self.prefix}shared.weight"
+        self.tied_names = tuple(f"{name}.weight" for name in (*lookups, *["lm_head"] * whole))
+        self.module_units = {f"{self.prefix}shared": lookups}
+        self.weightless = {f"{stack}.dropout": f"{stack}.final_layer_norm" for stack in stacks}
 
+    @property
+    def has_own_head(self) -> bool:
+        untied = self.config.get("tie_word_embeddings") is False
+        return self.task == "seq2seq" and (untied or not self.config["scale_decoder_outputs"])
 
-def _settings(config: Config) -> dict[str, float]:
-    others = ("layer_norm_epsilon", "dropout_rate", "scale_decoder_outputs")
-    return {
-        **{key: float(config[key]) for key in (*_SIZES, *others)},
-        "is_gated_act": bool(config["is_gated_act"]),
-        "activation": ACTIVATIONS[config["dense_act_fn"]],
-    }
+    def default_ties(self) -> tuple[str, ...]:
+        return self.tied_names[:-1] if self.has_own_head else self.tied_names
 
+    def full_name(self, stored: str) -> str:
+        return super().full_name(stored.removeprefix("transformer."))
 
-def _initial(config: Config, name: str) -> tuple[float, float]:
-    module = name.split(".")[-2]
-    factor = config["initializer_factor"]
-    if module.endswith("layer_norm"):
-        return factor, 0.0
-    inputs: int = {
-        "shared": 1,
-        "lm_head": 1,
-        "q": config["d_model"] * config["d_kv"],  # stands in for the scale that attention lacks
-        "o": config["num_heads"] * config["d_kv"],
-        "wo": config["d_ff"],
-    }.get(module, int(config["d_model"]))
-    return 0.0, factor * inputs**-0.5
+    def is_junk(self, name: str) -> bool:
+        beyond_encoder = name.removeprefix(self.prefix).startswith(
+            ("decoder.", "lm_head.", "classifier.")
+        )
+        return name == _UNUSED_TABLE or (self.task != "seq2seq" and beyond_encoder)
 
-
-T5 = Family(
-    builder="t5",
-    complete=_complete,
-    settings=_settings,
-    initial=_initial,
-    has_own_head=lambda config: (
-        config.get("tie_word_embeddings") is False or not config["scale_decoder_outputs"]
-    ),
-    embedding="shared.weight",
-    tied_names=("encoder.embed_tokens.weight", "decoder.embed_tokens.weight", "lm_head.weight"),
-    junk=frozenset({"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"}),
-    module_units={"shared": ("encoder.embed_tokens", "decoder.embed_tokens")},
-    weightless={
-        "encoder.dropout": "encoder.final_layer_norm",
-        "decoder.dropout": "decoder.final_layer_norm",
-    },
-)
+    def initial(self, name: str) -> tuple[float, float]:
+        config, module = self.config, name.split(".")[-2]
+        factor = self.settings["initializer_factor"]
+        if module.endswith("layer_norm") or name.endswith(".bias"):
+            return factor * name.endswith(".weight"), 0.0
+        inputs: int = {
+            "shared": 1,
+            "lm_head": 1,
+            "classifier": 1,
+            "q": config["d_model"] * config["d_kv"],  # stands in for the scale that attention lacks
+            "o": config["num_heads"] * config["d_kv"],
+            "wo": config["d_ff"],
+        }.get(module, int(config["d_model"]))
+        return 0.0, factor * inputs**-0.5

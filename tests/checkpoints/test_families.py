@@ -1,0 +1,139 @@
+"""Each family's checkpoints load as they are published."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+import blockspread as bs
+from support import families, models, reference
+
+
+def assert_same_model(source, module, **options):
+    found = bs.spread_on_devices(source, ["cpu"], **options).state_dict()
+    assert models.same_bits(
+        found, {name: tensor.numpy() for name, tensor in module.state_dict().items()}
+    )
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_a_saved_folder_tells_its_own_task(tmp_path, name):
+    module = families.module(name)
+    module.save_pretrained(tmp_path)
+    assert_same_model(tmp_path, module)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "junk"),
+    [
+        ("gpt2", "transformer.", ["h.0.attn.bias", "h.1.attn.masked_bias"]),
+        ("bart", "model.", ["encoder.version", "decoder.version"]),
+        ("llama 3", "model.", ["layers.0.self_attn.rotary_emb.inv_freq"]),
+    ],
+)
+def test_no_prefix_junk_and_a_tied_matrix_under_each_name_in_turn(name, prefix, junk):
+    module = families.module(name)
+    tensors = {key.removeprefix(prefix): tensor for key, tensor in module.state_dict().items()}
+    tensors |= dict.fromkeys(junk, np.ones((1, 1, 2, 2), bool))
+    table = tensors["lm_head.weight"]
+    aliases = [
+        key for key in tensors if key not in junk and tensors[key].data_ptr() == table.data_ptr()
+    ]
+    others = {key: tensor for key, tensor in tensors.items() if key not in aliases}
+    for alias in aliases:
+        assert_same_model({**others, alias: table}, module, config=module.config)
+    with pytest.raises(bs.CheckpointError, match="1 missing: "):
+        bs.load(others, config=module.config)
+
+
+def test_a_missing_logits_bias_is_zero_but_a_missing_separate_head_is_an_error():
+    bart, llama = families.module("bart"), families.module("llama")
+    bart.final_logits_bias.zero_()
+    assert_same_model(bart.model.state_dict(), bart, config=bart.config)
+    with pytest.raises(bs.CheckpointError, match="1 missing: lm_head.weight"):
+        bs.load(llama.model.state_dict(), config=llama.config)
+
+
+def test_an_encoder_and_a_tagger_from_a_whole_t5():
+    whole, inputs = families.module("t5"), families.batch("t5 encoder")
+    expected = reference.forward(whole.encoder, inputs).last_hidden_state[
+        inputs["attention_mask"] == 1
+    ]
+    encoder = bs.load(whole.state_dict(), config=whole.config, task="encoder")
+    with pytest.warns(bs.Warning, match="has no classifier"):
+        tagger = bs.load(
+            whole.state_dict(), config=whole.config, task="token-classification", num_labels=7
+        )
+    for model in (encoder, tagger):
+        out = model.spread_on_devices(["cpu"])(**inputs)
+        assert (
+            models.relative_error(
+                out.last_hidden_state.numpy()[inputs["attention_mask"] == 1], expected
+            )
+            < 1e-4
+        )
+    assert out.logits.shape == (5, 14, 7)
+
+
+@pytest.mark.parametrize("key", ["rope_type", "type"])
+def test_rotary_settings_as_transformers_4_wrote_them(key):
+    module, inputs = families.module("llama with biases"), families.batch("llama")
+    config = {
+        **module.config.to_dict(),
+        "rope_theta": 100.0,
+        "rope_scaling": {key: "linear", "factor": 3},
+    }
+    del config["rope_parameters"]
+    loss = bs.spread_on_devices(module.state_dict(), ["cpu"], config=config)(**inputs).loss
+    assert models.relative_error(loss, reference.forward(module, inputs).loss) < 1e-4
+
+
+@pytest.mark.parametrize("model_type", ["t5", "mt5", "gpt2", "bart", "llama", "mistral", "qwen2"])
+def test_keys_that_are_left_out_take_transformers_defaults(model_type):
+    config = transformers.AutoConfig.for_model(model_type).to_dict()
+    bare, full = (bs.init(each)._blueprint.family for each in ({"model_type": model_type}, config))
+    assert bare.settings == full.settings
+
+
+@pytest.mark.parametrize("name", ["gpt2", "bart", "llama"])
+def test_fresh_weights_have_transformers_names_and_spread(name):
+    module = families.module(name)
+    found = bs.init(module.config).spread_on_devices(["cpu"]).state_dict()
+    torch.manual_seed(0)
+    expected = type(module)(module.config).state_dict()
+    assert found.keys() == expected.keys()
+    for key, tensor in expected.items():
+        size = tensor.square().mean().sqrt().item()
+        assert np.sqrt(np.square(found[key]).mean()) == pytest.approx(size, rel=0.2), key
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention is True"),
+        ({"model_type": "gpt2", "n_head": 7}, r"n_head \(7\) must divide n_embd"),
+        ({"model_type": "bart", "decoder_layerdrop": 0.1}, "decoder_layerdrop is 0.1"),
+        (
+            {"model_type": "llama", "rope_scaling": {"type": "yarn"}},
+            "rope_type must be.*not 'yarn'",
+        ),
+        (
+            {"model_type": "llama", "rope_parameters": {"rope_type": "linear"}},
+            "factor must be a number",
+        ),
+        ({"model_type": "llama", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "llama", "head_dim": 5}, "head_dim must be even"),
+        ({"model_type": "qwen2", "num_key_value_heads": 5}, "num_key_value_heads.*must divide"),
+    ],
+    ids=str,
+)
+def test_an_option_that_we_do_not_compute_is_refused_by_name(config, message):
+    with pytest.raises(bs.CheckpointError, match=message):
+        bs.init(config)
+
+
+def test_a_task_that_the_family_lacks_is_refused():
+    with pytest.raises(ValueError, match="task of a gpt2 model must be one of 'causal-lm'"):
+        bs.init({"model_type": "gpt2"}, task="encoder")
+    with pytest.raises(ValueError, match="num_labels is for"):
+        bs.init({"model_type": "t5"}, num_labels=3)
