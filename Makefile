@@ -37,8 +37,8 @@ test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
 test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
 
-bench: $(VENV)/.has-test build ## Time a training step beside a naive split and transformers
-	$(PY) benchmarks/train.py $(ARGS)
+bench: $(VENV)/.has-test build ## Time generation and a training step beside transformers
+	$(PY) benchmarks/generate.py; missed=$$?; $(PY) benchmarks/train.py $(ARGS) && exit $$missed
 
 lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
 	$(PY) -m ruff check

@@ -14,10 +14,10 @@ import numpy as np
 class Contender(Protocol):
     """Its module's imports are not counted as its memory; `prepare` is."""
 
-    def prepare(self) -> float:
-        """Loads the model, and returns the loss with dropout off."""
+    def prepare(self) -> Any:
+        """Loads the model, and returns what all must agree on: a loss, or tokens."""
 
-    def step(self) -> None:
+    def step(self) -> object:
         """Does the work that is timed."""
 
 
@@ -45,9 +45,9 @@ def race(makers: Sequence[Callable[[], Contender]], rounds: int) -> list[dict[st
         processes.append(context.Process(target=_serve, args=(theirs, make), daemon=True))
         processes[-1].start()
         theirs.close()
-    losses = [pipe.recv() for pipe in pipes]
-    if not np.allclose(losses, losses[0], rtol=1e-4, atol=0):
-        raise SystemExit(f"the contenders disagree on the loss: {losses}")
+    answers = np.array([pipe.recv() for pipe in pipes])
+    if not np.allclose(answers, answers[0], rtol=1e-4 * (answers.dtype.kind == "f"), atol=0):
+        raise SystemExit(f"the contenders disagree: {answers}")
 
     results: list[dict[str, Any]] = [{"seconds": []} for _ in makers]
     for round_number in range(rounds + 1):

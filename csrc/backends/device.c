@@ -69,35 +69,44 @@ bs_status bs_device_check_process(const bs_device *device) {
                    device->name);
 }
 
-static bs_status check_cap(const bs_device *device, int64_t bytes, const char *purpose) {
-    if (device->limit == BS_SIZE_LIMIT || bytes <= device->limit - device->held) return BS_OK;
-    return bs_fail(BS_OUT_OF_MEMORY,
-                   "%s is out of memory: it needs %s for %s and holds %s, but its max_memory is %s",
-                   device->name, bs_format_bytes(bytes).text, purpose,
-                   bs_format_bytes(device->held).text, bs_format_bytes(device->limit).text);
+/* Adds to the account, unless that would pass the cap. */
+static bs_status charge(bs_device *device, int64_t bytes, const char *purpose) {
+    int64_t held = device->held;
+    do {
+        if (device->limit < BS_SIZE_LIMIT && bytes > device->limit - held)
+            return bs_fail(
+                BS_OUT_OF_MEMORY,
+                "%s is out of memory: it needs %s for %s and holds %s, but its max_memory is %s",
+                device->name, bs_format_bytes(bytes).text, purpose, bs_format_bytes(held).text,
+                bs_format_bytes(device->limit).text);
+    } while (!atomic_compare_exchange_weak(&device->held, &held, held + bytes));
+    return BS_OK;
 }
 
-static void charge(bs_device *device, int64_t bytes) {
-    device->held += bytes;
-    device->peak = bs_max(device->peak, device->held);
+static void note_peak(bs_device *device) {
+    const int64_t held = device->held;
+    for (int64_t peak = device->peak; peak < held;)
+        if (atomic_compare_exchange_weak(&device->peak, &peak, held)) break;
 }
 
 bs_status bs_device_allocate(bs_buffer **buffer, bs_device *device, int64_t bytes,
                              const char *purpose) {
-    BS_TRY(check_cap(device, bytes, purpose));
+    BS_TRY(charge(device, bytes, purpose));
     const bs_status status = bs_buffer_create(buffer, device->memory, BS_DEVICE_MEMORY, bytes);
-    if (status == BS_OUT_OF_MEMORY)
-        return bs_fail(status, "%s is out of memory: it needs %s for %s and holds %s (%s)",
-                       device->name, bs_format_bytes(bytes).text, purpose,
-                       bs_format_bytes(device->held).text, bs_message());
-    if (status == BS_OK) charge(device, bytes);
-    return status;
+    if (status == BS_OK)
+        note_peak(device);
+    else
+        device->held -= bytes;
+    if (status != BS_OUT_OF_MEMORY) return status;
+    return bs_fail(status, "%s is out of memory: it needs %s for %s and holds %s (%s)",
+                   device->name, bs_format_bytes(bytes).text, purpose,
+                   bs_format_bytes(device->held).text, bs_message());
 }
 
 bs_status bs_device_adopt(bs_buffer **buffer, bs_device *device, bs_buffer *existing,
                           const char *purpose) {
-    BS_TRY(check_cap(device, existing->bytes, purpose));
-    charge(device, existing->bytes);
+    BS_TRY(charge(device, existing->bytes, purpose));
+    note_peak(device);
     *buffer = bs_buffer_retain(existing);
     return BS_OK;
 }

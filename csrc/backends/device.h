@@ -1,7 +1,7 @@
 /* A device: an engine, the worker thread that feeds it, and an account of the memory it holds.
  *
  * Work is handed to a device as a task (bs_devices_run), and the task issues ops from the worker
- * thread. One thread at a time may use the account. */
+ * thread. Any thread may use the account. */
 #ifndef BS_BACKENDS_DEVICE_H
 #define BS_BACKENDS_DEVICE_H
 
@@ -19,7 +19,8 @@ typedef struct {
     bs_worker worker;
     pid_t process; /* a forked child has no workers */
     bool prepared;
-    int64_t limit, held, peak; /* bytes; `limit` is a hard cap on `held` */
+    int64_t limit;              /* a hard cap on `held` */
+    _Atomic int64_t held, peak; /* bytes */
 } bs_device;
 
 /* `limit` is the cap in bytes, or BS_SIZE_LIMIT. */

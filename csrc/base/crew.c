@@ -5,6 +5,21 @@
 
 enum { POLL_NANOSECONDS = 50 * 1000 * 1000, NANOSECONDS = 1000 * 1000 * 1000 };
 
+static pthread_mutex_t submitting = PTHREAD_MUTEX_INITIALIZER;
+
+static void before_fork(void) {
+    pthread_mutex_lock(&submitting);
+}
+
+static void after_fork(void) {
+    pthread_mutex_unlock(&submitting);
+}
+
+/* Otherwise a child could inherit the lock from a thread that it does not have. */
+__attribute__((constructor)) static void watch_forks(void) {
+    pthread_atfork(before_fork, after_fork, after_fork);
+}
+
 struct bs_crew {
     pthread_mutex_t lock;
     pthread_cond_t changed;  /* a flag was set, or the crew was stopped */
@@ -56,10 +71,14 @@ bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *
                     .task = task,
                     .context = context};
     crew_member members[BS_MAX_DEVICES];
+    /* Crews that share workers must reach them all in one order, or each could wait for the other.
+     */
+    pthread_mutex_lock(&submitting);
     for (int i = 0; i < count; i++) {
         members[i] = (crew_member){.job.run = run_member, .crew = &crew, .index = i};
         bs_worker_submit(workers[i], &members[i].job);
     }
+    pthread_mutex_unlock(&submitting);
 
     pthread_mutex_lock(&crew.lock);
     while (crew.running > 0) {

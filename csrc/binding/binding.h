@@ -128,7 +128,7 @@ typedef struct {
     bs_graph *graph;
 } bs_py_graph;
 
-/* spread.c, step.c */
+/* spread.c, step.c, generate.c */
 
 typedef struct {
     PyObject ob_base;
@@ -141,6 +141,10 @@ typedef struct {
 bs_spread *bs_py_spread_enter(PyObject *self);
 void bs_py_spread_leave(PyObject *self);
 
+/* An "O&" converter from a tuple of arrays to a zeroed bs_padded_batch. */
+int bs_py_to_batch(PyObject *tuple, void *result);
+
+PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *keywords);
 PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywords);
 PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords);
 

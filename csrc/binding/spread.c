@@ -222,6 +222,7 @@ static PyMethodDef methods[] = {
     {"add_plane", spread_add_plane, METH_NOARGS, NULL},
     {"free_plane", spread_free_plane, METH_O, NULL},
     {"step", BS_PY_METHOD(bs_py_spread_step), METH_VARARGS | METH_KEYWORDS, NULL},
+    {"generate", BS_PY_METHOD(bs_py_spread_generate), METH_VARARGS | METH_KEYWORDS, NULL},
     {"adamw", BS_PY_METHOD(bs_py_spread_adamw), METH_VARARGS | METH_KEYWORDS, NULL},
     {0},
 };

@@ -35,13 +35,13 @@ static const void *batch_array(bs_padded_batch *padded, bs_side side, PyObject *
     return NULL;
 }
 
-static int to_batch(PyObject *tuple, void *result) {
+int bs_py_to_batch(PyObject *tuple, void *result) {
     bs_padded_batch *padded = result;
     PyObject *ids[BS_SIDE_COUNT], *masks[BS_SIDE_COUNT], *labels, *weights, *positions;
     if (!PyArg_ParseTuple(tuple, "OOO!OOOO", &ids[BS_SOURCE], &masks[BS_SOURCE], &PyArray_Type,
                           &ids[BS_TARGET], &masks[BS_TARGET], &labels, &weights, &positions))
         return 0;
-    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+    for (bs_side side = 0; side <= BS_TARGET; side++) {
         padded->ids[side] = batch_array(padded, side, ids[side], NPY_INT64);
         padded->mask[side] = batch_array(padded, side, masks[side], NPY_BOOL);
     }
@@ -60,7 +60,7 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
     int backward, logits, states, dropout, schedule;
     long long micro_batches;
     unsigned long long seed;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&ppppiLKdddiipp", names, to_batch,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&ppppiLKdddiipp", names, bs_py_to_batch,
                                      padded, &backward, &logits, &states, &dropout, &schedule,
                                      &micro_batches, &seed, &options->label_smoothing,
                                      &options->z_loss, &options->gradient_scale,

@@ -21,7 +21,7 @@ void bs_op_list_add_op(bs_op_list *list, const bs_op *op) {
 static void format_operands(bs_text *text, const bs_op_list *list, const bs_operand *operands,
                             int count) {
     static const char *const inputs[BS_INPUT_COUNT] = {
-        "ids", "id_order", "positions", "position_order", "labels", "label_weights"};
+        "ids", "id_order", "positions", "position_order", "labels", "label_weights", "cache_rows"};
     const char *separator = "";
     for (const bs_operand *operand = operands; operand < operands + count; operand++) {
         if (!operand->value) continue;
@@ -31,6 +31,7 @@ static void format_operands(bs_text *text, const bs_op_list *list, const bs_oper
         case BS_ROLE_ACTIVATION: bs_text_add(text, "v%d", operand->value); break;
         case BS_ROLE_INPUT: bs_text_add(text, "%s", inputs[value.index]); break;
         case BS_ROLE_PARAMETER: bs_text_add(text, "w%d", value.index); break;
+        case BS_ROLE_CACHE: bs_text_add(text, "cache%d", value.index); break;
         case BS_ROLE_GRADIENT: bs_text_add(text, "+dw%d", value.index); break;
         }
         if (operand->width != value.width)

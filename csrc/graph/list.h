@@ -1,6 +1,6 @@
 /* An op list: values, and the ops that set and read them, in running order.
  *
- * Each value is set by exactly one op, except for parameters' gradients, which ops add to. */
+ * Each value is set by exactly one op, except for parameters' gradients and caches. */
 #ifndef BS_GRAPH_LIST_H
 #define BS_GRAPH_LIST_H
 
@@ -8,8 +8,9 @@
 #include "base/text.h"
 #include "graph/ops.h"
 
-/* The two streams of packed tokens. A value has one row for each token of its side. */
-typedef enum { BS_SOURCE, BS_TARGET, BS_SIDE_COUNT } bs_side;
+/* The streams of packed tokens. A value has one row for each token of its side. While decoding, the
+ * target is one token in each sequence, and its history is all of them so far. */
+typedef enum { BS_SOURCE, BS_TARGET, BS_HISTORY, BS_SIDE_COUNT } bs_side;
 
 typedef enum { BS_FORWARD, BS_BACKWARD, BS_PHASE_COUNT } bs_phase;
 
@@ -21,6 +22,7 @@ typedef enum {
     BS_INPUT_POSITION_ORDER, /* likewise */
     BS_INPUT_LABELS,
     BS_INPUT_LABEL_WEIGHTS,
+    BS_INPUT_CACHE_ROWS, /* where each token's keys and values are kept */
     BS_INPUT_COUNT
 } bs_input;
 
@@ -29,6 +31,7 @@ typedef enum {
     BS_ROLE_INPUT,      /* `index` is a bs_input */
     BS_ROLE_PARAMETER,  /* `index` is the parameter */
     BS_ROLE_GRADIENT,   /* of parameter `index` */
+    BS_ROLE_CACHE,      /* key/value cache `index`, whose rows are not known until it runs */
 } bs_role;
 
 typedef struct {

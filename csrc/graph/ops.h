@@ -73,6 +73,15 @@ typedef enum {
      * in:  q, k, v, bias?, buckets?, y, log_sum, dy [T, H*D] */
     BS_OP_ATTENTION_BACKWARD,
 
+    /* out: cache [R, W], whose rows places[t] = x[t]        in: x [T, W], places [T, 1] int32, all
+       different */
+    BS_OP_CACHE_WRITE,
+    /* ATTENTION for one query in each sequence, which stands at the last of its keys and sees at
+     * least one. A key's row of the cache holds its k and then its v. There is no dropout.
+     * out: y [T, H*D] =
+     * in:  q [T, H*D], cache [R, 2*G*D], places [S, 1] int32 (each key's row), bias?, buckets? */
+    BS_OP_CACHED_ATTENTION,
+
     /* With L = log Σ exp(logits[t]) and e = label_smoothing, a label in [0, V) costs
      *   weights[t] * (L - (1 - e) * logits[t, label] - e * mean(logits[t]) + z_loss * L²).
      * A negative label costs 0 and has a zero gradient, whatever its logits hold. Logits of -inf

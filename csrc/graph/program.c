@@ -2,29 +2,40 @@
 
 #include "graph/gradient.h"
 
-/* Copies the values, and the ops that a wanted result depends on. */
-static bs_status copy_needed(bs_op_list *program, const bs_graph *graph,
-                             const bs_request *request) {
-    const bs_op_list *all = &graph->list;
+static bs_status copy_ops(bs_op_list *program, const bs_op_list *all, const bs_request *request) {
+    for (int value = 1; value < all->values.count; value++)
+        bs_op_list_add_value(program, all->values.items[value]);
+    for (int i = 0, caches = 0; i < all->ops.count; i++) {
+        bs_op op = all->ops.items[i];
+        if (!request->dropout) op.settings.dropout = 0;
+        if (request->cache != BS_WITHOUT_CACHE && bs_op_has_cache(&op))
+            bs_append_cached_attention(program, &op, caches++, (bs_cache_use)request->cache);
+        else
+            bs_op_list_add_op(program, &op);
+    }
+    return program->status;
+}
+
+/* Keeps only the ops that a wanted result or a cache depends on. */
+static bs_status drop_unneeded(bs_op_list *program, const bs_graph *graph,
+                               const bs_request *request) {
     bool *needed;
-    BS_TRY(BS_NEW(needed, all->values.count));
+    BS_TRY(BS_NEW(needed, program->values.count));
     for (int i = 0; i < graph->results.count; i++)
         needed[graph->results.items[i].value] = request->results[graph->results.items[i].kind];
-    for (int i = all->ops.count; i-- > 0;) {
-        const bs_op *op = &all->ops.items[i];
+    for (int i = program->ops.count; i-- > 0;) {
+        const bs_op *op = &program->ops.items[i];
+        needed[op->out[0].value] |= op->kind == BS_OP_CACHE_WRITE;
         if (!needed[op->out[0].value]) continue;
         for (int input = 0; input < BS_MAX_INPUTS; input++) needed[op->in[input].value] = true;
     }
-
-    for (int value = 1; value < all->values.count; value++)
-        bs_op_list_add_value(program, all->values.items[value]);
-    for (int i = 0; i < all->ops.count; i++) {
-        bs_op op = all->ops.items[i];
-        if (!request->dropout) op.settings.dropout = 0;
-        if (needed[op.out[0].value]) bs_op_list_add_op(program, &op);
-    }
+    int kept = 0;
+    for (int i = 0; i < program->ops.count; i++)
+        if (needed[program->ops.items[i].out[0].value])
+            program->ops.items[kept++] = program->ops.items[i];
+    program->ops.count = kept;
     free(needed);
-    return program->status;
+    return BS_OK;
 }
 
 /* Turns the closing linear and cross-entropy into one op, which never builds all the logits. */
@@ -41,7 +52,8 @@ static bs_status fuse_head(bs_op_list *program) {
 }
 
 bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request) {
-    BS_TRY(copy_needed(program, graph, request));
+    BS_TRY(copy_ops(program, &graph->list, request));
+    BS_TRY(drop_unneeded(program, graph, request));
     if (request->results[BS_RESULT_LOSSES] && !request->results[BS_RESULT_LOGITS])
         BS_TRY(fuse_head(program));
     return request->backward ? bs_append_gradient_ops(program) : BS_OK;

@@ -3,12 +3,14 @@
 #ifndef BS_GRAPH_PROGRAM_H
 #define BS_GRAPH_PROGRAM_H
 
+#include "graph/cache.h"
 #include "graph/graph.h"
 
 typedef struct {
     bool results[BS_RESULT_KIND_COUNT]; /* which are wanted */
     bool dropout;
     bool backward; /* needs the losses, and excludes every other result */
+    uint8_t cache; /* a bs_cache_use, in one byte so that requests compare as memory */
 } bs_request;
 
 /* Fills in an empty list. Free it with bs_op_list_free, even after a failure. */

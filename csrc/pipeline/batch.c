@@ -26,13 +26,13 @@ static bs_status check_range(const int64_t *values, const bs_padded_batch *padde
     return BS_OK;
 }
 
-static bs_status check_inputs(const bs_padded_batch *padded, const bs_batch_rules *rules) {
+bs_status bs_batch_check(const bs_padded_batch *padded, const bs_batch_rules *rules) {
     if (!padded->ids[BS_SOURCE] == rules->has_source)
         return bs_fail(BS_INVALID, "the batch does not have the sides that the model has");
     /* Labels come first: a decoder's ids are usually made from them. */
     BS_TRY(check_range(padded->labels, padded, BS_TARGET, "labels", rules->classes,
                        ", and ignore_index is not scored"));
-    for (bs_side side = rules->has_source ? BS_SOURCE : BS_TARGET; side < BS_SIDE_COUNT; side++) {
+    for (bs_side side = rules->has_source ? BS_SOURCE : BS_TARGET; side <= BS_TARGET; side++) {
         const char *name =
             side == BS_TARGET && rules->has_source ? "decoder_input_ids" : "input_ids";
         const int64_t size = bs_size_multiply(padded->rows, padded->length[side]);
@@ -95,6 +95,7 @@ static void choose_extents(extent *kept, const bs_padded_batch *padded, int64_t 
     for (int64_t position = 0; position < length; position++)
         if (label_place(padded, rules, row, position) >= 0) include(&scored, position);
     kept[BS_SOURCE] = kept[BS_TARGET] = (extent){0};
+    kept[BS_HISTORY] = visible_extent(padded, BS_HISTORY, row);
     if (packing->loss_only && scored.end == 0) return;
 
     const extent source = visible_extent(padded, BS_SOURCE, row);
@@ -206,6 +207,9 @@ static void copy_row(bs_batch *batch, const bs_padded_batch *padded, const bs_ba
         if (visible) first_visible = i;
         words[at->visible + token] = visible;
         words[at->owner + token] = sequence;
+        if (padded->cache_rows[side])
+            words[at->inputs[BS_INPUT_CACHE_ROWS] + token] = padded->cache_rows[side][place];
+        if (!padded->ids[side]) continue;
         words[at->inputs[BS_INPUT_IDS] + token] = (int32_t)padded->ids[side][place];
         const int64_t position =
             side == BS_TARGET && padded->positions ? padded->positions[place] : span.first + i;
@@ -254,7 +258,6 @@ static bs_status fill_micro_batch(bs_batch *batch, const bs_padded_batch *padded
 }
 
 bs_status bs_batch_pack(bs_batch *batch, const bs_padded_batch *padded, const bs_packing *packing) {
-    BS_TRY(check_inputs(padded, &packing->rules));
     batch->rows = padded->rows;
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->length[side] = padded->length[side];
     BS_TRY(find_spans(batch, padded, packing));

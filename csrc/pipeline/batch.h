@@ -19,6 +19,7 @@ typedef struct {
     const int64_t *labels;              /* ? on the target side */
     const float *label_weights;         /* ? likewise */
     const int64_t *positions;           /* ? likewise; by default 0, 1, 2, ... whatever the mask */
+    const int32_t *cache_rows[BS_SIDE_COUNT]; /* ? for generation, where a side may have no ids */
 } bs_padded_batch;
 
 /* The positions that one row keeps, and where they go among all the packed tokens. */
@@ -55,7 +56,10 @@ typedef struct {
     int devices;
 } bs_packing;
 
-/* Checks every id and label, and fills in a zeroed `batch`. Free it even after a failure. */
+/* Checks the sizes, and every id, label and position. */
+bs_status bs_batch_check(const bs_padded_batch *padded, const bs_batch_rules *rules);
+
+/* For a batch that has been checked: fills in a zeroed `batch`. Free it even after a failure. */
 bs_status bs_batch_pack(bs_batch *batch, const bs_padded_batch *padded, const bs_packing *packing);
 
 /* One micro-batch's sequences and input columns, within a copy of `words` on a device. */

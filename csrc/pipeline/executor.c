@@ -16,6 +16,7 @@ static char *address_of(position at, int index) {
     if (value->role == BS_ROLE_INPUT)
         return (char *)bs_batch_input(&step->batch, (int32_t *)arena, value->side,
                                       (bs_input)value->index, at.micro_batch);
+    if (value->role == BS_ROLE_CACHE) return step->options->caches[value->index]->data;
     if (value->role != BS_ROLE_ACTIVATION) {
         const int plane = value->role == BS_ROLE_GRADIENT ? BS_PLANE_GRADIENTS : BS_PLANE_WEIGHTS;
         const int replica = bs_spread_replica(step->spread, value->index, at.device);
@@ -43,6 +44,9 @@ static bs_launch bind_operands(position at, const bs_op *op) {
     for (int i = 0; i < BS_MAX_OPERANDS; i++) {
         const bs_operand operand = bs_op_operand(op, i);
         bs_matrix *matrix = bs_launch_operand(&launch, i);
+        const bs_value value = bs_op_list_value(&step->staged->program, operand);
+        if (value.role == BS_ROLE_CACHE)
+            matrix->rows = step->options->caches[value.index]->bytes / bs_value_bytes(&value, 1);
         if (operand.value)
             matrix->data =
                 address_of(at, operand.value) + operand.column * bs_dtype_bytes(matrix->dtype);

@@ -124,6 +124,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
                                 .micro_batches = options->micro_batches,
                                 .devices = overlaps ? __builtin_popcountll(spread->working) : 1};
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
+    if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &packing.rules));
     BS_TRY_OR_CLEAN(bs_batch_pack(&step.batch, padded, &packing));
     if (step.batch.micro_batch_count == 0) goto cleanup; /* no label counts: nothing to add */
 

@@ -12,9 +12,10 @@ typedef struct {
     int64_t micro_batches; /* at most; 0 chooses */
     uint64_t seed;         /* of this step's dropout masks */
     double label_smoothing, z_loss;
-    double gradient_scale; /* 1 over the label count */
-    int output_device;     /* where results go: one of the spread's */
-    int jitter;            /* up to this many microseconds of random delay in each transfer */
+    double gradient_scale;    /* 1 over the label count */
+    int output_device;        /* where results go: one of the spread's */
+    int jitter;               /* up to this many microseconds of random delay in each transfer */
+    bs_buffer *const *caches; /* for generation, which makes its own batches and answers for them */
     const bs_interrupt *interrupt;
     bs_trace *traces;     /* NULL, or one for each device */
     bs_text *explanation; /* if not NULL, the step is planned and described here, but not run */

@@ -15,6 +15,7 @@ from ._optimizers import AdamW
 from ._output import Output
 from ._plan import Plan
 from ._tensor import Tensor, transfer
+from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
 from ._trace import Event, Trace, trace
 from .errors import (
     CheckpointError,
@@ -42,6 +43,8 @@ __all__ = [
     "PlacementError",
     "Plan",
     "Tensor",
+    "TextStreamer",
+    "Tokenizer",
     "Trace",
     "Warning",
     "cross_entropy",
@@ -52,6 +55,7 @@ __all__ = [
     "init",
     "linear_cross_entropy",
     "load",
+    "load_tokenizer",
     "spread_on_devices",
     "trace",
     "transfer",

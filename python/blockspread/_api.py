@@ -56,7 +56,7 @@ def load(
         )
     repository, name = Repository(source, revision), os.fspath(source)
     family = read_config(repository.config() if config is None else config, task, num_labels)
-    return Model(blueprint.from_tensors(family, repository.tensors(), name), name)
+    return Model(blueprint.from_tensors(family, repository.tensors(), name), name, repository)
 
 
 def init(

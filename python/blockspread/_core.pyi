@@ -1,6 +1,6 @@
 """The C core. It trusts this package to have checked users' arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -170,6 +170,16 @@ class Spread:
         explain: bool,
     ) -> Any:
         """[spans, losses, (kind, tensor), ...]; with `explain`, the plan as text."""
+
+    def generate(
+        self,
+        sequences: NDArray[np.int64],
+        batch: _Batch,
+        *,
+        on_token: Callable[[int], None] | None,
+        **options: Any,
+    ) -> int:
+        """Fills `sequences`, and returns their length. The options are bs_generation's fields."""
 
     def adamw(
         self,

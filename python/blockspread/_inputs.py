@@ -28,7 +28,7 @@ def read_ids(value: Any, name: str) -> NDArray[np.int64]:
     return array.astype(np.int64, order="C")
 
 
-def _read_rows(value: Any, name: str) -> NDArray[np.int64]:
+def read_rows(value: Any, name: str) -> NDArray[np.int64]:
     ids = read_ids(value, name)
     if ids.ndim != 2 or ids.size == 0:
         hint = "; wrap a single sequence in a list" if ids.ndim == 1 and ids.size else ""
@@ -67,6 +67,9 @@ class Batch:
     label_weights: NDArray[np.float32] | None
     positions: NDArray[np.int64] | None
 
+    def arrays(self) -> Any:
+        return tuple(vars(self).values())
+
 
 def _shift_right(labels: NDArray[np.int64], config: dict[str, Any]) -> NDArray[np.int64]:
     for key in ("decoder_start_token_id", "pad_token_id"):
@@ -86,7 +89,7 @@ def _decoder_ids(
 ) -> tuple[str, NDArray[np.int64]]:
     """The decoder's input, and the name of the argument that it comes from."""
     if given is not None:
-        name, ids = "decoder_input_ids", _read_rows(given, "decoder_input_ids")
+        name, ids = "decoder_input_ids", read_rows(given, "decoder_input_ids")
     elif labels is not None:
         name, ids = "labels", _shift_right(labels, family.config)
     elif family.decodes_source:
@@ -109,7 +112,7 @@ def _check_fits_task(family: Family, length: int, **given: Any) -> None:
     for name, value in given.items():
         if value is not None and name not in takes:
             raise ValueError(f"a model whose task is {family.task!r} takes no {name}")
-    if (key := family.length_key) and length > family.config[key]:
+    if (key := family.length_key) == "sliding_window" and length > family.config[key]:
         raise ValueError(
             f"input_ids has {length} positions, which is beyond the config's {key} of "
             f"{family.config[key]}; blockspread computes only what fits in it"
@@ -129,7 +132,7 @@ def read_batch(
     ignore_index: int = IGNORED,
 ) -> Batch:
     """The core checks the ids' range itself."""
-    ids = _read_rows(input_ids, "input_ids")
+    ids = read_rows(input_ids, "input_ids")
     mask = _read_mask(attention_mask, "attention_mask", "input_ids", ids)
     _check_fits_task(
         family,
@@ -141,7 +144,7 @@ def read_batch(
     )
     ignore_index = read_ignore_index(ignore_index)
     if labels is not None:
-        labels = _read_rows(labels, "labels")
+        labels = read_rows(labels, "labels")
         if not 0 <= ignore_index < family.config["vocab_size"]:  # so a decoder cannot read it
             labels[labels == ignore_index] = IGNORED
 
@@ -159,7 +162,7 @@ def read_batch(
         label_weights = _host(label_weights, "label_weights").astype(np.float32, order="C")
         check_shape("label_weights", label_weights.shape, "labels", labels.shape)
     if position_ids is not None:
-        position_ids = _read_rows(position_ids, "position_ids")
+        position_ids = read_rows(position_ids, "position_ids")
         position_ids = position_ids.repeat(len(ids) if len(position_ids) == 1 else 1, axis=0)
         check_shape("position_ids", position_ids.shape, "input_ids", ids.shape)
     return Batch(source, source_mask, ids, mask, labels, label_weights, position_ids)

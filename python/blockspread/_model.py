@@ -1,7 +1,7 @@
 """`Model`: the object that users hold."""
 
 import contextlib
-import dataclasses
+import functools
 import os
 import secrets
 import threading
@@ -15,10 +15,14 @@ from numpy.typing import NDArray
 
 from . import _arguments, _inputs, _trace
 from ._checkpoints.blueprint import Blueprint
+from ._checkpoints.repository import Repository
+from ._generation import Generation
+from ._generation_settings import from_model_config
 from ._output import Output, make_output
 from ._plan import Plan
 from ._sizes import format_size
 from ._spread import Spread
+from ._tensor import Tensor
 from .errors import OutOfMemoryError
 
 # The numbers are those of bs_schedule_kind.
@@ -41,7 +45,10 @@ class Model:
     >>> float(model(input_ids, attention_mask=mask, labels=labels).loss)
     """
 
-    def __init__(self, blueprint: Blueprint, name: str) -> None:
+    def __init__(
+        self, blueprint: Blueprint, name: str, repository: Repository | None = None
+    ) -> None:
+        self._repository = repository
         self._blueprint = blueprint
         self._name = name
         self._spread: Spread | None = None
@@ -260,6 +267,46 @@ class Model:
         loss = _inputs.LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
         return self._step(batch, loss, micro_batches, schedule, backward=True, logits=False)
 
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The model's own settings for `generate`, from generation_config.json or its config."""
+        own = (
+            self._repository.optional_object("generation_config.json") if self._repository else None
+        )
+        return from_model_config(self.config) if own is None else own
+
+    def generate(
+        self,
+        input_ids: Any,
+        attention_mask: Any = None,
+        *,
+        decoder_input_ids: Any = None,
+        streamer: Any = None,
+        **settings: Any,
+    ) -> Tensor:
+        """Returns [sequences, length] ids, starting with the prompt or the decoder's start id.
+
+        The settings are transformers': max_new_tokens, max_length, min_new_tokens, min_length;
+        do_sample, temperature, top_k, top_p; num_beams, length_penalty, early_stopping;
+        num_return_sequences, repetition_penalty, no_repeat_ngram_size; and bos_, eos_, pad_,
+        decoder_start_, forced_bos_ and forced_eos_token_id. `seed` fixes the samples. A `streamer`
+        has ``put(ids)`` and ``end()``, as `TextStreamer` does. Dropout is always off.
+
+        >>> ids = model.generate(**tokenizer(["translate English to German: Hello"]), num_beams=4)
+        >>> tokenizer.batch_decode(ids)
+        """
+        call = Generation(
+            self._blueprint.family,
+            self.generation_config,
+            input_ids,
+            attention_mask,
+            decoder_input_ids,
+            streamer,
+            settings,
+        )
+        with self._on_devices() as spread:
+            return spread.deliver_from_host(call.run(spread.core))
+
     def explain(
         self,
         input_ids: Any,
@@ -351,7 +398,7 @@ class Model:
             micro_batches = min(_arguments.integer("micro_batches", micro_batches, 1), 2**31)
         seeds = np.random.SeedSequence(self._seed, spawn_key=[self._dropout_steps])
         return {
-            "batch": tuple(getattr(batch, field.name) for field in dataclasses.fields(batch)),
+            "batch": batch.arrays(),
             "schedule": _SCHEDULES[_arguments.choice("schedule", schedule, list(_SCHEDULES))],
             "micro_batches": micro_batches or 0,
             "dropout": self._training,

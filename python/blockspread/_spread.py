@@ -78,10 +78,10 @@ class Spread:
         return transfer(raw, self.output_name)
 
     def deliver_from_host(self, array: Any) -> Tensor:
-        """A small float32 array, on the output device. It opens no device that we do not have."""
+        """A small array, on the output device. It opens no device that we do not have."""
         device = self.devices[self.output_index]
-        raw = device.empty(array.shape, "float32")
-        _core.copy(raw, device, _core.wrap(array, "float32"), None, False)
+        raw = device.empty(array.shape, array.dtype.name)
+        _core.copy(raw, device, _core.wrap(array, array.dtype.name), None, False)
         return self.deliver(raw)
 
     def close(self) -> None:

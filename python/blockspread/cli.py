@@ -1,4 +1,4 @@
-"""The command line: ``blockspread devices`` and ``blockspread demo``."""
+"""The command line: ``blockspread devices``, ``demo`` and ``generate``."""
 
 import argparse
 import json
@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import __version__, _cpu, _demo, _devices, _topology
+from ._api import load
 from ._sizes import format_size
+from ._tokenizer import TextStreamer, load_tokenizer
 from .errors import Error
 
 
-def _list_devices(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
+def _list_devices(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    devices = options.devices
     problem = _devices.why_no_cuda()
     if devices is None:
         devices = ["cpu"] * len(_topology.nodes())
@@ -30,6 +33,44 @@ def _list_devices(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
     return {"devices": rows, "cuda_unavailable": problem}
 
 
+def _run_demo(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    return _demo.run(options.devices, say)
+
+
+_GENERATE_FLAGS = {
+    "max_new_tokens": int,
+    "min_new_tokens": int,
+    "num_beams": int,
+    "temperature": float,
+    "top_k": int,
+    "top_p": float,
+    "repetition_penalty": float,
+    "no_repeat_ngram_size": int,
+    "seed": int,
+}
+
+
+def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    model, tokenizer = load(options.model), load_tokenizer(options.model)
+    flags = {key: getattr(options, key) for key in (*_GENERATE_FLAGS, "do_sample")}
+    settings = {key: value for key, value in flags.items() if value is not None}
+    streams = not options.json and {**model.generation_config, **settings}.get("num_beams", 1) == 1
+    streamer = TextStreamer(tokenizer) if streams else None
+    with model.spread_on_devices(options.devices):
+        (ids,) = model.generate(**tokenizer(options.text), streamer=streamer, **settings).tolist()
+    if not streams:
+        say(tokenizer.decode(ids))
+    return {"text": tokenizer.decode(ids), "ids": ids}
+
+
+def _add_generate_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
+    command.add_argument("text", metavar="TEXT")
+    command.add_argument("--do-sample", "--do_sample", action=argparse.BooleanOptionalAction)
+    for key, kind in _GENERATE_FLAGS.items():
+        command.add_argument(*dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]), type=kind)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="blockspread", description="Spread a transformer over devices, and keep them all busy."
@@ -38,16 +79,18 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, function, summary in [
         ("devices", _list_devices, "list the devices, and say why if CUDA is unavailable"),
-        ("demo", _demo.run, f"spread {_demo.MODEL}, and time a naive and a pipelined step"),
+        ("generate", _generate, "continue or answer a text, as it is generated"),
+        ("demo", _run_demo, f"spread {_demo.MODEL}, and time a naive and a pipelined step"),
     ]:
         command = commands.add_parser(name, help=summary, description=summary)
         command.add_argument("--devices", help="for example cpu,cpu or 0,1")
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         command.set_defaults(function=function)
+    _add_generate_flags(commands.choices["generate"])
     options = parser.parse_args(arguments)
 
     try:
-        result = options.function(options.devices, (lambda line: None) if options.json else print)
+        result = options.function(options, (lambda line: None) if options.json else print)
     except (Error, ValueError) as error:
         print(f"blockspread: {error}", file=sys.stderr)
         return 1

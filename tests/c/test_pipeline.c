@@ -1,9 +1,10 @@
-/* Whole training steps through the C core alone, so that the leak checker sees all of it. */
+/* Training and generation through the C core alone, so that the leak checker sees all of it. */
 #include <math.h>
 #include <stdatomic.h>
 
 #include "backends/cpu/cpu.h"
 #include "check.h"
+#include "generate/generate.h"
 #include "models/models.h"
 #include "pipeline/planes.h"
 #include "pipeline/step.h"
@@ -95,8 +96,11 @@ static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_tr
         ids[i] = i * 7 % WORDS;
         labels[i] = mask[i] ? i * 5 % WORDS : BS_IGNORED_LABEL;
     }
-    const bs_padded_batch batch = {ROWS, {LENGTH, LENGTH}, {ids, ids}, {mask, mask}, labels, NULL,
-                                   NULL};
+    const bs_padded_batch batch = {.rows = ROWS,
+                                   .length = {LENGTH, LENGTH},
+                                   .ids = {ids, ids},
+                                   .mask = {mask, mask},
+                                   .labels = labels};
     const bs_step_options options = {
         .request = {{true, !backward, !backward, !backward}, .dropout = true, .backward = backward},
         .schedule = BS_1F1B,
@@ -111,6 +115,27 @@ static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_tr
     *loss = 0;
     for (int i = 0; i < ROWS * LENGTH; i++) *loss += losses[i];
     return status;
+}
+
+/* One beam means sampling. */
+static bs_status generate(bs_spread *spread, int beams) {
+    static const int64_t source[] = {1, 2, 3, 4, 5, 6}, start[] = {0, 0, 0};
+    const bs_padded_batch prompts = {.rows = 3, .length = {2, 1}, .ids = {source, start}};
+    const bs_generation options = {.beams = beams,
+                                   .returned = 2,
+                                   .max_length = LENGTH,
+                                   .repetition_penalty = 1.1,
+                                   .forced_first = -1,
+                                   .forced_last = 7,
+                                   .sample = beams == 1,
+                                   .temperature = 1,
+                                   .top_p = 0.9,
+                                   .top_k = 5};
+    int64_t sequences[6][LENGTH] = {0};
+    int length;
+    BS_TRY(bs_generate(sequences[0], &length, spread, &prompts, &options));
+    for (int row = 0; row < 6; row++) CHECK(length == LENGTH && sequences[row][LENGTH - 1] == 7);
+    return BS_OK;
 }
 
 /* Sets the loss before each of STEPS updates, and after the last. */
@@ -150,6 +175,8 @@ static bs_status train(double *losses, int device_count) {
         BS_TRY_OR_CLEAN(bs_adamw_step(&norm, spread, &adamw));
         BS_TRY_OR_CLEAN(bs_gradients_clear(spread));
     }
+    BS_TRY_OR_CLEAN(generate(spread, 1));
+    BS_TRY_OR_CLEAN(generate(spread, 3));
     status = take_step(&losses[STEPS], spread, false, traces);
 cleanup:
     bs_spread_free(spread);

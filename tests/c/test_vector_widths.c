@@ -76,6 +76,13 @@ static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, out
         launch.in[IN_BUCKETS] = bs_matrix_make(buckets, BS_COUNT_OF(buckets), 1, BS_INT32);
         launch.out[3] = bs_matrix_make(out->values[3], BUCKETS, HEADS, BS_FLOAT32);
     }
+    if (kind == BS_OP_LINEAR) launch.out[0].width = ROWS;
+    if (kind == BS_OP_CACHE_WRITE) launch.in[1] = bs_matrix_make(owner, ROWS, 1, BS_INT32);
+    if (kind == BS_OP_CACHED_ATTENTION) {
+        launch.in[0].rows = sequences.count;
+        launch.in[2] = bs_matrix_make(owner, ROWS, 1, BS_INT32);
+        launch.in[4] = bs_matrix_make(buckets, BS_COUNT_OF(buckets), 1, BS_INT32);
+    }
     return launch;
 }
 

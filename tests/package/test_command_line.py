@@ -48,6 +48,20 @@ def test_the_demo_without_a_hub_or_a_gpu_says_so_and_carries_on(tmp_path):
     assert result.stdout.count("% busy") == 4
 
 
+@pytest.mark.hub
+def test_generate_streams_its_answer():
+    name, text = "google-t5/t5-small", "translate English to German: The house is wonderful."
+    models.from_hub(name)
+    assert (
+        command("generate", name, text, "--devices", "cpu,cpu").stdout
+        == "Das Haus ist wunderbar.\n"
+    )
+    result = command(
+        "generate", name, text, "--devices=cpu", "--num_beams=2", "--max-new-tokens=2", "--json"
+    )
+    assert json.loads(result.stdout)["text"] == "Das Haus"
+
+
 def test_the_native_path_never_imports_pytorch():
     loaded = processes.script(f"""
         import sys, blockspread as bs

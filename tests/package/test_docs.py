@@ -8,7 +8,7 @@ from support import models, processes
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/generation.md"])
 def test_the_snippets_of_a_page_run_in_order(request, page):
     models.from_hub("google/flan-t5-small")
     snippets = re.findall(

@@ -95,7 +95,7 @@ _TASKS = {"t5 encoder": "encoder", "t5 tagger": "token-classification"}
 def module(name, attention="sdpa", **changes):
     """Every weight and bias is random, and large enough to matter."""
     kind, settings = FAMILIES[name]
-    torch.manual_seed(0)
+    torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(
         **{**settings, "vocab_size": models.WORDS, "bos_token_id": 0, "eos_token_id": 2, **changes}
     )

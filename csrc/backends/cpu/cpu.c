@@ -15,6 +15,9 @@
 /* An op whose operands are all smaller than this is not worth waking the other threads for. */
 enum { SMALLEST_SHARED_OPERAND = 8192 };
 
+/* Up to this many rows, our own linear kernel beats the BLAS. */
+enum { MOST_FEW_ROWS = 16 };
+
 /* What one core streams through its caches in the kernels between products. */
 static const double CORE_BYTES_PER_SECOND = 10e9;
 
@@ -89,9 +92,10 @@ static bs_status cpu_clear(bs_engine *engine, void *data, int64_t bytes) {
     return BS_OK;
 }
 
-static const bs_cpu_kernel *find_kernel(const cpu_engine *cpu, bs_op_kind kind) {
-    const bs_cpu_kernel *product = bs_product_kernel(kind);
-    return product ? product : &cpu->isa->kernels[kind];
+static const bs_cpu_kernel *find_kernel(const cpu_engine *cpu, const bs_launch *launch) {
+    const bs_cpu_kernel *product = bs_product_kernel(launch->kind);
+    const bool few = launch->kind == BS_OP_LINEAR && launch->in[0].rows <= MOST_FEW_ROWS;
+    return product && !few ? product : &cpu->isa->kernels[launch->kind];
 }
 
 static int64_t thread_scratch_floats(const bs_cpu_kernel *kernel, const bs_launch *launch) {
@@ -100,7 +104,7 @@ static int64_t thread_scratch_floats(const bs_cpu_kernel *kernel, const bs_launc
 
 static int64_t cpu_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {
     const cpu_engine *cpu = (const cpu_engine *)engine;
-    return bs_size_multiply(thread_scratch_floats(find_kernel(cpu, launch->kind), launch),
+    return bs_size_multiply(thread_scratch_floats(find_kernel(cpu, launch), launch),
                             cpu->threads * (int64_t)sizeof(float));
 }
 
@@ -128,7 +132,7 @@ static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
         return bs_fail(BS_INVALID, "a matrix has a side of %lld; the BLAS takes at most %d",
                        (long long)longest_side, INT_MAX);
 
-    shared_op op = {.kernel = find_kernel(cpu, launch->kind)};
+    shared_op op = {.kernel = find_kernel(cpu, launch)};
     op.share = (bs_share){.launch = launch,
                           .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
                           .scratch_floats = thread_scratch_floats(op.kernel, launch)};

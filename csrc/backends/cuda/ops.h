@@ -55,6 +55,10 @@ bs_cuda_op_scratch bs_cuda_norm_backward_scratch;
 bs_cuda_op bs_cuda_attention, bs_cuda_attention_backward;
 bs_cuda_op_scratch bs_cuda_attention_backward_scratch;
 
+/* decoding.c */
+bs_cuda_op bs_cuda_store_in_cache, bs_cuda_cached_attention;
+bs_cuda_op_scratch bs_cuda_cached_attention_scratch;
+
 /* products.c */
 bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
 bs_cuda_op_scratch bs_cuda_linear_backward_weight_scratch;

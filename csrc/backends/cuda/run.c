@@ -19,6 +19,8 @@ static const struct {
     [BS_OP_ROTARY] = {bs_cuda_rotary, NULL},
     [BS_OP_ATTENTION] = {bs_cuda_attention, NULL},
     [BS_OP_ATTENTION_BACKWARD] = {bs_cuda_attention_backward, bs_cuda_attention_backward_scratch},
+    [BS_OP_CACHE_WRITE] = {bs_cuda_store_in_cache, NULL},
+    [BS_OP_CACHED_ATTENTION] = {bs_cuda_cached_attention, bs_cuda_cached_attention_scratch},
     [BS_OP_CROSS_ENTROPY] = {bs_cuda_cross_entropy, NULL},
     [BS_OP_SUM_SQUARES] = {bs_cuda_sum_squares, bs_cuda_sum_squares_scratch},
     [BS_OP_ADAMW] = {bs_cuda_adamw, NULL},

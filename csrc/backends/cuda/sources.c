@@ -15,6 +15,7 @@
     X(attention_backward, "backends/cuda/kernels/attention_backward.cu")                           \
     X(cross_entropy, "backends/cuda/kernels/cross_entropy.cu")                                     \
     X(elementwise, "backends/cuda/kernels/elementwise.cu")                                         \
+    X(cache, "backends/cuda/kernels/cache.cu")                                                     \
     X(embed, "backends/cuda/kernels/embed.cu")                                                     \
     X(norm, "backends/cuda/kernels/norm.cu")                                                       \
     X(rotary, "backends/cuda/kernels/rotary.cu")                                                   \

@@ -72,6 +72,14 @@ class Repository:
             raise CheckpointError(f"{self._name} is incomplete: it has no {name}")
         return path
 
+    def optional_object(self, name: str) -> dict[str, Any] | None:
+        """A JSON file that the model may lack. Offline, one that is not cached counts as absent."""
+        try:
+            path = self.find(name)
+        except HubUnreachableError:
+            return None
+        return None if path is None else _read_object(path)
+
     def config(self) -> dict[str, Any]:
         return _read_object(self.require("config.json"))
 

@@ -36,6 +36,7 @@ class Bart(Family):
     embedding = "model.shared.weight"
     tied_names = (*(f"{lookup}.weight" for lookup in _LOOKUPS), "lm_head.weight")
     buffers = ("final_logits_bias",)
+    length_key = "max_position_embeddings"
     decodes_source = True
 
     def _read_config(self) -> None:

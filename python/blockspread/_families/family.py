@@ -43,7 +43,7 @@ class Family(abc.ABC):
     trusts_config_on_ties = True
     # Whether, given neither labels nor decoder ids, the decoder reads the shifted source.
     decodes_source = False
-    # A config key whose value is the longest sequence that we compute as transformers does.
+    # A config key whose value is the longest sequence that we can compute.
     length_key: str | None = None
 
     def __init__(self, config: Mapping[str, Any], task: str) -> None:

@@ -33,6 +33,7 @@ class Gpt2(Family):
     tasks = ("causal-lm",)
     prefix = "transformer."
     embedding = "transformer.wte.weight"
+    length_key = "n_positions"
     tied_names = ("lm_head.weight",)
 
     def _read_config(self) -> None:

@@ -57,7 +57,7 @@ class T5(Family):
         self._read_numbers("layer_norm_epsilon", "initializer_factor")
         self._read_numbers("dropout_rate", "classifier_dropout", below=1)
 
-        # "gated-gelu" means the tanh form, and plain "gelu" the exact one. Stored keys override both.
+        # "gated-gelu" is the tanh form, and plain "gelu" the exact one. Stored keys come first.
         projection = str(config["feed_forward_proj"])
         implied = "gelu_new" if projection == "gated-gelu" else projection.removeprefix("gated-")
         key = "dense_act_fn" if "dense_act_fn" in config else "feed_forward_proj's activation"

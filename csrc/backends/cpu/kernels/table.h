@@ -3,8 +3,10 @@
 #include "backends/cpu/isa.h"
 #include "backends/cpu/kernels/activate.h"
 #include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/cache.h"
 #include "backends/cpu/kernels/dropout.h"
 #include "backends/cpu/kernels/embed.h"
+#include "backends/cpu/kernels/few_rows.h"
 #include "backends/cpu/kernels/loss.h"
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/optimizer.h"
@@ -16,6 +18,7 @@ const bs_isa ISA_SYMBOL = {
     .kernels = {
         [BS_OP_EMBED] = {.run = embed},
         [BS_OP_EMBED_BACKWARD] = {.run = embed_backward},
+        [BS_OP_LINEAR] = {.run = linear_few_rows},
         [BS_OP_NORM] = {.run = norm},
         [BS_OP_NORM_BACKWARD] = {norm_backward, norm_backward_finish, norm_backward_scratch},
         [BS_OP_ACTIVATE] = {.run = activate},
@@ -25,6 +28,9 @@ const bs_isa ISA_SYMBOL = {
         [BS_OP_ATTENTION] = {.run = attention, .scratch_floats = attention_scratch},
         [BS_OP_ATTENTION_BACKWARD] = {attention_backward, attention_backward_finish,
                                       attention_scratch},
+        [BS_OP_CACHE_WRITE] = {.run = cache_write},
+        [BS_OP_CACHED_ATTENTION] = {.run = cached_attention,
+                                    .scratch_floats = cached_attention_scratch},
         [BS_OP_CROSS_ENTROPY] = {.run = cross_entropy},
         [BS_OP_SUM_SQUARES] = {sum_squares, sum_squares_finish, sum_squares_scratch},
         [BS_OP_ADAMW] = {.run = adamw},

@@ -83,9 +83,14 @@ INLINE vec vec_max(vec a, vec b) {
 }
 
 INLINE float vec_sum(vec x) {
-    float sum = 0;
-    for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-    return sum;
+    typedef float four __attribute__((vector_size(16)));
+    const union {
+        vec whole;
+        four parts[LANES / 4];
+    } view = {x};
+    four sum = view.parts[0];
+    for (int part = 1; part < LANES / 4; part++) sum += view.parts[part];
+    return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 INLINE float vec_largest(vec x) {

@@ -132,6 +132,17 @@ typedef struct {
     float scale;
 } bs_attention_arguments;
 
+/* The grid is [sequences, heads]. */
+typedef struct {
+    bs_float_rows y, q, cache, bias;
+    bs_int_column places, buckets;
+    float *scores; /* scratch: one for each key and head */
+    const int *key_offsets, *visible;
+    long long values;                    /* the column of the cache at which v starts */
+    int heads, head_size, group, radius; /* `group` query heads share a head of keys */
+    float scale;
+} bs_cached_attention_arguments;
+
 /* X(name, arguments): the kernel is bs_<name>. The number in an attention kernel's name is the
  * largest head size that it takes. */
 #define BS_KERNELS(X)                                                                              \
@@ -145,6 +156,8 @@ typedef struct {
     X(activate_backward, bs_activate_arguments)                                                    \
     X(dropout_add, bs_dropout_add_arguments)                                                       \
     X(rotary, bs_rotary_arguments)                                                                 \
+    X(cache_write, bs_embed_arguments)                                                             \
+    X(cached_attention, bs_cached_attention_arguments)                                             \
     X(sum_columns, bs_sum_columns_arguments)                                                       \
     X(sum_squares, bs_sum_squares_arguments)                                                       \
     X(adamw, bs_adamw_arguments)                                                                   \

@@ -1,6 +1,7 @@
 /* What NVRTC compiles. It sees only the files that ../sources.c embeds. */
 #include "backends/cuda/kernels/attention.cu"
 #include "backends/cuda/kernels/attention_backward.cu"
+#include "backends/cuda/kernels/cache.cu"
 #include "backends/cuda/kernels/cross_entropy.cu"
 #include "backends/cuda/kernels/elementwise.cu"
 #include "backends/cuda/kernels/embed.cu"

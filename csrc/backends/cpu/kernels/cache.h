@@ -1,0 +1,59 @@
+/* The key/value cache: storing rows, and one query's attention to the rows of its sequence. */
+#ifndef BS_BACKENDS_CPU_KERNELS_CACHE_H
+#define BS_BACKENDS_CPU_KERNELS_CACHE_H
+
+#include "backends/cpu/kernels/loss.h"
+
+static void cache_write(const bs_share *share) {
+    const bs_matrix *from = &share->launch->in[0], *places = &share->launch->in[1];
+    const bs_range rows = bs_share_range(share, from->rows, 1);
+    for (int64_t row = rows.first; row < rows.end; row++)
+        memcpy(bs_row(&share->launch->out[0], bs_integer(places, row)), bs_row(from, row),
+               (size_t)from->width * sizeof(float));
+}
+
+static int64_t cached_attention_scratch(const bs_launch *launch) {
+    return launch->keys.longest;
+}
+
+static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequence,
+                            int64_t head) {
+    const bs_matrix *cache = &launch->in[1], *places = &launch->in[2];
+    const bs_matrix *bias = &launch->in[3], *buckets = &launch->in[4];
+    const int64_t size = launch->in[0].width / launch->settings.heads, values = cache->width / 2;
+    const int64_t column = head / (launch->in[0].width / values) * size;
+    const int64_t first = launch->keys.offsets[sequence],
+                  keys = launch->keys.offsets[sequence + 1] - first;
+    const float *q = bs_row(&launch->in[0], sequence) + head * size;
+    for (int64_t key = 0; key < keys; key++) {
+        scores[key] = -INFINITY;
+        if (!launch->keys.visible[first + key]) continue;
+        const float *k = bs_row(cache, bs_integer(places, first + key)) + column;
+        scores[key] = (float)launch->settings.scale * dot(q, k, size);
+        if (bias->data)
+            scores[key] += bs_row(
+                bias, bs_integer(buckets, bs_max(0, key + 1 - keys + buckets->rows / 2)))[head];
+    }
+    const float inverse = 1 / (float)sum_of_exps(scores, scores, row_largest(scores, keys), keys);
+
+    float *y = bs_row(&launch->out[0], sequence) + head * size;
+    memset(y, 0, (size_t)size * sizeof *y);
+    for (int64_t key = 0; key < keys; key++) {
+        if (!launch->keys.visible[first + key]) continue;
+        const float *v = bs_row(cache, bs_integer(places, first + key)) + values + column;
+        const vec weight = vec_all(scores[key] * inverse);
+        for (int64_t i = 0; i < size; i += LANES)
+            vec_store(y + i, vec_fma(weight, vec_load(v + i, size - i), vec_load(y + i, size - i)),
+                      size - i);
+    }
+}
+
+static void cached_attention(const bs_share *share) {
+    const int heads = share->launch->settings.heads;
+    const bs_range items = bs_share_range(share, share->launch->in[0].rows * heads, 1);
+    for (int64_t item = items.first; item < items.end; item++)
+        attend_to_cache(share->launch, bs_share_scratch(share, share->thread), item / heads,
+                        item % heads);
+}
+
+#endif

@@ -1,0 +1,41 @@
+/* Launches the ops on the key/value cache. */
+#include "backends/cuda/ops.h"
+
+bs_status bs_cuda_store_in_cache(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix from = launch->in[0];
+    const bs_embed_arguments arguments = {
+        .table = bs_floats(launch->out[0]),
+        .tokens = bs_floats(from),
+        .ids = bs_ints(launch->in[1]),
+        .rows = from.rows,
+        .width = from.width,
+    };
+    return bs_launch_cache_write(engine, bs_grid_for_spans(from, BS_SPAN), arguments);
+}
+
+int64_t bs_cuda_cached_attention_scratch(const bs_launch *launch) {
+    return bs_cuda_float_bytes(launch->in[2].rows, launch->settings.heads);
+}
+
+bs_status bs_cuda_cached_attention(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_matrix q = launch->in[0], cache = launch->in[1];
+    const int heads = launch->settings.heads;
+    const bs_cached_attention_arguments arguments = {
+        .y = bs_floats(launch->out[0]),
+        .q = bs_floats(q),
+        .cache = bs_floats(cache),
+        .places = bs_ints(launch->in[2]),
+        .bias = bs_floats(launch->in[3]),
+        .buckets = bs_ints(launch->in[4]),
+        .scores = launch->scratch,
+        .key_offsets = launch->keys.offsets,
+        .visible = launch->keys.visible,
+        .values = cache.width / 2,
+        .heads = heads,
+        .head_size = (int)(q.width / heads),
+        .group = (int)(2 * q.width / cache.width),
+        .radius = (int)(launch->in[4].rows / 2),
+        .scale = (float)launch->settings.scale,
+    };
+    return bs_launch_cached_attention(engine, (bs_grid){q.rows * heads, BS_BLOCK}, arguments);
+}

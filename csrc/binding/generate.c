@@ -1,0 +1,74 @@
+/* Spread.generate. */
+#include "binding/binding.h"
+
+#include "generate/generate.h"
+#include "pipeline/planes.h"
+
+typedef struct {
+    bs_py_unlocked unlocked;
+    PyObject *callback;
+} streaming;
+
+static bool call_back(void *context, int length) {
+    streaming *stream = context;
+    PyEval_RestoreThread(stream->unlocked.thread);
+    PyObject *result = PyObject_CallFunction(stream->callback, "i", length);
+    const bool succeeded = result != NULL;
+    Py_XDECREF(result);
+    stream->unlocked.thread = PyEval_SaveThread();
+    return succeeded;
+}
+
+static bool is_sound(const bs_generation *o, const bs_padded_batch *prompts,
+                     PyArrayObject *sequences, const bs_spread *spread) {
+    const bs_batch_rules *rules = &spread->graph->rules;
+    return rules->causal && bs_plane_exists(spread, BS_PLANE_WEIGHTS) && o->beams >= 1 &&
+           o->returned >= 1 && (o->beams == 1 || o->returned <= o->beams) &&
+           o->max_length > prompts->length[BS_TARGET] &&
+           PyArray_SIZE(sequences) == prompts->rows * o->returned * o->max_length;
+}
+
+PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"sequences",      "batch",        "beams",       "returned",
+                            "max_length",     "min_length",   "end_ids",     "repetition_penalty",
+                            "banned_ngram",   "forced_first", "forced_last", "sample",
+                            "temperature",    "top_p",        "top_k",       "seed",
+                            "length_penalty", "stopping",     "on_token",    NULL};
+    bs_padded_batch prompts = {0};
+    bs_generation o = {0};
+    streaming stream;
+    PyObject *sequence_object, *end_object;
+    int sample, stopping;
+    unsigned long long seed;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO&iiiiOdiiipddiKdiO", names,
+                                     &sequence_object, bs_py_to_batch, &prompts, &o.beams,
+                                     &o.returned, &o.max_length, &o.min_length, &end_object,
+                                     &o.repetition_penalty, &o.banned_ngram, &o.forced_first,
+                                     &o.forced_last, &sample, &o.temperature, &o.top_p, &o.top_k,
+                                     &seed, &o.length_penalty, &stopping, &stream.callback))
+        return NULL;
+    PyArrayObject *sequences = bs_py_plain_array(sequence_object, NPY_INT64);
+    PyArrayObject *end_ids = sequences ? bs_py_plain_array(end_object, NPY_INT64) : NULL;
+    bs_spread *spread = end_ids ? bs_py_spread_enter(self) : NULL;
+    if (!spread) return NULL;
+    o.end_ids = PyArray_DATA(end_ids);
+    o.end_id_count = (int)PyArray_SIZE(end_ids);
+    o.sample = sample;
+    o.seed = seed;
+    o.stopping = (bs_beam_stopping)stopping;
+    o.on_token = Py_IsNone(stream.callback) ? NULL : call_back;
+    o.context = &stream;
+
+    int length = 0;
+    bs_status status;
+    if (is_sound(&o, &prompts, sequences, spread)) {
+        bs_py_unlock(&stream.unlocked);
+        o.interrupt = stream.unlocked.interrupt;
+        status = bs_generate(PyArray_DATA(sequences), &length, spread, &prompts, &o);
+        bs_py_lock(&stream.unlocked);
+    } else {
+        status = bs_fail(BS_INVALID, "the generation's options are out of range");
+    }
+    bs_py_spread_leave(self);
+    return status == BS_OK ? PyLong_FromLong(length) : bs_py_raise(status);
+}

@@ -1,0 +1,177 @@
+#include "generate/decoder.h"
+
+#include <string.h>
+
+#include "base/sizes.h"
+
+static const bs_request PREFILL = {.cache = BS_PREFILL};
+static const bs_request DECODE = {.results[BS_RESULT_LOGITS] = true, .cache = BS_DECODE};
+
+bs_status bs_decoder_prepare(bs_spread *spread) {
+    const bs_staged *staged;
+    bs_spread_release_arenas(spread);
+    BS_TRY(bs_spread_program(&staged, spread, &PREFILL));
+    return bs_spread_program(&staged, spread, &DECODE);
+}
+
+/* The target side's caches hold the prompts, and then a row for each slot and step. */
+static int64_t new_token_row(const bs_decoder *d, int64_t slot, int step) {
+    return d->prompts->rows * d->prompts->length[BS_TARGET] + slot * d->most_steps + step;
+}
+
+static bs_status allocate_caches(bs_decoder *d) {
+    const bs_op_list *list = &d->spread.graph->list;
+    const int64_t source_rows = d->prompts->rows * d->prompts->length[BS_SOURCE];
+    const int64_t target_rows = new_token_row(d, d->slots, 0);
+    if (bs_max(target_rows, d->slots * bs_max(d->pitch, d->prompts->length[BS_SOURCE])) >
+        INT32_MAX / 2)
+        return bs_fail(BS_INVALID,
+                       "too many tokens to generate at once: lower the rows, beams or length");
+    for (const bs_op *op = list->ops.items; op < list->ops.items + list->ops.count; op++) {
+        if (!bs_op_has_cache(op)) continue;
+        const int device = d->spread.unit_device[op->unit];
+        const int64_t rows = op->key_side == BS_SOURCE ? source_rows : target_rows;
+        BS_TRY(BS_APPEND(d->cache_devices, device));
+        BS_TRY(BS_APPEND(d->caches, NULL));
+        BS_TRY(bs_device_allocate(
+            &d->caches.items[d->caches.count - 1], d->spread.devices[device],
+            bs_size_multiply(rows, bs_op_cache_width(op) * (int64_t)sizeof(float)),
+            "a key/value cache"));
+    }
+    return BS_OK;
+}
+
+static bs_status allocate_lists(bs_decoder *d) {
+    const int64_t longest = bs_max(d->pitch, d->prompts->length[BS_SOURCE]);
+    BS_TRY(BS_NEW(d->prompt_counts, d->prompts->rows));
+    BS_TRY(BS_NEW(d->histories, d->slots * d->pitch));
+    BS_TRY(BS_NEW(d->spare, d->slots * d->pitch));
+    BS_TRY(BS_NEW(d->ids, d->slots * d->prompts->length[BS_TARGET]));
+    BS_TRY(BS_NEW(d->positions, d->slots));
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+        BS_TRY(BS_NEW(d->rows[side], d->slots * longest));
+        BS_TRY(BS_NEW(d->masks[side], d->slots * longest));
+    }
+    BS_TRY(BS_NEW(d->results, d->spread.graph->results.count));
+    return BS_NEW(d->logits, d->slots * d->spread.graph->rules.classes);
+}
+
+/* Runs a batch, and downloads the logits if the request has any. */
+static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
+    const bs_graph *graph = d->spread.graph;
+    const int last = d->spread.unit_device[graph->units.count - 1];
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->cache_rows[side] = d->rows[side];
+    const bs_step_options options = {.request = *request,
+                                     .schedule = BS_1F1B,
+                                     .micro_batches = request->cache == BS_DECODE,
+                                     .output_device = last,
+                                     .caches = d->caches.items,
+                                     .interrupt = d->interrupt};
+    bs_status status =
+        bs_step_run(&(bs_step_results){.buffers = d->results}, &d->spread, batch, &options);
+    for (int i = 0; i < graph->results.count; i++) {
+        bs_buffer *logits = d->results[i];
+        if (logits && status == BS_OK)
+            status = bs_download(d->logits, (bs_place){d->spread.devices[last], logits->data},
+                                 logits->bytes);
+        bs_buffer_release(logits);
+        d->results[i] = NULL;
+    }
+    return status;
+}
+
+/* The prompt's masked tokens are left out, so a token's position is the count of those before it.
+ */
+static bs_status prefill(bs_decoder *d) {
+    bs_padded_batch batch = *d->prompts;
+    const int64_t length = batch.length[BS_TARGET];
+    for (int64_t i = 0; i < batch.rows * batch.length[BS_SOURCE]; i++)
+        d->rows[BS_SOURCE][i] = (int32_t)i;
+    for (int64_t row = 0; row < batch.rows; row++) {
+        int32_t *count = &d->prompt_counts[row];
+        for (int64_t i = row * length; i < (row + 1) * length - 1; i++) {
+            if (batch.mask[BS_TARGET] && !batch.mask[BS_TARGET][i]) continue;
+            const int64_t place = row * length + (*count)++;
+            d->ids[place] = batch.ids[BS_TARGET][i];
+            d->masks[BS_TARGET][place] = 1;
+            d->rows[BS_TARGET][place] = (int32_t)place;
+        }
+        for (int64_t slot = row * d->slots_per_row; slot < (row + 1) * d->slots_per_row; slot++)
+            memcpy(d->histories + slot * d->pitch, d->rows[BS_TARGET] + row * length,
+                   (size_t)*count * sizeof(int32_t));
+    }
+    batch.ids[BS_TARGET] = d->ids;
+    batch.mask[BS_TARGET] = d->masks[BS_TARGET];
+    return run(d, &batch, &PREFILL);
+}
+
+bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
+                          const bs_padded_batch *prompts, int slots_per_row, int most_steps,
+                          const bs_interrupt *interrupt) {
+    *decoder = (bs_decoder){.spread = *spread,
+                            .prompts = prompts,
+                            .interrupt = interrupt,
+                            .slots_per_row = slots_per_row,
+                            .most_steps = most_steps,
+                            .slots = prompts->rows * slots_per_row,
+                            .pitch = prompts->length[BS_TARGET] + most_steps};
+    decoder->spread.staging = NULL; /* bs_decoder_prepare has emptied the arenas */
+    BS_TRY(allocate_caches(decoder));
+    BS_TRY(allocate_lists(decoder));
+    return prefill(decoder);
+}
+
+bs_status bs_decoder_step(bs_decoder *d, const bs_continuation *live, int count) {
+    const int64_t source = d->prompts->length[BS_SOURCE],
+                  width = d->prompts->length[BS_TARGET] + d->steps;
+    const uint8_t *source_mask = d->prompts->mask[BS_SOURCE];
+    for (int64_t i = 0; i < count; i++) {
+        const int64_t row = live[i].slot / d->slots_per_row,
+                      known = d->prompt_counts[row] + d->steps;
+        int32_t *history = d->spare + live[i].slot * d->pitch;
+        memcpy(history, d->histories + live[i].parent * d->pitch, (size_t)known * sizeof *history);
+        history[known] = d->rows[BS_TARGET][i] = (int32_t)new_token_row(d, live[i].slot, d->steps);
+        d->ids[i] = live[i].token;
+        d->positions[i] = known;
+        for (int64_t j = 0; j < width; j++) {
+            d->rows[BS_HISTORY][i * width + j] = history[j];
+            d->masks[BS_HISTORY][i * width + j] = j <= known;
+        }
+        for (int64_t j = 0; j < source; j++) {
+            d->rows[BS_SOURCE][i * source + j] = (int32_t)(row * source + j);
+            d->masks[BS_SOURCE][i * source + j] = !source_mask || source_mask[row * source + j];
+        }
+    }
+    int32_t *old = d->histories;
+    d->histories = d->spare;
+    d->spare = old;
+    d->steps++;
+
+    bs_padded_batch batch = {
+        .rows = count,
+        .length = {[BS_SOURCE] = source, [BS_TARGET] = 1, [BS_HISTORY] = width},
+        .ids[BS_TARGET] = d->ids,
+        .mask = {[BS_SOURCE] = d->masks[BS_SOURCE], [BS_HISTORY] = d->masks[BS_HISTORY]},
+        .positions = d->positions};
+    return run(d, &batch, &DECODE);
+}
+
+void bs_decoder_close(bs_decoder *d) {
+    for (int i = 0; i < d->caches.count; i++)
+        bs_device_release(d->spread.devices[d->cache_devices.items[i]], &d->caches.items[i]);
+    bs_spread_release_arenas(&d->spread);
+    bs_buffer_release(d->spread.staging);
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+        free(d->rows[side]);
+        free(d->masks[side]);
+    }
+    free((void *)d->caches.items);
+    free(d->cache_devices.items);
+    free(d->prompt_counts);
+    free(d->histories);
+    free(d->spare);
+    free(d->ids);
+    free(d->positions);
+    free((void *)d->results);
+    free(d->logits);
+}

@@ -1,0 +1,49 @@
+/* Feeds sequences through the model a token at a time, with their keys and values cached.
+ *
+ * A row of the batch has several *slots*: its beams, or its samples. A slot's history is a list of
+ * cache rows. Each cache row is written once, so slots share the source, the prompt and any common
+ * past, and a beam changes its parent by copying a list. */
+#ifndef BS_GENERATE_DECODER_H
+#define BS_GENERATE_DECODER_H
+
+#include "pipeline/step.h"
+
+/* A sequence that goes on: `slot` takes over the history of `parent`, and adds `token`. */
+typedef struct {
+    int slot, parent;
+    int64_t token;
+} bs_continuation;
+
+typedef struct {
+    bs_spread spread; /* the model's, but with working memory of its own */
+    const bs_padded_batch *prompts;
+    const bs_interrupt *interrupt;
+    int slots_per_row, most_steps, steps;
+    int64_t slots, pitch; /* `pitch` is the longest that a history can get */
+    BS_LIST(bs_buffer *) caches;
+    BS_LIST(int) cache_devices;
+    int32_t *prompt_counts;     /* [rows] the tokens that the prefill stored */
+    int32_t *histories, *spare; /* [slots, pitch] */
+
+    /* Space for a step's batch, and for its results. */
+    int64_t *ids, *positions;
+    int32_t *rows[BS_SIDE_COUNT];
+    uint8_t *masks[BS_SIDE_COUNT];
+    bs_buffer **results;
+    float *logits; /* [continuations, vocabulary] on the host, after each step */
+} bs_decoder;
+
+/* Comes first, once for all of a call's decoders. They may then run on several threads. */
+bs_status bs_decoder_prepare(bs_spread *spread);
+
+/* Allocates the caches, and runs the source and each prompt but for its last token. `decoder`
+ * starts zeroed, and is closed even after a failure. */
+bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
+                          const bs_padded_batch *prompts, int slots_per_row, int most_steps,
+                          const bs_interrupt *interrupt);
+
+bs_status bs_decoder_step(bs_decoder *decoder, const bs_continuation *live, int count);
+
+void bs_decoder_close(bs_decoder *decoder);
+
+#endif

@@ -1,0 +1,199 @@
+#include "generate/search.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "base/sizes.h"
+
+static int64_t *tokens_of(const bs_search *s, int64_t *table, int64_t slot) {
+    return table + slot * s->options->max_length;
+}
+
+static void copy_tokens(int64_t *to, const int64_t *from, int count) {
+    memcpy(to, from, (size_t)count * sizeof *to);
+}
+
+bs_status bs_search_open(bs_search *s, int64_t *sequences, const bs_padded_batch *prompts,
+                         int64_t first_row, const bs_generation *options, int64_t vocabulary) {
+    const int length = (int)prompts->length[BS_TARGET];
+    const bool beams = options->beams > 1;
+    *s = (bs_search){.options = options,
+                     .first_row = first_row,
+                     .vocabulary = vocabulary,
+                     .slots_per_row = beams ? options->beams : options->returned,
+                     .prompt_length = length,
+                     .length = length};
+    s->sequences = sequences;
+    const int64_t slots = prompts->rows * s->slots_per_row,
+                  table = bs_size_multiply(slots, options->max_length);
+    if (table > INT32_MAX) return bs_fail(BS_INVALID, "too many tokens to generate at once");
+    BS_TRY(BS_NEW(s->live, slots));
+    BS_TRY(BS_NEW(s->next, slots));
+    BS_TRY(BS_NEW(s->tokens, table));
+    BS_TRY(BS_NEW(s->next_tokens, table));
+    BS_TRY(BS_NEW(s->sums, slots));
+    BS_TRY(BS_NEW(s->ended, slots));
+    BS_TRY(BS_NEW(s->ended_tokens, table));
+    BS_TRY(BS_NEW(s->candidates,
+                  bs_max(vocabulary, (int64_t)options->beams * (options->end_id_count + 2))));
+    BS_TRY(BS_NEW(s->seen, vocabulary));
+    for (int slot = 0; slot < slots; slot++) {
+        const int64_t *prompt =
+            prompts->ids[BS_TARGET] + (int64_t)(slot / s->slots_per_row) * length;
+        copy_tokens(tokens_of(s, s->tokens, slot), prompt, length);
+        s->ended[slot] =
+            (bs_hypothesis){.score = -INFINITY, .tokens = tokens_of(s, s->ended_tokens, slot)};
+        if (!beams || slot % s->slots_per_row == 0) /* beams all start from the first */
+            s->live[s->live_count++] = (bs_continuation){slot, slot, prompt[length - 1]};
+    }
+    return BS_OK;
+}
+
+static bs_scores scores_of(const bs_search *s, float *logits, int index) {
+    bs_scores scores = {.count = s->vocabulary};
+    scores.values = logits + index * s->vocabulary;
+    if (s->options->beams > 1) bs_scores_log_softmax(scores);
+    bs_scores_apply_rules(scores, s->seen, tokens_of(s, s->tokens, s->live[index].slot), s->length,
+                          s->options);
+    return scores;
+}
+
+static bool ends(const bs_search *s, int64_t token) {
+    return s->length + 1 == s->options->max_length || bs_is_end(token, s->options);
+}
+
+static void go_on(bs_search *s, int *next_count, bs_continuation next) {
+    int64_t *tokens = tokens_of(s, s->next_tokens, next.slot);
+    copy_tokens(tokens, tokens_of(s, s->tokens, next.parent), s->length);
+    tokens[s->length] = next.token;
+    s->next[(*next_count)++] = next;
+}
+
+static bs_status nothing_to_choose(void) {
+    return bs_fail(
+        BS_INVALID,
+        "no token can be generated: the settings ban them all, or the logits are not finite");
+}
+
+static bs_status advance_one(bs_search *s, int *next_count, float *logits, int index) {
+    const int slot = s->live[index].slot;
+    const bs_scores scores = scores_of(s, logits, index);
+    int64_t token = -1;
+    if (s->options->sample) {
+        const uint64_t key =
+            bs_random_fold(s->options->seed, (uint64_t)(s->first_row * s->slots_per_row + slot));
+        const uint64_t random = bs_random_fold(key, (uint64_t)(s->length - s->prompt_length));
+        token =
+            bs_scores_sample(scores, s->candidates, (double)(random >> 11) * 0x1p-53, s->options);
+    } else {
+        bs_shortlist best = {.items = s->candidates, .capacity = 1};
+        bs_shortlist_add(&best, scores, 0, slot);
+        if (best.count) token = best.items[0].token;
+    }
+    if (token < 0) return nothing_to_choose();
+
+    int64_t *written = tokens_of(s, s->sequences, slot);
+    if (s->length == s->prompt_length)
+        copy_tokens(written, tokens_of(s, s->tokens, slot), s->length);
+    written[s->length] = token;
+    s->longest = s->length + 1;
+    if (!ends(s, token)) go_on(s, next_count, (bs_continuation){slot, slot, token});
+    return BS_OK;
+}
+
+static float per_length(const bs_search *s, float sum, int length) {
+    return sum / (float)pow(length - s->prompt_length, s->options->length_penalty);
+}
+
+/* Keeps a beam that has ended, if it is among its row's best. */
+static void keep_ended(const bs_search *s, bs_hypothesis *ended, bs_candidate candidate) {
+    int place = s->options->beams - 1;
+    const bs_hypothesis kept = {per_length(s, candidate.score, s->length + 1), s->length + 1,
+                                ended[place].tokens};
+    if (ended[place].length && !(kept.score > ended[place].score)) return;
+    copy_tokens(kept.tokens, tokens_of(s, s->tokens, candidate.parent), s->length);
+    kept.tokens[s->length] = candidate.token;
+    for (; place > 0 && (!ended[place - 1].length || ended[place - 1].score < kept.score); place--)
+        ended[place] = ended[place - 1];
+    ended[place] = kept;
+}
+
+/* Whether a row's search is over, given the best of its beams that go on. */
+static bool is_settled(const bs_search *s, const bs_hypothesis *ended, float best_sum) {
+    const bs_generation *options = s->options;
+    const bs_hypothesis *worst = &ended[options->beams - 1];
+    if (!worst->length) return false;
+    if (options->stopping == BS_STOP_WHEN_FULL) return true;
+    const bool longer_is_better =
+        options->stopping == BS_STOP_WHEN_IMPOSSIBLE && options->length_penalty > 0;
+    return !(per_length(s, best_sum, longer_is_better ? options->max_length : s->length + 1) >
+             worst->score);
+}
+
+static bs_status write_best(bs_search *s, const bs_hypothesis *ended, int64_t row) {
+    if (!ended->length) return nothing_to_choose();
+    for (int i = 0; i < s->options->returned; i++) {
+        const bs_hypothesis *best =
+            ended[i].length ? &ended[i] : ended; /* bans may leave too few */
+        copy_tokens(tokens_of(s, s->sequences, row * s->options->returned + i), best->tokens,
+                    best->length);
+        s->longest = (int)bs_max(s->longest, best->length);
+    }
+    return BS_OK;
+}
+
+/* Moves one row's beams on. They start at live[*index], which it moves past them. */
+static bs_status advance_beams(bs_search *s, int *next_count, float *logits, int *index) {
+    const int beams = s->options->beams, row = s->live[*index].slot / beams, first = row * beams;
+    /* Enough that `beams` go on even if every beam's best continuations all end. */
+    bs_shortlist best = {.items = s->candidates,
+                         .capacity = beams * (int)bs_max(2, 1 + s->options->end_id_count)};
+    for (; *index < s->live_count && s->live[*index].slot / beams == row; ++*index) {
+        const int slot = s->live[*index].slot;
+        bs_shortlist_add(&best, scores_of(s, logits, *index), s->sums[slot], slot);
+    }
+
+    int going = 0;
+    for (int rank = 0; rank < best.count; rank++) {
+        const bs_candidate candidate = best.items[rank];
+        if (ends(s, candidate.token)) {
+            if (rank < beams) keep_ended(s, &s->ended[first], candidate);
+        } else if (going < beams) {
+            s->sums[first + going] = candidate.score;
+            go_on(s, next_count,
+                  (bs_continuation){first + going++, candidate.parent, candidate.token});
+        }
+    }
+    if (going && !is_settled(s, &s->ended[first], s->sums[first])) return BS_OK;
+    *next_count -= going;
+    return write_best(s, &s->ended[first], row);
+}
+
+bs_status bs_search_advance(bs_search *s, float *logits) {
+    int next_count = 0;
+    for (int index = 0; index < s->live_count;)
+        BS_TRY(s->options->beams > 1 ? advance_beams(s, &next_count, logits, &index)
+                                     : advance_one(s, &next_count, logits, index++));
+    bs_continuation *old_live = s->live;
+    int64_t *old_tokens = s->tokens;
+    s->live = s->next;
+    s->next = old_live;
+    s->tokens = s->next_tokens;
+    s->next_tokens = old_tokens;
+    s->live_count = next_count;
+    s->length++;
+    return BS_OK;
+}
+
+void bs_search_close(bs_search *s) {
+    free(s->live);
+    free(s->next);
+    free(s->tokens);
+    free(s->next_tokens);
+    free(s->sums);
+    free(s->ended);
+    free(s->ended_tokens);
+    free(s->candidates);
+    free(s->seen);
+}

@@ -1,0 +1,44 @@
+/* Chooses tokens: greedily, by sampling, or with beams. It knows nothing of devices. A sequence
+ * that has ended leaves `live`, and costs nothing more. */
+#ifndef BS_GENERATE_SEARCH_H
+#define BS_GENERATE_SEARCH_H
+
+#include "generate/decoder.h"
+#include "generate/scores.h"
+
+/* A beam that has ended. */
+typedef struct {
+    float score;
+    int length; /* 0: there is none yet */
+    int64_t *tokens;
+} bs_hypothesis;
+
+typedef struct {
+    const bs_generation *options;
+    int64_t *sequences; /* the caller's, for these rows */
+    int64_t first_row, vocabulary;
+    int slots_per_row, prompt_length;
+    int length;  /* of each live sequence */
+    int longest; /* of those written to `sequences` */
+
+    bs_continuation *live, *next; /* in order of slot */
+    int live_count;
+    int64_t *tokens, *next_tokens; /* [slots, max_length] */
+    float *sums;                   /* [slots] each beam's log-probability */
+    bs_hypothesis *ended;          /* [slots] each row's best, best first */
+    int64_t *ended_tokens;
+    bs_candidate *candidates;
+    uint8_t *seen;
+} bs_search;
+
+/* `search` starts zeroed, and is closed even after a failure. `first_row` is these prompts' place
+ * in the whole batch, so that samples do not depend on how it is split. */
+bs_status bs_search_open(bs_search *search, int64_t *sequences, const bs_padded_batch *prompts,
+                         int64_t first_row, const bs_generation *options, int64_t vocabulary);
+
+/* Takes a row of logits for each live sequence, which it changes, and moves on by one token. */
+bs_status bs_search_advance(bs_search *search, float *logits);
+
+void bs_search_close(bs_search *search);
+
+#endif

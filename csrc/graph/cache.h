@@ -1,0 +1,29 @@
+/* The pass that turns a forward op list into the two that generation runs.
+ *
+ * Each attention op on the target side has a cache: a matrix with a token's keys and values in each
+ * row. The batch says which rows, so beams and rows can share them without a copy. */
+#ifndef BS_GRAPH_CACHE_H
+#define BS_GRAPH_CACHE_H
+
+#include "graph/list.h"
+
+typedef enum {
+    BS_WITHOUT_CACHE,
+    BS_PREFILL, /* attends as usual, and stores the source's and the prompt's keys and values */
+    BS_DECODE,  /* one new token for each sequence, which attends to the caches */
+} bs_cache_use;
+
+/* Caches are numbered in the order of these ops. */
+static inline bool bs_op_has_cache(const bs_op *op) {
+    return op->kind == BS_OP_ATTENTION && op->side == BS_TARGET;
+}
+
+static inline int64_t bs_op_cache_width(const bs_op *attention) {
+    return attention->in[1].width + attention->in[2].width;
+}
+
+/* Appends what stands for an attention op that has cache number `index`. */
+void bs_append_cached_attention(bs_op_list *list, const bs_op *attention, int index,
+                                bs_cache_use use);
+
+#endif

@@ -1,0 +1,116 @@
+"""Checks a call of `generate`, and hands it to the core."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _core, _generation_settings, _inputs
+from ._families import Family
+
+
+def _check_not_empty(mask: NDArray[np.bool_] | None) -> None:
+    if mask is not None and not mask.any(1).all():
+        raise ValueError(f"row {mask.any(1).argmin()} is an empty prompt: its mask is all zeros")
+
+
+def _read_prompts(
+    family: Family, input_ids: Any, mask: Any, decoder_input_ids: Any, settings: Mapping[str, Any]
+) -> _inputs.Batch:
+    if family.task == "seq2seq" and decoder_input_ids is None:
+        key = (
+            "bos_token_id"
+            if settings["decoder_start_token_id"] is None
+            else "decoder_start_token_id"
+        )
+        start = _generation_settings.token_id(settings, key, family.config["vocab_size"])
+        if start < 0:
+            raise ValueError("the model has no decoder_start_token_id; pass one to generate")
+        input_ids = _inputs.read_rows(input_ids, "input_ids")
+        decoder_input_ids = np.full((len(input_ids), 1), start)
+    batch = _inputs.read_batch(
+        family,
+        input_ids=input_ids,
+        attention_mask=mask,
+        labels=None,
+        decoder_input_ids=decoder_input_ids,
+    )
+    pad = settings["pad_token_id"]
+    if (
+        family.task == "causal-lm"
+        and mask is None
+        and pad not in (None, *_generation_settings.end_ids(settings))
+    ):
+        batch = dataclasses.replace(batch, target_mask=batch.target_ids != pad)
+
+    _check_not_empty(batch.source_mask)
+    _check_not_empty(batch.target_mask)
+    if batch.target_mask is not None and not batch.target_mask[:, -1].all():
+        raise ValueError(
+            f"row {batch.target_mask[:, -1].argmin()} of the prompts ends in padding; this model "
+            "continues its prompt, so pad on the left"
+        )
+    return batch
+
+
+class Generation:
+    """One call, with every argument checked."""
+
+    def __init__(
+        self,
+        family: Family,
+        own_settings: Mapping[str, Any],
+        input_ids: Any,
+        attention_mask: Any,
+        decoder_input_ids: Any,
+        streamer: Any,
+        given_settings: Mapping[str, Any],
+    ) -> None:
+        if family.task not in ("seq2seq", "causal-lm"):
+            raise ValueError(f"a model whose task is {family.task!r} cannot generate")
+        settings = _generation_settings.merge(own_settings, given_settings)
+        self._batch = _read_prompts(family, input_ids, attention_mask, decoder_input_ids, settings)
+        width, mask = self._batch.target_ids.shape[1], self._batch.target_mask
+        longest = width if mask is None else int(mask.sum(1).max())
+        positions = family.config[family.length_key] if family.length_key else math.inf
+        if longest > positions:
+            raise ValueError(
+                f"the prompt has {longest} tokens, but the model has only {positions} positions"
+            )
+        room = int(min(positions - longest + 1, 2**30))  # the last new token is never fed back
+        self._options = _generation_settings.for_core(
+            settings, family.config["vocab_size"], width, room
+        )
+        self._filler = _generation_settings.filler(settings)
+        self._streamer = streamer
+        if streamer is not None and self._options["beams"] > 1:
+            raise ValueError(
+                "a streamer needs num_beams=1: beams change their minds about earlier tokens"
+            )
+
+    def run(self, spread: _core.Spread) -> NDArray[np.int64]:
+        prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
+        shape = len(prompts), self._options["max_length"]
+        if math.prod(shape) > 2**30:
+            raise ValueError(
+                f"{shape[0]} sequences of {shape[1]} tokens are too many to generate at once"
+            )
+        sequences, streamer = np.full(shape, self._filler, np.int64), self._streamer
+
+        def on_token(length: int) -> None:
+            streamer.put(sequences[:, length - 1].copy())
+
+        if streamer is not None:
+            streamer.put(prompts)
+        try:
+            callback = None if streamer is None else on_token
+            length = spread.generate(
+                sequences, self._batch.arrays(), **self._options, on_token=callback
+            )
+        finally:
+            if streamer is not None:
+                streamer.end()  # or a reader on another thread would wait for ever
+        return sequences[:, :length].copy()

@@ -1,0 +1,163 @@
+"""Settles `generate`'s settings: the call's, then the model's own, then transformers' defaults."""
+
+import secrets
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ._arguments import integer, number, suggestion
+
+_DEFAULTS: dict[str, Any] = {
+    "max_new_tokens": None,
+    "max_length": None,
+    "min_new_tokens": None,
+    "min_length": 0,
+    "do_sample": False,
+    "temperature": 1.0,
+    "top_k": 50,
+    "top_p": 1.0,
+    "seed": None,
+    "num_beams": 1,
+    "num_return_sequences": 1,
+    "length_penalty": 1.0,
+    "early_stopping": False,
+    "repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+    "decoder_start_token_id": None,
+}
+# Keys of generation_config.json that do not change which tokens come out.
+_HARMLESS = {"transformers_version", "use_cache", "cache_implementation"}
+# Settings that we do not compute, at values that do nothing (besides 0, false and null).
+_NEUTRAL = {
+    "typical_p": 1,
+    "num_beam_groups": 1,
+    "encoder_repetition_penalty": 1,
+    "guidance_scale": 1,
+}
+_DEFAULT_NEW_TOKENS = 20
+_LONGEST = 2**30
+
+
+def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a model that has no generation_config.json."""
+    settings = {key: value for key, value in config.items() if key in _DEFAULTS}
+    if config.get("force_bos_token_to_be_generated"):
+        settings["forced_bos_token_id"] = config.get("bos_token_id")
+    return settings
+
+
+def merge(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    for key in given.keys() - _DEFAULTS.keys() - _HARMLESS:
+        if key not in own or given[key] not in (None, _NEUTRAL.get(key, 0)):
+            raise ValueError(f"generate has no setting {key!r}.{suggestion(key, _DEFAULTS)}")
+    for key in own.keys() - _DEFAULTS.keys() - _HARMLESS - given.keys():
+        if own[key] and own[key] != _NEUTRAL.get(key) and not key.startswith("_"):
+            raise ValueError(
+                f"generation_config.json sets {key} to {own[key]!r}, which blockspread does not "
+                f"compute; pass {key}=None to generate without it"
+            )
+    chosen = {**own, **given}
+    if given.get("max_length") is not None:
+        chosen["max_new_tokens"] = given.get("max_new_tokens")
+    return {
+        key: default if chosen.get(key) is None else chosen[key]
+        for key, default in _DEFAULTS.items()
+    }
+
+
+def token_id(settings: Mapping[str, Any], key: str, vocabulary: int) -> int:
+    """-1 if there is none."""
+    return -1 if settings[key] is None else integer(key, settings[key], 0, vocabulary - 1)
+
+
+def end_ids(settings: Mapping[str, Any]) -> list[int]:
+    given = settings["eos_token_id"]
+    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    return [integer("eos_token_id", each, 0, _LONGEST) for each in listed]
+
+
+def filler(settings: Mapping[str, Any]) -> int:
+    """What follows a sequence's end. For beams, transformers takes a pad id of 0 to be unset."""
+    pad, ends = settings["pad_token_id"], end_ids(settings)
+    if ends and (pad is None or (pad == 0 and settings["num_beams"] > 1)):
+        return ends[0]
+    return integer("pad_token_id", pad or 0, -_LONGEST, _LONGEST)
+
+
+def _max_length(settings: Mapping[str, Any], prompt: int, room: int) -> int:
+    if settings["max_new_tokens"] is not None:
+        new = integer("max_new_tokens", settings["max_new_tokens"], 1, _LONGEST)
+    elif settings["max_length"] is not None:
+        new = (
+            integer(
+                "max_length, which counts the prompt,", settings["max_length"], prompt + 1, _LONGEST
+            )
+            - prompt
+        )
+    else:
+        new = min(_DEFAULT_NEW_TOKENS, max(room - 1, 1))
+    if new > room:
+        raise ValueError(
+            f"the model's positions leave room for {room} new tokens after this prompt, not {new}; "
+            "shorten the prompt, or lower max_new_tokens"
+        )
+    return prompt + new
+
+
+def _positive(settings: Mapping[str, Any], key: str) -> float:
+    if number(key, settings[key]) == 0:
+        raise ValueError(
+            f"{key} must be above 0" + "; do_sample=False is greedy" * (key == "temperature")
+        )
+    return float(settings[key])
+
+
+def for_core(
+    settings: Mapping[str, Any], vocabulary: int, prompt: int, room: int
+) -> dict[str, Any]:
+    """`prompt` is its padded length, and `room` the most new tokens that have a position."""
+    beams = integer("num_beams", settings["num_beams"], 1, 2**12)
+    returned = integer("num_return_sequences", settings["num_return_sequences"], 1, 2**20)
+    sample, stopping = bool(settings["do_sample"]), settings["early_stopping"]
+    if sample and beams > 1:
+        raise ValueError("do_sample=True with num_beams above 1 is not supported; pass num_beams=1")
+    if not sample and returned > beams:
+        raise ValueError(
+            f"num_return_sequences={returned} needs that many beams, or do_sample=True"
+        )
+    if stopping not in (False, True, "never"):
+        raise ValueError(f'early_stopping must be False, True or "never", not {stopping!r}')
+    min_length = integer("min_length", settings["min_length"], 0, _LONGEST)
+    if settings["min_new_tokens"] is not None:
+        min_length = prompt + integer("min_new_tokens", settings["min_new_tokens"], 0, _LONGEST)
+    penalty = settings["length_penalty"]
+    number(
+        "the size of length_penalty", abs(penalty) if isinstance(penalty, int | float) else penalty
+    )
+    seed = secrets.randbits(64) if settings["seed"] is None else settings["seed"]
+    return {
+        "beams": beams,
+        "returned": returned,
+        "max_length": _max_length(settings, prompt, room),
+        "min_length": min_length,
+        "end_ids": np.array(end_ids(settings), np.int64),
+        "repetition_penalty": _positive(settings, "repetition_penalty"),
+        "banned_ngram": integer(
+            "no_repeat_ngram_size", settings["no_repeat_ngram_size"], 0, _LONGEST
+        ),
+        "forced_first": token_id(settings, "forced_bos_token_id", vocabulary),
+        "forced_last": token_id(settings, "forced_eos_token_id", vocabulary),
+        "sample": sample,
+        "temperature": _positive(settings, "temperature") if sample else 1.0,
+        "top_p": number("top_p", settings["top_p"], most=1),
+        "top_k": integer("top_k", settings["top_k"], 0, _LONGEST),
+        "seed": integer("seed", seed, 0, 2**64 - 1),
+        "length_penalty": float(penalty),
+        "stopping": (False, True, "never").index(stopping),
+    }
