@@ -78,10 +78,10 @@ class Repository:
             path = self.find(name)
         except HubUnreachableError:
             return None
-        return None if path is None else _read_object(path)
+        return None if path is None else read_object(path)
 
     def config(self) -> dict[str, Any]:
-        return _read_object(self.require("config.json"))
+        return read_object(self.require("config.json"))
 
     def tensors(self) -> dict[str, Stored]:
         unreachable = None
@@ -103,7 +103,7 @@ class Repository:
         )
 
     def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
-        shards = _read_object(index).get("weight_map")
+        shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict):
             raise CheckpointError(f"{index} has no weight_map")
         for shard in shards.values():
@@ -115,7 +115,7 @@ class Repository:
         return {name: files[shard][name] for name, shard in shards.items()}
 
 
-def _read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> dict[str, Any]:
     try:
         contents = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:

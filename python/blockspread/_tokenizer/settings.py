@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._checkpoints.repository import Repository, _read_object
+from .._checkpoints.repository import Repository, read_object
 from ..errors import CheckpointError, HubUnreachableError
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -75,7 +75,7 @@ class Settings:
             if "added_tokens_decoder" in self.options:
                 break
             if path := find_optional(repository, name):
-                contents = _read_object(path)
+                contents = read_object(path)
                 self.stated.update(contents)
                 try:
                     self._update(self._number(contents) if "added" in name else contents)
