@@ -7,11 +7,25 @@
 static const bs_request PREFILL = {.cache = BS_PREFILL};
 static const bs_request DECODE = {.results[BS_RESULT_LOGITS] = true, .cache = BS_DECODE};
 
-bs_status bs_decoder_prepare(bs_spread *spread) {
+bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
     const bs_staged *staged;
     bs_spread_release_arenas(spread);
     BS_TRY(bs_spread_program(&staged, spread, &PREFILL));
-    return bs_spread_program(&staged, spread, &DECODE);
+    BS_TRY(bs_spread_program(&staged, spread, &DECODE));
+
+    /* A device takes one decoder's step at a time. If a token comes back to it, it waits for that
+     * token, and nothing overlaps. */
+    uint64_t visited = 0;
+    bool returns = false;
+    for (int stage = 0, previous = -1; stage < staged->stage_count; stage++) {
+        if (staged->pass_starts[stage] == staged->pass_starts[stage + 1]) continue;
+        const int device = staged->stage_device[stage];
+        returns |= device != previous && (visited >> device & 1U);
+        visited |= UINT64_C(1) << device;
+        previous = device;
+    }
+    *most_at_once = returns ? 1 : __builtin_popcountll(visited);
+    return BS_OK;
 }
 
 /* The target side's caches hold the prompts, and then a row for each slot and step. */

@@ -33,8 +33,9 @@ typedef struct {
     float *logits; /* [continuations, vocabulary] on the host, after each step */
 } bs_decoder;
 
-/* Comes first, once for all of a call's decoders. They may then run on several threads. */
-bs_status bs_decoder_prepare(bs_spread *spread);
+/* Comes first, once for all of a call's decoders. They may then run on several threads, and
+ * `*most_at_once` says how many of them can overlap. */
+bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread);
 
 /* Allocates the caches, and runs the source and each prompt but for its last token. `decoder`
  * starts zeroed, and is closed even after a failure. */

@@ -66,9 +66,9 @@ bs_status bs_generate(int64_t *sequences, int *length, bs_spread *spread,
                       const bs_padded_batch *prompts, const bs_generation *options) {
     BS_TRY(bs_device_check_process(spread->devices[0]));
     BS_TRY(bs_batch_check(prompts, &spread->graph->rules));
-    BS_TRY(bs_decoder_prepare(spread));
-    const int64_t groups =
-        options->on_token ? 1 : bs_min(prompts->rows, __builtin_popcountll(spread->working));
+    int most_at_once;
+    BS_TRY(bs_decoder_prepare(&most_at_once, spread));
+    const int64_t groups = options->on_token ? 1 : bs_min(prompts->rows, most_at_once);
     generating all = {
         .spread = spread, .prompts = prompts, .options = options, .groups = (int)groups};
     all.sequences = sequences;

@@ -42,10 +42,11 @@ static void force(bs_scores scores, int token) {
     for (int64_t i = 0; i < scores.count; i++) scores.values[i] = i == token ? 0 : -INFINITY;
 }
 
-void bs_scores_apply_rules(bs_scores scores, uint8_t *seen, const int64_t *tokens, int length,
-                           const bs_generation *options) {
+void bs_scores_apply_rules(bs_scores scores, uint8_t *seen, const int64_t *tokens, int padding,
+                           int length, const bs_generation *options) {
     if (options->repetition_penalty != 1)
-        penalise_repeats(scores, seen, tokens, length, (float)options->repetition_penalty);
+        penalise_repeats(scores, seen, tokens + padding, length - padding,
+                         (float)options->repetition_penalty);
     if (options->banned_ngram > 0) ban_ngrams(scores, tokens, length, options->banned_ngram);
     for (int i = 0; length < options->min_length && i < options->end_id_count; i++)
         if (options->end_ids[i] >= 0 && options->end_ids[i] < scores.count)

@@ -24,10 +24,11 @@ typedef struct {
 
 void bs_scores_log_softmax(bs_scores scores);
 
-/* Applies the penalty, the bans and the forced tokens, given the sequence so far. `seen` is working
- * space: a zero for each score, and left so. */
-void bs_scores_apply_rules(bs_scores scores, uint8_t *seen, const int64_t *tokens, int length,
-                           const bs_generation *options);
+/* Applies the penalty, the bans and the forced tokens, given the sequence so far, whose first
+ * `padding` tokens are not penalised. `seen` is working space: a zero for each score, and left so.
+ */
+void bs_scores_apply_rules(bs_scores scores, uint8_t *seen, const int64_t *tokens, int padding,
+                           int length, const bs_generation *options);
 
 /* Offers each token that is not banned, at its score plus `base`. */
 void bs_shortlist_add(bs_shortlist *list, bs_scores scores, float base, int parent);

@@ -19,6 +19,7 @@ bs_status bs_search_open(bs_search *s, int64_t *sequences, const bs_padded_batch
     const int length = (int)prompts->length[BS_TARGET];
     const bool beams = options->beams > 1;
     *s = (bs_search){.options = options,
+                     .mask = prompts->mask[BS_TARGET],
                      .first_row = first_row,
                      .vocabulary = vocabulary,
                      .slots_per_row = beams ? options->beams : options->returned,
@@ -54,7 +55,11 @@ static bs_scores scores_of(const bs_search *s, float *logits, int index) {
     bs_scores scores = {.count = s->vocabulary};
     scores.values = logits + index * s->vocabulary;
     if (s->options->beams > 1) bs_scores_log_softmax(scores);
-    bs_scores_apply_rules(scores, s->seen, tokens_of(s, s->tokens, s->live[index].slot), s->length,
+    const int slot = s->live[index].slot;
+    const int64_t first = (int64_t)(slot / s->slots_per_row) * s->prompt_length;
+    int padding = 0;
+    while (s->mask && padding < s->prompt_length && !s->mask[first + padding]) padding++;
+    bs_scores_apply_rules(scores, s->seen, tokens_of(s, s->tokens, slot), padding, s->length,
                           s->options);
     return scores;
 }

@@ -15,7 +15,8 @@ typedef struct {
 
 typedef struct {
     const bs_generation *options;
-    int64_t *sequences; /* the caller's, for these rows */
+    int64_t *sequences;  /* the caller's, for these rows */
+    const uint8_t *mask; /* the prompts', or NULL */
     int64_t first_row, vocabulary;
     int slots_per_row, prompt_length;
     int length;  /* of each live sequence */

@@ -17,20 +17,26 @@ def _check_not_empty(mask: NDArray[np.bool_] | None) -> None:
         raise ValueError(f"row {mask.any(1).argmin()} is an empty prompt: its mask is all zeros")
 
 
+def _decoder_prompt(
+    family: Family, rows: int, given: Any, settings: Mapping[str, Any]
+) -> NDArray[np.int64]:
+    """The start token, and then any ids that were given, unless they have it already."""
+    key = "bos_token_id" if settings["decoder_start_token_id"] is None else "decoder_start_token_id"
+    start = _generation_settings.token_id(settings, key, family.config["vocab_size"])
+    if given is None and start < 0:
+        raise ValueError("the model has no decoder_start_token_id; pass one to generate")
+    if given is None:
+        return np.full((rows, 1), start, np.int64)
+    ids = _inputs.read_rows(given, "decoder_input_ids")
+    return ids if start < 0 or (ids[:, 0] == start).any() else np.insert(ids, 0, start, axis=1)
+
+
 def _read_prompts(
     family: Family, input_ids: Any, mask: Any, decoder_input_ids: Any, settings: Mapping[str, Any]
 ) -> _inputs.Batch:
-    if family.task == "seq2seq" and decoder_input_ids is None:
-        key = (
-            "bos_token_id"
-            if settings["decoder_start_token_id"] is None
-            else "decoder_start_token_id"
-        )
-        start = _generation_settings.token_id(settings, key, family.config["vocab_size"])
-        if start < 0:
-            raise ValueError("the model has no decoder_start_token_id; pass one to generate")
+    if family.task == "seq2seq":
         input_ids = _inputs.read_rows(input_ids, "input_ids")
-        decoder_input_ids = np.full((len(input_ids), 1), start)
+        decoder_input_ids = _decoder_prompt(family, len(input_ids), decoder_input_ids, settings)
     batch = _inputs.read_batch(
         family,
         input_ids=input_ids,
@@ -74,8 +80,8 @@ class Generation:
         settings = _generation_settings.merge(own_settings, given_settings)
         self._batch = _read_prompts(family, input_ids, attention_mask, decoder_input_ids, settings)
         width, mask = self._batch.target_ids.shape[1], self._batch.target_mask
-        longest = width if mask is None else int(mask.sum(1).max())
-        positions = family.config[family.length_key] if family.length_key else math.inf
+        longest = width if mask is None else width - int(mask.argmax(1).min())
+        positions = min(family.positions, family.window)
         if longest > positions:
             raise ValueError(
                 f"the prompt has {longest} tokens, but the model has only {positions} positions"
@@ -105,12 +111,8 @@ class Generation:
 
         if streamer is not None:
             streamer.put(prompts)
-        try:
-            callback = None if streamer is None else on_token
-            length = spread.generate(
-                sequences, self._batch.arrays(), **self._options, on_token=callback
-            )
-        finally:
-            if streamer is not None:
-                streamer.end()  # or a reader on another thread would wait for ever
+        callback = None if streamer is None else on_token
+        length = spread.generate(
+            sequences, self._batch.arrays(), **self._options, on_token=callback
+        )
         return sequences[:, :length].copy()

@@ -33,12 +33,35 @@ _DEFAULTS: dict[str, Any] = {
 }
 # Keys of generation_config.json that do not change which tokens come out.
 _HARMLESS = {"transformers_version", "use_cache", "cache_implementation"}
-# Settings that we do not compute, at values that do nothing (besides 0, false and null).
-_NEUTRAL = {
-    "typical_p": 1,
-    "num_beam_groups": 1,
-    "encoder_repetition_penalty": 1,
-    "guidance_scale": 1,
+# transformers' settings that we do not compute, and the value at which each does nothing.
+_NOT_COMPUTED: dict[str, Any] = {
+    **dict.fromkeys(
+        ["typical_p", "num_beam_groups", "encoder_repetition_penalty", "guidance_scale"], 1
+    ),
+    **dict.fromkeys(
+        [
+            "bad_words_ids",
+            "suppress_tokens",
+            "begin_suppress_tokens",
+            "sequence_bias",
+            "force_words_ids",
+            "forced_decoder_ids",
+            "stop_strings",
+            "max_time",
+            "min_p",
+            "epsilon_cutoff",
+            "eta_cutoff",
+            "penalty_alpha",
+            "diversity_penalty",
+            "encoder_no_repeat_ngram_size",
+            "exponential_decay_length_penalty",
+            "renormalize_logits",
+            "remove_invalid_values",
+            "return_dict_in_generate",
+            "output_scores",
+        ],
+        0,
+    ),
 }
 _DEFAULT_NEW_TOKENS = 20
 _LONGEST = 2**30
@@ -46,25 +69,25 @@ _LONGEST = 2**30
 
 def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings of a model that has no generation_config.json."""
-    settings = {key: value for key, value in config.items() if key in _DEFAULTS}
+    settings = {key: value for key, value in config.items() if key in _DEFAULTS | _NOT_COMPUTED}
     if config.get("force_bos_token_to_be_generated"):
         settings["forced_bos_token_id"] = config.get("bos_token_id")
     return settings
 
 
 def merge(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    for key in given.keys() - _DEFAULTS.keys() - _HARMLESS:
-        if key not in own or given[key] not in (None, _NEUTRAL.get(key, 0)):
-            raise ValueError(f"generate has no setting {key!r}.{suggestion(key, _DEFAULTS)}")
-    for key in own.keys() - _DEFAULTS.keys() - _HARMLESS - given.keys():
-        if own[key] and own[key] != _NEUTRAL.get(key) and not key.startswith("_"):
-            raise ValueError(
-                f"generation_config.json sets {key} to {own[key]!r}, which blockspread does not "
-                f"compute; pass {key}=None to generate without it"
-            )
     chosen = {**own, **given}
-    if given.get("max_length") is not None:
-        chosen["max_new_tokens"] = given.get("max_new_tokens")
+    for key in sorted(chosen.keys() - _DEFAULTS.keys() - _HARMLESS):
+        if key not in own and key not in _NOT_COMPUTED:
+            raise ValueError(f"generate has no setting {key!r}.{suggestion(key, _DEFAULTS)}")
+        who = "the call" if key in given else "the model"
+        if chosen[key] and chosen[key] != _NOT_COMPUTED.get(key) and not key.startswith("_"):
+            raise ValueError(
+                f"{who} sets {key} to {chosen[key]!r}, which "
+                f"blockspread does not compute; pass {key}=None to generate without it"
+            )
+    if given.get("top_k", 0) is None:
+        chosen["top_k"] = 0
     return {
         key: default if chosen.get(key) is None else chosen[key]
         for key, default in _DEFAULTS.items()
@@ -78,6 +101,7 @@ def token_id(settings: Mapping[str, Any], key: str, vocabulary: int) -> int:
 
 def end_ids(settings: Mapping[str, Any]) -> list[int]:
     given = settings["eos_token_id"]
+    given = given.tolist() if hasattr(given, "tolist") else given
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
     return [integer("eos_token_id", each, 0, _LONGEST) for each in listed]
 
@@ -105,7 +129,7 @@ def _max_length(settings: Mapping[str, Any], prompt: int, room: int) -> int:
     if new > room:
         raise ValueError(
             f"the model's positions leave room for {room} new tokens after this prompt, not {new}; "
-            "shorten the prompt, or lower max_new_tokens"
+            "shorten the prompt, or pass a lower max_new_tokens"
         )
     return prompt + new
 

@@ -112,10 +112,10 @@ def _check_fits_task(family: Family, length: int, **given: Any) -> None:
     for name, value in given.items():
         if value is not None and name not in takes:
             raise ValueError(f"a model whose task is {family.task!r} takes no {name}")
-    if (key := family.length_key) == "sliding_window" and length > family.config[key]:
+    if length > family.window:
         raise ValueError(
-            f"input_ids has {length} positions, which is beyond the config's {key} of "
-            f"{family.config[key]}; blockspread computes only what fits in it"
+            f"input_ids has {length} positions, which is beyond the config's sliding_window of "
+            f"{family.window}; blockspread computes only what fits in it"
         )
 
 

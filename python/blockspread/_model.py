@@ -295,17 +295,21 @@ class Model:
         >>> ids = model.generate(**tokenizer(["translate English to German: Hello"]), num_beams=4)
         >>> tokenizer.batch_decode(ids)
         """
-        call = Generation(
-            self._blueprint.family,
-            self.generation_config,
-            input_ids,
-            attention_mask,
-            decoder_input_ids,
-            streamer,
-            settings,
-        )
-        with self._on_devices() as spread:
-            return spread.deliver_from_host(call.run(spread.core))
+        try:
+            call = Generation(
+                self._blueprint.family,
+                self.generation_config,
+                input_ids,
+                attention_mask,
+                decoder_input_ids,
+                streamer,
+                settings,
+            )
+            with self._on_devices() as spread:
+                return spread.deliver_from_host(call.run(spread.core))
+        finally:
+            if streamer is not None:
+                streamer.end()  # or a reader on another thread would wait for ever
 
     def explain(
         self,

@@ -40,6 +40,9 @@ def _run_demo(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
 _GENERATE_FLAGS = {
     "max_new_tokens": int,
     "min_new_tokens": int,
+    "max_length": int,
+    "min_length": int,
+    "length_penalty": float,
     "num_beams": int,
     "temperature": float,
     "top_k": int,

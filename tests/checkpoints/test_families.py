@@ -111,6 +111,7 @@ def test_fresh_weights_have_transformers_names_and_spread(name):
     ("config", "message"),
     [
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention is True"),
+        ({"model_type": "llama", "is_causal": False}, "is_causal is False"),
         ({"model_type": "gpt2", "n_head": 7}, r"n_head \(7\) must divide n_embd"),
         ({"model_type": "bart", "decoder_layerdrop": 0.1}, "decoder_layerdrop is 0.1"),
         (

@@ -88,9 +88,19 @@ def test_each_setting(name, settings):
 @pytest.mark.simulated
 def test_mixed_devices_a_returning_head_and_a_decoder_prompt(listed):
     module, inputs = families.module("bart"), prompts("bart")
-    inputs["decoder_input_ids"] = np.array([[2, 5, 9]] * 5)
+    inputs["decoder_input_ids"] = np.array([[2 if listed[0] else 7, 5, 9]] * 5)  # 2 is the start
     found = families.ours("bart", module, listed, device_map="even").generate(**inputs, num_beams=2)
     assert found.tolist() == expected_tokens(module, inputs, num_beams=2)
+
+
+def test_left_padding_is_not_penalised_as_a_repeat():
+    module = families.module("gpt2")
+    model = families.ours("gpt2", module, ["cpu"])
+    favourite = int(model.generate([[5, 6, 7]], max_new_tokens=1).numpy()[0, -1])
+    inputs = {"input_ids": [[favourite] * 2 + [5, 6, 7]], "attention_mask": [[0, 0, 1, 1, 1]]}
+    found = model.generate(**inputs, repetition_penalty=5.0).tolist()
+    assert found == expected_tokens(module, inputs, repetition_penalty=5.0)
+    assert found[0][5] == favourite
 
 
 def test_one_token_prompts_and_a_mask_inferred_from_the_pad_id(devices):
@@ -105,7 +115,7 @@ def test_one_token_prompts_and_a_mask_inferred_from_the_pad_id(devices):
 @pytest.mark.parametrize(
     "settings",
     [
-        {"top_k": 0},
+        {"top_k": None, "temperature": 9.0},
         {"top_k": 5, "temperature": 0.5},
         {"top_k": 0, "top_p": 0.6, "temperature": 2.0},
         {"top_k": 20, "top_p": 0.8},
@@ -161,6 +171,8 @@ def test_the_models_own_settings_come_between_the_call_and_the_defaults(tmp_path
     config = {**module.config.to_dict(), "max_length": 5, "force_bos_token_to_be_generated": True}
     found = bs.spread_on_devices(tmp_path, ["cpu"], config=config).generate(**inputs).numpy()
     assert (found.shape[1], set(found[:, 1])) == (5, {0})
+    with pytest.raises(ValueError, match="the model sets suppress_tokens"):
+        bs.load(tmp_path, config={**config, "suppress_tokens": [4]}).generate(**inputs)
 
 
 class Recorder:
@@ -180,6 +192,10 @@ def test_a_streamer_sees_each_token_and_its_exception_comes_out(devices):
     streamer = Recorder()
     found = model.generate(**inputs, eos_token_id=ENDS, streamer=streamer).tolist()
     assert (np.hstack(streamer.parts).tolist(), streamer.ended) == (found, True)
+    streamer = Recorder()
+    with pytest.raises(ValueError, match="leave room"):
+        model.generate(**inputs, streamer=streamer, max_new_tokens=200)
+    assert streamer.ended
     streamer = Recorder(lambda count: 1 / (count - 3))
     with pytest.raises(ZeroDivisionError):
         model.generate(**inputs, streamer=streamer)
@@ -189,7 +205,9 @@ def test_a_streamer_sees_each_token_and_its_exception_comes_out(devices):
 
 @pytest.mark.parametrize("rows", [1, 2])
 def test_ctrl_c_stops_a_generation(rows):
-    model = families.ours("llama", families.module("llama"), ["cpu", "cpu"])
+    model = families.ours(
+        "llama", families.module("llama", max_position_embeddings=2**16), ["cpu", "cpu"]
+    )
     threading.Timer(
         0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]
     ).start()
@@ -220,6 +238,18 @@ def test_finished_rows_cost_nothing_and_the_caches_are_given_back(simulator):
     assert [simulator.allocated_bytes(card) for card in (0, 1)] == held
 
 
+@pytest.mark.simulated
+@pytest.mark.parametrize(("device_map", "groups"), [("auto", 3), ("even", 1)])
+def test_rows_are_split_only_where_the_groups_can_overlap(simulator, device_map, groups):
+    model = families.ours("gpt2", families.module("gpt2"), [0, 1, 2], device_map=device_map)
+    launches = []
+    for rows in (1, 6):
+        before = simulator.call_count("cuLaunchKernel")
+        model.generate([[3]] * rows, max_new_tokens=4, eos_token_id=[])
+        launches.append(simulator.call_count("cuLaunchKernel") - before)
+    assert launches[1] == groups * launches[0]
+
+
 def test_beams_share_the_sources_cache():
     def peak(beams):
         model = bs.init(
@@ -240,6 +270,8 @@ def test_beams_share_the_sources_cache():
             "the prompt has 41 tokens, but the model has only 40 positions",
         ),
         ("gpt2", {"max_new_tokens": 40}, "room for 39 new tokens after this prompt, not 40"),
+        ("llama", {"input_ids": [[1] * 2049]}, "the model has only 2048 positions"),
+        ("gpt2", {"bad_words_ids": [[4]]}, "the call sets bad_words_ids"),
         ("bart", {"input_ids": [[1] * 41]}, "input_ids has 41 positions"),
         ("mistral", {"max_length": 50}, "room for 39 new tokens"),
         ("gpt2", {"input_ids": [[]]}, "not be empty"),

@@ -36,7 +36,6 @@ class Bart(Family):
     embedding = "model.shared.weight"
     tied_names = (*(f"{lookup}.weight" for lookup in _LOOKUPS), "lm_head.weight")
     buffers = ("final_logits_bias",)
-    length_key = "max_position_embeddings"
     decodes_source = True
 
     def _read_config(self) -> None:
@@ -54,6 +53,7 @@ class Bart(Family):
         self._token_id("decoder_start_token_id")
         self.settings["padding_id"] = self._token_id("pad_token_id")
         self.settings["initializer_range"] = self.settings["init_std"]
+        self.positions = self.config["max_position_embeddings"]
         self.module_units = {"model.shared": _LOOKUPS}
         self.weightless = {"final_logits_bias": "lm_head"}
 

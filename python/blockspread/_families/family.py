@@ -1,6 +1,7 @@
 """What the rest of the package needs to know about a model family."""
 
 import abc
+import math
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -43,8 +44,9 @@ class Family(abc.ABC):
     trusts_config_on_ties = True
     # Whether, given neither labels nor decoder ids, the decoder reads the shifted source.
     decodes_source = False
-    # A config key whose value is the longest sequence that we can compute.
-    length_key: str | None = None
+    # The most positions that generation may use, and the most that a query can look back over.
+    positions = math.inf
+    window = math.inf
 
     def __init__(self, config: Mapping[str, Any], task: str) -> None:
         self.task = task
@@ -52,6 +54,8 @@ class Family(abc.ABC):
         # The numbers that the builder reads.
         self.settings: dict[str, float] = {}
         self._read_config()
+        if task == "causal-lm" and self.config.get("is_causal") is False:
+            raise ValueError("is_causal is False, which blockspread does not compute")
 
     @abc.abstractmethod
     def _read_config(self) -> None:

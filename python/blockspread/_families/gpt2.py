@@ -33,7 +33,6 @@ class Gpt2(Family):
     tasks = ("causal-lm",)
     prefix = "transformer."
     embedding = "transformer.wte.weight"
-    length_key = "n_positions"
     tied_names = ("lm_head.weight",)
 
     def _read_config(self) -> None:
@@ -48,6 +47,7 @@ class Gpt2(Family):
         self._read_numbers("embd_pdrop", "resid_pdrop", "attn_pdrop", below=1)
         self._read_flags("scale_attn_weights", "scale_attn_by_inverse_layer_idx")
         self._read_activation("activation_function", self.config["activation_function"])
+        self.positions = self.config["n_positions"]
         self._refuse("add_cross_attention")
 
     def is_junk(self, name: str) -> bool:

@@ -73,7 +73,7 @@ class Llama(Family):
         windowed = variant == "mistral" or (variant == "qwen2" and config.get("use_sliding_window"))
         if windowed and config["sliding_window"] is not None:
             self._read_sizes(sliding_window=2**31)
-            self.length_key = "sliding_window"
+            self.window = config["sliding_window"]
         self.weightless = {"model.rotary_emb": "model.layers.0"}
 
     def _read_rotary(self) -> None:
@@ -93,6 +93,10 @@ class Llama(Family):
                 raise ValueError(f"{key} must be positive")
             return value
 
+        self._read_sizes(max_position_embeddings=2**31)
+        # With linear scaling, configs often keep the length from before it was stretched.
+        stretch = max(1.0, positive("factor")) if kind == "linear" else 1
+        self.positions = int(config["max_position_embeddings"] * stretch)
         length, low, high = 0.0, 0.0, 1.0
         if kind == "llama3":
             length = positive("original_max_position_embeddings", config["max_position_embeddings"])
