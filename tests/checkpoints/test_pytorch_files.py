@@ -314,6 +314,7 @@ def test_a_file_that_torch_save_did_not_write(tmp_path, contents, message):
     assert_refused(tmp_path / BIN, message)
 
 
+@pytest.mark.unsanitized
 def test_a_file_truncated_anywhere(save):
     path = save({"a": noise(2, 3), "b": noise(4)})
     for kept in reversed(range(path.stat().st_size)):
@@ -321,6 +322,7 @@ def test_a_file_truncated_anywhere(save):
         assert_refused(path, "truncated or damaged")
 
 
+@pytest.mark.unsanitized
 def test_damage_to_any_byte_raises_nothing_but_our_error(save):
     path = save({"a": noise(2, 3).t(), "b": torch.nn.Parameter(noise(4))})
     whole, random = path.read_bytes(), np.random.default_rng(0)

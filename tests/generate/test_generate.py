@@ -1,8 +1,6 @@
 """Greedy and beam search give transformers' tokens, and sampling its distribution."""
 
 import json
-import signal
-import threading
 
 import numpy as np
 import pytest
@@ -208,11 +206,9 @@ def test_ctrl_c_stops_a_generation(rows):
     model = families.ours(
         "llama", families.module("llama", max_position_embeddings=2**16), ["cpu", "cpu"]
     )
-    threading.Timer(
-        0.2, signal.pthread_kill, [threading.main_thread().ident, signal.SIGINT]
-    ).start()
+    models.press_ctrl_c_once_running(model)
     with pytest.raises(KeyboardInterrupt):
-        model.generate([[1]] * rows, min_new_tokens=30_000, max_new_tokens=30_000)
+        model.generate([[1]] * rows, min_new_tokens=10_000, max_new_tokens=10_000)
     assert model.generate([[1]], min_new_tokens=3, max_new_tokens=3).shape == (1, 4)
 
 

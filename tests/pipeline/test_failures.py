@@ -1,6 +1,5 @@
 """The first error wins, the workers drain, and the model stays usable."""
 
-import signal
 import threading
 
 import pytest
@@ -54,8 +53,8 @@ def test_ctrl_c_stops_a_step_and_the_next_one_works(monkeypatch):
     model, inputs = models.tiny(["cpu", "cpu"]), models.batch([5] * 40, [5] * 40)
     expected = models.step(model, inputs, micro_batches=40)
     monkeypatch.setenv("BLOCKSPREAD_TRANSFER_JITTER", "200000")  # a step of several seconds
-    main = threading.main_thread().ident
-    threading.Timer(0.3, signal.pthread_kill, [main, signal.SIGINT]).start()
+    model.zero_grad()
+    models.press_ctrl_c_once_running(model)
     with pytest.raises(KeyboardInterrupt):
         model.forward_backward(**inputs, micro_batches=40)
     with pytest.raises(ValueError, match="only part of a batch"):

@@ -1,6 +1,9 @@
 """Tiny random models with awkward sizes, and ragged batches for them."""
 
 import contextlib
+import signal
+import threading
+import time
 import warnings
 
 import numpy as np
@@ -104,3 +107,16 @@ def ignoring_spare_devices():
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Spare devices")
         yield
+
+
+def press_ctrl_c_once_running(model):
+    """Waits until the core is at work, so that the signal cannot land in the Python before it."""
+
+    def watch():
+        with contextlib.suppress(ValueError):  # "in the middle of another call"
+            while model._spread.core.has_gradients() is not None:
+                time.sleep(0.01)
+        time.sleep(0.1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    threading.Thread(target=watch, daemon=True).start()
