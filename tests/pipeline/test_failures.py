@@ -79,6 +79,7 @@ def test_threads_take_turns_on_one_model(devices):
     assert losses == [expected] * 20
 
 
+@pytest.mark.unsanitized  # ASan's own allocator can be locked at the fork, and then hangs the child
 def test_a_forked_child_gets_an_error_and_can_load_its_own_model():
     output = processes.script(f"""
         import os, blockspread as bs

@@ -21,6 +21,7 @@ def with_real_libraries(new_backend, monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.unsanitized
 def test_nvrtc_compiles_every_kernel_without_warnings(with_real_libraries, architecture):
     cubin, log = with_real_libraries.compile(architecture)
     assert log == ""
