@@ -17,7 +17,7 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
      * token, and nothing overlaps. */
     uint64_t visited = 0;
     bool returns = false;
-    for (int stage = 0, previous = -1; stage < staged->stage_count; stage++) {
+    for (int stage = 0, previous = 0; stage < staged->stage_count; stage++) {
         if (staged->pass_starts[stage] == staged->pass_starts[stage + 1]) continue;
         const int device = staged->stage_device[stage];
         returns |= device != previous && (visited >> device & 1U);
