@@ -34,7 +34,7 @@ _SENTENCES = [
     ("I would like a cup of coffee.", "Ich möchte eine Tasse Kaffee."),
     ("This city has many old churches.", "Diese Stadt hat viele alte Kirchen."),
 ]
-_REPEATS = 12  # rows enough that a step's time is in its arithmetic
+_REPEATS = 24  # rows enough that a step's time is in its arithmetic
 
 Encode = Callable[[str], list[int]]
 
