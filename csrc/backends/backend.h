@@ -52,8 +52,9 @@ typedef struct {
 } bs_address;
 
 struct bs_backend {
-    const char *name; /* "cpu" or "cuda" */
-    bool is_host;     /* its memory can be read directly */
+    const char *name;         /* "cpu" or "cuda" */
+    bool is_host;             /* its memory can be read directly */
+    bool computes_in_16_bits; /* it takes activations of 16 bits: see graph/ops.h */
 
     /* `open` and `close` run on the device's worker thread, as every `run` does. Opening is cheap:
      * what only ops need is left to `prepare`. `close` waits for the queues first. */

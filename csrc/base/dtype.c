@@ -89,3 +89,37 @@ void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t c
     default: memcpy(out, bytes, (size_t)count * sizeof *out);
     }
 }
+
+static uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* Drops the lowest bits, rounding to nearest with ties to even. */
+static uint32_t round_off(uint32_t bits, unsigned dropped) {
+    return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
+}
+
+static uint32_t to_bfloat16(float value) {
+    return isnan(value) ? 0x7fc0U : round_off(bits_of(value), 16);
+}
+
+static uint32_t to_float16(float value) {
+    const float size = fabsf(value);
+    uint32_t magnitude;
+    if (!(size < 65520.0F))
+        magnitude = isnan(size) ? 0x7e00U : 0x7c00U;
+    else if (size < 0x1p-14F) /* beside 0.5, a float32 steps by float16's smallest number */
+        magnitude = bits_of(size + 0.5F) - bits_of(0.5F);
+    else
+        magnitude = round_off(bits_of(size) - ((127U - 15U) << 23), 13);
+    return (bits_of(value) >> 16 & 0x8000U) | magnitude;
+}
+
+void bs_convert_to_16_bits(uint16_t *out, const float *in, bs_dtype dtype, int64_t count) {
+    if (dtype == BS_BFLOAT16)
+        for (int64_t i = 0; i < count; i++) out[i] = (uint16_t)to_bfloat16(in[i]);
+    else
+        for (int64_t i = 0; i < count; i++) out[i] = (uint16_t)to_float16(in[i]);
+}

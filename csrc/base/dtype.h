@@ -1,4 +1,4 @@
-/* Element types, and conversion of host data into the two that ops compute with. */
+/* Element types, and conversion of host data to and from float32. */
 #ifndef BS_BASE_DTYPE_H
 #define BS_BASE_DTYPE_H
 
@@ -35,5 +35,8 @@ static inline bool bs_dtype_is_float(bs_dtype dtype) {
 
 /* Converts `count` elements of `in`, which has a float type and need not be aligned. */
 void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t count);
+
+/* Rounds `count` elements to float16 or bfloat16, to nearest with ties to even. */
+void bs_convert_to_16_bits(uint16_t *out, const float *in, bs_dtype dtype, int64_t count);
 
 #endif

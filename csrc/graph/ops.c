@@ -11,6 +11,7 @@ static const char *const names[BS_OP_COUNT] = {
     [BS_OP_ACTIVATE] = "activate",
     [BS_OP_ACTIVATE_BACKWARD] = "activate_backward",
     [BS_OP_DROPOUT_ADD] = "dropout_add",
+    [BS_OP_CONVERT] = "convert",
     [BS_OP_ROTARY] = "rotary",
     [BS_OP_ATTENTION] = "attention",
     [BS_OP_ATTENTION_BACKWARD] = "attention_backward",
@@ -20,6 +21,8 @@ static const char *const names[BS_OP_COUNT] = {
     [BS_OP_HEAD_LOSS] = "head_loss",
     [BS_OP_SUM_SQUARES] = "sum_squares",
     [BS_OP_ADAMW] = "adamw",
+    [BS_OP_SGD] = "sgd",
+    [BS_OP_ADAFACTOR] = "adafactor",
 };
 
 const char *bs_op_name(bs_op_kind kind) {

@@ -2,7 +2,13 @@
  *
  * This file is the contract between the graph and every back end. Operands are float32 matrices
  * unless marked; T is the number of packed tokens. `x?` may be absent. "=" sets an output and "+="
- * adds to it. Every reduction has a fixed order, so a launch always gives the same bits. */
+ * adds to it. Every reduction has a fixed order, so a launch always gives the same bits.
+ *
+ * An operand marked ~ may be float16 or bfloat16 instead, on every back end. One marked ^ may be so
+ * on a back end that `computes_in_16_bits`. A launch has at most one of the two types, and unless
+ * an op says otherwise its operands choose freely between that and float32. Arithmetic and sums are
+ * in float32. A store rounds to nearest, ties to even, and overflows to infinity: nothing clamps,
+ * and NaN stays NaN, because loss scaling relies on seeing them. */
 #ifndef BS_GRAPH_OPS_H
 #define BS_GRAPH_OPS_H
 
@@ -12,43 +18,53 @@
 #include "base/dtype.h"
 
 typedef enum {
-    /* out: y [T, W] = scale * table[ids]        in: table [V, W], ids [T, 1] int32 in [0, V) */
+    /* out: y^ [T, W] = scale * table[ids]        in: table~ [V, W], ids [T, 1] int32 in [0, V) */
     BS_OP_EMBED,
     /* out: d_table [V, W], whose rows ids[t] += scale * dy[t], in order of t; but with
      *      `skips_padding`, not the row `padding_id`
-     * in:  dy [T, W], ids [T, 1] int32, order [T, 1] int32 (0..T-1, sorted by id and then by t) */
+     * in:  dy^ [T, W], ids [T, 1] int32, order [T, 1] int32 (0..T-1, sorted by id and then by t) */
     BS_OP_EMBED_BACKWARD,
 
-    /* out: y [T, N] = scale * x weightᵀ + bias        in: x [T, K], weight [N, K], bias? [1, N] */
+    /* The three products. The first input's type leads: a weight of another type is converted to
+     * it, and y and dx have that type or float32. With `reduced_precision`, a back end may round
+     * float32 factors to float16's 11 bits of precision, keeping their range (TF32).
+     *
+     * out: y^ [T, N] = scale * x weightᵀ + bias; or with `adds`, which takes no bias, +=
+     * in:  x^ [T, K], weight~ [N, K], bias? [1, N] */
     BS_OP_LINEAR,
-    /* out: dx [T, K] = scale * dy weight        in: dy [T, N], weight [N, K] */
+    /* out: dx^ [T, K] = scale * dy weight        in: dy^ [T, N], weight~ [N, K] */
     BS_OP_LINEAR_BACKWARD_INPUT,
-    /* out: d_weight [N, K] += scale * dyᵀ x, d_bias? [1, N] += column sums of dy
-     * in:  dy [T, N], x [T, K] */
+    /* out: d_weight? [N, K] += scale * dyᵀ x, d_bias? [1, N] += column sums of dy
+     * in:  dy^ [T, N], x? [T, K] of dy's type (there if d_weight is) */
     BS_OP_LINEAR_BACKWARD_WEIGHT,
 
     /* RMS norm; or layer norm, if `centered` first takes each row's mean off x.
-     * out: y [T, W] = gain * x / sqrt(row mean of x² + epsilon) + bias
-     * in:  x [T, W], gain [1, W], bias? [1, W] */
+     * out: y^ [T, W] = gain * x / sqrt(row mean of x² + epsilon) + bias
+     * in:  x^ [T, W], gain [1, W], bias? [1, W] */
     BS_OP_NORM,
-    /* out: dx [T, W] = the gradient + addend, d_gain? [1, W] +=, d_bias? [1, W] +=
-     * in:  dy [T, W], x [T, W], gain [1, W], addend? [T, W] */
+    /* out: dx^ [T, W] = the gradient + addend, d_gain? [1, W] +=, d_bias? [1, W] +=
+     * in:  dy^ [T, W], x^ [T, W], gain [1, W], addend?^ [T, W] */
     BS_OP_NORM_BACKWARD,
 
-    /* out: y [T, W] = dropout(activation(x) * gate)        in: x [T, W], gate? [T, W] */
+    /* out: y^ [T, W] = dropout(activation(x) * gate)        in: x^ [T, W], gate? [T, W] of x's type
+     */
     BS_OP_ACTIVATE,
-    /* out: dx [T, W] =, d_gate? [T, W] = (there if the gate is)        in: dy, x, gate? */
+    /* out: dx [T, W] =, d_gate? [T, W] = (there if the gate is), of x's type        in: dy^, x^,
+       gate? */
     BS_OP_ACTIVATE_BACKWARD,
 
-    /* out: y [T, W] = dropout(x) + addend        in: x [T, W], addend? [T, W]
-     * y may be the same memory as either input. Without dropout it needs no sequences. */
+    /* out: y^ [T, W] = dropout(x) + addend        in: x^ [T, W], addend?^ [T, W]
+     * y may be the same memory as an input of its type. Without dropout it needs no sequences. */
     BS_OP_DROPOUT_ADD,
+
+    /* out: y~ [T, W] = x        in: x~ [T, W] */
+    BS_OP_CONVERT,
 
     /* Rotates the first `heads` heads of D elements in each row, and copies the other columns.
      * Elements i and i + D/2 of a head, (a, b), become (a cos - b sin, b cos + a sin) at the angle
      * positions[t] * frequencies[i], a float32 product. `inverse` negates the angle, which gives
      * the gradient.
-     * out: y [T, W] =        in: x [T, W], positions [T, 1] int32, frequencies [D/2, 1] */
+     * out: y^ [T, W] =        in: x^ [T, W], positions [T, 1] int32, frequencies [D/2, 1] */
     BS_OP_ROTARY,
 
     /* Attention of each sequence of `queries` (T tokens) to the same sequence of `keys` (S tokens),
@@ -65,21 +81,24 @@ typedef enum {
      * gradients to q, k and v as if its scores were real, but none to the bias. A sequence with
      * queries has at least one key; one with neither is allowed.
      *
+     * q, k, v, y and their gradients all have one type. If that has 16 bits, the softmax's weights
+     * and their gradients may be rounded to it before they are multiplied; scores never are.
+     *
      * out: y [T, H*D] =, log_sum [T, H] = log Σ_j exp(score)
-     * in:  q [T, H*D], k [S, G*D], v [S, G*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B)
+     * in:  q^ [T, H*D], k [S, G*D], v [S, G*D], bias? [B, H], buckets? [2R + 1, 1] int32 in [0, B)
      */
     BS_OP_ATTENTION,
     /* out: dq [T, H*D] =, dk [S, G*D] =, dv [S, G*D] =, d_bias? [B, H] +=
      * in:  q, k, v, bias?, buckets?, y, log_sum, dy [T, H*D] */
     BS_OP_ATTENTION_BACKWARD,
 
-    /* out: cache [R, W], whose rows places[t] = x[t]        in: x [T, W], places [T, 1] int32, all
-       different */
+    /* out: cache [R, W] of x's type, whose rows places[t] = x[t]
+     * in:  x^ [T, W], places [T, 1] int32, all different */
     BS_OP_CACHE_WRITE,
     /* ATTENTION for one query in each sequence, which stands at the last of its keys and sees at
      * least one. A key's row of the cache holds its k and then its v. There is no dropout.
-     * out: y [T, H*D] =
-     * in:  q [T, H*D], cache [R, 2*G*D], places [S, 1] int32 (each key's row), bias?, buckets? */
+     * out: y [T, H*D] =, of the type that q and the cache share
+     * in:  q^ [T, H*D], cache [R, 2*G*D], places [S, 1] int32 (each key's row), bias?, buckets? */
     BS_OP_CACHED_ATTENTION,
 
     /* With L = log Σ exp(logits[t]) and e = label_smoothing, a label in [0, V) costs
@@ -87,23 +106,41 @@ typedef enum {
      * A negative label costs 0 and has a zero gradient, whatever its logits hold. Logits of -inf
      * are allowed when e is 0.
      *
-     * out: losses [T, 1] =, d_logits? [T, V] = gradient_scale * the gradient; may be `logits`
+     * out: losses [T, 1] =, d_logits?^ [T, V] = gradient_scale * the gradient; may be `logits`
      * in:  logits [T, V], labels [T, 1] int32, weights? [T, 1] */
     BS_OP_CROSS_ENTROPY,
     /* LINEAR, CROSS_ENTROPY and their gradients, a chunk of rows at a time. No back end sees it:
      * backends/head.c issues it as those ops.
-     * out: losses [T, 1] =, dx? [T, K] =, d_weight? [V, K] +=, d_bias? [1, V] +=
-     * in:  x [T, K], weight [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1] */
+     * out: losses [T, 1] =, dx? [T, K] = of x's type, d_weight? [V, K] +=, d_bias? [1, V] +=
+     * in:  x^ [T, K], weight~ [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1] */
     BS_OP_HEAD_LOSS,
 
     /* out: sum [1, 1] float64 = Σ x², finite if x is        in: x [N, W] with no gaps */
     BS_OP_SUM_SQUARES,
-    /* With g = gradient_scale * gradient, for each element:
-     *   mean   += (1 - beta1) * (g - mean)
-     *   square  = beta2 * square + (1 - beta2) * g²
-     *   weight  = decay * weight - step_size * mean / (sqrt(square) * square_correction + epsilon)
-     * out: weight, mean, square [N, W], updated        in: gradient [N, W]; all with no gaps */
+
+    /* The updates. Each has the same operands, all with no gaps, and g = gradient_scale * gradient.
+     * out: weight [N, W], mean? [N, W], squares?, all updated; copy?~ [N, W] = the new weight
+     * in:  gradient [N, W] */
+
+    /* mean    += (1 - beta1) * (g - mean)
+     * squares  = beta2 * squares + (1 - beta2) * g², [N, W]
+     * weight   = decay * weight - step_size * mean / (sqrt(squares) * square_correction + epsilon)
+     */
     BS_OP_ADAMW,
+    /* g      += weight_decay * weight
+     * mean    = beta1 * mean + (1 - dampening) * g; then g = mean, or with `nesterov` g + beta1 *
+     * mean weight -= step_size * g Without a mean, the second line is left out. There are no
+     * squares. */
+    BS_OP_SGD,
+    /* With S = g² + epsilon, and average(a, b) = beta2 * a + (1 - beta2) * b:
+     *   squares = average(squares, S), [N, W], and u = g / sqrt(squares)
+     * But if `factored`, squares is [1, N + W]: R, the averages of S's row means, and then C, those
+     * of its column means. u = g / sqrt(R[i] / mean(R)) / sqrt(C[j]), in two steps because R[i] *
+     * C[j] underflows. Then, with RMS the root mean square of a whole matrix: rate   = step_size,
+     * times max(least_scale, RMS(weight)) if `scales_by_weight` u     *= rate / max(1, RMS(u) /
+     * clip_threshold) mean   = beta1 * mean + (1 - beta1) * u, and then u = mean; if there is a
+     * mean weight = weight - weight_decay * rate * weight - u */
+    BS_OP_ADAFACTOR,
 
     BS_OP_COUNT
 } bs_op_kind;
@@ -118,6 +155,7 @@ typedef struct {
     bs_activation activation;
     int heads;
     bool causal, blind_sees_all, centered, inverse, skips_padding;
+    bool adds, reduced_precision;
     int padding_id;
 
     double dropout; /* the rate; see base/random.h for the mask */
@@ -126,6 +164,8 @@ typedef struct {
 
     double label_smoothing, z_loss, gradient_scale;
     double beta1, beta2, decay, step_size, square_correction;
+    double weight_decay, dampening, least_scale, clip_threshold;
+    bool nesterov, factored, scales_by_weight;
 } bs_op_settings;
 
 /* Rows in device memory. `data` is aligned to the element only, and NULL for an absent operand. */

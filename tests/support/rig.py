@@ -3,31 +3,50 @@
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from blockspread import _core, _exchange
 from support import masks
 
 DROPOUT = {"dropout": 0.3, "seed": 0xFEEDFACE12345678, "site": 5}
+NARROW = ("float16", "bfloat16")
 _GUARD = 37  # elements before and after; odd, so that nothing is aligned
 
 
-class Matrix:
-    """A matrix on the device, in the middle of guard values that no op may change."""
+def _stored(values, narrow):
+    """NumPy lacks bfloat16, which therefore comes as its raw bits."""
+    tensor = torch.from_numpy(np.array(values, np.float32)).to(getattr(torch, narrow))
+    return (tensor.view(torch.uint16) if narrow == "bfloat16" else tensor).numpy()
 
-    def __init__(self, card, values, gap):
+
+def rounded(values, dtype):
+    """The nearest numbers that "float32", "float16" or "bfloat16" holds, in float64."""
+    return torch.from_numpy(np.array(values, np.float32)).to(getattr(torch, dtype)).double().numpy()
+
+
+class Matrix:
+    """A matrix on the device, in the middle of guard values that no op may change.
+
+    With `narrow`, "float16" or "bfloat16", it has that type there, and is read back as float32.
+    """
+
+    def __init__(self, card, values, gap, narrow=None):
+        self._narrow = narrow
         rows, width = values.shape
         self._shape, self._stride = values.shape, width + gap
         self._filler = np.nan if values.dtype.kind == "f" else -(2**30)
         whole = np.full(2 * _GUARD + rows * self._stride, self._filler, values.dtype)
         self._inside(whole)[...] = values
-        self._whole = _exchange.copy_to(_core.wrap(whole, values.dtype.name), card)
+        host = _core.wrap(_stored(whole, narrow) if narrow else whole, narrow or whole.dtype.name)
+        self._whole = _exchange.copy_to(host, card)
         self.raw = self._whole.view(_GUARD, values.shape, (self._stride, 1))
 
     def _inside(self, whole):
         return whole[_GUARD:-_GUARD].reshape(-1, self._stride)[:, : self._shape[1]]
 
     def read(self):
-        whole = _exchange.to_numpy(self._whole).copy()
+        whole = _exchange.to_numpy(self._whole)
+        whole = whole.astype(np.float32 if self._narrow else whole.dtype)
         values = self._inside(whole).copy()
         self._inside(whole)[...] = self._filler
         np.testing.assert_array_equal(whole, np.full_like(whole, self._filler), "a guard changed")
@@ -78,9 +97,12 @@ class Rig:
         if values is None or isinstance(values, Matrix):
             return values
         values = np.asarray(values)
+        narrow, dtype = (dtype, None) if dtype in NARROW else (None, dtype)
         values = values.astype(dtype or (np.float32 if values.dtype.kind == "f" else np.int32))
         is_column = values.ndim == 1
-        return Matrix(self._card, values[:, None] if is_column else values, 0 if is_column else gap)
+        return Matrix(
+            self._card, values[:, None] if is_column else values, 0 if is_column else gap, narrow
+        )
 
     def _describe(self, sequences):
         count = len(sequences.lengths)
