@@ -1,4 +1,4 @@
-"""Every op but attention against float64 NumPy, on every back end and instruction set."""
+"""The ops, but for attention and the updates, against float64 NumPy, on every back end."""
 
 import math
 
@@ -57,6 +57,22 @@ def test_linear_and_its_gradients(rig, sizes, biased):
     assert_close(d_weight, before + 0.7 * dy.T @ x)
     if biased:
         assert_close(d_bias, bias + dy.sum(0))
+
+
+@pytest.mark.parametrize("sizes", [(1, 4, 1), (5, 8, 19), (16, 13, 530), (131, 64, 70)])
+def test_linear_adds_to_a_range_of_columns(rig, sizes):
+    rows, rank, outer = sizes
+    x, weight, before = rig.normal(rows, rank), rig.normal(outer, rank), rig.normal(rows, outer)
+    y = rig.put(before, gap=2 * outer)
+    (after,) = rig.run("linear", [y], [x, weight], {"scale": 0.7, "adds": True})
+    assert_close(after, before + 0.7 * x @ weight.T)
+
+
+@SHAPES
+def test_a_bias_learns_beside_a_frozen_weight(rig, rows, width):
+    dy, before = rig.normal(rows, width), rig.normal(1, width)
+    _, after = rig.run("linear_backward_weight", [None, before], [dy, None], {"scale": 0.7})
+    assert_close(after, before + dy.sum(0))
 
 
 def check_norm(rig, x, *, centered, gain_learns=True, biased=True, added=True):
@@ -245,15 +261,3 @@ def test_sum_squares(rig, rows, width, scale):
     x = rig.normal(rows, width, scale=scale)
     (total,) = rig.run("sum_squares", [rig.put([np.nan], dtype=np.float64)], [x], gap=0)
     assert_close(total, (x**2).sum(), 1e-6)
-
-
-@SHAPES
-def test_adamw(rig, rows, width):
-    weight, mean, root, gradient = (rig.normal(rows, width) for _ in range(4))
-    settings = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, "decay": 0.95, "step_size": 0.2}
-    settings |= {"square_correction": 1.5, "gradient_scale": 0.5}
-    found = rig.run("adamw", [weight, mean, root**2], [gradient], settings, gap=0)
-    mean, square = 0.8 * mean + 0.2 * gradient / 2, 0.9 * root**2 + 0.1 * (gradient / 2) ** 2
-    expected = [0.95 * weight - 0.2 * mean / (np.sqrt(square) * 1.5 + 0.01), mean, square]
-    for ours, theirs in zip(found, expected, strict=True):
-        assert_close(ours, theirs, 2e-6)

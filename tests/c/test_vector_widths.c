@@ -15,8 +15,11 @@
 #include "check.h"
 
 enum { ROWS = 113, HEADS = 2, WIDTH = HEADS * 83, BUCKETS = 5, THREADS = 3, SCRATCH = 1 << 17 };
+static const size_t SCRATCH_BYTES = sizeof(float) * THREADS * SCRATCH;
 
-static float inputs[BS_MAX_INPUTS][ROWS * WIDTH], scratch[THREADS * SCRATCH];
+static float inputs[BS_MAX_INPUTS][ROWS * WIDTH];
+static uint16_t narrow_weight[ROWS * WIDTH];
+static char *scratch; /* from the heap, so that a kernel may keep any type there */
 static int32_t labels[ROWS], buckets[7], owner[ROWS], visible[ROWS];
 static const int32_t offsets[] = {0, 100, ROWS}, first_visible[] = {3, 0};
 
@@ -25,6 +28,7 @@ typedef struct {
 } outputs;
 
 static void make_inputs(void) {
+    if (!scratch) scratch = malloc(SCRATCH_BYTES);
     for (int operand = 0; operand < BS_MAX_INPUTS; operand++)
         for (int i = 0; i < ROWS * WIDTH; i++)
             inputs[operand][i] = (float)random_between(-2000, 2000) / 1000;
@@ -34,6 +38,12 @@ static void make_inputs(void) {
         visible[row] = row >= 3 && row % 7 != 5;
     }
     for (int i = 0; i < BS_COUNT_OF(buckets); i++) buckets[i] = random_between(0, BUCKETS - 1);
+}
+
+static bs_matrix weight_of_type(bs_dtype dtype) {
+    if (dtype == BS_FLOAT32) return bs_matrix_make(inputs[1], ROWS, WIDTH, dtype);
+    bs_convert_to_16_bits(narrow_weight, inputs[1], dtype, BS_COUNT_OF(narrow_weight));
+    return bs_matrix_make(narrow_weight, ROWS, WIDTH, dtype);
 }
 
 /* Every operand is [ROWS, WIDTH] unless the op needs another shape. */
@@ -58,7 +68,13 @@ static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, out
                                        .beta2 = 0.5,
                                        .decay = 0.9,
                                        .step_size = 0.1,
-                                       .square_correction = 1};
+                                       .square_correction = 1,
+                                       .weight_decay = 0.1,
+                                       .dampening = 0.2,
+                                       .clip_threshold = 0.5,
+                                       .nesterov = variant,
+                                       .factored = variant,
+                                       .scales_by_weight = activation_kind % 2};
     for (int i = 0; i < BS_MAX_OUTPUTS; i++) {
         for (int j = 0; j < ROWS * WIDTH; j++) out->values[i][j] = 1;
         launch.out[i] = bs_matrix_make(out->values[i], ROWS, WIDTH, BS_FLOAT32);
@@ -76,7 +92,15 @@ static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, out
         launch.in[IN_BUCKETS] = bs_matrix_make(buckets, BS_COUNT_OF(buckets), 1, BS_INT32);
         launch.out[3] = bs_matrix_make(out->values[3], BUCKETS, HEADS, BS_FLOAT32);
     }
-    if (kind == BS_OP_LINEAR) launch.out[0].width = ROWS;
+    static const bs_dtype dtypes[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16, BS_FLOAT32};
+    if (kind == BS_OP_EMBED || kind == BS_OP_CONVERT)
+        launch.in[0] = weight_of_type(dtypes[activation_kind]);
+    if (kind == BS_OP_LINEAR) {
+        launch.out[0].width = ROWS;
+        launch.in[1] = weight_of_type(dtypes[activation_kind]);
+        launch.settings.adds = variant;
+        if (variant) launch.in[2] = (bs_matrix){0};
+    }
     if (kind == BS_OP_CACHE_WRITE) launch.in[1] = bs_matrix_make(owner, ROWS, 1, BS_INT32);
     if (kind == BS_OP_CACHED_ATTENTION) {
         launch.in[0].rows = sequences.count;
@@ -90,10 +114,12 @@ static void run_op(outputs *out, const bs_isa *isa, bs_op_kind kind,
                    bs_activation activation_kind) {
     const bs_cpu_kernel *kernel = &isa->kernels[kind];
     const bs_launch launch = make_launch(kind, activation_kind, out);
+    REQUIRE(scratch);
     REQUIRE(!kernel->scratch_floats || kernel->scratch_floats(&launch) <= SCRATCH);
-    for (int i = 0; i < BS_COUNT_OF(scratch); i++) scratch[i] = NAN;
+    memset(scratch, 0xff, SCRATCH_BYTES); /* NaN, as float32 or float64 */
     bs_share share = {.launch = &launch, .threads = THREADS, .scratch_floats = SCRATCH};
-    for (share.thread = 0; share.thread < THREADS; share.thread++) kernel->run(&share);
+    for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++)
+        for (share.thread = 0; share.thread < THREADS; share.thread++) kernel->phases[i](&share);
     if (kernel->finish) kernel->finish(&share);
     if (kind != BS_OP_SUM_SQUARES) return;
     double sum;
@@ -105,7 +131,7 @@ static void compare_with_plain(const bs_isa *isa) {
     static outputs found, expected;
     for (int test = 0; test < BS_OP_COUNT * BS_ACTIVATION_COUNT; test++) {
         const bs_op_kind kind = (bs_op_kind)(test / BS_ACTIVATION_COUNT);
-        if (!bs_isa_plain.kernels[kind].run) continue;
+        if (!bs_isa_plain.kernels[kind].phases[0]) continue;
         run_op(&expected, &bs_isa_plain, kind, (bs_activation)(test % BS_ACTIVATION_COUNT));
         run_op(&found, isa, kind, (bs_activation)(test % BS_ACTIVATION_COUNT));
         bs_set_message("%s, %s", isa->name, bs_op_name(kind));

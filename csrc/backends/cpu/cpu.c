@@ -109,15 +109,15 @@ static int64_t cpu_scratch_bytes(const bs_engine *engine, const bs_launch *launc
 }
 
 typedef struct {
-    const bs_cpu_kernel *kernel;
+    void (*phase)(const bs_share *share);
     bs_share share;
-} shared_op;
+} shared_phase;
 
 static void run_share(void *context, int thread) {
-    const shared_op *op = context;
-    bs_share share = op->share;
+    const shared_phase *shared = context;
+    bs_share share = shared->share;
     share.thread = thread;
-    op->kernel->run(&share);
+    shared->phase(&share);
 }
 
 static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
@@ -132,15 +132,18 @@ static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
         return bs_fail(BS_INVALID, "a matrix has a side of %lld; the BLAS takes at most %d",
                        (long long)longest_side, INT_MAX);
 
-    shared_op op = {.kernel = find_kernel(cpu, launch)};
-    op.share = (bs_share){.launch = launch,
-                          .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
-                          .scratch_floats = thread_scratch_floats(op.kernel, launch)};
-    if (op.share.threads == 1)
-        op.kernel->run(&op.share);
-    else
-        bs_team_run(cpu->team, run_share, &op);
-    if (op.kernel->finish) op.kernel->finish(&op.share);
+    const bs_cpu_kernel *kernel = find_kernel(cpu, launch);
+    const bs_share share = {.launch = launch,
+                            .isa = cpu->isa,
+                            .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
+                            .scratch_floats = thread_scratch_floats(kernel, launch)};
+    for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {
+        if (share.threads == 1)
+            kernel->phases[i](&share);
+        else
+            bs_team_run(cpu->team, run_share, &(shared_phase){kernel->phases[i], share});
+    }
+    if (kernel->finish) kernel->finish(&share);
     return BS_OK;
 }
 

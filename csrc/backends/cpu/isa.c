@@ -5,6 +5,16 @@
 
 #include "backends/cpu/cpu.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* Older versions of clang do not know this one by name in __builtin_cpu_supports. */
+static bool has_f16c(void) {
+    unsigned eax, ebx, ecx, edx;
+    return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
+}
+#endif
+
 static _Atomic(const bs_isa *) chosen;
 
 /* The index-th set that this processor has, best first. */
@@ -13,7 +23,7 @@ static const bs_isa *supported(int index) {
     int count = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f")) sets[count++] = &bs_isa_avx512;
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && has_f16c())
         sets[count++] = &bs_isa_avx2;
 #elif defined(__aarch64__)
     sets[count++] = &bs_isa_neon;

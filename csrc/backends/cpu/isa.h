@@ -4,11 +4,13 @@
 
 #include "backends/cpu/share.h"
 
-typedef struct {
+struct bs_isa {
     const char *name;
     double flops; /* roughly what one core reaches in a large product */
     bs_cpu_kernel kernels[BS_OP_COUNT];
-} bs_isa;
+    /* Copies a matrix to one of the same shape, on this thread. Either may have 16 bits. */
+    void (*convert)(bs_matrix to, bs_matrix from);
+};
 
 extern const bs_isa bs_isa_avx512, bs_isa_avx2, bs_isa_neon, bs_isa_plain;
 

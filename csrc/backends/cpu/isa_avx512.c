@@ -13,6 +13,9 @@
 #define TILE_VECTORS 4
 #define NATIVE_FMA(a, b, c) _mm512_fmadd_ps(a, b, c)
 #define NATIVE_SQRT(x) _mm512_sqrt_ps(x)
+#define NATIVE_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
+#define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))
+#define NATIVE_TO_FLOAT16(x) _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
 
 BS_BEGIN_TARGET("avx512f")
 #include "backends/cpu/kernels/table.h"

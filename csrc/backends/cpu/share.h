@@ -5,8 +5,11 @@
 #include "base/sizes.h"
 #include "graph/ops.h"
 
+typedef struct bs_isa bs_isa;
+
 typedef struct {
     const bs_launch *launch;
+    const bs_isa *isa;
     int thread, threads;
     int64_t scratch_floats; /* each thread's part of the launch's scratch */
 } bs_share;
@@ -15,11 +18,20 @@ typedef struct {
     int64_t first, end;
 } bs_range;
 
+typedef struct {
+    bs_range rows, columns;
+} bs_tile;
+
 /* This thread's part of [0, count), cut at multiples of `unit`. It may be empty. */
 static inline bs_range bs_share_range(const bs_share *share, int64_t count, int64_t unit) {
     const int64_t units = bs_divide_up(count, unit);
     return (bs_range){bs_min(count, units * share->thread / share->threads * unit),
                       bs_min(count, units * (share->thread + 1) / share->threads * unit)};
+}
+
+/* This thread's part of the elements of a matrix with no gaps. */
+static inline bs_range bs_share_elements(const bs_share *share, const bs_matrix *matrix) {
+    return bs_share_range(share, matrix->rows * matrix->width, 16);
 }
 
 static inline float *bs_share_scratch(const bs_share *share, int thread) {
@@ -31,14 +43,27 @@ static inline float *bs_row(const bs_matrix *matrix, int64_t row) {
     return matrix->data ? (float *)matrix->data + row * matrix->stride : (float *)0;
 }
 
+/* Part of an operand that is present. */
+static inline bs_matrix bs_matrix_tile(const bs_matrix *matrix, bs_tile tile) {
+    const int64_t offset = tile.rows.first * matrix->stride + tile.columns.first;
+    return (bs_matrix){.data = (char *)matrix->data + offset * bs_dtype_bytes(matrix->dtype),
+                       .rows = tile.rows.end - tile.rows.first,
+                       .width = tile.columns.end - tile.columns.first,
+                       .stride = matrix->stride,
+                       .dtype = matrix->dtype};
+}
+
 /* Element `row` of an int32 column. */
 static inline int32_t bs_integer(const bs_matrix *column, int64_t row) {
     return ((const int32_t *)column->data)[row * column->stride];
 }
 
+enum { BS_MOST_PHASES = 3 };
+
 /* How one op runs on a CPU device. */
 typedef struct {
-    void (*run)(const bs_share *share); /* on every thread */
+    /* Each runs on every thread, once all have finished the one before. Most ops have only one. */
+    void (*phases[BS_MOST_PHASES])(const bs_share *share);
     /* Optional: on one thread afterwards, to add up what the threads left in their scratch. */
     void (*finish)(const bs_share *share);
     /* Optional: the scratch that each thread needs. */

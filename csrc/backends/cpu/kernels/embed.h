@@ -2,16 +2,25 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_EMBED_H
 #define BS_BACKENDS_CPU_KERNELS_EMBED_H
 
-#include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/kernels/narrow.h"
 #include "backends/cpu/share.h"
 
-static void embed(const bs_share *share) {
-    const bs_matrix *y = &share->launch->out[0];
+INLINE void embed_rows(const bs_share *share, const bs_dtype dtype) {
     const bs_matrix *table = &share->launch->in[0], *ids = &share->launch->in[1];
-    const bs_range rows = bs_share_range(share, y->rows, 1);
-    for (int64_t row = rows.first; row < rows.end; row++)
-        scale_into(bs_row(y, row), bs_row(table, bs_integer(ids, row)),
-                   (float)share->launch->settings.scale, y->width);
+    const float scale = (float)share->launch->settings.scale;
+    const int64_t width = table->width;
+    const bs_range rows = bs_share_range(share, share->launch->out[0].rows, 1);
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        float *y = bs_row(&share->launch->out[0], row);
+        const void *entry =
+            element_address(table->data, bs_integer(ids, row) * table->stride, dtype);
+        for (int64_t i = 0; i < width; i += LANES)
+            vec_store(y + i, vec_load_as(entry, i, width - i, dtype) * scale, width - i);
+    }
+}
+
+static void embed(const bs_share *share) {
+    WITH_CONSTANT_DTYPE(share->launch->in[0].dtype, embed_rows, share);
 }
 
 /* Threads share out the columns, so that repeated ids never race and need no sorting. */

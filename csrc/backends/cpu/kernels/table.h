@@ -2,8 +2,10 @@
  * file, after defining ISA_SYMBOL, ISA_NAME, ISA_FLOPS, LANES and TILE_VECTORS. */
 #include "backends/cpu/isa.h"
 #include "backends/cpu/kernels/activate.h"
+#include "backends/cpu/kernels/adafactor.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/cache.h"
+#include "backends/cpu/kernels/convert.h"
 #include "backends/cpu/kernels/dropout.h"
 #include "backends/cpu/kernels/embed.h"
 #include "backends/cpu/kernels/few_rows.h"
@@ -11,27 +13,35 @@
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/optimizer.h"
 #include "backends/cpu/kernels/rotary.h"
+#include "backends/cpu/kernels/sum_squares.h"
 
 const bs_isa ISA_SYMBOL = {
     .name = ISA_NAME,
     .flops = ISA_FLOPS,
+    .convert = convert_matrix,
     .kernels = {
-        [BS_OP_EMBED] = {.run = embed},
-        [BS_OP_EMBED_BACKWARD] = {.run = embed_backward},
-        [BS_OP_LINEAR] = {.run = linear_few_rows},
-        [BS_OP_NORM] = {.run = norm},
-        [BS_OP_NORM_BACKWARD] = {norm_backward, norm_backward_finish, norm_backward_scratch},
-        [BS_OP_ACTIVATE] = {.run = activate},
-        [BS_OP_ACTIVATE_BACKWARD] = {.run = activate_backward},
-        [BS_OP_DROPOUT_ADD] = {.run = dropout_add},
-        [BS_OP_ROTARY] = {.run = rotary, .scratch_floats = rotary_scratch},
-        [BS_OP_ATTENTION] = {.run = attention, .scratch_floats = attention_scratch},
-        [BS_OP_ATTENTION_BACKWARD] = {attention_backward, attention_backward_finish,
+        [BS_OP_EMBED] = {.phases = {embed}},
+        [BS_OP_EMBED_BACKWARD] = {.phases = {embed_backward}},
+        [BS_OP_LINEAR] = {.phases = {linear_few_rows}},
+        [BS_OP_NORM] = {.phases = {norm}},
+        [BS_OP_NORM_BACKWARD] = {{norm_backward}, norm_backward_finish, norm_backward_scratch},
+        [BS_OP_ACTIVATE] = {.phases = {activate}},
+        [BS_OP_ACTIVATE_BACKWARD] = {.phases = {activate_backward}},
+        [BS_OP_DROPOUT_ADD] = {.phases = {dropout_add}},
+        [BS_OP_CONVERT] = {.phases = {convert}},
+        [BS_OP_ROTARY] = {.phases = {rotary}, .scratch_floats = rotary_scratch},
+        [BS_OP_ATTENTION] = {.phases = {attention}, .scratch_floats = attention_scratch},
+        [BS_OP_ATTENTION_BACKWARD] = {{attention_backward},
+                                      attention_backward_finish,
                                       attention_scratch},
-        [BS_OP_CACHE_WRITE] = {.run = cache_write},
-        [BS_OP_CACHED_ATTENTION] = {.run = cached_attention,
+        [BS_OP_CACHE_WRITE] = {.phases = {cache_write}},
+        [BS_OP_CACHED_ATTENTION] = {.phases = {cached_attention},
                                     .scratch_floats = cached_attention_scratch},
-        [BS_OP_CROSS_ENTROPY] = {.run = cross_entropy},
-        [BS_OP_SUM_SQUARES] = {sum_squares, sum_squares_finish, sum_squares_scratch},
-        [BS_OP_ADAMW] = {.run = adamw},
+        [BS_OP_CROSS_ENTROPY] = {.phases = {cross_entropy}},
+        [BS_OP_SUM_SQUARES] = {{sum_squares}, sum_squares_finish, sum_squares_scratch},
+        [BS_OP_ADAMW] = {.phases = {adamw}},
+        [BS_OP_SGD] = {.phases = {sgd}},
+        [BS_OP_ADAFACTOR] = {.phases = {adafactor_measure, adafactor_join_columns,
+                                        adafactor_update},
+                             .scratch_floats = adafactor_scratch},
     }};

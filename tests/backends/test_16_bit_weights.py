@@ -1,0 +1,90 @@
+"""The operands that may be float16 or bfloat16 on every back end, beside float32 activations."""
+
+import numpy as np
+import pytest
+import torch
+
+from support.rig import NARROW, assert_close, rounded
+
+pytestmark = pytest.mark.parametrize("dtype", NARROW)
+
+
+def convert(rig, values, source, target, gap=3):
+    y = rig.put(np.full(values.shape, 7.0), gap, target)
+    return rig.run("convert", [y], [rig.put(values, 2 * gap, source)])[0]
+
+
+def assert_same_numbers(found, expected):
+    np.testing.assert_array_equal(found, expected)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(found[numbers]), np.signbit(expected[numbers]))
+
+
+def every_number(dtype):
+    """In order of their bits, so that neighbours are adjacent."""
+    return torch.arange(2**16).to(torch.uint16).view(getattr(torch, dtype)).float().numpy()
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (5, 19), (71, 133), (2, 4099)])
+@pytest.mark.parametrize("gap", [0, 3])
+def test_convert_in_every_direction(rig, dtype, shape, gap):
+    x = rig.normal(*shape)
+    for source, target in [("float32", dtype), (dtype, "float32"), (dtype, dtype)]:
+        assert_same_numbers(convert(rig, x, source, target, gap), rounded(x, dtype))
+    assert_same_numbers(convert(rig, x, "float32", "float32", gap), x)
+
+
+def test_every_number_widens_exactly(rig, dtype):
+    numbers = every_number(dtype).reshape(64, -1)
+    assert_same_numbers(convert(rig, numbers, dtype, "float32"), numbers)
+
+
+def test_narrowing_takes_ties_to_even_and_clamps_nothing(rig, dtype):
+    numbers = every_number(dtype)
+    sizes = numbers[: np.argmax(np.isinf(numbers))].astype(np.float64)
+    steps = np.diff(sizes, append=2 * sizes[-1] - sizes[-2])
+    # Subnormals, a spread of the rest with both parities, and the edge of overflow.
+    ties = (sizes + steps / 2).astype(np.float32)[np.r_[:1100, 1100:-50:37, -50:0]]
+    special = np.float32([0, 1e-45, np.finfo(np.float32).max, np.inf, np.nan])
+    x = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), special])
+    x = np.stack([x, -x])
+    assert_same_numbers(convert(rig, x, "float32", dtype), rounded(x, dtype))
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 19), (71, 133)])
+def test_embed(rig, dtype, rows, width):
+    table, ids = rounded(rig.normal(11, width), dtype), rig.random.integers(0, 11, rows)
+    (y,) = rig.run("embed", [(rows, width)], [rig.put(table, dtype=dtype), ids], {"scale": 2.75})
+    np.testing.assert_array_equal(y, 2.75 * table[ids])
+
+
+# On a CPU, up to 16 rows have a kernel of their own, and the last two span several panels.
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (4, 19, 7), (16, 70, 150), (131, 67, 35), (17, 530, 19), (17, 270, 1590)]
+)
+def test_linear_and_its_input_gradient(rig, dtype, sizes):
+    rows, inner, outer = sizes
+    x, dy, bias = rig.normal(rows, inner), rig.normal(rows, outer), rig.normal(1, outer)
+    weight = rounded(rig.normal(outer, inner), dtype)
+    stored, scale, product = rig.put(weight, dtype=dtype), {"scale": 0.7}, 0.7 * x @ weight.T
+
+    assert_close(*rig.run("linear", [dy.shape], [x, stored], scale), product)
+    assert_close(*rig.run("linear", [dy.shape], [x, stored, bias], scale), product + bias)
+    assert_close(*rig.run("linear", [dy], [x, stored], {"adds": True, **scale}), product + dy)
+    (dx,) = rig.run("linear_backward_input", [x.shape], [dy, stored], scale)
+    assert_close(dx, 0.7 * dy @ weight)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_head_loss(rig, dtype, rows):
+    x, weight = rig.normal(rows, 7), rounded(rig.normal(21, 7), dtype)
+    labels = rig.random.integers(0, 21, rows)
+    inputs = [x, rig.put(weight, dtype=dtype), None, labels]
+    found = rig.run("head_loss", [(rows,), x.shape], inputs, {"scale": 1, "gradient_scale": 1})
+
+    x = torch.tensor(x, requires_grad=True)
+    logits = x @ torch.tensor(weight).T
+    losses = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="none")
+    losses.sum().backward()
+    assert_close(found[0], losses.detach().numpy())
+    assert_close(found[1], x.grad.numpy())
