@@ -6,13 +6,14 @@ from blockspread import _core, _cpu, _devices
 from support.rig import Rig
 
 _SETS = _core.instruction_sets()
+_CUDA = ("cuda", "cuda-aligned")  # its kernels have other paths for aligned rows
 
 
-@pytest.fixture(params=[*(f"cpu-{name}-1" for name in _SETS), f"cpu-{_SETS[0]}-3", "cuda"])
+@pytest.fixture(params=[*(f"cpu-{name}-1" for name in _SETS), f"cpu-{_SETS[0]}-3", *_CUDA])
 def rig(request):
     """Each instruction set, a team of threads that divides nothing evenly, and CUDA."""
-    if request.param == "cuda":
-        return Rig(_devices.shared_device(0, for_ops=True), 0)
+    if request.param in _CUDA:
+        return Rig(_devices.shared_device(0, for_ops=True), 0, request.param != "cuda")
     _, instruction_set, threads = request.param.split("-")
     _cpu.load_blas()
     _core.choose_instruction_set(instruction_set)

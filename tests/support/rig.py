@@ -10,7 +10,6 @@ from support import masks
 
 DROPOUT = {"dropout": 0.3, "seed": 0xFEEDFACE12345678, "site": 5}
 NARROW = ("float16", "bfloat16")
-_GUARD = 37  # elements before and after; odd, so that nothing is aligned
 
 
 def _stored(values, narrow):
@@ -28,21 +27,23 @@ class Matrix:
     """A matrix on the device, in the middle of guard values that no op may change.
 
     With `narrow`, "float16" or "bfloat16", it has that type there, and is read back as float32.
+    Nothing is aligned, unless `aligned` puts the first row, and any gap's end, on 16 bytes.
     """
 
-    def __init__(self, card, values, gap, narrow=None):
-        self._narrow = narrow
+    def __init__(self, card, values, gap, narrow=None, aligned=False):
+        self._narrow, self._guard = narrow, 40 if aligned else 37
         rows, width = values.shape
+        gap += -(width + gap) % 8 if aligned and gap else 0
         self._shape, self._stride = values.shape, width + gap
         self._filler = np.nan if values.dtype.kind == "f" else -(2**30)
-        whole = np.full(2 * _GUARD + rows * self._stride, self._filler, values.dtype)
+        whole = np.full(2 * self._guard + rows * self._stride, self._filler, values.dtype)
         self._inside(whole)[...] = values
         host = _core.wrap(_stored(whole, narrow) if narrow else whole, narrow or whole.dtype.name)
         self._whole = _exchange.copy_to(host, card)
-        self.raw = self._whole.view(_GUARD, values.shape, (self._stride, 1))
+        self.raw = self._whole.view(self._guard, values.shape, (self._stride, 1))
 
     def _inside(self, whole):
-        return whole[_GUARD:-_GUARD].reshape(-1, self._stride)[:, : self._shape[1]]
+        return whole[self._guard : -self._guard].reshape(-1, self._stride)[:, : self._shape[1]]
 
     def read(self):
         whole = _exchange.to_numpy(self._whole)
@@ -85,8 +86,8 @@ class Sequences:
 
 
 class Rig:
-    def __init__(self, device, card):
-        self._device, self._card = device, card
+    def __init__(self, device, card, aligned=False):
+        self._device, self._card, self._aligned = device, card, aligned
         self.random = np.random.default_rng(0)
 
     def normal(self, *shape, scale=1.0):
@@ -99,10 +100,8 @@ class Rig:
         values = np.asarray(values)
         narrow, dtype = (dtype, None) if dtype in NARROW else (None, dtype)
         values = values.astype(dtype or (np.float32 if values.dtype.kind == "f" else np.int32))
-        is_column = values.ndim == 1
-        return Matrix(
-            self._card, values[:, None] if is_column else values, 0 if is_column else gap, narrow
-        )
+        values, gap = (values[:, None], 0) if values.ndim == 1 else (values, gap)
+        return Matrix(self._card, values, gap, narrow, self._aligned)
 
     def _describe(self, sequences):
         count = len(sequences.lengths)
