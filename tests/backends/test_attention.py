@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 
-from support.rig import DROPOUT, Sequences, assert_close
+from support.rig import DROPOUT, NARROW, Sequences, assert_close, rounded
 
 BUCKETS, REACH = 6, 9
+TOLERANCES = {"float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
 
 
 def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
@@ -54,24 +55,34 @@ def check(
     spread=1,
     group=1,
     blind_sees_all=False,
+    dtype="float32",
 ):
     width = heads * size
     q, dy = rig.normal(queries.tokens, width, scale=spread), rig.normal(queries.tokens, width)
     k, v = rig.normal(2, keys.tokens, width // group)
+    q, k, v, dy = (rounded(values, dtype) for values in (q, k, v, dy))
     bias = rig.normal(BUCKETS, heads) * biased
     buckets = rig.random.integers(0, BUCKETS, 2 * REACH + 1)
     settings = {"heads": heads, "scale": 0.4, "causal": causal, "blind_sees_all": blind_sees_all}
     settings |= dropout or {}
     expected = expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings)
 
-    inputs = [q, k, v, *([bias, buckets] if biased else [None, None])]
-    found = rig.run("attention", [q.shape, (len(q), heads)], inputs, settings, queries, keys)
-    outputs = [q.shape, k.shape, v.shape, bias if biased else None]
-    found += rig.run("attention_backward", outputs, [*inputs, *found, dy], settings, queries, keys)
-    for ours, theirs in zip(found[:5], expected[:5], strict=True):
-        assert_close(ours, theirs, 2e-5 * spread)
+    def put(*matrices):
+        return [rig.put(values, dtype=dtype) for values in matrices]
+
+    inputs = [*put(q, k, v), *([bias, buckets] if biased else [None, None])]
+    outputs = [*put(q * np.nan), (len(q), heads)]
+    y, log_sum = rig.run("attention", outputs, inputs, settings, queries, keys)
+    outputs = [*put(q * np.nan, k * np.nan, v * np.nan), bias if biased else None]
+    inputs += [*put(y), log_sum, *put(dy)]
+    *gradients, d_bias = rig.run("attention_backward", outputs, inputs, settings, queries, keys)
+
+    tolerance = TOLERANCES[dtype] * (spread if dtype == "float32" else 1)
+    assert_close(log_sum, expected[1], 2e-5 * spread)
+    for ours, theirs in zip([y, *gradients], [expected[0], *expected[2:5]], strict=True):
+        assert_close(ours, theirs, tolerance)
     if biased:
-        assert_close(found[5], bias + expected[5], 2e-5 * spread)
+        assert_close(d_bias, bias + expected[5], tolerance)
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
@@ -128,3 +139,10 @@ def test_fewer_causal_queries_than_hidden_keys(rig):
 def test_scores_far_apart(rig):
     sequences = Sequences((37,))
     check(rig, sequences, sequences, 2, 16, spread=60)
+
+
+@pytest.mark.parametrize("rig", ["cuda"], indirect=True)
+@pytest.mark.parametrize("dtype", NARROW)
+def test_16_bits_in_rows_that_are_not_aligned(rig, dtype):
+    sequences = Sequences((70, 0, 9))
+    check(rig, sequences, sequences, 2, 16, causal=True, dropout=DROPOUT, group=2, dtype=dtype)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.rig import Sequences, assert_close
+from support.rig import NARROW, Sequences, assert_close, rounded
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 7, 16])
@@ -21,20 +21,19 @@ def test_cache_write(rig, width):
     np.testing.assert_array_equal(found, cache)
 
 
-@pytest.mark.parametrize(
-    ("heads", "groups", "size", "biased"), [(1, 1, 1, False), (6, 2, 33, True), (2, 2, 300, True)]
-)
-def test_cached_attention(rig, heads, groups, size, biased):
+def check_cached_attention(rig, heads, groups, size, biased, dtype="float32"):
     keys = Sequences((1, 290, 12))
     keys.visible[[1, 50, 295]] = False
     q, cache = rig.normal(3, heads * size), rig.normal(60, 2 * groups * size)
+    q, cache = rounded(q, dtype), rounded(cache, dtype)
     places = np.where(keys.visible, rig.random.integers(1, 60, keys.tokens), 0)
     cache[0] = np.nan  # a row that was never written
     bias, buckets = rig.normal(6, heads) * biased, rig.random.integers(0, 6, 19)
-    inputs = [q, cache, places, *([bias, buckets] if biased else [])]
+    y, *inputs = (rig.put(values, dtype=dtype) for values in (q * np.nan, q, cache))
+    inputs += [places, *([bias, buckets] if biased else [])]
     (y,) = rig.run(
         "cached_attention",
-        [q.shape],
+        [y],
         inputs,
         {"heads": heads, "scale": 0.2},
         Sequences((1, 1, 1)),
@@ -48,6 +47,19 @@ def test_cached_attention(rig, heads, groups, size, biased):
         distances = np.maximum(np.arange(1 - length, 1), -9)[seen]
         scores = 0.2 * np.einsum("hd,hjd->hj", q[sequence].reshape(heads, size), k)
         weights = np.exp(scores + bias[buckets[distances + 9]].T)
-        assert_close(
-            y[sequence], np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v)
-        )
+        expected = np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v)
+        assert_close(y[sequence], expected, {"float16": 5e-4, "bfloat16": 4e-3}.get(dtype, 2e-5))
+
+
+@pytest.mark.parametrize(
+    ("heads", "groups", "size", "biased"),
+    [(1, 1, 1, False), (6, 2, 33, True), (2, 1, 72, True), (2, 2, 300, True)],
+)
+def test_cached_attention(rig, heads, groups, size, biased):
+    check_cached_attention(rig, heads, groups, size, biased)
+
+
+@pytest.mark.parametrize("rig", ["cuda", "cuda-aligned"], indirect=True)
+@pytest.mark.parametrize("dtype", NARROW)
+def test_cached_attention_in_16_bits(rig, dtype):
+    check_cached_attention(rig, 4, 2, 40, True, dtype)

@@ -60,7 +60,8 @@ def compile_module(module: Path, sources: Path) -> None:
 
 def main(sources: Path, modules: Path) -> int:
     inputs = [path for path in sorted(sources.rglob("*")) if path.is_file() and path.name != "log"]
-    inputs += [HERE / name for name in ("compile.py", "device.h", "machine.h")]
+    inputs += [HERE / f"{name}.h" for name in ("device", "instructions", "machine", "rounding")]
+    inputs.append(HERE / "compile.py")
     digest = hashlib.sha256(repr([COMPILER, *(path.read_bytes() for path in inputs)]).encode())
     module = modules / f"{digest.hexdigest()[:24]}.so"
 

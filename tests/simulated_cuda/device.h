@@ -42,6 +42,12 @@ static inline float __uint_as_float(unsigned bits) {
     return value;
 }
 
+static inline unsigned __float_as_uint(float value) {
+    unsigned bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
 static inline void __syncthreads() {
     simulated::machine->barrier();
 }
@@ -55,6 +61,8 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) 
     return value;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
+
+#include "instructions.h"
 
 namespace simulated {
 

@@ -3,7 +3,8 @@
  *
  * Functions are listed as X(result, symbol, parameters), by the exact symbols of CUDA 12.0, which
  * later versions keep. The vendor's headers add "_v2" by macro; dlsym does not, and would find an
- * older function of the plain name. Enumerations are `unsigned`, as the compiler makes them. */
+ * older function of the plain name. Enumerations are `unsigned`, as the compiler makes them,
+ * unless they have a negative member. */
 #ifndef BS_BACKENDS_CUDA_ABI_H
 #define BS_BACKENDS_CUDA_ABI_H
 
@@ -52,6 +53,13 @@ enum {
     BS_CUBLAS_OP_N = 0,
     BS_CUBLAS_OP_T = 1,
     BS_CUBLAS_DEFAULT_MATH = 0,
+    BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION = 16,
+    BS_CUBLAS_COMPUTE_32F = 68,
+    BS_CUBLAS_COMPUTE_32F_FAST_TF32 = 77,
+    BS_CUBLAS_GEMM_DEFAULT = -1,
+    BS_CUDA_R_32F = 0,
+    BS_CUDA_R_16F = 2,
+    BS_CUDA_R_16BF = 14,
 
     BS_NVRTC_SUCCESS = 0,
     BS_NVRTC_ERROR_OUT_OF_MEMORY = 1,
@@ -109,9 +117,9 @@ enum {
     X(bs_cu_result, cublasSetStream_v2, (bs_cublas_handle, bs_cu_stream))                          \
     X(bs_cu_result, cublasSetWorkspace_v2, (bs_cublas_handle, void *, size_t))                     \
     X(bs_cu_result, cublasSetMathMode, (bs_cublas_handle, unsigned))                               \
-    X(bs_cu_result, cublasSgemm_v2,                                                                \
-      (bs_cublas_handle, unsigned, unsigned, int, int, int, const float *, const float *, int,     \
-       const float *, int, const float *, float *, int))
+    X(bs_cu_result, cublasGemmEx,                                                                  \
+      (bs_cublas_handle, unsigned, unsigned, int, int, int, const void *, const void *, unsigned,  \
+       int, const void *, unsigned, int, const void *, void *, unsigned, int, unsigned, int))
 
 #define BS_NVRTC_FUNCTIONS(X)                                                                      \
     X(const char *, nvrtcGetErrorString, (bs_cu_result))                                           \

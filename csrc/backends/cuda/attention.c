@@ -43,9 +43,9 @@ static bs_attention_arguments common_arguments(const bs_launch *launch) {
     const bs_op_settings *settings = &launch->settings;
     const bs_matrix bias = launch->in[3], buckets = launch->in[4];
     return (bs_attention_arguments){
-        .q = bs_floats(launch->in[0]),
-        .k = bs_floats(launch->in[1]),
-        .v = bs_floats(launch->in[2]),
+        .q = bs_typed(launch->in[0]),
+        .k = bs_typed(launch->in[1]),
+        .v = bs_typed(launch->in[2]),
         .bias = bs_floats(bias),
         .buckets = bs_ints(buckets),
         .query_offsets = launch->queries.offsets,
@@ -70,7 +70,7 @@ bs_status bs_cuda_attention(const bs_cuda_engine *engine, const bs_launch *launc
     const kernel_set *kernels;
     BS_TRY(choose_kernels(&kernels, launch));
     bs_attention_arguments arguments = common_arguments(launch);
-    arguments.y = bs_floats(launch->out[0]);
+    arguments.y = bs_typed(launch->out[0]);
     arguments.log_sum = bs_floats(launch->out[1]);
     return launch_tiles(engine, kernels->forward, &launch->queries, arguments);
 }
@@ -109,12 +109,12 @@ bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_laun
     void *shares = d_bias.data ? (char *)launch->scratch + layout.shares_offset : NULL;
 
     bs_attention_arguments arguments = common_arguments(launch);
-    arguments.dq = bs_floats(launch->out[0]);
-    arguments.dk = bs_floats(launch->out[1]);
-    arguments.dv = bs_floats(launch->out[2]);
-    arguments.y = bs_floats(launch->in[5]);
+    arguments.dq = bs_typed(launch->out[0]);
+    arguments.dk = bs_typed(launch->out[1]);
+    arguments.dv = bs_typed(launch->out[2]);
+    arguments.y = bs_typed(launch->in[5]);
     arguments.log_sum = bs_floats(launch->in[6]);
-    arguments.dy = bs_floats(launch->in[7]);
+    arguments.dy = bs_typed(launch->in[7]);
     arguments.y_dot_dy = launch->scratch;
     arguments.bucket_partial = shares;
     BS_TRY(launch_tiles(engine, kernels->backward_queries, &launch->queries, arguments));

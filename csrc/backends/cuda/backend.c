@@ -8,6 +8,7 @@ static uintptr_t stream_handle(const bs_engine *engine) {
 const bs_backend bs_cuda_backend = {
     .name = "cuda",
     .is_host = false,
+    .computes_in_16_bits = true,
     .open = bs_cuda_open,
     .close = bs_cuda_close,
     .describe = bs_cuda_describe,

@@ -4,13 +4,12 @@
 bs_status bs_cuda_store_in_cache(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix from = launch->in[0];
     const bs_embed_arguments arguments = {
-        .table = bs_floats(launch->out[0]),
-        .tokens = bs_floats(from),
+        .table = bs_typed(launch->out[0]),
+        .tokens = bs_typed(from),
         .ids = bs_ints(launch->in[1]),
-        .rows = from.rows,
-        .width = from.width,
+        .extent = BS_EXTENT(from, launch->out[0]),
     };
-    return bs_launch_cache_write(engine, bs_grid_for_spans(from, BS_SPAN), arguments);
+    return bs_launch_cache_write(engine, bs_grid_for_spans(arguments.extent), arguments);
 }
 
 int64_t bs_cuda_cached_attention_scratch(const bs_launch *launch) {
@@ -21,9 +20,9 @@ bs_status bs_cuda_cached_attention(const bs_cuda_engine *engine, const bs_launch
     const bs_matrix q = launch->in[0], cache = launch->in[1];
     const int heads = launch->settings.heads;
     const bs_cached_attention_arguments arguments = {
-        .y = bs_floats(launch->out[0]),
-        .q = bs_floats(q),
-        .cache = bs_floats(cache),
+        .y = bs_typed(launch->out[0]),
+        .q = bs_typed(q),
+        .cache = bs_typed(cache),
         .places = bs_ints(launch->in[2]),
         .bias = bs_floats(launch->in[3]),
         .buckets = bs_ints(launch->in[4]),
@@ -35,6 +34,7 @@ bs_status bs_cuda_cached_attention(const bs_cuda_engine *engine, const bs_launch
         .head_size = (int)(q.width / heads),
         .group = (int)(2 * q.width / cache.width),
         .radius = (int)(launch->in[4].rows / 2),
+        .aligned = BS_ALL_ALIGNED(q, cache) && q.width / heads % BS_WIDE_GROUP == 0,
         .scale = (float)launch->settings.scale,
     };
     return bs_launch_cached_attention(engine, (bs_grid){q.rows * heads, BS_BLOCK}, arguments);

@@ -17,9 +17,44 @@ static inline bs_grid bs_grid_for(int64_t items, int items_per_block) {
     return (bs_grid){bs_min(bs_divide_up(items, items_per_block), 1 << 16), BS_BLOCK};
 }
 
-/* A warp for every `span` columns of every row. */
-static inline bs_grid bs_grid_for_spans(bs_matrix matrix, int span) {
-    return bs_grid_for(matrix.rows * bs_divide_up(matrix.width, span), BS_BLOCK_WARPS);
+/* Whether every row starts on a multiple of 16 bytes, in each of the matrices that is present. */
+static inline bool bs_all_aligned(const bs_matrix *matrices, int count) {
+    for (const bs_matrix *matrix = matrices; matrix < matrices + count; matrix++) {
+        if (!matrix->data) continue;
+        const int64_t step = matrix->rows > 1 ? matrix->stride * bs_dtype_bytes(matrix->dtype) : 0;
+        if ((uintptr_t)matrix->data % 16 != 0 || step % 16 != 0) return false;
+    }
+    return true;
+}
+
+#define BS_MATRICES(...) (bs_matrix[]){__VA_ARGS__}, BS_COUNT_OF(((bs_matrix[]){__VA_ARGS__}))
+#define BS_ALL_ALIGNED(...) bs_all_aligned(BS_MATRICES(__VA_ARGS__))
+
+/* The shape of the first matrix. Long spans spread the cost of finding a row and its dropout mask;
+ * short ones spread a small matrix over the card. */
+static inline bs_extent bs_extent_of(const bs_matrix *matrices, int count) {
+    const int64_t rows = matrices->rows, width = matrices->width;
+    const int span = BS_WARP * BS_WIDE_GROUP * (bs_size_multiply(rows, width) > 1 << 22 ? 4 : 1);
+    return (bs_extent){rows, width, bs_divide_up(width, span), span,
+                       bs_all_aligned(matrices, count)};
+}
+
+#define BS_EXTENT(...) bs_extent_of(BS_MATRICES(__VA_ARGS__))
+
+static inline bs_grid bs_grid_for_spans(bs_extent extent) {
+    return bs_grid_for(extent.rows * extent.spans, BS_BLOCK_WARPS);
+}
+
+static inline bs_grid bs_grid_for_elements(int64_t rows, int64_t width) {
+    return bs_grid_for(rows * bs_divide_up(width, BS_WARP), BS_BLOCK_WARPS);
+}
+
+_Static_assert(BS_KERNEL_FLOAT32 == (int)BS_FLOAT32 && BS_KERNEL_FLOAT16 == (int)BS_FLOAT16 &&
+                   BS_KERNEL_BFLOAT16 == (int)BS_BFLOAT16,
+               "the kernels know the types by their numbers");
+
+static inline bs_rows bs_typed(bs_matrix matrix) {
+    return (bs_rows){matrix.data, matrix.stride, (int)matrix.dtype};
 }
 
 static inline bs_float_rows bs_floats(bs_matrix matrix) {
@@ -48,8 +83,14 @@ typedef int64_t bs_cuda_op_scratch(const bs_launch *launch);
 /* rows.c */
 bs_cuda_op bs_cuda_embed, bs_cuda_embed_backward, bs_cuda_norm, bs_cuda_norm_backward,
     bs_cuda_activate, bs_cuda_activate_backward, bs_cuda_dropout_add, bs_cuda_rotary,
-    bs_cuda_cross_entropy, bs_cuda_adamw;
+    bs_cuda_cross_entropy, bs_cuda_convert;
 bs_cuda_op_scratch bs_cuda_norm_backward_scratch;
+/* to = from, in any two float types. With a stride of 0, `from` gives every row its first. */
+bs_status bs_cuda_convert_rows(const bs_cuda_engine *engine, bs_matrix to, bs_matrix from);
+
+/* updates.c */
+bs_cuda_op bs_cuda_adamw, bs_cuda_sgd, bs_cuda_adafactor;
+bs_cuda_op_scratch bs_cuda_adafactor_scratch;
 
 /* attention.c */
 bs_cuda_op bs_cuda_attention, bs_cuda_attention_backward;
@@ -61,7 +102,7 @@ bs_cuda_op_scratch bs_cuda_cached_attention_scratch;
 
 /* products.c */
 bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
-bs_cuda_op_scratch bs_cuda_linear_backward_weight_scratch;
+bs_cuda_op_scratch bs_cuda_converted_weight_scratch, bs_cuda_linear_backward_weight_scratch;
 /* Gives the engine a cuBLAS handle, or leaves it with nothing. Closing needs idle queues. */
 bs_status bs_cuda_open_products(bs_cuda_engine *engine);
 void bs_cuda_close_products(bs_cuda_engine *engine);

@@ -26,8 +26,10 @@ static bs_status open_products(bs_cuda_engine *engine) {
     bs_cublas_handle handle;
     BS_TRY(CUBLAS(engine, cublasCreate_v2, &handle));
     engine->cublas = handle;
-    /* In this mode float32 products do not round their inputs to TF32. */
-    BS_TRY(CUBLAS(engine, cublasSetMathMode, handle, BS_CUBLAS_DEFAULT_MATH));
+    /* In this mode float32 products round their inputs to TF32 only if they ask to, and partial
+     * sums stay in float32 whatever the output's type. */
+    BS_TRY(CUBLAS(engine, cublasSetMathMode, handle,
+                  BS_CUBLAS_DEFAULT_MATH | BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
     /* The stream comes first, because setting it discards the workspace. */
     BS_TRY(CUBLAS(engine, cublasSetStream_v2, handle, engine->streams[BS_QUEUE_COMPUTE]));
     return CUBLAS(engine, cublasSetWorkspace_v2, handle, engine->cublas_workspace, (size_t)bytes);
@@ -51,48 +53,75 @@ void bs_cuda_close_products(bs_cuda_engine *engine) {
 typedef struct {
     bs_matrix out, left, right;
     bool transpose_left, transpose_right, add;
-    double scale;
 } product;
 
 static bool fits_cublas(bs_matrix matrix) {
     return matrix.rows <= INT32_MAX && matrix.stride <= INT32_MAX;
 }
 
+static unsigned cublas_type(bs_matrix matrix) {
+    if (matrix.dtype == BS_FLOAT32) return BS_CUDA_R_32F;
+    return matrix.dtype == BS_FLOAT16 ? BS_CUDA_R_16F : BS_CUDA_R_16BF;
+}
+
 /* cuBLAS reads by columns, so it sees each matrix transposed: outᵀ = rightᵀ leftᵀ. */
-static bs_status multiply(const bs_cuda_engine *engine, product p) {
+static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *settings, product p) {
     if (!fits_cublas(p.out) || !fits_cublas(p.left) || !fits_cublas(p.right)) {
         return bs_fail(BS_INVALID, "a matrix has 2^31 rows or columns, more than cuBLAS takes");
     }
-    const float alpha = (float)p.scale, beta = p.add ? 1.0F : 0.0F;
+    const float alpha = (float)settings->scale, beta = p.add ? 1.0F : 0.0F;
     const int64_t depth = p.transpose_left ? p.left.rows : p.left.width;
-    return CUBLAS(engine, cublasSgemm_v2, engine->cublas,
-                  p.transpose_right ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N,
-                  p.transpose_left ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N, (int)p.out.width,
-                  (int)p.out.rows, (int)depth, &alpha, p.right.data, (int)p.right.stride,
-                  p.left.data, (int)p.left.stride, &beta, p.out.data, (int)p.out.stride);
+    const bool tf32 = settings->reduced_precision && p.left.dtype == BS_FLOAT32;
+    return CUBLAS(
+        engine, cublasGemmEx, engine->cublas, p.transpose_right ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N,
+        p.transpose_left ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N, (int)p.out.width, (int)p.out.rows,
+        (int)depth, &alpha, p.right.data, cublas_type(p.right), (int)p.right.stride, p.left.data,
+        cublas_type(p.left), (int)p.left.stride, &beta, p.out.data, cublas_type(p.out),
+        (int)p.out.stride, tf32 ? BS_CUBLAS_COMPUTE_32F_FAST_TF32 : BS_CUBLAS_COMPUTE_32F,
+        BS_CUBLAS_GEMM_DEFAULT);
+}
+
+/* The weight as it is in scratch, once it has the first input's type. Tensor cores are fastest on
+ * aligned rows. */
+static bs_matrix converted_weight(const bs_launch *launch) {
+    const bs_matrix weight = launch->in[1];
+    bs_matrix converted =
+        bs_matrix_make(launch->scratch, weight.rows, weight.width, launch->in[0].dtype);
+    converted.stride = bs_round_up(weight.width, BS_WIDE_GROUP);
+    return converted;
+}
+
+int64_t bs_cuda_converted_weight_scratch(const bs_launch *launch) {
+    const bs_matrix converted = converted_weight(launch);
+    if (converted.dtype == launch->in[1].dtype) return 0;
+    return bs_aligned(bs_size_multiply(bs_size_multiply(converted.rows, converted.stride),
+                                       bs_dtype_bytes(converted.dtype)));
+}
+
+static bs_status find_weight(bs_matrix *weight, const bs_cuda_engine *engine,
+                             const bs_launch *launch) {
+    *weight = launch->in[1];
+    if (weight->dtype == launch->in[0].dtype) return BS_OK;
+    *weight = converted_weight(launch);
+    return bs_cuda_convert_rows(engine, *weight, launch->in[1]);
 }
 
 bs_status bs_cuda_linear(const bs_cuda_engine *engine, const bs_launch *launch) {
-    const bs_matrix y = launch->out[0], bias = launch->in[2];
-    if (bias.data) {
-        /* With a stride of 0, every row of y starts as the bias. */
-        const bs_dropout_add_arguments fill = {
-            .y = bs_floats(y), .x = {bias.data, 0}, .rows = y.rows, .width = y.width};
-        BS_TRY(bs_launch_dropout_add(engine, bs_grid_for_spans(y, BS_SPAN), fill));
-    }
-    return multiply(engine, (product){.out = y,
-                                      .left = launch->in[0],
-                                      .right = launch->in[1],
-                                      .transpose_right = true,
-                                      .add = bias.data != NULL,
-                                      .scale = launch->settings.scale});
+    bs_matrix bias = launch->in[2];
+    product p = {.out = launch->out[0],
+                 .left = launch->in[0],
+                 .transpose_right = true,
+                 .add = bias.data || launch->settings.adds};
+    BS_TRY(find_weight(&p.right, engine, launch));
+    bias.stride = 0;
+    if (bias.data) BS_TRY(bs_cuda_convert_rows(engine, p.out, bias));
+    return multiply(engine, &launch->settings, p);
 }
 
 bs_status bs_cuda_linear_backward_input(const bs_cuda_engine *engine, const bs_launch *launch) {
-    return multiply(engine, (product){.out = launch->out[0],
-                                      .left = launch->in[0],
-                                      .right = launch->in[1],
-                                      .scale = launch->settings.scale});
+    product p = {.out = launch->out[0], .left = launch->in[0]};
+    BS_TRY(find_weight(&p.right, engine, launch));
+    return multiply(engine, &launch->settings, p);
 }
 
 int64_t bs_cuda_linear_backward_weight_scratch(const bs_launch *launch) {
@@ -102,12 +131,12 @@ int64_t bs_cuda_linear_backward_weight_scratch(const bs_launch *launch) {
 
 bs_status bs_cuda_linear_backward_weight(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix d_bias = launch->out[1], dy = launch->in[0];
-    BS_TRY(multiply(engine, (product){.out = launch->out[0],
-                                      .left = dy,
-                                      .right = launch->in[1],
-                                      .transpose_left = true,
-                                      .add = true,
-                                      .scale = launch->settings.scale}));
+    const product p = {.out = launch->out[0],
+                       .left = dy,
+                       .right = launch->in[1],
+                       .transpose_left = true,
+                       .add = true};
+    if (p.out.data) BS_TRY(multiply(engine, &launch->settings, p));
     if (!d_bias.data) return BS_OK;
     return bs_cuda_sum_columns(
         engine, (bs_column_sums){.sum = d_bias, .x = dy, .scratch = launch->scratch});

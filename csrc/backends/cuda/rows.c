@@ -19,40 +19,37 @@ static bs_token_dropout token_dropout(const bs_launch *launch) {
 bs_status bs_cuda_embed(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix y = launch->out[0];
     const bs_embed_arguments arguments = {
-        .tokens = bs_floats(y),
-        .table = bs_floats(launch->in[0]),
+        .tokens = bs_typed(y),
+        .table = bs_typed(launch->in[0]),
         .ids = bs_ints(launch->in[1]),
-        .rows = y.rows,
-        .width = y.width,
+        .extent = BS_EXTENT(y, launch->in[0]),
         .scale = (float)launch->settings.scale,
     };
-    return bs_launch_embed(engine, bs_grid_for_spans(y, BS_SPAN), arguments);
+    return bs_launch_embed(engine, bs_grid_for_spans(arguments.extent), arguments);
 }
 
 bs_status bs_cuda_embed_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix dy = launch->in[0];
     const bs_embed_arguments arguments = {
-        .table = bs_floats(launch->out[0]),
-        .tokens = bs_floats(dy),
+        .table = bs_typed(launch->out[0]),
+        .tokens = bs_typed(dy),
         .ids = bs_ints(launch->in[1]),
         .order = bs_ints(launch->in[2]),
-        .rows = dy.rows,
-        .width = dy.width,
+        .extent = BS_EXTENT(dy),
         .scale = (float)launch->settings.scale,
         .skipped_id = launch->settings.skips_padding ? launch->settings.padding_id : -1,
     };
-    return bs_launch_embed_backward(engine, bs_grid_for_spans(dy, BS_WARP), arguments);
+    return bs_launch_embed_backward(engine, bs_grid_for_elements(dy.rows, dy.width), arguments);
 }
 
 bs_status bs_cuda_norm(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix x = launch->in[0];
     const bs_norm_arguments arguments = {
-        .out = bs_floats(launch->out[0]),
-        .x = bs_floats(x),
+        .out = bs_typed(launch->out[0]),
+        .x = bs_typed(x),
         .gain = launch->in[1].data,
         .bias = launch->in[2].data,
-        .rows = x.rows,
-        .width = x.width,
+        .extent = BS_EXTENT(x, launch->out[0], launch->in[1], launch->in[2]),
         .epsilon = (float)launch->settings.epsilon,
     };
     const bs_grid grid = bs_grid_for(x.rows, BS_BLOCK_WARPS);
@@ -90,15 +87,14 @@ bs_status bs_cuda_norm_backward(const bs_cuda_engine *engine, const bs_launch *l
     const norm_layout layout = lay_out_norm(launch);
     char *scratch = launch->scratch;
     const bs_norm_arguments arguments = {
-        .out = bs_floats(launch->out[0]),
-        .dy = bs_floats(dy),
-        .x = bs_floats(x),
+        .out = bs_typed(launch->out[0]),
+        .dy = bs_typed(dy),
+        .x = bs_typed(x),
         .gain = launch->in[2].data,
-        .addend = bs_floats(launch->in[3]),
+        .addend = bs_typed(launch->in[3]),
         .row_centers = d_gain.data && centered ? (void *)(scratch + layout.centers_offset) : NULL,
         .row_scales = d_gain.data ? launch->scratch : NULL,
-        .rows = x.rows,
-        .width = x.width,
+        .extent = BS_EXTENT(x, launch->out[0], dy, launch->in[2], launch->in[3]),
         .epsilon = (float)launch->settings.epsilon,
     };
     const bs_grid grid = bs_grid_for(x.rows, BS_BLOCK_WARPS);
@@ -123,51 +119,58 @@ bs_status bs_cuda_norm_backward(const bs_cuda_engine *engine, const bs_launch *l
 bs_status bs_cuda_activate(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix x = launch->in[0];
     const bs_activate_arguments arguments = {
-        .out = bs_floats(launch->out[0]),
-        .x = bs_floats(x),
-        .gate = bs_floats(launch->in[1]),
+        .out = bs_typed(launch->out[0]),
+        .x = bs_typed(x),
+        .gate = bs_typed(launch->in[1]),
         .mask = token_dropout(launch),
-        .rows = x.rows,
-        .width = x.width,
+        .extent = BS_EXTENT(x, launch->out[0], launch->in[1]),
         .activation = (int)launch->settings.activation,
     };
-    return bs_launch_activate(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+    return bs_launch_activate(engine, bs_grid_for_spans(arguments.extent), arguments);
 }
 
 bs_status bs_cuda_activate_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix x = launch->in[1];
     const bs_activate_arguments arguments = {
-        .out = bs_floats(launch->out[0]),
-        .d_gate = bs_floats(launch->out[1]),
-        .dy = bs_floats(launch->in[0]),
-        .x = bs_floats(x),
-        .gate = bs_floats(launch->in[2]),
+        .out = bs_typed(launch->out[0]),
+        .d_gate = bs_typed(launch->out[1]),
+        .dy = bs_typed(launch->in[0]),
+        .x = bs_typed(x),
+        .gate = bs_typed(launch->in[2]),
         .mask = token_dropout(launch),
-        .rows = x.rows,
-        .width = x.width,
+        .extent = BS_EXTENT(x, launch->out[0], launch->out[1], launch->in[0], launch->in[2]),
         .activation = (int)launch->settings.activation,
     };
-    return bs_launch_activate_backward(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+    return bs_launch_activate_backward(engine, bs_grid_for_spans(arguments.extent), arguments);
 }
 
 bs_status bs_cuda_dropout_add(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix x = launch->in[0];
     const bs_dropout_add_arguments arguments = {
-        .y = bs_floats(launch->out[0]),
-        .x = bs_floats(x),
-        .addend = bs_floats(launch->in[1]),
+        .y = bs_typed(launch->out[0]),
+        .x = bs_typed(x),
+        .addend = bs_typed(launch->in[1]),
         .mask = token_dropout(launch),
-        .rows = x.rows,
-        .width = x.width,
+        .extent = BS_EXTENT(x, launch->out[0], launch->in[1]),
     };
-    return bs_launch_dropout_add(engine, bs_grid_for_spans(x, BS_SPAN), arguments);
+    return bs_launch_dropout_add(engine, bs_grid_for_spans(arguments.extent), arguments);
+}
+
+bs_status bs_cuda_convert_rows(const bs_cuda_engine *engine, bs_matrix to, bs_matrix from) {
+    const bs_dropout_add_arguments arguments = {
+        .y = bs_typed(to), .x = bs_typed(from), .extent = BS_EXTENT(to, from)};
+    return bs_launch_dropout_add(engine, bs_grid_for_spans(arguments.extent), arguments);
+}
+
+bs_status bs_cuda_convert(const bs_cuda_engine *engine, const bs_launch *launch) {
+    return bs_cuda_convert_rows(engine, launch->out[0], launch->in[0]);
 }
 
 bs_status bs_cuda_rotary(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix x = launch->in[0], frequencies = launch->in[2];
     const bs_rotary_arguments arguments = {
-        .y = bs_floats(launch->out[0]),
-        .x = bs_floats(x),
+        .y = bs_typed(launch->out[0]),
+        .x = bs_typed(x),
         .frequencies = bs_floats(frequencies),
         .positions = bs_ints(launch->in[1]),
         .rows = x.rows,
@@ -176,8 +179,7 @@ bs_status bs_cuda_rotary(const bs_cuda_engine *engine, const bs_launch *launch) 
         .heads = launch->settings.heads,
         .inverse = launch->settings.inverse,
     };
-    const int64_t warps = x.rows * bs_divide_up(arguments.pairs, BS_WARP);
-    return bs_launch_rotary(engine, bs_grid_for(warps, BS_BLOCK_WARPS), arguments);
+    return bs_launch_rotary(engine, bs_grid_for_elements(x.rows, arguments.pairs), arguments);
 }
 
 bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *launch) {
@@ -185,12 +187,11 @@ bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *l
     const bs_matrix logits = launch->in[0];
     const bs_cross_entropy_arguments arguments = {
         .losses = bs_floats(launch->out[0]),
-        .d_logits = bs_floats(launch->out[1]),
+        .d_logits = bs_typed(launch->out[1]),
         .logits = bs_floats(logits),
         .labels = bs_ints(launch->in[1]),
         .weights = bs_floats(launch->in[2]),
-        .rows = logits.rows,
-        .width = logits.width,
+        .extent = BS_EXTENT(logits, launch->out[1]),
         .label_smoothing = (float)launch->settings.label_smoothing,
         .z_loss = (float)launch->settings.z_loss,
         .gradient_scale = (float)launch->settings.gradient_scale,
@@ -199,25 +200,4 @@ bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *l
     bs_grid grid = bs_grid_for(logits.rows, 1);
     grid.threads = (int)bs_min(threads, BS_LARGEST_BLOCK);
     return bs_launch_cross_entropy(engine, grid, arguments);
-}
-
-bs_status bs_cuda_adamw(const bs_cuda_engine *engine, const bs_launch *launch) {
-    const bs_op_settings *settings = &launch->settings;
-    const bs_adamw_arguments arguments = {
-        .weight = launch->out[0].data,
-        .mean = launch->out[1].data,
-        .square = launch->out[2].data,
-        .gradient = launch->in[0].data,
-        .count = launch->in[0].rows * launch->in[0].width,
-        .gradient_scale = (float)settings->gradient_scale,
-        /* Subtracted in float64: in float32, 1 - 0.999 has only four correct digits. */
-        .one_minus_beta1 = (float)(1 - settings->beta1),
-        .one_minus_beta2 = (float)(1 - settings->beta2),
-        .beta2 = (float)settings->beta2,
-        .decay = (float)settings->decay,
-        .step_size = (float)settings->step_size,
-        .square_correction = (float)settings->square_correction,
-        .epsilon = (float)settings->epsilon,
-    };
-    return bs_launch_adamw(engine, bs_grid_for(arguments.count, 4 * BS_BLOCK), arguments);
 }

@@ -7,8 +7,9 @@ static const struct {
 } ops[BS_OP_COUNT] = {
     [BS_OP_EMBED] = {bs_cuda_embed, NULL},
     [BS_OP_EMBED_BACKWARD] = {bs_cuda_embed_backward, NULL},
-    [BS_OP_LINEAR] = {bs_cuda_linear, NULL},
-    [BS_OP_LINEAR_BACKWARD_INPUT] = {bs_cuda_linear_backward_input, NULL},
+    [BS_OP_LINEAR] = {bs_cuda_linear, bs_cuda_converted_weight_scratch},
+    [BS_OP_LINEAR_BACKWARD_INPUT] = {bs_cuda_linear_backward_input,
+                                     bs_cuda_converted_weight_scratch},
     [BS_OP_LINEAR_BACKWARD_WEIGHT] = {bs_cuda_linear_backward_weight,
                                       bs_cuda_linear_backward_weight_scratch},
     [BS_OP_NORM] = {bs_cuda_norm, NULL},
@@ -16,6 +17,7 @@ static const struct {
     [BS_OP_ACTIVATE] = {bs_cuda_activate, NULL},
     [BS_OP_ACTIVATE_BACKWARD] = {bs_cuda_activate_backward, NULL},
     [BS_OP_DROPOUT_ADD] = {bs_cuda_dropout_add, NULL},
+    [BS_OP_CONVERT] = {bs_cuda_convert, NULL},
     [BS_OP_ROTARY] = {bs_cuda_rotary, NULL},
     [BS_OP_ATTENTION] = {bs_cuda_attention, NULL},
     [BS_OP_ATTENTION_BACKWARD] = {bs_cuda_attention_backward, bs_cuda_attention_backward_scratch},
@@ -24,6 +26,8 @@ static const struct {
     [BS_OP_CROSS_ENTROPY] = {bs_cuda_cross_entropy, NULL},
     [BS_OP_SUM_SQUARES] = {bs_cuda_sum_squares, bs_cuda_sum_squares_scratch},
     [BS_OP_ADAMW] = {bs_cuda_adamw, NULL},
+    [BS_OP_SGD] = {bs_cuda_sgd, NULL},
+    [BS_OP_ADAFACTOR] = {bs_cuda_adafactor, bs_cuda_adafactor_scratch},
 };
 
 int64_t bs_cuda_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {

@@ -9,6 +9,8 @@
     X(random, "base/random.h")                                                                     \
     X(arguments, "backends/cuda/kernels/arguments.h")                                              \
     X(common, "backends/cuda/kernels/common.cuh")                                                  \
+    X(instructions, "backends/cuda/kernels/instructions.cuh")                                      \
+    X(groups, "backends/cuda/kernels/groups.cuh")                                                  \
     X(tiles, "backends/cuda/kernels/tiles.cuh")                                                    \
     X(scores, "backends/cuda/kernels/scores.cuh")                                                  \
     X(attention, "backends/cuda/kernels/attention.cu")                                             \
@@ -19,7 +21,8 @@
     X(embed, "backends/cuda/kernels/embed.cu")                                                     \
     X(norm, "backends/cuda/kernels/norm.cu")                                                       \
     X(rotary, "backends/cuda/kernels/rotary.cu")                                                   \
-    X(sums, "backends/cuda/kernels/sums.cu")
+    X(sums, "backends/cuda/kernels/sums.cu")                                                       \
+    X(updates, "backends/cuda/kernels/updates.cu")
 
 #define EMBED(name, path)                                                                          \
     __asm__(".pushsection .rodata\n"                                                               \

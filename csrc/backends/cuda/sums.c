@@ -17,19 +17,22 @@ int64_t bs_cuda_sum_columns_scratch(int64_t rows, int64_t width) {
 }
 
 bs_status bs_cuda_sum_columns(const bs_cuda_engine *engine, bs_column_sums sums) {
-    const int64_t width = sums.x.width, strips = bs_divide_up(width, BS_WARP);
+    const int64_t width = sums.x.width;
+    const bool grouped = width % BS_GROUP == 0 && BS_ALL_ALIGNED(sums.x, sums.factor);
+    const int64_t strips = bs_divide_up(width, grouped ? BS_WARP * BS_GROUP : BS_WARP);
     const int64_t slabs = slab_count(sums.x.rows);
     bs_sum_columns_arguments arguments = {
         .partial = slabs > 1 ? sums.scratch : NULL,
         .sum = bs_floats(sums.sum),
         .sum_width = sums.sum.width,
-        .x = bs_floats(sums.x),
-        .factor = bs_floats(sums.factor),
+        .x = bs_typed(sums.x),
+        .factor = bs_typed(sums.factor),
         .row_centers = sums.row_centers,
         .row_scales = sums.row_scales,
         .rows = sums.x.rows,
         .width = width,
         .slab_rows = bs_divide_up(sums.x.rows, slabs),
+        .grouped = grouped,
     };
     BS_TRY(bs_launch_sum_columns(engine, (bs_grid){slabs * strips, BS_BLOCK}, arguments));
     if (slabs == 1) return BS_OK;
@@ -37,10 +40,11 @@ bs_status bs_cuda_sum_columns(const bs_cuda_engine *engine, bs_column_sums sums)
     arguments = (bs_sum_columns_arguments){
         .sum = bs_floats(sums.sum),
         .sum_width = sums.sum.width,
-        .x = {sums.scratch, width},
+        .x = {sums.scratch, width, BS_KERNEL_FLOAT32},
         .rows = slabs,
         .width = width,
         .slab_rows = slabs,
+        .grouped = grouped,
     };
     return bs_launch_sum_columns(engine, (bs_grid){strips, BS_BLOCK}, arguments);
 }

@@ -38,7 +38,10 @@ def things(cuda):
     return SimpleNamespace(here=make(0), there=make(1))
 
 
-def gemm(cuda, here, rows=2, leading=2, workspace_first=False):
+F32, F16, BF16 = 0, 2, 14
+
+
+def gemm(cuda, here, rows=2, leading=2, workspace_first=False, types=(F32, F32, F32), compute=68):
     handle, one = cuda.make("cublasCreate_v2"), byref(c_float(1))
     steps = [
         lambda: cuda.cublasSetStream_v2(handle, here.stream),
@@ -47,7 +50,8 @@ def gemm(cuda, here, rows=2, leading=2, workspace_first=False):
     for step in reversed(steps) if workspace_first else steps:
         step()
     a, c = here.data, cuda.allocate(64)
-    cuda.cublasSgemm_v2(handle, 0, 0, rows, 2, 2, one, a, leading, a, 2, one, c, rows)
+    factors = (a, types[0], leading, a, types[1], 2)
+    cuda.cublasGemmEx(handle, 0, 0, rows, 2, 2, one, *factors, one, c, types[2], rows, compute, -1)
 
 
 def use_after_free(cuda, here, there):
@@ -99,6 +103,11 @@ MISTAKES = {
     "leading dimension of A": lambda cuda, here, there: gemm(cuda, here, leading=1),
     "A runs 8 bytes past": lambda cuda, here, there: gemm(cuda, here, rows=9, leading=9),
     "no workspace": lambda cuda, here, there: gemm(cuda, here, workspace_first=True),
+    "types 0 and 2 cannot": lambda cuda, here, there: gemm(cuda, here, types=(F32, F16, F32)),
+    "cannot give type 14": lambda cuda, here, there: gemm(cuda, here, types=(F16, F16, BF16)),
+    "cannot give type 2": lambda cuda, here, there: gemm(cuda, here, types=(F32, F32, F16)),
+    "compute type 64": lambda cuda, here, there: gemm(cuda, here, compute=64),
+    "sums in 16 bits": lambda cuda, here, there: gemm(cuda, here, types=(F16, F16, F16)),
 }
 
 

@@ -12,14 +12,32 @@ enum {
     BS_BLOCK = 256, /* threads in a block, unless the kernel says otherwise */
     BS_BLOCK_WARPS = BS_BLOCK / BS_WARP,
     BS_LARGEST_BLOCK = 1024,
-    BS_SPAN = 256, /* columns of one row that a warp takes at a time in element-wise kernels */
-    BS_TILE = 64,  /* attention works on square tiles of this many queries, keys or columns */
+    BS_GROUP = 4, /* neighbouring elements that a thread takes at a time: 16 bytes of float32 */
+    BS_WIDE_GROUP = 8, /* or of a 16-bit type */
+    BS_TILE = 64,      /* attention works on square tiles of this many queries, keys or columns */
 };
+
+/* bs_dtype, which kernels cannot include. */
+enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
+
+typedef struct {
+    void *data;
+    long long stride;
+    int type;
+} bs_rows;
 
 typedef struct {
     float *data;
     long long stride;
 } bs_float_rows;
+
+/* The shape that a kernel's operands share. */
+typedef struct {
+    long long rows, width;
+    long long spans; /* in a row; element-wise kernels give a warp to each */
+    int span;        /* its columns */
+    int aligned;     /* every row of every operand starts on a multiple of 16 bytes */
+} bs_extent;
 
 typedef struct {
     const int *data;
@@ -34,9 +52,9 @@ typedef struct {
 } bs_token_dropout;
 
 typedef struct {
-    bs_float_rows table, tokens; /* y or dy is `tokens` */
+    bs_rows table, tokens; /* y or dy is `tokens` */
     bs_int_column ids, order;
-    long long rows, width; /* of `tokens` */
+    bs_extent extent; /* of `tokens` */
     float scale;
     int skipped_id; /* the row that gets no gradient, or -1 */
 } bs_embed_arguments;
@@ -48,12 +66,12 @@ typedef struct {
 } bs_row_center;
 
 typedef struct {
-    bs_float_rows out; /* y or dx */
-    bs_float_rows x, dy, addend;
+    bs_rows out; /* y or dx */
+    bs_rows x, dy, addend;
     const float *gain, *bias;
     bs_row_center *row_centers; /* [rows] or null; backward sets it */
     float *row_scales;          /* likewise, to 1 / sqrt(mean of x² + epsilon) */
-    long long rows, width;
+    bs_extent extent;
     float epsilon;
 } bs_norm_arguments;
 
@@ -61,21 +79,22 @@ typedef struct {
 enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU };
 
 typedef struct {
-    bs_float_rows out; /* y or dx */
-    bs_float_rows d_gate, x, gate, dy;
+    bs_rows out; /* y or dx */
+    bs_rows d_gate, x, gate, dy;
     bs_token_dropout mask;
-    long long rows, width;
+    bs_extent extent;
     int activation;
 } bs_activate_arguments;
 
 typedef struct {
-    bs_float_rows y, x, addend;
+    bs_rows y, x, addend;
     bs_token_dropout mask;
-    long long rows, width;
+    bs_extent extent;
 } bs_dropout_add_arguments;
 
 typedef struct {
-    bs_float_rows y, x, frequencies;
+    bs_rows y, x;
+    bs_float_rows frequencies;
     bs_int_column positions;
     long long rows, width;
     long long pairs; /* in a head */
@@ -83,14 +102,15 @@ typedef struct {
 } bs_rotary_arguments;
 
 /* Column sums of (x - row_centers) * row_scales * factor, where all but x may be absent. A block
- * takes BS_WARP columns of one slab of rows. */
+ * takes one slab of rows, and a lane one column of it, or with `grouped` BS_GROUP of them. */
 typedef struct {
     float *partial;    /* [slabs, width] is set to each slab's sums; null if there is one slab, */
     bs_float_rows sum; /* whose sums are added to this, `sum_width` of them to a row */
-    bs_float_rows x, factor;
+    bs_rows x, factor;
     const bs_row_center *row_centers;
     const float *row_scales;
     long long rows, width, slab_rows, sum_width;
+    int grouped;
 } bs_sum_columns_arguments;
 
 typedef struct {
@@ -100,27 +120,48 @@ typedef struct {
     long long count;
 } bs_sum_squares_arguments;
 
+/* Unless its rows matter, a parameter is one long row. */
 typedef struct {
-    float *weight, *mean, *square;
+    float *weight, *mean, *squares;
     const float *gradient;
-    long long count;
-    float gradient_scale, one_minus_beta1, beta2, one_minus_beta2;
-    float decay, step_size, square_correction, epsilon;
-} bs_adamw_arguments;
+    bs_rows copy;
+    bs_extent extent;
+    float gradient_scale, beta1, one_minus_beta1, beta2, one_minus_beta2, one_minus_dampening;
+    float decay, weight_decay, step_size, square_correction, epsilon;
+    int nesterov;
+} bs_update;
+
+/* A sum, as the shares that the blocks of one launch have left. */
+typedef struct {
+    double *sums;
+    int count;
+} bs_shares;
+
+/* A slab is some rows, and a strip BS_BLOCK columns. What only factors need is null without. */
+typedef struct {
+    bs_update update;
+    float *row_partial, *column_partial; /* [strips, rows] and [slabs, width]: sums of g² */
+    float *row_scales, *column_scales;   /* 1 / sqrt(R) and 1 / sqrt(C) */
+    bs_shares row_factors, u_squares;    /* Σ R and Σ u² */
+    bs_shares weight_squares;            /* null unless the rate depends on it */
+    long long strips, slabs, slab_rows;
+    float least_scale, clip_threshold;
+} bs_adafactor_arguments;
 
 /* A block, of any whole number of warps, takes a row at a time. */
 typedef struct {
-    bs_float_rows losses, d_logits, logits, weights;
+    bs_rows d_logits;
+    bs_float_rows losses, logits, weights;
     bs_int_column labels;
-    long long rows, width;
+    bs_extent extent;
     float label_smoothing, z_loss, gradient_scale;
 } bs_cross_entropy_arguments;
 
 /* The grid is [sequences, heads / block_heads, tiles]: a block takes one tile of queries or of
  * keys. */
 typedef struct {
-    bs_float_rows q, k, v, bias, y, log_sum;
-    bs_float_rows dq, dk, dv, dy;
+    bs_rows q, k, v, y, dq, dk, dv, dy;
+    bs_float_rows bias, log_sum;
     bs_int_column buckets;
     float *y_dot_dy;       /* [T, heads], which the queries' backward kernel leaves for the keys' */
     float *bucket_partial; /* [sequences, tiles, bucket_count, heads] or null; shares of d_bias */
@@ -134,12 +175,14 @@ typedef struct {
 
 /* The grid is [sequences, heads]. */
 typedef struct {
-    bs_float_rows y, q, cache, bias;
+    bs_rows y, q, cache;
+    bs_float_rows bias;
     bs_int_column places, buckets;
     float *scores; /* scratch: one for each key and head */
     const int *key_offsets, *visible;
     long long values;                    /* the column of the cache at which v starts */
     int heads, head_size, group, radius; /* `group` query heads share a head of keys */
+    int aligned; /* so are q and the cache, and a head is whole wide groups */
     float scale;
 } bs_cached_attention_arguments;
 
@@ -160,7 +203,12 @@ typedef struct {
     X(cached_attention, bs_cached_attention_arguments)                                             \
     X(sum_columns, bs_sum_columns_arguments)                                                       \
     X(sum_squares, bs_sum_squares_arguments)                                                       \
-    X(adamw, bs_adamw_arguments)                                                                   \
+    X(adamw, bs_update)                                                                            \
+    X(sgd, bs_update)                                                                              \
+    X(adafactor_sums, bs_adafactor_arguments)                                                      \
+    X(adafactor_factors, bs_adafactor_arguments)                                                   \
+    X(adafactor_measure, bs_adafactor_arguments)                                                   \
+    X(adafactor_apply, bs_adafactor_arguments)                                                     \
     X(cross_entropy, bs_cross_entropy_arguments)                                                   \
     X(attention_64, bs_attention_arguments)                                                        \
     X(attention_128, bs_attention_arguments)                                                       \

@@ -60,7 +60,7 @@ BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &ter
             head.log_sum(query_start + patch_row(r)) = skipped ? 0.0F : largest[r] + logf(total);
         }
     }
-    store(head.queries(a.y, query_start), y, 1.0F);
+    store_tile(head.queries(a.y, query_start), y, 1.0F);
 }
 
 BS_ATTENTION_KERNEL(attention, 64)

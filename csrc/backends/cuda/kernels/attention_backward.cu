@@ -12,7 +12,7 @@
 BS_DEVICE_FUNCTION float row_dot(const Slice &y, const Slice &dy, int row) {
     float sum = 0;
     for (int column = score_column(0); row < y.rows && column < y.width; column += row_threads) {
-        sum += y.data[row * y.stride + column] * dy.data[row * dy.stride + column];
+        sum += load_one(y.matrix, row, column) * load_one(dy.matrix, row, column);
     }
     return reduce_lanes<row_threads>(sum, Add());
 }
@@ -94,7 +94,7 @@ BS_DEVICE_FUNCTION void attention_backward_queries(const Head &head, Tiles &tile
         add_product(dq, tiles, d_scores, q.rows, k);
         if (a.bucket_partial) add_to_buckets(head, tiles.left, terms, query_start, key_start);
     }
-    store(head.queries(a.dq, query_start), dq, a.scale);
+    store_tile(head.queries(a.dq, query_start), dq, a.scale);
 }
 
 /* Adds one query head's part to dk and dv. Its tiles of scores are transposed: a row is a key. */
@@ -141,8 +141,8 @@ BS_DEVICE_FUNCTION void attention_backward_keys(Head head, Tiles &tiles, TileTer
     for (const int end = head.index + a.group_heads; head.index < end; head.index++) {
         add_to_keys(dk, dv, head, tiles, terms);
     }
-    store(head.keys(a.dk, key_start), dk, a.scale);
-    store(head.keys(a.dv, key_start), dv, 1.0F);
+    store_tile(head.keys(a.dk, key_start), dk, a.scale);
+    store_tile(head.keys(a.dv, key_start), dv, 1.0F);
 }
 
 BS_ATTENTION_KERNEL(attention_backward_queries, 64)

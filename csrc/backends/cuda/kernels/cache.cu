@@ -1,59 +1,137 @@
 /* The key/value cache: storing rows, and one query's attention to the rows of its sequence. */
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/groups.cuh"
 
 BS_KERNEL(BS_BLOCK) bs_cache_write(const bs_embed_arguments a) {
-    for_each_span<BS_SPAN>(a.rows, a.width, [&](long long row, long long first, long long end) {
-        float *entry = row_of(a.table, item_of(a.ids, row));
-        const float *from = row_of(a.tokens, row);
-        for (long long column = first; column < end; column += BS_WARP)
-            entry[column] = from[column];
+    for_each_place<BS_WIDE_GROUP>(a.extent, [&](auto place) {
+        const int entry = item_of(a.ids, place.row);
+        store(a.table, place.in_row(entry), load(a.tokens, place));
     });
 }
 
-/* A block takes one head of one sequence. Its warps share out the keys to score, and its threads
- * then share out the columns of the result. */
-BS_KERNEL(BS_BLOCK) bs_cached_attention(const bs_cached_attention_arguments a) {
-    __shared__ float by_warp[BS_BLOCK_WARPS];
-    const int sequence = static_cast<int>(blockIdx.x) / a.heads,
-              head = static_cast<int>(blockIdx.x) % a.heads;
-    const int first = a.key_offsets[sequence], keys = a.key_offsets[sequence + 1] - first;
-    const long long own = static_cast<long long>(head) * a.head_size;
-    const long long column = static_cast<long long>(head / a.group) * a.head_size;
-    const float *q = row_of(a.q, sequence) + own;
-    float *scores =
-        a.scores + static_cast<long long>(first) * a.heads + static_cast<long long>(head) * keys;
+/* The one head of one sequence that a block takes. */
+struct CachedHead {
+    const bs_cached_attention_arguments &a;
+    int sequence, index, first_key, keys;
+    long long q_column, k_column;
+    float *scores;
 
-    float largest = minus_infinity();
-    for (int key = warp_in_block(); key < keys; key += BS_BLOCK_WARPS) {
-        float score = minus_infinity();
-        if (a.visible[first + key]) {
-            const float *k = row_of(a.cache, item_of(a.places, first + key)) + column;
-            float product = 0;
-            for (int i = lane_in_warp(); i < a.head_size; i += BS_WARP) product += q[i] * k[i];
-            score = a.scale * reduce_lanes(product, Add());
-            const int entry = key + 1 - keys + a.radius;
-            if (a.bias.data)
-                score += row_of(a.bias, item_of(a.buckets, entry < 0 ? 0 : entry))[head];
+    BS_DEVICE_FUNCTION explicit CachedHead(const bs_cached_attention_arguments &arguments)
+        : a(arguments), sequence(static_cast<int>(blockIdx.x) / a.heads),
+          index(static_cast<int>(blockIdx.x) % a.heads), first_key(a.key_offsets[sequence]),
+          keys(a.key_offsets[sequence + 1] - first_key),
+          q_column(static_cast<long long>(index) * a.head_size),
+          k_column(static_cast<long long>(index / a.group) * a.head_size),
+          scores(a.scores + static_cast<long long>(first_key) * a.heads +
+                 static_cast<long long>(index) * keys) {}
+
+    /* A key's row of the cache; -1 if it is hidden or does not exist. */
+    BS_DEVICE_FUNCTION int row_of_key(int key) const {
+        if (key >= keys) return -1;
+        const int row = item_of(a.places, first_key + key);
+        return a.visible[first_key + key] ? row : -1;
+    }
+
+    /* Zeros for row -1, and beyond the head's last column. */
+    template <int n>
+    BS_DEVICE_FUNCTION Fetched<n> fetch_part(const bs_rows &matrix, int row, long long start,
+                                             int column) const {
+        if (row < 0 || column >= a.head_size) return {{}, matrix.type};
+        return fetch(matrix, Place<n>{row, start + column});
+    }
+};
+
+/* The time goes on waiting for memory, so a thread asks for this many groups at once. */
+constexpr int cache_batch = 4;
+
+template <int n> BS_DEVICE_FUNCTION float score_key(const CachedHead &head, int key) {
+    const bs_cached_attention_arguments &a = head.a;
+    const int row = head.row_of_key(key);
+    if (row < 0) return minus_infinity();
+    const int entry = key + 1 - head.keys + a.radius;
+    const float bias =
+        a.bias.data ? row_of(a.bias, item_of(a.buckets, entry < 0 ? 0 : entry))[head.index] : 0;
+    float product = 0;
+    for (int first = 0; first < a.head_size; first += cache_batch * n) {
+        Fetched<n> qs[cache_batch], ks[cache_batch];
+#pragma unroll
+        for (int i = 0; i < cache_batch; i++) {
+            qs[i] = head.fetch_part<n>(a.q, head.sequence, head.q_column, first + i * n);
+            ks[i] = head.fetch_part<n>(a.cache, row, head.k_column, first + i * n);
         }
-        if (lane_in_warp() == 0) scores[key] = score;
+#pragma unroll
+        for (int i = 0; i < cache_batch; i++) {
+            const Group<n> q = widen(qs[i]), k = widen(ks[i]);
+            Place<n>{}.each([&](int j) { product += q.at[j] * k.at[j]; });
+        }
+    }
+    return a.scale * product + bias;
+}
+
+/* Neighbouring lanes take the columns of one key, and such teams share out the keys. */
+constexpr int team_lanes = 8, teams = BS_BLOCK / team_lanes;
+
+template <int n> BS_DEVICE_FUNCTION Group<n> mix_values(const CachedHead &head, int column) {
+    const bs_cached_attention_arguments &a = head.a;
+    Group<n> mixed = {};
+    for (int first = thread_in_block() / team_lanes; first < head.keys;
+         first += cache_batch * teams) {
+        int rows[cache_batch];
+        float weights[cache_batch];
+        Fetched<n> vs[cache_batch];
+#pragma unroll
+        for (int i = 0; i < cache_batch; i++) rows[i] = head.row_of_key(first + i * teams);
+#pragma unroll
+        for (int i = 0; i < cache_batch; i++) {
+            weights[i] = rows[i] < 0 ? 0 : head.scores[first + i * teams];
+            vs[i] = head.fetch_part<n>(a.cache, rows[i], a.values + head.k_column, column);
+        }
+#pragma unroll
+        for (int i = 0; i < cache_batch; i++) {
+            const Group<n> v = widen(vs[i]);
+            Place<n>{}.each([&](int j) { mixed.at[j] += weights[i] * v.at[j]; });
+        }
+    }
+    return mixed;
+}
+
+using TeamSums = float[teams][team_lanes * BS_WIDE_GROUP];
+
+template <int n>
+BS_DEVICE_FUNCTION void cached_attention(const CachedHead &head, float *by_warp, TeamSums &sums) {
+    const bs_cached_attention_arguments &a = head.a;
+    float largest = minus_infinity();
+    for (int key = thread_in_block(); key < head.keys; key += BS_BLOCK) {
+        const float score = head.scores[key] = score_key<n>(head, key);
         largest = fmaxf(largest, score);
     }
     largest = reduce_block(largest, Larger(), by_warp);
 
-    float sum = 0;
-    for (int key = thread_in_block(); key < keys; key += BS_BLOCK) {
-        scores[key] = expf(scores[key] - largest);
-        sum += scores[key];
+    float total = 0;
+    for (int key = thread_in_block(); key < head.keys; key += BS_BLOCK) {
+        total += head.scores[key] = expf(head.scores[key] - largest);
     }
-    sum = reduce_block(sum, Add(), by_warp);
+    total = reduce_block(total, Add(), by_warp);
 
-    for (int i = thread_in_block(); i < a.head_size; i += BS_BLOCK) {
-        float mixed = 0;
-        for (int key = 0; key < keys; key++) {
-            if (!a.visible[first + key]) continue;
-            mixed += scores[key] *
-                     row_of(a.cache, item_of(a.places, first + key))[a.values + column + i];
+    const int thread = thread_in_block(), own = thread % team_lanes * n;
+    for (int first = 0; first < a.head_size; first += team_lanes * n) {
+        const Group<n> mixed = mix_values<n>(head, first + own);
+        Place<n>{}.each([&](int j) { sums[thread / team_lanes][own + j] = mixed.at[j]; });
+        __syncthreads();
+        if (thread < team_lanes * n && first + thread < a.head_size) {
+            float sum = 0;
+            for (const auto &of_team : sums) sum += of_team[thread];
+            store_one(a.y, head.sequence, head.q_column + first + thread, sum / total);
         }
-        row_of(a.y, sequence)[own + i] = mixed / sum;
+        __syncthreads();
+    }
+}
+
+BS_KERNEL(BS_BLOCK) bs_cached_attention(const bs_cached_attention_arguments a) {
+    __shared__ float by_warp[BS_BLOCK_WARPS];
+    __shared__ TeamSums sums;
+    if (a.aligned) {
+        cached_attention<BS_WIDE_GROUP>(CachedHead(a), by_warp, sums);
+    } else {
+        cached_attention<1>(CachedHead(a), by_warp, sums);
     }
 }

@@ -3,6 +3,7 @@
 #define BS_BACKENDS_CUDA_KERNELS_COMMON_CUH
 
 #include "backends/cuda/kernels/arguments.h"
+#include "backends/cuda/kernels/instructions.cuh"
 
 #define BS_DEVICE_FUNCTION __device__ __forceinline__
 #define BS_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
@@ -12,6 +13,7 @@
 BS_KERNELS(BS_DECLARE_KERNEL)
 
 constexpr unsigned all_lanes = 0xffffffffU;
+constexpr float log2_e = 1.44269504F;
 
 BS_DEVICE_FUNCTION float minus_infinity() {
     return __uint_as_float(0xff800000U);
@@ -23,10 +25,6 @@ template <class T> BS_DEVICE_FUNCTION T lesser(T a, T b) {
 
 BS_DEVICE_FUNCTION float *row_of(bs_float_rows matrix, long long row) {
     return matrix.data + row * matrix.stride;
-}
-
-BS_DEVICE_FUNCTION float *row_or_null(bs_float_rows matrix, long long row) {
-    return matrix.data ? row_of(matrix, row) : nullptr;
 }
 
 BS_DEVICE_FUNCTION int item_of(bs_int_column column, long long row) {
@@ -63,14 +61,13 @@ template <class Visit> BS_DEVICE_FUNCTION void for_each_by_warp(long long count,
     for (long long item = thread_in_grid() / BS_WARP; item < count; item += warps) visit(item);
 }
 
-/* Cuts rows into spans, a warp to each. A lane is to take every BS_WARP-th column of [first, end)
- * in visit(row, first, end), so that the warp reads neighbouring addresses. */
-template <int span, class Visit>
-BS_DEVICE_FUNCTION void for_each_span(long long rows, long long width, Visit visit) {
-    const long long spans = (width + span - 1) / span;
+/* Calls visit(row, column) for every element, giving a warp BS_WARP neighbours at a time. */
+template <class Visit>
+BS_DEVICE_FUNCTION void for_each_element(long long rows, long long width, Visit visit) {
+    const long long spans = (width + BS_WARP - 1) / BS_WARP;
     for_each_by_warp(rows * spans, [&](long long item) {
-        const long long start = item % spans * span;
-        visit(item / spans, start + lane_in_warp(), lesser(start + span, width));
+        const long long column = item % spans * BS_WARP + lane_in_warp();
+        if (column < width) visit(item / spans, column);
     });
 }
 

@@ -1,5 +1,5 @@
 /* Kernels in which each element depends only on the same element of the inputs. */
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/groups.cuh"
 
 struct Activated {
     float value, slope;
@@ -7,74 +7,101 @@ struct Activated {
 
 /* x * sigmoid(u), where u is a function of x. */
 BS_DEVICE_FUNCTION Activated sigmoid_gated(float x, float u, float u_slope) {
-    const float gate = 1.0F / (1.0F + expf(-u));
+    const float gate = quick_reciprocal(1.0F + quick_exp2(-log2_e * u));
     return {x * gate, gate + x * gate * (1.0F - gate) * u_slope};
 }
 
 /* The GELUs avoid 1 + erf and 1 + tanh, which lose every digit at very negative x. */
-BS_DEVICE_FUNCTION Activated activate(float x, int activation) {
-    switch (activation) {
-    case BS_KERNEL_RELU: return {x < 0 ? 0.0F : x, x > 0 ? 1.0F : 0.0F};
-    case BS_KERNEL_GELU_ERF: {
+template <int activation> BS_DEVICE_FUNCTION Activated activate(float x) {
+    if constexpr (activation == BS_KERNEL_RELU) {
+        return {x < 0 ? 0.0F : x, x > 0 ? 1.0F : 0.0F};
+    } else if constexpr (activation == BS_KERNEL_GELU_ERF) {
         constexpr float inverse_root_two = 0.70710678F, inverse_root_two_pi = 0.39894228F;
         const float below = 0.5F * erfcf(-x * inverse_root_two);
         return {x * below, below + x * inverse_root_two_pi * expf(-0.5F * x * x)};
-    }
-    case BS_KERNEL_GELU_TANH: {
+    } else if constexpr (activation == BS_KERNEL_GELU_TANH) {
         constexpr float linear = 2 * 0.79788456F, cubic = linear * 0.044715F;
         return sigmoid_gated(x, x * (linear + cubic * x * x), linear + 3 * cubic * x * x);
-    }
-    default: return sigmoid_gated(x, x, 1.0F);
+    } else {
+        return sigmoid_gated(x, x, 1.0F);
     }
 }
 
+template <int n> struct ActivatedGroup {
+    Activated at[n];
+};
+
+template <int activation, int n>
+BS_DEVICE_FUNCTION ActivatedGroup<n> activate_all(const Group<n> &x) {
+    ActivatedGroup<n> result;
+#pragma unroll
+    for (int i = 0; i < n; i++) result.at[i] = activate<activation>(x.at[i]);
+    return result;
+}
+
+template <int n>
+BS_DEVICE_FUNCTION ActivatedGroup<n> activate_group(const Group<n> &x, int activation) {
+    switch (activation) {
+    case BS_KERNEL_RELU: return activate_all<BS_KERNEL_RELU>(x);
+    case BS_KERNEL_GELU_ERF: return activate_all<BS_KERNEL_GELU_ERF>(x);
+    case BS_KERNEL_GELU_TANH: return activate_all<BS_KERNEL_GELU_TANH>(x);
+    default: return activate_all<BS_KERNEL_SILU>(x);
+    }
+}
+
+template <int n>
+BS_DEVICE_FUNCTION Group<n> dropped(const Group<n> &x, const RowMask &mask, Place<n> place) {
+    if (mask.dropout.threshold == 0) return x;
+    return place.make([&](int i) { return x.at[i] * mask.factor(place.column + i); });
+}
+
 BS_KERNEL(BS_BLOCK) bs_activate(const bs_activate_arguments a) {
-    for_each_span<BS_SPAN>(a.rows, a.width, [&](long long row, long long first, long long end) {
-        const RowMask mask = token_mask(a.mask, row);
-        const float *x = row_of(a.x, row), *gate = row_or_null(a.gate, row);
-        float *y = row_of(a.out, row);
-        for (long long column = first; column < end; column += BS_WARP) {
-            const float value = activate(x[column], a.activation).value;
-            y[column] = (gate ? value * gate[column] : value) * mask.factor(column);
-        }
+    for_each_span(a.extent, [&](const Stretch &span) {
+        const RowMask mask = token_mask(a.mask, span.row);
+        span.by_warp<BS_WIDE_GROUP>([&](auto place) {
+            const auto x = fetch(a.x, place), stored_gate = fetch(a.gate, place);
+            const auto activated = activate_group(widen(x), a.activation);
+            auto y = place.make([&](int i) { return activated.at[i].value; });
+            if (a.gate.data) {
+                const auto gate = widen(stored_gate);
+                place.each([&](int i) { y.at[i] *= gate.at[i]; });
+            }
+            store(a.out, place, dropped(y, mask, place));
+        });
     });
 }
 
 BS_KERNEL(BS_BLOCK) bs_activate_backward(const bs_activate_arguments a) {
-    for_each_span<BS_SPAN>(a.rows, a.width, [&](long long row, long long first, long long end) {
-        const RowMask mask = token_mask(a.mask, row);
-        const float *x = row_of(a.x, row), *gate = row_or_null(a.gate, row);
-        const float *dy = row_of(a.dy, row);
-        float *dx = row_of(a.out, row), *d_gate = row_or_null(a.d_gate, row);
-        for (long long column = first; column < end; column += BS_WARP) {
-            const Activated activated = activate(x[column], a.activation);
-            const float gradient = dy[column] * mask.factor(column);
-            dx[column] = (gate ? gradient * gate[column] : gradient) * activated.slope;
-            if (d_gate) d_gate[column] = gradient * activated.value;
-        }
+    for_each_span(a.extent, [&](const Stretch &span) {
+        const RowMask mask = token_mask(a.mask, span.row);
+        span.by_warp<BS_WIDE_GROUP>([&](auto place) {
+            const auto x = fetch(a.x, place), stored_gate = fetch(a.gate, place);
+            auto dy = dropped(load(a.dy, place), mask, place);
+            const auto activated = activate_group(widen(x), a.activation);
+            if (a.gate.data) {
+                const auto gate = widen(stored_gate);
+                store(a.d_gate, place,
+                      place.make([&](int i) { return dy.at[i] * activated.at[i].value; }));
+                place.each([&](int i) { dy.at[i] *= gate.at[i]; });
+            }
+            store(a.out, place,
+                  place.make([&](int i) { return dy.at[i] * activated.at[i].slope; }));
+        });
     });
 }
 
+/* With neither dropout nor an addend, it converts. */
 BS_KERNEL(BS_BLOCK) bs_dropout_add(const bs_dropout_add_arguments a) {
-    for_each_span<BS_SPAN>(a.rows, a.width, [&](long long row, long long first, long long end) {
-        const RowMask mask = token_mask(a.mask, row);
-        const float *x = row_of(a.x, row), *addend = row_or_null(a.addend, row);
-        float *y = row_of(a.y, row);
-        for (long long column = first; column < end; column += BS_WARP) {
-            const float kept = x[column] * mask.factor(column);
-            y[column] = addend ? kept + addend[column] : kept;
-        }
+    for_each_span(a.extent, [&](const Stretch &span) {
+        const RowMask mask = token_mask(a.mask, span.row);
+        span.by_warp<BS_GROUP>([&](auto place) {
+            const auto stored_addend = fetch(a.addend, place);
+            auto y = dropped(load(a.x, place), mask, place);
+            if (a.addend.data) {
+                const auto addend = widen(stored_addend);
+                place.each([&](int i) { y.at[i] += addend.at[i]; });
+            }
+            store(a.y, place, y);
+        });
     });
-}
-
-BS_KERNEL(BS_BLOCK) bs_adamw(const bs_adamw_arguments a) {
-    for (long long i = thread_in_grid(); i < a.count; i += threads_in_grid()) {
-        const float gradient = a.gradient_scale * a.gradient[i], weight = a.weight[i];
-        const float mean = a.mean[i] + a.one_minus_beta1 * (gradient - a.mean[i]);
-        const float square = a.beta2 * a.square[i] + a.one_minus_beta2 * gradient * gradient;
-        const float denominator = sqrtf(square) * a.square_correction + a.epsilon;
-        a.mean[i] = mean;
-        a.square[i] = square;
-        a.weight[i] = a.decay * weight - a.step_size * (mean / denominator);
-    }
 }

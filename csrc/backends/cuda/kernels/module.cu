@@ -8,3 +8,4 @@
 #include "backends/cuda/kernels/norm.cu"
 #include "backends/cuda/kernels/rotary.cu"
 #include "backends/cuda/kernels/sums.cu"
+#include "backends/cuda/kernels/updates.cu"

@@ -48,16 +48,18 @@ struct Head {
         skipped_queries = seeing_none - blind_queries;
     }
 
-    BS_DEVICE_FUNCTION Slice slice(bs_float_rows matrix, int head, int token, int remaining) const {
-        return {row_of(matrix, token) + static_cast<long long>(head) * a.head_size, matrix.stride,
-                lesser<int>(BS_TILE, remaining), a.head_size};
+    BS_DEVICE_FUNCTION Slice slice(bs_rows matrix, int head, int token, int remaining) const {
+        const long long start = token * matrix.stride + static_cast<long long>(head) * a.head_size;
+        matrix.data =
+            static_cast<char *>(matrix.data) + start * (matrix.type == BS_KERNEL_FLOAT32 ? 4 : 2);
+        return {matrix, lesser<int>(BS_TILE, remaining), a.head_size};
     }
 
-    BS_DEVICE_FUNCTION Slice queries(bs_float_rows matrix, int start) const {
+    BS_DEVICE_FUNCTION Slice queries(bs_rows matrix, int start) const {
         return slice(matrix, index, first_query + start, query_count - start);
     }
 
-    BS_DEVICE_FUNCTION Slice keys(bs_float_rows matrix, int start) const {
+    BS_DEVICE_FUNCTION Slice keys(bs_rows matrix, int start) const {
         return slice(matrix, key_index, first_key + start, key_count - start);
     }
 

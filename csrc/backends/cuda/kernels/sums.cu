@@ -1,31 +1,49 @@
 /* Sums over many rows. A large one takes two launches: blocks write their shares, and the same
  * kernel then adds those up. The order depends on the shape alone. */
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/groups.cuh"
 
-BS_KERNEL(BS_BLOCK) bs_sum_columns(const bs_sum_columns_arguments a) {
-    __shared__ float by_warp[BS_BLOCK_WARPS][BS_WARP];
-    const long long strips = (a.width + BS_WARP - 1) / BS_WARP;
-    const long long slab = blockIdx.x / strips;
-    const long long column = blockIdx.x % strips * BS_WARP + lane_in_warp();
-    const long long end = column < a.width ? lesser((slab + 1) * a.slab_rows, a.rows) : 0;
+using WarpSums = float[BS_BLOCK_WARPS][BS_WARP * BS_GROUP];
 
-    float sum = 0;
-    for (long long row = slab * a.slab_rows + warp_in_block(); row < end; row += BS_BLOCK_WARPS) {
-        float term = row_of(a.x, row)[column];
-        if (a.row_centers) term = deviation(term, a.row_centers[row]);
-        if (a.row_scales) term *= a.row_scales[row];
-        if (a.factor.data) term *= row_of(a.factor, row)[column];
-        sum += term;
+template <int n>
+BS_DEVICE_FUNCTION void sum_columns(const bs_sum_columns_arguments &a, WarpSums &by_warp) {
+    constexpr int strip = BS_WARP * n;
+    const long long strips = (a.width + strip - 1) / strip;
+    const long long slab = blockIdx.x / strips, first = blockIdx.x % strips * strip;
+    const int own = lane_in_warp() * n;
+    const long long end = first + own < a.width ? lesser((slab + 1) * a.slab_rows, a.rows) : 0;
+
+    Group<n> sums = {};
+    for (Place<n> place = {slab * a.slab_rows + warp_in_block(), first + own}; place.row < end;
+         place.row += BS_BLOCK_WARPS) {
+        const Fetched<n> stored_x = fetch(a.x, place), stored_factor = fetch(a.factor, place);
+        const bs_row_center center = a.row_centers ? a.row_centers[place.row] : bs_row_center{};
+        const float scale = a.row_scales ? a.row_scales[place.row] : 1.0F;
+        const Group<n> x = widen(stored_x), factor = widen(stored_factor);
+        place.each([&](int i) {
+            sums.at[i] +=
+                deviation(x.at[i], center) * scale * (a.factor.data ? factor.at[i] : 1.0F);
+        });
     }
-    by_warp[warp_in_block()][lane_in_warp()] = sum;
+    Place<n>{}.each([&](int i) { by_warp[warp_in_block()][own + i] = sums.at[i]; });
     __syncthreads();
 
-    if (warp_in_block() > 0 || column >= a.width) return;
-    for (int warp = 1; warp < BS_BLOCK_WARPS; warp++) sum += by_warp[warp][lane_in_warp()];
+    const long long column = first + thread_in_block();
+    if (thread_in_block() >= strip || column >= a.width) return;
+    float sum = 0;
+    for (const auto &of_warp : by_warp) sum += of_warp[thread_in_block()];
     if (a.partial) {
         a.partial[slab * a.width + column] = sum;
     } else {
         row_of(a.sum, column / a.sum_width)[column % a.sum_width] += sum;
+    }
+}
+
+BS_KERNEL(BS_BLOCK) bs_sum_columns(const bs_sum_columns_arguments a) {
+    __shared__ WarpSums by_warp;
+    if (a.grouped) {
+        sum_columns<BS_GROUP>(a, by_warp);
+    } else {
+        sum_columns<1>(a, by_warp);
     }
 }
 

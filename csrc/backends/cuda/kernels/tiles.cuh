@@ -7,7 +7,7 @@
 #ifndef BS_BACKENDS_CUDA_KERNELS_TILES_CUH
 #define BS_BACKENDS_CUDA_KERNELS_TILES_CUH
 
-#include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/kernels/groups.cuh"
 
 constexpr int patch = 4;
 constexpr int row_threads = BS_TILE / patch; /* the neighbouring lanes that share rows */
@@ -26,8 +26,7 @@ struct Patch {
 
 /* One head of up to BS_TILE tokens, in global memory. */
 struct Slice {
-    float *data;
-    long long stride;
+    bs_rows matrix;
     int rows, width;
 };
 
@@ -59,11 +58,22 @@ BS_DEVICE_FUNCTION void load_tile(Tile &tile, const Slice &slice, int first) {
     constexpr int rows_at_once = BS_BLOCK / BS_TILE;
     const int column = thread_in_block() % BS_TILE;
     const int rows = first + column < slice.width ? slice.rows : 0;
-#pragma unroll 8
-    for (int step = 0; step < BS_TILE; step += rows_at_once) {
-        const int row = step + thread_in_block() / BS_TILE;
-        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know threadIdx's range */
-        tile[row][column] = row < rows ? slice.data[row * slice.stride + first + column] : 0.0F;
+    const auto fill = [&](auto element) {
+#pragma unroll 4
+        for (int step = 0; step < BS_TILE; step += rows_at_once) {
+            const int row = step + thread_in_block() / BS_TILE;
+            /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know threadIdx */
+            tile[row][column] = row < rows ? element(Place<1>{row, first + column}) : 0.0F;
+        }
+    };
+    /* The type is tested outside the loop, so that its loads overlap. */
+    if (slice.matrix.type == BS_KERNEL_FLOAT32) {
+        fill([&](Place<1> place) { return *address_of<float>(slice.matrix, place); });
+    } else {
+        fill([&](Place<1> place) {
+            const unsigned short bits = *address_of<unsigned short>(slice.matrix, place);
+            return widen(Fetched<1>{{{bits}}, slice.matrix.type}).at[0];
+        });
     }
 }
 
@@ -137,15 +147,15 @@ template <int chunks> BS_DEVICE_FUNCTION void scale_row(Patch (&sum)[chunks], in
 
 /* out = factor * sum. */
 template <int chunks>
-BS_DEVICE_FUNCTION void store(const Slice &out, const Patch (&sum)[chunks], float factor) {
+BS_DEVICE_FUNCTION void store_tile(const Slice &out, const Patch (&sum)[chunks], float factor) {
 #pragma unroll
     for (int r = 0; r < patch; r++) {
         if (patch_row(r) >= out.rows) break;
-        float *row = out.data + patch_row(r) * out.stride;
 #pragma unroll
         for (int i = 0; i < chunks * patch; i++) {
             const int column = i / patch * BS_TILE + output_column(i % patch);
-            if (column < out.width) row[column] = factor * sum[i / patch].at[r][i % patch];
+            if (column >= out.width) continue;
+            store_one(out.matrix, patch_row(r), column, factor * sum[i / patch].at[r][i % patch]);
         }
     }
 }

@@ -1,0 +1,187 @@
+"""The operands that graph/ops.h marks ^, against float64 NumPy. Attention has its own files.
+
+Inputs are numbers that their type holds exactly, so an output may be off by its own rounding only.
+"""
+
+import numpy as np
+import pytest
+
+from backends.test_ops import ACTIVATIONS, LOSS, cross_entropy, slope, split_in_sequences
+from support.rig import DROPOUT, NARROW, assert_close, rounded
+
+pytestmark = [
+    pytest.mark.parametrize("half", NARROW),
+    pytest.mark.parametrize("rig", ["cuda", "cuda-aligned"], indirect=True),
+]
+SHAPE = (11, 301)  # more than one span of whole groups, and a few elements after them
+
+
+def draw(rig, dtype, shape=SHAPE, scale=1.0):
+    """Random numbers, and the same on the device."""
+    values = rounded(rig.normal(*shape, scale=scale), dtype)
+    return values, rig.put(values, dtype=dtype)
+
+
+def blank(rig, dtype, shape=SHAPE):
+    return rig.put(np.full(shape, np.nan), dtype=dtype)
+
+
+def assert_rounded(found, expected, dtype):
+    """Within half a unit in the type's last place, besides float32's own error."""
+    unit = {"float32": 0, "float16": 2**-11, "bfloat16": 2**-8}[dtype]
+    np.testing.assert_allclose(found, expected, unit, 1e-5 * np.abs(expected).max(), False)
+
+
+def each_alone(half, count):
+    """Types for that many operands: each by itself in 16 bits, and then all of them."""
+    return [
+        [half if i == j or i == count else "float32" for j in range(count)]
+        for i in range(count + 1)
+    ]
+
+
+def test_embed_and_its_gradient(rig, half):
+    ids = rig.random.integers(0, 7, SHAPE[0])
+    for y_type, table_type in each_alone(half, 2):
+        table, stored = draw(rig, table_type, (7, SHAPE[1]))
+        (y,) = rig.run("embed", [blank(rig, y_type)], [stored, ids], {"scale": 2.7})
+        assert_rounded(y, 2.7 * table[ids], y_type)
+
+    (dy, stored), order = draw(rig, half), np.argsort(ids, kind="stable")
+    (d_table,) = rig.run("embed_backward", [table], [stored, ids, order], {"scale": 2.7})
+    np.add.at(table, ids, 2.7 * dy)
+    assert_close(d_table, table)
+
+
+@pytest.mark.parametrize("narrow_weight", [False, True], ids=["float32 weight", ""])
+@pytest.mark.parametrize("narrow_output", [False, True], ids=["float32 output", ""])
+@pytest.mark.parametrize(("rows", "inner", "outer"), [(1, 19, 7), (70, 136, 40)])
+def test_products(rig, half, narrow_weight, narrow_output, rows, inner, outer):
+    out = half if narrow_output else "float32"
+    (x, stored_x), (dy, stored_dy) = draw(rig, half, (rows, inner)), draw(rig, half, (rows, outer))
+    weight, stored_weight = draw(rig, half if narrow_weight else "float32", (outer, inner))
+    weight, bias, scale = rounded(weight, half), rounded(rig.normal(1, outer), half), {"scale": 0.7}
+
+    (y,) = rig.run("linear", [blank(rig, out, dy.shape)], [stored_x, stored_weight, bias], scale)
+    assert_rounded(y, 0.7 * x @ weight.T + bias, out)
+    before, sums = draw(rig, out, dy.shape)
+    (y,) = rig.run("linear", [sums], [stored_x, stored_weight], {"adds": True, **scale})
+    assert_rounded(y, before + 0.7 * x @ weight.T, out)
+    outputs = [blank(rig, out, x.shape)]
+    (dx,) = rig.run("linear_backward_input", outputs, [stored_dy, stored_weight], scale)
+    assert_rounded(dx, 0.7 * dy @ weight, out)
+
+    found = rig.run("linear_backward_weight", [weight, bias], [stored_dy, stored_x], scale)
+    assert_close(found[0], weight + 0.7 * dy.T @ x)
+    assert_close(found[1], bias + dy.sum(0))
+    _, d_bias = rig.run("linear_backward_weight", [None, bias], [stored_dy], scale)
+    np.testing.assert_array_equal(d_bias, found[1])
+
+
+def test_reduced_precision_keeps_the_range_of_float32(rig, half):
+    x, (weight, stored) = rig.normal(128, 256, scale=1e7), draw(rig, half, (128, 256))
+    (exact,) = rig.run("linear", [(128, 128)], [x, stored], {"scale": 1})
+    assert_close(exact, x @ weight.T, 2e-6)
+    (y,) = rig.run("linear", [(128, 128)], [x, stored], {"scale": 1, "reduced_precision": True})
+    assert_close(y, x @ weight.T, 1e-3)
+
+
+@pytest.mark.simulated
+def test_reduced_precision_asks_for_tf32(rig, half):
+    """The real cuBLAS is free to ignore the request."""
+    inputs = [[[1 + 2**-12]], rig.put([[1.0]], dtype=half)]
+    assert rig.run("linear", [(1, 1)], inputs, {"scale": 1, "reduced_precision": True})[0] == 1
+
+
+@pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize("shape", [SHAPE, (67, 136)])
+def test_norm_and_its_gradients(rig, half, centered, shape):
+    gain, bias = rig.normal(2, 1, shape[1])
+    settings = {"epsilon": 0.5, "centered": centered}
+    for out, *types in each_alone(half, 4):
+        (x, dy, addend), stored = zip(*(draw(rig, t, shape) for t in types), strict=True)
+        deviations = x - centered * x.mean(1, keepdims=True)
+        rms = np.sqrt((deviations**2).mean(1, keepdims=True) + 0.5)
+        normed = deviations / rms
+        (y,) = rig.run("norm", [blank(rig, out, shape)], [stored[0], gain, bias], settings)
+        assert_rounded(y, gain * normed + bias, out)
+
+        outputs, inputs = [blank(rig, out, shape), gain, bias], [*stored[1::-1], gain, stored[2]]
+        dx, d_gain, d_bias = rig.run("norm_backward", outputs, inputs, settings)
+        expected = (dy * gain - normed * (dy * gain * normed).mean(1, keepdims=True)) / rms
+        assert_rounded(dx, expected - centered * expected.mean(1, keepdims=True) + addend, out)
+        assert_close(d_gain, gain + (dy * normed).sum(0))
+        assert_close(d_bias, bias + dy.sum(0))
+
+
+@pytest.mark.parametrize(("kind", "gated"), [(0, False), (1, False), (2, True), (3, True)])
+def test_activation_and_its_gradients(rig, half, kind, gated):
+    settings, sequences = {"activation": kind, **DROPOUT}, split_in_sequences(SHAPE[0])
+    kept, function = sequences.all_dropout(DROPOUT, SHAPE[1]), ACTIVATIONS[kind]
+    for x_type, y_type in each_alone(half, 2):
+        (x, stored_x), (dy, stored_dy) = draw(rig, x_type, scale=2), draw(rig, y_type)
+        gate, stored_gate = draw(rig, x_type) if gated else (1, None)
+        inputs = [stored_x, stored_gate]
+        (y,) = rig.run("activate", [blank(rig, y_type)], inputs, settings, sequences)
+        assert_rounded(y, function(x) * gate * kept, y_type)
+
+        outputs = [blank(rig, x_type), blank(rig, x_type) if gated else None]
+        found = rig.run("activate_backward", outputs, [stored_dy, *inputs], settings, sequences)
+        assert_rounded(found[0], dy * kept * slope(function, x) * gate, x_type)
+        if gated:
+            assert_rounded(found[1], dy * kept * function(x), x_type)
+
+
+def test_dropout_add(rig, half):
+    sequences = split_in_sequences(SHAPE[0])
+    kept = sequences.all_dropout(DROPOUT, SHAPE[1])
+    for out, *types in each_alone(half, 3):
+        (x, addend), stored = zip(*(draw(rig, t) for t in types), strict=True)
+        output = stored[1] if out == types[1] else blank(rig, out)
+        (y,) = rig.run("dropout_add", [output], stored, DROPOUT, sequences)
+        assert_rounded(y, x * kept + addend, out)
+
+
+def test_a_store_rounds_to_even_and_hides_no_overflow(rig, half):
+    """Numbers from all over the type's range, and the float32 numbers at and beside each tie."""
+    bits = np.arange(0, 2**16, 7, dtype=np.uint32)
+    with np.errstate(invalid="ignore"):
+        exact = bits << 16 if half == "bfloat16" else np.uint16(bits).view("f2").astype("f4")
+        tie = exact.view(np.uint32) + (1 << 15 if half == "bfloat16" else 1 << 12)
+        x = np.stack([exact.view(np.uint32), tie - 1, tie, tie + 1]).view(np.float32)
+        x[:, :2] = [[65519, 65520], [3.39e38, 3.4e38], [2**-25, 3 * 2**-25], [-np.inf, np.nan]]
+        (y,) = rig.run("dropout_add", [blank(rig, half, x.shape)], [x])
+        np.testing.assert_array_equal(y, rounded(x, half))
+        (back,) = rig.run("dropout_add", [x.shape], [rig.put(y, dtype=half)])
+    np.testing.assert_array_equal(back, y)
+
+
+def test_rotary(rig, half):
+    positions, frequencies = np.arange(5) * 9, np.float32(0.5) ** np.arange(8)
+    for y_type, x_type in each_alone(half, 2):
+        x, stored = draw(rig, x_type, (5, 55))
+        inputs = [stored, positions, frequencies]
+        (y,) = rig.run("rotary", [blank(rig, y_type, x.shape)], inputs, {"heads": 3})
+        pairs = x[:, :48].reshape(5, 3, 2, 8)
+        turn = np.exp(1j * np.outer(positions, frequencies))[:, None]
+        turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * turn
+        x[:, :48] = np.stack([turned.real, turned.imag], axis=2).reshape(5, 48)
+        assert_rounded(y, x, y_type)
+
+
+def test_cache_write(rig, half):
+    (cache, stored_cache), (x, stored) = draw(rig, half, (20, SHAPE[1])), draw(rig, half)
+    places = rig.random.permutation(20)[: SHAPE[0]]
+    (found,) = rig.run("cache_write", [stored_cache], [stored, places])
+    cache[places] = x
+    np.testing.assert_array_equal(found, cache)
+
+
+def test_cross_entropy(rig, half):
+    logits, labels = rig.normal(4, 1203, scale=4), np.array([0, -100, 1202, 515])
+    weights = rig.normal(4) ** 2
+    losses, gradient = cross_entropy(logits, labels, weights, 0.1, 0.01)
+    outputs = [(4,), blank(rig, half, logits.shape)]
+    found = rig.run("cross_entropy", outputs, [logits, labels, weights], LOSS)
+    assert_close(found[0], losses)
+    assert_rounded(found[1], 0.25 * gradient, half)
