@@ -23,16 +23,27 @@ PYTHON
 
 make -s -j"$(nproc)" PY="$python" python/blockspread/_core.so
 "$python" -m blockspread devices
+workers=()
+if "$python" -c "import xdist" 2>/dev/null; then workers=(-n auto --maxprocesses 10); fi
 status=0
-"$python" -m pytest --gpu -m "not unsanitized" "$@" || status=1
+"$python" -m pytest --gpu "${workers[@]}" -m "not unsanitized and not hub" "$@" || status=1
 
 if ! command -v compute-sanitizer >/dev/null; then
     echo "compute-sanitizer is not on PATH, so the kernels were not checked with it."
     exit "$status"
 fi
-for tool in memcheck racecheck synccheck; do
+# The tools run side by side, since each keeps one core busy.
+tools=(memcheck racecheck synccheck)
+checks=()
+for tool in "${tools[@]}"; do
     compute-sanitizer --tool "$tool" --kernel-name kns=bs_ --report-api-errors no --error-exitcode 1 \
-        "$python" -m pytest --gpu -q -k cuda \
-        tests/backends/test_ops.py tests/backends/test_attention.py || status=1
+        "$python" -m pytest --gpu -q -k cuda -p no:cacheprovider tests/backends/test_*.py \
+        >"build/$tool.log" 2>&1 &
+    checks+=($!)
+done
+for index in "${!tools[@]}"; do
+    wait "${checks[index]}" || status=1
+    echo "build/${tools[index]}.log ends:"
+    tail -n 2 "build/${tools[index]}.log"
 done
 exit "$status"
