@@ -1,0 +1,9 @@
+"""Examples to train on, from files as people have them or from any sequence.
+
+Every mistake is a ValueError that names the file, the line and the cause.
+"""
+
+from .examples import Example, Layout, Pair, Tagged, Text, Tokenized
+from .sources import read_examples
+
+__all__ = ["Example", "Layout", "Pair", "Tagged", "Text", "Tokenized", "read_examples"]

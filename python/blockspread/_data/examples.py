@@ -1,0 +1,62 @@
+"""The kinds of example, and how to find them in a file."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the task needs, and what the user has said about the data. The names are `fit`'s."""
+
+    task: str
+    source_column: str | None = None
+    target_column: str | None = None
+    source_lang: str | None = None
+    target_lang: str | None = None
+    header: bool = True
+    line_by_line: bool = False
+    encoding: str = "utf-8"
+
+
+class Record(NamedTuple):
+    """An example as it was stored: a mapping of fields, a pair or a string."""
+
+    where: str  # such as "train.csv, line 3"
+    value: Any
+
+
+class Pair(NamedTuple):
+    """A source and its target, or a prompt and its completion."""
+
+    where: str
+    source: str
+    target: str
+
+
+class Text(NamedTuple):
+    """A document, all of which a causal model learns."""
+
+    where: str
+    text: str
+
+
+class Tagged(NamedTuple):
+    """Words, each with the name or the number of its class."""
+
+    where: str
+    words: list[str]
+    tags: list[str | int]
+
+
+class Tokenized(NamedTuple):
+    """What the model takes, without padding."""
+
+    where: str
+    input_ids: NDArray[np.int64]
+    labels: NDArray[np.int64]
+
+
+Example = Pair | Text | Tagged | Tokenized
