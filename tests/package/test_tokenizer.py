@@ -80,6 +80,7 @@ def published(name):
 
 
 def assert_same(ours, theirs, side):
+    assert len(ours) == len(theirs)
     theirs.padding_side = side
     theirs.pad_token = theirs.pad_token or theirs.eos_token
     for options in ({}, {"max_length": 5}, {"add_special_tokens": False}):

@@ -51,22 +51,28 @@ def _pad(rows: list[list[int]], filler: int, side: str) -> NDArray[np.int64]:
 class Tokenizer:
     """Turns text into batches of ids, and ids into text. `load_tokenizer` makes one.
 
-    `bos_token_id`, `eos_token_id` and `pad_token_id` are None where there is no such token, except
-    that a model with no pad token pads with its EOS.
+    `bos_token_id`, `eos_token_id`, `unk_token_id` and `pad_token_id` are None where there is no
+    such token, except that a model with no pad token pads with its EOS. ``len(tokenizer)`` is one
+    more than its highest id.
 
     >>> tokenizer = bs.load_tokenizer("google-t5/t5-small")
     >>> tokenizer.batch_decode(tokenizer(["Hello", "Hello world"])["input_ids"])
     ['Hello', 'Hello world']
     """
 
-    def __init__(self, codec: Codec, settings: Settings) -> None:
+    def __init__(self, codec: Codec, settings: Settings, repository: Repository) -> None:
         self._codec = codec
+        self._repository = repository
         self.bos_token_id = codec.id_of("bos", settings)
         self.eos_token_id = codec.id_of("eos", settings)
+        self.unk_token_id = codec.id_of("unk", settings)
         pad = codec.id_of("pad", settings)
         self.pad_token_id = self.eos_token_id if pad is None else pad
         # A decoder continues from the last position, and BART counts positions from the first.
         self.padding_side = "left" if settings.is_decoder_only else "right"
+
+    def __len__(self) -> int:
+        return self._codec.size
 
     @property
     def padding_side(self) -> str:
@@ -178,7 +184,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
         if find_optional(repository, names[0]):
             paths = [repository.require(name) for name in names]
             try:
-                return Tokenizer(read(settings, *paths), settings)
+                return Tokenizer(read(settings, *paths), settings, repository)
             except (ImportError, MemoryError):
                 raise
             except Exception as error:  # `tokenizers` raises nothing narrower
