@@ -9,8 +9,20 @@ static int64_t logits_stride(const bs_launch *head) {
     return bs_round_up(head->in[1].rows, 16);
 }
 
+static int64_t matrix_bytes(const bs_launch *head, int64_t rows, bs_dtype dtype) {
+    return bs_aligned(bs_size_multiply(rows, logits_stride(head) * bs_dtype_bytes(dtype)));
+}
+
+static bool has_gradients(const bs_launch *head) {
+    return head->out[1].data || head->out[2].data || head->out[3].data;
+}
+
+/* The logits are float32. Their gradient has x's type, and takes their place if it can. */
 static int64_t logits_bytes(const bs_launch *head, int64_t rows) {
-    return bs_aligned(bs_size_multiply(rows, logits_stride(head) * (int64_t)sizeof(float)));
+    const bs_dtype dtype = head->in[0].dtype;
+    const bool apart = has_gradients(head) && dtype != BS_FLOAT32;
+    return bs_size_add(matrix_bytes(head, rows, BS_FLOAT32),
+                       apart ? matrix_bytes(head, rows, dtype) : 0);
 }
 
 /* Writes the launches for rows [first, first + rows), and returns how many there are. */
@@ -23,7 +35,11 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
     const bs_matrix dx = bs_matrix_rows(head->out[1], first, rows), d_weight = head->out[2];
     bs_matrix logits = bs_matrix_make(logits_data, rows, weight.rows, BS_FLOAT32);
     logits.stride = logits_stride(head);
-    const bs_matrix d_logits = dx.data || d_weight.data ? logits : (bs_matrix){0};
+    bs_matrix d_logits = has_gradients(head) ? logits : (bs_matrix){0};
+    if (d_logits.data && x.dtype != BS_FLOAT32) {
+        d_logits.data = (char *)logits_data + matrix_bytes(head, rows, BS_FLOAT32);
+        d_logits.dtype = x.dtype;
+    }
 
     int count = 0;
     launches[count++] =
@@ -34,10 +50,10 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
     if (dx.data)
         launches[count++] =
             (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .out = {dx}, .in = {d_logits, weight}};
-    if (d_weight.data)
+    if (d_weight.data || head->out[3].data)
         launches[count++] = (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_WEIGHT,
                                         .out = {d_weight, head->out[3]},
-                                        .in = {d_logits, x}};
+                                        .in = {d_logits, d_weight.data ? x : (bs_matrix){0}}};
     for (int i = 0; i < count; i++) launches[i].settings = head->settings;
     return count;
 }

@@ -108,6 +108,7 @@ PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buf
 
 PyObject *bs_py_wrap(PyObject *module, PyObject *arguments);
 PyObject *bs_py_widen(PyObject *module, PyObject *tensor);
+PyObject *bs_py_narrow(PyObject *module, PyObject *arguments);
 PyObject *bs_py_copy(PyObject *module, PyObject *arguments);
 PyObject *bs_py_from_capsule(PyObject *module, PyObject *capsule);
 PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned);
@@ -121,6 +122,10 @@ typedef struct {
 
 PyObject *bs_py_device_run(PyObject *self, PyObject *arguments);
 
+/* "O&" converters from an op's name to a bs_op_kind, and from a dict to a zeroed bs_op_settings. */
+int bs_py_to_op_kind(PyObject *name, void *kind);
+int bs_py_to_settings(PyObject *dictionary, void *settings);
+
 /* graph.c */
 
 typedef struct {
@@ -128,7 +133,7 @@ typedef struct {
     bs_graph *graph;
 } bs_py_graph;
 
-/* spread.c, step.c, generate.c */
+/* spread.c, planes.c, step.c, generate.c */
 
 typedef struct {
     PyObject ob_base;
@@ -141,12 +146,24 @@ typedef struct {
 bs_spread *bs_py_spread_enter(PyObject *self);
 void bs_py_spread_leave(PyObject *self);
 
+/* Ends a call that returns None. */
+PyObject *bs_py_spread_leave_with(PyObject *self, bs_status status);
+
+PyObject *bs_py_spread_take_over(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_read(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_write(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_refine(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_add_masters(PyObject *self, PyObject *unused);
+PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *factored);
+PyObject *bs_py_spread_free_plane(PyObject *self, PyObject *number);
+PyObject *bs_py_spread_updates(PyObject *self, PyObject *arguments);
+
 /* An "O&" converter from a tuple of arrays to a zeroed bs_padded_batch. */
 int bs_py_to_batch(PyObject *tuple, void *result);
 
 PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *keywords);
 PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywords);
-PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords);
+PyObject *bs_py_spread_update(PyObject *self, PyObject *arguments, PyObject *keywords);
 
 /* A function with any of the calling conventions, for a PyMethodDef. */
 #define BS_PY_METHOD(function) ((PyCFunction)(void (*)(void))(function))

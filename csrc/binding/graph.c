@@ -10,15 +10,35 @@ static const bs_graph *graph_of(PyObject *self) {
     return ((bs_py_graph *)self)->graph;
 }
 
+/* `context` is a dict from a name to a tuple of bs_tuning's fields. A fault is left pending. */
+static bs_tuning find_tuning(void *context, const char *name) {
+    PyObject *entry = PyErr_Occurred() ? NULL : PyDict_GetItemString(context, name);
+    bs_tuning tuning = {0};
+    int frozen = 0, rank = 0;
+    if (entry) PyArg_Parse(entry, "(pidd)", &frozen, &rank, &tuning.scale, &tuning.dropout);
+    tuning.frozen = frozen;
+    tuning.rank = rank;
+    return tuning;
+}
+
 static PyObject *graph_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"family", "settings", "ties", NULL};
+    static char *names[] = {"family",     "settings",         "ties", "tunings", "dtype",
+                            "recomputes", "narrows_residual", NULL};
     bs_setting settings[MOST_ENTRIES];
     bs_tie ties[MOST_ENTRIES];
-    bs_model_description description = {.settings = settings, .ties = ties};
-    PyObject *setting_dict, *tie_dict, *key, *value;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "sO!O!", names, &description.family,
-                                     &PyDict_Type, &setting_dict, &PyDict_Type, &tie_dict))
+    bs_model_description description = {
+        .settings = settings, .ties = ties, .tunings.find = find_tuning};
+    bs_graph_options *options = &description.options;
+    int recomputes, narrows_residual;
+    PyObject *setting_dict, *tie_dict, *tuning_dict, *key, *value;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "sO!O!O!O&pp", names, &description.family,
+                                     &PyDict_Type, &setting_dict, &PyDict_Type, &tie_dict,
+                                     &PyDict_Type, &tuning_dict, bs_py_to_dtype, &options->dtype,
+                                     &recomputes, &narrows_residual))
         return NULL;
+    description.tunings.context = tuning_dict;
+    options->recomputes = recomputes;
+    options->narrows_residual = narrows_residual;
     if (PyDict_Size(setting_dict) > MOST_ENTRIES || PyDict_Size(tie_dict) > MOST_ENTRIES)
         return PyErr_Format(PyExc_ValueError, "too many settings or ties");
     for (Py_ssize_t at = 0; PyDict_Next(setting_dict, &at, &key, &value);) {
@@ -35,7 +55,7 @@ static PyObject *graph_new(PyTypeObject *type, PyObject *arguments, PyObject *ke
     bs_graph *graph;
     const bs_status status = bs_model_build(&graph, &description);
     if (status != BS_OK) return bs_py_raise(status);
-    bs_py_graph *self = (bs_py_graph *)type->tp_alloc(type, 0);
+    bs_py_graph *self = PyErr_Occurred() ? NULL : (bs_py_graph *)type->tp_alloc(type, 0);
     if (self)
         self->graph = graph;
     else
@@ -66,13 +86,19 @@ static PyObject *graph_units(PyObject *self, PyObject *unused) {
 
 static PyObject *graph_weights(PyObject *self, PyObject *unused) {
     (void)unused;
+    static const char *const uses[] = {[BS_USE_OTHER] = "other",
+                                       [BS_USE_TABLE] = "table",
+                                       [BS_USE_PROJECTION] = "projection",
+                                       [BS_USE_HEAD] = "head"};
     const bs_graph *graph = graph_of(self);
     PyObject *list = PyList_New(0);
     for (int i = 0; list && i < graph->weights.count; i++) {
         const bs_weight *weight = &graph->weights.items[i];
-        const int64_t shape[] = {weight->rows, graph->parameters.items[weight->parameter].width};
-        const int rank = weight->is_vector ? 1 : 2;
-        bs_py_append(&list, Py_BuildValue("sN", weight->name, bs_py_integer_tuple(shape, rank)));
+        const bs_parameter *parameter = &graph->parameters.items[weight->parameter];
+        const int64_t shape[] = {weight->rows, parameter->width};
+        bs_py_append(&list, Py_BuildValue("sNs", weight->name,
+                                          bs_py_integer_tuple(shape, weight->is_vector ? 1 : 2),
+                                          uses[parameter->use]));
     }
     return list;
 }

@@ -84,11 +84,22 @@ static bool read_setting(bs_op_settings *settings, PyObject *name, PyObject *val
     return false;
 }
 
-static bool read_settings(bs_op_settings *settings, PyObject *dictionary) {
+int bs_py_to_settings(PyObject *dictionary, void *settings) {
     PyObject *name, *value;
+    if (!PyArg_Parse(dictionary, "O!", &PyDict_Type, &dictionary)) return 0;
     for (Py_ssize_t place = 0; PyDict_Next(dictionary, &place, &name, &value);)
-        if (!read_setting(settings, name, value)) return false;
-    return true;
+        if (!read_setting(settings, name, value)) return 0;
+    return 1;
+}
+
+int bs_py_to_op_kind(PyObject *name, void *kind) {
+    for (bs_op_kind each = 0; each < BS_OP_COUNT && PyUnicode_Check(name); each++) {
+        if (PyUnicode_CompareWithASCIIString(name, bs_op_name(each)) != 0) continue;
+        *(bs_op_kind *)kind = each;
+        return 1;
+    }
+    PyErr_Format(PyExc_ValueError, "there is no op %S", name);
+    return 0;
 }
 
 static bool read_sequences(bs_sequences *sequences, PyObject *self, PyObject *tuple) {
@@ -109,18 +120,14 @@ static bool read_sequences(bs_sequences *sequences, PyObject *self, PyObject *tu
 }
 
 PyObject *bs_py_device_run(PyObject *self, PyObject *arguments) {
-    const char *name;
-    PyObject *out, *in, *settings, *queries = NULL, *keys = NULL;
-    if (!PyArg_ParseTuple(arguments, "sO!O!O!|O!O!", &name, &PyTuple_Type, &out, &PyTuple_Type, &in,
-                          &PyDict_Type, &settings, &PyTuple_Type, &queries, &PyTuple_Type, &keys))
-        return NULL;
     bs_launch launch = {0};
-    while (launch.kind < BS_OP_COUNT && strcmp(bs_op_name(launch.kind), name) != 0) launch.kind++;
-    if (launch.kind == BS_OP_COUNT)
-        return PyErr_Format(PyExc_ValueError, "there is no op %s", name);
+    PyObject *out, *in, *queries = NULL, *keys = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O!O!O&|O!O!", bs_py_to_op_kind, &launch.kind, &PyTuple_Type,
+                          &out, &PyTuple_Type, &in, bs_py_to_settings, &launch.settings,
+                          &PyTuple_Type, &queries, &PyTuple_Type, &keys))
+        return NULL;
     if (!read_operands(launch.out, BS_MAX_OUTPUTS, self, out) ||
         !read_operands(launch.in, BS_MAX_INPUTS, self, in) ||
-        !read_settings(&launch.settings, settings) ||
         !read_sequences(&launch.queries, self, queries) ||
         !read_sequences(&launch.keys, self, keys))
         return NULL;

@@ -53,6 +53,7 @@ static PyMethodDef functions[] = {
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
     {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},
     {"wrap", bs_py_wrap, METH_VARARGS, NULL},
+    {"narrow", bs_py_narrow, METH_VARARGS, NULL},
     {"widen", bs_py_widen, METH_O, NULL},
     {"copy", bs_py_copy, METH_VARARGS, NULL},
     {"from_capsule", bs_py_from_capsule, METH_O, NULL},

@@ -1,9 +1,9 @@
-/* Spread.step and Spread.adamw: the calls that run on all the devices at once. */
+/* Spread.step and Spread.update: the calls that run on all the devices at once. */
 #include "binding/binding.h"
 
 #include "pipeline/planes.h"
 #include "pipeline/step.h"
-#include "train/adamw.h"
+#include "train/optimizer.h"
 
 /* Frees the traces, and returns their spans as a list, unless the call failed. */
 static PyObject *collect_spans(bs_trace *traces, const bs_spread *spread, bs_status status) {
@@ -163,17 +163,21 @@ PyObject *bs_py_spread_step(PyObject *self, PyObject *arguments, PyObject *keywo
     return result;
 }
 
-PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"rate",         "beta1", "beta2",  "epsilon", "max_norm",
-                            "weight_decay", "steps", "planes", "trace",   NULL};
-    bs_adamw options = {0};
+PyObject *bs_py_spread_update(PyObject *self, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"op",     "settings", "max_norm",   "weight_decay",  "steps",
+                            "planes", "trace",    "decay_rate", "relative_step", "warmup_init",
+                            NULL};
+    bs_optimizer options = {0};
     PyObject *decay_object, *steps_object;
-    int trace;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "dddddOO(ii)p", names, &options.rate,
-                                     &options.beta1, &options.beta2, &options.epsilon,
-                                     &options.max_norm, &decay_object, &steps_object,
-                                     &options.mean_plane, &options.square_plane, &trace))
+    int trace, relative_step = 0, warmup_init = 0;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&O&dOO(ii)p|dpp", names,
+                                     bs_py_to_op_kind, &options.kind, bs_py_to_settings,
+                                     &options.settings, &options.max_norm, &decay_object,
+                                     &steps_object, &options.mean_plane, &options.square_plane,
+                                     &trace, &options.decay_rate, &relative_step, &warmup_init))
         return NULL;
+    options.relative_step = relative_step;
+    options.warmup_init = warmup_init;
     PyArrayObject *decay = bs_py_plain_array(decay_object, NPY_FLOAT64);
     PyArrayObject *steps = decay ? bs_py_plain_array(steps_object, NPY_INT64) : NULL;
     bs_spread *spread = steps ? bs_py_spread_enter(self) : NULL;
@@ -186,11 +190,10 @@ PyObject *bs_py_spread_adamw(PyObject *self, PyObject *arguments, PyObject *keyw
     double norm = 0;
     bs_status status;
     if (PyArray_SIZE(steps) != 1 || PyArray_SIZE(decay) != spread->graph->weights.count ||
-        !bs_plane_exists(spread, options.mean_plane) ||
-        !bs_plane_exists(spread, options.square_plane))
-        status = bs_fail(BS_INVALID, "the optimizer's state is not this model's");
+        options.kind < BS_OP_ADAMW)
+        status = bs_fail(BS_INVALID, "the optimizer is not this model's");
     else
-        BS_PY_WITHOUT_GIL(status, bs_adamw_step(&norm, spread, &options));
+        BS_PY_WITHOUT_GIL(status, bs_optimizer_step(&norm, spread, &options));
     PyObject *spans = collect_spans(traces, spread, status);
     bs_py_spread_leave(self);
     return spans ? Py_BuildValue("dN", norm, spans) : NULL;

@@ -114,6 +114,24 @@ PyObject *bs_py_widen(PyObject *module, PyObject *tensor) {
     return result;
 }
 
+PyObject *bs_py_narrow(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *object;
+    bs_dtype dtype;
+    if (!PyArg_ParseTuple(arguments, "OO&", &object, bs_py_to_dtype, &dtype)) return NULL;
+    PyArrayObject *values = bs_py_plain_array(object, NPY_FLOAT32);
+    if (!values) return NULL;
+    PyObject *result = PyArray_SimpleNew(PyArray_NDIM(values), PyArray_DIMS(values),
+                                         dtype == BS_FLOAT16 ? NPY_FLOAT16 : NPY_UINT16);
+    if (!result) return NULL;
+    const int64_t count = PyArray_SIZE(values);
+    PyThreadState *thread = PyEval_SaveThread();
+    bs_convert_to_16_bits(PyArray_DATA((PyArrayObject *)result), PyArray_DATA(values), dtype,
+                          count);
+    PyEval_RestoreThread(thread);
+    return result;
+}
+
 /* Sets `place` to a tensor as reached through a device, which is ignored for a host tensor. */
 static bool find_place(bs_place *place, PyObject *tensor, PyObject *device) {
     const bs_view *view = view_of(tensor);

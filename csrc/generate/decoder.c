@@ -45,11 +45,13 @@ static bs_status allocate_caches(bs_decoder *d) {
         if (!bs_op_has_cache(op)) continue;
         const int device = d->spread.unit_device[op->unit];
         const int64_t rows = op->key_side == BS_SOURCE ? source_rows : target_rows;
+        const bs_dtype dtype =
+            d->spread.narrow_units[op->unit] ? d->spread.graph->options.dtype : BS_FLOAT32;
         BS_TRY(BS_APPEND(d->cache_devices, device));
         BS_TRY(BS_APPEND(d->caches, NULL));
         BS_TRY(bs_device_allocate(
             &d->caches.items[d->caches.count - 1], d->spread.devices[device],
-            bs_size_multiply(rows, bs_op_cache_width(op) * (int64_t)sizeof(float)),
+            bs_size_multiply(rows, bs_op_cache_width(op) * bs_dtype_bytes(dtype)),
             "a key/value cache"));
     }
     return BS_OK;

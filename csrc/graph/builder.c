@@ -8,6 +8,24 @@ static bool failed(const bs_builder *builder) {
     return builder->graph->list.status != BS_OK;
 }
 
+bs_tuning bs_tuning_of(const bs_builder *builder, const char *name) {
+    const bs_tunings *tunings = &builder->tunings;
+    return tunings->find ? tunings->find(tunings->context, name) : (bs_tuning){0};
+}
+
+void bs_finish_graph(bs_builder *builder) {
+    if (failed(builder)) return;
+    bs_graph *graph = builder->graph;
+    for (int i = 0; i < graph->parameters.count; i++)
+        if (graph->parameters.items[i].use != BS_USE_OTHER)
+            graph->parameters.items[i].dtype = graph->options.dtype;
+    for (int i = 0; i < graph->list.values.count; i++) {
+        bs_value *value = &graph->list.values.items[i];
+        if (value->role == BS_ROLE_PARAMETER)
+            value->dtype = graph->parameters.items[value->index].dtype;
+    }
+}
+
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...) {
     if (failed(builder)) return;
     bs_unit unit = {.kind = kind};
@@ -42,8 +60,7 @@ static bs_operand use_parameter(bs_graph *graph, int index, bool as_row) {
                                            .index = index,
                                            .rows = as_row ? 1 : parameter->rows,
                                            .width = as_row ? parameter->rows : parameter->width,
-                                           .dtype = parameter->dtype,
-                                           .frozen = parameter->frozen});
+                                           .dtype = parameter->dtype});
 }
 
 static bs_operand add_parameter(bs_builder *builder, bs_parameter parameter, bool as_row) {
@@ -57,16 +74,21 @@ static bs_operand declare(bs_builder *builder, const char *module, const bs_part
                           const char *kind, int64_t width) {
     bs_graph *graph = builder->graph;
     bs_weight weight = {.parameter = graph->parameters.count, .is_vector = width == 0};
+    const int first_weight = graph->weights.count;
     for (; parts->name && !failed(builder); parts++, weight.first_row += weight.rows) {
         weight.rows = parts->rows;
         const bool tied = name_weight(weight.name, builder, module, parts->name, kind);
         for (int i = 0; tied && i < graph->weights.count; i++)
             if (strcmp(graph->weights.items[i].name, weight.name) == 0)
                 return use_parameter(graph, graph->weights.items[i].parameter, weight.is_vector);
+        weight.frozen = bs_tuning_of(builder, weight.name).frozen;
         if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
     }
     return add_parameter(builder,
-                         (bs_parameter){.rows = weight.first_row, .width = width ? width : 1},
+                         (bs_parameter){.rows = weight.first_row,
+                                        .width = width ? width : 1,
+                                        .first_weight = first_weight,
+                                        .weight_count = graph->weights.count - first_weight},
                          weight.is_vector);
 }
 
@@ -86,16 +108,20 @@ bs_operand bs_matrix_weight(bs_builder *builder, const char *module, int64_t row
 
 bs_operand bs_buffer_row(bs_builder *builder, const char *name, int64_t width) {
     bs_graph *graph = builder->graph;
-    bs_weight weight = {.parameter = graph->parameters.count, .rows = 1};
+    bs_weight weight = {.parameter = graph->parameters.count, .rows = 1, .frozen = true};
     (void)snprintf(weight.name, sizeof weight.name, "%s", name);
     if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
-    return add_parameter(builder, (bs_parameter){.rows = 1, .width = width, .frozen = true}, false);
+    return add_parameter(
+        builder,
+        (bs_parameter){
+            .rows = 1, .width = width, .first_weight = graph->weights.count - 1, .weight_count = 1},
+        false);
 }
 
 void *bs_constant_column(bs_operand *column, bs_builder *builder, int64_t rows, bs_dtype dtype) {
     bs_graph *graph = builder->graph;
-    *column = add_parameter(
-        builder, (bs_parameter){.rows = rows, .width = 1, .dtype = dtype, .frozen = true}, false);
+    *column =
+        add_parameter(builder, (bs_parameter){.rows = rows, .width = 1, .dtype = dtype}, false);
     if (failed(builder)) return NULL;
     void *elements = bs_heap_allocate(rows, (size_t)bs_dtype_bytes(dtype));
     graph->parameters.items[graph->parameters.count - 1].constant = elements;
@@ -133,8 +159,16 @@ static bs_operand emit(bs_builder *builder, bs_op op, bs_operand tokens, int64_t
     return op.out[0];
 }
 
+/* A parameter's first use names it. */
+static void note_use(bs_builder *builder, bs_operand operand, bs_parameter_use use) {
+    if (failed(builder)) return;
+    bs_parameter *parameter = &builder->graph->parameters.items[value_of(builder, operand).index];
+    if (parameter->use == BS_USE_OTHER) parameter->use = use;
+}
+
 bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand table,
                     double scale, int padding_id) {
+    note_use(builder, table, BS_USE_TABLE);
     const bs_operand ids = input(builder, side, column);
     const bs_op op = {
         .kind = BS_OP_EMBED,
@@ -145,8 +179,29 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
 
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
                      double scale) {
+    if (failed(builder)) return BS_ABSENT;
+    const bs_graph *graph = builder->graph;
+    const bool in_head = graph->units.items[graph->units.count - 1].kind == BS_UNIT_HEAD;
+    note_use(builder, weight, in_head ? BS_USE_HEAD : BS_USE_PROJECTION);
     const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight, bias}, .settings.scale = scale};
     return emit(builder, op, x, value_of(builder, weight).rows);
+}
+
+void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_operand a, bs_operand b,
+                     double scale) {
+    const bs_op down = {.kind = BS_OP_LINEAR, .in = {x, a}, .settings.scale = 1};
+    const bs_op up = {.kind = BS_OP_LINEAR,
+                      .out = {y},
+                      .in = {emit(builder, down, x, b.width), b},
+                      .settings = {.scale = scale, .adds = true},
+                      .unit = builder->graph->units.count - 1,
+                      .side = value_of(builder, x).side};
+    bs_op_list_add_op(&builder->graph->list, &up);
+}
+
+bs_operand bs_may_overflow(bs_builder *builder, bs_operand x) {
+    if (!failed(builder)) builder->graph->list.values.items[x.value].may_overflow = true;
+    return x;
 }
 
 bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, bs_operand bias,

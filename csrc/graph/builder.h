@@ -12,12 +12,32 @@ typedef struct {
     const char *alias, *target;
 } bs_tie;
 
+/* How one weight is to be trained. */
+typedef struct {
+    bool frozen;
+    /* With a rank, a projection has a LoRA adapter: y += scale * B A dropout(x). */
+    int64_t rank;
+    double scale, dropout;
+} bs_tuning;
+
+/* Looks a weight's tuning up by its name. Without `find`, all are trained and none is adapted. */
+typedef struct {
+    bs_tuning (*find)(void *context, const char *name);
+    void *context;
+} bs_tunings;
+
 typedef struct {
     bs_graph *graph;
+    bs_tunings tunings;
     const bs_tie *ties;
     int tie_count;
     int sites; /* dropout sites so far */
 } bs_builder;
+
+bs_tuning bs_tuning_of(const bs_builder *builder, const char *name);
+
+/* Ends the build, by giving the large parameters their type. */
+void bs_finish_graph(bs_builder *builder);
 
 /* Starts a unit. The ops and weights that follow belong to it. */
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...)
@@ -69,6 +89,14 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
 
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
                      double scale);
+
+/* Adds a LoRA adapter's term to `y`, the columns that a linear op has just made from `x`. Its
+ * matrices A [rank, x.width] and B [y.width, rank] stay in float32. */
+void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_operand a, bs_operand b,
+                     double scale);
+
+/* Marks a value that float16 may be too small for, and returns it. */
+bs_operand bs_may_overflow(bs_builder *builder, bs_operand x);
 
 /* With a bias it is a layer norm, and without one an RMS norm. */
 bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand gain, bs_operand bias,

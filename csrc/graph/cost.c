@@ -25,7 +25,7 @@ void bs_cost_add_op(bs_cost *total, const bs_op_list *list, const bs_op *op,
         total->flops += 2 * tokens * elements(list, op->out[0], size);
         break;
     case BS_OP_HEAD_LOSS: {
-        const double products = op->out[1].value ? 3 : 1;
+        const double products = 1 + (op->out[1].value != 0) + (op->out[2].value != 0);
         total->flops += products * 2 * tokens * elements(list, op->in[1], size);
         streamed += (products + 1) * tokens * (double)bs_op_list_value(list, op->in[1]).rows;
         break;

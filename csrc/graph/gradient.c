@@ -2,6 +2,8 @@
 
 typedef struct {
     bs_op_list *list;
+    const bs_graph *graph;
+    bool *wanted;          /* for each forward value: whether it depends on a trained weight */
     bs_operand *gradients; /* for each forward value: the sum of its contributions so far */
     bs_op forward;         /* the op being turned round */
 } gradient_pass;
@@ -9,6 +11,7 @@ typedef struct {
 /* Appends an op with the forward op's settings and place. */
 static void emit(gradient_pass *pass, bs_op op) {
     op.settings = pass->forward.settings;
+    op.settings.adds = false;
     op.unit = pass->forward.unit;
     op.side = pass->forward.side;
     op.key_side = pass->forward.key_side;
@@ -16,34 +19,69 @@ static void emit(gradient_pass *pass, bs_op op) {
     bs_op_list_add_op(pass->list, &op);
 }
 
-/* A new activation in the shape of the whole value behind `x`. */
+/* A new activation in the shape and type of the whole value behind `x`. */
 static bs_operand new_like(gradient_pass *pass, bs_operand x) {
-    const bs_value value = bs_op_list_value(pass->list, x);
-    return bs_op_list_add_activation(pass->list, value.side, value.width);
+    return bs_op_list_add_value(pass->list, bs_op_list_value(pass->list, x));
 }
 
+/* The whole of `gradient`, in the type of `x`. */
+static bs_operand typed_like(gradient_pass *pass, bs_operand gradient, bs_operand x) {
+    const bs_dtype dtype = bs_op_list_value(pass->list, x).dtype;
+    if (bs_op_list_value(pass->list, gradient).dtype == dtype) return gradient;
+    const bs_op reader = {.unit = pass->forward.unit, .phase = BS_BACKWARD};
+    return bs_op_list_convert(pass->list, gradient, dtype, &reader);
+}
+
+static const bs_parameter *parameter_of(const gradient_pass *pass, bs_operand operand) {
+    return &pass->graph->parameters.items[bs_op_list_value(pass->list, operand).index];
+}
+
+/* The gradient of all of a parameter's weights; absent if they are frozen. */
 static bs_operand parameter_gradient(gradient_pass *pass, bs_operand parameter) {
+    if (!pass->wanted[parameter.value]) return (bs_operand){0};
     bs_value value = bs_op_list_value(pass->list, parameter);
-    if (!parameter.value || value.frozen) return (bs_operand){0};
     value.role = BS_ROLE_GRADIENT;
+    value.dtype = BS_FLOAT32;
+    return bs_op_list_add_value(pass->list, value);
+}
+
+static bool is_partly_trained(const gradient_pass *pass, bs_operand parameter) {
+    const bs_value value = bs_op_list_value(pass->list, parameter);
+    return pass->wanted[parameter.value] &&
+           bs_trained_elements(pass->graph, value.index) < value.rows * value.width;
+}
+
+/* The gradient of one of the weights in a stack; absent if it is frozen. */
+static bs_operand part_gradient(gradient_pass *pass, bs_operand parameter, int part) {
+    if (!parameter.value) return (bs_operand){0};
+    const bs_weight *weights =
+        pass->graph->weights.items + parameter_of(pass, parameter)->first_weight;
+    if (weights[part].frozen) return (bs_operand){0};
+    bs_value value = bs_op_list_value(pass->list, parameter);
+    value.role = BS_ROLE_GRADIENT;
+    value.dtype = BS_FLOAT32;
+    *(weights[part].is_vector ? &value.width : &value.rows) = weights[part].rows;
+    for (int i = 0; i < part; i++)
+        if (!weights[i].frozen) value.first += bs_weight_elements(pass->graph, &weights[i]);
     return bs_op_list_add_value(pass->list, value);
 }
 
 /* Adds a term to the gradient of `x`. The order of the terms is the list's, whatever the placement,
- * and the sum so far crosses stage borders like any other value. */
+ * and the sum so far, in float32, crosses stage borders like any other value. */
 static void contribute(gradient_pass *pass, bs_operand x, bs_operand term) {
-    if (!x.value) return;
+    if (!pass->wanted[x.value]) return;
     bs_operand *sum = &pass->gradients[x.value];
     if (!sum->value) {
-        *sum = term;
+        *sum = typed_like(pass, term, x);
         return;
     }
+    const bs_value shape = bs_op_list_value(pass->list, x);
     const bs_op add = {.kind = BS_OP_DROPOUT_ADD,
-                       .out = {new_like(pass, x)},
+                       .out = {bs_op_list_add_activation(pass->list, shape.side, shape.width)},
                        .in = {term, *sum},
                        .unit = pass->forward.unit,
                        .phase = BS_BACKWARD,
-                       .side = bs_op_list_value(pass->list, x).side};
+                       .side = shape.side};
     bs_op_list_add_op(pass->list, &add);
     *sum = add.out[0];
 }
@@ -74,15 +112,44 @@ static void embed_rule(gradient_pass *pass, bs_operand dy) {
     emit(pass, op);
 }
 
-static void linear_rule(gradient_pass *pass, bs_operand dy) {
-    const bs_operand *in = pass->forward.in;
-    const bs_operand dx = new_like(pass, in[0]);
-    const bs_operand d_weight = parameter_gradient(pass, in[1]);
+static void emit_weight_gradient(gradient_pass *pass, bs_operand d_weight, bs_operand d_bias,
+                                 bs_operand dy) {
+    if (!d_weight.value && !d_bias.value) return;
     emit(pass, (bs_op){.kind = BS_OP_LINEAR_BACKWARD_WEIGHT,
-                       .out = {d_weight, parameter_gradient(pass, in[2])},
-                       .in = {dy, in[0]}});
+                       .out = {d_weight, d_bias},
+                       .in = {dy, d_weight.value ? pass->forward.in[0] : (bs_operand){0}}});
+}
+
+static void emit_weight_gradients(gradient_pass *pass, bs_operand dy) {
+    const bs_operand weight = pass->forward.in[1], bias = pass->forward.in[2];
+    if (!is_partly_trained(pass, weight) && !is_partly_trained(pass, bias)) {
+        const bs_operand d_weight = parameter_gradient(pass, weight);
+        emit_weight_gradient(pass, d_weight, parameter_gradient(pass, bias), dy);
+        return;
+    }
+    const bs_parameter *stack = parameter_of(pass, weight);
+    for (int part = 0; part < stack->weight_count; part++) {
+        const bs_weight *rows = &pass->graph->weights.items[stack->first_weight + part];
+        const bs_operand d_weight = part_gradient(pass, weight, part);
+        emit_weight_gradient(pass, d_weight, part_gradient(pass, bias, part),
+                             (bs_operand){dy.value, rows->first_row, rows->rows});
+    }
+}
+
+/* An op that adds to some columns of y takes those columns of y's gradient. */
+static void linear_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand *in = pass->forward.in, y = pass->forward.out[0];
+    pass->gradients[y.value] = typed_like(pass, dy, in[0]);
+    dy = (bs_operand){pass->gradients[y.value].value, y.column, y.width};
+    emit_weight_gradients(pass, dy);
+    if (!pass->wanted[in[0].value]) return;
+    const bs_operand dx = new_like(pass, in[0]);
     emit(pass, (bs_op){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .out = {dx}, .in = {dy, in[1]}});
     contribute(pass, in[0], dx);
+}
+
+static void convert_rule(gradient_pass *pass, bs_operand dy) {
+    contribute(pass, pass->forward.in[0], dy);
 }
 
 /* The gradient that came round through the residual connection is added by the same op. */
@@ -93,7 +160,7 @@ static void norm_rule(gradient_pass *pass, bs_operand dy) {
     emit(pass, (bs_op){.kind = BS_OP_NORM_BACKWARD,
                        .out = {dx, d_gain, parameter_gradient(pass, in[2])},
                        .in = {dy, in[0], in[1], pass->gradients[in[0].value]}});
-    pass->gradients[in[0].value] = dx;
+    if (pass->wanted[in[0].value]) pass->gradients[in[0].value] = dx;
 }
 
 static void activate_rule(gradient_pass *pass, bs_operand dy) {
@@ -104,7 +171,7 @@ static void activate_rule(gradient_pass *pass, bs_operand dy) {
 static void dropout_add_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in;
     bs_operand dx = dy;
-    if (pass->forward.settings.dropout > 0) {
+    if (pass->forward.settings.dropout > 0 && pass->wanted[in[0].value]) {
         dx = new_like(pass, in[0]);
         emit(pass, (bs_op){.kind = BS_OP_DROPOUT_ADD, .out = {dx}, .in = {dy}});
     }
@@ -122,6 +189,7 @@ static void rotary_rule(gradient_pass *pass, bs_operand dy) {
 
 static void attention_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in, *out = pass->forward.out;
+    dy = typed_like(pass, dy, out[0]);
     const bs_op op = {.kind = BS_OP_ATTENTION_BACKWARD,
                       .out = {[3] = parameter_gradient(pass, in[3])},
                       .in = {in[0], in[1], in[2], in[3], in[4], out[0], out[1], dy}};
@@ -130,7 +198,7 @@ static void attention_rule(gradient_pass *pass, bs_operand dy) {
 
 static void start_at_head(gradient_pass *pass) {
     bs_op head = pass->forward;
-    head.out[1] = new_like(pass, head.in[0]);
+    if (pass->wanted[head.in[0].value]) head.out[1] = new_like(pass, head.in[0]);
     head.out[2] = parameter_gradient(pass, head.in[1]);
     head.out[3] = parameter_gradient(pass, head.in[2]);
     emit(pass, head);
@@ -143,24 +211,46 @@ static void (*const rules[BS_OP_COUNT])(gradient_pass *pass, bs_operand dy) = {
     [BS_OP_NORM] = norm_rule,
     [BS_OP_ACTIVATE] = activate_rule,
     [BS_OP_DROPOUT_ADD] = dropout_add_rule,
+    [BS_OP_CONVERT] = convert_rule,
     [BS_OP_ROTARY] = rotary_rule,
     [BS_OP_ATTENTION] = attention_rule,
 };
 
-bs_status bs_append_gradient_ops(bs_op_list *list) {
-    gradient_pass pass = {.list = list};
-    BS_TRY(BS_NEW(pass.gradients, list->values.count));
-    const int forward_count = --list->ops.count;
-    pass.forward = list->ops.items[forward_count];
-    start_at_head(&pass);
-    for (int i = forward_count; i-- > 0 && list->status == BS_OK;) {
-        pass.forward = list->ops.items[i];
-        const bs_op_kind kind = pass.forward.kind;
-        if (rules[kind])
-            rules[kind](&pass, pass.gradients[pass.forward.out[0].value]);
-        else
-            list->status = bs_fail(BS_INTERNAL, "%s has no gradient rule", bs_op_name(kind));
+static void find_wanted(const gradient_pass *pass) {
+    const bs_op_list *list = pass->list;
+    for (int i = 1; i < list->values.count; i++) {
+        const bs_value *value = &list->values.items[i];
+        pass->wanted[i] =
+            value->role == BS_ROLE_PARAMETER && bs_trained_elements(pass->graph, value->index) > 0;
     }
+    for (const bs_op *op = list->ops.items; op < list->ops.items + list->ops.count; op++)
+        for (int i = 0; i < BS_MAX_INPUTS; i++)
+            pass->wanted[op->out[0].value] |= pass->wanted[op->in[i].value];
+}
+
+static void walk_back(gradient_pass *pass) {
+    bs_op_list *list = pass->list;
+    find_wanted(pass);
+    const int forward_count = --list->ops.count;
+    pass->forward = list->ops.items[forward_count];
+    start_at_head(pass);
+    for (int i = forward_count; i-- > 0 && list->status == BS_OK;) {
+        pass->forward = list->ops.items[i];
+        const bs_op_kind kind = pass->forward.kind;
+        const bs_operand dy = pass->gradients[pass->forward.out[0].value];
+        if (!rules[kind])
+            list->status = bs_fail(BS_INTERNAL, "%s has no gradient rule", bs_op_name(kind));
+        else if (dy.value)
+            rules[kind](pass, dy);
+    }
+}
+
+bs_status bs_append_gradient_ops(bs_op_list *list, const bs_graph *graph) {
+    gradient_pass pass = {.list = list, .graph = graph};
+    list->status = BS_NEW(pass.gradients, list->values.count);
+    if (list->status == BS_OK) list->status = BS_NEW(pass.wanted, list->values.count);
+    if (list->status == BS_OK) walk_back(&pass);
     free(pass.gradients);
+    free(pass.wanted);
     return list->status;
 }

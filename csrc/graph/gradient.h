@@ -2,10 +2,11 @@
 #ifndef BS_GRAPH_GRADIENT_H
 #define BS_GRAPH_GRADIENT_H
 
-#include "graph/list.h"
+#include "graph/graph.h"
 
 /* The list ends with BS_OP_HEAD_LOSS, which moves to the backward phase: it finds the loss and its
- * gradients in one go. A gradient op belongs to the unit of its forward op. */
-bs_status bs_append_gradient_ops(bs_op_list *list);
+ * gradients in one go. A gradient op belongs to the unit of its forward op. Nothing is emitted
+ * that no trained weight depends on. */
+bs_status bs_append_gradient_ops(bs_op_list *list, const bs_graph *graph);
 
 #endif

@@ -3,7 +3,21 @@
 #include "base/sizes.h"
 
 int64_t bs_parameter_bytes(const bs_parameter *parameter) {
-    return bs_size_multiply(bs_size_multiply(parameter->rows, parameter->width), sizeof(float));
+    return bs_size_multiply(bs_size_multiply(parameter->rows, parameter->width),
+                            bs_dtype_bytes(parameter->dtype));
+}
+
+int64_t bs_weight_elements(const bs_graph *graph, const bs_weight *weight) {
+    return bs_size_multiply(weight->rows, graph->parameters.items[weight->parameter].width);
+}
+
+int64_t bs_trained_elements(const bs_graph *graph, int parameter) {
+    const bs_parameter *stack = &graph->parameters.items[parameter];
+    int64_t elements = 0;
+    for (int i = stack->first_weight; i < stack->first_weight + stack->weight_count; i++)
+        if (!graph->weights.items[i].frozen)
+            elements = bs_size_add(elements, bs_weight_elements(graph, &graph->weights.items[i]));
+    return elements;
 }
 
 int bs_op_parameter(const bs_op_list *list, const bs_op *op, int operand) {

@@ -21,13 +21,22 @@ typedef struct {
     bs_unit_kind kind;
 } bs_unit;
 
+/* The parameters that are large, and so are kept in the model's type. All others are float32. */
+typedef enum {
+    BS_USE_OTHER,
+    BS_USE_TABLE,      /* token or position embeddings, and a head that is tied to them */
+    BS_USE_PROJECTION, /* a block's linear layers */
+    BS_USE_HEAD,
+} bs_parameter_use;
+
 /* One matrix in device memory. It is a stack of checkpoint weights, so that Q, K and V are one
  * product; or it is a constant table that the builder computed. */
 typedef struct {
     int64_t rows, width;
     bs_dtype dtype;
     void *constant; /* owned; NULL for what comes from a checkpoint */
-    bool frozen;    /* a constant, or a buffer that is saved but never trained */
+    int first_weight, weight_count;
+    bs_parameter_use use;
 } bs_parameter;
 
 /* One tensor of a checkpoint: rows [first_row, first_row + rows) of a parameter. */
@@ -36,6 +45,7 @@ typedef struct {
     int parameter;
     int64_t first_row, rows;
     bool is_vector; /* its shape is [rows]; the parameter is one column, which ops read as a row */
+    bool frozen;    /* it gets no gradient */
 } bs_weight;
 
 /* What a step can return. */
@@ -67,16 +77,28 @@ typedef struct {
 } bs_batch_rules;
 
 typedef struct {
+    bs_dtype dtype;  /* of the large parameters, and of activations where the device allows */
+    bool recomputes; /* blocks keep only their inputs for the backward pass */
+    /* Gives up the protection against overflow in graph/precision.h, to show that it is needed. */
+    bool narrows_residual;
+} bs_graph_options;
+
+typedef struct {
     bs_op_list list;
     BS_LIST(bs_unit) units; /* in running order */
     BS_LIST(bs_parameter) parameters;
     BS_LIST(bs_weight) weights;
     BS_LIST(bs_result) results; /* no value is there twice */
     bs_batch_rules rules;
+    bs_graph_options options;
 } bs_graph;
 
-/* Every element has four bytes. */
 int64_t bs_parameter_bytes(const bs_parameter *parameter);
+
+int64_t bs_weight_elements(const bs_graph *graph, const bs_weight *weight);
+
+/* How many of a parameter's elements are not frozen. */
+int64_t bs_trained_elements(const bs_graph *graph, int parameter);
 
 /* The parameter that one of an op's operands is, or is the gradient of; otherwise -1. */
 int bs_op_parameter(const bs_op_list *list, const bs_op *op, int operand);

@@ -18,6 +18,27 @@ void bs_op_list_add_op(bs_op_list *list, const bs_op *op) {
     if (list->status == BS_OK) list->status = BS_APPEND(list->ops, *op);
 }
 
+bs_op *bs_op_list_take_ops(bs_op_list *list, int *count) {
+    bs_op *ops = list->ops.items;
+    *count = list->ops.count;
+    list->ops.items = NULL;
+    list->ops.count = list->ops.capacity = 0;
+    return ops;
+}
+
+bs_operand bs_op_list_convert(bs_op_list *list, bs_operand x, bs_dtype dtype, const bs_op *reader) {
+    bs_value value = bs_op_list_value(list, x);
+    value.dtype = dtype;
+    const bs_op op = {.kind = BS_OP_CONVERT,
+                      .out = {bs_op_list_add_value(list, value)},
+                      .in = {x},
+                      .unit = reader->unit,
+                      .phase = reader->phase,
+                      .side = value.side};
+    bs_op_list_add_op(list, &op);
+    return op.out[0];
+}
+
 static void format_operands(bs_text *text, const bs_op_list *list, const bs_operand *operands,
                             int count) {
     static const char *const inputs[BS_INPUT_COUNT] = {
@@ -37,13 +58,14 @@ static void format_operands(bs_text *text, const bs_op_list *list, const bs_oper
         if (operand->width != value.width)
             bs_text_add(text, "[%lld:%lld]", (long long)operand->column,
                         (long long)operand->column + operand->width);
+        if (bs_dtype_bytes(value.dtype) == 2) bs_text_add(text, ":%s", bs_dtype_name(value.dtype));
         separator = ", ";
     }
 }
 
 void bs_op_format(bs_text *text, const bs_op_list *list, const bs_op *op) {
     format_operands(text, list, op->out, BS_MAX_OUTPUTS);
-    bs_text_add(text, " = %s(", bs_op_name(op->kind));
+    bs_text_add(text, " %s %s(", op->settings.adds ? "+=" : "=", bs_op_name(op->kind));
     format_operands(text, list, op->in, BS_MAX_INPUTS);
     bs_text_add(text, ")\n");
 }

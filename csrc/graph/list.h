@@ -1,6 +1,7 @@
 /* An op list: values, and the ops that set and read them, in running order.
  *
- * Each value is set by exactly one op, except for parameters' gradients and caches. */
+ * Each value is set by exactly one op, except for parameters' gradients and caches. But a linear
+ * op that `adds` may follow the op that set its output, before anything reads it. */
 #ifndef BS_GRAPH_LIST_H
 #define BS_GRAPH_LIST_H
 
@@ -41,7 +42,8 @@ typedef struct {
     int64_t rows; /* parameters and their gradients */
     int64_t width;
     bs_dtype dtype;
-    bool frozen; /* a parameter that gets no gradient */
+    int64_t first; /* a gradient's first element, among those of its parameter that are trained */
+    bool may_overflow; /* an activation that can pass float16's range */
 } bs_value;
 
 /* Columns [column, column + width) of a value. Values count from 1, so all zeros means absent. */
@@ -78,7 +80,13 @@ bs_operand bs_op_list_add_value(bs_op_list *list, bs_value value);
 /* A new float32 activation. */
 bs_operand bs_op_list_add_activation(bs_op_list *list, bs_side side, int64_t width);
 
+/* Appends an op that converts the whole of an activation, in the unit and phase of `reader`. */
+bs_operand bs_op_list_convert(bs_op_list *list, bs_operand x, bs_dtype dtype, const bs_op *reader);
+
 void bs_op_list_add_op(bs_op_list *list, const bs_op *op);
+
+/* Empties the list of ops, for a pass that writes them again. The caller frees the result. */
+bs_op *bs_op_list_take_ops(bs_op_list *list, int *count);
 
 /* The value behind an operand; the placeholder if it is absent. */
 static inline bs_value bs_op_list_value(const bs_op_list *list, bs_operand operand) {

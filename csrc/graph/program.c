@@ -1,6 +1,8 @@
 #include "graph/program.h"
 
 #include "graph/gradient.h"
+#include "graph/precision.h"
+#include "graph/recompute.h"
 
 static bs_status copy_ops(bs_op_list *program, const bs_op_list *all, const bs_request *request) {
     for (int value = 1; value < all->values.count; value++)
@@ -51,10 +53,15 @@ static bs_status fuse_head(bs_op_list *program) {
     return BS_OK;
 }
 
-bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request) {
+bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request,
+                          const bool *narrow_units) {
     BS_TRY(copy_ops(program, &graph->list, request));
     BS_TRY(drop_unneeded(program, graph, request));
     if (request->results[BS_RESULT_LOSSES] && !request->results[BS_RESULT_LOGITS])
         BS_TRY(fuse_head(program));
-    return request->backward ? bs_append_gradient_ops(program) : BS_OK;
+    if (narrow_units && graph->options.dtype != BS_FLOAT32)
+        BS_TRY(bs_narrow_activations(program, graph, narrow_units, request->results));
+    if (!request->backward) return BS_OK;
+    BS_TRY(bs_append_gradient_ops(program, graph));
+    return graph->options.recomputes ? bs_recompute_blocks(program, graph) : BS_OK;
 }

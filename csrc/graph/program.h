@@ -1,5 +1,5 @@
 /* A program: the op list for one kind of call, made from a graph by a few passes. It knows nothing
- * of devices or batch sizes. */
+ * of batch sizes, and of devices only whether they compute in 16 bits. */
 #ifndef BS_GRAPH_PROGRAM_H
 #define BS_GRAPH_PROGRAM_H
 
@@ -13,7 +13,9 @@ typedef struct {
     uint8_t cache; /* a bs_cache_use, in one byte so that requests compare as memory */
 } bs_request;
 
-/* Fills in an empty list. Free it with bs_op_list_free, even after a failure. */
-bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request);
+/* Fills in an empty list. Free it with bs_op_list_free, even after a failure. `narrow_units` says
+ * which units are on such devices; NULL means none. */
+bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request,
+                          const bool *narrow_units);
 
 #endif

@@ -1,10 +1,38 @@
 #include "models/layers.h"
 
+#include <stdio.h>
+
+/* The adapter's weights are "<unit>.<module><part>.lora_A.weight", and the same with B. */
+static void adapt(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
+                  const char *part, bs_tuning tuning) {
+    char layer[BS_NAME_BYTES];
+    (void)snprintf(layer, sizeof layer, "%s%s.", module, part);
+    const bs_operand a =
+        bs_stacked_matrices(builder, layer, BS_PARTS({"lora_A", tuning.rank}), x.width);
+    const bs_operand b =
+        bs_stacked_matrices(builder, layer, BS_PARTS({"lora_B", y.width}), tuning.rank);
+    if (tuning.dropout > 0) x = bs_dropout_add(builder, x, BS_ABSENT, tuning.dropout);
+    bs_add_low_rank(builder, y, x, a, b, tuning.scale);
+}
+
 bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
                       bool biased) {
+    const bs_graph *graph = builder->graph;
     const bs_operand weight = bs_stacked_matrices(builder, module, parts, x.width);
     const bs_operand bias = biased ? bs_joined_vectors(builder, module, parts, "bias") : BS_ABSENT;
-    return bs_linear(builder, x, weight, bias, 1);
+    const bs_operand y = bs_linear(builder, x, weight, bias, 1);
+    if (graph->list.status != BS_OK) return y;
+
+    const bs_parameter stack =
+        graph->parameters.items[bs_op_list_value(&graph->list, weight).index];
+    for (int i = 0; stack.use == BS_USE_PROJECTION && i < stack.weight_count; i++) {
+        const bs_weight part = graph->weights.items[stack.first_weight + i];
+        const bs_tuning tuning = bs_tuning_of(builder, part.name);
+        if (tuning.rank > 0)
+            adapt(builder, bs_columns(y, part.first_row, part.rows), x, module, parts[i].name,
+                  tuning);
+    }
+    return y;
 }
 
 bs_operand bs_rms_norm(bs_builder *builder, bs_operand x, const char *module, double epsilon) {

@@ -5,7 +5,8 @@
 
 #include "graph/builder.h"
 
-/* The linear layers "<module><part>" as one product, with their results side by side. */
+/* The linear layers "<module><part>" as one product, with their results side by side. In a block,
+ * each also gets the adapter that its tuning asks for. */
 bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
                       bool biased);
 

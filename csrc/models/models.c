@@ -24,9 +24,13 @@ bs_status bs_model_build(bs_graph **graph, const bs_model_description *descripti
     *graph = NULL;
     for (int i = 0; i < BS_COUNT_OF(families); i++) {
         if (strcmp(families[i].name, description->family) != 0) continue;
-        bs_builder builder = {.ties = description->ties, .tie_count = description->tie_count};
+        bs_builder builder = {.tunings = description->tunings,
+                              .ties = description->ties,
+                              .tie_count = description->tie_count};
         BS_TRY(BS_NEW(builder.graph, 1));
+        builder.graph->options = description->options;
         families[i].build(&builder, description);
+        bs_finish_graph(&builder);
         const bs_status status = builder.graph->list.status;
         if (status == BS_OK)
             *graph = builder.graph;

@@ -16,6 +16,8 @@ typedef struct {
     int setting_count;
     const bs_tie *ties;
     int tie_count;
+    bs_graph_options options;
+    bs_tunings tunings;
 } bs_model_description;
 
 /* The caller frees `*graph` with bs_graph_free. */

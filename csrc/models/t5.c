@@ -86,6 +86,8 @@ static bs_operand feed_forward(const t5 *model, bs_operand x, bool decoder) {
         inner = PROJECT(model, normed, module, {"wi", size});
     }
     inner = bs_activate(model->builder, inner, gate, model->activation, model->dropout);
+    /* These models were trained in bfloat16, and their feed-forward layers use its range. */
+    inner = bs_may_overflow(model->builder, inner);
     const bs_operand update = PROJECT(model, inner, module, {"wo", model->width});
     return bs_dropout_add(model->builder, update, x, model->dropout);
 }

@@ -20,7 +20,8 @@ static char *address_of(position at, int index) {
     if (value->role != BS_ROLE_ACTIVATION) {
         const int plane = value->role == BS_ROLE_GRADIENT ? BS_PLANE_GRADIENTS : BS_PLANE_WEIGHTS;
         const int replica = bs_spread_replica(step->spread, value->index, at.device);
-        return bs_plane_place(step->spread, plane, replica).data;
+        return (char *)bs_plane_place(step->spread, plane, replica).data +
+               value->first * bs_dtype_bytes(value->dtype);
     }
 
     const bs_value_use *use = &step->staged->uses[index];

@@ -1,122 +1,138 @@
 #include "pipeline/planes.h"
 
-static const char *purpose(int plane) {
-    if (plane == BS_PLANE_WEIGHTS) return "weights";
-    return plane == BS_PLANE_GRADIENTS ? "gradients" : "optimizer state";
+#include "base/sizes.h"
+
+const char *bs_plane_purpose(int plane) {
+    static const char *const purposes[] = {"weights", "gradients", "float32 master weights"};
+    return plane < BS_FIRST_STATE_PLANE ? purposes[plane] : "optimizer state";
 }
 
 static const bs_parameter *parameter_of(const bs_spread *spread, int replica) {
     return &spread->graph->parameters.items[spread->replicas.items[replica].parameter];
 }
 
-static bs_device *device_of(const bs_spread *spread, int replica) {
-    return spread->devices[spread->replicas.items[replica].device];
+static bs_dtype dtype_of(const bs_parameter *parameter, int plane) {
+    return plane == BS_PLANE_WEIGHTS ? parameter->dtype : BS_FLOAT32;
 }
 
-static bool has_part(const bs_spread *spread, int plane, int replica) {
-    if (plane == BS_PLANE_WEIGHTS) return true;
-    if (parameter_of(spread, replica)->frozen) return false;
-    return plane == BS_PLANE_GRADIENTS || spread->replicas.items[replica].is_owner;
+static bool is_factored(const bs_spread *spread, int plane, const bs_weight *weight) {
+    return spread->planes.items[plane].factored && !weight->is_vector;
+}
+
+int64_t bs_plane_elements(const bs_spread *spread, int plane, const bs_weight *weight) {
+    const bs_parameter *parameter = &spread->graph->parameters.items[weight->parameter];
+    if (plane != BS_PLANE_WEIGHTS && weight->frozen) return 0;
+    if (plane == BS_PLANE_MASTERS && parameter->dtype == BS_FLOAT32) return 0;
+    return is_factored(spread, plane, weight) ? weight->rows + parameter->width
+                                              : bs_weight_elements(spread->graph, weight);
+}
+
+/* The bytes for the parameter's first `count` weights. */
+static int64_t bytes_of_first(const bs_spread *spread, int plane, const bs_parameter *parameter,
+                              int64_t count) {
+    const bs_weight *weights = spread->graph->weights.items + parameter->first_weight;
+    int64_t elements = 0;
+    for (int i = 0; i < count; i++)
+        elements = bs_size_add(elements, bs_plane_elements(spread, plane, &weights[i]));
+    return bs_size_multiply(elements, bs_dtype_bytes(dtype_of(parameter, plane)));
+}
+
+int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica) {
+    const bs_parameter *parameter = parameter_of(spread, replica);
+    if (plane == BS_PLANE_WEIGHTS) return bs_parameter_bytes(parameter);
+    if (plane != BS_PLANE_GRADIENTS && !spread->replicas.items[replica].is_owner) return 0;
+    return bytes_of_first(spread, plane, parameter, parameter->weight_count);
 }
 
 bs_place bs_plane_place(const bs_spread *spread, int plane, int replica) {
     const bs_buffer *buffer = spread->planes.items[plane].buffers[replica];
-    return (bs_place){.device = device_of(spread, replica), .data = buffer ? buffer->data : NULL};
+    return (bs_place){.device = spread->devices[spread->replicas.items[replica].device],
+                      .data = buffer ? buffer->data : NULL};
 }
 
 bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica) {
     const bs_parameter *parameter = parameter_of(spread, replica);
-    return bs_matrix_make(bs_plane_place(spread, plane, replica).data, parameter->rows,
-                          parameter->width, parameter->dtype);
+    const bs_dtype dtype = dtype_of(parameter, plane);
+    const int64_t elements = bs_plane_bytes(spread, plane, replica) / bs_dtype_bytes(dtype);
+    return bs_matrix_make(bs_plane_place(spread, plane, replica).data, elements / parameter->width,
+                          parameter->width, dtype);
 }
 
-/* Fills one replica's part of a plane: from the same plane of `source` if that is given. */
-static bs_status make_part(bs_spread *spread, int plane, int replica, const bs_spread *source) {
-    const bs_replica *self = &spread->replicas.items[replica];
+bs_matrix bs_plane_weight(const bs_spread *spread, int plane, int replica,
+                          const bs_weight *weight) {
+    if (!bs_plane_exists(spread, plane)) return (bs_matrix){0};
+    char *data = bs_plane_place(spread, plane, replica).data;
+    const int64_t elements = bs_plane_elements(spread, plane, weight);
+    if (!data || elements == 0) return (bs_matrix){0};
     const bs_parameter *parameter = parameter_of(spread, replica);
-    const int64_t bytes = bs_parameter_bytes(parameter);
-    bs_device *device = device_of(spread, replica);
-    bs_buffer **buffer = &spread->planes.items[plane].buffers[replica];
-
-    const int old_owner = source ? source->owner[self->parameter] : -1;
-    bs_buffer *old = source ? source->planes.items[plane].buffers[old_owner] : NULL;
-    if (old && self->is_owner && bs_memory_equal(old->memory, device->memory))
-        return bs_device_adopt(buffer, device, old, purpose(plane));
-
-    BS_TRY(bs_spread_allocate(buffer, spread, self->device, bytes, purpose(plane)));
-    const bs_place place = bs_plane_place(spread, plane, replica);
-    if (old && (self->is_owner || plane == BS_PLANE_WEIGHTS))
-        return bs_transfer(place, bs_plane_place(source, plane, old_owner), bytes, (bs_route){0});
-    if (parameter->constant) return bs_upload(place, parameter->constant, bytes);
-    return plane == BS_PLANE_WEIGHTS ? BS_OK : bs_clear(place, bytes);
+    const int64_t before = weight - spread->graph->weights.items - parameter->first_weight;
+    const int64_t rows = is_factored(spread, plane, weight) ? 1 : weight->rows;
+    return bs_matrix_make(data + bytes_of_first(spread, plane, parameter, before), rows,
+                          elements / rows, dtype_of(parameter, plane));
 }
 
-static bs_status make_plane(bs_spread *spread, int plane, const bs_spread *source) {
+static bs_status widen_weights(const bs_spread *spread, int replica) {
+    const bs_parameter *parameter = parameter_of(spread, replica);
+    for (int i = 0; i < parameter->weight_count; i++) {
+        const bs_weight *weight = &spread->graph->weights.items[parameter->first_weight + i];
+        const bs_launch widen = {
+            .kind = BS_OP_CONVERT,
+            .out = {bs_plane_weight(spread, BS_PLANE_MASTERS, replica, weight)},
+            .in = {bs_plane_weight(spread, BS_PLANE_WEIGHTS, replica, weight)}};
+        if (widen.out[0].data)
+            BS_TRY(bs_device_run_once(bs_plane_place(spread, BS_PLANE_MASTERS, replica).device,
+                                      &widen, NULL));
+    }
+    return BS_OK;
+}
+
+bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica) {
+    const int64_t bytes = bs_plane_bytes(spread, plane, replica);
+    if (bytes == 0) return BS_OK;
+    BS_TRY(bs_spread_allocate(&spread->planes.items[plane].buffers[replica], spread,
+                              spread->replicas.items[replica].device, bytes,
+                              bs_plane_purpose(plane)));
+    const bs_place place = bs_plane_place(spread, plane, replica);
+    const void *constant = parameter_of(spread, replica)->constant;
+    if (plane == BS_PLANE_WEIGHTS) return constant ? bs_upload(place, constant, bytes) : BS_OK;
+    return plane == BS_PLANE_MASTERS ? widen_weights(spread, replica) : bs_clear(place, bytes);
+}
+
+bs_status bs_plane_open(bs_spread *spread, int plane, bool factored) {
     while (spread->planes.count <= plane) BS_TRY(BS_APPEND(spread->planes, (bs_plane){0}));
-    BS_TRY(BS_NEW(spread->planes.items[plane].buffers, spread->replicas.count));
-    bs_status status = BS_OK;
+    bs_plane made = {.factored = factored};
+    BS_TRY(BS_NEW(made.updates, spread->graph->weights.count));
+    const bs_status status = BS_NEW(made.buffers, spread->replicas.count);
+    if (status == BS_OK)
+        spread->planes.items[plane] = made;
+    else
+        free(made.updates);
+    return status;
+}
+
+static bs_status make_plane(bs_spread *spread, int plane, bool factored) {
+    bs_status status = bs_plane_open(spread, plane, factored);
     for (int replica = 0; replica < spread->replicas.count && status == BS_OK; replica++)
-        if (has_part(spread, plane, replica)) status = make_part(spread, plane, replica, source);
+        status = bs_plane_make_part(spread, plane, replica);
     if (status != BS_OK) bs_plane_free(spread, plane);
     return status;
 }
 
 bs_status bs_plane_allocate(bs_spread *spread, int plane) {
-    return bs_plane_exists(spread, plane) ? BS_OK : make_plane(spread, plane, NULL);
+    return bs_plane_exists(spread, plane) ? BS_OK : make_plane(spread, plane, false);
 }
 
-bs_status bs_plane_add(int *plane, bs_spread *spread) {
+bs_status bs_plane_add(int *plane, bs_spread *spread, bool factored) {
     for (*plane = BS_FIRST_STATE_PLANE; bs_plane_exists(spread, *plane);) ++*plane;
-    return make_plane(spread, *plane, NULL);
+    return make_plane(spread, *plane, factored);
 }
 
 void bs_plane_free(bs_spread *spread, int plane) {
     if (!bs_plane_exists(spread, plane)) return;
     bs_plane *freed = &spread->planes.items[plane];
     for (int replica = 0; replica < spread->replicas.count; replica++)
-        bs_device_release(device_of(spread, replica), &freed->buffers[replica]);
+        bs_device_release(bs_plane_place(spread, plane, replica).device, &freed->buffers[replica]);
     free((void *)freed->buffers);
-    freed->buffers = NULL;
-}
-
-static bs_place weight_place(const bs_spread *spread, int plane, int replica,
-                             const bs_weight *weight, int64_t first) {
-    float *data = spread->planes.items[plane].buffers[replica]->data;
-    return (bs_place){device_of(spread, replica),
-                      data + weight->first_row * parameter_of(spread, replica)->width + first};
-}
-
-bs_status bs_write_weight(bs_spread *spread, const bs_weight *weight, int64_t first,
-                          const float *values, int64_t count) {
-    const int64_t elements =
-        weight->rows * spread->graph->parameters.items[weight->parameter].width;
-    if (first < 0 || count > elements - first)
-        return bs_fail(BS_INVALID, "%s has only %lld elements", weight->name, (long long)elements);
-    for (int device = 0; device < spread->device_count; device++) {
-        const int replica = bs_spread_replica(spread, weight->parameter, device);
-        if (replica >= 0)
-            BS_TRY(bs_upload(weight_place(spread, BS_PLANE_WEIGHTS, replica, weight, first), values,
-                             count * (int64_t)sizeof *values));
-    }
-    return BS_OK;
-}
-
-bs_status bs_read_weight(float *values, const bs_spread *spread, int plane,
-                         const bs_weight *weight) {
-    const int replica = spread->owner[weight->parameter];
-    return bs_download(values, weight_place(spread, plane, replica, weight, 0),
-                       weight->rows * parameter_of(spread, replica)->width *
-                           (int64_t)sizeof *values);
-}
-
-bs_status bs_planes_move(bs_spread *to, const bs_spread *from) {
-    for (int plane = 0; plane < from->planes.count; plane++)
-        if (bs_plane_exists(from, plane)) BS_TRY(make_plane(to, plane, from));
-    for (int i = 0; i < to->replicas.count; i++) {
-        bs_replica *replica = &to->replicas.items[i];
-        replica->dirty =
-            replica->is_owner && from->replicas.items[from->owner[replica->parameter]].dirty;
-    }
-    to->gradients_torn = from->gradients_torn;
-    return BS_OK;
+    free(freed->updates);
+    *freed = (bs_plane){0};
 }

@@ -1,5 +1,5 @@
-/* A spread's weights, gradients and optimizer state: allocating, reading, writing and moving them.
- * Every call has finished on the devices when it returns. */
+/* Allocates and addresses a spread's planes. Every call has finished on the devices when it
+ * returns. */
 #ifndef BS_PIPELINE_PLANES_H
 #define BS_PIPELINE_PLANES_H
 
@@ -10,29 +10,33 @@ static inline bool bs_plane_exists(const bs_spread *spread, int plane) {
 }
 
 /* Allocates a plane, unless it exists. Weights hold anything until they are written, but for the
- * graph's constants; other planes start as zeros. After a failure the plane does not exist. */
+ * graph's constants; masters start as the weights, and other planes as zeros. After a failure the
+ * plane does not exist. */
 bs_status bs_plane_allocate(bs_spread *spread, int plane);
 
 /* The same for a new plane of optimizer state, whose number it returns. */
-bs_status bs_plane_add(int *plane, bs_spread *spread);
+bs_status bs_plane_add(int *plane, bs_spread *spread, bool factored);
 
 void bs_plane_free(bs_spread *spread, int plane);
 
-/* One replica's part of a plane. Its data is NULL if the plane has nothing there. */
-bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica);
+/* The two halves of allocating: a plane without buffers, and then one replica's. */
+bs_status bs_plane_open(bs_spread *spread, int plane, bool factored);
+bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica);
+
+/* What a plane is for, in an error. */
+const char *bs_plane_purpose(int plane);
+
+/* How many numbers a plane has for one weight, and the bytes that it has on one replica. */
+int64_t bs_plane_elements(const bs_spread *spread, int plane, const bs_weight *weight);
+int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica);
+
+/* One replica's part of a plane, where it has one: the rows that are there, one after another. The
+ * matrix of a factored plane means nothing. */
 bs_place bs_plane_place(const bs_spread *spread, int plane, int replica);
+bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica);
 
-/* Sets `count` elements of a weight from `first` on, in every copy, from host memory. */
-bs_status bs_write_weight(bs_spread *spread, const bs_weight *weight, int64_t first,
-                          const float *values, int64_t count);
-
-/* Copies the owner's part of a plane for one whole weight to the host. */
-bs_status bs_read_weight(float *values, const bs_spread *spread, int plane,
-                         const bs_weight *weight);
-
-/* Gives `to`, which has no planes, all those of `from`, whose gradients have been summed. What
- * stays in the same memory is shared and not copied, so only one of the two may be used afterwards.
- * After a failure that is `from`, which is unchanged. */
-bs_status bs_planes_move(bs_spread *to, const bs_spread *from);
+/* One weight's part of that, as one row if it is factored. It is absent if the plane does not exist
+ * or has nothing there. */
+bs_matrix bs_plane_weight(const bs_spread *spread, int plane, int replica, const bs_weight *weight);
 
 #endif

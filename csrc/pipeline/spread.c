@@ -72,8 +72,11 @@ bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device 
     for (int i = 0; i < device_count; i++) made->devices[i] = devices[i];
     BS_TRY_OR_CLEAN(BS_NEW(made->unit_device, graph->units.count));
     memcpy(made->unit_device, unit_device, (size_t)graph->units.count * sizeof *unit_device);
-    for (int unit = 0; unit < graph->units.count; unit++)
+    BS_TRY_OR_CLEAN(BS_NEW(made->narrow_units, graph->units.count));
+    for (int unit = 0; unit < graph->units.count; unit++) {
         made->working |= UINT64_C(1) << unit_device[unit];
+        made->narrow_units[unit] = devices[unit_device[unit]]->backend->computes_in_16_bits;
+    }
     BS_TRY_OR_CLEAN(find_replicas(made));
     BS_TRY_OR_CLEAN(choose_owners(made));
     BS_TRY_OR_CLEAN(find_routes(made, through_host));
@@ -100,6 +103,7 @@ void bs_spread_free(bs_spread *spread) {
     free(spread->owner);
     free(spread->routes);
     free(spread->unit_device);
+    free(spread->narrow_units);
     free(spread);
 }
 
@@ -110,7 +114,8 @@ bs_status bs_spread_program(const bs_staged **staged, bs_spread *spread,
         if (memcmp(&(*staged)->request, request, sizeof *request) == 0) return BS_OK;
     }
     bs_staged *made;
-    BS_TRY(bs_staged_make(&made, spread->graph, spread->unit_device, request));
+    BS_TRY(
+        bs_staged_make(&made, spread->graph, spread->unit_device, spread->narrow_units, request));
     const bs_status status = BS_APPEND(spread->programs, made);
     if (status == BS_OK)
         *staged = made;

@@ -17,13 +17,15 @@ typedef struct {
     uint8_t *touched;  /* [rows] those rows, for a lookups_only copy that is not the owner */
 } bs_replica;
 
-/* One number for every element of the model: the weights, the gradients, or a part of an
- * optimizer's state. */
+/* Something that the model has for each weight: the weight itself, its gradient, its float32
+ * master, or a part of an optimizer's state. All but the first leave the frozen weights out. */
 typedef struct {
     bs_buffer **buffers; /* [replicas], NULL where the plane has nothing; NULL for a free plane */
+    int64_t *updates;    /* [weights] for optimizer state: how many have gone into it */
+    bool factored;       /* a matrix has a number for each row and each column, not each element */
 } bs_plane;
 
-enum { BS_PLANE_WEIGHTS, BS_PLANE_GRADIENTS, BS_FIRST_STATE_PLANE };
+enum { BS_PLANE_WEIGHTS, BS_PLANE_GRADIENTS, BS_PLANE_MASTERS, BS_FIRST_STATE_PLANE };
 
 typedef struct {
     const bs_graph *graph;
@@ -31,8 +33,9 @@ typedef struct {
     bs_engine_facts facts[BS_MAX_DEVICES];
     int device_count;
     int *unit_device;
-    uint64_t working; /* a bit for each device that has a unit; the spare ones hold nothing */
-    bs_route *routes; /* [from, to] */
+    bool *narrow_units; /* which are on a device that computes in 16 bits */
+    uint64_t working;   /* a bit for each device that has a unit; the spare ones hold nothing */
+    bs_route *routes;   /* [from, to] */
 
     BS_LIST(bs_replica) replicas;
     int *replica_index; /* [parameters, devices], or -1 */

@@ -54,10 +54,11 @@ static bs_status follow_values(bs_staged *staged) {
         for (int place = staged->pass_starts[number]; place < staged->pass_starts[number + 1];
              place++) {
             for (int i = 0; i < BS_MAX_OPERANDS; i++) {
-                const bs_operand operand = bs_op_operand(bs_staged_op(staged, place), i);
+                const bs_op *op = bs_staged_op(staged, place);
+                const bs_operand operand = bs_op_operand(op, i);
                 if (bs_op_list_value(&staged->program, operand).role != BS_ROLE_ACTIVATION)
                     continue;
-                if (i < BS_MAX_OUTPUTS)
+                if (i < BS_MAX_OUTPUTS && !op->settings.adds)
                     staged->uses[operand.value] = (bs_value_use){.storage = BS_STORE_TEMPORARY,
                                                                  .setter = pass,
                                                                  .first_op = place,
@@ -72,13 +73,13 @@ static bs_status follow_values(bs_staged *staged) {
 }
 
 bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *unit_device,
-                         const bs_request *request) {
+                         const bool *narrow_units, const bs_request *request) {
     bs_status status = BS_OK;
     int *unit_stage = NULL;
     bs_staged *made;
     BS_TRY(BS_NEW(made, 1));
     made->request = *request;
-    BS_TRY_OR_CLEAN(bs_program_make(&made->program, graph, request));
+    BS_TRY_OR_CLEAN(bs_program_make(&made->program, graph, request, narrow_units));
     BS_TRY_OR_CLEAN(BS_NEW(unit_stage, graph->units.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->stage_device, graph->units.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->pass_starts, 2 * (int64_t)graph->units.count + 1));

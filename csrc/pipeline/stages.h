@@ -48,9 +48,9 @@ static inline const bs_op *bs_staged_op(const bs_staged *staged, int place) {
     return &staged->program.ops.items[staged->order[place]];
 }
 
-/* A stage is a run of units on one device. */
+/* A stage is a run of units on one device. `narrow_units` is bs_program_make's. */
 bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *unit_device,
-                         const bs_request *request);
+                         const bool *narrow_units, const bs_request *request);
 
 /* The op list, pass by pass, and the links. */
 void bs_staged_format(bs_text *text, const bs_staged *staged, const bs_graph *graph);

@@ -12,12 +12,18 @@
 /* Costs are compared at a typical micro-batch. */
 static const bs_work_size TYPICAL = {.sequences = 2, .length = {128, 128}};
 
-/* A weight, its gradient, and AdamW's two moments. */
-enum { TRAINING_COPIES = 4 };
+/* The weights; and for those that are trained, gradients, AdamW's two moments and any masters. */
+static int64_t training_bytes(const bs_graph *graph, int index) {
+    const bs_parameter *parameter = &graph->parameters.items[index];
+    const int64_t floats = parameter->dtype == BS_FLOAT32 ? 3 : 4;
+    return bs_size_add(
+        bs_parameter_bytes(parameter),
+        bs_size_multiply(bs_trained_elements(graph, index), floats * (int64_t)sizeof(float)));
+}
 
 typedef struct {
     bs_cost cost;
-    int64_t weight_bytes;
+    int64_t weight_bytes, training_bytes;
     int workers; /* blocks and heads */
 } totals;
 
@@ -36,7 +42,7 @@ static bs_status open_survey(survey *s, const bs_graph *graph) {
         .results = {[BS_RESULT_LOSSES] = trains, [BS_RESULT_HIDDEN] = !trains},
         .dropout = true,
         .backward = trains};
-    return bs_program_make(&s->program, graph, &request);
+    return bs_program_make(&s->program, graph, &request, NULL);
 }
 
 static void close_survey(survey *s) {
@@ -72,14 +78,17 @@ static void accumulate(totals *sums, const survey *s, const int *group_of_unit, 
     }
     for (int parameter = 0; parameter < graph->parameters.count; parameter++) {
         if (earliest[parameter] == end) continue;
-        int64_t *bytes = &sums[earliest[parameter]].weight_bytes;
-        *bytes = bs_size_add(*bytes, bs_parameter_bytes(&graph->parameters.items[parameter]));
+        totals *sum = &sums[earliest[parameter]];
+        sum->weight_bytes =
+            bs_size_add(sum->weight_bytes, bs_parameter_bytes(&graph->parameters.items[parameter]));
+        sum->training_bytes = bs_size_add(sum->training_bytes, training_bytes(graph, parameter));
     }
 
     for (totals *sum = sums + first + 1; sum < sums + end; sum++) {
         sum->cost.flops += sum[-1].cost.flops;
         sum->cost.bytes += sum[-1].cost.bytes;
         sum->weight_bytes = bs_size_add(sum->weight_bytes, sum[-1].weight_bytes);
+        sum->training_bytes = bs_size_add(sum->training_bytes, sum[-1].training_bytes);
         sum->workers += sum[-1].workers;
     }
 }
@@ -117,15 +126,16 @@ typedef struct {
     const row *row;
     const bs_device_budget *budgets;
     bs_balance balance;
-    double copies;  /* bytes needed for each byte of weights */
+    bool trains;
+    double margin;  /* what the bytes are multiplied by, as room for activations */
     bool must_work; /* no device may hold only embeddings */
 } attempt;
 
 static double run_load(const void *context, int device, int first, int end) {
     const attempt *a = context;
     const totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
-    if ((double)run->weight_bytes * a->copies > (double)a->budgets[device].capacity)
-        return INFINITY;
+    const int64_t bytes = a->trains ? run->training_bytes : run->weight_bytes;
+    if ((double)bytes * a->margin > (double)a->budgets[device].capacity) return INFINITY;
     if (a->must_work && run->workers == 0) return INFINITY;
     return a->balance == BS_BALANCE_TIME ? seconds_on(&a->budgets[device], run->cost)
                                          : (double)run->weight_bytes;
@@ -185,14 +195,14 @@ bs_status bs_place_units(int *devices, const bs_graph *graph, const bs_device_bu
     BS_TRY_OR_CLEAN(make_row(&rows[0], &s, false));
     BS_TRY_OR_CLEAN(make_row(&rows[1], &s, true));
 
-    /* Each is tried first with a quarter more, as room for activations. */
-    static const double copies[] = {1.25 * TRAINING_COPIES, TRAINING_COPIES, 1.25, 1};
+    /* Each bit gives something up, the lowest most readily. */
     bool found = false;
-    for (int concessions = 0; concessions < 2 * BS_COUNT_OF(copies) && !found; concessions++) {
+    for (unsigned concessions = 0; concessions < 8 && !found; concessions++) {
         const attempt a = {.budgets = budgets,
                            .balance = balance,
-                           .copies = copies[concessions / 2],
-                           .must_work = concessions % 2 == 0};
+                           .must_work = !(concessions & 1U),
+                           .margin = concessions & 2U ? 1 : 1.25,
+                           .trains = !(concessions & 4U)};
         BS_TRY_OR_CLEAN(try_rows(devices, &found, rows, a, graph->units.count, device_count));
     }
     if (!found) status = refuse(&rows[0], graph, budgets, device_count);
@@ -212,10 +222,9 @@ bs_status bs_measure_placement(bs_device_load *loads, const bs_graph *graph, con
     for (int device = 0; status == BS_OK && device < device_count; device++) {
         totals sums[BS_MAX_DEVICES];
         accumulate(sums, &s, devices, device, device + 1);
-        loads[device] = (bs_device_load){
-            .seconds = seconds_on(&budgets[device], sums[device].cost),
-            .weight_bytes = sums[device].weight_bytes,
-            .training_bytes = bs_size_multiply(sums[device].weight_bytes, TRAINING_COPIES)};
+        loads[device] = (bs_device_load){.seconds = seconds_on(&budgets[device], sums[device].cost),
+                                         .weight_bytes = sums[device].weight_bytes,
+                                         .training_bytes = sums[device].training_bytes};
     }
     close_survey(&s);
     return status;

@@ -90,7 +90,7 @@ static bs_status clear_replica(bs_spread *spread, int index) {
     const bs_parameter *parameter = &spread->graph->parameters.items[replica->parameter];
     const bs_place place = bs_plane_place(spread, BS_PLANE_GRADIENTS, index);
     BS_TRY(place.device->backend->clear(place.device->engine, place.data,
-                                        bs_parameter_bytes(parameter)));
+                                        bs_plane_bytes(spread, BS_PLANE_GRADIENTS, index)));
     if (replica->touched) memset(replica->touched, 0, (size_t)parameter->rows);
     replica->dirty = false;
     return BS_OK;

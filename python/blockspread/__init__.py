@@ -7,13 +7,24 @@
 (1, 5, 32128)
 """
 
-from ._api import forward, forward_backward, get_block_list, init, load, spread_on_devices
+from ._api import (
+    forward,
+    forward_backward,
+    freeze_embeds,
+    get_block_list,
+    init,
+    load,
+    spread_on_devices,
+)
 from ._devices import devices
 from ._losses import cross_entropy, linear_cross_entropy
-from ._model import Block, Model
-from ._optimizers import AdamW
+from ._model import Model
+from ._optimizers import SGD, Adafactor, AdamW, Optimizer
 from ._output import Output
+from ._placed import Block
 from ._plan import Plan
+from ._rates import lr_schedule
+from ._saving.checkpoint import load_checkpoint, save_checkpoint
 from ._tensor import Tensor, transfer
 from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
 from ._trace import Event, Trace, trace
@@ -24,12 +35,15 @@ from .errors import (
     HubUnreachableError,
     OutOfMemoryError,
     PlacementError,
+    SaveError,
     Warning,
 )
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "SGD",
+    "Adafactor",
     "AdamW",
     "Block",
     "CheckpointError",
@@ -38,10 +52,12 @@ __all__ = [
     "Event",
     "HubUnreachableError",
     "Model",
+    "Optimizer",
     "OutOfMemoryError",
     "Output",
     "PlacementError",
     "Plan",
+    "SaveError",
     "Tensor",
     "TextStreamer",
     "Tokenizer",
@@ -51,11 +67,15 @@ __all__ = [
     "devices",
     "forward",
     "forward_backward",
+    "freeze_embeds",
     "get_block_list",
     "init",
     "linear_cross_entropy",
     "load",
+    "load_checkpoint",
     "load_tokenizer",
+    "lr_schedule",
+    "save_checkpoint",
     "spread_on_devices",
     "trace",
     "transfer",

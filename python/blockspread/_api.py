@@ -1,24 +1,34 @@
 """Making a model, and the module-level forms of its methods."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-import numpy as np
-
-from ._arguments import choice, integer
+from ._arguments import float_type, integer
 from ._checkpoints import blueprint, stored
 from ._checkpoints.repository import Repository
-from ._families import read_config
-from ._model import Block, Model
+from ._families import Family, read_config
+from ._model import Model
 from ._output import Output
+from ._placed import Block
 
 _LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
 
 
-def _check_dtype(dtype: Any) -> None:
-    name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
-    choice("dtype", name, ("float32",))
+def _from_tensors(
+    family: Family, tensors: Mapping[str, stored.Stored], origin: str, dtype: str
+) -> blueprint.Blueprint:
+    if dtype == "auto":
+        dtype = _own_dtype(family, tensors.values())
+    return blueprint.from_tensors(family, tensors, origin, dtype)
+
+
+def _own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
+    """The config's type, else that of the first matrix."""
+    matrices = (each.dtype for each in tensors if len(each.shape) == 2 and "float" in each.dtype)
+    named = family.config.get("dtype") or family.config.get("torch_dtype") or next(matrices, "")
+    name = str(named).removeprefix("torch.")
+    return name if name in ("bfloat16", "float16") else "float32"
 
 
 def load(
@@ -37,18 +47,19 @@ def load(
     each straight to its device; until then, leave a mapping's tensors unchanged.
 
     `task` is by default the config's. A T5 can also be an "encoder" alone, or do
-    "token-classification" into `num_labels` classes.
+    "token-classification" into `num_labels` classes. `dtype` is "float32", "bfloat16", "float16",
+    or "auto" for the checkpoint's own.
 
     >>> model = bs.load("google/flan-t5-small")
     >>> model = bs.load(module.state_dict(), config=module.config)
     """
-    _check_dtype(dtype)
+    dtype = float_type(dtype, "auto")
     if isinstance(source, Mapping):
         if config is None:
             raise ValueError("a mapping of tensors needs config= as well")
         tensors = {str(name): stored.in_memory(value, str(name)) for name, value in source.items()}
         family = read_config(config, task, num_labels)
-        return Model(blueprint.from_tensors(family, tensors, "the mapping"), "from tensors")
+        return Model(_from_tensors(family, tensors, "the mapping", dtype), "from tensors")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
             "expected a hub name, a folder or a mapping of tensors (such as a module's "
@@ -56,7 +67,7 @@ def load(
         )
     repository, name = Repository(source, revision), os.fspath(source)
     family = read_config(repository.config() if config is None else config, task, num_labels)
-    return Model(blueprint.from_tensors(family, repository.tensors(), name), name, repository)
+    return Model(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
 
 
 def init(
@@ -74,11 +85,10 @@ def init(
 
     >>> model = bs.init({"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0})
     """
-    _check_dtype(dtype)
-    return Model(
-        blueprint.fresh(read_config(config, task, num_labels), integer("seed", seed, 0)),
-        "with fresh weights",
-    )
+    dtype = float_type(dtype, "auto")
+    family = read_config(config, task, num_labels)
+    dtype = _own_dtype(family) if dtype == "auto" else dtype
+    return Model(blueprint.fresh(family, integer("seed", seed, 0), dtype), "with fresh weights")
 
 
 def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Model:
@@ -119,3 +129,11 @@ def get_block_list(model: Model) -> list[Block]:
     >>> [block.device for block in bs.get_block_list(model)]
     """
     return _checked(model).get_block_list()
+
+
+def freeze_embeds(model: Model) -> Model:
+    """`Model.freeze_embeds`.
+
+    >>> bs.freeze_embeds(model)
+    """
+    return _checked(model).freeze_embeds()

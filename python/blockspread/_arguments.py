@@ -6,6 +6,8 @@ import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -35,6 +37,12 @@ def choice(name: str, value: object, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
     return value
+
+
+def float_type(value: Any, *others: str) -> str:
+    """The name of a model's type, from a string, a NumPy type or a PyTorch one."""
+    name = np.dtype(value).name if isinstance(value, type) else str(value).removeprefix("torch.")
+    return choice("dtype", name, ("float32", "bfloat16", "float16", *others))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -43,6 +43,9 @@ def from_capsule(capsule: object, /) -> Tensor: ...
 def widen(tensor: Tensor, /) -> NDArray[np.float32]:
     """A flat float32 copy of a compact float tensor on the host."""
 
+def narrow(values: NDArray[np.float32], dtype: str, /) -> NDArray[Any]:
+    """Rounds to "float16", or to the raw bits of "bfloat16"."""
+
 def copy(
     to: Tensor,
     to_device: Device | None,
@@ -114,11 +117,24 @@ class Device:
 
 @final
 class Graph:
-    def __new__(cls, family: str, settings: dict[str, float], ties: dict[str, str]) -> Graph: ...
+    def __new__(
+        cls,
+        family: str,
+        settings: dict[str, float],
+        ties: dict[str, str],
+        tunings: dict[str, tuple[bool, int, float, float]],
+        dtype: str,
+        recomputes: bool,
+        narrows_residual: bool,
+    ) -> Graph:
+        """`tunings` has bs_tuning's fields for each weight that is frozen or adapted."""
+
     def units(self) -> list[tuple[str, str]]:
         """Name, and "block", "head", "embedding", "lead" or "tail", in running order."""
 
-    def weights(self) -> list[tuple[str, tuple[int, ...]]]: ...
+    def weights(self) -> list[tuple[str, tuple[int, ...], str]]:
+        """Name, shape, and "table", "projection", "head" or "other"."""
+
     def place(self, budgets: tuple[_Budget, ...], by_weight: bool, /) -> list[int]:
         """The device of each unit."""
 
@@ -140,15 +156,24 @@ class Spread:
     def indirect_routes(self) -> list[tuple[int, int, bool]]:
         """From, to, and whether a direct copy came out wrong."""
 
-    def take_over(self, old: Spread, /) -> None:
-        """Takes weights, gradients and optimizer state. Close `old` if this succeeds."""
+    def take_over(self, old: Spread, origins: NDArray[np.intc], /) -> None:
+        """Takes every plane: see bs_planes_move. Close `old` if this succeeds."""
 
-    def write(self, weight: int, first: int, values: NDArray[np.float32], /) -> None: ...
-    def read(self, values: NDArray[np.float32], weight: int, gradient: bool, /) -> None: ...
+    def read(self, plane: int, weight: int, first: int, values: NDArray[np.float32], /) -> None: ...
+    def write(
+        self, plane: int, weight: int, first: int, values: NDArray[np.float32], /
+    ) -> None: ...
+    def refine(self, plane: int, weight: int, first: int, values: NDArray[np.float32], /) -> None:
+        """These three are csrc/pipeline/access.h."""
+
     def zero_grad(self) -> None: ...
     def has_gradients(self) -> bool: ...
-    def add_plane(self) -> int:
-        """Allocates one zero for each element of the model, as optimizer state."""
+    def add_masters(self) -> None: ...
+    def add_plane(self, factored: bool, /) -> int:
+        """Allocates zeros for each trained weight, as optimizer state."""
+
+    def updates(self, plane: int, counts: NDArray[np.int64], writes: bool, /) -> None:
+        """Reads or writes how many updates have gone into each weight's part of a plane."""
 
     def free_plane(self, plane: int, /) -> None: ...
     def step(
@@ -181,16 +206,17 @@ class Spread:
     ) -> int:
         """Fills `sequences`, and returns their length. The options are bs_generation's fields."""
 
-    def adamw(
+    def update(
         self,
-        rate: float,
-        beta1: float,
-        beta2: float,
-        epsilon: float,
+        op: str,
+        settings: dict[str, float],
         max_norm: float,
         weight_decay: NDArray[np.float64],
         steps: NDArray[np.int64],
         planes: tuple[int, int],
         trace: bool,
+        decay_rate: float = ...,
+        relative_step: bool = ...,
+        warmup_init: bool = ...,
     ) -> tuple[float, list[_Span]]:
         """Returns the gradient's norm. If that is finite, it updates and adds 1 to steps[0]."""

@@ -1,44 +1,24 @@
-"""`Model`: the object that users hold."""
+"""`Model`, the object that users hold, and the calls that run it."""
 
-import contextlib
-import functools
 import os
 import secrets
-import threading
-import weakref
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from . import _arguments, _inputs, _trace
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.repository import Repository
 from ._generation import Generation
-from ._generation_settings import from_model_config
 from ._output import Output, make_output
-from ._plan import Plan
-from ._sizes import format_size
-from ._spread import Spread
 from ._tensor import Tensor
-from .errors import OutOfMemoryError
+from ._tunable import TunableModel
 
 # The numbers are those of bs_schedule_kind.
 _SCHEDULES = {"auto": 2, "naive": 0, "gpipe": 1, "1f1b": 2}
-_live_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
-@dataclass(frozen=True)
-class Block:
-    """A transformer block. Its `device` is None until the model has been spread."""
-
-    name: str
-    device: str | None
-
-
-class Model:
+class Model(TunableModel):
     """A transformer whose blocks can be spread over devices. `load` and `init` make one.
 
     >>> model = bs.load("google/flan-t5-small").spread_on_devices(["cpu", "cpu"])
@@ -48,109 +28,10 @@ class Model:
     def __init__(
         self, blueprint: Blueprint, name: str, repository: Repository | None = None
     ) -> None:
-        self._repository = repository
-        self._blueprint = blueprint
-        self._name = name
-        self._spread: Spread | None = None
-        self._closed = False
-        self._lock = threading.RLock()
+        super().__init__(blueprint, name, repository)
         self._training = False
         self._seed = secrets.randbits(64)
         self._dropout_steps = 0
-        # The state of optimizers that are gone. A finalizer cannot take the lock, so it waits here.
-        self._abandoned_planes: list[int] = []
-        _live_models.add(self)
-
-    def __repr__(self) -> str:
-        state = "closed" if self._closed else "not spread yet"
-        if self._spread:
-            state = "on " + ", ".join(map(str, self._spread.names))
-        return f"<blockspread.Model {self._name}, {state}>"
-
-    def __reduce__(self) -> NoReturn:
-        raise TypeError(
-            "a model cannot be copied or pickled; "
-            "use bs.load(model.state_dict(), config=model.config)"
-        )
-
-    @property
-    def config(self) -> dict[str, Any]:
-        """A copy of the config, with every default filled in."""
-        return dict(self._blueprint.family.config)
-
-    # Placement
-
-    def spread_on_devices(
-        self,
-        devices: Any = None,
-        *,
-        device_map: Any = "auto",
-        max_memory: Any = None,
-        output_device: Any = None,
-        transport: str = "auto",
-    ) -> "Model":
-        """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
-
-        Calling it again moves the model, with its gradients and optimizer state. If that fails,
-        the model stays where it was.
-
-        `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by weight bytes),
-        ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3, 4, 5]}``. `max_memory` is a
-        hard cap such as "20GiB", for all the devices or in a dict for each. Results arrive on the
-        first device, on `output_device`, or with "last" where they were computed. `transport` is
-        "auto", "peer" (insist on direct copies between GPUs) or "host" (never try them).
-
-        >>> model.spread_on_devices([0, 1], device_map="balanced")
-        """
-        with self._locked():
-            old = self._spread
-            self._spread = Spread(
-                self._blueprint, old, devices, device_map, max_memory, output_device, transport
-            )
-            self._blueprint.sources = {}
-            if old:
-                old.close()
-        return self
-
-    def get_block_list(self) -> list[Block]:
-        """The transformer blocks in running order, encoder first."""
-        placed = self._spread.plan.device_map if self._spread else {}
-        units = self._blueprint.graph.units()
-        return [Block(name, placed.get(name)) for name, kind in units if kind == "block"]
-
-    @property
-    def plan(self) -> Plan:
-        """The placement in force. It prints as a table."""
-        with self._on_devices() as spread:
-            return spread.plan
-
-    @property
-    def device_map(self) -> dict[str, str]:
-        """Module name to device, for the blocks and for everything else."""
-        return dict(self.plan.device_map)
-
-    hf_device_map = device_map
-
-    def peak_bytes(self) -> dict[str, int]:
-        """The most bytes that each device has held since the model was spread on it."""
-        with self._on_devices() as spread:
-            pairs = zip(spread.names, spread.devices, strict=True)
-            return {str(name): device.peak_bytes for name, device in pairs}
-
-    def close(self) -> None:
-        """Frees the devices at once. Results stay valid; the model cannot be used again."""
-        with self._lock:
-            if self._spread:
-                self._spread.close()
-            self._spread, self._closed, self._blueprint.sources = None, True, {}
-
-    def __enter__(self) -> "Model":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    # Running
 
     @property
     def training(self) -> bool:
@@ -267,14 +148,6 @@ class Model:
         loss = _inputs.LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
         return self._step(batch, loss, micro_batches, schedule, backward=True, logits=False)
 
-    @functools.cached_property
-    def generation_config(self) -> dict[str, Any]:
-        """The model's own settings for `generate`, from generation_config.json or its config."""
-        own = (
-            self._repository.optional_object("generation_config.json") if self._repository else None
-        )
-        return from_model_config(self.config) if own is None else own
-
     def generate(
         self,
         input_ids: Any,
@@ -340,61 +213,6 @@ class Model:
                 )
             )
 
-    # Weights and gradients
-
-    def state_dict(self) -> dict[str, NDArray[np.float32]]:
-        """Host copies of the weights, by transformers' names. Tied names share one array."""
-        weights = self._read_all(gradients=False)
-        return {**weights, **{alias: weights[name] for alias, name in self._blueprint.ties.items()}}
-
-    def grads(self) -> dict[str, NDArray[np.float32]]:
-        """Host copies of the gradients, by the names of transformers' ``named_parameters()``."""
-        return self._read_all(gradients=True)
-
-    def zero_grad(self) -> None:
-        """Clears the gradients."""
-        with self._locked():
-            if self._spread:
-                self._spread.core.zero_grad()
-
-    # The rest is private, though the optimizers use it too.
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:
-                raise ValueError("the model is closed")
-            while self._spread and self._abandoned_planes:
-                self._spread.core.free_plane(self._abandoned_planes.pop())
-            try:
-                yield
-            except OutOfMemoryError as error:
-                error.args = (f"{error}{self._other_models()}",)
-                raise
-
-    @contextlib.contextmanager
-    def _on_devices(self) -> Iterator[Spread]:
-        with self._lock:
-            if self._spread is None:
-                self.spread_on_devices()
-            with self._locked():
-                assert self._spread is not None
-                yield self._spread
-
-    def _other_models(self) -> str:
-        others = [
-            f"{model!r} holds {format_size(sum(spread.held_bytes().values()))}"
-            for model in list(_live_models)
-            if model is not self and (spread := model._spread)
-        ]
-        if not others:
-            return ""
-        return f". Other models are alive, and close() would free them: {'; '.join(others)}"
-
-    def _read_all(self, *, gradients: bool) -> dict[str, NDArray[np.float32]]:
-        with self._on_devices() as spread:
-            return self._blueprint.read_weights(spread.core, gradients=gradients)
-
     def _step_arguments(
         self, batch: _inputs.Batch, loss: _inputs.LossOptions, micro_batches: Any, schedule: str
     ) -> dict[str, Any]:
@@ -434,13 +252,16 @@ class Model:
         scale = 0.0 if count is None else loss.scale(count)
         with self._lock:
             arguments = self._step_arguments(batch, loss, micro_batches, schedule)
+            if backward and not self._blueprint.trained:
+                raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
             with self._on_devices() as spread:
+                boost = self._loss_scale.for_backward(spread.core.has_gradients())
                 spans, losses, *results = spread.core.step(
                     **arguments,
                     backward=backward,
                     logits=logits,
                     states=states,
-                    gradient_scale=scale,
+                    gradient_scale=scale * boost,
                     output_device=spread.output_index,
                     trace=_trace.is_tracing(),
                     explain=False,

@@ -4,97 +4,282 @@ import fnmatch
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from . import _trace
 from ._arguments import number
+from ._checkpoints.blueprint import Blueprint
 from ._model import Model
 from ._spread import Spread
 from .errors import warn
 
+Rate = float | Callable[[int], float]
 
-class AdamW:
-    """PyTorch's AdamW for a `Model`. Each device updates its own weights, all at once.
 
-    `lr` is a number, or a function of how many steps have been taken. Weights whose name contains
-    an entry of `no_decay`, or matches it as a glob, are not decayed. `max_grad_norm` clips the norm
-    of all the gradients together.
+def _matches(name: str, pattern: str) -> bool:
+    return pattern in name or fnmatch.fnmatchcase(name, pattern)
 
-    >>> optimizer = bs.AdamW(model, lr=1e-4, no_decay=["layer_norm"], max_grad_norm=1.0)
+
+def _pair(name: str, value: Any, **limits: float) -> list[float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name} must be two numbers, not {value!r}")
+    return [number(f"each of {name}", each, **limits) for each in value]
+
+
+def _abandon(abandoned: list[int], planes: dict[str, int]) -> None:
+    abandoned.extend(planes.values())
+
+
+class Optimizer:
+    """What `AdamW`, `Adafactor` and `SGD` share. Each device updates its own weights, all at once.
+
+    `lr` is a number, or a function of `steps`, such as `lr_schedule` makes. Weights whose name
+    contains an entry of `no_decay`, or matches it as a glob, are not decayed. `max_grad_norm` clips
+    the norm of all the gradients together. An optimizer follows its model through moves, freezing
+    and LoRA.
+
     >>> model.forward_backward(**batch)
     >>> optimizer.step()
     >>> optimizer.zero_grad()
     """
 
+    # The update's name in csrc/graph/ops.h, its settings, and the rest of bs_optimizer's fields.
+    _op: str
+    _settings: dict[str, float]
+    _options: dict[str, Any]
+    # The parts of its state, of "mean" and "squares", and whether each is factored.
+    _parts: dict[str, bool]
+
     def __init__(
         self,
         model: Model,
-        lr: float | Callable[[int], float] = 1e-3,
+        lr: Rate,
+        weight_decay: float,
+        no_decay: Iterable[str],
+        max_grad_norm: float | None,
+    ) -> None:
+        if not isinstance(model, Model):
+            raise TypeError(
+                f"{type(self).__name__} takes a blockspread.Model, not {type(model).__name__}"
+            )
+        self._model = model
+        self.lr = lr if callable(lr) else number("lr", lr)
+        unclipped = max_grad_norm is None or max_grad_norm == math.inf
+        self._max_norm = math.inf if unclipped else number("max_grad_norm", max_grad_norm)
+        if self._max_norm == 0:
+            raise ValueError("max_grad_norm=0 would zero every gradient; None turns clipping off")
+
+        self._weight_decay = number("weight_decay", weight_decay)
+        self._no_decay = [no_decay] if isinstance(no_decay, str) else list(no_decay)
+        names = list(model._blueprint.shapes)
+        for pattern in self._no_decay:
+            if not any(_matches(name, pattern) for name in names):
+                warn(f"no_decay's {pattern!r} matches no weight; they have names like {names[1]!r}")
+        self._decayed_names: list[str] = []
+        self._decay = np.zeros(0)
+
+        # Updates that were left out because their gradients were not finite.
+        self.skipped_steps = 0
+        # The core counts an update as it makes it, so that Ctrl-C cannot come between the two.
+        self._steps = np.zeros(1, np.int64)
+        self._options = {}
+        self._planes: dict[str, int] = {}
+        weakref.finalize(self, _abandon, model._abandoned_planes, self._planes)
+
+    @property
+    def steps(self) -> int:
+        """How many updates have been applied."""
+        return int(self._steps[0])
+
+    @property
+    def current_lr(self) -> float:
+        """The rate of the next update."""
+        return number("lr", self.lr(self.steps) if callable(self.lr) else self.lr)
+
+    def step(self) -> float:
+        """Updates the weights, and returns the gradients' norm before clipping.
+
+        With no gradients it does nothing. If they are not finite it warns and skips the update,
+        and in float16 lowers the model's `loss_scale`.
+        """
+        rate, model = self.current_lr, self._model
+        with model._on_devices() as spread:
+            if not spread.core.has_gradients():
+                return 0.0
+            spread.planes.add_masters()
+            self._allocate(spread)
+            settings = {"gradient_scale": 1.0, **self._settings, "step_size": rate}
+            settings["gradient_scale"] /= model._loss_scale.in_gradients
+            norm, spans = spread.core.update(
+                op=self._op,
+                settings=settings,
+                max_norm=self._max_norm,
+                weight_decay=self._decay_of(model._blueprint),
+                steps=self._steps,
+                planes=(self._planes.get("mean", -1), self._planes.get("squares", -1)),
+                trace=_trace.is_tracing(),
+                **self._options,
+            )
+            model._loss_scale.adjust(math.isfinite(norm))
+            _trace.record([str(name) for name in spread.names], spans)
+        if not math.isfinite(norm):
+            self.skipped_steps += 1
+            rescaled = f", and the loss scale lowered to {model.loss_scale:g}"
+            warn(
+                f"the gradients' norm is {norm}, so this update was skipped"
+                + rescaled * model._loss_scale.is_dynamic
+            )
+        return norm
+
+    def zero_grad(self) -> None:
+        """Clears the model's gradients."""
+        self._model.zero_grad()
+
+    # The rest is private, though checkpoints use it too.
+
+    def _decay_of(self, blueprint: Blueprint) -> Any:
+        if self._decayed_names != (names := list(blueprint.shapes)):
+            exempt = [any(_matches(name, each) for each in self._no_decay) for name in names]
+            self._decayed_names, self._decay = names, np.where(exempt, 0.0, self._weight_decay)
+        return self._decay
+
+    def _allocate(self, spread: Spread) -> None:
+        for part, factored in self._parts.items():
+            if part not in self._planes:
+                self._planes[part] = spread.core.add_plane(factored)
+
+    def _release(self, spread: Spread) -> None:
+        while self._planes:
+            spread.core.free_plane(self._planes.popitem()[1])
+
+    def _state_shapes(self, blueprint: Blueprint, part: str) -> dict[str, tuple[int, ...]]:
+        shapes = {name: blueprint.shapes[name] for name in blueprint.trained}
+        return (
+            {name: (sum(shape),) for name, shape in shapes.items()} if self._parts[part] else shapes
+        )
+
+    def _recorded_settings(self) -> dict[str, Any]:
+        return {
+            **({} if callable(self.lr) else {"lr": self.current_lr}),
+            "weight_decay": self._weight_decay,
+            "max_grad_norm": None if self._max_norm == math.inf else self._max_norm,
+            **self._settings,
+            **self._options,
+        }
+
+
+class AdamW(Optimizer):
+    """PyTorch's AdamW. Its state is two numbers for each weight's element. See `Optimizer`.
+
+    >>> optimizer = bs.AdamW(model, lr=1e-4, no_decay=["layer_norm"], max_grad_norm=1.0)
+    """
+
+    _op = "adamw"
+
+    def __init__(
+        self,
+        model: Model,
+        lr: Rate = 1e-3,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0.01,
         no_decay: Iterable[str] = (),
         max_grad_norm: float | None = None,
     ) -> None:
-        if not isinstance(model, Model):
-            raise TypeError(f"AdamW takes a blockspread.Model, not {type(model).__name__}")
-        if not isinstance(betas, tuple | list) or len(betas) != 2:
-            raise ValueError(f"betas must be two numbers, not {betas!r}")
-        self._model = model
-        self.lr = lr if callable(lr) else number("lr", lr)
-        self._betas = [number("each of betas", beta, below=1) for beta in betas]
-        self._eps = number("eps", eps)
-        unclipped = max_grad_norm is None or max_grad_norm == math.inf
-        self._max_norm = math.inf if unclipped else number("max_grad_norm", max_grad_norm)
-        if self._max_norm == 0:
-            raise ValueError("max_grad_norm=0 would zero every gradient; None turns clipping off")
+        super().__init__(model, lr, weight_decay, no_decay, max_grad_norm)
+        beta1, beta2 = _pair("betas", betas, below=1)
+        self._settings = {"beta1": beta1, "beta2": beta2, "epsilon": number("eps", eps)}
+        self._parts = {"mean": False, "squares": False}
 
-        patterns = [no_decay] if isinstance(no_decay, str) else list(no_decay)
-        names = list(model._blueprint.shapes)
-        exempt = np.zeros(len(names), bool)
-        for pattern in patterns:
-            matches = [pattern in name or fnmatch.fnmatchcase(name, pattern) for name in names]
-            if not any(matches):
-                warn(f"no_decay's {pattern!r} matches no weight; they have names like {names[1]!r}")
-            exempt |= matches
-        self._decay = np.where(exempt, 0.0, number("weight_decay", weight_decay))
-        # The core counts an update as it makes it, so that Ctrl-C cannot come between the two.
-        self._steps = np.zeros(1, np.int64)
-        self._planes: list[int] = []
-        weakref.finalize(self, model._abandoned_planes.extend, self._planes)
 
-    def _state(self, spread: Spread) -> tuple[int, int]:
-        """The two moments, which are allocated at the first step."""
-        while len(self._planes) < 2:
-            self._planes.append(spread.core.add_plane())
-        return self._planes[0], self._planes[1]
+class SGD(Optimizer):
+    """PyTorch's SGD. Without momentum it has no state. See `Optimizer`.
 
-    def step(self) -> float:
-        """Updates the weights, and returns the gradients' norm before clipping.
+    >>> optimizer = bs.SGD(model, lr=0.01, momentum=0.9)
+    """
 
-        With no gradients it does nothing. If they are not finite it warns, and skips the update.
-        """
-        rate = number("lr", self.lr(int(self._steps[0])) if callable(self.lr) else self.lr)
-        with self._model._on_devices() as spread:
-            if not spread.core.has_gradients():
-                return 0.0
-            norm, spans = spread.core.adamw(
-                rate=rate,
-                beta1=self._betas[0],
-                beta2=self._betas[1],
-                epsilon=self._eps,
-                max_norm=self._max_norm,
-                weight_decay=self._decay,
-                steps=self._steps,
-                planes=self._state(spread),
-                trace=_trace.is_tracing(),
-            )
-            _trace.record([str(name) for name in spread.names], spans)
-        if not math.isfinite(norm):
-            warn(f"the gradients' norm is {norm}, so this update was skipped")
-        return norm
+    _op = "sgd"
 
-    def zero_grad(self) -> None:
-        """Clears the model's gradients."""
-        self._model.zero_grad()
+    def __init__(
+        self,
+        model: Model,
+        lr: Rate = 1e-3,
+        momentum: float = 0.0,
+        dampening: float = 0.0,
+        weight_decay: float = 0.0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        no_decay: Iterable[str] = (),
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, lr, weight_decay, no_decay, max_grad_norm)
+        self._settings = {
+            "beta1": number("momentum", momentum),
+            "dampening": number("dampening", dampening, most=1),
+            "nesterov": bool(nesterov),
+            "gradient_scale": -1.0 if maximize else 1.0,
+        }
+        if nesterov and (not momentum or dampening):
+            raise ValueError("nesterov needs a momentum, and no dampening")
+        self._parts = {"mean": False} if momentum else {}
+
+
+class Adafactor(Optimizer):
+    """transformers' Adafactor. Its state is a number for each row and column. See `Optimizer`.
+
+    By default it chooses its own rate. To give one, as is usual for fine-tuning T5:
+
+    >>> optimizer = bs.Adafactor(model, lr=1e-3, scale_parameter=False, relative_step=False)
+    """
+
+    _op = "adafactor"
+
+    def __init__(
+        self,
+        model: Model,
+        lr: Rate | None = None,
+        eps: tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        decay_rate: float = -0.8,
+        beta1: float | None = None,
+        weight_decay: float = 0.0,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        warmup_init: bool = False,
+        no_decay: Iterable[str] = (),
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(model, 0.0 if lr is None else lr, weight_decay, no_decay, max_grad_norm)
+        if (lr is None) != bool(relative_step):
+            raise ValueError("give either lr with relative_step=False, or neither")
+        if warmup_init and not relative_step:
+            raise ValueError("warmup_init needs relative_step=True")
+        if not isinstance(decay_rate, int | float) or not -math.inf < decay_rate <= 0:
+            raise ValueError(f"decay_rate must be negative or 0, not {decay_rate!r}")
+        epsilon, least_scale = _pair("eps", eps)
+        if epsilon < 1e-37 or number("clip_threshold", clip_threshold) == 0:
+            raise ValueError("eps[0] must be at least 1e-37, and clip_threshold positive")
+        self._settings = {
+            "epsilon": epsilon,
+            "least_scale": least_scale,
+            "clip_threshold": float(clip_threshold),
+            "beta1": number("beta1", beta1 or 0, below=1),
+            "scales_by_weight": bool(scale_parameter),
+        }
+        self._options = {
+            "decay_rate": float(decay_rate),
+            "relative_step": bool(relative_step),
+            "warmup_init": bool(warmup_init),
+        }
+        self._parts = {"squares": True} | ({"mean": False} if beta1 else {})
+
+    @property
+    def current_lr(self) -> float:
+        """The rate of the next update, before `scale_parameter` scales it for each weight."""
+        if not self._options["relative_step"]:
+            return super().current_lr
+        step = self.steps + 1
+        return min(1e-6 * step if self._options["warmup_init"] else 1e-2, 1 / math.sqrt(step))

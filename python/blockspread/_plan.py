@@ -105,10 +105,26 @@ def check_device_map(device_map: Any) -> None:
         )
 
 
+def _can_train(blueprint: Blueprint, placement: list[int], room: tuple[Budget, ...]) -> bool:
+    loads = blueprint.graph.measure(room, placement)
+    return all(1.25 * load[2] <= budget[2] for load, budget in zip(loads, room, strict=True))
+
+
 def place(
-    blueprint: Blueprint, device_map: Any, names: Sequence[DeviceName], room: tuple[Budget, ...]
+    blueprint: Blueprint,
+    device_map: Any,
+    names: Sequence[DeviceName],
+    room: tuple[Budget, ...],
+    before: list[int] | None = None,
 ) -> list[int]:
-    """The device of each unit."""
+    """The device of each unit. The placement from `before` a change stays, unless that helps."""
+    if before is not None:
+        if device_map not in ("auto", "balanced") or _can_train(blueprint, before, room):
+            return before
+        after = place(blueprint, device_map, names, room)
+        loads = zip(blueprint.graph.measure(room, before), room, strict=True)
+        holds_weights = all(load[1] <= budget[2] for load, budget in loads)
+        return before if holds_weights and not _can_train(blueprint, after, room) else after
     units = blueprint.graph.units()
     if isinstance(device_map, Mapping):
         return _device_maps.explicit(device_map, units, names, blueprint.family)
@@ -123,6 +139,8 @@ def make_plan(
     placement: Sequence[int],
     names: Sequence[DeviceName],
     room: tuple[Budget, ...],
+    *,
+    warns: bool = True,
 ) -> Plan:
     """Refuses a placement whose weights do not fit, and warns of devices that it leaves idle."""
     units = blueprint.graph.units()
@@ -153,7 +171,8 @@ def make_plan(
         else:
             reason = "they are too slow or too small for one to help"
         advice.append(f"Spare devices, which run no block: {', '.join(spare)}; {reason}.")
-        warn(advice[-1])
+        if warns:
+            warn(advice[-1])
 
     total_seconds = sum(load[0] for load in loads.values())
     return Plan(

@@ -8,46 +8,60 @@ from . import _core, _device_maps, _devices, _exchange, _plan
 from ._arguments import is_integer
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
+from ._planes import Planes
 from ._tensor import Tensor, transfer
 from .errors import DeviceError
 
 
-class Spread:
-    """Places a blueprint's weights, or those of the spread that it replaces.
-
-    If that fails, the old spread is untouched.
-    """
+class Request:
+    """The arguments of `spread_on_devices`, checked."""
 
     def __init__(
-        self,
-        blueprint: Blueprint,
-        old: "Spread | None",
-        devices: Any = None,
-        device_map: Any = "auto",
-        max_memory: Any = None,
-        output_device: Any = None,
-        transport: str = "auto",
+        self, devices: Any, device_map: Any, max_memory: Any, output_device: Any, transport: str
     ) -> None:
-        transport = _exchange.resolve_transport(transport)
+        self.transport = _exchange.resolve_transport(transport)
         _plan.check_device_map(device_map)
         if devices is None and isinstance(device_map, Mapping):
             self.names, device_map = _device_maps.own_devices(device_map)
         else:
             self.names = _devices.name_all(devices)
-        limits = _plan.memory_limits(max_memory, self.names, listed=devices is not None)
-        self.devices = _devices.open_all(self.names, limits)
-        room = _plan.budgets(self.names, self.devices, limits, old.held_bytes() if old else {})
-        placement = _plan.place(blueprint, device_map, self.names, room)
-        self.output_index, self.output_name = _find_output(output_device, self.names, placement)
-        self.plan = _plan.make_plan(blueprint, device_map, placement, self.names, room)
+        self.limits = _plan.memory_limits(max_memory, self.names, listed=devices is not None)
+        self.device_map, self.output_device = device_map, output_device
 
-        self.core = _core.Spread(blueprint.graph, self.devices, placement, transport == "host")
+
+class Spread:
+    """Places a blueprint's weights: from its sources, and otherwise from the spread it replaces.
+
+    If that fails, the old spread is untouched. Given the old spread's own request, blocks stay
+    where they are as long as they fit.
+    """
+
+    placement: list[int]
+
+    def __init__(self, blueprint: Blueprint, request: Request, old: "Spread | None") -> None:
+        self.request: Request = request
+        self.names, device_map = request.names, request.device_map
+        self.devices = _devices.open_all(self.names, request.limits)
+        held = old.held_bytes() if old else {}
+        room = _plan.budgets(self.names, self.devices, request.limits, held)
+        before = old.placement if old and old.request is request else None
+        self.placement = placement = _plan.place(blueprint, device_map, self.names, room, before)
+        self.output_index, self.output_name = _find_output(
+            request.output_device, self.names, placement
+        )
+        self.plan = _plan.make_plan(
+            blueprint, device_map, placement, self.names, room, warns=placement != before
+        )
+
+        through_host = request.transport == "host"
+        self.core = _core.Spread(blueprint.graph, self.devices, placement, through_host)
+        self.planes: Planes = Planes(self.core, blueprint)
         try:
-            self._check_routes(transport)
+            if before is None:
+                self._check_routes(request.transport)
             if old:
-                self.core.take_over(old.core)
-            else:
-                blueprint.write_weights(self.core)
+                self.planes.take_over(old.planes)
+            self.planes.write(blueprint.sources)
         except BaseException:
             self.close()  # now, and not when the traceback lets go of us
             raise

@@ -22,6 +22,10 @@ class HubUnreachableError(CheckpointError):
     """The model is not in the local cache, and the hub could not be asked for it."""
 
 
+class SaveError(CheckpointError, OSError):
+    """Files could not be written. What was saved there before is still whole."""
+
+
 class DeviceError(Error, RuntimeError):
     """A device, or a library that it needs, is missing or has failed."""
 

@@ -6,11 +6,11 @@
 #include "check.h"
 #include "generate/generate.h"
 #include "models/models.h"
-#include "pipeline/planes.h"
+#include "pipeline/access.h"
 #include "pipeline/step.h"
 #include "placement/placement.h"
-#include "train/adamw.h"
 #include "train/gradients.h"
+#include "train/optimizer.h"
 
 enum { DEVICES = 3, WORDS = 23, ROWS = 4, LENGTH = 5, STEPS = 8, MOST_WEIGHTS = 64 };
 
@@ -69,8 +69,11 @@ static bs_status build_graph(bs_graph **graph) {
     static const bs_tie ties[] = {{"encoder.embed_tokens.weight", "shared.weight"},
                                   {"decoder.embed_tokens.weight", "shared.weight"},
                                   {"lm_head.weight", "shared.weight"}};
-    return bs_model_build(graph, &(bs_model_description){"t5", settings, BS_COUNT_OF(settings),
-                                                         ties, BS_COUNT_OF(ties)});
+    return bs_model_build(graph, &(bs_model_description){.family = "t5",
+                                                         .settings = settings,
+                                                         .setting_count = BS_COUNT_OF(settings),
+                                                         .ties = ties,
+                                                         .tie_count = BS_COUNT_OF(ties)});
 }
 
 static bs_status write_weights(bs_spread *spread) {
@@ -82,7 +85,7 @@ static bs_status write_weights(bs_spread *spread) {
         for (int64_t j = 0; j < count; j++) {
             const float value =
                 (float)(bs_random_fold((unsigned)i, (uint64_t)j) % 1000) / 1000 - 0.5F;
-            BS_TRY(bs_write_weight(spread, weight, j, &value, 1));
+            BS_TRY(bs_piece_write(spread, (bs_piece){BS_PLANE_WEIGHTS, weight, j, 1}, &value));
         }
     }
     return BS_OK;
@@ -160,19 +163,21 @@ static bs_status train(double *losses, int device_count) {
     BS_TRY_OR_CLEAN(write_weights(spread));
 
     int64_t steps = 0;
-    bs_adamw adamw = {.steps = &steps,
-                      .rate = 0.05,
-                      .beta1 = 0.9,
-                      .beta2 = 0.99,
-                      .epsilon = 1e-6,
-                      .max_norm = 1,
-                      .weight_decay = decay};
-    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.mean_plane, spread));
-    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, spread));
+    bs_optimizer adamw = {.kind = BS_OP_ADAMW,
+                          .settings = {.step_size = 0.05,
+                                       .gradient_scale = 1,
+                                       .beta1 = 0.9,
+                                       .beta2 = 0.99,
+                                       .epsilon = 1e-6},
+                          .steps = &steps,
+                          .max_norm = 1,
+                          .weight_decay = decay};
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.mean_plane, spread, false));
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, spread, false));
     for (int step = 0; step < STEPS; step++) {
         double norm;
         BS_TRY_OR_CLEAN(take_step(&losses[step], spread, true, NULL));
-        BS_TRY_OR_CLEAN(bs_adamw_step(&norm, spread, &adamw));
+        BS_TRY_OR_CLEAN(bs_optimizer_step(&norm, spread, &adamw));
         BS_TRY_OR_CLEAN(bs_gradients_clear(spread));
     }
     BS_TRY_OR_CLEAN(generate(spread, 1));

@@ -1,9 +1,8 @@
 """A model before it is on any device: its config, its graph, and where each weight comes from."""
 
+import dataclasses
 from collections.abc import Collection, Iterable, Mapping
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from .. import _core
 from .._arguments import listing
@@ -14,49 +13,96 @@ from .stored import Stored, normal
 _HEAD = "lm_head.weight"
 
 
+@dataclasses.dataclass(frozen=True)
+class Adapter:
+    """One projection's LoRA adapter."""
+
+    rank: int
+    scale: float
+    dropout: float
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """How a model is computed and trained, beyond what its config says."""
+
+    dtype: str = "float32"
+    frozen: frozenset[str] = frozenset()
+    # By the name of the weight that each adapts.
+    adapters: Mapping[str, Adapter] = dataclasses.field(default_factory=dict)
+    # What adapter_config.json is to hold, and the model's own weights that are saved with it.
+    adapter_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    beside_adapter: frozenset[str] = frozenset()
+    recomputes: bool = False
+    # See bs_graph_options.
+    narrows_residual: bool = False
+
+    def tunings(self) -> dict[str, tuple[bool, int, float, float]]:
+        plain = Adapter(0, 0.0, 0.0)
+        named = {name: self.adapters.get(name, plain) for name in (*self.frozen, *self.adapters)}
+        return {
+            name: (name in self.frozen, a.rank, a.scale, a.dropout) for name, a in named.items()
+        }
+
+
 class Blueprint:
-    def __init__(self, family: Family, tied: Iterable[str]) -> None:
-        self.family = family
+    """Only `sources` and `unrounded` ever change. Any other change makes a new blueprint."""
+
+    def __init__(self, family: Family, tied: Iterable[str], recipe: Recipe) -> None:
+        self.family, self.recipe = family, recipe
         # Each tied name, and the name of the weight that it is.
         self.ties = dict.fromkeys(tied, family.embedding)
-        self.graph = _core.Graph(family.builder, family.settings, self.ties)
+        self.graph = _core.Graph(
+            family.builder,
+            family.settings,
+            self.ties,
+            recipe.tunings(),
+            recipe.dtype,
+            recipe.recomputes,
+            recipe.narrows_residual,
+        )
+        weights = self.graph.weights()
         # The graph's weights, in order, with the shapes that checkpoints give them.
         self.shapes = {
-            name: shape[::-1] if family.is_transposed(name) else shape
-            for name, shape in self.graph.weights()
+            name: shape[::-1] if family.is_transposed(name) else shape for name, shape, _ in weights
         }
-        # Emptied once the weights are on their devices.
+        self.numbers = {name: number for number, name in enumerate(self.shapes)}
+        self.uses = {name: use for name, _, use in weights}
+        untrained = {*recipe.frozen, *family.buffers}
+        self.trained = [name for name in self.shapes if name not in untrained]
+        # The weights that have yet to be written to the devices.
         self.sources: dict[str, Stored] = {}
+        # The sources of those that were then rounded to 16 bits, for their masters.
+        self.unrounded: dict[str, Stored] = {}
+
+    def dtype_of(self, name: str) -> str:
+        return "float32" if self.uses[name] == "other" else self.recipe.dtype
 
     def draw(self, name: str, seed: int) -> Stored:
-        index = list(self.shapes).index(name)
-        return normal(self.shapes[name], *self.family.initial(name), seed=(seed, index))
+        return normal(
+            self.shapes[name], *self.family.initial(name), seed=(seed, self.numbers[name])
+        )
 
-    def write_weights(self, spread: _core.Spread) -> None:
-        for index, (name, shape) in enumerate(self.shapes.items()):
-            pieces: Iterable[NDArray[np.float32]] = self.sources[name].pieces()
-            if self.family.is_transposed(name):  # only a block's own matrices ever are
-                whole = np.concatenate([piece.ravel() for piece in pieces]).reshape(shape)
-                pieces = [np.ascontiguousarray(whole.T)]
-            first = 0
-            for piece in pieces:
-                spread.write(index, first, piece)
-                first += piece.size
+    def changed(self, family: Family | None = None, **recipe: Any) -> "Blueprint":
+        """The caller gives `sources` for the weights that are new, or have a new shape."""
+        new = Blueprint(
+            family or self.family, self.ties, dataclasses.replace(self.recipe, **recipe)
+        )
+        kept = {name for name, shape in new.shapes.items() if self.shapes.get(name) == shape}
+        new.sources = {name: source for name, source in self.sources.items() if name in kept}
+        new.unrounded = {name: source for name, source in self.unrounded.items() if name in kept}
+        return new
 
-    def read_weights(
-        self, spread: _core.Spread, *, gradients: bool
-    ) -> dict[str, NDArray[np.float32]]:
-        arrays = {}
-        for index, (name, shape) in enumerate(self.graph.weights()):
-            if not (gradients and name in self.family.buffers):
-                array = np.empty(shape, np.float32)
-                spread.read(array, index, gradients)
-                arrays[name] = array.T.copy() if self.family.is_transposed(name) else array
-        return arrays
+    def note_written(self) -> None:
+        for name, source in self.sources.items():
+            self.unrounded.pop(name, None)
+            if source.lasts and self.dtype_of(name) not in ("float32", source.dtype):
+                self.unrounded[name] = source
+        self.sources = {}
 
 
-def fresh(family: Family, seed: int) -> Blueprint:
-    blueprint = Blueprint(family, family.default_ties())
+def fresh(family: Family, seed: int, dtype: str) -> Blueprint:
+    blueprint = Blueprint(family, family.default_ties(), Recipe(dtype))
     blueprint.sources = {name: blueprint.draw(name, seed) for name in blueprint.shapes}
     return blueprint
 
@@ -95,8 +141,10 @@ def _find_ties(family: Family, tensors: dict[str, Stored], origin: str) -> list[
     ]
 
 
-def _check_weights(blueprint: Blueprint, tensors: Mapping[str, Stored], origin: str) -> None:
-    expected, family = blueprint.shapes, blueprint.family
+def check_shapes(
+    expected: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Stored], complaint: str
+) -> None:
+    """Raises one error, which opens with `complaint`, for all that is missing or wrong."""
     missing = [name for name in expected if name not in tensors]
     problems = [f"{len(missing)} missing: {', '.join(missing)}"] if missing else []
     wrong = [
@@ -107,19 +155,23 @@ def _check_weights(blueprint: Blueprint, tensors: Mapping[str, Stored], origin: 
     if wrong:
         problems.append(f"{len(wrong)} of the wrong shape or type: {', '.join(wrong)}")
     if problems:
-        raise CheckpointError(
-            f"{origin} does not have the weights that the config needs. " + ". ".join(problems)
-        )
+        raise CheckpointError(". ".join([complaint, *problems]))
 
+
+def _check_weights(blueprint: Blueprint, tensors: Mapping[str, Stored], origin: str) -> None:
+    expected, family = blueprint.shapes, blueprint.family
+    check_shapes(expected, tensors, f"{origin} does not have the weights that the config needs")
     known = {*expected, *blueprint.ties, family.embedding}
     if unused := [name for name in tensors if name not in known and not family.is_junk(name)]:
         warn(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
 
 
-def from_tensors(family: Family, stored: Mapping[str, Stored], origin: str) -> Blueprint:
+def from_tensors(
+    family: Family, stored: Mapping[str, Stored], origin: str, dtype: str
+) -> Blueprint:
     """`origin` says where the tensors came from, for messages."""
     tensors = {family.full_name(name): tensor for name, tensor in stored.items()}
-    blueprint = Blueprint(family, _find_ties(family, tensors, origin))
+    blueprint = Blueprint(family, _find_ties(family, tensors, origin), Recipe(dtype))
     fresh_names = [name for name in family.buffers if name not in tensors]
     classifier = [name for name in blueprint.shapes if name.startswith("classifier.")]
     if classifier and not any(name in tensors for name in classifier):

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._arguments import listing
 from ..errors import CheckpointError, HubUnreachableError
+from .folders import current
 from .pytorch_file import open_pytorch
 from .safetensors_file import open_safetensors
 from .stored import Stored
@@ -20,6 +21,10 @@ _WEIGHT_FILES: dict[str, _Opener] = {
     "model.safetensors.index.json": open_safetensors,
     "pytorch_model.bin": open_pytorch,
     "pytorch_model.bin.index.json": open_pytorch,
+}
+_ADAPTER_FILES: dict[str, _Opener] = {
+    "adapter_model.safetensors": open_safetensors,
+    "adapter_model.bin": open_pytorch,
 }
 
 
@@ -64,7 +69,14 @@ class Repository:
         """The file's path, after downloading it if need be; None if there is no such file."""
         if self._folder is None:
             return self._download(name)
-        return self._folder / name if os.path.isfile(self._folder / name) else None
+        return current(self._folder, name)
+
+    def find_optional(self, name: str) -> Path | None:
+        """Offline, an absent file looks like an uncached one, and must not stop a cached model."""
+        try:
+            return self.find(name)
+        except HubUnreachableError:
+            return None
 
     def require(self, name: str) -> Path:
         path = self.find(name)
@@ -73,19 +85,22 @@ class Repository:
         return path
 
     def optional_object(self, name: str) -> dict[str, Any] | None:
-        """A JSON file that the model may lack. Offline, one that is not cached counts as absent."""
-        try:
-            path = self.find(name)
-        except HubUnreachableError:
-            return None
+        path = self.find_optional(name)
         return None if path is None else read_object(path)
 
     def config(self) -> dict[str, Any]:
+        if self.find("config.json") is None and (
+            lora := self.optional_object("adapter_config.json")
+        ):
+            raise CheckpointError(
+                f"{self._name} holds only an adapter; load its base model "
+                f"({lora.get('base_model_name_or_path')}), and then call load_adapter"
+            )
         return read_object(self.require("config.json"))
 
-    def tensors(self) -> dict[str, Stored]:
-        unreachable = None
-        for name, open_file in _WEIGHT_FILES.items():
+    def tensors(self, *, of_adapter: bool = False) -> dict[str, Stored]:
+        files, unreachable = _ADAPTER_FILES if of_adapter else _WEIGHT_FILES, None
+        for name, open_file in files.items():
             try:
                 path = self.find(name)
             except HubUnreachableError as error:
@@ -98,9 +113,8 @@ class Repository:
             raise HubUnreachableError(
                 f"{unreachable}. No other weight file of it is in the cache either"
             ) from unreachable
-        raise CheckpointError(
-            f"{self._name} has neither model.safetensors nor pytorch_model.bin, whole or sharded"
-        )
+        names = " nor ".join(name for name in files if not name.endswith(".json"))
+        raise CheckpointError(f"{self._name} has neither {names}, whole or sharded")
 
     def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
         shards = read_object(index).get("weight_map")

@@ -21,12 +21,17 @@ class Stored:
     dtype: str
     # Rows [first, end) along the first axis. It is asked for them in order.
     read_rows: Callable[[int, int], _core.Tensor]
+    # Whether it can be kept for later without holding on to the weight's worth of memory.
+    lasts: bool = True
 
     def pieces(self) -> Iterator[NDArray[np.float32]]:
         """The elements in order, in float32. Weights of one shape come in the same pieces."""
         rows = max(1, _PIECE_ELEMENTS // max(1, math.prod(self.shape[1:])))
         for first in range(0, self.shape[0], rows):
             yield _exchange.to_float32(self.read_rows(first, min(first + rows, self.shape[0])))
+
+    def array(self) -> NDArray[np.float32]:
+        return np.concatenate([piece.ravel() for piece in self.pieces()]).reshape(self.shape)
 
     def equals(self, other: "Stored") -> bool:
         pairs = zip(self.pieces(), other.pieces(), strict=True)
@@ -39,7 +44,10 @@ def in_memory(value: Any, name: str) -> Stored:
     """A NumPy array or a DLPack tensor, on any device and with any strides."""
     if isinstance(value, np.ndarray):
         return Stored(
-            value.shape, value.dtype.name, lambda first, end: borrow(value[first:end], name)
+            value.shape,
+            value.dtype.name,
+            lambda first, end: borrow(value[first:end], name),
+            lasts=False,
         )
     tensor = borrow(value, name)
     shape, strides = tensor.shape, tensor.strides
@@ -47,6 +55,7 @@ def in_memory(value: Any, name: str) -> Stored:
         shape,
         tensor.dtype,
         lambda first, end: tensor.view(first * strides[0], (end - first, *shape[1:]), strides),
+        lasts=False,
     )
 
 

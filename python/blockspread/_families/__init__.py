@@ -22,10 +22,6 @@ _BY_MODEL_TYPE: dict[str, type[Family]] = {
     "mistral": Llama,
     "qwen2": Llama,
 }
-_TASK_BY_CLASS_SUFFIX = {
-    "EncoderModel": "encoder",
-    "ForTokenClassification": "token-classification",
-}
 
 
 def read_config(config: Any, task: str | None, num_labels: int | None) -> Family:
@@ -43,9 +39,9 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
     family = _BY_MODEL_TYPE[model_type]
     if task is None:
         classes = str(config.get("architectures"))
-        implied = (task for suffix, task in _TASK_BY_CLASS_SUFFIX.items() if suffix in classes)
-        task = next(implied, family.tasks[0])
-    choice(f"the task of a {model_type} model", task, family.tasks)
+        implied = (task for task, suffix in family.tasks.items() if suffix in classes)
+        task = next(implied, next(iter(family.tasks)))
+    choice(f"the task of a {model_type} model", task, list(family.tasks))
     if num_labels is not None:
         if task != "token-classification":
             raise ValueError(f'num_labels is for task="token-classification", not {task!r}')

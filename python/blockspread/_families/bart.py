@@ -1,5 +1,7 @@
 """BART."""
 
+from types import MappingProxyType
+
 from .family import HEADS, LAYERS, WIDTH, WORDS, Family
 
 _STACKS = ("encoder", "decoder")
@@ -31,7 +33,7 @@ _LOOKUPS = tuple(f"model.{stack}.embed_tokens" for stack in _STACKS)
 
 class Bart(Family):
     builder = "bart"
-    tasks = ("seq2seq",)
+    tasks = MappingProxyType({"seq2seq": "ForConditionalGeneration"})
     prefix = "model."
     embedding = "model.shared.weight"
     tied_names = (*(f"{lookup}.weight" for lookup in _LOOKUPS), "lm_head.weight")

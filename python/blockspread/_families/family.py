@@ -2,7 +2,7 @@
 
 import abc
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from .._arguments import choice, integer, number
@@ -18,6 +18,9 @@ _ACTIVATIONS = {
     "swish": 3,
 }
 
+# How transformers' classes start, where that is not the capitalised model_type.
+_CLASS_STEMS = {"mt5": "MT5", "gpt2": "GPT2"}
+
 # The most of each kind of size; far above any published model's.
 WORDS, WIDTH, LAYERS, HEADS = 2**26, 2**24, 512, 2**12
 
@@ -27,8 +30,10 @@ class Family(abc.ABC):
 
     # The builder's name in csrc/models/models.c.
     builder: str
-    # The tasks that it can do, the usual one first.
-    tasks: ClassVar[tuple[str, ...]]
+    # The tasks that it can do, the usual one first, and how transformers' class for each ends.
+    tasks: ClassVar[Mapping[str, str]]
+    # The layers that PEFT adapts by default.
+    lora_targets: ClassVar[tuple[str, ...]] = ("q_proj", "v_proj")
     # The name that a tied embedding keeps, and the weights that may be tied to it.
     embedding: str
     tied_names: tuple[str, ...]
@@ -75,6 +80,17 @@ class Family(abc.ABC):
     def default_ties(self) -> tuple[str, ...]:
         """The names that the config alone ties to the embedding."""
         return () if self.has_own_head else self.tied_names
+
+    def saved_config(self, ties: Collection[str]) -> dict[str, Any]:
+        """For config.json, in a form that transformers 4 and 5 both read rightly."""
+        kind = self.config["model_type"]
+        architecture = _CLASS_STEMS.get(kind, kind.capitalize()) + self.tasks[self.task]
+        config = {**self.config, "architectures": [architecture]}
+        if "lm_head.weight" in self.tied_names:
+            config["tie_word_embeddings"] = "lm_head.weight" in ties
+        for key in ("_name_or_path", "transformers_weights"):
+            config.pop(key, None)
+        return config
 
     def full_name(self, stored: str) -> str:
         outside = stored.startswith((self.prefix, "lm_head.", "classifier.", *self.buffers))

@@ -1,5 +1,7 @@
 """GPT-2."""
 
+from types import MappingProxyType
+
 from .family import HEADS, LAYERS, WIDTH, WORDS, Family
 
 _DEFAULTS = {
@@ -30,7 +32,8 @@ _ALIASES = {
 
 class Gpt2(Family):
     builder = "gpt2"
-    tasks = ("causal-lm",)
+    tasks = MappingProxyType({"causal-lm": "LMHeadModel"})
+    lora_targets = ("c_attn",)
     prefix = "transformer."
     embedding = "transformer.wte.weight"
     tied_names = ("lm_head.weight",)

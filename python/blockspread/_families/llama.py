@@ -1,6 +1,7 @@
 """Llama, Mistral and Qwen2."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from .._arguments import choice, number
@@ -33,7 +34,7 @@ _VARIANT_DEFAULTS: dict[str, dict[str, Any]] = {
 
 class Llama(Family):
     builder = "llama"
-    tasks = ("causal-lm",)
+    tasks = MappingProxyType({"causal-lm": "ForCausalLM"})
     prefix = "model."
     embedding = "model.embed_tokens.weight"
     tied_names = ("lm_head.weight",)
@@ -108,6 +109,14 @@ class Llama(Family):
             "rope_low_turns": low,
             "rope_high_turns": high,
         }
+
+    def saved_config(self, ties: Collection[str]) -> dict[str, Any]:
+        config, theta = super().saved_config(ties), self.settings["rope_theta"]
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        kind = given.get("rope_type", given.get("type", "default"))
+        rope = {**given, "rope_type": kind, "rope_theta": theta}
+        scaling = None if kind == "default" else rope
+        return config | {"rope_parameters": rope, "rope_theta": theta, "rope_scaling": scaling}
 
     def is_junk(self, name: str) -> bool:
         return name.endswith(".rotary_emb.inv_freq")

@@ -1,5 +1,9 @@
 """T5, T5 v1.1, Flan-T5 and mT5: whole, the encoder alone, or the encoder classifying tokens."""
 
+from collections.abc import Collection
+from types import MappingProxyType
+from typing import Any
+
 from .._arguments import integer
 from .family import HEADS, LAYERS, WIDTH, WORDS, Family
 
@@ -38,7 +42,14 @@ _UNUSED_TABLE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias
 
 
 class T5(Family):
-    tasks = ("seq2seq", "encoder", "token-classification")
+    tasks = MappingProxyType(
+        {
+            "seq2seq": "ForConditionalGeneration",
+            "encoder": "EncoderModel",
+            "token-classification": "ForTokenClassification",
+        }
+    )
+    lora_targets = ("q", "v")
     # transformers 5 writes tie_word_embeddings as true for every T5.
     trusts_config_on_ties = False
 
@@ -92,6 +103,16 @@ class T5(Family):
 
     def default_ties(self) -> tuple[str, ...]:
         return self.tied_names[:-1] if self.has_own_head else self.tied_names
+
+    def saved_config(self, ties: Collection[str]) -> dict[str, Any]:
+        config = super().saved_config(ties)
+        if config["model_type"] == "mt5":
+            del config["scale_decoder_outputs"]
+        if self.task == "token-classification":
+            numbered = {index: f"LABEL_{index}" for index in range(config.pop("num_labels"))}
+            labels = config["id2label"] = config.get("id2label") or numbered
+            config["label2id"] = {label: int(index) for index, label in labels.items()}
+        return config
 
     def full_name(self, stored: str) -> str:
         return super().full_name(stored.removeprefix("transformer."))

@@ -1,0 +1,83 @@
+#include "pipeline/move.h"
+
+#include "pipeline/planes.h"
+
+typedef struct {
+    bs_spread *to;
+    const bs_spread *from;
+    const int *origins;
+    int plane;
+} moving;
+
+static const bs_weight *origin_of(const moving *m, int weight) {
+    return m->origins[weight] < 0 ? NULL : &m->from->graph->weights.items[m->origins[weight]];
+}
+
+/* The old buffer that has exactly what the plane needs for this parameter, or NULL. */
+static bs_buffer *same_buffer(const moving *m, const bs_parameter *parameter) {
+    const bs_weight *first = parameter->constant ? NULL : origin_of(m, parameter->first_weight);
+    if (!first ||
+        m->from->graph->parameters.items[first->parameter].weight_count != parameter->weight_count)
+        return NULL;
+    for (int i = 0; i < parameter->weight_count; i++) {
+        const int index = parameter->first_weight + i;
+        const bs_weight *old = origin_of(m, index), *weight = &m->to->graph->weights.items[index];
+        if (!old || old->parameter != first->parameter || old->first_row != weight->first_row ||
+            bs_plane_elements(m->from, m->plane, old) != bs_plane_elements(m->to, m->plane, weight))
+            return NULL;
+    }
+    return m->from->planes.items[m->plane].buffers[m->from->owner[first->parameter]];
+}
+
+static bs_status copy_weight(const moving *m, int replica, int index) {
+    const bs_weight *old = origin_of(m, index);
+    if (!old) return BS_OK;
+    const int old_owner = m->from->owner[old->parameter];
+    const bs_matrix source = bs_plane_weight(m->from, m->plane, old_owner, old);
+    const bs_matrix target =
+        bs_plane_weight(m->to, m->plane, replica, &m->to->graph->weights.items[index]);
+    if (!source.data || !target.data) return BS_OK;
+    if (source.rows != target.rows || source.width != target.width || source.dtype != target.dtype)
+        return bs_fail(BS_INVALID, "%s has changed its shape or type", old->name);
+    return bs_transfer((bs_place){bs_plane_place(m->to, m->plane, replica).device, target.data},
+                       (bs_place){bs_plane_place(m->from, m->plane, old_owner).device, source.data},
+                       source.rows * source.width * bs_dtype_bytes(source.dtype), (bs_route){0});
+}
+
+static bs_status move_part(const moving *m, int replica) {
+    const bs_replica *self = &m->to->replicas.items[replica];
+    const bs_parameter *parameter = &m->to->graph->parameters.items[self->parameter];
+    bs_device *device = m->to->devices[self->device];
+    bs_buffer *old = self->is_owner ? same_buffer(m, parameter) : NULL;
+    if (old && bs_memory_equal(old->memory, device->memory) &&
+        old->bytes == bs_plane_bytes(m->to, m->plane, replica))
+        return bs_device_adopt(&m->to->planes.items[m->plane].buffers[replica], device, old,
+                               bs_plane_purpose(m->plane));
+
+    BS_TRY(bs_plane_make_part(m->to, m->plane, replica));
+    if (!self->is_owner && m->plane != BS_PLANE_WEIGHTS) return BS_OK;
+    for (int i = 0; i < parameter->weight_count; i++)
+        BS_TRY(copy_weight(m, replica, parameter->first_weight + i));
+    return BS_OK;
+}
+
+static bs_status move_plane(const moving *m) {
+    const bs_plane *old = &m->from->planes.items[m->plane];
+    BS_TRY(bs_plane_open(m->to, m->plane, old->factored));
+    for (int replica = 0; replica < m->to->replicas.count; replica++) BS_TRY(move_part(m, replica));
+    for (int i = 0; i < m->to->graph->weights.count; i++) {
+        const bs_weight *weight = &m->to->graph->weights.items[i], *origin = origin_of(m, i);
+        if (!origin || origin->frozen || weight->frozen) continue;
+        m->to->planes.items[m->plane].updates[i] = old->updates[m->origins[i]];
+        m->to->replicas.items[m->to->owner[weight->parameter]].dirty |=
+            m->from->replicas.items[m->from->owner[origin->parameter]].dirty;
+    }
+    return BS_OK;
+}
+
+bs_status bs_planes_move(bs_spread *to, const bs_spread *from, const int *origins) {
+    for (int plane = 0; plane < from->planes.count; plane++)
+        if (bs_plane_exists(from, plane)) BS_TRY(move_plane(&(moving){to, from, origins, plane}));
+    to->gradients_torn = from->gradients_torn;
+    return BS_OK;
+}

@@ -1,0 +1,16 @@
+/* Carries a model's planes over to a new spread, whose devices and whose graph may both differ.
+ * That is how a model moves, and also how it is frozen, adapted or resized. */
+#ifndef BS_PIPELINE_MOVE_H
+#define BS_PIPELINE_MOVE_H
+
+#include "pipeline/spread.h"
+
+/* Gives `to`, which has no planes, all those of `from`, whose gradients have been summed.
+ * `origins` has, for each of its weights, the weight of `from` that it is, of the same shape and
+ * type; or -1 for one that starts as bs_plane_allocate leaves it.
+ *
+ * What stays in the same memory is shared and not copied, so only one of the two may be used
+ * afterwards. After a failure that is `from`, which is unchanged. */
+bs_status bs_planes_move(bs_spread *to, const bs_spread *from, const int *origins);
+
+#endif

@@ -1,0 +1,144 @@
+#include "train/optimizer.h"
+
+#include <math.h>
+
+#include "base/sizes.h"
+#include "pipeline/planes.h"
+#include "train/gradients.h"
+
+typedef struct {
+    bs_spread *spread;
+    const bs_optimizer *optimizer;
+    double clipping; /* what the gradients are multiplied by */
+    char *scratch[BS_MAX_DEVICES];
+} updating;
+
+/* Each weight counts its own updates, since it may have been frozen or absent for some. The count
+ * is kept with its state; NULL if there is none. */
+static int64_t *updates_of(const updating *u, int weight) {
+    const bs_optimizer *optimizer = u->optimizer;
+    const int plane =
+        optimizer->square_plane != BS_NO_PLANE ? optimizer->square_plane : optimizer->mean_plane;
+    return plane == BS_NO_PLANE ? NULL : &u->spread->planes.items[plane].updates[weight];
+}
+
+static bs_op_settings settings_for(const updating *u, int weight) {
+    const bs_optimizer *optimizer = u->optimizer;
+    const int64_t *updates = updates_of(u, weight);
+    const double t = updates ? (double)(*updates + 1) : 1;
+    bs_op_settings settings = optimizer->settings;
+    settings.gradient_scale *= u->clipping;
+    settings.weight_decay = optimizer->weight_decay[weight];
+    if (optimizer->kind == BS_OP_ADAMW) {
+        settings.decay = 1 - settings.step_size * settings.weight_decay;
+        settings.step_size /= 1 - pow(settings.beta1, t);
+        settings.square_correction = 1 / sqrt(1 - pow(settings.beta2, t));
+    } else if (optimizer->kind == BS_OP_SGD) {
+        if (t == 1) settings.dampening = 0; /* the momentum starts as the gradient */
+    } else {
+        settings.beta2 = 1 - pow(t, optimizer->decay_rate);
+        settings.factored = !u->spread->graph->weights.items[weight].is_vector;
+        if (optimizer->relative_step)
+            settings.step_size = fmin(optimizer->warmup_init ? 1e-6 * t : 1e-2, 1 / sqrt(t));
+    }
+    return settings;
+}
+
+/* Sets `launch` and returns true if this device has a gradient to update the weight with. */
+static bool update_launch(bs_launch *launch, const updating *u, int index, int device) {
+    const bs_spread *spread = u->spread;
+    const bs_weight *weight = &spread->graph->weights.items[index];
+    const int owner = spread->owner[weight->parameter];
+    const bs_replica *replica = &spread->replicas.items[owner];
+    if (replica->device != device || !replica->dirty || weight->frozen) return false;
+    const bs_matrix own = bs_plane_weight(spread, BS_PLANE_WEIGHTS, owner, weight);
+    const bs_matrix master = bs_plane_weight(spread, BS_PLANE_MASTERS, owner, weight);
+    *launch =
+        (bs_launch){.kind = u->optimizer->kind,
+                    .settings = settings_for(u, index),
+                    .out = {master.data ? master : own,
+                            bs_plane_weight(spread, u->optimizer->mean_plane, owner, weight),
+                            bs_plane_weight(spread, u->optimizer->square_plane, owner, weight),
+                            master.data ? own : (bs_matrix){0}},
+                    .in = {bs_plane_weight(spread, BS_PLANE_GRADIENTS, owner, weight)},
+                    .scratch = u->scratch[device]};
+    return true;
+}
+
+static bs_status reserve_scratch(updating *u, int device) {
+    int64_t bytes = 0;
+    bs_launch launch;
+    for (int i = 0; i < u->spread->graph->weights.count; i++)
+        if (update_launch(&launch, u, i, device))
+            bytes = bs_max(bytes, bs_device_scratch_bytes(u->spread->devices[device], &launch));
+    return bytes ? bs_spread_arena(&u->scratch[device], u->spread, device, bytes) : BS_OK;
+}
+
+static bs_status update_own(bs_crew *crew, void *context, int device) {
+    const updating *u = context;
+    bs_device *target = u->spread->devices[device];
+    bs_trace *trace = u->optimizer->traces ? &u->optimizer->traces[device] : NULL;
+    BS_TRY(bs_trace_begin(
+        trace, target,
+        (bs_trace_span){
+            .kind = "optimizer", .stage = -1, .micro_batch = -1, .queue = BS_QUEUE_COMPUTE}));
+    bs_launch launch;
+    for (int i = 0; i < u->spread->graph->weights.count; i++) {
+        if (!update_launch(&launch, u, i, device)) continue;
+        BS_TRY(bs_device_issue(target, crew, &launch));
+        int64_t *updates = updates_of(u, i);
+        if (updates) ++*updates;
+    }
+    return bs_trace_end(trace);
+}
+
+/* Copying, rather than updating each copy, keeps them identical even where a CPU and a GPU would
+ * round differently. */
+static bs_status refresh_copies(const bs_spread *spread) {
+    for (int index = 0; index < spread->replicas.count; index++) {
+        const bs_replica *copy = &spread->replicas.items[index];
+        const int owner = spread->owner[copy->parameter];
+        if (copy->is_owner || !spread->replicas.items[owner].dirty) continue;
+        BS_TRY(bs_transfer(
+            bs_plane_place(spread, BS_PLANE_WEIGHTS, index),
+            bs_plane_place(spread, BS_PLANE_WEIGHTS, owner),
+            bs_parameter_bytes(&spread->graph->parameters.items[copy->parameter]),
+            bs_spread_route(spread, spread->replicas.items[owner].device, copy->device)));
+    }
+    return BS_OK;
+}
+
+static bs_status check_state(const bs_spread *spread, const bs_optimizer *optimizer) {
+    const int mean = optimizer->mean_plane, squares = optimizer->square_plane;
+    const bool has_mean = mean >= BS_FIRST_STATE_PLANE && bs_plane_exists(spread, mean) &&
+                          !spread->planes.items[mean].factored;
+    const bool has_squares =
+        squares >= BS_FIRST_STATE_PLANE && bs_plane_exists(spread, squares) &&
+        spread->planes.items[squares].factored == (optimizer->kind == BS_OP_ADAFACTOR);
+    if ((has_mean || (mean == BS_NO_PLANE && optimizer->kind != BS_OP_ADAMW)) &&
+        (optimizer->kind == BS_OP_SGD ? squares == BS_NO_PLANE : has_squares))
+        return BS_OK;
+    return bs_fail(BS_INVALID, "the optimizer's state is not this model's");
+}
+
+bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer *optimizer) {
+    BS_TRY(check_state(spread, optimizer));
+    BS_TRY(bs_gradients_check_whole(spread));
+    BS_TRY(bs_gradients_sum(spread));
+    BS_TRY(bs_gradients_norm(norm, spread));
+    *norm *= fabs(optimizer->settings.gradient_scale);
+    if (!isfinite(*norm)) return BS_OK;
+
+    updating u = {.spread = spread,
+                  .optimizer = optimizer,
+                  .clipping = fmin(1, optimizer->max_norm / (*norm + 1e-6))};
+    BS_TRY(bs_plane_allocate(spread, BS_PLANE_MASTERS));
+    for (int device = 0; device < spread->device_count; device++)
+        BS_TRY(reserve_scratch(&u, device));
+    ++*optimizer->steps;
+    BS_TRY(bs_devices_run(spread->devices, spread->device_count, update_own, &u, NULL));
+    BS_TRY(refresh_copies(spread));
+    for (int device = 0; optimizer->traces && device < spread->device_count; device++)
+        BS_TRY(bs_trace_finish(&optimizer->traces[device]));
+    return BS_OK;
+}

@@ -1,0 +1,34 @@
+/* One step of PyTorch's AdamW or SGD, or of transformers' Adafactor. Each device updates the
+ * weights that it owns, all devices at once. */
+#ifndef BS_TRAIN_OPTIMIZER_H
+#define BS_TRAIN_OPTIMIZER_H
+
+#include "pipeline/spread.h"
+#include "pipeline/trace.h"
+
+enum { BS_NO_PLANE = -1 };
+
+typedef struct {
+    bs_op_kind kind;
+    /* Those that are the same for every weight and step. `step_size` is the learning rate, and
+     * `gradient_scale` undoes any scaling of the loss. */
+    bs_op_settings settings;
+    double max_norm;            /* INFINITY: no clipping */
+    const double *weight_decay; /* one for each of the graph's weights */
+
+    /* Adafactor's beta2 is 1 - t^decay_rate at a weight's update t. With `relative_step` its rate
+     * is 1 / sqrt(t), but at most 0.01, or with `warmup_init` at most t / 10^6. */
+    double decay_rate;
+    bool relative_step, warmup_init;
+
+    int mean_plane, square_plane; /* or BS_NO_PLANE */
+    int64_t *steps;               /* updates so far; this one is added */
+    bs_trace *traces;             /* NULL, or one for each device */
+} bs_optimizer;
+
+/* Sets `*norm` to the gradient's norm before clipping. If that is not finite, nothing is updated.
+ * It cannot be interrupted, and allocates before it starts, so the weights never hold half an
+ * update. */
+bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer *optimizer);
+
+#endif

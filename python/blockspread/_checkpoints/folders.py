@@ -1,0 +1,111 @@
+"""Replaces several files of a folder at once, on any file system that can rename.
+
+The new files are written to a hidden folder inside it. Renaming that folder is the moment of
+saving: before it the old files stand, and after it the new ones, which are then moved into place.
+If the process dies during the moves, `current` reads through, and the next save completes them.
+"""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .._signals import uninterrupted
+from ..errors import SaveError
+
+_PARTIAL, _COMPLETE = ".blockspread-partial", ".blockspread-complete"
+# An empty file with this ending stands for the removal of the file without it.
+_REMOVED = ".removed"
+
+
+def current(folder: Path, name: str) -> Path | None:
+    """The file as the last save left it, or None if there is none."""
+    if os.path.exists(folder / _COMPLETE / (name + _REMOVED)):
+        return None
+    return next((p for p in (folder / _COMPLETE / name, folder / name) if os.path.isfile(p)), None)
+
+
+def write_object(path: Path, contents: Any) -> None:
+    path.write_text(json.dumps(contents, indent=2, default=str) + "\n")
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        # Some file systems cannot flush a folder.
+        with contextlib.suppress(*[OSError] * path.is_dir()):
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _move_into_place(folder: Path) -> None:
+    """Tensors go before the files that name them, and removals last, for other libraries' sake."""
+    complete = folder / _COMPLETE
+    if not complete.is_dir():
+        return
+    order = {".safetensors": 0, _REMOVED: 2}
+    # Backwards by name, so that model.safetensors goes before the shards that it would hide.
+    by_name = sorted(complete.iterdir(), reverse=True)
+    for path in sorted(by_name, key=lambda path: order.get(path.suffix, 1)):
+        if path.suffix == _REMOVED:
+            (folder / path.stem).unlink(missing_ok=True)
+        else:
+            os.replace(path, folder / path.name)
+    _flush(folder)
+    shutil.rmtree(complete)
+
+
+@contextlib.contextmanager
+def _only_writer(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def _staged(folder: Path, is_ours: Callable[[str], object]) -> Iterator[Path]:
+    partial = folder / _PARTIAL
+    _move_into_place(folder)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    try:
+        yield partial
+        written = set(os.listdir(partial))
+        for name in os.listdir(folder):
+            if name in written and (folder / name).is_dir():
+                raise IsADirectoryError(f"{folder / name} is a folder")
+            if is_ours(name) and name not in written and not (folder / name).is_dir():
+                (partial / (name + _REMOVED)).touch()
+        for path in (*partial.iterdir(), partial):
+            _flush(path)
+        with uninterrupted():
+            os.rename(partial, folder / _COMPLETE)
+            _flush(folder)
+            _move_into_place(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+@contextlib.contextmanager
+def replacing(
+    directory: str | os.PathLike[str], is_ours: Callable[[str], object]
+) -> Iterator[Path]:
+    """Gives a folder to write the new files to. Old files that are ours and not among them go."""
+    folder = Path(directory).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with _only_writer(folder), _staged(folder, is_ours) as partial:
+            yield partial
+    except OSError as error:
+        failure = SaveError(f"could not save to {folder}: {error}")
+        failure.errno = error.errno
+        raise failure from error

@@ -1,0 +1,238 @@
+"""The part of `Model` that knows where it is, and holds its weights there."""
+
+import contextlib
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ._checkpoints.blueprint import Blueprint
+from ._checkpoints.repository import Repository
+from ._generation_settings import from_model_config
+from ._loss_scale import LossScale
+from ._plan import Plan
+from ._planes import GRADIENTS
+from ._sizes import format_size
+from ._spread import Request, Spread
+from .errors import OutOfMemoryError
+
+if TYPE_CHECKING:
+    from typing_extensions import Self
+
+_live_models: "weakref.WeakSet[PlacedModel]" = weakref.WeakSet()
+
+
+@dataclass(frozen=True)
+class Block:
+    """A transformer block. Its `device` is None until the model has been spread."""
+
+    name: str
+    device: str | None
+
+
+class PlacedModel:
+    def __init__(
+        self, blueprint: Blueprint, name: str, repository: Repository | None = None
+    ) -> None:
+        self._repository = repository
+        self._blueprint = blueprint
+        self._name = name
+        self._spread: Spread | None = None
+        self._closed = False
+        self._lock = threading.RLock()
+        self._loss_scale = LossScale.for_dtype(blueprint.recipe.dtype)
+        # The state of optimizers that are gone. A finalizer cannot take the lock, so it waits here.
+        self._abandoned_planes: list[int] = []
+        _live_models.add(self)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed else "not spread yet"
+        if self._spread:
+            state = "on " + ", ".join(map(str, self._spread.names))
+        return f"<blockspread.Model {self._name}, {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "a model cannot be copied or pickled; "
+            "use bs.load(model.state_dict(), config=model.config)"
+        )
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the config, with every default filled in."""
+        return dict(self._blueprint.family.config)
+
+    @property
+    def task(self) -> str:
+        """One of "seq2seq", "causal-lm", "encoder" and "token-classification"."""
+        return self._blueprint.family.task
+
+    @property
+    def dtype(self) -> str:
+        """The type of the embeddings and the linear layers' matrices."""
+        return self._blueprint.recipe.dtype
+
+    @property
+    def loss_scale(self) -> float:
+        """What the loss is multiplied by in float16's backward pass; otherwise 1."""
+        return self._loss_scale.scale
+
+    @functools.cached_property
+    def generation_config(self) -> dict[str, Any]:
+        """The model's own settings for `generate`, from generation_config.json or its config."""
+        own = (
+            self._repository.optional_object("generation_config.json") if self._repository else None
+        )
+        return from_model_config(self.config) if own is None else own
+
+    # Placement
+
+    def spread_on_devices(
+        self,
+        devices: Any = None,
+        *,
+        device_map: Any = "auto",
+        max_memory: Any = None,
+        output_device: Any = None,
+        transport: str = "auto",
+    ) -> "Self":
+        """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
+
+        Calling it again moves the model, with its gradients and optimizer state. If that fails,
+        the model stays where it was.
+
+        `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by weight bytes),
+        ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3, 4, 5]}``. `max_memory` is a
+        hard cap such as "20GiB", for all the devices or in a dict for each. Results arrive on the
+        first device, on `output_device`, or with "last" where they were computed. `transport` is
+        "auto", "peer" (insist on direct copies between GPUs) or "host" (never try them).
+
+        >>> model.spread_on_devices([0, 1], device_map="balanced")
+        """
+        with self._locked():
+            request = Request(devices, device_map, max_memory, output_device, transport)
+            self._place(self._blueprint, request)
+        return self
+
+    def get_block_list(self) -> list[Block]:
+        """The transformer blocks in running order, encoder first."""
+        placed = self._spread.plan.device_map if self._spread else {}
+        units = self._blueprint.graph.units()
+        return [Block(name, placed.get(name)) for name, kind in units if kind == "block"]
+
+    @property
+    def plan(self) -> Plan:
+        """The placement in force. It prints as a table."""
+        with self._on_devices() as spread:
+            return spread.plan
+
+    @property
+    def device_map(self) -> dict[str, str]:
+        """Module name to device, for the blocks and for everything else."""
+        return dict(self.plan.device_map)
+
+    hf_device_map = device_map
+
+    def peak_bytes(self) -> dict[str, int]:
+        """The most bytes that each device has held since the model was spread on it."""
+        with self._on_devices() as spread:
+            pairs = zip(spread.names, spread.devices, strict=True)
+            return {str(name): device.peak_bytes for name, device in pairs}
+
+    def close(self) -> None:
+        """Frees the devices at once. Results stay valid; the model cannot be used again."""
+        with self._lock:
+            if self._spread:
+                self._spread.close()
+            self._spread, self._closed = None, True
+            self._blueprint.sources, self._blueprint.unrounded = {}, {}
+
+    def __enter__(self) -> "Self":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # Weights and gradients
+
+    def state_dict(self) -> dict[str, NDArray[np.float32]]:
+        """Host copies of the weights, by transformers' names. Tied names share one array.
+
+        They are float32: a trained weight of 16 bits gives its master.
+        """
+        with self._on_devices() as spread:
+            weights = {name: spread.planes.read(name) for name in self._blueprint.shapes}
+            return weights | {alias: weights[name] for alias, name in self._blueprint.ties.items()}
+
+    def grads(self) -> dict[str, NDArray[np.float32]]:
+        """Host copies of the gradients of what is not frozen, by transformers' names."""
+        with self._on_devices() as spread:
+            arrays = {name: spread.planes.read(name, GRADIENTS) for name in self._blueprint.trained}
+            for array in arrays.values():
+                array /= self._loss_scale.in_gradients
+            return arrays
+
+    def zero_grad(self) -> None:
+        """Clears the gradients."""
+        with self._locked():
+            if self._spread:
+                self._spread.core.zero_grad()
+
+    # The rest is private, though the optimizers and saving use it too.
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        with self._lock:
+            if self._closed:
+                raise ValueError("the model is closed")
+            while self._spread and self._abandoned_planes:
+                self._spread.core.free_plane(self._abandoned_planes.pop())
+            try:
+                yield
+            except OutOfMemoryError as error:
+                error.args = (f"{error}{self._other_models()}",)
+                raise
+
+    @contextlib.contextmanager
+    def _on_devices(self) -> Iterator[Spread]:
+        with self._lock:
+            if self._spread is None:
+                self.spread_on_devices()
+            with self._locked():
+                assert self._spread is not None
+                yield self._spread
+
+    def _other_models(self) -> str:
+        others = [
+            f"{model!r} holds {format_size(sum(spread.held_bytes().values()))}"
+            for model in list(_live_models)
+            if model is not self and (spread := model._spread)
+        ]
+        if not others:
+            return ""
+        return f". Other models are alive, and close() would free them: {'; '.join(others)}"
+
+    def _place(self, blueprint: Blueprint, request: Request) -> None:
+        old = self._spread
+        self._spread, self._blueprint = Spread(blueprint, request, old), blueprint
+        blueprint.note_written()
+        if old:
+            old.close()
+
+    def _become(self, blueprint: Blueprint) -> None:
+        """Changes to another blueprint, under the lock. After a failure nothing has changed."""
+        if self._spread:
+            self._place(blueprint, self._spread.request)
+        else:
+            self._blueprint = blueprint
+
+    def _weight(self, name: str) -> NDArray[np.float32]:
+        """One weight, under the lock, without spreading the model for it."""
+        if self._spread:
+            return self._spread.planes.read(name)
+        return self._blueprint.sources[name].array()

@@ -1,0 +1,256 @@
+"""A training run's state, from which it can go on as if it had never stopped.
+
+docs/training.md has the format. Nothing in it depends on the devices.
+"""
+
+import dataclasses
+import functools
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import _lora
+from .._arguments import integer, listing, number
+from .._checkpoints import folders
+from .._checkpoints.blueprint import Adapter, Blueprint, check_shapes
+from .._checkpoints.repository import read_object
+from .._checkpoints.safetensors_file import Outgoing, open_safetensors, write_safetensors
+from .._checkpoints.stored import Stored
+from .._model import Model
+from .._optimizers import Optimizer
+from .._signals import uninterrupted
+from .._spread import Spread
+from ..errors import CheckpointError, warn
+from .pretrained import with_masters
+
+_FORMAT, _VERSION = "blockspread-checkpoint", 1
+_MANIFEST, _WEIGHTS, _STATE = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
+
+
+def _check_arguments(model: Any, optimizer: Any) -> None:
+    if not isinstance(model, Model):
+        raise TypeError(f"expected a blockspread.Model, not {type(model).__name__}")
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"expected a blockspread optimizer, not {type(optimizer).__name__}")
+    if optimizer is not None and optimizer._model is not model:
+        raise ValueError("the optimizer belongs to another model")
+
+
+def _describe_model(model: Model) -> dict[str, Any]:
+    recipe = model._blueprint.recipe
+    return {
+        "config": model.config,
+        "task": model.task,
+        "dtype": model.dtype,
+        "frozen": sorted(recipe.frozen),
+        "adapters": {name: dataclasses.asdict(each) for name, each in recipe.adapters.items()},
+        "adapter_config": recipe.adapter_config,
+        "beside_adapter": sorted(recipe.beside_adapter),
+        "dropout": {"seed": model._seed, "steps": model._dropout_steps},
+        "loss_scale": {"scale": model.loss_scale, "good_steps": model._loss_scale.good_steps},
+    }
+
+
+def _save_optimizer(path: Path, optimizer: Optimizer, spread: Spread) -> dict[str, Any]:
+    blueprint, planes = optimizer._model._blueprint, optimizer._planes
+    state = {
+        f"{part}.{name}": Outgoing(
+            shape, "float32", functools.partial(spread.planes.read, name, plane, shape)
+        )
+        for part, plane in planes.items()
+        for name, shape in optimizer._state_shapes(blueprint, part).items()
+    }
+    write_safetensors(path, state)
+    return {
+        "kind": optimizer._op,
+        "settings": optimizer._recorded_settings(),
+        "steps": optimizer.steps,
+        "skipped_steps": optimizer.skipped_steps,
+        "updates": {part: spread.planes.read_updates(plane) for part, plane in planes.items()},
+    }
+
+
+def save_checkpoint(
+    directory: str | os.PathLike[str],
+    model: Model,
+    optimizer: Optimizer | None = None,
+    *,
+    extra: Mapping[str, Any] | None = None,
+) -> None:
+    """Saves what training needs to go on, on any devices. It replaces an older one atomically.
+
+    That is the weights, adapters, what is frozen, the optimizer's state and step, the loss scale
+    and dropout's state. Gradients are not saved, so call it after `step`. `extra` is for your own
+    state, such as a place in the data, and must be fit for JSON.
+
+    >>> bs.save_checkpoint("run", model, optimizer, extra={"epoch": 3})
+    """
+    _check_arguments(model, optimizer)
+    try:
+        extra = json.loads(json.dumps(dict(extra or {})))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"extra must be a dict that JSON can hold: {error}") from error
+    with model._on_devices() as spread, folders.replacing(directory, _STATE.__eq__) as partial:
+        blueprint, masters = model._blueprint, with_masters(model)
+        # A resumed run must get the masters that this one would.
+        if optimizer is not None and blueprint.unrounded.keys() & blueprint.trained:
+            spread.planes.add_masters()
+            masters = with_masters(model)
+        weights = {
+            name: Outgoing(
+                shape,
+                "float32" if name in masters else blueprint.dtype_of(name),
+                functools.partial(spread.planes.read, name),
+            )
+            for name, shape in blueprint.shapes.items()
+        }
+        write_safetensors(partial / _WEIGHTS, weights)
+        manifest = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "model": _describe_model(model),
+            "optimizer": optimizer and _save_optimizer(partial / _STATE, optimizer, spread),
+            "extra": extra,
+        }
+        folders.write_object(partial / _MANIFEST, manifest)
+
+
+class _Saved:
+    """A checkpoint that has been checked against a model and an optimizer, and not yet applied."""
+
+    def __init__(self, folder: Path, model: Model, optimizer: Optimizer | None) -> None:
+        self._folder = folder
+        path = self._find(_MANIFEST)
+        manifest = read_object(path)
+        if manifest.get("format") != _FORMAT:
+            raise CheckpointError(f"{path} is not a blockspread checkpoint")
+        if manifest.get("version") != _VERSION:
+            raise CheckpointError(
+                f"{path} has the format version {manifest.get('version')!r}, and this blockspread "
+                f"reads up to {_VERSION}; upgrade it"
+            )
+        try:
+            self.extra: dict[str, Any] = dict(manifest["extra"])
+            self._read_model(manifest["model"], model)
+            if optimizer is not None:
+                self._read_optimizer(manifest["optimizer"], optimizer)
+        except CheckpointError:
+            raise
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise CheckpointError(f"{path} is damaged: {error!r}") from error
+
+    def _find(self, name: str) -> Path:
+        path = folders.current(self._folder, name)
+        if path is None:
+            raise CheckpointError(f"{self._folder} is not a whole checkpoint: it has no {name}")
+        return path
+
+    def _read_model(self, saved: Mapping[str, Any], model: Model) -> None:
+        self.dropout = [integer(key, saved["dropout"][key], 0) for key in ("seed", "steps")]
+        self.scale = number("the loss scale", saved["loss_scale"]["scale"])
+        self.good_steps = integer("good_steps", saved["loss_scale"]["good_steps"], 0)
+        self.has_scale = saved["dtype"] == "float16" and self.scale > 0
+        adapters = {
+            name: Adapter(
+                integer("rank", each["rank"], 1, _lora.MOST_RANK),
+                number("scale", each["scale"]),
+                number("dropout", each["dropout"], below=1),
+            )
+            for name, each in saved["adapters"].items()
+        }
+        self.blueprint: Blueprint = model._blueprint.changed(
+            frozen=frozenset(saved["frozen"]),
+            adapters=adapters,
+            adapter_config=dict(saved["adapter_config"]),
+            beside_adapter=frozenset(saved["beside_adapter"]),
+        )
+        self.weights = open_safetensors(self._find(_WEIGHTS))
+        complaint = f"the checkpoint in {self._folder} is of another model"
+        if saved["config"]["vocab_size"] != model.config["vocab_size"]:
+            complaint += f", whose vocabulary has {saved['config']['vocab_size']} tokens"
+        if unknown := [name for name in self.weights if name not in self.blueprint.shapes]:
+            raise CheckpointError(f"{complaint}. This one has no {listing(unknown, 4)}")
+        check_shapes(self.blueprint.shapes, self.weights, complaint)
+
+    def _read_optimizer(self, saved: Mapping[str, Any] | None, optimizer: Optimizer) -> None:
+        where = f"the checkpoint in {self._folder}"
+        if saved is None or saved["kind"] != optimizer._op:
+            found = "no optimizer" if saved is None else f"the state of {saved['kind']}"
+            raise CheckpointError(
+                f"{where} has {found}, but was given {optimizer._op}; leave the optimizer out to "
+                "load the weights alone"
+            )
+        self.steps = [integer(key, saved[key], 0, 2**62) for key in ("steps", "skipped_steps")]
+        self.updates = {
+            part: {name: integer("updates", count, 0, 2**62) for name, count in counts.items()}
+            for part, counts in saved["updates"].items()
+        }
+        if self.updates and set(self.updates) != set(optimizer._parts):
+            raise CheckpointError(
+                f"{where} and this optimizer differ in whether they have momentum"
+            )
+        tensors = open_safetensors(self._find(_STATE))
+        self.state: dict[str, dict[str, Stored]] = {}
+        for part in self.updates:
+            shapes = optimizer._state_shapes(self.blueprint, part)
+            expected = {f"{part}.{name}": shape for name, shape in shapes.items()}
+            check_shapes(expected, tensors, f"the optimizer's state in {self._folder} is damaged")
+            self.state[part] = {name: tensors[f"{part}.{name}"] for name in shapes}
+        now, then = optimizer._recorded_settings(), saved["settings"]
+        if differences := [
+            f"{key} was {then[key]} and is {now[key]}"
+            for key in now
+            if then.get(key, now[key]) != now[key]
+        ]:
+            warn(f"the optimizer keeps its own settings, though {'; '.join(differences)}")
+
+
+def _restore(saved: _Saved, model: Model, optimizer: Optimizer | None, spread: Spread) -> None:
+    """All that can run out of memory comes before the first write."""
+    blueprint = model._blueprint
+    if any(saved.weights[name].dtype != blueprint.dtype_of(name) for name in blueprint.trained):
+        blueprint.unrounded = {}
+        spread.planes.add_masters()
+    if optimizer is not None and saved.state:
+        optimizer._allocate(spread)
+    with uninterrupted():
+        spread.core.zero_grad()
+        spread.planes.write(saved.weights)
+        model._seed, model._dropout_steps = saved.dropout
+        if saved.has_scale and model._loss_scale.is_dynamic:
+            model._loss_scale.scale, model._loss_scale.good_steps = saved.scale, saved.good_steps
+        if optimizer is None:
+            return
+        if not saved.state:
+            optimizer._release(spread)
+        for part, tensors in saved.state.items():
+            spread.planes.write(tensors, optimizer._planes[part])
+            spread.planes.write_updates(optimizer._planes[part], saved.updates[part])
+        optimizer._steps[0], optimizer.skipped_steps = saved.steps
+
+
+def load_checkpoint(
+    directory: str | os.PathLike[str], model: Model, optimizer: Optimizer | None = None
+) -> dict[str, Any]:
+    """Restores what `save_checkpoint` saved, clears the gradients, and returns its `extra`.
+
+    The model is of the same shape, on any devices and in any type. On the same devices, training
+    goes on bit for bit. The optimizer is of the same kind, and keeps its own settings. A checkpoint
+    that does not fit is refused before anything changes. Call ``model.train()`` without a seed
+    afterwards, since a seed restarts dropout's masks.
+
+    >>> epoch = bs.load_checkpoint("run", model, optimizer)["epoch"]
+    """
+    _check_arguments(model, optimizer)
+    with model._locked():
+        saved = _Saved(Path(directory).expanduser(), model, optimizer)
+        old, new = model._blueprint, saved.blueprint
+        if new.recipe != old.recipe:
+            added = [name for name, shape in new.shapes.items() if old.shapes.get(name) != shape]
+            new.sources |= {name: saved.weights[name] for name in added}
+            model._become(new)
+        with model._on_devices() as spread:
+            _restore(saved, model, optimizer, spread)
+    return saved.extra
