@@ -124,22 +124,27 @@ typedef enum {
 
     /* mean    += (1 - beta1) * (g - mean)
      * squares  = beta2 * squares + (1 - beta2) * g², [N, W]
-     * weight   = decay * weight - step_size * mean / (sqrt(squares) * square_correction + epsilon)
-     */
+     * weight  *= decay
+     * weight  -= step_size * mean / (sqrt(squares) * square_correction + epsilon) */
     BS_OP_ADAMW,
-    /* g      += weight_decay * weight
-     * mean    = beta1 * mean + (1 - dampening) * g; then g = mean, or with `nesterov` g + beta1 *
-     * mean weight -= step_size * g Without a mean, the second line is left out. There are no
-     * squares. */
+    /* It has no squares. Without a mean, the two middle lines are left out.
+     *   g      += weight_decay * weight
+     *   mean    = beta1 * mean + (1 - dampening) * g
+     *   g       = mean; or with `nesterov`, g + beta1 * mean
+     *   weight -= step_size * g */
     BS_OP_SGD,
     /* With S = g² + epsilon, and average(a, b) = beta2 * a + (1 - beta2) * b:
      *   squares = average(squares, S), [N, W], and u = g / sqrt(squares)
-     * But if `factored`, squares is [1, N + W]: R, the averages of S's row means, and then C, those
-     * of its column means. u = g / sqrt(R[i] / mean(R)) / sqrt(C[j]), in two steps because R[i] *
-     * C[j] underflows. Then, with RMS the root mean square of a whole matrix: rate   = step_size,
-     * times max(least_scale, RMS(weight)) if `scales_by_weight` u     *= rate / max(1, RMS(u) /
-     * clip_threshold) mean   = beta1 * mean + (1 - beta1) * u, and then u = mean; if there is a
-     * mean weight = weight - weight_decay * rate * weight - u */
+     *
+     * But if `factored`, squares is [1, N + W]: R, the averages of S's row means, and then C,
+     * those of its column means. Their product would underflow, so u takes two steps:
+     *   u = g / sqrt(R[i] / mean(R)) / sqrt(C[j])
+     *
+     * Then, with RMS the root mean square of a whole matrix:
+     *   rate   = step_size, times max(least_scale, RMS(weight)) if `scales_by_weight`
+     *   u     *= rate / max(1, RMS(u) / clip_threshold)
+     *   mean   = beta1 * mean + (1 - beta1) * u, and then u = mean; if there is a mean
+     *   weight = weight - weight_decay * rate * weight - u */
     BS_OP_ADAFACTOR,
 
     BS_OP_COUNT
