@@ -17,6 +17,7 @@ from ._api import (
     spread_on_devices,
 )
 from ._devices import devices
+from ._fit import FitResult, fit
 from ._losses import cross_entropy, linear_cross_entropy
 from ._model import Model
 from ._optimizers import SGD, Adafactor, AdamW, Optimizer
@@ -50,6 +51,7 @@ __all__ = [
     "DeviceError",
     "Error",
     "Event",
+    "FitResult",
     "HubUnreachableError",
     "Model",
     "Optimizer",
@@ -65,6 +67,7 @@ __all__ = [
     "Warning",
     "cross_entropy",
     "devices",
+    "fit",
     "forward",
     "forward_backward",
     "freeze_embeds",

@@ -1,13 +1,16 @@
-"""The command line: ``blockspread devices``, ``demo`` and ``generate``."""
+"""The command line: ``blockspread devices``, ``demo``, ``generate`` and ``finetune``."""
 
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import __version__, _cpu, _demo, _devices, _topology
 from ._api import load
+from ._arguments import suggestion
+from ._fit import fit, flags
 from ._sizes import format_size
 from ._tokenizer import TextStreamer, load_tokenizer
 from .errors import Error
@@ -55,8 +58,8 @@ _GENERATE_FLAGS = {
 
 def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     model, tokenizer = load(options.model), load_tokenizer(options.model)
-    flags = {key: getattr(options, key) for key in (*_GENERATE_FLAGS, "do_sample")}
-    settings = {key: value for key, value in flags.items() if value is not None}
+    given = {key: getattr(options, key) for key in (*_GENERATE_FLAGS, "do_sample")}
+    settings = {key: value for key, value in given.items() if value is not None}
     streams = not options.json and {**model.generation_config, **settings}.get("num_beams", 1) == 1
     streamer = TextStreamer(tokenizer) if streams else None
     with model.spread_on_devices(options.devices):
@@ -71,7 +74,20 @@ def _add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("text", metavar="TEXT")
     command.add_argument("--do-sample", "--do_sample", action=argparse.BooleanOptionalAction)
     for key, kind in _GENERATE_FLAGS.items():
-        command.add_argument(*dict.fromkeys([f"--{key.replace('_', '-')}", f"--{key}"]), type=kind)
+        command.add_argument(*flags.spellings([key]), type=kind)
+
+
+def _finetune(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    result = fit(**flags.read_flags(options))
+    result.model.close()
+    for name, value in result.metrics.items():
+        say(f"{name:<18}{value:.4f}")
+    return result.to_dict()
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    """The line of ours that a warning points at means nothing to the command's user."""
+    print(f"blockspread: warning: {message}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -83,17 +99,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for name, function, summary in [
         ("devices", _list_devices, "list the devices, and say why if CUDA is unavailable"),
         ("generate", _generate, "continue or answer a text, as it is generated"),
+        ("finetune", _finetune, "train a model on a data file, and save it"),
         ("demo", _run_demo, f"spread {_demo.MODEL}, and time a naive and a pipelined step"),
     ]:
-        command = commands.add_parser(name, help=summary, description=summary)
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         command.add_argument("--devices", help="for example cpu,cpu or 0,1")
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
-        command.set_defaults(function=function)
+        command.set_defaults(function=function, command=command)
     _add_generate_flags(commands.choices["generate"])
-    options = parser.parse_args(arguments)
+    flags.add_flags(commands.choices["finetune"])
+    options, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        nearest = suggestion(unknown[0].partition("=")[0], options.command._option_string_actions)
+        options.command.error(f"unrecognized arguments: {' '.join(unknown)}.{nearest}")
 
     try:
-        result = options.function(options, (lambda line: None) if options.json else print)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            result = options.function(options, (lambda line: None) if options.json else print)
     except (Error, ValueError) as error:
         print(f"blockspread: {error}", file=sys.stderr)
         return 1

@@ -1,11 +1,22 @@
 """``python -m blockspread``, and what importing the package brings in."""
 
+import fcntl
 import json
+import os
+import pty
+import re
+import signal
+import struct
+import subprocess
+import sys
+import termios
 
 import pytest
 
 import blockspread as bs
-from support import models, processes
+from blockspread import cli
+from blockspread._fit.options import SPECS
+from support import models, processes, tuning
 
 
 def command(*arguments, **environment):
@@ -62,12 +73,88 @@ def test_generate_streams_its_answer():
     assert json.loads(result.stdout)["text"] == "Das Haus"
 
 
+@pytest.fixture
+def finetune(tmp_path):
+    """The start of a command that trains a tiny model on a spreadsheet's export."""
+    rows = [("English", "Echo"), *tuning.pairs(12)]
+    (tmp_path / "data.csv").write_text("".join(f"{a};{b}\r\n" for a, b in rows), "utf-8-sig")
+    return [
+        *[
+            "finetune",
+            "--model_name_or_path",
+            str(tuning.save_model(tmp_path / "model", "seq2seq")),
+        ],
+        *[f"--train_file={tmp_path}/data.csv", f"--output-dir={tmp_path}/out", "--devices=cpu"],
+        *["--source-column", "english", "--target_column", "echo"],
+    ]
+
+
+@pytest.mark.filterwarnings("always::blockspread.Warning")
+def test_finetune_takes_transformers_spellings_and_does_what_fit_does(finetune, tmp_path, capsys):
+    flags = "--do_train --per_device_train_batch_size 5 --num-train-epochs 2 --adafactor --json"
+    flags += " --label_smoothing_factor 0.1 --no-group-by-length --max-target-length 5"
+    assert cli.main([*finetune, *flags.split(), f"--validation-file={tmp_path}/data.csv"]) == 0
+    printed, said = capsys.readouterr()
+    assert re.match(r"blockspread: warning: of the 12 train examples, \d+ targets were trunc", said)
+    assert re.search(r"step 6/6: epoch 2, loss .* tokens/s, 0:00:00 left", said)
+    options = {"batch_size": 5, "epochs": 2, "optim": "adafactor", "label_smoothing": 0.1}
+    options |= {"group_by_length": False, "max_target_length": 5, "devices": "cpu"}
+    with pytest.warns(bs.Warning, match="truncated"):
+        expected = bs.fit(tmp_path / "model", tuning.pairs(12), tuning.pairs(12), **options)
+    assert json.loads(printed)["history"] == expected.history
+
+
+def test_finetune_explains_a_wrong_command(finetune, capsys):
+    assert cli.main([*finetune, "--source-column=german"]) == 1
+    assert re.match(
+        r"blockspread: .*data.csv, line 1: there is no 'german'", capsys.readouterr().err
+    )
+    assert cli.main(["finetune", "model", "--train=data.csv"]) == 1
+    assert "needs --output-dir DIR" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([*finetune, "--learning-rat=1"])
+    assert "Did you mean '--learning-rate'?" in capsys.readouterr().err
+
+
+def test_the_help_and_the_manual_have_every_option(request, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["finetune", "--help"])
+    for text in (
+        capsys.readouterr().out,
+        (request.config.rootpath / "docs/finetuning.md").read_text(),
+    ):
+        listed = re.findall(r"--(?:no-)?([a-z0-9-]+)", text)
+        assert {name.replace("_", "-") for name in SPECS} - set(listed) == set()
+
+
+@pytest.mark.unsanitized
+def test_ctrl_c_at_the_progress_bar_saves_a_checkpoint_and_exits_with_130(finetune, tmp_path):
+    terminal, screen = pty.openpty()
+    fcntl.ioctl(screen, termios.TIOCSWINSZ, struct.pack("4H", 24, 100, 0, 0))
+    endless = [*finetune, "--lr-scheduler-type=constant", "--max-steps=1000000"]
+    with subprocess.Popen(
+        [sys.executable, "-m", "blockspread", *endless], stderr=screen
+    ) as process:
+        os.close(screen)
+        shown = b""
+        while not re.search(rb"left, loss [\d.]+, [\d,]+ tokens/s", shown):
+            shown += os.read(terminal, 4096)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+    os.close(terminal)
+    (checkpoint,) = (tmp_path / "out").iterdir()
+    steps = int(checkpoint.name.partition("-")[2]) + 2
+    assert cli.main([*endless, f"--max-steps={steps}", "--resume"]) == 0
+    assert (tmp_path / f"out/checkpoint-{steps}").is_dir()
+
+
 def test_the_native_path_never_imports_pytorch():
     loaded = processes.script(f"""
         import sys, blockspread as bs
         model = bs.init({models.config()}).spread_on_devices(["cpu", 0], device_map="even")
         model.forward_backward([[1]], labels=[[1]])
         bs.AdamW(model).step()
-        print([*{{"torch", "transformers", "huggingface_hub"}} & sys.modules.keys()])
+        slow = {{"torch", "transformers", "huggingface_hub", "tqdm", "sacrebleu"}}
+        print([*slow & sys.modules.keys()])
     """)
     assert loaded == "[]"

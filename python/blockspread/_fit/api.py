@@ -1,0 +1,225 @@
+"""`fit`, which checks everything, trains, and saves."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import _inputs
+from .._model import Model
+from .._saving.checkpoint import load_checkpoint
+from .._tokenizer import Tokenizer
+from ..errors import warn
+from . import models
+from .corpus import Corpus, make_corpus, needs_tokenizer, read_splits
+from .evaluation import Evaluator, import_sacrebleu
+from .folder import ADAPTER, PREDICTIONS, RESULTS, Folder, find_resumed
+from .interrupts import Interrupts
+from .options import SPECS, Options, describe, read_options
+from .progress import Progress
+from .rows import collate, fingerprint
+from .state import State, binding_options, for_json, read_state, to_json
+from .trainer import Trainer, total_steps
+
+
+@dataclass(frozen=True)
+class FitResult:
+    """What `fit` returns. A resumed run's figures include the part before its checkpoint.
+
+    >>> result = bs.fit("google/flan-t5-small", "train.csv", "test.csv")
+    >>> result.metrics["eval_loss"], result.data["train"]["truncated_sources"]
+    """
+
+    model: Model = field(repr=False)
+    tokenizer: Tokenizer | None = field(repr=False)
+    # How many updates there were, and how many of them were skipped for gradients that overflowed.
+    steps: int
+    skipped_steps: int
+    # The last "loss" of training, and the last evaluation's "eval_loss", "eval_bleu" and so on.
+    metrics: dict[str, float]
+    # Each entry has "step" and "epoch", and either training's figures or an evaluation's.
+    history: list[dict[str, Any]] = field(repr=False)
+    # For "train" and "eval": counts of examples, rows and tokens, and of what was truncated.
+    data: dict[str, dict[str, int]]
+    # The time that the updates took.
+    seconds: float
+    tokens_per_second: float
+    # What the last evaluation generated.
+    predictions: list[str] | None = field(repr=False)
+    output_dir: str | None
+
+    def to_dict(self) -> dict[str, Any]:
+        """The figures, ready for JSON. This is what results.json holds.
+
+        >>> json.dumps(result.to_dict())
+        """
+        left_out = ("model", "tokenizer", "predictions")
+        return dict(for_json({name: v for name, v in vars(self).items() if name not in left_out}))
+
+
+def fit(
+    model: Model | str | os.PathLike[str],
+    train: Any,
+    eval: Any = None,
+    *,
+    callback: Callable[[dict[str, Any]], object] | None = None,
+    **options: Any,
+) -> FitResult:
+    """Fine-tunes a model, or a hub name or folder, on `train`, and evaluates it on `eval`.
+
+    Each is a file (JSON Lines, JSON, CSV, TSV, .source beside .target, plain text or CoNLL) or any
+    sequence of dicts, pairs or strings. Dicts with `input_ids` and `labels` need no tokenizer.
+    Mistakes are reported before training starts.
+
+    With `output_dir` it saves checkpoints, also on Ctrl-C, and then the model. ``resume=True``
+    repeats the uninterrupted run bit for bit. `callback` is given each entry of the history.
+
+    >>> pairs = [("Good morning", "Guten Morgen"), ("Thank you", "Danke")]
+    >>> result = bs.fit("google/flan-t5-small", pairs, learning_rate=3e-4, output_dir="tuned")
+    >>> result.model.generate(**result.tokenizer("Thank you"))
+
+    The options are the flags of ``blockspread finetune``:
+    """
+    # From the cheapest check to the dearest: no weight is fetched until the data is in order.
+    settings = read_options(options)
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function, not {type(callback).__name__}")
+    if settings.predict_with_generate:
+        import_sacrebleu()
+    resumed = find_resumed(settings)
+    saved = None if resumed is None else read_state(resumed)
+    folder = None if settings.output_dir is None else Folder(settings.output_dir)
+    if folder is not None:
+        folder.check_writable()
+        if not settings.overwrite_output_dir:
+            folder.check_free(resumed, saved.step if saved else 0)
+
+    family = models.read_family(model, settings)
+    settings.check_fits(family.task)
+    splits = read_splits(train, eval, family.task, settings)
+    tokenizer = models.find_tokenizer(model, settings, needed=needs_tokenizer(splits, settings))
+    num_labels = model.config.get("num_labels") if isinstance(model, Model) else None
+    corpus = make_corpus(splits, train, family, tokenizer, settings, num_labels)
+    del splits
+    _inputs.read_batch(family, **collate(corpus.train[:1]))  # the config may lack an id
+
+    opened = models.open_model(model, family.task, corpus, settings)
+    was_training = opened.training
+    try:
+        run = _Run(opened, tokenizer, corpus, settings, folder)
+        return run.finish(resumed, saved, callback)
+    except BaseException:
+        if opened is not model:  # nobody else could free its devices
+            opened.close()
+        raise
+    finally:
+        opened.train(was_training)
+
+
+if fit.__doc__:
+    fit.__doc__ += "".join(f"\n    {name}: {describe(name)}" for name in SPECS)
+
+
+@dataclass
+class _Run:
+    model: Model
+    tokenizer: Tokenizer | None
+    corpus: Corpus
+    options: Options
+    folder: Folder | None
+
+    def finish(
+        self,
+        resumed: Path | None,
+        saved: State | None,
+        callback: Callable[[dict[str, Any]], object] | None,
+    ) -> FitResult:
+        model, corpus, options, folder = self.model, self.corpus, self.options, self.folder
+        state = State(
+            binding_options(options, model.dtype),
+            {"rows": len(corpus.train), "sha256": fingerprint(corpus.train)},
+            total_steps(len(corpus.train), options),
+        )
+        if resumed and saved:
+            state.check_continues(saved, resumed)
+            state = dataclasses.replace(saved, total_steps=state.total_steps)
+        models.adapt(model, corpus, options, resuming=resumed is not None)
+        evaluator = Evaluator(model, self.tokenizer, corpus.eval, options) if corpus.eval else None
+        optimizer = models.make_optimizer(model, state.total_steps, options)
+
+        progress = Progress(options)
+        models.place(model, options)
+        progress.say(self._introduction(state))
+        if resumed:
+            load_checkpoint(resumed, model, optimizer)
+            progress.say(f"Resuming {resumed}")
+        elif options.resume:
+            progress.say(f"{options.output_dir} has no checkpoint, so this run starts afresh")
+        if folder is not None and options.overwrite_output_dir:
+            folder.clear(resumed, state.step)
+
+        Trainer(
+            model,
+            optimizer,
+            corpus.train,
+            state,
+            options,
+            evaluator=evaluator,
+            folder=folder,
+            progress=progress,
+            callback=callback,
+        ).run()
+        predictions = evaluator.predictions if evaluator else None
+        result = self._result(state, optimizer.skipped_steps, predictions)
+        if folder is not None:
+            with Interrupts() as interrupts, interrupts.held():
+                self._save(folder, result)
+                progress.say(f"Saved the model in {folder.path}")
+        if result.skipped_steps:
+            skipped = (
+                f"{result.skipped_steps} of {result.steps} updates were skipped, because their "
+                "gradients were not finite"
+            )
+            # A few are how float16 finds its loss scale.
+            is_usual = model.dtype == "float16" and 2 * result.skipped_steps < result.steps
+            (progress.say if is_usual else warn)(skipped)
+        return result
+
+    def _introduction(self, state: State) -> str:
+        tally, options = self.corpus.tallies["train"], self.options
+        size = min(tally.rows, options.update_size)
+        model = self.model
+        return (
+            f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
+            f"parameters in {model.dtype} on {', '.join(model.plan.modules)}\n"
+            f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
+            f"of {size} rows"
+        )
+
+    def _result(self, state: State, skipped: int, predictions: list[str] | None) -> FitResult:
+        last = {name: value for entry in state.history for name, value in entry.items()}
+        return FitResult(
+            model=self.model,
+            tokenizer=self.tokenizer,
+            steps=state.step,
+            skipped_steps=skipped,
+            metrics={name: last[name] for name in last if name.startswith(("loss", "eval_"))},
+            history=state.history,
+            data={name: vars(tally) for name, tally in self.corpus.tallies.items()},
+            seconds=state.seconds,
+            tokens_per_second=state.tokens / state.seconds,
+            predictions=predictions,
+            output_dir=None if self.folder is None else str(self.folder.path),
+        )
+
+    def _save(self, folder: Folder, result: FitResult) -> None:
+        self.model.save_pretrained(folder.path, tokenizer=self.tokenizer)
+        if self.model.has_adapter:  # beside the config, transformers would apply it a second time
+            self.model.save_adapter(folder.path / ADAPTER)
+        texts = {RESULTS: to_json(result.to_dict()) + "\n"}
+        if result.predictions is not None:
+            lines = (text.replace("\r", "\\r").replace("\n", "\\n") for text in result.predictions)
+            texts[PREDICTIONS] = "".join(f"{line}\n" for line in lines)
+        folder.write(texts)

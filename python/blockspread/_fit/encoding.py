@@ -1,0 +1,221 @@
+"""Tokenizes examples into rows that fit the model, and counts what had to be cut."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._data import Example, Pair, Tagged, Text, Tokenized
+from .._families import Family
+from .._inputs import IGNORED
+from .._tokenizer import Tokenizer
+from .classes import number_tags
+from .options import Options
+from .progress import Progress
+from .rows import Row, in_parts
+
+_USUAL_LENGTH = 1024
+USUAL_TARGET_LENGTH = 128
+# The tokenizer needs over 100 bytes for each character that it is given at once.
+_PIECE_CHARACTERS = 2**20
+_LINE_END = re.compile(r"(?<=\S)\n")
+
+
+@dataclass
+class Tally:
+    """What became of a set of examples."""
+
+    examples: int = 0
+    rows: int = 0
+    tokens: int = 0
+    truncated_sources: int = 0
+    truncated_targets: int = 0
+    truncated_tokens: int = 0
+    # Examples with no label to count, which are left out.
+    unlabelled: int = 0
+    # Examples whose target has a character that the tokenizer cannot spell.
+    unknown_targets: int = 0
+
+
+def _pieces(text: str) -> Iterator[str]:
+    start = 0
+    while end := _LINE_END.search(text, start + _PIECE_CHARACTERS):
+        yield text[start : end.start()]
+        start = end.start()
+    yield text[start:]
+
+
+class Encoder:
+    """`vocabulary` is the model's size when it is trained. `classes` are a classifier's."""
+
+    def __init__(
+        self,
+        family: Family,
+        tokenizer: Tokenizer | None,
+        options: Options,
+        vocabulary: int,
+        classes: Sequence[str],
+    ) -> None:
+        self._task, self._options, self._tokenizer = family.task, options, tokenizer
+        self._vocabulary = vocabulary
+        self._classes = {name: number for number, name in enumerate(classes)}
+        self._tally = Tally()
+        self._opening = tokenizer._codec.opening if tokenizer else []
+        self._closing = tokenizer._codec.closing if tokenizer else []
+        end = None if tokenizer is None else tokenizer.eos_token_id
+        # A model that is to stop must learn to, whether or not its tokenizer marks a text's end.
+        self._ending = self._closing or ([] if end is None else [end])
+
+        positions = min(family.positions, family.window)
+
+        def limit(name: str, usual: int) -> int:
+            given: int | None = getattr(options, name)
+            if given is not None and given > positions:
+                raise ValueError(f"{name} is {given}, but the model has only {positions} positions")
+            special = len(self._opening) + len(self._ending)
+            if given is not None and given <= special:
+                raise ValueError(f"{name} is {given}, which leaves room only for special tokens")
+            return given or int(min(usual, positions))
+
+        self._row_limit = limit("max_seq_length", _USUAL_LENGTH)
+        causal = self._task == "causal-lm"
+        self._source_limit = limit("max_source_length", self._row_limit)
+        self._target_limit = limit(
+            "max_target_length", self._row_limit if causal else USUAL_TARGET_LENGTH
+        )
+
+    def encode(self, examples: Sequence[Example]) -> tuple[list[Row], Tally]:
+        rows: list[Row] = []
+        self._tally = tally = Tally(len(examples))
+        for example in Progress(self._options).track(examples, "tokenizing"):
+            try:
+                made = [row for row in self._rows(example) if row.num_labels]
+            except ValueError as error:
+                raise ValueError(f"{example.where}: {error}") from error
+            tally.unlabelled += not made
+            rows += made
+        if not rows:
+            raise ValueError(f"no example has a label to count; the first is {examples[0].where}")
+        tally.rows, tally.tokens = len(rows), sum(row.num_tokens for row in rows)
+        return rows, tally
+
+    def _rows(self, example: Example) -> Sequence[Row]:
+        if isinstance(example, Text):
+            return self._blocks(example.text)
+        if isinstance(example, Tagged):
+            return [self._words(example)]
+        if isinstance(example, Tokenized):
+            return [self._ready(example)]
+        return [
+            self._translation(example) if self._task == "seq2seq" else self._completion(example)
+        ]
+
+    def _ids(self, text: str) -> list[int]:
+        assert self._tokenizer is not None
+        return self._tokenizer._codec.encode([text])[0]
+
+    def _row(self, ids: Any, labels: Any, prompt: int = 0, reference: str | None = None) -> Row:
+        if not len(ids):
+            raise ValueError("the model's input has no tokens")
+        inputs = np.asarray(ids, np.int32)
+        targets = inputs if labels is ids else np.asarray(labels, np.int32)
+        # No position predicts a causal model's first label.
+        counted = int((targets[self._task == "causal-lm" :] != IGNORED).sum())
+        tokens = len(inputs) + len(targets) * (self._task == "seq2seq")
+        return Row(inputs, targets, counted, tokens, prompt, reference)
+
+    def _count_cuts(self, source_excess: int, target_excess: int = 0) -> None:
+        self._tally.truncated_sources += source_excess > 0
+        self._tally.truncated_targets += target_excess > 0
+        self._tally.truncated_tokens += max(source_excess, 0) + max(target_excess, 0)
+
+    def _count_unknown(self, target: list[int]) -> None:
+        assert self._tokenizer is not None
+        unknown = self._tokenizer.unk_token_id  # which for GPT-2 is the EOS, and never a stand-in
+        self._tally.unknown_targets += unknown in target and unknown not in self._ending
+
+    def _translation(self, pair: Pair) -> Row:
+        source, target = (
+            self._ids(self._options.source_prefix + pair.source),
+            self._ids(pair.target),
+        )
+        source_room = self._source_limit - len(self._opening) - len(self._closing)
+        target_room = self._target_limit - len(self._opening) - len(self._ending)
+        self._count_cuts(len(source) - source_room, len(target) - target_room)
+        self._count_unknown(target)
+        ids = self._opening + source[:source_room] + self._closing
+        labels = self._opening + target[:target_room] + self._ending
+        return self._row(ids, labels, len(ids), pair.target)
+
+    def _completion(self, pair: Pair) -> Row:
+        """The prompt has the tokens that it has on its own, as it will when the model is used."""
+        text = self._options.source_prefix + pair.source
+        prompt, whole = self._ids(text), self._ids(text + pair.target)
+        splits_cleanly = whole[: len(prompt)] == prompt
+        target = (whole[len(prompt) :] if splits_cleanly else self._ids(pair.target)) + self._ending
+        self._count_unknown(target)
+
+        # Where both are long, each gets half of the row. A prompt loses its start, because its end
+        # is what asks for the answer. A completion that is cut does not claim to end there.
+        row = self._row_limit - len(self._opening)
+        wanted = min(len(prompt), self._source_limit - len(self._opening))
+        target_kept = min(len(target), self._target_limit, row - min(wanted, row // 2))
+        prompt_kept = min(wanted, row - target_kept)
+        self._count_cuts(len(prompt) - prompt_kept, len(target) - target_kept)
+        start, target = self._opening + prompt[len(prompt) - prompt_kept :], target[:target_kept]
+        return self._row(start + target, [IGNORED] * len(start) + target, len(start), pair.target)
+
+    def _blocks(self, text: str) -> list[Row]:
+        """A document takes as many rows as it needs."""
+        if self._options.source_prefix:
+            raise ValueError("source_prefix is for prompts, but this is a document")
+        parts = [self._opening, *(self._ids(piece) for piece in _pieces(text)), self._ending]
+        ids = np.concatenate([np.array(part, np.int32) for part in parts])
+        return [self._row(block, block) for block in in_parts(ids, self._row_limit)]
+
+    def _words(self, tagged: Tagged) -> Row:
+        """A word's class is that of its first token."""
+        ids: list[int] = []
+        labels: list[int] = []
+        tags = number_tags(tagged.tags, self._classes)
+        self._check_range("the tags", np.array(tags), len(self._classes), "classes")
+        for word, tag in zip(tagged.words, tags, strict=True):
+            tokens = self._ids(word)
+            later = self._continuing(tag) if self._options.label_all_tokens else IGNORED
+            ids += tokens
+            labels += [later if index else tag for index in range(len(tokens))]
+        room = self._row_limit - len(self._opening) - len(self._closing)
+        self._count_cuts(len(ids) - room)
+        return self._row(
+            self._opening + ids[:room] + self._closing,
+            [IGNORED] * len(self._opening) + labels[:room] + [IGNORED] * len(self._closing),
+        )
+
+    def _continuing(self, tag: int) -> int:
+        """The rest of a word that begins an entity (B-PER) is inside it (I-PER)."""
+        name = "" if tag == IGNORED else list(self._classes)[tag]
+        return self._classes.get("I-" + name[2:], tag) if name.startswith("B-") else tag
+
+    @staticmethod
+    def _check_range(name: str, ids: Any, size: int, what: str) -> None:
+        wrong = ids[((ids < 0) | (ids >= size)) & ((ids != IGNORED) | (name == "input_ids"))]
+        if wrong.size:
+            raise ValueError(f"{name} hold {wrong[0]}, but the model's {what} are 0 to {size - 1}")
+
+    def _ready(self, example: Tokenized) -> Row:
+        _, ids, labels = example
+        self._check_range("input_ids", ids, self._vocabulary, "ids")
+        if self._classes:
+            self._check_range("labels", labels, len(self._classes), "classes")
+        else:
+            self._check_range("labels", labels, self._vocabulary, "ids")
+        if self._task != "seq2seq":
+            self._count_cuts(len(ids) - self._row_limit)
+            return self._row(ids[: self._row_limit], labels[: self._row_limit])
+        self._count_cuts(len(ids) - self._source_limit, len(labels) - self._target_limit)
+        ids, reference = ids[: self._source_limit], None
+        if self._tokenizer and self._options.predict_with_generate:
+            reference = self._tokenizer.decode(labels)
+        return self._row(ids, labels[: self._target_limit], len(ids), reference)

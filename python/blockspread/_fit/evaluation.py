@@ -1,0 +1,145 @@
+"""Scores a model on held-out rows: by loss, by accuracy, and by what it generates."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import _generation_settings
+from .._generation import Generation
+from .._inputs import IGNORED
+from .._model import Model
+from .._tokenizer import Tokenizer
+from .encoding import USUAL_TARGET_LENGTH
+from .options import Options
+from .progress import Progress
+from .rows import Row, collate, in_parts, inputs_of
+
+
+def import_sacrebleu() -> Any:
+    try:
+        import sacrebleu
+    except ImportError as error:
+        raise ValueError(
+            "predict_with_generate needs sacrebleu: pip install 'blockspread[metrics]'"
+        ) from error
+    return sacrebleu
+
+
+def score_texts(
+    predictions: Sequence[str], references: Sequence[str], language: str | None
+) -> dict[str, float]:
+    """BLEU and chrF are out of 100, as sacrebleu gives them."""
+    sacrebleu = import_sacrebleu()
+    references = [text.strip() for text in references]
+    # Japanese and Korean have tokenizers too, but those need other packages.
+    words = "zh" if (language or "").startswith("zh") else "13a"
+    bleu = sacrebleu.BLEU(tokenize=words, force=True)
+    same = [first == second for first, second in zip(predictions, references, strict=True)]
+    return {
+        "bleu": bleu.corpus_score(predictions, [references]).score,
+        "chrf": sacrebleu.CHRF().corpus_score(predictions, [references]).score,
+        "exact_match": sum(same) / len(same),
+    }
+
+
+class Evaluator:
+    """Making one checks that it can run, without running the model."""
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer | None, rows: list[Row], options: Options
+    ) -> None:
+        self._model, self._tokenizer, self._rows, self._options = model, tokenizer, rows, options
+        self._family = model._blueprint.family
+        self._size = options.eval_batch_size or options.batch_size
+        # What the last evaluation generated, in the order of the rows.
+        self.predictions: list[str] | None = None
+        if options.predict_with_generate:
+            if rows[0].reference is None:
+                raise ValueError("predict_with_generate needs texts of prompts and completions")
+            call = self._call(max(self._rows, key=lambda row: row.prompt_length))
+            ids, mask = call.pop("input_ids"), call.pop("attention_mask")
+            Generation(self._family, model.generation_config, ids, mask, None, None, call)
+
+    def run(self, progress: Progress) -> dict[str, float]:
+        """Dropout is off afterwards."""
+        self._model.eval()
+        metrics = self._score_labels(progress)
+        if self._options.predict_with_generate:
+            metrics |= self._score_generation(progress)
+        return {f"eval_{name}": value for name, value in metrics.items()}
+
+    def _score_labels(self, progress: Progress) -> dict[str, float]:
+        rows = sorted(self._rows, key=lambda row: -row.num_tokens)
+        tagging = self._family.task == "token-classification"
+        total, right = 0.0, 0
+        for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
+            batch = collate(part)
+            out = self._model.forward(
+                **batch,
+                reduction="sum",
+                return_logits=tagging,
+                micro_batches=self._options.micro_batches,
+            )
+            total += float(out["loss"])
+            if tagging:
+                guesses, labels = out["logits"].numpy().argmax(-1), batch["labels"]
+                right += int((guesses == labels)[labels != IGNORED].sum())
+        count = sum(row.num_labels for row in rows)
+        metrics = {"loss": total / count}
+        if tagging:
+            metrics["accuracy"] = right / count
+        if self._family.task == "causal-lm":
+            metrics["perplexity"] = math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])
+        return metrics
+
+    def _room(self, row: Row) -> int:
+        """How many tokens to generate."""
+        options, family = self._options, self._family
+        wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
+        used = row.prompt_length if family.task == "causal-lm" else 0
+        return int(min(wanted, min(family.positions, family.window) - used))
+
+    def _ends(self) -> list[int]:
+        """The model's own, and the one that training taught it."""
+        assert self._tokenizer is not None
+        own = _generation_settings.end_ids({"eos_token_id": None, **self._model.generation_config})
+        taught = self._tokenizer.eos_token_id
+        return own if taught in (None, *own) else [*own, int(taught or 0)]
+
+    def _call(self, *rows: Row) -> dict[str, Any]:
+        prompts = [row.input_ids[: row.prompt_length] for row in rows]
+        beams = self._options.num_beams
+        return {
+            **inputs_of(prompts, left=self._family.task == "causal-lm"),
+            **({} if beams is None else {"num_beams": beams}),
+            "max_new_tokens": self._room(rows[0]),
+            "eos_token_id": self._ends(),
+            "do_sample": False,
+            "num_return_sequences": 1,
+        }
+
+    def _generation_batches(self) -> Iterator[list[int]]:
+        """A long prompt near the model's last position must not cut its neighbours short."""
+        groups: dict[int, list[int]] = {}
+        for index in sorted(range(len(self._rows)), key=lambda at: -self._rows[at].prompt_length):
+            groups.setdefault(self._room(self._rows[index]), []).append(index)
+        for group in groups.values():
+            yield from in_parts(group, self._size)
+
+    def _score_generation(self, progress: Progress) -> dict[str, float]:
+        assert self._tokenizer is not None
+        predictions, length, ends = [""] * len(self._rows), 0, self._ends()
+        for indices in progress.track(list(self._generation_batches()), "generating"):
+            call = self._call(*(self._rows[index] for index in indices))
+            start = call["input_ids"].shape[1] if self._family.task == "causal-lm" else 1
+            sequences = self._model.generate(**call).numpy()[:, start:]
+            for index, ids in zip(indices, sequences, strict=True):
+                written = ids[~np.logical_or.accumulate(np.isin(ids, ends))]
+                predictions[index] = self._tokenizer.decode(written).strip()
+                length += len(written)
+        self.predictions = predictions
+        references = [row.reference or "" for row in self._rows]
+        scores = score_texts(predictions, references, self._options.target_lang)
+        return {**scores, "gen_len": length / len(predictions)}

@@ -1,0 +1,52 @@
+"""Lets Ctrl-C, or a scheduler's SIGTERM, stop a run only where a checkpoint can be made."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+
+class Interrupts:
+    """A signal raises at once, even inside the core, except while it is `held`.
+
+    Once one has raised, all later ones are held, so that nothing disturbs the checkpoint that
+    follows. SIGTERM raises SystemExit, with the status that a shell would report for it.
+    """
+
+    def __init__(self) -> None:
+        self._handlers: dict[int, Any] = {}
+        self._holding = False
+        self._pending: int | None = None
+
+    def __enter__(self) -> "Interrupts":
+        if threading.current_thread() is threading.main_thread():  # no other gets signals
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._handlers[number] = signal.getsignal(number)
+                    signal.signal(number, self._handle)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in self._handlers.items():
+            signal.signal(number, handler)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self._holding:
+            self._pending = number
+            return
+        self._holding = True
+        if not callable(self._handlers[number]):
+            raise SystemExit(128 + number)
+        self._handlers[number](number, frame)
+        self._holding = False  # the program's own handler chose to carry on
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self._holding = True
+        yield
+        self._holding = False
+        if self._pending is not None:
+            number, self._pending = self._pending, None
+            self._handle(number, None)

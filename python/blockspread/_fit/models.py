@@ -1,0 +1,125 @@
+"""Gets the model, its tokenizer and its optimizer ready, as the options ask."""
+
+import math
+import os
+from typing import Any
+
+from .._api import load
+from .._checkpoints.repository import Repository
+from .._families import Family, read_config
+from .._model import Model
+from .._optimizers import SGD, Adafactor, AdamW, Optimizer
+from .._rates import lr_schedule
+from .._tokenizer import Tokenizer, load_tokenizer
+from ..errors import CheckpointError
+from .classes import name_classes
+from .corpus import Corpus
+from .options import Options
+
+
+def read_family(model: Any, options: Options) -> Family:
+    """Of a model that is only named, this fetches nothing but the config."""
+    if isinstance(model, str | os.PathLike):
+        return read_config(Repository(model, options.revision).config(), options.task, None)
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"fit takes a blockspread.Model, a hub name or a folder, not {type(model).__name__}"
+        )
+    for name, own in [("task", model.task), ("dtype", model.dtype), ("revision", None)]:
+        if getattr(options, name) not in (None, "auto", own):
+            raise ValueError(f"the model is loaded already; pass {name} to bs.load instead")
+    return model._blueprint.family
+
+
+def find_tokenizer(model: Any, options: Options, *, needed: bool) -> Tokenizer | None:
+    if isinstance(options.tokenizer, Tokenizer):
+        return options.tokenizer
+    if isinstance(options.tokenizer, str | os.PathLike):
+        return load_tokenizer(options.tokenizer)
+    if options.tokenizer is not None:
+        raise TypeError(
+            "tokenizer must be a blockspread.Tokenizer, a hub name or a folder, not "
+            f"{type(options.tokenizer).__name__}"
+        )
+    if not needed:
+        return None
+    advice = "pass --tokenizer, or examples that have input_ids and labels"
+    if not isinstance(model, Model):
+        source, revision = model, options.revision
+    elif model._repository is None:
+        raise ValueError(f"a model that was not loaded from files has no tokenizer; {advice}")
+    else:
+        source, revision = model._repository._name, model._repository._revision
+    try:
+        return load_tokenizer(source, revision=revision)
+    except CheckpointError as error:
+        raise type(error)(f"{error}; {advice}") from error
+
+
+def open_model(model: Any, task: str, corpus: Corpus, options: Options) -> Model:
+    """The weights are found, but not read."""
+    if isinstance(model, Model):
+        return model
+    return load(
+        model,
+        task=task,
+        dtype=options.dtype or "float32",
+        revision=options.revision,
+        num_labels=len(corpus.classes) or None,
+    )
+
+
+def adapt(model: Model, corpus: Corpus, options: Options, *, resuming: bool) -> None:
+    """Settles what is trained. Before the model is spread, none of this moves any weight."""
+    if options.lora_r and model.has_adapter and not resuming:
+        raise ValueError("the model has adapters already; leave out lora_r to train those")
+    if corpus.vocabulary != model.config["vocab_size"]:
+        model.resize_token_embeddings(corpus.vocabulary)
+    if options.lora_r and not model.has_adapter:
+        targets = options.lora_target_modules
+        model.add_lora(
+            r=options.lora_r,
+            lora_alpha=options.lora_alpha,
+            lora_dropout=options.lora_dropout,
+            target_modules="all-linear" if targets == ["all-linear"] else targets,
+            seed=options.seed,
+        )
+    if options.freeze_embeds:
+        model.freeze_embeds()
+    for pattern in options.freeze or ():
+        model.freeze(pattern)
+    if not model.num_parameters(only_trainable=True):
+        raise ValueError("every weight is frozen, so there is nothing to train")
+    if options.gradient_checkpointing:
+        model.gradient_checkpointing_enable()
+    if corpus.classes:
+        name_classes(model._blueprint.family.config, corpus.classes)
+
+
+def make_optimizer(model: Model, total_steps: int, options: Options) -> Optimizer:
+    warmup = options.warmup_steps or math.ceil(total_steps * options.warmup_ratio)
+    shared: dict[str, Any] = {
+        "lr": lr_schedule(
+            options.lr_scheduler_type,
+            options.learning_rate,
+            warmup_steps=warmup,
+            total_steps=total_steps,
+        ),
+        "weight_decay": options.weight_decay,
+        "no_decay": model.norm_and_bias_names(),
+        "max_grad_norm": options.max_grad_norm or None,
+    }
+    if options.optim == "adafactor":  # as the Trainer has it: the rate is the schedule's alone
+        return Adafactor(model, scale_parameter=False, relative_step=False, **shared)
+    if options.optim == "sgd":
+        return SGD(model, momentum=options.momentum, **shared)
+    betas = options.adam_beta1, options.adam_beta2
+    return AdamW(model, betas=betas, eps=options.adam_epsilon, **shared)
+
+
+def place(model: Model, options: Options) -> None:
+    """A model that is on devices already stays there, unless the options name a place."""
+    given = {name: getattr(options, name) for name in ("devices", "device_map", "max_memory")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if given or model._spread is None:
+        model.spread_on_devices(**given)

@@ -1,0 +1,324 @@
+"""The options of `fit`, which are also the flags of ``blockspread finetune``.
+
+Names and defaults are those of transformers' Trainer and example scripts, where they have one.
+"""
+
+# ruff: noqa: RUF009  (`_option` makes a dataclass field)
+
+import dataclasses
+import functools
+import math
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._arguments import choice, integer, number, suggestion
+
+
+@dataclass(frozen=True)
+class Kind:
+    """`check` takes an option's name and value, and `parse` a flag's text; a switch has none."""
+
+    check: Callable[[str, Any], Any]
+    parse: Callable[[str], Any] | None = str
+    metavar: str = "TEXT"
+
+
+def _instance(kind: Any, described: str) -> Callable[[str, Any], Any]:
+    def check(name: str, value: Any) -> Any:
+        if not isinstance(value, kind):
+            raise TypeError(f"{name} must be {described}, not {value!r}")
+        return value
+
+    return check
+
+
+def _names(name: str, value: Any) -> list[str]:
+    _instance(Iterable, "a list of strings")(name, value)
+    items = value.split(",") if isinstance(value, str) else value
+    return [_instance(str, "a string")(f"each of {name}", item).strip() for item in items]
+
+
+def _count(least: int, most: int = 2**31) -> Kind:
+    return Kind(functools.partial(integer, least=least, most=most), int, "N")
+
+
+def _real(below: float = math.inf, most: float = math.inf) -> Kind:
+    return Kind(functools.partial(number, below=below, most=most), float, "X")
+
+
+def _one_of(*choices: str, **synonyms: str) -> Kind:
+    def check(name: str, value: Any) -> str:
+        text = str(value).removeprefix("torch.")
+        return choice(name, synonyms.get(text, text), choices)
+
+    return Kind(check, str, "{" + ",".join(choices) + "}")
+
+
+_TEXT = Kind(_instance(str, "a string"))
+_NAMES = Kind(_names, metavar="A,B")
+_SWITCH = Kind(_instance(bool, "True or False"), None)
+_PATH = Kind(_instance(str | os.PathLike, "a path"), metavar="DIR")
+_RESUME = Kind(_instance(bool | str | os.PathLike, "True or a path"), metavar="CHECKPOINT")
+_COLUMN = Kind(lambda name, value: str(_instance(str | int, "a name")(name, value)), metavar="NAME")
+_ANY = Kind(lambda name, value: value)  # the call that takes it checks it
+
+_GENERATIVE = ("seq2seq", "causal-lm")
+_TAGGING = ("token-classification",)
+TASKS = _GENERATIVE + _TAGGING
+
+
+@dataclass(frozen=True)
+class Spec:
+    kind: Kind
+    help: str
+    aliases: tuple[str, ...]
+    tasks: tuple[str, ...]
+    # Whether it decides the weights' course, so that a resumed run must have the same value. The
+    # options about data are not marked, because the tokens that they lead to are compared.
+    binding: bool
+    # The heading that starts at this option.
+    heading: str
+
+
+def _option(
+    default: Any,
+    kind: Kind,
+    help: str,
+    *aliases: str,
+    tasks: tuple[str, ...] = TASKS,
+    binding: bool = False,
+    heading: str = "",
+) -> Any:
+    spec = Spec(kind, help, aliases, tasks, binding, heading)
+    return dataclasses.field(default=default, metadata={"spec": spec})
+
+
+_binding = functools.partial(_option, binding=True)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Options:
+    """`read_options` makes one, with every value checked."""
+
+    task: str | None = _option(None, _one_of(*TASKS), "by default the config's", heading="model")
+    revision: str | None = _option(None, _TEXT, "the model's branch or commit", "model_revision")
+    dtype: str | None = _binding(
+        None,
+        _one_of("float32", "bfloat16", "float16", "auto"),
+        "by default float32; fp16 and bf16 are short for the 16-bit types",
+        "torch_dtype",
+    )
+    tokenizer: Any = _option(None, _ANY, "another tokenizer than the model's", "tokenizer_name")
+    resize_token_embeddings: bool = _option(
+        False, _SWITCH, "grow the vocabulary to the tokenizer's"
+    )
+    devices: Any = _option(None, _ANY, "for example cpu,cpu or 0,1; by default every GPU")
+    device_map: Any = _option(None, _ANY, "auto, even or balanced")
+    max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
+
+    source_column: str | None = _option(
+        None,
+        _COLUMN,
+        "the field with the source, prompt, document or words",
+        "text_column",
+        "text_column_name",
+        heading="data",
+    )
+    target_column: str | None = _option(
+        None,
+        _COLUMN,
+        "the field with the target, completion or tags",
+        "summary_column",
+        "label_column_name",
+    )
+    source_lang: str | None = _option(None, _TEXT, "a key of translation, or a file's ending")
+    target_lang: str | None = _option(None, _TEXT, "the same, for the target")
+    header: bool = _option(True, _SWITCH, "a table names its columns; otherwise they are 1, 2, ...")
+    line_by_line: bool = _option(
+        False, _SWITCH, "each line of plain text is a document", tasks=("causal-lm",)
+    )
+    encoding: str = _option("utf-8", _TEXT, "the files' encoding")
+    source_prefix: str = _option("", _TEXT, "goes before every source or prompt", tasks=_GENERATIVE)
+    max_source_length: int | None = _option(
+        None, _count(1), "tokens kept of a source or prompt; for seq2seq 1024", tasks=_GENERATIVE
+    )
+    max_target_length: int | None = _option(
+        None, _count(1), "tokens kept of a target or completion; for seq2seq 128", tasks=_GENERATIVE
+    )
+    max_seq_length: int | None = _option(
+        None,
+        _count(2),
+        "tokens in a row of a causal model or a classifier; by default 1024",
+        "block_size",
+        tasks=("causal-lm", *_TAGGING),
+    )
+    label_list: list[str] | None = _option(
+        None, _NAMES, "the classes' names, in order; by default the data's", tasks=_TAGGING
+    )
+    label_all_tokens: bool = _option(
+        False, _SWITCH, "train on every token of a word, not just its first", tasks=_TAGGING
+    )
+    max_train_samples: int | None = _option(None, _count(1), "train on the first examples only")
+    max_eval_samples: int | None = _option(None, _count(1), "evaluate on the first examples only")
+    validation_split_percentage: float = _option(
+        0.0, _real(below=100), "hold out this much of the training data to evaluate on"
+    )
+
+    num_train_epochs: float = _option(
+        3.0, _real(), "passes over the data", "epochs", heading="training"
+    )
+    max_steps: int | None = _option(None, _count(1), "updates to make, whatever the epochs")
+    batch_size: int = _option(
+        8,
+        _count(1),
+        "rows in a call, which all the devices share",
+        "per_device_train_batch_size",
+        "train_batch_size",
+    )
+    gradient_accumulation_steps: int = _option(1, _count(1), "calls in an update")
+    micro_batches: int | None = _option(None, _count(1), "parts of a call; more take less memory")
+    shuffle: bool = _binding(True, _SWITCH, "a new order for each epoch; otherwise the data's own")
+    group_by_length: bool = _binding(True, _SWITCH, "shuffle rows of like length into one batch")
+    seed: int = _binding(42, _count(0, 2**32 - 1), "fixes the order, dropout and LoRA's start")
+    optim: str = _binding(
+        "adamw",
+        _one_of("adamw", "adafactor", "sgd", adamw_torch="adamw", adamw_torch_fused="adamw"),
+        "the optimizer",
+        "optimizer",
+    )
+    learning_rate: float = _binding(5e-5, _real(), "the rate at its peak", "lr")
+    lr_scheduler_type: str = _binding(
+        "linear",
+        _one_of("linear", "cosine", "constant", constant_with_warmup="constant"),
+        "the rate's course after the warm-up",
+    )
+    warmup_steps: int = _binding(0, _count(0), "updates over which the rate rises from 0")
+    warmup_ratio: float = _binding(0.0, _real(most=1), "the same, as a share of all the updates")
+    weight_decay: float = _binding(0.0, _real(), "for all but norms and biases")
+    adam_beta1: float = _binding(0.9, _real(below=1), "for adamw")
+    adam_beta2: float = _binding(0.999, _real(below=1), "for adamw")
+    adam_epsilon: float = _binding(1e-8, _real(), "for adamw")
+    momentum: float = _binding(0.0, _real(), "for sgd")
+    max_grad_norm: float = _binding(1.0, _real(), "clips the gradients' norm; 0 does not")
+    label_smoothing: float = _binding(0.0, _real(most=1), "as in PyTorch", "label_smoothing_factor")
+    z_loss: float = _binding(0.0, _real(), "the weight of the squared log-sum-exp")
+    freeze_embeds: bool = _binding(False, _SWITCH, "leave token and position embeddings unchanged")
+    freeze: list[str] | None = _binding(None, _NAMES, "globs of other weights to leave unchanged")
+    lora_r: int | None = _binding(None, _count(1), "train only adapters of this rank", "lora_rank")
+    lora_alpha: float = _binding(8.0, _real(), "the adapters are scaled by this over the rank")
+    lora_dropout: float = _binding(0.0, _real(below=1), "dropout on the adapters' input")
+    lora_target_modules: list[str] | None = _binding(None, _NAMES, "names' ends, or all-linear")
+    gradient_checkpointing: bool = _option(False, _SWITCH, "recompute blocks, to save memory")
+
+    eval_steps: int | None = _option(
+        None, _count(1), "updates between evaluations; by default an epoch", heading="evaluation"
+    )
+    eval_on_start: bool = _option(False, _SWITCH, "also evaluate before the first update")
+    eval_batch_size: int | None = _option(
+        None, _count(1), "by default batch_size", "per_device_eval_batch_size"
+    )
+    predict_with_generate: bool = _option(
+        False, _SWITCH, "also generate, for BLEU, chrF and exact matches", tasks=_GENERATIVE
+    )
+    num_beams: int | None = _option(
+        None, _count(1), "by default the model's", "generation_num_beams", tasks=_GENERATIVE
+    )
+    generation_max_length: int | None = _option(
+        None,
+        _count(1),
+        "tokens to generate; by default max_target_length, or 128",
+        "val_max_target_length",
+        "max_new_tokens",
+        tasks=_GENERATIVE,
+    )
+
+    output_dir: Any = _option(None, _PATH, "gets the model and checkpoints", heading="output")
+    overwrite_output_dir: bool = _option(False, _SWITCH, "replace an earlier run in output_dir")
+    resume: Any = _option(
+        False,
+        _RESUME,
+        "continue from the last checkpoint in output_dir, or from this one",
+        "resume_from_checkpoint",
+    )
+    save_steps: int = _option(500, _count(0), "updates between checkpoints; 0 saves only on Ctrl-C")
+    save_total_limit: int | None = _option(None, _count(1), "keep only the last checkpoints")
+    logging_steps: int = _option(50, _count(1), "updates between lines of the history")
+    disable_tqdm: bool = _option(False, _SWITCH, "print lines, but no progress bar")
+    quiet: bool = _option(False, _SWITCH, "print nothing but warnings")
+
+    @property
+    def update_size(self) -> int:
+        """The rows in an update."""
+        return self.batch_size * self.gradient_accumulation_steps
+
+    def check_fits(self, task: str) -> None:
+        """An option that the task would ignore is a mistake."""
+        if task not in TASKS:
+            raise ValueError(f"the task {task!r} has no loss to train on; pass --task with another")
+        for name, spec in SPECS.items():
+            if task not in spec.tasks and getattr(self, name) != DEFAULTS[name]:
+                raise ValueError(f"{name} is for {' and '.join(spec.tasks)}, not for {task}")
+
+
+SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in dataclasses.fields(Options)}
+DEFAULTS = {each.name: each.default for each in dataclasses.fields(Options)}
+# Switches that stand for another option's value.
+SHORTHANDS = {
+    "fp16": ("dtype", "float16"),
+    "bf16": ("dtype", "bfloat16"),
+    "adafactor": ("optim", "adafactor"),
+}
+_MEANINGS = {alias: name for name, spec in SPECS.items() for alias in (name, *spec.aliases)}
+
+
+def _check_together(options: Options, given: Iterable[str]) -> None:
+    needs = {
+        "lora_": ("lora_r", options.lora_r),
+        "adam_": ("optim='adamw'", options.optim == "adamw"),
+        "momentum": ("optim='sgd'", options.optim == "sgd"),
+        "overwrite_output_dir": ("output_dir", options.output_dir),
+    }
+    for name in given:
+        for start, (other, is_met) in needs.items():
+            if name.startswith(start) and getattr(options, name) != DEFAULTS[name] and not is_met:
+                raise ValueError(f"{name} has no effect without {other}")
+    if options.warmup_steps and options.warmup_ratio:
+        raise ValueError("warmup_steps and warmup_ratio both set the warm-up; pass one of them")
+    if not options.num_train_epochs and not options.max_steps:
+        raise ValueError("num_train_epochs must be above 0")
+    if options.resume is True and options.output_dir is None:
+        raise ValueError("resume=True needs the output_dir that has the checkpoints")
+    if options.output_dir == "":
+        raise ValueError("output_dir is empty; the working directory is '.'")
+
+
+def read_options(given: Mapping[str, Any]) -> Options:
+    """None stands for an option's default."""
+    values: dict[str, Any] = {}
+    spelt: dict[str, str] = {}
+    for spelling, value in given.items():
+        if spelling in SHORTHANDS:
+            is_on = value is not None and _SWITCH.check(spelling, value)
+            name, value = SHORTHANDS[spelling][0], SHORTHANDS[spelling][1] if is_on else None
+        elif spelling in _MEANINGS:
+            name = _MEANINGS[spelling]
+        else:
+            raise TypeError(f"fit has no option {spelling!r}.{suggestion(spelling, _MEANINGS)}")
+        if value is None:
+            continue
+        value = SPECS[name].kind.check(spelling, value)
+        if name in values and values[name] != value:
+            raise ValueError(f"{spelt[name]} and {spelling} give {name} different values")
+        values[name], spelt[name] = value, spelling
+    options = Options(**values)
+    _check_together(options, values)
+    return options
+
+
+def describe(name: str) -> str:
+    """An option's help, with its default."""
+    default = DEFAULTS[name]
+    is_plain = default is None or default is False or default == ""
+    return SPECS[name].help + ("" if is_plain else f" (default: {default})")

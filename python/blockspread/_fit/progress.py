@@ -1,0 +1,77 @@
+"""What a run shows on standard error: lines, and on a terminal or in a notebook a bar."""
+
+import collections
+import contextlib
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from .options import Options
+
+_Item = TypeVar("_Item")
+_BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+
+
+class Progress:
+    def __init__(self, options: Options) -> None:
+        self._quiet = options.quiet
+        is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._has_bars = is_watched and not options.quiet and not options.disable_tqdm
+        self._bar: Any = None
+        self._total = 0
+        # The last updates: their loss, tokens and seconds.
+        self._recent: collections.deque[tuple[float, int, float]] = collections.deque(maxlen=20)
+
+    def say(self, line: str) -> None:
+        if self._bar is not None:
+            self._bar.write(line, file=sys.stderr)
+        elif not self._quiet:
+            # A terminal that has gone, or a pipe that Ctrl-C closed, must not cost the checkpoint.
+            with contextlib.suppress(OSError):
+                print(line, file=sys.stderr, flush=True)
+
+    @contextlib.contextmanager
+    def training(self, step: int, total: int) -> Iterator[None]:
+        self._total, self._first, self._started = total, step, time.monotonic()
+        if self._has_bars:
+            from tqdm import tqdm
+
+            self._bar = tqdm(total=total, initial=step, bar_format=_BAR, dynamic_ncols=True)
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+            self._bar = None
+
+    def _speed(self) -> str:
+        _, tokens, seconds = map(sum, zip(*self._recent, strict=True))
+        return f"{tokens / seconds:,.0f} tokens/s"
+
+    def advance(self, loss: float, tokens: int, seconds: float) -> None:
+        self._recent.append((loss, tokens, seconds))
+        if self._bar is not None:
+            mean = sum(loss for loss, _, _ in self._recent) / len(self._recent)
+            self._bar.set_postfix_str(f"loss {mean:.4f}, {self._speed()}", refresh=False)
+            self._bar.update()
+
+    def show(self, entry: Mapping[str, Any]) -> None:
+        """An entry of the history."""
+        step = entry["step"]
+        parts = [f"{name} {value:.4g}" for name, value in entry.items() if name != "step"]
+        if "loss" in entry and self._bar is None and self._recent:
+            left = (time.monotonic() - self._started) * (self._total - step) / (step - self._first)
+            minutes, seconds = divmod(round(left), 60)
+            parts += [self._speed(), f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left"]
+        self.say(f"step {step}/{self._total}: {', '.join(parts)}")
+
+    def track(self, items: Sequence[_Item], what: str) -> Iterator[_Item]:
+        """A bar for work on the side, which goes when that is done."""
+        if not self._has_bars:
+            yield from items
+            return
+        from tqdm import tqdm
+
+        with tqdm(items, desc=what, leave=False, delay=0.5, dynamic_ncols=True) as bar:
+            yield from bar

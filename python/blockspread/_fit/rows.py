@@ -1,0 +1,83 @@
+"""Examples as the model takes them, and batches of them."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._inputs import IGNORED
+
+Ids = NDArray[np.int32]
+# Rows are sorted by length among the rows of this many batches, as transformers does it.
+_SORTED_BATCHES = 50
+
+
+class Row(NamedTuple):
+    input_ids: Ids
+    labels: Ids
+    # How many labels the loss counts, and how many tokens the model reads.
+    num_labels: int
+    num_tokens: int
+    # To judge what is generated: how many of the ids to start from, and the whole right answer.
+    prompt_length: int = 0
+    reference: str | None = None
+
+
+def pad(rows: Sequence[Ids], filler: int, *, left: bool = False) -> Ids:
+    padded = np.full((len(rows), max(map(len, rows))), filler, np.int32)
+    for target, row in zip(padded, rows, strict=True):
+        (target[len(target) - len(row) :] if left else target[: len(row)])[:] = row
+    return padded
+
+
+def inputs_of(ids: Sequence[Ids], *, left: bool = False) -> dict[str, Any]:
+    """The mask hides the padding, so any id serves for it."""
+    mask = pad([np.ones_like(row) for row in ids], 0, left=left)
+    return {"input_ids": pad(ids, 0, left=left), "attention_mask": mask}
+
+
+def collate(rows: Sequence[Row]) -> dict[str, Any]:
+    """Padded on the right, so that every row starts at position 0."""
+    labels = pad([row.labels for row in rows], IGNORED)
+    return {**inputs_of([row.input_ids for row in rows]), "labels": labels}
+
+
+def in_parts(items: Any, size: int) -> Iterator[Any]:
+    return (items[start : start + size] for start in range(0, len(items), size))
+
+
+def shuffled(count: int, *seeds: int) -> NDArray[Any]:
+    # Unlike NumPy's newer generators, this one is promised never to change.
+    return np.random.RandomState(seeds).permutation(count)
+
+
+def epoch_batches(
+    rows: Sequence[Row], size: int, seed: int, epoch: int, *, by_length: bool
+) -> list[NDArray[Any]]:
+    """The indices in each of an epoch's batches, which depend on nothing but the arguments."""
+    order = shuffled(len(rows), seed, epoch)
+    if not by_length:
+        return list(in_parts(order, size))
+    lengths = np.array([row.num_tokens for row in rows])
+    # At least four groups, or a small set would make the same batches in every epoch.
+    group = size * max(1, min(_SORTED_BATCHES, len(rows) // (4 * size)))
+    batches = [
+        batch
+        for indices in in_parts(order, group)
+        for batch in in_parts(indices[np.argsort(-lengths[indices], kind="stable")], size)
+    ]
+    batches = [batches[index] for index in shuffled(len(batches), seed, epoch, 1)]
+    # The largest goes first, so that memory runs out at once if it ever will.
+    largest = int(np.argmax([lengths[batch].sum() for batch in batches]))
+    batches[0], batches[largest] = batches[largest], batches[0]
+    return batches
+
+
+def fingerprint(rows: Sequence[Row]) -> str:
+    digest = hashlib.sha256()
+    for row in rows:
+        for ids in (row.input_ids, row.labels):
+            digest.update(len(ids).to_bytes(4, "little") + ids.astype("<i4").tobytes())
+    return digest.hexdigest()

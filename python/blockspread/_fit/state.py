@@ -1,0 +1,110 @@
+"""Where a run has got to: what `fit` keeps in a checkpoint, beside the model and the optimizer."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .._checkpoints.folders import current
+from .._checkpoints.repository import read_object
+from ..errors import CheckpointError, warn
+from .options import SPECS, Options
+
+MANIFEST = "checkpoint.json"  # a checkpoint is complete exactly when it has one
+# Raise this when a field changes its meaning, or when the same options give other batches.
+_VERSION = 1
+
+
+@dataclass
+class State:
+    # What a run that resumes must agree with.
+    options: dict[str, Any]
+    data: dict[str, Any]
+    total_steps: int
+    # The batches and their dropout follow from the step alone.
+    step: int = 0
+    history: list[dict[str, Any]] = field(default_factory=list)
+    # The losses and norms of the updates since the history's last entry, and the last one's rate.
+    losses: list[float] = field(default_factory=list)
+    norms: list[float] = field(default_factory=list)
+    rate: float = 0.0
+    tokens: int = 0
+    seconds: float = 0.0
+
+    def to_extra(self) -> dict[str, Any]:
+        return {"fit": {"version": _VERSION, **for_json(vars(self))}}
+
+    def check_continues(self, saved: "State", path: Path) -> None:
+        changed = [
+            f"{name} was {saved.options.get(name)!r} and is now {value!r}"
+            for name, value in self.options.items()
+            if saved.options.get(name) != value
+        ]
+        if saved.data != self.data:
+            rows = saved.data["rows"], self.data["rows"]
+            how = f"had {rows[0]} rows and now has {rows[1]}"
+            changed.append(
+                f"the training data {'has other tokens' if rows[0] == rows[1] else how} (the "
+                "file, the tokenizer or an option about them has changed)"
+            )
+        if changed:
+            raise ValueError(
+                f"{path} is from another run: {'; '.join(changed)}. To start a new run from a "
+                "trained model, pass its folder as the model"
+            )
+        if saved.step > self.total_steps:
+            raise ValueError(f"{path} is beyond this run's last step, which is {self.total_steps}")
+        depends = self.options["lr_scheduler_type"] != "constant" or self.options["warmup_ratio"]
+        if saved.total_steps != self.total_steps and depends:
+            warn(
+                f"{path} was to run for {saved.total_steps} steps; the learning rate now follows "
+                f"the schedule for {self.total_steps}"
+            )
+
+
+def binding_options(options: Options, dtype: str) -> dict[str, Any]:
+    """An update may be divided into other calls, as it must be after memory has run out."""
+    marked = {name: getattr(options, name) for name, spec in SPECS.items() if spec.binding}
+    size = {"batch_size * gradient_accumulation_steps": options.update_size}
+    return {**marked, **size, "dtype": dtype}
+
+
+def for_json(value: Any) -> Any:
+    """JSON has no infinity or NaN, so they become None."""
+    if isinstance(value, Mapping):
+        return {key: for_json(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [for_json(each) for each in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(for_json(value), indent=2, allow_nan=False)
+
+
+def read_state(checkpoint: Path) -> State:
+    """It reads no weights."""
+    extra = read_object(current(checkpoint, MANIFEST) or checkpoint / MANIFEST).get("extra")
+    saved = extra.get("fit") if isinstance(extra, dict) else None
+    if not isinstance(saved, dict):
+        raise CheckpointError(f"{checkpoint} was not saved by fit, so it has no place in the data")
+    if (version := saved.pop("version", None)) != _VERSION:
+        raise CheckpointError(
+            f"{checkpoint} has version {version} of fit's state, but this blockspread reads "
+            f"version {_VERSION}; resume with the blockspread that saved it"
+        )
+    blank = State({}, {}, 0)
+    for each in dataclasses.fields(State):
+        if not isinstance(saved.get(each.name), type(getattr(blank, each.name))):
+            raise CheckpointError(
+                f"{checkpoint} is damaged: fit's {each.name!r} is missing or wrong"
+            )
+    state = State(**{each.name: saved[each.name] for each in dataclasses.fields(State)})
+    state.history = [
+        {name: math.nan if value is None else value for name, value in entry.items()}
+        for entry in state.history
+    ]
+    return state

@@ -1,0 +1,177 @@
+"""The loop: updates, and between them the history, evaluations and checkpoints."""
+
+import math
+import statistics
+import time
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._model import Model
+from .._optimizers import Optimizer
+from .._saving.checkpoint import save_checkpoint
+from ..errors import Error, OutOfMemoryError, Warning
+from .evaluation import Evaluator
+from .folder import Folder
+from .interrupts import Interrupts
+from .options import Options
+from .progress import Progress
+from .rows import Row, collate, epoch_batches, in_parts
+from .state import State
+
+# A loss scale needs far fewer halvings than this to come down from any start.
+_MOST_SKIPS_IN_A_ROW = 50
+
+
+def steps_per_epoch(rows: int, options: Options) -> int:
+    return math.ceil(rows / options.update_size)
+
+
+def total_steps(rows: int, options: Options) -> int:
+    exact = options.num_train_epochs * steps_per_epoch(rows, options)
+    return options.max_steps or max(1, math.ceil(round(exact, 6)))
+
+
+class Trainer:
+    def __init__(
+        self,
+        model: Model,
+        optimizer: Optimizer,
+        rows: list[Row],
+        state: State,
+        options: Options,
+        *,
+        evaluator: Evaluator | None,
+        folder: Folder | None,
+        progress: Progress,
+        callback: Callable[[dict[str, Any]], object] | None,
+    ) -> None:
+        self._model, self._optimizer, self._rows = model, optimizer, rows
+        self._state, self._options = state, options
+        self._evaluator, self._folder = evaluator, folder
+        self._progress, self._callback = progress, callback
+        self._interrupts = Interrupts()
+        self._epoch_steps = steps_per_epoch(len(rows), options)
+        self._epoch, self._batches = -1, list[Any]()
+        self._saved_step = state.step
+        self._skips_in_a_row = 0
+
+    def run(self) -> None:
+        state = self._state
+        with self._interrupts, self._progress.training(state.step, state.total_steps):
+            try:
+                self._model.zero_grad()
+                self._between_updates()
+                while state.step < state.total_steps:
+                    self._update()
+                    self._between_updates()
+            except (KeyboardInterrupt, SystemExit, OutOfMemoryError):
+                # The update that was under way is dropped, and a resumed run starts with it.
+                self._model.zero_grad()
+                if self._folder is not None and state.step:
+                    path = self._save(announce=True)
+                    self._progress.say(f"Stopped at step {state.step}; --resume continues {path}")
+                raise
+
+    def _next_rows(self) -> list[Row]:
+        """An update's rows are the same however it is divided into calls."""
+        options, size = self._options, self._options.update_size
+        epoch, index = divmod(self._state.step, self._epoch_steps)
+        if not options.shuffle:
+            return self._rows[index * size : (index + 1) * size]
+        if epoch != self._epoch:
+            by_length = options.group_by_length
+            self._batches = epoch_batches(
+                self._rows, size, options.seed, epoch, by_length=by_length
+            )
+            self._epoch = epoch
+        return [self._rows[at] for at in self._batches[index]]
+
+    def _update(self) -> None:
+        state, options, started = self._state, self._options, time.perf_counter()
+        rows = self._next_rows()
+        labels, tokens = sum(row.num_labels for row in rows), sum(row.num_tokens for row in rows)
+        # Dropout starts afresh for each update, so one that is dropped halfway leaves no trace.
+        self._model.train(seed=state.step << 32 | options.seed)
+        loss = 0.0
+        for part in in_parts(rows, options.batch_size):
+            out = self._model.forward_backward(
+                **collate(part),
+                label_smoothing=options.label_smoothing,
+                z_loss=options.z_loss,
+                num_items_in_batch=labels,
+                micro_batches=options.micro_batches,
+            )
+            loss += float(out["loss"])
+
+        with self._interrupts.held():
+            state.rate = self._optimizer.current_lr
+            with warnings.catch_warnings():  # skipped updates are reported together, at the end
+                warnings.simplefilter("ignore", Warning)
+                norm = self._optimizer.step()
+            self._optimizer.zero_grad()
+            seconds = time.perf_counter() - started
+            state.step += 1
+            state.tokens, state.seconds = state.tokens + tokens, state.seconds + seconds
+            state.losses += [loss] * math.isfinite(loss)
+            state.norms += [norm] * math.isfinite(norm)
+        self._progress.advance(loss, tokens, seconds)
+        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
+            raise Error(
+                f"training has diverged: the {_MOST_SKIPS_IN_A_ROW} updates up to step "
+                f"{state.step} all had gradients that are not finite, and the loss is {loss}. Try "
+                "a lower --learning-rate" + ", or --bf16" * (self._model.dtype == "float16")
+            )
+
+    def _between_updates(self) -> None:
+        """Does what is due and not yet in the history: an interrupt may have come before it."""
+        state, options = self._state, self._options
+
+        def is_due(interval: int) -> bool:
+            return state.step > 0 and (
+                state.step % interval == 0 or state.step == state.total_steps
+            )
+
+        def is_recorded(name: str) -> bool:
+            return any(name in each and each["step"] == state.step for each in state.history[-2:])
+
+        if is_due(options.logging_steps) and not is_recorded("loss"):
+            self._record(
+                loss=statistics.fmean(state.losses or [math.nan]),
+                grad_norm=statistics.fmean(state.norms or [math.nan]),
+                learning_rate=state.rate,
+            )
+        # Before the evaluation, which may be long, or run out of memory.
+        if self._folder is not None and options.save_steps and is_due(options.save_steps):
+            with self._interrupts.held():
+                self._save()
+        wanted = is_due(options.eval_steps or self._epoch_steps)
+        wanted |= state.step == 0 and options.eval_on_start
+        if self._evaluator is not None and wanted and not is_recorded("eval_loss"):
+            self._record(**self._evaluator.run(self._progress))
+
+    def _record(self, **values: float) -> None:
+        state = self._state
+        entry = {"step": state.step, "epoch": state.step / self._epoch_steps, **values}
+        with self._interrupts.held():
+            state.history.append(entry)
+            if "loss" in values:
+                state.losses, state.norms = [], []
+        self._progress.show(entry)
+        if self._callback is not None:
+            self._callback(dict(entry))
+
+    def _save(self, *, announce: bool = False) -> Path:
+        assert self._folder is not None
+        state = self._state
+        path = self._folder.checkpoint(state.step)
+        if state.step != self._saved_step or state.step not in self._folder.complete_steps():
+            if announce:
+                self._progress.say(f"Saving {path}")
+            save_checkpoint(path, self._model, self._optimizer, extra=state.to_extra())
+            self._saved_step = state.step
+            if self._options.save_total_limit:
+                self._folder.keep_last(self._options.save_total_limit)
+        return path

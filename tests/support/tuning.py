@@ -1,0 +1,59 @@
+"""Tiny saved models with a tokenizer of whole words, and data for them."""
+
+import json
+
+import numpy as np
+import tokenizers
+
+import blockspread as bs
+from support import models
+
+DIGITS = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+VOCABULARY = ["<pad>", "</s>", "<unk>", *DIGITS, "say", "=", "##s"]
+_SIZE = {"vocab_size": len(VOCABULARY), "eos_token_id": 1}
+CONFIGS = {
+    "seq2seq": models.config(**_SIZE),
+    "causal-lm": {
+        "model_type": "gpt2",
+        **{"n_embd": 21, "n_head": 3, "n_layer": 2, "n_positions": 16, "bos_token_id": 1},
+        **_SIZE,
+    },
+    "token-classification": models.config(**_SIZE, architectures=["T5ForTokenClassification"]),
+}
+
+
+def ids(text):
+    return [VOCABULARY.index(word) for word in text.split()]
+
+
+def write_tokenizer(folder, words=VOCABULARY):
+    """A plural, such as "ones", is two tokens. Only T5's adds an EOS."""
+    numbers = {word: id for id, word in enumerate(words)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordPiece(numbers, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    if json.loads((folder / "config.json").read_text())["model_type"] == "t5":
+        tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+            "$A </s>", special_tokens=[("</s>", 1)]
+        )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"eos_token": "</s>", "extra_ids": 0}')
+
+
+def save_model(folder, task, **changes):
+    with bs.init({**CONFIGS[task], **changes}).spread_on_devices(["cpu"]) as model:
+        model.save_pretrained(folder)
+    write_tokenizer(folder)
+    return folder
+
+
+def pairs(count, seed=0):
+    """Ragged, so that calls have different numbers of labels."""
+    random = np.random.default_rng(seed)
+    rows = [random.choice(DIGITS, random.integers(1, 6)).tolist() for _ in range(count)]
+    return [(" ".join(["say", *row, "= "]), " ".join(row)) for row in rows]
+
+
+def fit(model, train, eval=None, **options):
+    """On two devices and in silence, unless the options say otherwise."""
+    usual = {"devices": ["cpu", "cpu"], "device_map": "even", "quiet": True, "learning_rate": 0.01}
+    return bs.fit(model, train, eval, **{**usual, **options})
