@@ -109,6 +109,12 @@ def test_packed_files_other_encodings_and_long_fields(read):
     assert csv.field_size_limit() < 200_000
 
 
+def test_a_later_row_is_never_taken_for_the_header(read):
+    assert read({"t.csv": "source,target\nin;input;output;out,b\n"}) == [
+        ("in;input;output;out", "b")
+    ]
+
+
 def test_spaces_are_text_unless_they_line_the_columns_up(read):
     assert read({"t.csv": "prompt,completion\nQ: , A\n"}) == [("Q: ", " A")]
     assert read({"t.csv": 'source , target\nab     , "c, d"\n'}) == [("ab", "c, d")]
@@ -178,6 +184,7 @@ def test_half_an_example_is_left_out_with_a_warning(read):
         ({"t.csv": "source,target,\na,b,c\n"}, {}, "line 2: expected 2 fields"),
         ({"t.csv": "source;target\na\nb;c\n"}, {}, "line 2: .* holds ';' or a line break"),
         ({"t.csv": 'source,target\na,b\nc,"d\ne,f\n'}, {}, "line 3: a quoted field does not end"),
+        ({"t.csv": 'text\n"a\nb\n'}, {"task": "causal-lm"}, "line 2: a quoted field does not end"),
         ({"t.csv": "Title\nen;de\na;b\n"}, {}, "line 2: found 'en', 'de'.*--source-column and"),
         ({"t.csv": "Hello,Hallo\n"}, {}, "line 1: .* pass --no-header"),
         ({"t.csv": "a,b,c\n"}, {"header": False}, "by number: found '1', '2', '3'"),

@@ -78,9 +78,8 @@ class _Table:
         candidates = [header for each in separators for header in self._candidates(each)]
         if usable := [header for header in candidates if not header.problem]:
             # A title may be a usable name on its own, as "Text" is.
-            width = max(len(header.cells) for header in usable)
-            widest = [header for header in usable if len(header.cells) == width]
-            return [header for header in widest if header.line == widest[0].line]
+            first = min(usable, key=lambda header: (len(header.cells) == 1, header.line))
+            return [each for each in usable if (each.line, each.cells) == (first.line, first.cells)]
         if not candidates:
             return []
         # The likeliest is the first row of the shape that most rows have.
@@ -134,7 +133,8 @@ class _Table:
     def _read_under(self, header: _Header) -> list[Record]:
         """Spreadsheets put quotes around a TSV's fields, but in most corpora they are just text."""
         literal = None
-        if header.separator == "\t" and '"' in self._text:
+        has_tabs = len(header.cells) > 1 or suffix_of(self._path) != ".csv"
+        if header.separator == "\t" and has_tabs and '"' in self._text:
             with contextlib.suppress(ValueError):
                 literal = self._records(header, quoting=csv.QUOTE_NONE)
         try:
