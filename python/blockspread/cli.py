@@ -117,7 +117,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             result = options.function(options, (lambda line: None) if options.json else print)
-    except (Error, ValueError) as error:
+    except (Error, OSError, ValueError) as error:
         print(f"blockspread: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

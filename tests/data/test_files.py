@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 import blockspread as bs
 from blockspread._data import Layout, read_examples
 
+pytestmark = pytest.mark.unsanitized
+
 PAIRS = [("Hello, world", "Hallo; Welt"), ('He said "café"', "Er\u2028sagte"), ("a\nb", "1.50")]
 ONE_LINE = PAIRS[:2]
 

@@ -111,6 +111,8 @@ def test_finetune_explains_a_wrong_command(finetune, capsys):
     )
     assert cli.main(["finetune", "model", "--train=data.csv"]) == 1
     assert "needs --output-dir DIR" in capsys.readouterr().err
+    assert cli.main([*finetune, "--train=" + "x" * 300]) == 1
+    assert capsys.readouterr().err.startswith("blockspread: ")
     with pytest.raises(SystemExit, match="2"):
         cli.main([*finetune, "--learning-rat=1"])
     assert "Did you mean '--learning-rate'?" in capsys.readouterr().err
