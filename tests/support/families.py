@@ -89,6 +89,8 @@ FAMILIES = {
         models.config("flan", num_layers=3, num_labels=5, classifier_dropout=0.2),
     ),
 }
+# One of each family that has a loss.
+TRAINED = ["t5", "gpt2", "bart", "llama 3", "t5 tagger"]
 _TASKS = {"t5 encoder": "encoder", "t5 tagger": "token-classification"}
 
 
@@ -114,8 +116,48 @@ def ours(name, reference, devices, **options):
     )
 
 
-def batch(name, side="right"):
-    inputs = models.batch()
+def from_folder(name, folder, **options):
+    """transformers' reading of a folder, which must have exactly the weights that it expects."""
+    result, report = getattr(transformers, FAMILIES[name][0]).from_pretrained(
+        folder, output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return result
+
+
+def assert_same_outputs(name, model, reference, tolerance=1e-4):
+    inputs = batch(name)
+    key = "last_hidden_state" if name == "t5 encoder" else "logits"
+    kept = ... if FAMILIES[name][0] == _SEQ2SEQ else inputs["attention_mask"].astype(bool)
+    with torch.no_grad():
+        expected = reference(**{k: torch.from_numpy(v) for k, v in inputs.items()})[key].float()
+    assert models.relative_error(model(**inputs)[key].numpy()[kept], expected[kept]) < tolerance
+
+
+def train(name, model, optimizer, seeds):
+    """Each step's loss and gradient norm."""
+    history = []
+    for seed in seeds:
+        loss = model.forward_backward(**batch(name, seed=seed), micro_batches=2).loss
+        history.append((float(loss), optimizer.step()))
+        optimizer.zero_grad()
+    return history
+
+
+def train_reference(name, reference, optimizer, seeds, max_norm=np.inf):
+    history = []
+    for seed in seeds:
+        reference.zero_grad()
+        loss = reference(**{k: torch.from_numpy(v) for k, v in batch(name, seed=seed).items()}).loss
+        loss.backward()
+        norm = torch.nn.utils.clip_grad_norm_(reference.parameters(), max_norm)
+        history.append((loss.item(), norm.item()))
+        optimizer.step()
+    return history
+
+
+def batch(name, side="right", seed=0):
+    inputs = models.batch(seed=seed)
     if FAMILIES[name][0] == _CAUSAL or name == "t5 tagger":
         labels = inputs["input_ids"] % 5 if name == "t5 tagger" else inputs["input_ids"]
         inputs["labels"] = np.where(inputs["attention_mask"], labels, -100)

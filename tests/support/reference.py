@@ -44,4 +44,6 @@ def step(reference, inputs, loss_of=lambda output: output.loss):
     reference.zero_grad()
     loss = loss_of(run(reference, inputs))
     loss.backward()
-    return loss.item(), {name: p.grad.numpy().copy() for name, p in reference.named_parameters()}
+    return loss.item(), {
+        name: p.grad.numpy().copy() for name, p in reference.named_parameters() if p.requires_grad
+    }
