@@ -1,18 +1,20 @@
 /* Training and generation through the C core alone, so that the leak checker sees all of it. */
 #include <math.h>
 #include <stdatomic.h>
+#include <string.h>
 
 #include "backends/cpu/cpu.h"
 #include "check.h"
 #include "generate/generate.h"
 #include "models/models.h"
 #include "pipeline/access.h"
+#include "pipeline/move.h"
 #include "pipeline/step.h"
 #include "placement/placement.h"
 #include "train/gradients.h"
 #include "train/optimizer.h"
 
-enum { DEVICES = 3, WORDS = 23, ROWS = 4, LENGTH = 5, STEPS = 8, MOST_WEIGHTS = 64 };
+enum { DEVICES = 3, WORDS = 23, ROWS = 4, LENGTH = 5, STEPS = 8, MOST_WEIGHTS = 96 };
 
 /* The CPU back end with three plain loops for a BLAS, which only Python knows where to find. */
 static bs_backend backend;
@@ -26,12 +28,13 @@ static bs_status run_op(bs_engine *engine, const bs_launch *launch) {
     if (kind < BS_OP_LINEAR || kind > BS_OP_LINEAR_BACKWARD_WEIGHT)
         return bs_cpu_backend.run(engine, launch);
     const bs_matrix *c = &launch->out[0], *a = &launch->in[0], *b = &launch->in[1];
-    const bool adds = kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    const bool turned = kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    const bool adds = turned || launch->settings.adds;
     for (int64_t i = 0; i < c->rows; i++) {
         for (int64_t j = 0; j < c->width; j++) {
             double sum = 0;
-            for (int64_t k = 0; k < (adds ? a->rows : a->width); k++)
-                sum += (double)*(adds ? at(a, k, i) : at(a, i, k)) *
+            for (int64_t k = 0; k < (turned ? a->rows : a->width); k++)
+                sum += (double)*(turned ? at(a, k, i) : at(a, i, k)) *
                        *(kind == BS_OP_LINEAR ? at(b, j, k) : at(b, k, j));
             *at(c, i, j) = (float)(launch->settings.scale * sum) + (adds ? *at(c, i, j) : 0);
         }
@@ -51,7 +54,12 @@ static bs_status allocate(void **data, int ordinal, bs_memory_kind kind, int64_t
     return bs_cpu_backend.allocate(data, ordinal, kind, bytes);
 }
 
-static bs_status build_graph(bs_graph **graph) {
+static bs_tuning adapt_and_freeze_queries(void *context, const char *name) {
+    (void)context;
+    return strstr(name, ".q.weight") ? (bs_tuning){true, 2, 1, 0.1} : (bs_tuning){0};
+}
+
+static bs_status build_graph(bs_graph **graph, bool tuned) {
     static const bs_setting settings[] = {{"vocab_size", WORDS},
                                           {"d_model", 6},
                                           {"d_kv", 3},
@@ -69,26 +77,52 @@ static bs_status build_graph(bs_graph **graph) {
     static const bs_tie ties[] = {{"encoder.embed_tokens.weight", "shared.weight"},
                                   {"decoder.embed_tokens.weight", "shared.weight"},
                                   {"lm_head.weight", "shared.weight"}};
-    return bs_model_build(graph, &(bs_model_description){.family = "t5",
-                                                         .settings = settings,
-                                                         .setting_count = BS_COUNT_OF(settings),
-                                                         .ties = ties,
-                                                         .tie_count = BS_COUNT_OF(ties)});
+    return bs_model_build(
+        graph, &(bs_model_description){.family = "t5",
+                                       .options.recomputes = tuned,
+                                       .tunings.find = tuned ? adapt_and_freeze_queries : NULL,
+                                       .settings = settings,
+                                       .setting_count = BS_COUNT_OF(settings),
+                                       .ties = ties,
+                                       .tie_count = BS_COUNT_OF(ties)});
 }
 
-static bs_status write_weights(bs_spread *spread) {
+/* All of them, or those that have no origin. */
+static bs_status write_weights(bs_spread *spread, const int *origins) {
     BS_TRY(bs_plane_allocate(spread, BS_PLANE_WEIGHTS));
     for (int i = 0; i < spread->graph->weights.count; i++) {
         const bs_weight *weight = &spread->graph->weights.items[i];
         const int64_t count =
             weight->rows * spread->graph->parameters.items[weight->parameter].width;
-        for (int64_t j = 0; j < count; j++) {
+        for (int64_t j = 0; j < count && (!origins || origins[i] < 0); j++) {
             const float value =
                 (float)(bs_random_fold((unsigned)i, (uint64_t)j) % 1000) / 1000 - 0.5F;
             BS_TRY(bs_piece_write(spread, (bs_piece){BS_PLANE_WEIGHTS, weight, j, 1}, &value));
         }
     }
     return BS_OK;
+}
+
+/* Replaces the spread with one of another graph. */
+static bs_status change_graph(bs_spread **spread, const bs_graph *graph) {
+    bs_status status = BS_OK;
+    bs_spread *old = *spread, *made = NULL;
+    int origins[MOST_WEIGHTS];
+    for (int i = 0; i < graph->weights.count; i++) {
+        origins[i] = old->graph->weights.count - 1;
+        while (origins[i] >= 0 && strcmp(old->graph->weights.items[origins[i]].name,
+                                         graph->weights.items[i].name) != 0)
+            origins[i]--;
+    }
+    BS_TRY(
+        bs_spread_create(&made, graph, old->devices, old->device_count, old->unit_device, false));
+    BS_TRY_OR_CLEAN(bs_planes_move(made, old, origins));
+    BS_TRY_OR_CLEAN(write_weights(made, origins));
+    *spread = made;
+    made = old;
+cleanup:
+    bs_spread_free(made);
+    return status;
 }
 
 static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_trace *traces) {
@@ -146,7 +180,7 @@ static bs_status train(double *losses, int device_count) {
     static const int cores[] = {0, 0};
     static const double decay[MOST_WEIGHTS] = {0};
     bs_status status = BS_OK;
-    bs_graph *graph = NULL;
+    bs_graph *graph = NULL, *tuned = NULL;
     bs_spread *spread = NULL;
     bs_device *devices[DEVICES] = {0};
     bs_device_budget budgets[DEVICES];
@@ -157,10 +191,11 @@ static bs_status train(double *losses, int device_count) {
         BS_TRY_OR_CLEAN(bs_device_open(
             &devices[i], "cpu", &(bs_engine_options){{&backend, -1}, cores, 2}, BS_SIZE_LIMIT));
     }
-    BS_TRY_OR_CLEAN(build_graph(&graph));
+    BS_TRY_OR_CLEAN(build_graph(&graph, false));
+    BS_TRY_OR_CLEAN(build_graph(&tuned, true));
     BS_TRY_OR_CLEAN(bs_place_units(placement, graph, budgets, device_count, BS_BALANCE_TIME));
     BS_TRY_OR_CLEAN(bs_spread_create(&spread, graph, devices, device_count, placement, false));
-    BS_TRY_OR_CLEAN(write_weights(spread));
+    BS_TRY_OR_CLEAN(write_weights(spread, NULL));
 
     int64_t steps = 0;
     bs_optimizer adamw = {.kind = BS_OP_ADAMW,
@@ -176,6 +211,7 @@ static bs_status train(double *losses, int device_count) {
     BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, spread, false));
     for (int step = 0; step < STEPS; step++) {
         double norm;
+        if (step == STEPS / 2) BS_TRY_OR_CLEAN(change_graph(&spread, tuned));
         BS_TRY_OR_CLEAN(take_step(&losses[step], spread, true, NULL));
         BS_TRY_OR_CLEAN(bs_optimizer_step(&norm, spread, &adamw));
         BS_TRY_OR_CLEAN(bs_gradients_clear(spread));
@@ -191,6 +227,7 @@ cleanup:
         bs_device_close(devices[i]);
     }
     bs_graph_free(graph);
+    bs_graph_free(tuned);
     return status;
 }
 

@@ -7,14 +7,22 @@ import pytest
 from support import models, processes
 
 
+def snippets_of(request, page):
+    text = (request.config.rootpath / page).read_text()
+    return "".join(re.findall(r"```python\n(.*?)```", text, re.S))
+
+
 @pytest.mark.hub
 @pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/generation.md"])
 def test_the_snippets_of_a_page_run_in_order(request, page):
     models.from_hub("google/flan-t5-small")
-    snippets = re.findall(
-        r"```python\n(.*?)```", (request.config.rootpath / page).read_text(), re.S
-    )
-    assert processes.script("".join(snippets), SIMULATED_CUDA_DEVICES="0")
+    assert processes.script(snippets_of(request, page), SIMULATED_CUDA_DEVICES="0")
+
+
+def test_the_snippets_on_training_run_in_order(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(snippets_of(request, "docs/training.md"), names := {})
+    assert names["extra"] == {"epoch": 1}
 
 
 def test_includes_follow_the_order_of_the_architecture_page(request):
