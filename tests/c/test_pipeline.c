@@ -97,7 +97,8 @@ static bs_status write_weights(bs_spread *spread, const int *origins) {
         for (int64_t j = 0; j < count && (!origins || origins[i] < 0); j++) {
             const float value =
                 (float)(bs_random_fold((unsigned)i, (uint64_t)j) % 1000) / 1000 - 0.5F;
-            BS_TRY(bs_piece_write(spread, (bs_piece){BS_PLANE_WEIGHTS, weight, j, 1}, &value));
+            BS_TRY(bs_piece_write(spread, (bs_piece){BS_PLANE_WEIGHTS, weight, j, 1},
+                                  strstr(weight->name, "lora_B") ? &(float){0} : &value));
         }
     }
     return BS_OK;
