@@ -54,3 +54,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 def listing(items: Sequence[str], most: int = 12) -> str:
     more = f" and {len(items) - most} more" if len(items) > most else ""
     return ", ".join(items[:most]) + more
+
+
+def strings(name: str, value: Any) -> list[str]:
+    """One string, or any number of them. `name` is for one."""
+    items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    for item in items:
+        if not isinstance(item, str):
+            raise TypeError(f"{name} must be a string, not {item!r}")
+    return items

@@ -1,5 +1,6 @@
 """LoRA as PEFT means it: which layers get an adapter, how it starts, and how it is merged."""
 
+import dataclasses
 import math
 import re
 import zlib
@@ -38,6 +39,14 @@ def own_weights(blueprint: Blueprint) -> list[str]:
     """Those that are not an adapter's."""
     factors = {factor for name in blueprint.recipe.adapters for factor in factors_of(name)}
     return [name for name in blueprint.shapes if name not in factors]
+
+
+def note_update(blueprint: Blueprint) -> None:
+    """What is trained beside an adapter is saved with it from now on, even if it is then frozen."""
+    recipe = blueprint.recipe
+    if recipe.adapters:
+        whole = recipe.beside_adapter.union(set(own_weights(blueprint)) & set(blueprint.trained))
+        blueprint.recipe = dataclasses.replace(recipe, beside_adapter=whole)
 
 
 def _names(argument: str, value: Any) -> list[str]:

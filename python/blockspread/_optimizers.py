@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from . import _trace
-from ._arguments import number
+from . import _lora, _trace
+from ._arguments import number, strings
 from ._checkpoints.blueprint import Blueprint
 from ._model import Model
 from ._spread import Spread
@@ -72,7 +72,7 @@ class Optimizer:
             raise ValueError("max_grad_norm=0 would zero every gradient; None turns clipping off")
 
         self._weight_decay = number("weight_decay", weight_decay)
-        self._no_decay = [no_decay] if isinstance(no_decay, str) else list(no_decay)
+        self._no_decay = strings("each of no_decay", no_decay)
         names = list(model._blueprint.shapes)
         for pattern in self._no_decay:
             if not any(_matches(name, pattern) for name in names):
@@ -110,6 +110,7 @@ class Optimizer:
                 return 0.0
             spread.planes.add_masters()
             self._allocate(spread)
+            _lora.note_update(model._blueprint)
             settings = {"gradient_scale": 1.0, **self._settings, "step_size": rate}
             settings["gradient_scale"] /= model._loss_scale.in_gradients
             norm, spans = spread.core.update(

@@ -17,6 +17,7 @@ from ._generation_settings import from_model_config
 from ._loss_scale import LossScale
 from ._plan import Plan
 from ._planes import GRADIENTS
+from ._signals import uninterrupted
 from ._sizes import format_size
 from ._spread import Request, Spread
 from .errors import OutOfMemoryError
@@ -219,10 +220,13 @@ class PlacedModel:
 
     def _place(self, blueprint: Blueprint, request: Request) -> None:
         old = self._spread
-        self._spread, self._blueprint = Spread(blueprint, request, old), blueprint
-        blueprint.note_written()
-        if old:
-            old.close()
+        new = Spread(blueprint, request, old)
+        # Sources that outlived their writing would undo all training at the next move.
+        with uninterrupted():
+            self._spread, self._blueprint = new, blueprint
+            blueprint.note_written()
+            if old:
+                old.close()
 
     def _become(self, blueprint: Blueprint) -> None:
         """Changes to another blueprint, under the lock. After a failure nothing has changed."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import _lora
-from ._arguments import integer, suggestion
+from ._arguments import integer, strings, suggestion
 from ._checkpoints import stored
 from ._placed import PlacedModel
 from ._saving import adapter, pretrained
@@ -29,7 +29,7 @@ class TunableModel(PlacedModel):
         """Stops training the weights whose names, or whose modules' names, match a glob.
 
         They then cost no gradient work, gradient memory or optimizer state. A tied weight is
-        frozen under any of its names.
+        frozen under any of its names. One of 16 bits loses its float32 master.
 
         >>> model.freeze("encoder.*")
         """
@@ -150,6 +150,8 @@ class TunableModel(PlacedModel):
     def merge_adapter(self) -> "Self":
         """Adds the adapter into the weights, and removes it. As in PEFT, they stay frozen.
 
+        In 16 bits the sums are rounded, which loses small changes; `save_pretrained` keeps them.
+
         >>> model.load_adapter("adapter").merge_adapter()
         """
         with self._on_devices() as spread:
@@ -196,9 +198,9 @@ class TunableModel(PlacedModel):
     ) -> None:
         """Writes a folder that transformers and `load` open, atomically. An adapter is merged in.
 
-        Without a `dtype` nothing is rounded, so what was trained in 16 bits is saved from its
-        float32 masters. The tokenizer's files are those of the model's source, or of `tokenizer`.
-        Other files in the folder are left alone.
+        Without a `dtype` nothing is rounded, so what was trained or adapted in 16 bits is saved in
+        float32. The tokenizer's files are those of the model's source, or of `tokenizer`. Other
+        files in the folder are left alone.
 
         >>> model.save_pretrained("tuned", dtype="bfloat16")
         """
@@ -214,9 +216,7 @@ class TunableModel(PlacedModel):
     def _matching(self, patterns: str | Iterable[str]) -> set[str]:
         names = {name: name for name in self._blueprint.shapes} | self._blueprint.ties
         found = set()
-        for pattern in patterns if isinstance(patterns, list | tuple | set) else [patterns]:
-            if not isinstance(pattern, str):
-                raise TypeError(f"a pattern must be a string, not {pattern!r}")
+        for pattern in strings("a pattern", patterns):
             matches = [*fnmatch.filter(names, pattern), *fnmatch.filter(names, f"{pattern}.*")]
             if not matches:
                 example = next(

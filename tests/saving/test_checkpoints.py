@@ -130,3 +130,22 @@ def test_other_settings_are_kept_and_reported(tmp_path):
         bs.save_checkpoint(tmp_path, models.tiny(["cpu"]), optimizer)
     with pytest.raises(TypeError, match="extra must be a dict that JSON can hold"):
         bs.save_checkpoint(tmp_path, model, extra={"rows": np.zeros(2)})
+
+
+def test_a_model_of_the_same_shape_and_other_settings_is_reported(tmp_path):
+    bs.save_checkpoint(tmp_path, bs.init(families.module("gpt2").config))
+    with pytest.warns(
+        bs.Warning, match="model keeps its own settings, though n_head was 3 and is 7"
+    ):
+        bs.load_checkpoint(tmp_path, bs.init(families.module("gpt2", n_head=7).config))
+
+
+def test_a_weight_thawed_after_resuming_gets_the_same_master(tmp_path):
+    model, optimizer = start("gpt2", ["cpu"], "adamw", 1, "bfloat16")
+    families.train("gpt2", model.freeze("*.h.0"), optimizer, range(2))
+    bs.save_checkpoint(tmp_path, model, optimizer)
+    resumed, its_optimizer = start("gpt2", ["cpu"], "adamw", 1, "bfloat16")
+    bs.load_checkpoint(tmp_path, resumed, its_optimizer)
+    families.train("gpt2", model.unfreeze(), optimizer, [2])
+    families.train("gpt2", resumed.unfreeze(), its_optimizer, [2])
+    assert models.same_bits(resumed.state_dict(), model.state_dict())

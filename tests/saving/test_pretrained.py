@@ -95,6 +95,15 @@ def test_the_generation_config_and_the_tokenizer_come_along(tmp_path):
     assert models.same_bits(model.state_dict(), bs.init(models.config()).state_dict())
 
 
+def test_numpys_numbers_are_saved_as_numbers(tmp_path):
+    model = bs.init(models.config(eos_token_id=np.int64(3), layer_norm_epsilon=np.float32(0.25)))
+    model.generation_config["suppress_tokens"] = np.arange(2)
+    model.save_pretrained(tmp_path)
+    loaded = bs.load(tmp_path)
+    assert (loaded.config["eos_token_id"], loaded.config["layer_norm_epsilon"]) == (3, 0.25)
+    assert loaded.generation_config["suppress_tokens"] == [0, 1]
+
+
 def test_nothing_is_rounded_unless_a_type_is_asked_for(devices, tmp_path):
     def types(model, **options):
         model.save_pretrained(tmp_path, **options)
@@ -112,6 +121,18 @@ def test_nothing_is_rounded_unless_a_type_is_asked_for(devices, tmp_path):
     assert types(model, dtype=torch.float16) == ("float16", {torch.float16})
     name = "transformer.h.0.mlp.c_fc.weight"
     assert stored(tmp_path)[name].equal(torch.from_numpy(model.state_dict()[name]).half())
+
+
+@pytest.mark.parametrize(
+    "choose",
+    [bs.Model.add_lora, lambda model: model.freeze().unfreeze("*.ln_*")],
+    ids=["an adapter", "only norms"],
+)
+def test_small_changes_to_a_16_bit_model_reach_transformers(choose, tmp_path):
+    model = families.ours("gpt2", families.module("gpt2").bfloat16(), ["cpu"], dtype="bfloat16")
+    families.train("gpt2", choose(model), bs.AdamW(model), range(2))
+    model.save_pretrained(tmp_path)
+    families.assert_same_outputs("gpt2", model, families.from_folder("gpt2", tmp_path), 1e-5)
 
 
 @pytest.mark.parametrize("words", [60, 71])

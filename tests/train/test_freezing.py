@@ -120,6 +120,12 @@ def test_thawing_moves_blocks_if_training_would_not_fit():
     assert model.freeze().device_map == placed
 
 
+def test_patterns_come_in_any_iterable():
+    model = models.tiny(["cpu"])
+    assert not model.freeze(model.grads().keys()).grads()
+    assert list(model.unfreeze(name for name in ["shared"]).grads()) == ["shared.weight"]
+
+
 def test_mistakes_are_named():
     model = models.tiny(["cpu"])
     with pytest.raises(ValueError, match="'encoder.blok.0' matches no weight. It is a glob"):

@@ -201,3 +201,22 @@ def test_mistakes_are_named(tmp_path):
         model.load_adapter(tmp_path)
     with pytest.raises(bs.CheckpointError, match="holds only an adapter; load its base model"):
         bs.load(tmp_path)
+
+
+def test_what_was_trained_goes_with_the_adapter_though_it_is_frozen_again(tmp_path):
+    model = base("gpt2", ["cpu"]).add_lora().unfreeze().freeze("*.wte")
+    families.train("gpt2", model, bs.AdamW(model, lr=0.05), [0])
+    model.freeze().save_adapter(tmp_path)
+    assert not any("wte" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+    again = base("gpt2", ["cpu"]).load_adapter(tmp_path)
+    assert models.same_bits(again.state_dict(), model.state_dict())
+
+
+def test_what_a_replaced_adapter_leaves_behind_is_reported(tmp_path):
+    adapted("llama", tmp_path / "with head", modules_to_save=["lm_head"])
+    adapted("llama", tmp_path / "plain")
+    model = base("llama", ["cpu"])
+    for name in ("plain", "with head", "with head"):
+        model.load_adapter(tmp_path / name)
+    with pytest.warns(bs.Warning, match="former adapter's changes to lm_head.weight stay"):
+        model.load_adapter(tmp_path / "plain")

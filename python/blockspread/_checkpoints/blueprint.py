@@ -46,7 +46,7 @@ class Recipe:
 
 
 class Blueprint:
-    """Only `sources` and `unrounded` ever change. Any other change makes a new blueprint."""
+    """Only `sources`, `unrounded` and `recipe.beside_adapter` change. All else needs a new one."""
 
     def __init__(self, family: Family, tied: Iterable[str], recipe: Recipe) -> None:
         self.family, self.recipe = family, recipe

@@ -29,8 +29,13 @@ def current(folder: Path, name: str) -> Path | None:
     return next((p for p in (folder / _COMPLETE / name, folder / name) if os.path.isfile(p)), None)
 
 
+def _plain(value: Any) -> Any:
+    """A config may hold NumPy's numbers, which must not be saved as text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
 def write_object(path: Path, contents: Any) -> None:
-    path.write_text(json.dumps(contents, indent=2, default=str) + "\n")
+    path.write_text(json.dumps(contents, indent=2, default=_plain) + "\n")
 
 
 def _flush(path: Path) -> None:

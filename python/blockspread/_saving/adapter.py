@@ -16,7 +16,7 @@ from .._checkpoints.blueprint import Adapter, Blueprint, check_shapes
 from .._checkpoints.repository import Repository, read_object
 from .._checkpoints.safetensors_file import Outgoing, write_safetensors
 from .._checkpoints.stored import Stored
-from ..errors import CheckpointError
+from ..errors import CheckpointError, warn
 
 _CONFIG, _PREFIX = "adapter_config.json", "base_model.model."
 # PEFT's variants of LoRA. So is any other option that starts with "use_" or ends with "_config".
@@ -37,7 +37,7 @@ def save(
     blueprint: Blueprint,
     read: Callable[[str], NDArray[np.float32]],
 ) -> None:
-    """Any of the model's own weights that is trained, or was resized, is saved whole."""
+    """Any of the model's own weights that was trained with it, or resized, is saved whole."""
     recipe, own = blueprint.recipe, set(_lora.own_weights(blueprint))
     changed = recipe.beside_adapter.union(blueprint.trained)
     tensors = {}
@@ -120,6 +120,11 @@ def load(source: str | os.PathLike[str], revision: str | None, blueprint: Bluepr
         f"the adapter in {origin} does not fit this model (if its vocabulary was resized, call "
         "resize_token_embeddings first)",
     )
+    if blueprint.recipe.adapters and (left := blueprint.recipe.beside_adapter.difference(tensors)):
+        warn(
+            f"the former adapter's changes to {listing(sorted(left), 4)} stay, because the one in "
+            f"{origin} does not replace them; load the base model again to be rid of them"
+        )
     new = new.changed(beside_adapter=new.recipe.beside_adapter | own.intersection(tensors))
     new.sources |= tensors
     return new

@@ -117,6 +117,15 @@ def save_checkpoint(
         folders.write_object(partial / _MANIFEST, manifest)
 
 
+def _report_changes(owner: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if differences := [
+        f"{key} was {then[key]} and is {now[key]}"
+        for key in now
+        if then.get(key, now[key]) != now[key]
+    ]:
+        warn(f"the {owner} keeps its own settings, though {'; '.join(differences)}")
+
+
 class _Saved:
     """A checkpoint that has been checked against a model and an optimizer, and not yet applied."""
 
@@ -173,6 +182,11 @@ class _Saved:
         if unknown := [name for name in self.weights if name not in self.blueprint.shapes]:
             raise CheckpointError(f"{complaint}. This one has no {listing(unknown, 4)}")
         check_shapes(self.blueprint.shapes, self.weights, complaint)
+        # Such as the number of heads, which no shape shows.
+        family = self.blueprint.family
+        _report_changes(
+            "model", type(family)(saved["config"], model.task).settings, family.settings
+        )
 
     def _read_optimizer(self, saved: Mapping[str, Any] | None, optimizer: Optimizer) -> None:
         where = f"the checkpoint in {self._folder}"
@@ -198,18 +212,18 @@ class _Saved:
             expected = {f"{part}.{name}": shape for name, shape in shapes.items()}
             check_shapes(expected, tensors, f"the optimizer's state in {self._folder} is damaged")
             self.state[part] = {name: tensors[f"{part}.{name}"] for name in shapes}
-        now, then = optimizer._recorded_settings(), saved["settings"]
-        if differences := [
-            f"{key} was {then[key]} and is {now[key]}"
-            for key in now
-            if then.get(key, now[key]) != now[key]
-        ]:
-            warn(f"the optimizer keeps its own settings, though {'; '.join(differences)}")
+        _report_changes("optimizer", saved["settings"], optimizer._recorded_settings())
 
 
 def _restore(saved: _Saved, model: Model, optimizer: Optimizer | None, spread: Spread) -> None:
     """All that can run out of memory comes before the first write."""
     blueprint = model._blueprint
+    # A weight that is thawed later must get the master that it would have without the break.
+    still_unrounded = {
+        name: source
+        for name, source in blueprint.unrounded.items()
+        if name in blueprint.recipe.frozen
+    }
     if any(saved.weights[name].dtype != blueprint.dtype_of(name) for name in blueprint.trained):
         blueprint.unrounded = {}
         spread.planes.add_masters()
@@ -218,6 +232,7 @@ def _restore(saved: _Saved, model: Model, optimizer: Optimizer | None, spread: S
     with uninterrupted():
         spread.core.zero_grad()
         spread.planes.write(saved.weights)
+        blueprint.unrounded = still_unrounded
         model._seed, model._dropout_steps = saved.dropout
         if saved.has_scale and model._loss_scale.is_dynamic:
             model._loss_scale.scale, model._loss_scale.good_steps = saved.scale, saved.good_steps

@@ -53,11 +53,13 @@ def _lossless_type(model: PlacedModel, name: str) -> str:
 
 
 def _tensors(model: PlacedModel, dtype: str | None) -> dict[str, Outgoing]:
-    blueprint, masters = model._blueprint, with_masters(model)
+    blueprint = model._blueprint
+    # Most of a small change would be lost in rounding it to 16 bits.
+    wide = with_masters(model).union(blueprint.recipe.adapters)
     tensors = {
         name: Outgoing(
             blueprint.shapes[name],
-            dtype or ("float32" if name in masters else _lossless_type(model, name)),
+            dtype or ("float32" if name in wide else _lossless_type(model, name)),
             functools.partial(_lora.merged, blueprint, name, model._weight),
         )
         for name in _lora.own_weights(blueprint)
@@ -123,8 +125,10 @@ def save(
         )
     blueprint = model._blueprint
     config = blueprint.family.saved_config(blueprint.ties)
-    overall = dtype or ("float32" if with_masters(model) else model.dtype)
-    config["dtype"] = config["torch_dtype"] = overall
+    tensors = _tensors(model, dtype)
+    # transformers rounds every tensor to this type as it loads.
+    widest = max(tensors.values(), key=lambda tensor: tensor.element_bytes)
+    config["dtype"] = config["torch_dtype"] = widest.dtype
     generation = model.generation_config if model.task in ("seq2seq", "causal-lm") else None
     copied: dict[str, Path] = {}
 
@@ -138,7 +142,7 @@ def save(
         folders.write_object(partial / "config.json", dict(sorted(config.items())))
         if generation is not None:
             folders.write_object(partial / "generation_config.json", generation)
-        _write_weights(partial, _tensors(model, dtype), most_bytes)
+        _write_weights(partial, tensors, most_bytes)
     if (partial.parent / "adapter_config.json").exists():
         warn(
             f"{os.fspath(directory)} also holds an adapter, which transformers would apply on top "
