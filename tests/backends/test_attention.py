@@ -5,7 +5,7 @@ import pytest
 
 from support.rig import DROPOUT, NARROW, Sequences, assert_close, rounded
 
-BUCKETS, REACH = 6, 9
+BUCKETS = 6
 TOLERANCES = {"float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
 
 
@@ -14,13 +14,13 @@ def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
     heads, scale = settings["heads"], settings["scale"]
     y, dq, dk, dv = np.zeros_like(q), np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
     log_sum, d_bias = np.zeros((len(q), heads)), np.zeros((BUCKETS, heads))
-    size = q.shape[1] // heads
+    size, reach = q.shape[1] // heads, len(buckets) // 2
     group = q.shape[1] // k.shape[1]
     for sequence, length in enumerate(queries.lengths):
         i, j = np.ogrid[:length, : keys.lengths[sequence]]
         allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
         blind = ~allowed.any(1, keepdims=True)
-        bucket = buckets[np.clip(j - i, -REACH, REACH) + REACH]
+        bucket = buckets[np.clip(j - i, -reach, reach) + reach]
         for head in range(heads if length else 0):
             own = queries.span(sequence), slice(head * size, (head + 1) * size)
             other = keys.span(sequence), slice(head // group * size, (head // group + 1) * size)
@@ -56,13 +56,14 @@ def check(
     group=1,
     blind_sees_all=False,
     dtype="float32",
+    reach=9,
 ):
     width = heads * size
     q, dy = rig.normal(queries.tokens, width, scale=spread), rig.normal(queries.tokens, width)
     k, v = rig.normal(2, keys.tokens, width // group)
     q, k, v, dy = (rounded(values, dtype) for values in (q, k, v, dy))
     bias = rig.normal(BUCKETS, heads) * biased
-    buckets = rig.random.integers(0, BUCKETS, 2 * REACH + 1)
+    buckets = rig.random.integers(0, BUCKETS, 2 * reach + 1)
     settings = {"heads": heads, "scale": 0.4, "causal": causal, "blind_sees_all": blind_sees_all}
     settings |= dropout or {}
     expected = expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings)
@@ -82,7 +83,9 @@ def check(
     for ours, theirs in zip([y, *gradients], [expected[0], *expected[2:5]], strict=True):
         assert_close(ours, theirs, tolerance)
     if biased:
-        assert_close(d_bias, bias + expected[5], tolerance)
+        # The rounding of y moves all the d_scores of a query one way, and d_bias adds them up.
+        assert_close(d_bias, bias + expected[5], tolerance * (1 if dtype == "float32" else 3))
+    return y, *gradients, d_bias
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])

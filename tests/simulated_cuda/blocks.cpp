@@ -25,7 +25,6 @@ struct Thread {
     Fibre fibre;
     State state;
     unsigned shuffles;
-    uint64_t offered[2]; /* by turns, since a lane may run one shuffle ahead of its reader */
 };
 
 struct Grid {
@@ -34,6 +33,7 @@ struct Grid {
     Machine machine;
     Fibre scheduler;
     Thread threads[most_block_threads];
+    Offer offers[2][most_block_threads]; /* by turns: a lane may be one ahead of its reader */
     size_t stacks_in_use;
     std::vector<void *> shared; /* the variables that this block has declared */
     size_t shared_bytes;
@@ -63,12 +63,13 @@ void barrier() {
     suspend(State::at_barrier);
 }
 
-uint64_t shuffle(unsigned mask, uint64_t bits, unsigned source) {
-    if (mask != ~0U || source >= warp_size) fail("only shuffles of a whole warp are modelled");
-    const unsigned turn = running().shuffles++ % 2;
-    running().offered[turn] = bits;
+const Offer *exchange(unsigned mask, const Offer &offer) {
+    if (mask != ~0U) fail("only shuffles of a whole warp are modelled");
+    const unsigned thread = grid.machine.thread.x;
+    Offer *offers = grid.offers[running().shuffles++ % 2];
+    offers[thread] = offer;
     suspend(State::at_shuffle);
-    return grid.threads[grid.machine.thread.x / warp_size * warp_size + source].offered[turn];
+    return offers + (thread - thread % warp_size);
 }
 
 void declare_shared(void *data, size_t bytes) {
@@ -173,7 +174,7 @@ const char *simulated::run_grid(const Kernel &kernel, const void *argument, unsi
     [[maybe_unused]] static const bool catching = catch_fatal_signals();
     grid.kernel = &kernel;
     grid.argument = argument;
-    grid.machine = {{}, {}, {threads, 1, 1}, {blocks, 1, 1}, barrier, shuffle, declare_shared};
+    grid.machine = {{}, {}, {threads, 1, 1}, {blocks, 1, 1}, barrier, exchange, declare_shared};
     grid.failure = nullptr;
     grid.shared.reserve(64); /* now, because a sanitizer's malloc does not expect a fibre's stack */
 

@@ -19,7 +19,7 @@
 /* compile.py rewrites these three after preprocessing. The definitions serve other tools. */
 #ifndef SIMULATED_CUDA_REWRITES
 #define __global__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 #endif
 
@@ -52,13 +52,23 @@ static inline void __syncthreads() {
     simulated::machine->barrier();
 }
 
-template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
-    uint64_t bits = 0;
-    static_assert(sizeof value <= sizeof bits);
-    memcpy(&bits, &value, sizeof value);
-    bits = simulated::machine->shuffle(mask, bits, threadIdx.x % 32 ^ distance);
-    memcpy(&value, &bits, sizeof value);
+template <class T> T __shfl_sync(unsigned mask, T value, unsigned source) {
+    simulated::Offer offer;
+    static_assert(sizeof value <= sizeof offer.bits);
+    memcpy(&offer.bits, &value, sizeof value);
+    memcpy(&value, &simulated::machine->exchange(mask, offer)[source % 32].bits, sizeof value);
     return value;
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) {
+    return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+static inline unsigned __ballot_sync(unsigned mask, int vote) {
+    const simulated::Offer *votes = simulated::machine->exchange(mask, {vote != 0});
+    unsigned ballot = 0;
+    for (unsigned lane = 0; lane < 32; lane++) ballot |= votes[lane].bits << lane;
+    return ballot;
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 

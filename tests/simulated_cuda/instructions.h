@@ -32,4 +32,81 @@ inline float quick_exp2(float x) {
     return simulated::flushed(exp2f(x));
 }
 
+namespace simulated {
+
+/* A copy that is under way. Its destination holds NaN until its thread waits for it. */
+struct Copy {
+    void *to;
+    unsigned char data[16];
+    size_t bytes;
+};
+
+struct Copies {
+    Copy started[24];
+    int count;
+};
+
+static Copies copies[1024];
+
+template <size_t size> struct alignas(size) Aligned {
+    unsigned char first;
+};
+
+} // namespace simulated
+
+template <int bytes>
+__attribute__((noinline)) void start_copy(void *to, const void *from, bool present) {
+    using Aligned = simulated::Aligned<bytes>;
+    simulated::Copies &own = simulated::copies[threadIdx.x];
+    simulated::Copy &copy = own.started[own.count++] = {to, {}, bytes};
+    static_cast<volatile Aligned *>(to)->first = 0; /* which traps if it is misaligned */
+    memset(to, 0xff, bytes);
+    if (present) memcpy(copy.data, &static_cast<const Aligned *>(from)->first, bytes);
+}
+
+inline void finish_copies() {
+    simulated::Copies &own = simulated::copies[threadIdx.x];
+    for (; own.count > 0; own.count--) {
+        const simulated::Copy &copy = own.started[own.count - 1];
+        memcpy(copy.to, copy.data, copy.bytes);
+    }
+}
+
+template <bool transposed>
+__attribute__((noinline)) void load_squares(unsigned (&squares)[4], const void *row) {
+    simulated::Offer offer;
+    memcpy(offer.halves, &static_cast<const simulated::Aligned<16> *>(row)->first, 16);
+    const simulated::Offer *rows = simulated::machine->exchange(~0U, offer);
+    const unsigned r = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
+    for (unsigned square = 0; square < 4; square++) {
+        const auto element = [&](unsigned i, unsigned j) -> unsigned {
+            return transposed ? rows[8 * square + j].halves[i] : rows[8 * square + i].halves[j];
+        };
+        squares[square] = element(r, c) | element(r, c + 1) << 16;
+    }
+}
+
+template <bool float16>
+__attribute__((noinline)) void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+                                            unsigned b1) {
+    /* A lane offers its four elements of each of a's two rows, and of b's one. */
+    const unsigned pairs[] = {a[0], a[2], a[1], a[3], b0, b1};
+    simulated::Offer offer;
+    for (unsigned i = 0; i < 12; i++) {
+        const uint16_t bits = pairs[i / 2] >> i % 2 * 16;
+        offer.floats[i] =
+            float16 ? simulated::widen_float16(bits) : simulated::widen_bfloat16(bits);
+    }
+    const simulated::Offer *lanes = simulated::machine->exchange(~0U, offer);
+    const unsigned r = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
+    for (unsigned i = 0; i < 4; i++) {
+        float sum = sums[i];
+        for (unsigned k = 0; k < 16; k++) {
+            sum += lanes[4 * r + k / 4].floats[i / 2 * 4 + k % 4] *
+                   lanes[4 * (c + i % 2) + k / 4].floats[8 + k % 4];
+        }
+        sums[i] = sum;
+    }
+}
+
 #endif

@@ -11,12 +11,18 @@ struct Index {
     unsigned x, y, z;
 };
 
+union Offer {
+    uint64_t bits;
+    uint16_t halves[8];
+    float floats[12];
+};
+
 /* The running CUDA thread's view of its card. */
 struct Machine {
     Index thread, block, block_size, grid_size;
     void (*barrier)();
-    /* Offers `bits` to the whole warp, and returns what lane `source` offered. */
-    uint64_t (*shuffle)(unsigned mask, uint64_t bits, unsigned source);
+    /* Shows `offer` to the whole warp, and returns every lane's. They last until the next call. */
+    const Offer *(*exchange)(unsigned mask, const Offer &offer);
     void (*declare_shared)(void *data, size_t bytes);
 };
 

@@ -1,24 +1,57 @@
 /* Launches attention. */
+#include <stdlib.h>
+#include <string.h>
+
 #include "backends/cuda/ops.h"
 
 typedef bs_status launcher(const bs_cuda_engine *, bs_grid, bs_attention_arguments);
 
 /* A thread keeps its part of the result in registers, so larger heads have kernels of their own. */
 typedef struct {
-    int largest_head;
+    int largest_head, threads;
     launcher *forward, *backward_queries, *backward_keys;
 } kernel_set;
 
-#define KERNEL_SET(size)                                                                           \
-    {size, bs_launch_attention_##size, bs_launch_attention_backward_queries_##size,                \
-     bs_launch_attention_backward_keys_##size}
-static const kernel_set kernel_sets[] = {KERNEL_SET(64), KERNEL_SET(128), KERNEL_SET(256)};
+#define KERNEL_SET(name, size, threads)                                                            \
+    {size, threads, bs_launch_##name##_##size, bs_launch_##name##_backward_queries_##size,         \
+     bs_launch_##name##_backward_keys_##size}
+static const kernel_set plain_sets[] = {KERNEL_SET(attention, 64, BS_BLOCK),
+                                        KERNEL_SET(attention, 128, BS_BLOCK),
+                                        KERNEL_SET(attention, 256, BS_BLOCK)};
+static const kernel_set tensor_sets[] = {KERNEL_SET(tensor_attention, 64, BS_TENSOR_BLOCK),
+                                         KERNEL_SET(tensor_attention, 128, BS_TENSOR_BLOCK)};
 
-static bs_status choose_kernels(const kernel_set **kernels, const bs_launch *launch) {
+bs_status bs_cuda_choose_attention(bs_cuda_engine *engine) {
+    const char *choice = getenv("BLOCKSPREAD_ATTENTION");
+    const bool plain = choice && strcmp(choice, "plain") == 0;
+    if (choice && choice[0] && !plain && strcmp(choice, "auto") != 0) {
+        return bs_fail(BS_INVALID, "BLOCKSPREAD_ATTENTION must be auto or plain, not '%s'", choice);
+    }
+    engine->tensor_attention = !plain && engine->card->architecture >= 80;
+    return BS_OK;
+}
+
+static bool suits_tensor_cores(const bs_launch *launch) {
+    const bs_matrix *in = launch->in, *out = launch->out;
+    if (in[0].dtype == BS_FLOAT32 || in[0].width / launch->settings.heads % BS_WIDE_GROUP != 0)
+        return false;
+    if (launch->kind == BS_OP_ATTENTION) return BS_ALL_ALIGNED(in[0], in[1], in[2], out[0]);
+    if (out[3].data && in[4].rows / 2 > BS_LARGEST_TENSOR_RADIUS) return false;
+    return BS_ALL_ALIGNED(in[0], in[1], in[2], in[5], in[7], out[0], out[1], out[2]);
+}
+
+static bs_status choose_kernels(const kernel_set **kernels, const bs_cuda_engine *engine,
+                                const bs_launch *launch) {
     const int64_t head_size = launch->in[0].width / launch->settings.heads;
-    for (int i = 0; i < BS_COUNT_OF(kernel_sets); i++) {
-        *kernels = &kernel_sets[i];
-        if (head_size <= kernel_sets[i].largest_head) return BS_OK;
+    if (engine->tensor_attention && suits_tensor_cores(launch)) {
+        for (int i = 0; i < BS_COUNT_OF(tensor_sets); i++) {
+            *kernels = &tensor_sets[i];
+            if (head_size <= tensor_sets[i].largest_head) return BS_OK;
+        }
+    }
+    for (int i = 0; i < BS_COUNT_OF(plain_sets); i++) {
+        *kernels = &plain_sets[i];
+        if (head_size <= plain_sets[i].largest_head) return BS_OK;
     }
     return bs_fail(BS_INVALID, "attention on CUDA takes heads of up to %d elements, not %lld",
                    (*kernels)->largest_head, (long long)head_size);
@@ -30,12 +63,12 @@ static int tile_count(const bs_sequences *sequences) {
 
 /* Launches a block for every `block_heads` heads and every tile of `tiled`: the queries or the
  * keys. */
-static bs_status launch_tiles(const bs_cuda_engine *engine, launcher *kernel,
+static bs_status launch_tiles(const bs_cuda_engine *engine, launcher *kernel, int threads,
                               const bs_sequences *tiled, bs_attention_arguments arguments) {
     arguments.tiles = tile_count(tiled);
     const int64_t blocks = bs_size_multiply((int64_t)tiled->count * arguments.tiles,
                                             arguments.heads / arguments.block_heads);
-    return kernel(engine, (bs_grid){blocks, BS_BLOCK}, arguments);
+    return kernel(engine, (bs_grid){blocks, threads}, arguments);
 }
 
 /* What the forward and backward ops have in common. */
@@ -68,15 +101,15 @@ static bs_attention_arguments common_arguments(const bs_launch *launch) {
 
 bs_status bs_cuda_attention(const bs_cuda_engine *engine, const bs_launch *launch) {
     const kernel_set *kernels;
-    BS_TRY(choose_kernels(&kernels, launch));
+    BS_TRY(choose_kernels(&kernels, engine, launch));
     bs_attention_arguments arguments = common_arguments(launch);
     arguments.y = bs_typed(launch->out[0]);
     arguments.log_sum = bs_floats(launch->out[1]);
-    return launch_tiles(engine, kernels->forward, &launch->queries, arguments);
+    return launch_tiles(engine, kernels->forward, kernels->threads, &launch->queries, arguments);
 }
 
-/* y·dy comes first. For d_bias there follow a share from each tile of queries, and room to sum
- * those. Offsets are in bytes. */
+/* The queries' terms come first. For d_bias there follow a share from each tile of queries, and
+ * room to sum those. Offsets are in bytes. */
 typedef struct {
     int64_t share_count, share_width;
     int64_t shares_offset, sums_offset, bytes;
@@ -84,8 +117,9 @@ typedef struct {
 
 static scratch_layout lay_out_scratch(const bs_launch *launch) {
     const bs_matrix d_bias = launch->out[3];
-    scratch_layout layout = {.bytes =
-                                 bs_cuda_float_bytes(launch->in[0].rows, launch->settings.heads)};
+    const int64_t terms = launch->in[0].dtype == BS_FLOAT32 ? 1 : BS_QUERY_TERMS;
+    scratch_layout layout = {
+        .bytes = bs_cuda_float_bytes(launch->in[0].rows, terms * launch->settings.heads)};
     if (!d_bias.data) return layout;
     layout.share_count = (int64_t)launch->queries.count * tile_count(&launch->queries);
     layout.share_width = bs_size_multiply(d_bias.rows, d_bias.width);
@@ -103,7 +137,7 @@ int64_t bs_cuda_attention_backward_scratch(const bs_launch *launch) {
 
 bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_launch *launch) {
     const kernel_set *kernels;
-    BS_TRY(choose_kernels(&kernels, launch));
+    BS_TRY(choose_kernels(&kernels, engine, launch));
     const bs_matrix d_bias = launch->out[3];
     const scratch_layout layout = lay_out_scratch(launch);
     void *shares = d_bias.data ? (char *)launch->scratch + layout.shares_offset : NULL;
@@ -115,11 +149,13 @@ bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_laun
     arguments.y = bs_typed(launch->in[5]);
     arguments.log_sum = bs_floats(launch->in[6]);
     arguments.dy = bs_typed(launch->in[7]);
-    arguments.y_dot_dy = launch->scratch;
+    arguments.query_terms = launch->scratch;
     arguments.bucket_partial = shares;
-    BS_TRY(launch_tiles(engine, kernels->backward_queries, &launch->queries, arguments));
+    BS_TRY(launch_tiles(engine, kernels->backward_queries, kernels->threads, &launch->queries,
+                        arguments));
     arguments.block_heads = arguments.group_heads;
-    BS_TRY(launch_tiles(engine, kernels->backward_keys, &launch->keys, arguments));
+    BS_TRY(
+        launch_tiles(engine, kernels->backward_keys, kernels->threads, &launch->keys, arguments));
     if (!d_bias.data) return BS_OK;
 
     const bs_column_sums sums = {

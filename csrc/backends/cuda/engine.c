@@ -88,6 +88,7 @@ bs_status bs_cuda_describe(bs_engine_facts *facts, bs_engine *engine) {
 }
 
 static bs_status prepare(bs_cuda_engine *engine) {
+    BS_TRY(bs_cuda_choose_attention(engine));
     BS_TRY(bs_cuda_load_kernels(&engine->kernels, engine->card));
     BS_TRY(bs_cuda_open_products(engine));
     engine->prepared = true;

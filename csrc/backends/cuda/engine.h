@@ -20,7 +20,7 @@ typedef struct {
     bs_cuda_staging staging;
 
     /* Set by `prepare`, and used only on the worker thread. */
-    bool prepared;
+    bool prepared, tensor_attention;
     bs_kernels kernels;
     bs_cublas_handle cublas;
     void *cublas_workspace;

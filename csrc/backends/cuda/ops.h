@@ -95,6 +95,8 @@ bs_cuda_op_scratch bs_cuda_adafactor_scratch;
 /* attention.c */
 bs_cuda_op bs_cuda_attention, bs_cuda_attention_backward;
 bs_cuda_op_scratch bs_cuda_attention_backward_scratch;
+/* Decides, from the card and BLOCKSPREAD_ATTENTION, whether attention may use tensor cores. */
+bs_status bs_cuda_choose_attention(bs_cuda_engine *engine);
 
 /* decoding.c */
 bs_cuda_op bs_cuda_store_in_cache, bs_cuda_cached_attention;

@@ -15,6 +15,11 @@
     X(scores, "backends/cuda/kernels/scores.cuh")                                                  \
     X(attention, "backends/cuda/kernels/attention.cu")                                             \
     X(attention_backward, "backends/cuda/kernels/attention_backward.cu")                           \
+    X(fragments, "backends/cuda/kernels/fragments.cuh")                                            \
+    X(sweep, "backends/cuda/kernels/sweep.cuh")                                                    \
+    X(distances, "backends/cuda/kernels/distances.cuh")                                            \
+    X(tensor_attention, "backends/cuda/kernels/tensor_attention.cu")                               \
+    X(tensor_attention_backward, "backends/cuda/kernels/tensor_attention_backward.cu")             \
     X(cross_entropy, "backends/cuda/kernels/cross_entropy.cu")                                     \
     X(elementwise, "backends/cuda/kernels/elementwise.cu")                                         \
     X(cache, "backends/cuda/kernels/cache.cu")                                                     \

@@ -17,6 +17,14 @@ enum {
     BS_TILE = 64,      /* attention works on square tiles of this many queries, keys or columns */
 };
 
+/* Of attention on tensor cores. */
+enum {
+    BS_TENSOR_BLOCK = 128,
+    BS_LARGEST_TENSOR_RADIUS = 255, /* for d_bias, whose sums by distance are in shared memory */
+    BS_QUERY_TERMS =
+        4, /* floats of `query_terms` for each query and head; otherwise there is one */
+};
+
 /* bs_dtype, which kernels cannot include. */
 enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
 
@@ -163,7 +171,7 @@ typedef struct {
     bs_rows q, k, v, y, dq, dk, dv, dy;
     bs_float_rows bias, log_sum;
     bs_int_column buckets;
-    float *y_dot_dy;       /* [T, heads], which the queries' backward kernel leaves for the keys' */
+    float *query_terms;    /* what the queries' backward kernel leaves for the keys' */
     float *bucket_partial; /* [sequences, tiles, bucket_count, heads] or null; shares of d_bias */
     const int *query_offsets, *key_offsets, *first_visible, *visible;
     bs_dropout dropout;
@@ -218,6 +226,12 @@ typedef struct {
     X(attention_backward_queries_256, bs_attention_arguments)                                      \
     X(attention_backward_keys_64, bs_attention_arguments)                                          \
     X(attention_backward_keys_128, bs_attention_arguments)                                         \
-    X(attention_backward_keys_256, bs_attention_arguments)
+    X(attention_backward_keys_256, bs_attention_arguments)                                         \
+    X(tensor_attention_64, bs_attention_arguments)                                                 \
+    X(tensor_attention_128, bs_attention_arguments)                                                \
+    X(tensor_attention_backward_queries_64, bs_attention_arguments)                                \
+    X(tensor_attention_backward_queries_128, bs_attention_arguments)                               \
+    X(tensor_attention_backward_keys_64, bs_attention_arguments)                                   \
+    X(tensor_attention_backward_keys_128, bs_attention_arguments)
 
 #endif

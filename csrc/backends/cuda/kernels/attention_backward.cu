@@ -19,10 +19,8 @@ BS_DEVICE_FUNCTION float row_dot(const Slice &y, const Slice &dy, int row) {
 
 /* Calls visit(bucket, share) for this thread's part of the block's share of d_bias. */
 template <class Visit> BS_DEVICE_FUNCTION void for_each_bucket(const Head &head, Visit visit) {
-    const bs_attention_arguments &a = head.a;
-    const long long row = static_cast<long long>(head.sequence) * a.tiles + head.tile;
-    for (int bucket = thread_in_block(); bucket < a.bucket_count; bucket += BS_BLOCK) {
-        visit(bucket, a.bucket_partial[(row * a.bucket_count + bucket) * a.heads + head.index]);
+    for (int bucket = thread_in_block(); bucket < head.a.bucket_count; bucket += BS_BLOCK) {
+        visit(bucket, head.bucket_share(bucket));
     }
 }
 

@@ -117,6 +117,12 @@ struct RowMask {
         if (dropout.threshold == 0) return 1.0F;
         return bs_dropout_factor(dropout, key, static_cast<unsigned>(column));
     }
+
+    BS_DEVICE_FUNCTION bool keeps(int column) const {
+        unsigned bits = column;
+        BS_RANDOM_COLUMNS(bits, key);
+        return bits >= dropout.threshold;
+    }
 };
 
 BS_DEVICE_FUNCTION RowMask row_mask(bs_dropout dropout, int sample, int position, int head) {

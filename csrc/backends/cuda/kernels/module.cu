@@ -8,4 +8,6 @@
 #include "backends/cuda/kernels/norm.cu"
 #include "backends/cuda/kernels/rotary.cu"
 #include "backends/cuda/kernels/sums.cu"
+#include "backends/cuda/kernels/tensor_attention.cu"
+#include "backends/cuda/kernels/tensor_attention_backward.cu"
 #include "backends/cuda/kernels/updates.cu"

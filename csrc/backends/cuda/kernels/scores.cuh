@@ -67,8 +67,23 @@ struct Head {
         return row_of(a.log_sum, first_query + query)[index];
     }
 
+    /* Among all the queries of all heads. */
+    BS_DEVICE_FUNCTION long long query_number(int query) const {
+        return static_cast<long long>(first_query + query) * a.heads + index;
+    }
+
     BS_DEVICE_FUNCTION float &y_dot_dy(int query) const {
-        return a.y_dot_dy[static_cast<long long>(first_query + query) * a.heads + index];
+        return a.query_terms[query_number(query)];
+    }
+
+    BS_DEVICE_FUNCTION int bucket(int distance) const {
+        return item_of(a.buckets, distance < -a.radius ? 0 : lesser(distance, a.radius) + a.radius);
+    }
+
+    /* This block's share of one element of d_bias. */
+    BS_DEVICE_FUNCTION float &bucket_share(int bucket) const {
+        const long long row = static_cast<long long>(sequence) * a.tiles + tile;
+        return a.bucket_partial[(row * a.bucket_count + bucket) * a.heads + index];
     }
 
     BS_DEVICE_FUNCTION RowMask mask(int query) const {
@@ -86,9 +101,7 @@ struct Head {
         if (i < diagonals) {
             float bias = 0;
             if (a.bias.data) {
-                const int distance = key_start - query_start + i - (BS_TILE - 1);
-                const int clamped = distance < -a.radius ? -a.radius : lesser(distance, a.radius);
-                terms.bucket[i] = item_of(a.buckets, clamped + a.radius);
+                terms.bucket[i] = bucket(key_start - query_start + i - (BS_TILE - 1));
                 bias = row_of(a.bias, terms.bucket[i])[index];
             }
             terms.bias[i] = bias;

@@ -1,0 +1,93 @@
+"""Attention on tensor cores, which takes aligned 16-bit operands, against float64 NumPy."""
+
+import numpy as np
+import pytest
+
+from backends.test_attention import check
+from blockspread import _core, _devices
+from support.rig import DROPOUT, NARROW, Rig, Sequences
+
+CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
+
+
+@pytest.fixture
+def rig():
+    return Rig(_devices.shared_device(0, for_ops=True), 0, aligned=True)
+
+
+@CAUSAL
+@pytest.mark.parametrize(
+    ("lengths", "heads", "group", "size", "dropout", "dtype"),
+    [
+        ((1, 0, 17), 3, 1, 8, DROPOUT, "float16"),
+        ((131, 32), 1, 1, 64, None, "float16"),
+        ((70,), 4, 2, 40, DROPOUT, "bfloat16"),
+        ((97,), 1, 1, 128, DROPOUT, "float16"),
+        ((33, 5), 2, 2, 80, None, "bfloat16"),
+    ],
+)
+def test_self_attention(rig, causal, lengths, heads, group, size, dropout, dtype):
+    sequences = Sequences(lengths)
+    options = {"causal": causal, "group": group, "dropout": dropout, "dtype": dtype}
+    check(rig, sequences, sequences, heads, size, biased=size != 80, **options)
+
+
+@CAUSAL
+def test_other_lengths(rig, causal):
+    queries, keys = Sequences((3, 70, 0, 0, 1)), Sequences((67, 2, 0, 5, 1))
+    check(rig, queries, keys, 2, 16, causal=causal, dropout=DROPOUT, dtype="float16")
+
+
+@CAUSAL
+@pytest.mark.parametrize("blind_sees_all", [False, True], ids=["zeros", "sees all"])
+def test_hidden_keys_and_queries_that_see_none(rig, causal, blind_sees_all):
+    sequences = Sequences((40, 6, 140))
+    sequences.visible[:40] = rig.random.random(40) < 0.7
+    sequences.visible[40 : 46 + 67] = False  # blind queries in more than one tile
+    options = {"causal": causal, "blind_sees_all": blind_sees_all, "dtype": "float16"}
+    check(rig, sequences, sequences, 1, 16, dropout=DROPOUT, **options)
+
+
+@pytest.mark.parametrize("reach", [0, 1, 17, 49, 255, 256])
+def test_the_bias_at_every_distance(rig, reach):
+    """The last is too far for tensor cores."""
+    queries, keys = (
+        Sequences((300, 2) if reach > 99 else (90,)),
+        Sequences((2, 300) if reach > 99 else (90,)),
+    )
+    check(rig, queries, keys, 1, 8, reach=reach, dtype="float16")
+
+
+@pytest.mark.parametrize("dtype", NARROW)
+def test_scores_far_apart(rig, dtype):
+    sequences = Sequences((37,))
+    check(rig, sequences, sequences, 1, 16, spread=12, dtype=dtype)
+
+
+@pytest.mark.parametrize("size", [12, 136])
+def test_other_heads_go_to_the_plain_kernels(rig, size):
+    sequences = Sequences((9,))
+    check(rig, sequences, sequences, 2, size, dtype="bfloat16")
+
+
+def results_of_a_new_device(length=20):
+    _devices.shared_device(0, for_ops=True)  # loads the libraries
+    rig, sequences = Rig(_core.Device("cuda:0", True, 0, ()), 0, aligned=True), Sequences((length,))
+    found = check(rig, sequences, sequences, 1, 16, dropout=DROPOUT, dtype="bfloat16")
+    return np.concatenate([matrix.ravel() for matrix in found])
+
+
+def test_the_environment_can_choose_the_plain_kernels(monkeypatch):
+    """They do not round the softmax's weights, so their bits differ."""
+    monkeypatch.setenv("BLOCKSPREAD_ATTENTION", "auto")
+    on_tensor_cores = results_of_a_new_device()
+    monkeypatch.setenv("BLOCKSPREAD_ATTENTION", "plain")
+    assert not np.array_equal(results_of_a_new_device(), on_tensor_cores)
+    monkeypatch.setenv("BLOCKSPREAD_ATTENTION", "flash")
+    with pytest.raises(ValueError, match="must be auto or plain, not 'flash'"):
+        results_of_a_new_device()
+
+
+def test_a_run_repeats_bit_for_bit():
+    """The simulator orders the blocks, warps and lanes differently each time."""
+    np.testing.assert_array_equal(results_of_a_new_device(100), results_of_a_new_device(100))
