@@ -59,11 +59,22 @@ BS_SHARED_FUNCTION unsigned long long bs_dropout_row(bs_dropout dropout, int sam
         (x) ^= (x) >> 16;                                                                          \
     } while (0)
 
+/* Whether a column's bits reach the threshold, in two operations fewer than the macro takes. The
+ * key's high half is mixed apart, once for a row. And the last shift changes only the low 16 bits,
+ * which matter only if the high 16 are the threshold's. */
+BS_SHARED_FUNCTION int bs_dropout_keeps(bs_dropout dropout, unsigned long long row_key,
+                                        unsigned column) {
+    const unsigned high = (unsigned)(row_key >> 32);
+    unsigned x = column + (unsigned)row_key;
+    x = (x ^ (x >> 16)) * 0x7feb352dU;
+    x = (x ^ (x >> 15) ^ (high ^ (high >> 15))) * 0x846ca68bU;
+    return (x ^ (dropout.threshold >> 16)) >= dropout.threshold;
+}
+
 /* What to multiply an element by: `scale` if it is kept, else 0. */
 BS_SHARED_FUNCTION float bs_dropout_factor(bs_dropout dropout, unsigned long long row_key,
                                            unsigned column) {
-    BS_RANDOM_COLUMNS(column, row_key);
-    return column >= dropout.threshold ? dropout.scale : 0.0F;
+    return bs_dropout_keeps(dropout, row_key, column) ? dropout.scale : 0.0F;
 }
 
 #endif
