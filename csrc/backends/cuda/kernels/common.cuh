@@ -119,9 +119,7 @@ struct RowMask {
     }
 
     BS_DEVICE_FUNCTION bool keeps(int column) const {
-        unsigned bits = column;
-        BS_RANDOM_COLUMNS(bits, key);
-        return bits >= dropout.threshold;
+        return bs_dropout_keeps(dropout, key, column);
     }
 };
 
