@@ -35,8 +35,7 @@ def assert_rounded(found, expected, dtype):
 def each_alone(half, count):
     """Types for that many operands: each by itself in 16 bits, and then all of them."""
     return [
-        [half if i == j or i == count else "float32" for j in range(count)]
-        for i in range(count + 1)
+        [half if i in (j, count) else "float32" for j in range(count)] for i in range(count + 1)
     ]
 
 

@@ -12,14 +12,15 @@ typedef struct {
     launcher *forward, *backward_queries, *backward_keys;
 } kernel_set;
 
-#define KERNEL_SET(name, size, threads)                                                            \
-    {size, threads, bs_launch_##name##_##size, bs_launch_##name##_backward_queries_##size,         \
-     bs_launch_##name##_backward_keys_##size}
-static const kernel_set plain_sets[] = {KERNEL_SET(attention, 64, BS_BLOCK),
-                                        KERNEL_SET(attention, 128, BS_BLOCK),
-                                        KERNEL_SET(attention, 256, BS_BLOCK)};
-static const kernel_set tensor_sets[] = {KERNEL_SET(tensor_attention, 64, BS_TENSOR_BLOCK),
-                                         KERNEL_SET(tensor_attention, 128, BS_TENSOR_BLOCK)};
+#define KERNEL_SET(name, size, backward_size, threads)                                             \
+    {size, threads, bs_launch_##name##_##size,                                                     \
+     bs_launch_##name##_backward_queries_##backward_size,                                          \
+     bs_launch_##name##_backward_keys_##backward_size}
+static const kernel_set plain_sets[] = {KERNEL_SET(attention, 64, 64, BS_BLOCK),
+                                        KERNEL_SET(attention, 128, 256, BS_BLOCK),
+                                        KERNEL_SET(attention, 256, 256, BS_BLOCK)};
+static const kernel_set tensor_sets[] = {KERNEL_SET(tensor_attention, 64, 64, BS_TENSOR_BLOCK),
+                                         KERNEL_SET(tensor_attention, 128, 128, BS_TENSOR_BLOCK)};
 
 bs_status bs_cuda_choose_attention(bs_cuda_engine *engine) {
     const char *choice = getenv("BLOCKSPREAD_ATTENTION");

@@ -222,10 +222,8 @@ typedef struct {
     X(attention_128, bs_attention_arguments)                                                       \
     X(attention_256, bs_attention_arguments)                                                       \
     X(attention_backward_queries_64, bs_attention_arguments)                                       \
-    X(attention_backward_queries_128, bs_attention_arguments)                                      \
     X(attention_backward_queries_256, bs_attention_arguments)                                      \
     X(attention_backward_keys_64, bs_attention_arguments)                                          \
-    X(attention_backward_keys_128, bs_attention_arguments)                                         \
     X(attention_backward_keys_256, bs_attention_arguments)                                         \
     X(tensor_attention_64, bs_attention_arguments)                                                 \
     X(tensor_attention_128, bs_attention_arguments)                                                \

@@ -63,6 +63,6 @@ BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &ter
     store_tile(head.queries(a.y, query_start), y, 1.0F);
 }
 
-BS_ATTENTION_KERNEL(attention, 64)
-BS_ATTENTION_KERNEL(attention, 128)
-BS_ATTENTION_KERNEL(attention, 256)
+BS_ATTENTION_KERNEL(attention, 64, 2)
+BS_ATTENTION_KERNEL(attention, 128, 2)
+BS_ATTENTION_KERNEL(attention, 256, 1)

@@ -143,9 +143,8 @@ BS_DEVICE_FUNCTION void attention_backward_keys(Head head, Tiles &tiles, TileTer
     store_tile(head.keys(a.dv, key_start), dv, 1.0F);
 }
 
-BS_ATTENTION_KERNEL(attention_backward_queries, 64)
-BS_ATTENTION_KERNEL(attention_backward_queries, 128)
-BS_ATTENTION_KERNEL(attention_backward_queries, 256)
-BS_ATTENTION_KERNEL(attention_backward_keys, 64)
-BS_ATTENTION_KERNEL(attention_backward_keys, 128)
-BS_ATTENTION_KERNEL(attention_backward_keys, 256)
+/* Kernels for 128 would have too many registers to run any more blocks at once than these. */
+BS_ATTENTION_KERNEL(attention_backward_queries, 64, 2)
+BS_ATTENTION_KERNEL(attention_backward_queries, 256, 1)
+BS_ATTENTION_KERNEL(attention_backward_keys, 64, 2)
+BS_ATTENTION_KERNEL(attention_backward_keys, 256, 1)

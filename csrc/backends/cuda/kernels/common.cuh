@@ -6,7 +6,9 @@
 #include "backends/cuda/kernels/instructions.cuh"
 
 #define BS_DEVICE_FUNCTION __device__ __forceinline__
-#define BS_KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+/* It takes the most threads in a block; and then perhaps how many blocks are to fit in the
+ * registers of one multiprocessor. */
+#define BS_KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 
 /* With these, a kernel that takes another struct than the host passes does not compile. */
 #define BS_DECLARE_KERNEL(name, arguments) extern "C" __global__ void bs_##name(arguments);

@@ -26,6 +26,7 @@ struct DistanceSums {
 
     /* The whole block calls it, and a barrier must follow. */
     BS_DEVICE_FUNCTION void clear() const {
+#pragma unroll 1
         for (int i = lane_in_warp(); i <= 2 * head.a.radius; i += BS_WARP) {
             table[warp_in_block()][i] = 0;
         }
@@ -83,16 +84,18 @@ struct DistanceSums {
             table[warp_in_block()][last] += after;
         }
         __syncthreads();
+#pragma unroll 1
         for (int i = thread_in_block(); i <= last; i += BS_TENSOR_BLOCK) {
             table[0][i] = table[0][i] + table[1][i] + table[2][i] + table[3][i];
             table[1][i] = __uint_as_float(item_of(a.buckets, i));
         }
         __syncthreads();
         /* A team of lanes takes each bucket. */
-        constexpr int teams = BS_TENSOR_BLOCK / row_lanes;
-        for (int first = 0; first < a.bucket_count; first += teams) {
+        constexpr int at_once = BS_TENSOR_BLOCK / row_lanes;
+        for (int first = 0; first < a.bucket_count; first += at_once) {
             const unsigned bucket = first + threadIdx.x / row_lanes;
             float sum = 0;
+#pragma unroll 4
             for (int i = thread_in_block() % row_lanes; i <= last; i += row_lanes) {
                 sum += __float_as_uint(table[1][i]) == bucket ? table[0][i] : 0;
             }

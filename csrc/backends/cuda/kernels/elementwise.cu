@@ -71,7 +71,7 @@ BS_KERNEL(BS_BLOCK) bs_activate(const bs_activate_arguments a) {
     });
 }
 
-BS_KERNEL(BS_BLOCK) bs_activate_backward(const bs_activate_arguments a) {
+BS_KERNEL(BS_BLOCK, 3) bs_activate_backward(const bs_activate_arguments a) {
     for_each_span(a.extent, [&](const Stretch &span) {
         const RowMask mask = token_mask(a.mask, span.row);
         span.by_warp<BS_WIDE_GROUP>([&](auto place) {

@@ -93,12 +93,12 @@ template <int size> struct alignas(16) Streamed {
         constexpr int rows_at_once = BS_TENSOR_BLOCK / row_parts;
         const int own = static_cast<int>(threadIdx.x / row_parts);
         const int column = static_cast<int>(threadIdx.x % row_parts * BS_WIDE_GROUP);
-        const int present = column < slice.width ? slice.rows : 0;
+        const int present = column < slice.width ? slice.rows - own : 0;
         const short *from = address_of<short>(slice.matrix, Place<1>{own, column});
 #pragma unroll
         for (int row = 0; row < rows; row += rows_at_once) {
-            start_copy<16>(&at[own + row][column], from + row * slice.matrix.stride,
-                           own + row < present);
+            start_copy<16>(&at[own + row][column], from, row < present);
+            from += rows_at_once * slice.matrix.stride;
         }
     }
 };

@@ -124,8 +124,9 @@ struct Head {
 
 /* Defines bs_<name>_<size>, which runs name<chunks> for heads of up to `size` elements. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is a template */
-#define BS_ATTENTION_KERNEL(name, size)                                                            \
-    BS_KERNEL(BS_BLOCK) bs_##name##_##size(const bs_attention_arguments a) {                       \
+#define BS_ATTENTION_KERNEL(name, size, blocks)                                                    \
+    BS_KERNEL(BS_BLOCK, blocks)                                                                    \
+    bs_##name##_##size(const bs_attention_arguments a) {                                           \
         __shared__ Tiles tiles;                                                                    \
         __shared__ TileTerms terms;                                                                \
         name<(size) / BS_TILE>(Head(a), tiles, terms);                                             \

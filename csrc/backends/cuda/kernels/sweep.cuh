@@ -137,11 +137,11 @@ BS_DEVICE_FUNCTION Head head_with_last_tile_first(const bs_attention_arguments &
     return head;
 }
 
-/* Defines bs_<name>_<size>, with few enough registers for that many blocks on a multiprocessor. */
+/* Defines bs_<name>_<size>, for heads of up to `size` elements. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `name` is a template */
 #define BS_TENSOR_KERNEL(name, size, blocks)                                                       \
-    extern "C" __global__ void __launch_bounds__(BS_TENSOR_BLOCK, blocks)                          \
-        bs_##name##_##size(const bs_attention_arguments a) {                                       \
+    BS_KERNEL(BS_TENSOR_BLOCK, blocks)                                                             \
+    bs_##name##_##size(const bs_attention_arguments a) {                                           \
         __shared__ Stage<size> stages[2];                                                          \
         name(a, stages);                                                                           \
     }

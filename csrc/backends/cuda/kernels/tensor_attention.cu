@@ -55,4 +55,4 @@ BS_DEVICE_FUNCTION void tensor_attention(const bs_attention_arguments &a,
 }
 
 BS_TENSOR_KERNEL(tensor_attention, 64, 4)
-BS_TENSOR_KERNEL(tensor_attention, 128, 3)
+BS_TENSOR_KERNEL(tensor_attention, 128, 2)

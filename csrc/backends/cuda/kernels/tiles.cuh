@@ -58,22 +58,22 @@ BS_DEVICE_FUNCTION void load_tile(Tile &tile, const Slice &slice, int first) {
     constexpr int rows_at_once = BS_BLOCK / BS_TILE;
     const int column = thread_in_block() % BS_TILE;
     const int rows = first + column < slice.width ? slice.rows : 0;
-    const auto fill = [&](auto element) {
-#pragma unroll 4
-        for (int step = 0; step < BS_TILE; step += rows_at_once) {
-            const int row = step + thread_in_block() / BS_TILE;
-            /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know threadIdx */
-            tile[row][column] = row < rows ? element(Place<1>{row, first + column}) : 0.0F;
-        }
+    const auto fill = [&](int step, auto element) {
+        const int row = step + thread_in_block() / BS_TILE;
+        /* NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it does not know threadIdx's range */
+        tile[row][column] = row < rows ? element(Place<1>{row, first + column}) : 0.0F;
     };
-    /* The type is tested outside the loop, so that its loads overlap. */
+    /* Only float32 has to be quick, with its loads overlapping: 16 bits have tensor cores. */
     if (slice.matrix.type == BS_KERNEL_FLOAT32) {
-        fill([&](Place<1> place) { return *address_of<float>(slice.matrix, place); });
-    } else {
-        fill([&](Place<1> place) {
-            const unsigned short bits = *address_of<unsigned short>(slice.matrix, place);
-            return widen(Fetched<1>{{{bits}}, slice.matrix.type}).at[0];
-        });
+#pragma unroll 8
+        for (int step = 0; step < BS_TILE; step += rows_at_once) {
+            fill(step, [&](Place<1> place) { return *address_of<float>(slice.matrix, place); });
+        }
+        return;
+    }
+#pragma unroll 1
+    for (int step = 0; step < BS_TILE; step += rows_at_once) {
+        fill(step, [&](Place<1> place) { return load(slice.matrix, place).at[0]; });
     }
 }
 
@@ -145,18 +145,26 @@ template <int chunks> BS_DEVICE_FUNCTION void scale_row(Patch (&sum)[chunks], in
     for (int i = 0; i < chunks * patch; i++) sum[i / patch].at[r][i % patch] *= factor;
 }
 
+/* Stores those of the values that are within the row. Inlined at each of its uses, the choice of
+ * type would add seconds to the compilation. */
+inline __device__ __attribute__((noinline)) void store_patch_row(Slice out, Place<patch> place,
+                                                                 Group<patch> values) {
+    place.each([&](int c) {
+        if (place.column + c >= out.width) return;
+        store_one(out.matrix, place.row, place.column + c, values.at[c]);
+    });
+}
+
 /* out = factor * sum. */
 template <int chunks>
 BS_DEVICE_FUNCTION void store_tile(const Slice &out, const Patch (&sum)[chunks], float factor) {
 #pragma unroll
-    for (int r = 0; r < patch; r++) {
-        if (patch_row(r) >= out.rows) break;
-#pragma unroll
-        for (int i = 0; i < chunks * patch; i++) {
-            const int column = i / patch * BS_TILE + output_column(i % patch);
-            if (column >= out.width) continue;
-            store_one(out.matrix, patch_row(r), column, factor * sum[i / patch].at[r][i % patch]);
-        }
+    for (int i = 0; i < patch * chunks; i++) {
+        const int r = i / chunks, chunk = i % chunks;
+        const Place<patch> place = {patch_row(r), chunk * BS_TILE + output_column(0)};
+        if (place.row >= out.rows) break;
+        store_patch_row(out, place,
+                        place.make([&](int c) { return factor * sum[chunk].at[r][c]; }));
     }
 }
 
