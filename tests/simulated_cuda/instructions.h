@@ -48,20 +48,16 @@ struct Copies {
 
 static Copies copies[1024];
 
-template <size_t size> struct alignas(size) Aligned {
-    unsigned char first;
-};
-
 } // namespace simulated
 
 template <int bytes>
 __attribute__((noinline)) void start_copy(void *to, const void *from, bool present) {
-    using Aligned = simulated::Aligned<bytes>;
     simulated::Copies &own = simulated::copies[threadIdx.x];
+    const auto addresses = reinterpret_cast<uintptr_t>(to) | reinterpret_cast<uintptr_t>(from);
+    if (addresses % bytes != 0) __builtin_trap();
     simulated::Copy &copy = own.started[own.count++] = {to, {}, bytes};
-    static_cast<volatile Aligned *>(to)->first = 0; /* which traps if it is misaligned */
     memset(to, 0xff, bytes);
-    if (present) memcpy(copy.data, &static_cast<const Aligned *>(from)->first, bytes);
+    if (present) memcpy(copy.data, from, bytes);
 }
 
 inline void finish_copies() {
@@ -75,7 +71,8 @@ inline void finish_copies() {
 template <bool transposed>
 __attribute__((noinline)) void load_squares(unsigned (&squares)[4], const void *row) {
     simulated::Offer offer;
-    memcpy(offer.halves, &static_cast<const simulated::Aligned<16> *>(row)->first, 16);
+    if (reinterpret_cast<uintptr_t>(row) % 16 != 0) __builtin_trap();
+    memcpy(offer.halves, row, 16);
     const simulated::Offer *rows = simulated::machine->exchange(~0U, offer);
     const unsigned r = threadIdx.x % 32 / 4, c = threadIdx.x % 4 * 2;
     for (unsigned square = 0; square < 4; square++) {

@@ -25,6 +25,17 @@ KERNEL(sum_lanes) {
     for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(~0U, sum, step);
     DATA[threadIdx.x] = sum;
 }
+KERNEL(copy) {
+    __shared__ float4 values[64];
+    start_copy<16>(&values[threadIdx.x], nullptr, false);
+    if (INDEX == 0) finish_copies();
+    DATA[threadIdx.x] = values[threadIdx.x].w;
+}
+KERNEL(copy_from) {
+    __shared__ float4 value;
+    start_copy<16>(&value, DATA + INDEX, true);
+    finish_copies();
+}
 KERNEL(last_block) { DATA[0] = blockIdx.x; }
 KERNEL(write_global) { DATA[INDEX] = 1; }
 KERNEL(write_shared) {
@@ -74,6 +85,11 @@ def test_shuffles_stay_within_a_warp(card):
     assert card.run("sum_lanes")[:64].tolist() == [496] * 32 + [1520] * 32
 
 
+def test_a_copy_to_shared_memory_arrives_only_when_it_is_waited_for(card):
+    assert (card.run("copy")[:64] == 0).all()
+    assert np.isnan(card.run("copy", index=1)[:64]).all()
+
+
 def test_blocks_run_in_no_fixed_order(card):
     assert len({card.run("last_block", blocks=4)[0] for _ in range(32)}) == 4
 
@@ -84,6 +100,7 @@ def test_blocks_run_in_no_fixed_order(card):
         ("write_global", 128, "outside its allocations"),
         ("write_shared", 64, "beyond an array"),
         ("load_four", 1, "misaligned"),
+        ("copy_from", 1, "misaligned"),
         ("some_wait", 0, "only some threads"),
         ("some_shuffle", 0, "only some lanes"),
         ("greedy", 0, "48 KiB"),
