@@ -41,6 +41,12 @@ static inline bs_extent bs_extent_of(const bs_matrix *matrices, int count) {
 
 #define BS_EXTENT(...) bs_extent_of(BS_MATRICES(__VA_ARGS__))
 
+/* For a matrix with no gaps. */
+static inline bs_matrix bs_as_one_row(bs_matrix matrix) {
+    return bs_matrix_make(matrix.data, 1, bs_size_multiply(matrix.rows, matrix.width),
+                          matrix.dtype);
+}
+
 static inline bs_grid bs_grid_for_spans(bs_extent extent) {
     return bs_grid_for(extent.rows * extent.spans, BS_BLOCK_WARPS);
 }

@@ -63,8 +63,10 @@ bs_status bs_cuda_sum_squares(const bs_cuda_engine *engine, const bs_launch *lau
     const bs_matrix x = launch->in[0];
     const int64_t blocks = square_blocks(x);
     double *sum = launch->out[0].data;
-    const bs_sum_squares_arguments shares = {
-        .sums = blocks > 1 ? launch->scratch : sum, .x = x.data, .count = x.rows * x.width};
+    const bs_sum_squares_arguments shares = {.sums = blocks > 1 ? launch->scratch : sum,
+                                             .x = x.data,
+                                             .count = x.rows * x.width,
+                                             .aligned = BS_ALL_ALIGNED(bs_as_one_row(x))};
     BS_TRY(bs_launch_sum_squares(engine, (bs_grid){blocks, BS_BLOCK}, shares));
     if (blocks == 1) return BS_OK;
 

@@ -1,11 +1,6 @@
 /* Launches the optimizers' updates. */
 #include "backends/cuda/ops.h"
 
-static bs_matrix as_one_row(bs_matrix matrix) {
-    return bs_matrix_make(matrix.data, 1, bs_size_multiply(matrix.rows, matrix.width),
-                          matrix.dtype);
-}
-
 static bs_update update_of(const bs_launch *launch, bool factored) {
     const bs_op_settings *settings = &launch->settings;
     const bs_matrix *out = launch->out, gradient = launch->in[0];
@@ -16,8 +11,9 @@ static bs_update update_of(const bs_launch *launch, bool factored) {
         .copy = bs_typed(out[3]),
         .gradient = gradient.data,
         .extent = factored ? BS_EXTENT(gradient, out[0], out[1], out[3])
-                           : BS_EXTENT(as_one_row(gradient), as_one_row(out[0]), as_one_row(out[1]),
-                                       as_one_row(out[2]), as_one_row(out[3])),
+                           : BS_EXTENT(bs_as_one_row(gradient), bs_as_one_row(out[0]),
+                                       bs_as_one_row(out[1]), bs_as_one_row(out[2]),
+                                       bs_as_one_row(out[3])),
         .gradient_scale = (float)settings->gradient_scale,
         .beta1 = (float)settings->beta1,
         .beta2 = (float)settings->beta2,

@@ -124,8 +124,9 @@ typedef struct {
 typedef struct {
     double *sums;          /* [blocks] is set to each block's share of the sum */
     const float *x;        /* [count] to be squared; or null, */
-    const double *squares; /* and [count] shares from an earlier launch */
+    const double *squares; /* and [count] shares from an earlier launch, for one block */
     long long count;
+    int aligned; /* as in bs_extent */
 } bs_sum_squares_arguments;
 
 /* Unless its rows matter, a parameter is one long row. */

@@ -51,8 +51,15 @@ BS_KERNEL(BS_BLOCK) bs_sum_columns(const bs_sum_columns_arguments a) {
 BS_KERNEL(BS_BLOCK) bs_sum_squares(const bs_sum_squares_arguments a) {
     __shared__ double by_warp[BS_BLOCK_WARPS];
     double sum = 0;
-    for (long long i = thread_in_grid(); i < a.count; i += threads_in_grid()) {
-        sum += a.x ? static_cast<double>(a.x[i]) * a.x[i] : a.squares[i];
+    if (a.x) {
+        const Stretch all = {0, 0, a.count, a.aligned != 0};
+        const int thread = static_cast<int>(thread_in_grid());
+        all.share<BS_WIDE_GROUP>(thread, static_cast<int>(threads_in_grid()), [&](auto place) {
+            const auto x = load(repeated(a.x), place);
+            place.each([&](int i) { sum += static_cast<double>(x.at[i]) * x.at[i]; });
+        });
+    } else {
+        for (int i = thread_in_block(); i < a.count; i += BS_BLOCK) sum += a.squares[i];
     }
     sum = reduce_block(sum, Add(), by_warp);
     if (thread_in_block() == 0) a.sums[blockIdx.x] = sum;
