@@ -184,3 +184,14 @@ def test_cross_entropy(rig, half):
     found = rig.run("cross_entropy", outputs, [logits, labels, weights], LOSS)
     assert_close(found[0], losses)
     assert_rounded(found[1], 0.25 * gradient, half)
+
+
+def test_products_with_a_large_odd_vocabulary(rig, half):
+    (x, stored_x), (weight, stored_weight) = draw(rig, half, (64, 8)), draw(rig, half, (4099, 8))
+    (dy, stored_dy), scale = draw(rig, half, (64, 4099)), {"scale": 0.7}
+    (y,) = rig.run("linear", [dy.shape], [stored_x, stored_weight], scale)
+    assert_close(y, 0.7 * x @ weight.T)
+    (dx,) = rig.run("linear_backward_input", [x.shape], [stored_dy, stored_weight], scale)
+    assert_close(dx, 0.7 * dy @ weight, 1e-4)
+    (d_weight,) = rig.run("linear_backward_weight", [weight], [stored_dy, stored_x], scale)
+    assert_close(d_weight, weight + 0.7 * dy.T @ x)

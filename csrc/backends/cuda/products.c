@@ -65,7 +65,8 @@ static unsigned cublas_type(bs_matrix matrix) {
 }
 
 /* cuBLAS reads by columns, so it sees each matrix transposed: outᵀ = rightᵀ leftᵀ. */
-static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *settings, product p) {
+static bs_status call_cublas(const bs_cuda_engine *engine, const bs_op_settings *settings,
+                             product p) {
     if (!fits_cublas(p.out) || !fits_cublas(p.left) || !fits_cublas(p.right)) {
         return bs_fail(BS_INVALID, "a matrix has 2^31 rows or columns, more than cuBLAS takes");
     }
@@ -79,6 +80,44 @@ static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *se
         cublas_type(p.left), (int)p.left.stride, &beta, p.out.data, cublas_type(p.out),
         (int)p.out.stride, tf32 ? BS_CUBLAS_COMPUTE_32F_FAST_TF32 : BS_CUBLAS_COMPUTE_32F,
         BS_CUBLAS_GEMM_DEFAULT);
+}
+
+/* Columns [first, first + count) of the matrix, or of its transpose. */
+static bs_matrix columns_of(bs_matrix matrix, bool transposed, int64_t first, int64_t count) {
+    if (transposed) return bs_matrix_rows(matrix, first, count);
+    matrix.data = (char *)matrix.data + first * bs_dtype_bytes(matrix.dtype);
+    matrix.width = count;
+    return matrix;
+}
+
+/* The dimensions of a product: out is [ROWS, COLUMNS], and each element sums DEPTH terms. */
+typedef enum { ROWS, COLUMNS, DEPTH } dimension;
+
+static product part_of(product p, dimension cut, int64_t first, int64_t count) {
+    if (cut != DEPTH) p.out = columns_of(p.out, cut == ROWS, first, count);
+    if (cut != COLUMNS)
+        p.left = columns_of(p.left, (cut == ROWS) != p.transpose_left, first, count);
+    if (cut != ROWS)
+        p.right = columns_of(p.right, (cut == DEPTH) != p.transpose_right, first, count);
+    return p;
+}
+
+/* cuBLAS keeps its fastest kernels for rows that are whole multiples of 16 bytes. Logits often are
+ * not (GPT-2 has 50257), so their last few columns get a product of their own. `cut` is the
+ * dimension that counts the weight's rows. */
+static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *settings, product p,
+                          dimension cut) {
+    enum { FEWEST_TO_CUT = 4096, FEWEST_TOKENS = 64 };
+    const bs_matrix cut_matrix = cut == COLUMNS ? p.out : p.left;
+    const int64_t rest = cut_matrix.width % BS_WIDE_GROUP, whole = cut_matrix.width - rest;
+    if (rest == 0 || whole < FEWEST_TO_CUT || cut_matrix.rows < FEWEST_TOKENS ||
+        p.left.dtype == BS_FLOAT32 || !BS_ALL_ALIGNED(p.out, p.left, p.right)) {
+        return call_cublas(engine, settings, p);
+    }
+    /* The smaller part of a sum comes first, since it is rounded twice. */
+    BS_TRY(call_cublas(engine, settings, part_of(p, cut, whole, rest)));
+    p.add |= cut == DEPTH;
+    return call_cublas(engine, settings, part_of(p, cut, 0, whole));
 }
 
 /* The weight as it is in scratch, once it has the first input's type. Tensor cores are fastest on
@@ -115,13 +154,13 @@ bs_status bs_cuda_linear(const bs_cuda_engine *engine, const bs_launch *launch) 
     BS_TRY(find_weight(&p.right, engine, launch));
     bias.stride = 0;
     if (bias.data) BS_TRY(bs_cuda_convert_rows(engine, p.out, bias));
-    return multiply(engine, &launch->settings, p);
+    return multiply(engine, &launch->settings, p, COLUMNS);
 }
 
 bs_status bs_cuda_linear_backward_input(const bs_cuda_engine *engine, const bs_launch *launch) {
     product p = {.out = launch->out[0], .left = launch->in[0]};
     BS_TRY(find_weight(&p.right, engine, launch));
-    return multiply(engine, &launch->settings, p);
+    return multiply(engine, &launch->settings, p, DEPTH);
 }
 
 int64_t bs_cuda_linear_backward_weight_scratch(const bs_launch *launch) {
@@ -136,7 +175,7 @@ bs_status bs_cuda_linear_backward_weight(const bs_cuda_engine *engine, const bs_
                        .right = launch->in[1],
                        .transpose_left = true,
                        .add = true};
-    if (p.out.data) BS_TRY(multiply(engine, &launch->settings, p));
+    if (p.out.data) BS_TRY(multiply(engine, &launch->settings, p, ROWS));
     if (!d_bias.data) return BS_OK;
     return bs_cuda_sum_columns(
         engine, (bs_column_sums){.sum = d_bias, .x = dy, .scratch = launch->scratch});
