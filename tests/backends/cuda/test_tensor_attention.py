@@ -91,3 +91,15 @@ def test_the_environment_can_choose_the_plain_kernels(monkeypatch):
 def test_a_run_repeats_bit_for_bit():
     """The simulator orders the blocks, warps and lanes differently each time."""
     np.testing.assert_array_equal(results_of_a_new_device(100), results_of_a_new_device(100))
+
+
+@pytest.mark.real_gpu
+@CAUSAL
+@pytest.mark.parametrize("dtype", NARROW)
+@pytest.mark.parametrize("size", [64, 128])
+def test_long_sequences(rig, causal, dtype, size):
+    """Many steps in many blocks at once, which would take the simulator minutes."""
+    sequences = Sequences((1024, 517, 300))
+    check(
+        rig, sequences, sequences, 4, size, causal=causal, dropout=DROPOUT, reach=128, dtype=dtype
+    )
