@@ -20,6 +20,7 @@
 #include "graph/graph.h"
 #include "pipeline/spread.h"
 #include "pipeline/trace.h"
+#include "placement/rows.h"
 
 typedef struct {
     PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type;
@@ -81,7 +82,7 @@ int bs_py_to_dtype(PyObject *name, void *dtype);
 
 /* tensor.c, dlpack.c */
 
-enum { BS_MAX_RANK = 16 };
+enum { BS_MAX_RANK = 16, BS_LARGEST_CORE_NUMBER = 1 << 16 };
 
 typedef struct {
     void *data; /* the first element */
@@ -132,6 +133,15 @@ typedef struct {
     PyObject ob_base;
     bs_graph *graph;
 } bs_py_graph;
+
+/* Returns how many budgets the tuple holds, or -1 with an exception. */
+int bs_py_read_budgets(bs_device_budget *budgets, PyObject *tuple);
+
+/* foreign.c */
+
+PyObject *bs_py_place_units(PyObject *module, PyObject *arguments);
+PyObject *bs_py_timetable(PyObject *module, PyObject *arguments);
+PyObject *bs_py_pin_team(PyObject *module, PyObject *arguments);
 
 /* spread.c, planes.c, step.c, generate.c */
 

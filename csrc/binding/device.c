@@ -4,8 +4,6 @@
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
 
-enum { LARGEST_CORE_NUMBER = 1 << 16 };
-
 static bs_device *device_of(PyObject *self) {
     return ((bs_py_device *)self)->device;
 }
@@ -21,8 +19,8 @@ static PyObject *device_new(PyTypeObject *type, PyObject *arguments, PyObject *k
                                      &options.memory.ordinal, &PyTuple_Type, &core_list, &limit))
         return NULL;
     options.memory.backend = cuda ? &bs_cuda_backend : &bs_cpu_backend;
-    options.core_count = (int)bs_min(PyTuple_GET_SIZE(core_list), LARGEST_CORE_NUMBER);
-    int *cores = bs_py_read_indices(core_list, options.core_count, LARGEST_CORE_NUMBER);
+    options.core_count = (int)bs_min(PyTuple_GET_SIZE(core_list), BS_LARGEST_CORE_NUMBER);
+    int *cores = bs_py_read_indices(core_list, options.core_count, BS_LARGEST_CORE_NUMBER);
     bs_py_device *self = cores ? (bs_py_device *)type->tp_alloc(type, 0) : NULL;
     if (self) {
         bs_status status;

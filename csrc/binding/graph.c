@@ -103,8 +103,7 @@ static PyObject *graph_weights(PyObject *self, PyObject *unused) {
     return list;
 }
 
-/* Returns how many budgets the tuple holds, or -1 with an exception. */
-static int read_budgets(bs_device_budget *budgets, PyObject *tuple) {
+int bs_py_read_budgets(bs_device_budget *budgets, PyObject *tuple) {
     const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
     if (count < 1 || count > BS_MAX_DEVICES) {
         PyErr_Format(PyExc_ValueError, "expected from 1 to %d devices", BS_MAX_DEVICES);
@@ -126,7 +125,7 @@ static PyObject *graph_place(PyObject *self, PyObject *arguments) {
     PyObject *tuple;
     int by_weight, *devices;
     if (!PyArg_ParseTuple(arguments, "O!p", &PyTuple_Type, &tuple, &by_weight)) return NULL;
-    const int count = read_budgets(budgets, tuple);
+    const int count = bs_py_read_budgets(budgets, tuple);
     if (count < 0) return NULL;
     bs_status status = BS_NEW(devices, graph->units.count);
     if (status == BS_OK)
@@ -144,7 +143,7 @@ static PyObject *graph_measure(PyObject *self, PyObject *arguments) {
     bs_device_budget budgets[BS_MAX_DEVICES];
     PyObject *tuple, *unit_devices;
     if (!PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &tuple, &unit_devices)) return NULL;
-    const int count = read_budgets(budgets, tuple);
+    const int count = bs_py_read_budgets(budgets, tuple);
     int *devices = count < 0 ? NULL : bs_py_read_indices(unit_devices, graph->units.count, count);
     if (!devices) return NULL;
     bs_device_load loads[BS_MAX_DEVICES];

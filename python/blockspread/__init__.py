@@ -11,6 +11,7 @@ from ._api import (
     forward,
     forward_backward,
     freeze_embeds,
+    gather,
     get_block_list,
     init,
     load,
@@ -71,6 +72,7 @@ __all__ = [
     "forward",
     "forward_backward",
     "freeze_embeds",
+    "gather",
     "get_block_list",
     "init",
     "linear_cross_entropy",
@@ -83,3 +85,12 @@ __all__ = [
     "trace",
     "transfer",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`bs.torch` works without an import of its own, and only then imports PyTorch."""
+    if name != "torch":
+        raise AttributeError(f"module 'blockspread' has no attribute {name!r}")
+    import importlib
+
+    return importlib.import_module(".torch", __name__)

@@ -1,6 +1,7 @@
 """Making a model, and the module-level forms of its methods."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,9 +11,14 @@ from ._checkpoints.repository import Repository
 from ._families import Family, read_config
 from ._model import Model
 from ._output import Output
-from ._placed import Block
 
 _LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
+
+
+def _is_module(value: Any) -> bool:
+    """Nobody can hold a module without having imported PyTorch, so this never does."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
 
 
 def _from_tensors(
@@ -32,7 +38,7 @@ def _own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
 
 
 def load(
-    source: str | os.PathLike[str] | Mapping[str, Any],
+    source: Any,
     *,
     config: Any = None,
     task: str | None = None,
@@ -40,20 +46,31 @@ def load(
     revision: str | None = None,
     num_labels: int | None = None,
 ) -> Model:
-    """Opens a model from a hub name, a folder, or a mapping of checkpoint names to tensors.
+    """Opens a model from a hub name, a folder, a transformers model, or a mapping of its tensors.
 
     A mapping needs a `config`: a dict, or anything with ``to_dict()``. For the others it replaces
     config.json. Names and shapes are checked now. The weights are read when the model is spread,
-    each straight to its device; until then, leave a mapping's tensors unchanged.
+    each straight to its device; until then, leave the caller's tensors unchanged.
 
     `task` is by default the config's. A T5 can also be an "encoder" alone, or do
     "token-classification" into `num_labels` classes. `dtype` is "float32", "bfloat16", "float16",
     or "auto" for the checkpoint's own.
 
     >>> model = bs.load("google/flan-t5-small")
-    >>> model = bs.load(module.state_dict(), config=module.config)
+    >>> model = bs.load(module)
     """
     dtype = float_type(dtype, "auto")
+    if _is_module(source):
+        from .torch import _native
+
+        own_config, generation_config = _native.read_configs(source)
+        config = own_config if config is None else config
+        model = load(
+            source.state_dict(), config=config, task=task, dtype=dtype, num_labels=num_labels
+        )
+        if generation_config is not None:
+            model.generation_config = generation_config
+        return model
     if isinstance(source, Mapping):
         if config is None:
             raise ValueError("a mapping of tensors needs config= as well")
@@ -62,8 +79,8 @@ def load(
         return Model(_from_tensors(family, tensors, "the mapping", dtype), "from tensors")
     if not isinstance(source, str | os.PathLike):
         raise TypeError(
-            "expected a hub name, a folder or a mapping of tensors (such as a module's "
-            f"state_dict()), not {type(source).__name__}"
+            "expected a hub name, a folder, a transformers model or a mapping of tensors, "
+            f"not {type(source).__name__}"
         )
     repository, name = Repository(source, revision), os.fspath(source)
     family = read_config(repository.config() if config is None else config, task, num_labels)
@@ -91,49 +108,107 @@ def init(
     return Model(blueprint.fresh(family, integer("seed", seed, 0), dtype), "with fresh weights")
 
 
-def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Model:
+def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
     """`Model.spread_on_devices`, for a model or for whatever `load` takes, with its options.
 
+    A PyTorch module stays one: it is changed in place, and returned. It also takes `blocks`, in
+    place of those that `get_block_list` finds, and `sample`, a batch by whose measured time and
+    activation memory the devices are balanced.
+
     >>> model = bs.spread_on_devices("google/flan-t5-base", ["cpu", "cpu"], device_map="balanced")
+    >>> module = bs.spread_on_devices(AutoModelForCausalLM.from_pretrained("gpt2"))
     """
+    if _is_module(model):
+        from .torch import _spreading
+
+        return _spreading.spread(model, devices, **options)
     if not isinstance(model, Model):
         model = load(model, **{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
-    return model.spread_on_devices(devices, **options)  # type: ignore[no-any-return]
+    return model.spread_on_devices(devices, **options)
+
+
+def gather(module: Any, device: Any = "cpu") -> Any:
+    """Undoes `spread_on_devices` for a PyTorch module, and returns it on one device.
+
+    >>> bs.gather(module, "cpu")
+    """
+    if not _is_module(module):
+        raise TypeError(
+            f"expected a torch.nn.Module, not {type(module).__name__}; a blockspread.Model moves "
+            "with spread_on_devices([device])"
+        )
+    from .torch import _spreading
+
+    return _spreading.gather(module, device)
 
 
 def _checked(model: Any) -> Model:
     if not isinstance(model, Model):
-        raise TypeError(f"expected a blockspread.Model, not {type(model).__name__}")
+        raise TypeError(
+            f"expected a blockspread.Model or a torch.nn.Module, not {type(model).__name__}"
+        )
     return model
 
 
-def forward(model: Model, *inputs: Any, **options: Any) -> Output:
-    """`Model.forward`.
+def forward(model: Any, /, *inputs: Any, **options: Any) -> Any:
+    """`Model.forward`, or the call of a PyTorch module, which is spread first if it has not been.
 
     >>> out = bs.forward(model, input_ids, labels=labels)
     """
+    if _is_module(model):
+        from .torch import _spreading
+
+        _spreading.ensure_spread(model)
+        return model(*inputs, **options)
     return _checked(model).forward(*inputs, **options)
 
 
-def forward_backward(model: Model, *inputs: Any, **options: Any) -> Output:
-    """`Model.forward_backward`.
+def forward_backward(model: Any, /, *inputs: Any, **options: Any) -> Output:
+    """`Model.forward_backward`, or a PyTorch module's pipelined step, which adds to each `.grad`.
+
+    A module's batch is split by rows, and each part's loss is weighted by its count of scored
+    labels, or of rows. So the result is the whole batch's for any loss that is such a mean. Besides
+    `micro_batches`, `schedule` and `num_items_in_batch`, a module takes these:
+
+    - `loss_fn(output, labels)`, for a module that returns no loss. Its later parameters get the
+      batch's entries of the same names; one named `batch` gets them all.
+    - `loss_weight`: a weight for each row, or a function from a micro-batch's dict to its weight.
+    - `grad_scaler`: a ``torch.amp.GradScaler``, for float16.
 
     >>> out = bs.forward_backward(model, input_ids, labels=labels)
     """
+    if _is_module(model):
+        from .torch import _step
+
+        return _step.forward_backward(model, *inputs, **options)
     return _checked(model).forward_backward(*inputs, **options)
 
 
-def get_block_list(model: Model) -> list[Block]:
-    """`Model.get_block_list`.
+def get_block_list(model: Any, *, blocks: Any = None) -> list[Any]:
+    """`Model.get_block_list`; or a PyTorch module's blocks, as modules.
 
-    >>> [block.device for block in bs.get_block_list(model)]
+    A block that is kept in parallel lists is a tuple of modules. `blocks` overrides the search,
+    with modules, their names, or tuples of either.
+
+    >>> len(bs.get_block_list(model))
+    16
     """
+    if _is_module(model):
+        from .torch import _spreading
+
+        return _spreading.block_list(model, blocks)
+    if blocks is not None:
+        raise ValueError("blocks= is for PyTorch modules; a blockspread.Model knows its own")
     return _checked(model).get_block_list()
 
 
-def freeze_embeds(model: Model) -> Model:
-    """`Model.freeze_embeds`.
+def freeze_embeds(model: Any) -> Any:
+    """`Model.freeze_embeds`, also for a PyTorch module of any family. It returns its argument.
 
     >>> bs.freeze_embeds(model)
     """
+    if _is_module(model):
+        from .torch import _embeddings
+
+        return _embeddings.freeze(model)
     return _checked(model).freeze_embeds()

@@ -36,6 +36,23 @@ def load_cuda_driver(path: bytes, /) -> tuple[int, int]:
     """Returns the number of cards, and the driver's CUDA version."""
 
 def load_cuda_libraries(cublas: bytes, nvrtc: bytes, cache_folder: bytes, /) -> None: ...
+def place_units(
+    units: tuple[tuple[str, int, float, int, int, bool], ...],
+    budgets: tuple[_Budget, ...],
+    by_weight: bool,
+    /,
+) -> list[int]:
+    """The device of each unit, from its name, its item in the row, and bs_totals' fields."""
+
+def timetable(
+    stages: tuple[tuple[int, float, float], ...], micro_batches: int, kind: int, /
+) -> list[tuple[int, int, bool, int]]:
+    """From each stage's device and its seconds forward and backward: every device's actions in
+    order, as device, stage, whether it is backward, and micro-batch."""
+
+def pin_team(gomp_parallel: int, cores: tuple[int, ...], /) -> None:
+    """bs_cpu_pin_openmp_team. The first argument is an address, or 0."""
+
 def wrap(array: NDArray[Any], dtype: str, /) -> Tensor:
     """Borrows a contiguous array. A type that NumPy lacks comes as its raw bits."""
 

@@ -1,14 +1,22 @@
 """Turns a device map that the user wrote into a device for each unit of the model."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from ._arguments import is_integer, listing, suggestion
 from ._devices import DeviceName, name_all, parse
-from ._families import Family
 from .errors import PlacementError
 
 Units = Sequence[tuple[str, str]]  # name and kind, in running order
+
+
+class OtherModules(Protocol):
+    """The modules that a map may name though they are not units. See `Family`."""
+
+    @property
+    def module_units(self) -> Mapping[str, tuple[str, ...]]: ...
+    @property
+    def weightless(self) -> Mapping[str, str]: ...
 
 
 def find_devices(device: Any, names: Sequence[DeviceName], where: str) -> list[int]:
@@ -89,7 +97,8 @@ def _by_index(
                 raise PlacementError(f"device_map gives block {index} twice, again in {where}")
             placed[int(index)] = target
 
-    within_stack = [int(name.rpartition(".")[2]) for name in blocks]
+    stacks = [name.rpartition(".")[0] for name in blocks]
+    within_stack = [stacks[:position].count(stack) for position, stack in enumerate(stacks)]
     spans_one_stack = max(placed, default=0) <= max(within_stack)
     numbers = within_stack if spans_one_stack else range(len(blocks))
     missing = [f"{n} ({name})" for n, name in zip(numbers, blocks, strict=True) if n not in placed]
@@ -98,7 +107,7 @@ def _by_index(
     return {name: placed[number] for number, name in zip(numbers, blocks, strict=True)}
 
 
-def _covered_units(key: Any, units: Units, family: Family) -> tuple[int, Sequence[str]]:
+def _covered_units(key: Any, units: Units, others: OtherModules) -> tuple[int, Sequence[str]]:
     """How specific an entry is, and the units that it places."""
     if not isinstance(key, str):
         raise PlacementError(
@@ -108,22 +117,22 @@ def _covered_units(key: Any, units: Units, family: Family) -> tuple[int, Sequenc
     known = [name for name, _ in units]
     if module in known:
         return 3, [module]
-    if module in family.module_units:
-        return 2, family.module_units[module]
+    if module in others.module_units:
+        return 2, others.module_units[module]
     below = [name for name in known if not module or name.startswith(module + ".")]
-    if below or module in family.weightless:
+    if below or module in others.weightless:
         return bool(module), below
     if parent := next((name for name in known if module.startswith(name + ".")), None):
         raise PlacementError(f"device_map names {key!r}, but {parent} can only be placed whole")
-    offer = suggestion(module, [*known, *family.module_units])
+    offer = suggestion(module, [*known, *others.module_units])
     raise PlacementError(f"device_map names {key!r}, which is not a module of this model.{offer}")
 
 
 def _by_name(
-    device_map: Mapping[Any, Any], units: Units, names: Sequence[DeviceName], family: Family
+    device_map: Mapping[Any, Any], units: Units, names: Sequence[DeviceName], others: OtherModules
 ) -> dict[str, int]:
     blocks = _blocks(units)
-    entries = [(*_covered_units(key, units, family), key) for key in device_map]
+    entries = [(*_covered_units(key, units, others), key) for key in device_map]
     placed: dict[str, int] = {}
     placed_by: dict[str, str] = {}
     for _, covered, key in sorted(entries, key=lambda entry: entry[0]):
@@ -141,7 +150,7 @@ def _by_name(
 
 
 def explicit(
-    device_map: Mapping[Any, Any], units: Units, names: Sequence[DeviceName], family: Family
+    device_map: Mapping[Any, Any], units: Units, names: Sequence[DeviceName], others: OtherModules
 ) -> list[int]:
     """Either form of dict. What it leaves out goes beside its neighbours.
 
@@ -150,7 +159,7 @@ def explicit(
     if _is_by_index(device_map):
         placed = _by_index(device_map, units, names)
     else:
-        placed = _by_name(device_map, units, names, family)
+        placed = _by_name(device_map, units, names, others)
     result: list[int] = []
     for position, (name, kind) in enumerate(units):
         if name in placed:
@@ -164,11 +173,11 @@ def explicit(
     return result
 
 
-def describe(units: Units, devices_of_units: Sequence[str], family: Family) -> dict[str, str]:
+def describe(units: Units, devices_of_units: Sequence[str], others: OtherModules) -> dict[str, str]:
     """Module name to device, for every module that holds a weight or runs."""
     placed = {name: device for (name, _), device in zip(units, devices_of_units, strict=True)}
     return {
-        **{module: placed[covered[0]] for module, covered in family.module_units.items()},
+        **{module: placed[covered[0]] for module, covered in others.module_units.items()},
         **placed,
-        **{module: placed[unit] for module, unit in family.weightless.items()},
+        **{module: placed[unit] for module, unit in others.weightless.items()},
     }

@@ -91,6 +91,10 @@ def devices() -> list[str]:
         count = _driver()[0]
     if count:
         return [f"cuda:{ordinal}" for ordinal in range(count)]
+    return cpu_devices()
+
+
+def cpu_devices() -> list[str]:
     return [f"cpu:{index}" for index in range(len(_topology.nodes()))]
 
 
@@ -137,16 +141,21 @@ def _load_libraries(name: DeviceName) -> None:
         _load_cuda_libraries()
 
 
+def core_groups(names: Sequence[DeviceName]) -> dict[DeviceName, _topology.CoreGroup]:
+    """The CPU entries share out the cores."""
+    cpus = [name for name in names if name.card is None]
+    first = min((name.index or 0 for name in cpus), default=0)
+    return dict(zip(cpus, _topology.core_groups(len(cpus), first_node=first), strict=True))
+
+
 def open_all(names: Sequence[DeviceName], limits: Sequence[int] = ()) -> tuple[_core.Device, ...]:
-    """Opens a model's own devices. The CPU entries share out the cores."""
-    numbers = [name.index or 0 for name in names if name.card is None]
-    groups = iter(_topology.core_groups(len(numbers), first_node=min(numbers, default=0)))
-    opened = []
+    """Opens a model's own devices."""
+    groups, opened = core_groups(names), []
     with _setting_up:
         for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
             if name.card is None:
                 _cpu.choose_instruction_set()
-                group = next(groups)
+                group = groups[name]
                 opened.append(_core.Device(str(name), False, group.node, group.cores, limit))
             else:
                 opened.append(_open_card(name, name.card, limit))

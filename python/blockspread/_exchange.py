@@ -132,13 +132,24 @@ def copy_to(tensor: _core.Tensor, card: int | None) -> _core.Tensor:
     target = shared_device(card)
     if not tensor.compact:
         tensor = on_host(tensor)
-    source = None if tensor.card is None else shared_device(tensor.card)
-    direct = (
-        source is not None
-        and card not in (None, tensor.card)
-        and resolve_transport() != "host"
-        and is_direct(source, target, (f"cuda:{tensor.card}", f"cuda:{card}"))
-    )
     result = target.empty(tensor.shape, tensor.dtype)
-    _core.copy(result, target, tensor, source, direct)
+    copy_into(result, tensor)
     return result
+
+
+def is_route_direct(source: int, target: int, transport: str = "auto") -> bool:
+    """Between two different cards."""
+    names = (f"cuda:{source}", f"cuda:{target}")
+    return resolve_transport(transport) != "host" and is_direct(
+        shared_device(source), shared_device(target), names
+    )
+
+
+def copy_into(target: _core.Tensor, source: _core.Tensor, transport: str = "auto") -> None:
+    """Between compact tensors that no queued work is using. It has finished when it returns."""
+    to, origin = target.card, source.card
+    direct = (
+        to is not None and origin not in (None, to) and is_route_direct(origin or 0, to, transport)
+    )
+    devices = [None if card is None else shared_device(card) for card in (to, origin)]
+    _core.copy(target, devices[0], source, devices[1], direct)

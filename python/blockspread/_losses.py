@@ -32,7 +32,7 @@ def _operand(tensor: _core.Tensor, card: int | None) -> _core.Tensor:
     return _as_matrix(tensor if tensor.card == card else _exchange.copy_to(tensor, card))
 
 
-def _read_labels(value: Any, shape: tuple[int, ...], words: int, ignore_index: int) -> Any:
+def read_labels(value: Any, shape: tuple[int, ...], words: int, ignore_index: int) -> Any:
     """The labels as an int32 column, with -1 for those that are ignored."""
     labels = _inputs.read_ids(value, "labels")
     _inputs.check_shape("labels", labels.shape, "the input's leading axes", shape)
@@ -108,7 +108,7 @@ def cross_entropy(
     """
     options = _inputs.LossOptions(label_smoothing, z_loss, reduction)
     raw = _borrow_floats(logits, "logits")
-    column = _read_labels(labels, raw.shape[:-1], raw.shape[-1], ignore_index)
+    column = read_labels(labels, raw.shape[:-1], raw.shape[-1], ignore_index)
     return _run("cross_entropy", [raw], device_of(logits, raw), column, options, return_grad)
 
 
@@ -139,7 +139,7 @@ def linear_cross_entropy(
     raw_bias = None if bias is None else _borrow_floats(bias, "bias")
     if raw_bias is not None and raw_bias.shape != (1, words):
         _inputs.check_shape("bias", raw_bias.shape, "the vocabulary", (words,))
-    column = _read_labels(labels, raw_hidden.shape[:-1], words, ignore_index)
+    column = read_labels(labels, raw_hidden.shape[:-1], words, ignore_index)
     if raw_hidden.card != raw_weight.card:
         raw_hidden = _exchange.copy_to(raw_hidden, raw_weight.card)
     inputs = [raw_hidden, raw_weight, raw_bias]

@@ -15,7 +15,7 @@ from ._tensor import Tensor
 from ._tunable import TunableModel
 
 # The numbers are those of bs_schedule_kind.
-_SCHEDULES = {"auto": 2, "naive": 0, "gpipe": 1, "1f1b": 2}
+SCHEDULES = {"auto": 2, "naive": 0, "gpipe": 1, "1f1b": 2}
 
 
 class Model(TunableModel):
@@ -221,7 +221,7 @@ class Model(TunableModel):
         seeds = np.random.SeedSequence(self._seed, spawn_key=[self._dropout_steps])
         return {
             "batch": batch.arrays(),
-            "schedule": _SCHEDULES[_arguments.choice("schedule", schedule, list(_SCHEDULES))],
+            "schedule": SCHEDULES[_arguments.choice("schedule", schedule, list(SCHEDULES))],
             "micro_batches": micro_batches or 0,
             "dropout": self._training,
             "seed": int(seeds.generate_state(1, np.uint64)[0]),

@@ -11,7 +11,8 @@ from ._tensor import Tensor
 class Output:
     """What a call returns, by transformers' names. What was not computed is None."""
 
-    loss: Tensor | None = None
+    # For a PyTorch module, a PyTorch tensor.
+    loss: Any = None
     num_tokens: int | None = None
     logits: Tensor | None = None
     last_hidden_state: Tensor | None = None

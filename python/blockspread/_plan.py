@@ -3,10 +3,9 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from . import _core, _device_maps, _topology
-from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
 from ._sizes import UNLIMITED, format_size, parse_size
 from .errors import PlacementError, warn
@@ -16,6 +15,16 @@ _STRATEGIES = ("auto", "even", "balanced")
 _CARD_RESERVE = 512 * 2**20
 
 Budget = tuple[float, float, int]  # FLOP/s, bytes/s, and the bytes that the device may hold
+
+
+class Costs(Protocol):
+    """A model's units and what they cost: `_core.Graph`, or the survey of a PyTorch module."""
+
+    def units(self) -> list[tuple[str, str]]: ...
+    def place(self, budgets: tuple[Budget, ...], by_weight: bool, /) -> list[int]: ...
+    def measure(
+        self, budgets: tuple[Budget, ...], unit_devices: Sequence[int], /
+    ) -> list[tuple[float, int, int]]: ...
 
 
 @dataclass(frozen=True, repr=False)
@@ -105,13 +114,14 @@ def check_device_map(device_map: Any) -> None:
         )
 
 
-def _can_train(blueprint: Blueprint, placement: list[int], room: tuple[Budget, ...]) -> bool:
-    loads = blueprint.graph.measure(room, placement)
+def _can_train(costs: Costs, placement: list[int], room: tuple[Budget, ...]) -> bool:
+    loads = costs.measure(room, placement)
     return all(1.25 * load[2] <= budget[2] for load, budget in zip(loads, room, strict=True))
 
 
 def place(
-    blueprint: Blueprint,
+    costs: Costs,
+    others: _device_maps.OtherModules,
     device_map: Any,
     names: Sequence[DeviceName],
     room: tuple[Budget, ...],
@@ -119,22 +129,23 @@ def place(
 ) -> list[int]:
     """The device of each unit. The placement from `before` a change stays, unless that helps."""
     if before is not None:
-        if device_map not in ("auto", "balanced") or _can_train(blueprint, before, room):
+        if device_map not in ("auto", "balanced") or _can_train(costs, before, room):
             return before
-        after = place(blueprint, device_map, names, room)
-        loads = zip(blueprint.graph.measure(room, before), room, strict=True)
+        after = place(costs, others, device_map, names, room)
+        loads = zip(costs.measure(room, before), room, strict=True)
         holds_weights = all(load[1] <= budget[2] for load, budget in loads)
-        return before if holds_weights and not _can_train(blueprint, after, room) else after
-    units = blueprint.graph.units()
+        return before if holds_weights and not _can_train(costs, after, room) else after
+    units = costs.units()
     if isinstance(device_map, Mapping):
-        return _device_maps.explicit(device_map, units, names, blueprint.family)
+        return _device_maps.explicit(device_map, units, names, others)
     if device_map == "even":
         return _device_maps.even(units, len(names))
-    return blueprint.graph.place(room, device_map == "balanced")
+    return costs.place(room, device_map == "balanced")
 
 
 def make_plan(
-    blueprint: Blueprint,
+    costs: Costs,
+    others: _device_maps.OtherModules,
     device_map: Any,
     placement: Sequence[int],
     names: Sequence[DeviceName],
@@ -143,9 +154,9 @@ def make_plan(
     warns: bool = True,
 ) -> Plan:
     """Refuses a placement whose weights do not fit, and warns of devices that it leaves idle."""
-    units = blueprint.graph.units()
+    units = costs.units()
     devices = [str(name) for name in names]
-    loads = dict(zip(devices, blueprint.graph.measure(room, placement), strict=True))
+    loads = dict(zip(devices, costs.measure(room, placement), strict=True))
     placed = [(*unit, devices[index]) for unit, index in zip(units, placement, strict=True)]
     advice = []
     for (device, (_, weights, training)), (_, _, capacity) in zip(loads.items(), room, strict=True):
@@ -174,9 +185,9 @@ def make_plan(
         if warns:
             warn(advice[-1])
 
-    total_seconds = sum(load[0] for load in loads.values())
+    total_seconds = sum(load[0] for load in loads.values()) or 1.0
     return Plan(
-        device_map=_device_maps.describe(units, [at for _, _, at in placed], blueprint.family),
+        device_map=_device_maps.describe(units, [at for _, _, at in placed], others),
         modules={device: [name for name, _, at in placed if at == device] for device in devices},
         weight_bytes={device: load[1] for device, load in loads.items()},
         time_share={device: load[0] / total_seconds for device, load in loads.items()},

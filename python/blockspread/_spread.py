@@ -45,12 +45,20 @@ class Spread:
         held = old.held_bytes() if old else {}
         room = _plan.budgets(self.names, self.devices, request.limits, held)
         before = old.placement if old and old.request is request else None
-        self.placement = placement = _plan.place(blueprint, device_map, self.names, room, before)
-        self.output_index, self.output_name = _find_output(
+        self.placement = placement = _plan.place(
+            blueprint.graph, blueprint.family, device_map, self.names, room, before
+        )
+        self.output_index, self.output_name = find_output(
             request.output_device, self.names, placement
         )
         self.plan = _plan.make_plan(
-            blueprint, device_map, placement, self.names, room, warns=placement != before
+            blueprint.graph,
+            blueprint.family,
+            device_map,
+            placement,
+            self.names,
+            room,
+            warns=placement != before,
         )
 
         through_host = request.transport == "host"
@@ -103,7 +111,7 @@ class Spread:
         self.devices = ()
 
 
-def _find_output(
+def find_output(
     device: Any, names: Sequence[DeviceName], placement: Sequence[int]
 ) -> tuple[int, DeviceName]:
     """The model's device that the core leaves results on, and the one that they are wanted on."""

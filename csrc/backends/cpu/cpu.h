@@ -17,4 +17,12 @@ const char *bs_cpu_instruction_set(int index);
 /* Chooses the kernels of devices that are opened from now on. By default they are the best. */
 bs_status bs_cpu_choose_instruction_set(const char *name);
 
+/* GOMP_parallel, which GNU's, LLVM's and Intel's OpenMP all export. */
+typedef void (*bs_openmp_parallel)(void (*body)(void *), void *context, unsigned threads,
+                                   unsigned flags);
+
+/* Confines the calling thread to some cores, and with it that many of its OpenMP team, whose
+ * threads would otherwise stay where they were started. `parallel` may be NULL. */
+void bs_cpu_pin_openmp_team(bs_openmp_parallel parallel, const int *cores, int count);
+
 #endif

@@ -31,17 +31,22 @@ struct bs_team {
     int follower_count;
 };
 
+void bs_pin_thread(const int *cores, int count) {
+    int limit = 1;
+    for (int i = 0; i < count; i++) limit = cores[i] < limit ? limit : cores[i] + 1;
+    cpu_set_t *set = CPU_ALLOC(limit);
+    if (!set) return;
+    const size_t bytes = CPU_ALLOC_SIZE(limit);
+    CPU_ZERO_S(bytes, set);
+    for (int i = 0; i < count; i++) CPU_SET_S(cores[i], bytes, set);
+    (void)sched_setaffinity(0, bytes, set);
+    CPU_FREE(set);
+}
+
 /* Pins the calling thread, and makes it treat denormal numbers as zero. The tail of a softmax is
  * full of them, and a product that meets them runs many times slower. */
 static void settle_on(int core) {
-    cpu_set_t *set = CPU_ALLOC(core + 1);
-    if (set) {
-        const size_t bytes = CPU_ALLOC_SIZE(core + 1);
-        CPU_ZERO_S(bytes, set);
-        CPU_SET_S(core, bytes, set);
-        (void)sched_setaffinity(0, bytes, set); /* where pinning is forbidden, run unpinned */
-        CPU_FREE(set);
-    }
+    bs_pin_thread(&core, 1);
 #ifdef __x86_64__
     _mm_setcsr(_mm_getcsr() | 0x8040U); /* flush to zero; denormals are zero */
 #elif defined(__aarch64__)

@@ -18,4 +18,7 @@ void bs_team_run(bs_team *team, void (*body)(void *context, int thread), void *c
 /* From the leader. NULL is allowed. */
 void bs_team_stop(bs_team *team);
 
+/* Confines the calling thread to some cores. Where that is forbidden, it runs unpinned. */
+void bs_pin_thread(const int *cores, int count);
+
 #endif

@@ -1,0 +1,133 @@
+/* The core's placement, schedules and pinning, for blocks that PyTorch computes. */
+#include "binding/binding.h"
+
+#include "backends/cpu/cpu.h"
+
+typedef struct {
+    bs_unit *units;
+    bs_totals *totals;
+    bs_item_row row;
+    int count;
+} unit_table;
+
+static bool read_unit(const unit_table *table, int index, PyObject *entry) {
+    const char *name;
+    long long weight_bytes, training_bytes;
+    bs_totals *totals = &table->totals[index];
+    int *item = &table->row.item_of_unit[index];
+    if (!PyArg_Parse(entry, "(sidLLp)", &name, item, &totals->cost.flops, &weight_bytes,
+                     &training_bytes, &totals->workers))
+        return false;
+    (void)snprintf(table->units[index].name, BS_NAME_BYTES, "%s", name);
+    totals->weight_bytes = weight_bytes;
+    totals->training_bytes = training_bytes;
+    if (*item >= 0 && *item < table->count) return true;
+    PyErr_SetString(PyExc_ValueError, "a unit's item is out of range");
+    return false;
+}
+
+static bs_status place_table(int *devices, unit_table *table, PyObject *tuple, bs_cutting cutting) {
+    BS_TRY(BS_NEW(table->units, table->count));
+    BS_TRY(BS_NEW(table->totals, table->count));
+    BS_TRY(BS_NEW(table->row.item_of_unit, table->count));
+    for (int i = 0; i < table->count; i++)
+        if (!read_unit(table, i, PyTuple_GET_ITEM(tuple, i))) return BS_INVALID;
+    BS_TRY(bs_item_row_add_up(&table->row, table->totals, table->count));
+    cutting.rows = &table->row;
+    cutting.row_count = 1;
+    cutting.units = table->units;
+    cutting.unit_count = table->count;
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_cut_rows(devices, &cutting));
+    return status;
+}
+
+PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *tuple, *budget_tuple;
+    int by_weight, *devices;
+    if (!PyArg_ParseTuple(arguments, "O!O!p", &PyTuple_Type, &tuple, &PyTuple_Type, &budget_tuple,
+                          &by_weight))
+        return NULL;
+    bs_device_budget budgets[BS_MAX_DEVICES];
+    const bs_cutting cutting = {.budgets = budgets,
+                                .device_count = bs_py_read_budgets(budgets, budget_tuple),
+                                .balance = by_weight ? BS_BALANCE_WEIGHTS : BS_BALANCE_TIME};
+    if (cutting.device_count < 0) return NULL;
+    unit_table table = {.count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX)};
+    if (table.count == 0) return PyList_New(0);
+    bs_status status = BS_NEW(devices, table.count);
+    if (status == BS_OK) status = place_table(devices, &table, tuple, cutting);
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int i = 0; list && i < table.count; i++) bs_py_append(&list, PyLong_FromLong(devices[i]));
+    free(devices);
+    free(table.units);
+    free(table.totals);
+    free(table.row.item_of_unit);
+    free(table.row.runs);
+    return list;
+}
+
+static bs_status make_schedule(bs_schedule *schedule, bs_stage *stages, PyObject *tuple, int kind) {
+    for (int i = 0; i < schedule->stage_count; i++) {
+        bs_stage *stage = &stages[i];
+        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, i), "(idd)", &stage->device,
+                         &stage->seconds[BS_FORWARD], &stage->seconds[BS_BACKWARD]))
+            return BS_INVALID;
+        if (stage->device < 0 || stage->device >= BS_MAX_DEVICES)
+            return bs_fail(BS_INVALID, "there is no device %d", stage->device);
+        schedule->device_count = (int)bs_max(schedule->device_count, stage->device + 1);
+    }
+    if (kind < 0 || kind >= BS_SCHEDULE_KIND_COUNT || schedule->micro_batches < 1)
+        return bs_fail(BS_INVALID, "the schedule's options are out of range");
+    schedule->stages = stages;
+    BS_TRY(bs_schedule_order(schedule, (bs_schedule_kind)kind));
+    int *kept;
+    double seconds;
+    BS_TRY(BS_NEW(kept, schedule->stage_count));
+    const bs_status status = bs_schedule_simulate(&seconds, kept, schedule);
+    free(kept);
+    return status;
+}
+
+PyObject *bs_py_timetable(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *tuple;
+    int kind;
+    bs_schedule schedule = {.backward = true};
+    if (!PyArg_ParseTuple(arguments, "O!ii", &PyTuple_Type, &tuple, &schedule.micro_batches, &kind))
+        return NULL;
+    schedule.stage_count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX);
+    bs_stage *stages;
+    bs_status status = BS_NEW(stages, schedule.stage_count);
+    if (status == BS_OK) status = make_schedule(&schedule, stages, tuple, kind);
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int device = 0; device < schedule.device_count; device++) {
+        const bs_action_list *actions = &schedule.actions[device];
+        for (int i = 0; list && i < actions->count; i++) {
+            const bs_action action = actions->items[i];
+            bs_py_append(&list, Py_BuildValue("iiNi", device, action.index,
+                                              PyBool_FromLong(action.kind == BS_ACTION_BACKWARD),
+                                              action.micro_batch));
+        }
+    }
+    bs_schedule_free(&schedule);
+    free(stages);
+    return list;
+}
+
+PyObject *bs_py_pin_team(PyObject *module, PyObject *arguments) {
+    (void)module;
+    PyObject *address, *tuple;
+    if (!PyArg_ParseTuple(arguments, "O!O!", &PyLong_Type, &address, &PyTuple_Type, &tuple))
+        return NULL;
+    const bs_openmp_parallel parallel = (bs_openmp_parallel)PyLong_AsVoidPtr(address);
+    const int count = (int)bs_min(PyTuple_GET_SIZE(tuple), BS_LARGEST_CORE_NUMBER);
+    int *cores = PyErr_Occurred() ? NULL : bs_py_read_indices(tuple, count, BS_LARGEST_CORE_NUMBER);
+    if (!cores) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    bs_cpu_pin_openmp_team(parallel, cores, count);
+    PyEval_RestoreThread(thread);
+    free(cores);
+    Py_RETURN_NONE;
+}

@@ -1,0 +1,107 @@
+#include "placement/rows.h"
+
+#include <math.h>
+
+#include "base/crew.h"
+#include "base/sizes.h"
+#include "placement/partition.h"
+
+void bs_totals_add(bs_totals *sum, const bs_totals *term) {
+    sum->cost.flops += term->cost.flops;
+    sum->cost.bytes += term->cost.bytes;
+    sum->weight_bytes = bs_size_add(sum->weight_bytes, term->weight_bytes);
+    sum->training_bytes = bs_size_add(sum->training_bytes, term->training_bytes);
+    sum->workers += term->workers;
+}
+
+bs_status bs_item_row_add_up(bs_item_row *row, const bs_totals *units, int unit_count) {
+    for (int unit = 0; unit < unit_count; unit++)
+        row->items = (int)bs_max(row->items, row->item_of_unit[unit] + 1);
+    BS_TRY(BS_NEW(row->runs, (int64_t)row->items * row->items));
+    for (int first = 0; first < row->items; first++) {
+        bs_totals *runs = row->runs + (int64_t)first * row->items;
+        for (int unit = 0; unit < unit_count; unit++)
+            if (row->item_of_unit[unit] >= first)
+                bs_totals_add(&runs[row->item_of_unit[unit]], &units[unit]);
+        for (int last = first + 1; last < row->items; last++)
+            bs_totals_add(&runs[last], &runs[last - 1]);
+    }
+    return BS_OK;
+}
+
+typedef struct {
+    const bs_cutting *cutting;
+    const bs_item_row *row;
+    bool trains;
+    double margin;  /* what the bytes are multiplied by, as room for activations */
+    bool must_work; /* no device may hold only embeddings */
+} attempt;
+
+static double run_load(const void *context, int device, int first, int end) {
+    const attempt *a = context;
+    const bs_device_budget *budget = &a->cutting->budgets[device];
+    const bs_totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
+    const int64_t bytes = a->trains ? run->training_bytes : run->weight_bytes;
+    if ((double)bytes * a->margin > (double)budget->capacity) return INFINITY;
+    if (a->must_work && run->workers == 0) return INFINITY;
+    return a->cutting->balance == BS_BALANCE_TIME ? bs_seconds_on(budget, run->cost)
+                                                  : (double)run->weight_bytes;
+}
+
+/* Tries each row, and sets `devices` if one can be split. A returning head costs one more stage
+ * border, so it has to earn its place: by fitting, by a load a tenth lighter, or, where weights are
+ * what counts, by saving a copy. */
+static bs_status try_rows(int *devices, bool *found, attempt a) {
+    const bs_cutting *c = a.cutting;
+    const bool tied =
+        c->rows[c->row_count - 1].runs[0].weight_bytes == c->rows[0].runs[0].weight_bytes;
+    const double hurdle = tied && c->balance == BS_BALANCE_WEIGHTS ? 1 : 0.9;
+    double best = INFINITY;
+    for (a.row = c->rows; a.row < c->rows + c->row_count; a.row++) {
+        int ends[BS_MAX_DEVICES];
+        double heaviest;
+        BS_TRY(bs_partition(ends, &heaviest, a.row->items, c->device_count, run_load, &a));
+        if (isinf(heaviest) || heaviest > hurdle * best) continue;
+        best = heaviest;
+        for (int unit = 0; unit < c->unit_count; unit++)
+            for (devices[unit] = 0; ends[devices[unit]] <= a.row->item_of_unit[unit];)
+                devices[unit]++;
+    }
+    *found = !isinf(best);
+    return BS_OK;
+}
+
+static bs_status refuse(const bs_cutting *c) {
+    const bs_item_row *r = c->rows;
+    int64_t capacity = 0, roomiest = 0, largest = 0;
+    const char *name = "";
+    for (int device = 0; device < c->device_count; device++) {
+        capacity = bs_size_add(capacity, c->budgets[device].capacity);
+        roomiest = bs_max(roomiest, c->budgets[device].capacity);
+    }
+    for (int unit = 0; unit < c->unit_count; unit++) {
+        const int64_t bytes = r->runs[(int64_t)r->item_of_unit[unit] * (r->items + 1)].weight_bytes;
+        if (bytes <= largest) continue;
+        largest = bytes;
+        name = c->units[unit].name;
+    }
+    return bs_fail(BS_PLACEMENT,
+                   "the weights do not fit. They take %s, and the largest part that cannot be "
+                   "split, %s, takes %s. The devices may hold %s in all, and at most %s each. Add "
+                   "devices or raise max_memory",
+                   bs_format_bytes(r->runs[r->items - 1].weight_bytes).text, name,
+                   bs_format_bytes(largest).text, bs_format_bytes(capacity).text,
+                   bs_format_bytes(roomiest).text);
+}
+
+bs_status bs_cut_rows(int *devices, const bs_cutting *cutting) {
+    /* Each bit gives something up, the lowest most readily. */
+    bool found = false;
+    for (unsigned concessions = 0; concessions < 8 && !found; concessions++)
+        BS_TRY(try_rows(devices, &found,
+                        (attempt){.cutting = cutting,
+                                  .must_work = !(concessions & 1U),
+                                  .margin = concessions & 2U ? 1 : 1.25,
+                                  .trains = !(concessions & 4U)}));
+    return found ? BS_OK : refuse(cutting);
+}

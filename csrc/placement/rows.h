@@ -1,0 +1,56 @@
+/* Cuts a model, seen as a row of items, into one run for each device. Native models and PyTorch
+ * modules differ only in how their items' costs are found. */
+#ifndef BS_PLACEMENT_ROWS_H
+#define BS_PLACEMENT_ROWS_H
+
+#include "graph/cost.h"
+#include "graph/graph.h"
+
+typedef struct {
+    double flops, bytes_per_second;
+    int64_t capacity; /* bytes that it may hold */
+} bs_device_budget;
+
+typedef enum {
+    BS_BALANCE_TIME,   /* the least time for the slowest device in a training step */
+    BS_BALANCE_WEIGHTS /* the fewest weight bytes on the fullest device */
+} bs_balance;
+
+/* What some units cost together. */
+typedef struct {
+    bs_cost cost;
+    int64_t weight_bytes, training_bytes;
+    int workers; /* blocks and heads */
+} bs_totals;
+
+void bs_totals_add(bs_totals *sum, const bs_totals *term);
+
+static inline double bs_seconds_on(const bs_device_budget *budget, bs_cost cost) {
+    return bs_cost_seconds(cost, budget->flops, budget->bytes_per_second);
+}
+
+/* The units of an item stay together. */
+typedef struct {
+    int *item_of_unit;
+    int items;
+    bs_totals *runs; /* [items, items]: of items `first` to `last` */
+} bs_item_row;
+
+/* Sets a row's `items` and `runs`, for units that share nothing. The caller frees `runs`. */
+bs_status bs_item_row_add_up(bs_item_row *row, const bs_totals *units, int unit_count);
+
+typedef struct {
+    const bs_item_row *rows; /* one; or two, of which the second has the head return to item 0 */
+    int row_count;
+    const bs_unit *units;
+    int unit_count;
+    const bs_device_budget *budgets;
+    int device_count;
+    bs_balance balance;
+} bs_cutting;
+
+/* Sets devices[u] for each unit. It leaves room for training if that is possible, else for the
+ * weights alone. If not even those fit, it fails with BS_PLACEMENT and the numbers. */
+bs_status bs_cut_rows(int *devices, const bs_cutting *cutting);
+
+#endif

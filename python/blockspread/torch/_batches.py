@@ -1,0 +1,176 @@
+"""Splits a module's batch by rows, and finds what each part's loss is a mean of."""
+
+import inspect
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from ._nested import as_tensor, replaced, tensors_in
+
+_IGNORED = -100
+# The one input of transformers' whose first axis is not the rows.
+_NOT_BY_ROW = "cache_position"
+
+
+@dataclass(frozen=True)
+class Batch:
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def rows(self) -> int:
+        inputs = (self.args, {key: v for key, v in self.kwargs.items() if key != _NOT_BY_ROW})
+        main = [self.kwargs.get(key) for key in ("input_ids", "inputs_embeds", "labels")]
+        first = next((t for t in tensors_in((self.args, main, inputs)) if t.ndim), None)
+        if first is None or len(first) == 0:
+            raise ValueError("the batch needs a tensor that has at least one row")
+        return len(first)
+
+    def changed(self, change: Callable[[Any], Any]) -> "Batch":
+        return Batch(*replaced((self.args, self.kwargs), change))
+
+    def split(self, count: int) -> list[tuple[slice, "Batch"]]:
+        """What has one entry for each row is split. All else goes to every part."""
+        rows = self.rows
+
+        def part(value: Any, cut: slice) -> Any:
+            if isinstance(value, torch.Tensor):
+                return value[cut] if value.ndim and len(value) == rows else value
+            # A list of tensors that are each by row, such as one for each layer, is not itself.
+            by_row = (
+                [t.ndim > 1 and len(t) == rows for t in value if isinstance(t, torch.Tensor)]
+                if isinstance(value, list)
+                else []
+            )
+            if isinstance(value, list) and len(value) == rows and not (by_row and all(by_row)):
+                return value[cut]
+            return replaced(
+                value, lambda leaf: part(leaf, cut) if isinstance(leaf, torch.Tensor) else leaf
+            )
+
+        ends = [-(-rows * index // count) for index in range(count + 1)]
+        return [
+            (
+                cut,
+                Batch(
+                    tuple(part(value, cut) for value in self.args),
+                    {k: v if k == _NOT_BY_ROW else part(v, cut) for k, v in self.kwargs.items()},
+                ),
+            )
+            for cut in itertools.starmap(slice, itertools.pairwise(ends))
+        ]
+
+
+class LossWatcher(TorchFunctionMode):
+    """Notes the standard losses that a model calls. No list of models could say which of them shift
+    their labels, or ignore another label, or weigh their classes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[dict[str, Any]] = []
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function in _WATCHED:
+            bound = inspect.signature(function).bind(*args, **(kwargs or {}))
+            bound.apply_defaults()
+            self.calls.append({**bound.arguments, "input": None, "log_probs": None})
+        return function(*args, **(kwargs or {}))
+
+
+_WATCHED = {functional.cross_entropy, functional.nll_loss, functional.ctc_loss}
+
+
+@dataclass(frozen=True)
+class Counting:
+    """What a loss is a mean over."""
+
+    by_label: bool
+    is_shifted: bool = False
+    ignored: int = _IGNORED
+    class_weights: torch.Tensor | None = None
+    # It is a sum, and the parts' losses simply add up.
+    is_sum: bool = False
+
+    def scored(self, labels: torch.Tensor) -> torch.Tensor:
+        labels = labels[..., 1:] if self.is_shifted else labels
+        return labels[labels != self.ignored]
+
+    def count(self, labels: torch.Tensor | None, rows: int) -> float:
+        if labels is None or not self.by_label:
+            return float(rows)
+        scored = self.scored(labels)
+        return float(
+            len(scored) if self.class_weights is None else self.class_weights[scored].sum()
+        )
+
+
+def host_labels(batch: Batch) -> torch.Tensor | None:
+    """The labels, if they are classes."""
+    labels = batch.kwargs.get("labels")
+    return (
+        labels.cpu()
+        if isinstance(labels, torch.Tensor) and not labels.is_floating_point()
+        else None
+    )
+
+
+def guess_counting(module: torch.nn.Module, labels: torch.Tensor | None) -> Counting:
+    config = getattr(module, "config", None)
+    generates = callable(getattr(module, "can_generate", None)) and module.can_generate()
+    is_causal = generates and not getattr(config, "is_encoder_decoder", False)
+    return Counting(labels is not None, labels is not None and labels.ndim > 1 and is_causal)
+
+
+def find_counting(
+    guess: Counting, labels: torch.Tensor | None, calls: list[dict[str, Any]]
+) -> Counting:
+    """From the first loss whose targets are the labels, as they are or shifted."""
+    for call in calls if labels is not None else ():
+        if "targets" in call:  # CTC's
+            return Counting(False, is_sum=call["reduction"] == "sum")
+        target, weights = call["target"].cpu().flatten(), call["weight"]
+        if labels is None or target.is_floating_point():
+            continue
+        for is_shifted in (False, True)[: 1 + (labels.ndim > 1)]:
+            rule = Counting(
+                True,
+                is_shifted,
+                call["ignore_index"],
+                None if weights is None else weights.detach().cpu(),
+            )
+            # Where each row's first label is ignored, only their places tell the two apart.
+            is_aligned = (
+                is_shifted or len(target) != labels.numel() or target.equal(labels.flatten().long())
+            )
+            is_narrower = not is_shifted and len(target) == labels[..., 1:].numel()
+            if (
+                is_aligned
+                and not is_narrower
+                and rule.scored(labels).long().equal(target[target != rule.ignored])
+            ):
+                return rule
+    return guess
+
+
+def given_weights(loss_weight: Any, parts: list[tuple[slice, Batch]], rows: int) -> list[float]:
+    if callable(loss_weight):
+        weights = [float(loss_weight(part.kwargs)) for _, part in parts]
+    else:
+        by_row = torch.as_tensor(as_tensor(loss_weight)).detach().cpu().double()
+        if by_row.ndim == 0 or len(by_row) != rows:
+            raise ValueError(
+                f"loss_weight must be a function, or have an entry for each of the {rows} rows, "
+                f"but its shape is {tuple(by_row.shape)}"
+            )
+        weights = [float(by_row[cut].sum()) for cut, _ in parts]
+    if not np.isfinite(weights).all() or min(weights) < 0:
+        raise ValueError(f"loss_weight must be finite and not negative, but gives {weights}")
+    return weights

@@ -1,0 +1,102 @@
+"""Tensors inside tuples, lists, dicts and dataclasses. Any other object is passed over."""
+
+import copy
+import dataclasses
+import operator
+from collections import UserDict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from .._tensor import Tensor
+
+_DICTS = (dict, UserDict)
+# Pairs of a list or dict, and the changed copy that stands for it.
+Copies = list[tuple[Any, Any]]
+
+
+def _is_record(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    if isinstance(value, _DICTS):
+        return list(value.items())
+    return list(getattr(value, "__dict__", {}).items()) if _is_record(value) else []
+
+
+def tensors_in(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif depth:  # which also ends a cycle
+        for _, item in _items(value):
+            yield from tensors_in(item, depth - 1)
+
+
+def replaced(
+    value: Any, change: Callable[[Any], Any], copies: Copies | None = None, depth: int = 8
+) -> Any:
+    """The value with `change` applied to its leaves. What has not changed is the same object.
+
+    With `copies`, the lists and dicts that were copied are noted there, and dataclasses are left
+    alone, since their owner may be waiting for them to be filled in.
+    """
+    is_left_alone = copies is not None and not isinstance(value, (tuple, list, *_DICTS))
+    items = [] if isinstance(value, torch.Tensor) or is_left_alone or not depth else _items(value)
+    if not items:
+        return change(value)
+    new = [replaced(item, change, copies, depth - 1) for _, item in items]
+    if all(map(operator.is_, new, (item for _, item in items))):
+        return value
+    if isinstance(value, tuple):
+        return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
+    result = copy.copy(value)
+    for (key, _), item in zip(items, new, strict=True):
+        if isinstance(value, (list, *_DICTS)):
+            result[key] = item
+        else:
+            vars(result)[key] = item
+    if copies is not None:
+        copies.append((value, result))
+    return result
+
+
+class Lent:
+    """Arguments whose tensors were changed. What the callee does to its lists and dicts, `finish`
+    does to the caller's."""
+
+    def __init__(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Any], Any]
+    ) -> None:
+        copies: Copies = []
+        self.args = replaced(args, change, copies)
+        self.kwargs = {key: replaced(value, change, copies) for key, value in kwargs.items()}
+        self._lent = [(own, lent, _items(own), _items(lent)) for own, lent in copies]
+
+    def finish(self) -> None:
+        for own, lent, before, given in self._lent:
+            originals = {id(new): old for (_, old), (_, new) in zip(before, given, strict=True)}
+            after = [(key, originals.get(id(item), item)) for key, item in _items(lent)]
+            if [(key, id(item)) for key, item in after] == [
+                (key, id(item)) for key, item in before
+            ]:
+                continue
+            own.clear()
+            if isinstance(own, list):
+                own.extend(item for _, item in after)
+            else:
+                own.update(after)
+
+
+def as_tensor(value: Any) -> Any:
+    """A NumPy array or a `bs.Tensor` as PyTorch's. Anything else is returned as it is."""
+    if isinstance(value, Tensor):
+        return torch.from_dlpack(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        # A copy, which PyTorch may write to, and which has no negative strides.
+        return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+    return value

@@ -1,0 +1,149 @@
+"""A random stream for each micro-batch.
+
+PyTorch's generators are shared by all threads, and checkpointing rewinds them. If stages drew from
+them at the same time, a block would be recomputed with other masks than it first had, and its
+gradients would be wrong in silence. So in a micro-batch's thread every random op draws from that
+micro-batch's own generator, which is also what checkpointing then saves and restores.
+
+The ops are caught under a dispatch key that PyTorch sets aside for this and that only those threads
+turn on, so no other op or thread pays for it.
+"""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from ._nested import tensors_in
+
+_KEY_NAME = "CustomRNGKeyId"
+_KEY = torch._C._dispatch_key_parse(_KEY_NAME)
+_KEYS = torch._C.DispatchKeySet(_KEY)
+
+
+class _Own(threading.local):
+    generator: torch.Generator | None = None
+
+
+_own = _Own()
+# Held while a shared generator is lent to one op.
+_lending = threading.RLock()
+
+
+def draw_seed(generator: torch.Generator | None = None) -> int:
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
+
+
+@contextlib.contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    is_card = device.type == "cuda"
+    index = torch.cuda.current_device() if is_card and device.index is None else device.index
+    generator = torch.cuda.default_generators[index] if is_card else torch.default_generator
+    state = generator.get_state()
+    generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        generator.set_state(state)
+
+
+def seeded_from_host(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """Makes a card's numbers follow from the host's generator, as a micro-batch's always do."""
+    return contextlib.nullcontext() if _own.generator else _seeded(device, draw_seed())
+
+
+def _draw(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        if _own.generator is None or kwargs.get("generator") is not None:
+            return op.redispatch(keys - _KEYS, *args, **kwargs)
+        is_card = keys.has(torch._C.DispatchKey.CUDA)
+        if not is_card and any(
+            a.name == "generator" and a.kwarg_only for a in op._schema.arguments
+        ):
+            return op.redispatch(keys - _KEYS, *args, **kwargs | {"generator": _own.generator})
+        devices = (tensor.device for tensor in tensors_in(args))
+        device = kwargs.get("device") or next(devices, torch.device("cuda" if is_card else "cpu"))
+        with _lending, _seeded(device, draw_seed(_own.generator)):
+            return op.redispatch(keys - _KEYS, *args, **kwargs)
+
+
+@functools.cache
+def _catch_random_ops() -> tuple[torch.library.Library, ...]:
+    """The result has to stay alive."""
+    others, random = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    for name in torch._C._dispatch_get_all_op_names():
+        space, _, rest = name.partition("::")
+        is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
+            name, "CompositeImplicitAutograd"
+        )
+        # Attention on the host has the tag, but only ever runs without dropout.
+        if (
+            space != "aten"
+            or is_composite
+            or any(word in name for word in ("backward", "_for_cpu", "sdp_choice"))
+        ):
+            continue
+        packet, _, overload = rest.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            random.impl(op, functools.partial(_draw, op), _KEY_NAME, with_keyset=True)
+    return others, random
+
+
+def _for_own_threads(original: Callable[..., Any], own: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def either(*args: Any, **kwargs: Any) -> Any:
+        return (own if _own.generator else original)(*args, **kwargs)
+
+    return either
+
+
+class _StateFunctions:
+    """While any step runs, these see a micro-batch's own generator in its thread."""
+
+    def __init__(self) -> None:
+        self._lock, self._steps = threading.Lock(), 0
+        self._originals: list[tuple[Any, str, Callable[..., Any]]] = []
+
+    def __enter__(self) -> None:
+        own: list[tuple[Any, str, Callable[..., Any]]] = [
+            (torch, "get_rng_state", lambda: _own.generator and _own.generator.get_state()),
+            (
+                torch,
+                "set_rng_state",
+                lambda new_state: _own.generator and _own.generator.set_state(new_state),
+            ),
+            # A card's own state plays no part, and another thread may have it on loan.
+            (torch.cuda, "set_rng_state", lambda *_, **__: None),
+        ]
+        with self._lock:
+            _catch_random_ops()
+            self._steps += 1
+            if self._steps == 1:
+                self._originals = [(owner, name, getattr(owner, name)) for owner, name, _ in own]
+                for owner, name, function in own:
+                    setattr(owner, name, _for_own_threads(getattr(owner, name), function))
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._steps -= 1
+            for owner, name, original in self._originals if self._steps == 0 else ():
+                setattr(owner, name, original)
+
+
+allowing_own_streams = _StateFunctions()
+
+
+@contextlib.contextmanager
+def own_stream(seed: int) -> Iterator[None]:
+    """For the calling thread, within `allowing_own_streams`."""
+    _own.generator = torch.Generator("cpu").manual_seed(seed)
+    try:
+        with torch._C._IncludeDispatchKeyGuard(_KEY):
+            yield
+    finally:
+        _own.generator = None

@@ -1,0 +1,142 @@
+"""Brings an op's operands together, wherever a model's code has left them.
+
+A module's arguments can be moved as it is called. But code between the blocks mixes tensors too,
+and code inside them can reach any tensor through a cache or an attribute. So every op is tried as
+it is, and one that fails on operands from several devices is run again with them together. PyTorch
+checks devices before it changes anything, and the ops that it allows across devices keep working.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from . import _transfer
+from ._nested import replaced, tensors_in
+
+_IN_PLACE_OPERATORS = {
+    f"__{name}__"
+    for name in [
+        "setitem",
+        "iadd",
+        "isub",
+        "imul",
+        "idiv",
+        "itruediv",
+        "ifloordiv",
+        "imod",
+        "ipow",
+        "iand",
+        "ior",
+        "ixor",
+    ]
+}
+
+
+def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """The tensor that an op changes, if any."""
+    name = getattr(function, "__name__", "")
+    is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+    changed = args[:1] if is_in_place or kwargs.get("inplace") else kwargs.get("out")
+    return next(tensors_in(changed), None)
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class Router(TorchFunctionMode):
+    """Moves tensors for one call of a model. A tensor goes to each device at most once."""
+
+    def __init__(self, transport: str, first: torch.device) -> None:
+        super().__init__()
+        self._transport = transport
+        # Where the latest unit ran, and whether it is still running.
+        self.device, self.is_in_unit = first, False
+        # For each tensor that has moved: its state then, and each copy with its own version.
+        self._copies = WeakIdKeyDictionary()
+        # Such tensors have no versions, so their changes have to be watched for.
+        self._has_inference_tensors = False
+        self._is_moving = False
+
+    def move(self, value: Any, device: torch.device) -> Any:
+        """Anything but a tensor on another device is returned as it is."""
+        if not isinstance(value, torch.Tensor) or value.device == device or value.is_meta:
+            return value
+        was_moving, self._is_moving = self._is_moving, True
+        try:
+            return self._copy(value, device)
+        finally:
+            self._is_moving = was_moving
+
+    def _copy(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        self._has_inference_tensors |= torch.is_inference_mode_enabled() or tensor.is_inference()
+        state = (_version(tensor), tensor.requires_grad and torch.is_grad_enabled())
+        then, earlier = self._copies.get(tensor, (state, []))
+        copies = [
+            (copy, version)
+            for copy, version in earlier
+            if then == state and _version(copy) == version
+        ]
+        found = next((copy for copy, _ in copies if copy.device == device), None)
+        if found is None:
+            # From the latest copy: in a pipeline the first device has gone on to other work.
+            found = _transfer.move(copies[-1][0] if copies else tensor, device, self._transport)
+            self._copies[tensor] = (state, [*copies, (found, _version(found))])
+        return found
+
+    def _forget(self, changed: torch.Tensor) -> None:
+        def memory(tensor: torch.Tensor) -> int:
+            return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+        for tensor, (_, copies) in list(self._copies.items()):
+            if memory(changed) in {memory(tensor), *(memory(copy) for copy, _ in copies)}:
+                del self._copies[tensor]
+
+    def _meeting_place(self, operands: list[torch.Tensor]) -> torch.device:
+        """A large weight is never the one to move. Between units, the largest operand stays."""
+        largest = max(operands, key=lambda tensor: (tensor.numel(), tensor.device == self.device))
+        stays = not self.is_in_unit or isinstance(largest, torch.nn.Parameter)
+        return largest.device if stays else self.device
+
+    def _to_another_card(
+        self, tensor: torch.Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> torch.Tensor:
+        """A model's own ``to`` would use a direct copy that nobody has tested."""
+        for argument in (*args, kwargs.get("device")):
+            device = argument.device if isinstance(argument, torch.Tensor) else argument
+            if isinstance(device, torch.device) and device.type == tensor.device.type:
+                return tensor if device.index is None else self.move(tensor, device)
+        return tensor
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if self._is_moving:
+            return function(*args, **kwargs)
+        if function is torch.Tensor.to:
+            args = (self._to_another_card(args[0], args[1:], kwargs), *args[1:])
+        elif (
+            self._has_inference_tensors
+            and (changed := _written(function, args, kwargs)) is not None
+        ):
+            self._forget(changed)
+        try:
+            return function(*args, **kwargs)
+        except (RuntimeError, ValueError) as error:
+            operands = [tensor for tensor in tensors_in((args, kwargs)) if not tensor.is_meta]
+            if len({tensor.device for tensor in operands}) < 2 or isinstance(
+                error, torch.OutOfMemoryError
+            ):
+                raise
+        changed = _written(function, args, kwargs)
+        device = self._meeting_place(operands) if changed is None else changed.device
+        args, kwargs = replaced((args, kwargs), lambda value: self.move(value, device))
+        return function(*args, **kwargs)

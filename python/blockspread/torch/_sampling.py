@@ -1,0 +1,115 @@
+"""Runs a sample batch through a spread module, to learn its units' order, time and activations."""
+
+import collections
+import contextlib
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from .._plan import Budget
+from ._hooks import Call, Layout, Place
+from ._nested import replaced, tensors_in
+from ._survey import Survey
+
+_RUNS = 3
+
+
+class _Run(TorchFunctionMode):
+    """Whatever happens after a unit starts counts as its own, until the next does."""
+
+    def __init__(self, layout: Layout, survey: Survey, root: torch.nn.Module) -> None:
+        super().__init__()
+        self.seconds: dict[str, float] = collections.defaultdict(float)  # in running order
+        self.saved_bytes: collections.Counter[str] = collections.Counter()
+        self.loose_users: dict[str, str] = {}
+        self._cards = {device for device in layout.devices if device.type == "cuda"}
+        self._loose = {id(survey.loose_tensor(name)): name for name in survey.loose}
+        self._weights = {tensor.untyped_storage().data_ptr() for tensor in root.parameters()}
+        self._held: dict[int, Any] = {}
+        self._unit, self._since = survey.all[0].name, 0.0
+
+    def enter(self, place: Place, inputs: Any) -> None:
+        self.stop()
+        self._unit, self._held = place.name, {}
+
+    def stop(self) -> None:
+        for card in self._cards:
+            torch.cuda.synchronize(card)
+        if self._since:
+            self.seconds[self._unit] += time.perf_counter() - self._since
+        self._since = time.perf_counter()
+
+    def count(self, tensor: torch.Tensor) -> None:
+        """Keeps it only until the next unit, so that its address is not used again meanwhile."""
+        storage = tensor.untyped_storage() if tensor.layout == torch.strided else None
+        if (
+            storage is not None
+            and (address := storage.data_ptr()) not in self._weights
+            and address not in self._held
+        ):
+            self.saved_bytes[self._unit] += storage.nbytes()
+            self._held[address] = storage
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        for tensor in tensors_in(args) if self._loose else ():
+            if id(tensor) in self._loose:
+                self.loose_users.setdefault(self._loose[id(tensor)], self._unit)
+        return function(*args, **(kwargs or {}))
+
+
+@contextlib.contextmanager
+def _without_a_trace(root: torch.nn.Module, layout: Layout) -> Iterator[None]:
+    """Running statistics and random generators end as they began."""
+    kept = [
+        (buffer, buffer.clone())
+        for module in root.modules()
+        if module.training
+        for buffer in module.buffers(False)
+    ]
+    try:
+        with torch.random.fork_rng({device for device in layout.devices if device.type == "cuda"}):
+            yield
+    finally:
+        with torch.no_grad():
+            for buffer, before in kept:
+                buffer.copy_(before)
+
+
+def measure(
+    root: torch.nn.Module, layout: Layout, survey: Survey, sample: Any, room: Sequence[Budget]
+) -> None:
+    """Replaces the survey's guesses. Only the forward pass runs, and it keeps no activations."""
+    is_mapping = isinstance(sample, Mapping)
+    given = (
+        ((), dict(sample))
+        if is_mapping
+        else (tuple(sample) if isinstance(sample, tuple | list) else (sample,), {})
+    )
+    runs = []
+    with _without_a_trace(root, layout), torch.enable_grad():
+        for _ in range(_RUNS):
+            run = _Run(layout, survey, root)
+            hooks = torch.autograd.graph.saved_tensors_hooks(run.count, lambda nothing: nothing)
+            with Call(layout, run).in_progress() as call, hooks, run:
+                args, kwargs = replaced(given, call.bring_in)
+                root(*args, **kwargs)
+                run.stop()
+            runs.append(run)
+
+    by_name = {unit.name: unit for unit in survey.all}
+    for name, unit in by_name.items():
+        passes = (
+            3
+            if any(p.requires_grad for m in survey.modules_of(unit) for p in m.parameters())
+            else 2
+        )
+        speed = room[layout.places[name].device][0]
+        unit.flops = passes * speed * min(run.seconds.get(name, 0.0) for run in runs)
+        unit.activation_bytes = runs[-1].saved_bytes[name]
+    survey.loose |= {name: by_name[user] for name, user in runs[-1].loose_users.items()}
+    survey.reorder(list(runs[-1].seconds))

@@ -1,0 +1,243 @@
+"""Puts a module on its devices, and takes it off them again."""
+
+import collections
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _devices, _exchange, _plan
+from .._arguments import listing
+from .._devices import DeviceName
+from .._spread import Request, find_output
+from ..errors import DeviceError, PlacementError
+from . import _blocks, _hooks, _sampling, _transfer
+from ._hooks import Layout, Place
+from ._survey import Survey
+
+_LAYOUT = "_blockspread_layout"
+# What keeps transformers' Trainer from moving the model, or wrapping it in DataParallel.
+_MARKS = ("hf_device_map", "is_parallelizable", "model_parallel")
+
+
+def _find(module: nn.Module) -> tuple[nn.Module, Layout] | None:
+    """The spread module, which may have been wrapped since, as PEFT and torch.compile do."""
+    return next(((m, vars(m)[_LAYOUT]) for m in module.modules() if _LAYOUT in vars(m)), None)
+
+
+def ensure_spread(module: nn.Module) -> Layout:
+    root, layout = _find(module) or (module, vars(spread(module, None))[_LAYOUT])
+    _hooks.install(root, layout)
+    return layout
+
+
+def get_plan(module: nn.Module) -> _plan.Plan:
+    """The placement of a module that has been spread. It prints as a table.
+
+    >>> print(blockspread.torch.get_plan(bs.spread_on_devices(module)))
+    """
+    if (found := _find(module)) is None:
+        raise ValueError("the module has not been spread; call bs.spread_on_devices(module) first")
+    return found[1].plan
+
+
+def block_list(module: nn.Module, blocks: Any) -> list[Any]:
+    found = _find(module) if blocks is None else None
+    root, names = (found[0], found[1].blocks) if found else (module, _blocks.find(module, blocks))
+    members = ([root.get_submodule(name) for name in block] for block in names)
+    return [each[0] if len(each) == 1 else tuple(each) for each in members]
+
+
+def _check_can_run(module: nn.Module, names: Iterable[DeviceName]) -> None:
+    for name in names:
+        if name.card is not None and name.card >= torch.cuda.device_count():
+            raise DeviceError(
+                f"{name} is not available to PyTorch {torch.__version__}, which sees "
+                f"{torch.cuda.device_count()} GPUs"
+            )
+    if empty := [
+        name for name, p in (*module.named_parameters(), *module.named_buffers()) if p.is_meta
+    ]:
+        raise PlacementError(
+            f"{listing(empty, 3)} are on the meta device, and hold no weights. Load the model "
+            "without a device_map that offloads"
+        )
+
+
+def _check_routes(request: Request) -> None:
+    cards = sorted({name.card for name in request.names if name.card is not None})
+    for source, target in ((a, b) for a in cards for b in cards if a != b):
+        if (
+            not _exchange.is_route_direct(source, target, request.transport)
+            and request.transport == "peer"
+        ):
+            raise DeviceError(
+                f'transport="peer" needs direct copies, but those from cuda:{source} to '
+                f'cuda:{target} do not work; transport="auto" goes through the host instead'
+            )
+
+
+def _budgets(module: nn.Module, request: Request) -> tuple[_plan.Budget, ...]:
+    """What the module holds, and what PyTorch keeps for reuse, is as good as free."""
+    held: collections.Counter[int | None] = collections.Counter()
+    for tensor in _blocks.tensors_of(module):
+        held[tensor.get_device() if tensor.is_cuda else None] += (
+            tensor.numel() * tensor.element_size()
+        )
+    for card in {name.card for name in request.names} - {None}:
+        held[card] += torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
+    opened = _devices.open_all(request.names)
+    return _plan.budgets(request.names, opened, request.limits, held)
+
+
+def _relocate(homes: Iterable[tuple[torch.Tensor, torch.device]], transport: str) -> None:
+    """Each stays the same object, so ties and optimizers hold. If one fails, all go back."""
+
+    def put(tensor: torch.Tensor, device: torch.device) -> None:
+        gradient = tensor.grad if tensor.is_leaf else None
+        moved = [
+            t if t is None else _transfer.copy(t, device, transport, False)
+            for t in (tensor, gradient)
+        ]
+        tensor.data = moved[0]
+        if gradient is not None:
+            gradient.data = moved[1]
+
+    done: list[tuple[torch.Tensor, torch.device]] = []
+    try:
+        for tensor, device in homes:
+            if (before := tensor.device) != device:
+                put(tensor, device)
+                done.append((tensor, before))
+    except BaseException:
+        for tensor, before in reversed(done):
+            put(tensor, before)
+        raise
+
+
+def _stages(
+    survey: Survey, placement: Sequence[int], room: Sequence[_plan.Budget]
+) -> tuple[dict[str, Place], tuple[tuple[int, float, float], ...]]:
+    """A stage is a run of blocks and heads on one device."""
+    chain = [placement[0]]
+    seconds = [0.0]
+    places: dict[str, Place] = {}
+    for unit, device in zip(survey.all, placement, strict=True):
+        if unit.works and device != chain[-1]:
+            chain.append(device)
+            seconds.append(0.0)
+        seconds[-1] += unit.flops / room[device][0]
+        place = Place(unit.name, device, len(chain) - 1 if unit.works else None)
+        places |= dict.fromkeys(unit.names, place)
+    return places, tuple(
+        (at, time / 3, 2 * time / 3) for at, time in zip(chain, seconds, strict=True)
+    )
+
+
+def _keep_partners_together(survey: Survey, placement: list[int], device_map: Any) -> None:
+    """Unless the map says otherwise."""
+    keys = (
+        [f"{key}." if key else "" for key in device_map if isinstance(key, str)]
+        if isinstance(device_map, Mapping)
+        else []
+    )
+    index = {unit: position for position, unit in enumerate(survey.all)}
+    for unit in survey.all:
+        if unit.partner and not f"{unit.name}.weight.".startswith(tuple(keys)):
+            placement[index[unit]] = placement[index[unit.partner]]
+
+
+def _strip(module: nn.Module) -> None:
+    _hooks.remove(module)
+    if any("_hf_hook" in vars(each) for each in module.modules()):  # from device_map="auto"
+        from accelerate.hooks import remove_hook_from_submodules
+
+        remove_hook_from_submodules(module)
+    for each in module.modules():
+        was_ours = vars(each).pop(_LAYOUT, None) is not None
+        for mark in _MARKS if was_ours and not hasattr(type(each), "parallelize") else _MARKS[:1]:
+            vars(each).pop(mark, None)
+
+
+def _apply(
+    module: nn.Module,
+    survey: Survey,
+    request: Request,
+    room: tuple[_plan.Budget, ...],
+    *,
+    warns: bool,
+) -> Layout:
+    names, device_map = request.names, request.device_map
+    placement = _plan.place(survey, survey, device_map, names, room)
+    _keep_partners_together(survey, placement, device_map)
+    plan = _plan.make_plan(survey, survey, device_map, placement, names, room, warns=warns)
+    stays = isinstance(request.output_device, str) and request.output_device == "last"
+    output = None if stays else find_output(request.output_device, names, placement)[1]
+    _check_can_run(module, [output] if output else [])
+    places, stages = _stages(survey, placement, room)
+    layout = Layout(
+        names=tuple(names),
+        devices=tuple(map(_transfer.torch_device, names)),
+        output=output and _transfer.torch_device(output),
+        transport=request.transport,
+        places=places,
+        blocks=tuple(unit.names for unit in survey.all if unit.kind == "block"),
+        stages=stages,
+        plan=plan,
+    )
+    homes = zip(survey.all, placement, strict=True)
+    _relocate(
+        ((t, layout.devices[at]) for unit, at in homes for t in unit.tensors), request.transport
+    )
+    _strip(module)
+    _hooks.install(module, layout)
+    vars(module).update({_LAYOUT: layout, "hf_device_map": dict(plan.device_map)})
+    if not hasattr(type(module), "parallelize"):  # whose own code reads these, in transformers 4
+        vars(module).update(is_parallelizable=True, model_parallel=True)
+    return layout
+
+
+def spread(
+    module: nn.Module,
+    devices: Any,
+    *,
+    device_map: Any = "auto",
+    max_memory: Any = None,
+    output_device: Any = None,
+    transport: str = "auto",
+    blocks: Any = None,
+    sample: Any = None,
+) -> nn.Module:
+    """`bs.spread_on_devices`, for a module."""
+    if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
+        devices = _devices.cpu_devices()
+    request = Request(devices, device_map, max_memory, output_device, transport)
+    _check_can_run(module, request.names)
+    _check_routes(request)
+    # PEFT's wrapper has the model that is to be placed, whose names a map uses.
+    root = module.get_base_model() if hasattr(type(module), "get_base_model") else module
+    named = (
+        [key for key in device_map if isinstance(key, str)]
+        if isinstance(device_map, Mapping)
+        else []
+    )
+    survey, room = Survey(root, _blocks.find(root, blocks), named), _budgets(root, request)
+    layout = _apply(root, survey, request, room, warns=sample is None)
+    if sample is not None:
+        _sampling.measure(root, layout, survey, sample, room)
+        layout = _apply(root, survey, request, room, warns=True)
+    own = set(map(id, _blocks.tensors_of(root)))
+    _relocate(
+        ((t, layout.devices[0]) for t in _blocks.tensors_of(module) if id(t) not in own), transport
+    )
+    return module
+
+
+def gather(module: nn.Module, device: Any) -> nn.Module:
+    name = _devices.parse(device)
+    _check_can_run(module, [name])
+    target = _transfer.torch_device(DeviceName(name.kind, name.index or 0))
+    _relocate(((tensor, target) for tensor in _blocks.tensors_of(module)), "auto")
+    _strip(module)
+    return module

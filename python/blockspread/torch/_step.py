@@ -1,0 +1,262 @@
+"""A pipelined step of a PyTorch module."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _trace
+from .._arguments import choice, integer, listing, number
+from .._model import SCHEDULES
+from .._output import Output
+from ..errors import warn
+from . import _batches, _random, _spreading, _threads
+from ._batches import Batch
+from ._hooks import Call, Layout
+from ._nested import as_tensor
+from ._turns import Timetable, Traveller
+
+_MICRO_BATCHES_PER_DEVICE = 4
+# transformers' names for results that show a loss which is not a mean over rows.
+_ROUTER, _CONTRAST = "its router's balancing loss", "its contrastive loss"
+_COUPLED_RESULTS = {"aux_loss": _ROUTER, "logits_per_": _CONTRAST, "contrastive_loss": _CONTRAST}
+
+# Gives a micro-batch's loss, and whatever the module returned.
+Compute = Callable[[Batch], tuple[torch.Tensor, Any]]
+
+
+def _own_loss(output: Any) -> Any:
+    if isinstance(output, Mapping):
+        return output.get("loss")
+    return (
+        output[0]
+        if isinstance(output, tuple | list) and output
+        else getattr(output, "loss", output)
+    )
+
+
+def _wanted_by(loss_fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[str]:
+    """The entries that are passed to it after the output."""
+    try:
+        parameters = list(
+            inspect.signature(getattr(loss_fn, "forward", loss_fn)).parameters.values()
+        )
+    except ValueError:  # a built-in
+        return ["labels"]
+    positional = (
+        p for p in parameters[1:] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
+    )
+    wanted: list[str] = []
+    for parameter in positional:
+        if parameter.default is not parameter.empty:
+            break
+        name = parameter.name if parameter.name in (*kwargs, "batch") else "labels"
+        if name in wanted or name not in (*kwargs, "batch"):
+            raise TypeError(
+                f"loss_fn takes {parameter.name!r}, but the batch has only "
+                f"{listing(list(kwargs)) or 'positional inputs'}"
+            )
+        wanted.append(name)
+    return wanted
+
+
+def _computation(module: nn.Module, loss_fn: Any, batch: Batch) -> Compute:
+    if loss_fn is not None and not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function, not {type(loss_fn).__name__}")
+    wanted = [] if loss_fn is None else _wanted_by(loss_fn, batch.kwargs)
+    parameters = inspect.signature(module.forward).parameters
+    takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters.values())
+    offered = {*batch.kwargs} if "batch" in wanted and not takes_any else {*wanted}
+    withheld = offered - parameters.keys()
+
+    def compute(part: Batch) -> tuple[torch.Tensor, Any]:
+        output = module(*part.args, **{k: v for k, v in part.kwargs.items() if k not in withheld})
+        if loss_fn is None:
+            return _own_loss(output), output
+        return loss_fn(
+            output, *({"batch": part.kwargs, **part.kwargs}[name] for name in wanted)
+        ), output
+
+    return compute
+
+
+def _coupling(
+    module: nn.Module, output: Any, calls: list[dict[str, Any]], labels: Any
+) -> str | None:
+    """Why the whole batch would give another result, if it would."""
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm) and (
+            layer.training or layer.running_mean is None
+        ):
+            return f"its batch norm ({name})"
+    for key, value in output.items() if isinstance(output, Mapping) else ():
+        for part, reason in _COUPLED_RESULTS.items():
+            if part in str(key) and isinstance(value, torch.Tensor) and value.requires_grad:
+                return reason
+    targets = (call["target"] for call in calls if "target" in call and labels is None)
+    return (
+        _CONTRAST
+        if any(t.ndim == 1 and t.tolist() == list(range(len(t))) for t in targets)
+        else None
+    )
+
+
+class _Step:
+    def __init__(
+        self, module: nn.Module, layout: Layout, batch: Batch, compute: Compute, count: int
+    ) -> None:
+        self._module, self._layout, self._compute = module, layout, compute
+        # An input that needs a gradient gets it once, at the end.
+        self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self.parts = batch.changed(self._detached).split(count)
+        self._labels = [_batches.host_labels(part) for _, part in self.parts]
+        self._state = _threads.CallerState(layout.devices)
+        self.counts: list[float] | None = None
+        self.total: float | None = None
+        self.is_sum = self.counts_labels = False
+        self.coupling: str | None = None
+        self.scale: Callable[[torch.Tensor], torch.Tensor] = lambda loss: loss
+        self.losses: list[torch.Tensor | None] = [None] * count
+
+    def _detached(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or value.grad_fn is None:
+            return value
+        self._inputs.append((value, value.detach().requires_grad_()))
+        return self._inputs[-1][1]
+
+    def _learn(self, output: Any, calls: list[dict[str, Any]]) -> None:
+        """From the first micro-batch, which reaches the last stage before any other does."""
+        self.coupling = _coupling(self._module, output, calls, self._labels[0])
+        if self.counts is None:
+            guess = _batches.guess_counting(self._module, self._labels[0])
+            rule = _batches.find_counting(guess, self._labels[0], calls)
+            rows = (cut.stop - cut.start for cut, _ in self.parts)
+            self.counts = list(map(rule.count, self._labels, rows))
+            self.is_sum, self.counts_labels = rule.is_sum, rule.by_label
+
+    def _forward(self, index: int, call: Call) -> torch.Tensor:
+        part = self.parts[index][1].changed(call.bring_in)
+        watcher = _batches.LossWatcher()
+        with self._state.autocast(), watcher if index == 0 else contextlib.nullcontext():
+            loss, output = self._compute(part)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            found = (
+                f"the shape {tuple(loss.shape)}"
+                if isinstance(loss, torch.Tensor)
+                else type(loss).__name__
+            )
+            raise ValueError(
+                f"expected one number as the loss, but found {found}. Pass labels to a module that "
+                "computes its own, or loss_fn=, which must return a mean"
+            )
+        if not loss.requires_grad:
+            raise ValueError(
+                "the loss needs no gradient: every weight that it depends on is frozen"
+            )
+        if index == 0:
+            self._learn(output, watcher.calls)
+        return loss.reshape(())
+
+    def _run_one(self, index: int, timetable: Timetable, seed: int) -> None:
+        traveller = Traveller(timetable, index)
+        with self._state.adopted(), _random.own_stream(seed):
+            traveller.start()
+            with Call(self._layout, traveller).in_progress() as call:
+                loss = self._forward(index, call)
+            del call
+            traveller.turn_round()
+            assert self.counts is not None
+            # The mean of no labels is NaN, which no weight would make zero.
+            if self.counts[index] > 0:
+                share = 1 if self.is_sum else self.counts[index] / (self.total or sum(self.counts))
+                loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
+                self.losses[index] = loss.detach()
+                self.scale(loss).backward()
+            del loss
+            traveller.finish()
+
+    def run(self, schedule: str) -> torch.Tensor:
+        layout, count = self._layout, len(self.parts)
+        timetable = Timetable(layout, count, SCHEDULES[schedule], _trace.is_tracing())
+        seeds = [_random.draw_seed() for _ in self.parts]
+        with _random.allowing_own_streams:
+            _threads.run_all(
+                lambda index: self._run_one(index, timetable, seeds[index]), count, timetable
+            )
+        _trace.record([str(name) for name in layout.names], timetable.spans)
+        if pairs := [(given, leaf.grad) for given, leaf in self._inputs if leaf.grad is not None]:
+            torch.autograd.backward(*zip(*pairs, strict=True))
+        losses = [loss for loss in self.losses if loss is not None]
+        if not losses:
+            warn("no label in this batch is counted, so its loss and its gradients are zero")
+        return Call(layout).hand_over(torch.stack(losses).sum() if losses else torch.zeros(()))
+
+
+def run(
+    module: nn.Module,
+    batch: Batch,
+    compute: Compute,
+    *,
+    micro_batches: int | None,
+    schedule: str,
+    scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    loss_weight: Any = None,
+    num_items_in_batch: Any = None,
+) -> Output:
+    """`scale` gives what is differentiated, from a micro-batch's weighted loss."""
+    choice("schedule", schedule, list(SCHEDULES))
+    if not torch.is_grad_enabled():
+        raise ValueError("forward_backward was called under no_grad or inference_mode")
+    batch = batch.changed(as_tensor)
+    layout = _spreading.ensure_spread(module)
+    if micro_batches is None:
+        working = len({device for device, _, _ in layout.stages})
+        micro_batches = (
+            _MICRO_BATCHES_PER_DEVICE * working if working > 1 and schedule != "naive" else 1
+        )
+    count = min(integer("micro_batches", micro_batches, 1), batch.rows)
+
+    step = _Step(module, layout, batch, compute, count)
+    step.scale = scale or step.scale
+    if loss_weight is not None:
+        step.counts = _batches.given_weights(loss_weight, step.parts, batch.rows)
+    if num_items_in_batch is not None:
+        step.total = number("num_items_in_batch", torch.as_tensor(num_items_in_batch).item())
+    loss = step.run(schedule)
+    if step.coupling and count > 1:
+        warn(
+            f"{type(module).__name__} cannot be split by rows: {step.coupling} depends on the "
+            f"whole batch, but saw each of {count} micro-batches alone. micro_batches=1 gives the "
+            "whole batch's result"
+        )
+    is_count = step.counts_labels and step.counts
+    return Output(loss=loss, num_tokens=round(sum(step.counts or ())) if is_count else None)
+
+
+def forward_backward(
+    module: nn.Module,
+    /,
+    *args: Any,
+    micro_batches: int | None = None,
+    schedule: str = "auto",
+    loss_fn: Callable[..., torch.Tensor] | None = None,
+    loss_weight: Any = None,
+    num_items_in_batch: Any = None,
+    grad_scaler: Any = None,
+    **kwargs: Any,
+) -> Output:
+    """`bs.forward_backward`, for a module."""
+    batch = Batch(args, kwargs)
+    return run(
+        module,
+        batch,
+        _computation(module, loss_fn, batch),
+        micro_batches=micro_batches,
+        schedule=schedule,
+        scale=grad_scaler and grad_scaler.scale,
+        loss_weight=loss_weight,
+        num_items_in_batch=num_items_in_batch,
+    )

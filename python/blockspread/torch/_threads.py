@@ -1,0 +1,104 @@
+"""Threads that compute as their caller would, and that are all gone when it goes on."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterable, Iterator
+
+import torch
+from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
+from torch.utils import _python_dispatch
+
+from .._signals import uninterrupted
+from ._turns import Stopped, Timetable
+
+
+class CallerState:
+    """What PyTorch keeps for each thread."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        cards = {device for device in devices if device.type == "cuda"}
+        self._streams = [torch.cuda.current_stream(card) for card in cards]
+        self._card = torch.cuda.current_device() if cards else None
+        self._autocasts = [
+            (kind, torch.get_autocast_dtype(kind))
+            for kind in ("cpu", "cuda")
+            if torch.is_autocast_enabled(kind)
+        ]
+        self._function_modes = _get_current_function_mode_stack()
+        self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
+        self._saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+    @contextlib.contextmanager
+    def adopted(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for stream in self._streams:
+                torch.cuda.set_stream(stream)
+            if self._card is not None:
+                torch.cuda.set_device(self._card)
+            for mode in self._function_modes:
+                _push_mode(mode)
+                stack.callback(_pop_mode)
+            for mode in self._dispatch_modes:
+                _python_dispatch._push_mode(mode)
+                stack.callback(_python_dispatch._pop_mode)
+            if self._saving:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self._saving))
+            # Otherwise a GPU's backward pass would run on a thread that all micro-batches share.
+            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            yield
+
+    @contextlib.contextmanager
+    def autocast(self) -> Iterator[None]:
+        """For the forward pass. Its cache would join the micro-batches' graphs, so it is off."""
+        before = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_autocast_cache_enabled, before)
+            for kind, dtype in self._autocasts:
+                stack.enter_context(torch.autocast(kind, dtype))
+            yield
+
+
+def run_all(work: Callable[[int], None], count: int, timetable: Timetable) -> None:
+    """Runs ``work(index)`` on a thread each, and raises the first error, or Ctrl-C."""
+    ended = threading.Semaphore(0)
+
+    def guarded(index: int) -> None:
+        try:
+            work(index)
+        except Stopped:
+            pass
+        except BaseException as error:
+            timetable.stop(error)
+        finally:
+            ended.release()
+
+    threads, thread_count = [], torch.get_num_threads()
+    try:
+        for index in range(count):
+            arguments = (guarded, index)
+            thread = threading.Thread(
+                target=contextvars.copy_context().run, args=arguments, name=f"blockspread-{index}"
+            )
+            with uninterrupted():
+                thread.start()
+                threads.append(thread)
+        for _ in threads:
+            # With a timeout, because the signal may be delivered to another thread.
+            while not ended.acquire(timeout=0.05):
+                pass
+    except BaseException as error:
+        timetable.stop(error)
+        raise
+    finally:
+        with uninterrupted():
+            for thread in threads:
+                thread.join()
+            # The stages' counts also became the default for new threads.
+            torch.set_num_threads(thread_count)
+    try:
+        if timetable.error is not None:
+            raise timetable.error
+    finally:
+        timetable.error = None  # or its traceback, with the activations, would be in a cycle

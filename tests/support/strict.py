@@ -1,0 +1,104 @@
+"""Makes CPU devices as separate as GPUs are, for PyTorch.
+
+Each storage is tagged with its device, a tensor reports that as "cpu:N", and an op that mixes two
+raises as it does on GPUs. A tensor without a tag is on the host, and mixes with any.
+"""
+
+import contextlib
+
+import pytest
+import torch
+from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from blockspread.torch import _transfer
+
+_BASE = torch._C.TensorBase
+_CROSSING = {torch.ops.aten.copy_.default, torch.ops.aten._has_compatible_shallow_copy_type.default}
+
+
+def _storage(tensor):
+    with torch._C.DisableTorchFunction():
+        return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def tag_of(tensor):
+    return getattr(_storage(tensor), "tag", None)
+
+
+def _tagged(tensor, tag):
+    if isinstance(tensor, torch.Tensor) and (storage := _storage(tensor)) is not None:
+        storage.tag = tag
+    return tensor
+
+
+class _Checking(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        tags = {tag_of(each) for each in operands} - {None}
+        if len(tags) > 1 and op not in _CROSSING:
+            raise RuntimeError(
+                f"Expected all tensors to be on the same device, but {op} has {tags}"
+            )
+        result = op(*args, **kwargs)
+        asked = getattr(kwargs.get("device"), "index", None)
+        tag = next(iter(tags), None) if asked is None else asked
+        old = {id(_storage(each)) for each in operands}
+        for each in tree_leaves(result) if tag is not None else ():
+            if isinstance(each, torch.Tensor) and id(_storage(each)) not in old:
+                _tagged(each, tag)
+        return result
+
+
+class _Copy(torch.autograd.Function):
+    @staticmethod
+    def forward(context, tensor, tag):
+        context.tag = tag_of(tensor)
+        return _tagged(tensor.clone(), tag)
+
+    @staticmethod
+    def backward(context, gradient):
+        return _Copy.apply(gradient, context.tag), None
+
+
+def _device(tensor):
+    return (
+        _BASE.device.__get__(tensor)
+        if tag_of(tensor) is None
+        else torch.device("cpu", tag_of(tensor))
+    )
+
+
+def _to(tensor, *args, **kwargs):
+    if has_torch_function_unary(tensor):
+        return handle_torch_function(_to, (tensor,), tensor, *args, **kwargs)
+    copy = kwargs.pop("copy", False)
+    device, dtype, _, _ = torch._C._nn._parse_to(*args, **kwargs)
+    device = args[0].device if args and isinstance(args[0], torch.Tensor) else device
+    if device is not None and device.index != tag_of(tensor):
+        tensor = _Copy.apply(tensor, device.index)
+    return _BASE.to(tensor, dtype or tensor.dtype, copy=copy)
+
+
+def _placing(make):
+    def placed(*args, device=None, **kwargs):
+        result = make(*args, **kwargs)
+        return result if device is None else result.to(device)
+
+    return placed
+
+
+@contextlib.contextmanager
+def separate_cpus():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_transfer, "torch_device", lambda name: torch.device("cpu", name.index or 0))
+        patch.setattr(torch.Tensor, "device", property(_device), raising=False)
+        patch.setattr(torch.Tensor, "to", _to)
+        patch.setattr(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu"))
+        patch.setattr(torch.Tensor, "type_as", lambda tensor, other: tensor.to(other))
+        for name in ("tensor", "as_tensor"):
+            patch.setattr(torch, name, _placing(getattr(torch, name)))
+        with _Checking():
+            yield
