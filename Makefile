@@ -38,7 +38,8 @@ test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no ne
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
 
 bench: $(VENV)/.has-test build ## Time generation and a training step beside transformers
-	$(PY) benchmarks/generate.py; missed=$$?; $(PY) benchmarks/train.py $(ARGS) && exit $$missed
+	missed=0; $(PY) benchmarks/generate.py || missed=1; $(PY) benchmarks/modules.py || missed=1; \
+	$(PY) benchmarks/train.py $(ARGS) && exit $$missed
 
 lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
 	$(PY) -m ruff check

@@ -137,7 +137,7 @@ def test_each_stage_runs_on_its_own_cores_in_the_order_of_the_schedule():
             )
 
         module[stage + 1].norm.register_forward_hook(note("forward"))
-        module[stage + 1].norm.weight.register_hook(lambda g, note=note("backward"): note())
+        module[stage + 1].norm.weight.register_hook(note("backward"))
     before = os.sched_getaffinity(0), torch.get_num_threads()
     with bs.trace() as timeline:
         bs.forward_backward(module, X, **STEP, micro_batches=4)

@@ -250,7 +250,13 @@ def trained(kind, module, name, folder, accumulate=1, **options):
 @pytest.mark.parametrize(
     ("name", "kind"), [("t5", transformers.Seq2SeqTrainer), ("llama", transformers.Trainer)]
 )
-def test_trainers(apart, name, kind, tmp_path):
+def test_trainers(apart, name, kind, tmp_path, monkeypatch):
+    first = torch.device(apart(1)[0].partition(":")[0], 0)
+    own = transformers.TrainingArguments.device.fget
+    monkeypatch.setattr(
+        transformers.TrainingArguments, "device", property(lambda args: own(args) and first)
+    )
+
     class Pipelined(bs.torch.PipelinedTrainerMixin, kind):
         micro_batches = 3
 

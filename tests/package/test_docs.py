@@ -13,7 +13,9 @@ def snippets_of(request, page):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/generation.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/generation.md", "docs/pytorch.md"]
+)
 def test_the_snippets_of_a_page_run_in_order(request, page):
     models.from_hub("google/flan-t5-small")
     assert processes.script(snippets_of(request, page), SIMULATED_CUDA_DEVICES="0")

@@ -84,7 +84,7 @@ ARCHITECTURES = {
     "vit": ("ImageClassification", {**_SIZES, **_IMAGES, "patch_size": 4}, 4),
     "convnext": (
         "ImageClassification",
-        {**_IMAGES, "num_stages": 2, "hidden_sizes": [8, 12], "depths": [2, 2]},
+        {**_IMAGES, "patch_size": 2, "hidden_sizes": [8, 8, 12, 12], "depths": [1, 1, 2, 1]},
         4,
     ),
     "whisper": (

@@ -36,6 +36,11 @@ def _tagged(tensor, tag):
 class _Checking(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if op.__name__.startswith("_foreach"):  # whose lists C++ has sorted by device
+            result = op(*args, **kwargs)
+            for each, first in zip(result or (), args[0], strict=False):
+                _tagged(each, tag_of(first))
+            return result
         operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         tags = {tag_of(each) for each in operands} - {None}
         if len(tags) > 1 and op not in _CROSSING:

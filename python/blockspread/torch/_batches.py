@@ -1,9 +1,9 @@
 """Splits a module's batch by rows, and finds what each part's loss is a mean of."""
 
+import dataclasses
 import inspect
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ _IGNORED = -100
 _NOT_BY_ROW = "cache_position"
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Batch:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -81,14 +81,16 @@ class LossWatcher(TorchFunctionMode):
         if function in _WATCHED:
             bound = inspect.signature(function).bind(*args, **(kwargs or {}))
             bound.apply_defaults()
-            self.calls.append({**bound.arguments, "input": None, "log_probs": None})
+            call: dict[str, Any] = {**bound.arguments, "log_probs": None}
+            call["shape"] = tuple(call.pop("input").shape) if "input" in call else ()
+            self.calls.append(call)
         return function(*args, **(kwargs or {}))
 
 
 _WATCHED = {functional.cross_entropy, functional.nll_loss, functional.ctc_loss}
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Counting:
     """What a loss is a mean over."""
 
@@ -122,6 +124,11 @@ def host_labels(batch: Batch) -> torch.Tensor | None:
     )
 
 
+def has_no_label(batch: Batch) -> bool:
+    labels = host_labels(batch)
+    return labels is not None and bool((labels == _IGNORED).all())
+
+
 def guess_counting(module: torch.nn.Module, labels: torch.Tensor | None) -> Counting:
     config = getattr(module, "config", None)
     generates = callable(getattr(module, "can_generate", None)) and module.can_generate()
@@ -139,6 +146,8 @@ def find_counting(
         target, weights = call["target"].cpu().flatten(), call["weight"]
         if labels is None or target.is_floating_point():
             continue
+        if (target == call["ignore_index"]).all():  # which any rule would explain
+            return dataclasses.replace(guess, ignored=call["ignore_index"])
         for is_shifted in (False, True)[: 1 + (labels.ndim > 1)]:
             rule = Counting(
                 True,

@@ -94,7 +94,7 @@ def _from_list(name: str, module: nn.Module) -> Iterator[list[Block]]:
 
 def _stacks(name: str, module: nn.Module) -> Iterator[list[Block]]:
     """The outermost runs of layers, so that no cut falls inside a block."""
-    members = children(name, module)
+    members = [m for m in children(name, module) if not m[0].endswith(".parametrizations")]
     if isinstance(module, nn.ModuleList | nn.Sequential) or (
         isinstance(module, nn.ModuleDict) and _repeated(members)
     ):
@@ -102,7 +102,7 @@ def _stacks(name: str, module: nn.Module) -> Iterator[list[Block]]:
         return
     by_length = collections.defaultdict(list)
     for member in members:
-        if isinstance(member[1], nn.ModuleList):
+        if isinstance(member[1], nn.ModuleList) and children(*member):
             by_length[len(children(*member))].append(member)
     parallel = {group[0][0]: group for group in by_length.values() if _are_parallel(group)}
     taken = {member_name for group in parallel.values() for member_name, _ in group}

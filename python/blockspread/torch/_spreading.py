@@ -9,6 +9,7 @@ from torch import nn
 
 from .. import _devices, _exchange, _plan
 from .._arguments import listing
+from .._device_maps import find_devices
 from .._devices import DeviceName
 from .._spread import Request, find_output
 from ..errors import DeviceError, PlacementError
@@ -135,17 +136,24 @@ def _stages(
     )
 
 
-def _keep_partners_together(survey: Survey, placement: list[int], device_map: Any) -> None:
-    """Unless the map says otherwise."""
-    keys = (
-        [f"{key}." if key else "" for key in device_map if isinstance(key, str)]
-        if isinstance(device_map, Mapping)
-        else []
-    )
+def _settle_the_rest(survey: Survey, placement: list[int], request: Request) -> None:
+    """Tied units stay together, and loose tensors with their units, unless the map parts them."""
+    named = _named(request)
+    prefixes = tuple(f"{key}." if key else "" for key in named)
     index = {unit: position for position, unit in enumerate(survey.all)}
     for unit in survey.all:
-        if unit.partner and not f"{unit.name}.weight.".startswith(tuple(keys)):
+        if unit.partner and not f"{unit.name}.weight.".startswith(prefixes):
             placement[index[unit]] = placement[index[unit.partner]]
+    for name in survey.loose.keys() & named:
+        device = find_devices(request.device_map[name], request.names, f"device_map[{name!r}]")[0]
+        if device in placement:
+            survey.loose[name] = survey.all[placement.index(device)]
+    survey.find_homes()
+
+
+def _named(request: Request) -> list[str]:
+    keys = request.device_map if isinstance(request.device_map, Mapping) else ()
+    return [key for key in keys if isinstance(key, str)]
 
 
 def _strip(module: nn.Module) -> None:
@@ -170,7 +178,7 @@ def _apply(
 ) -> Layout:
     names, device_map = request.names, request.device_map
     placement = _plan.place(survey, survey, device_map, names, room)
-    _keep_partners_together(survey, placement, device_map)
+    _settle_the_rest(survey, placement, request)
     plan = _plan.make_plan(survey, survey, device_map, placement, names, room, warns=warns)
     stays = isinstance(request.output_device, str) and request.output_device == "last"
     output = None if stays else find_output(request.output_device, names, placement)[1]
@@ -217,12 +225,10 @@ def spread(
     _check_routes(request)
     # PEFT's wrapper has the model that is to be placed, whose names a map uses.
     root = module.get_base_model() if hasattr(type(module), "get_base_model") else module
-    named = (
-        [key for key in device_map if isinstance(key, str)]
-        if isinstance(device_map, Mapping)
-        else []
+    survey, room = (
+        Survey(root, _blocks.find(root, blocks), _named(request)),
+        _budgets(root, request),
     )
-    survey, room = Survey(root, _blocks.find(root, blocks), named), _budgets(root, request)
     layout = _apply(root, survey, request, room, warns=sample is None)
     if sample is not None:
         _sampling.measure(root, layout, survey, sample, room)

@@ -96,12 +96,13 @@ def _coupling(
         for part, reason in _COUPLED_RESULTS.items():
             if part in str(key) and isinstance(value, torch.Tensor) and value.requires_grad:
                 return reason
-    targets = (call["target"] for call in calls if "target" in call and labels is None)
-    return (
-        _CONTRAST
-        if any(t.ndim == 1 and t.tolist() == list(range(len(t))) for t in targets)
-        else None
-    )
+    for call in (
+        calls if labels is None else ()
+    ):  # each row is scored against all, and is its own label
+        rows = call["shape"][:1]
+        if call["shape"] == 2 * rows > (1, 1) and call["target"].tolist() == list(range(*rows)):
+            return _CONTRAST
+    return None
 
 
 class _Step:
@@ -111,7 +112,9 @@ class _Step:
         self._module, self._layout, self._compute = module, layout, compute
         # An input that needs a gradient gets it once, at the end.
         self._inputs: list[tuple[torch.Tensor, torch.Tensor]] = []
-        self.parts = batch.changed(self._detached).split(count)
+        # The first has to show how labels are counted.
+        parts = batch.changed(self._detached).split(count)
+        self.parts = sorted(parts, key=lambda part: _batches.has_no_label(part[1]))
         self._labels = [_batches.host_labels(part) for _, part in self.parts]
         self._state = _threads.CallerState(layout.devices)
         self.counts: list[float] | None = None
