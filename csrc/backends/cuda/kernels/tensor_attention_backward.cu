@@ -91,7 +91,7 @@ BS_DEVICE_FUNCTION void tensor_attention_backward_queries(const bs_attention_arg
 template <int size>
 BS_DEVICE_FUNCTION void tensor_attention_backward_keys(const bs_attention_arguments &a,
                                                        Stage<size> (&stages)[2]) {
-    constexpr int columns = size > 64 ? 16 : 32; /* as many as there are registers for */
+    constexpr int columns = 16; /* with 32, the registers would spill */
     Head head(a);
     const int key_start = head.tile * BS_TILE, warp_start = key_start + first_warp_row();
     if (key_start >= head.key_count) return;
