@@ -1,14 +1,17 @@
-"""Records what each device does, and draws it."""
+"""Records what each device does."""
 
 import contextlib
 import contextvars
-import html
 import json
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-_COMPUTING = {"forward": "#4c78a8", "backward": "#f58518", "optimizer": "#54a24b"}
+from . import _display
+
+# The kinds that run beside computing, and the thread that each has in a saved trace.
+_COPIES = {"send": 1, "receive": 2}
 _open_traces: contextvars.ContextVar[tuple["Trace", ...]] = contextvars.ContextVar(
     "blockspread_traces", default=()
 )
@@ -32,6 +35,10 @@ class Event:
     def label(self) -> str:
         return self.kind if self.micro_batch is None else f"{self.kind} {self.micro_batch}"
 
+    @property
+    def is_copy(self) -> bool:
+        return self.kind in _COPIES
+
 
 @dataclass
 class Trace:
@@ -40,18 +47,19 @@ class Trace:
     events: list[Event] = field(default_factory=list)
     devices: list[str] = field(default_factory=list)
 
-    def _span(self) -> tuple[float, float]:
+    @property
+    def span(self) -> tuple[float, float]:
         """When the first event started, and how long until the last one ended."""
         start = min((event.start for event in self.events), default=0.0)
         return start, max(max((event.end for event in self.events), default=0.0) - start, 1e-9)
 
     def _computing(self, device: str) -> list[Event]:
-        return [e for e in self.events if e.device == device and e.kind in _COMPUTING]
+        return [e for e in self.events if e.device == device and not e.is_copy]
 
     @property
     def busy(self) -> dict[str, float]:
         """For each device, the share of the time from first to last event that it computed."""
-        seconds = self._span()[1]
+        seconds = self.span[1]
         return {
             device: sum(event.end - event.start for event in self._computing(device)) / seconds
             for device in self.devices
@@ -59,7 +67,7 @@ class Trace:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a trace that Perfetto and chrome://tracing open."""
-        origin = self._span()[0]
+        origin = self.span[0]
         records: list[dict[str, object]] = [
             {"ph": "M", "name": "process_name", "pid": index, "args": {"name": device}}
             for index, device in enumerate(self.devices)
@@ -70,7 +78,7 @@ class Trace:
                 "name": event.label,
                 "cat": event.kind,
                 "pid": self.devices.index(event.device),
-                "tid": {"send": 1, "receive": 2}.get(event.kind, 0),
+                "tid": _COPIES.get(event.kind, 0),
                 "ts": (event.start - origin) * 1e6,
                 "dur": (event.end - event.start) * 1e6,
                 "args": {"stage": event.stage, "micro_batch": event.micro_batch},
@@ -81,36 +89,14 @@ class Trace:
             json.dump({"traceEvents": records}, file)
 
     def __str__(self) -> str:
-        columns = 64
-        origin, seconds = self._span()
-        lines = []
-        for device, share in self.busy.items():
-            events = self._computing(device)
-            moments = (origin + (column + 0.5) / columns * seconds for column in range(columns))
-            cells = (
-                next((e.kind[0].upper() for e in events if e.start <= moment < e.end), ".")
-                for moment in moments
-            )
-            lines.append(f"{device:<9}{''.join(cells)} {share:4.0%} busy")
-        return "\n".join(lines)
+        return _display.trace_text(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """IPython's plain text, which a notebook stores beside the drawing."""
+        printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        origin, seconds = self._span()
-        shapes = []
-        for row, (device, share) in enumerate(self.busy.items()):
-            shapes.append(f'<text y="{row * 26 + 16}">{html.escape(device)} {share:.0%}</text>')
-            shapes += [
-                f'<rect x="{130 + (event.start - origin) / seconds * 660:.2f}" y="{row * 26}" '
-                f'width="{(event.end - event.start) / seconds * 660:.2f}" height="22" '
-                f'fill="{_COMPUTING[event.kind]}" stroke="white" stroke-width="0.5">'
-                f"<title>{event.label}: {(event.end - event.start) * 1e3:.2f} ms</title></rect>"
-                for event in self._computing(device)
-            ]
-        return (
-            f'<svg xmlns="http://www.w3.org/2000/svg" font-family="monospace" font-size="13" '
-            f'width="800" height="{26 * len(self.devices)}" fill="currentColor">'
-            f"{''.join(shapes)}</svg>"
-        )
+        return _display.timeline_svg({"": self})
 
 
 @contextlib.contextmanager

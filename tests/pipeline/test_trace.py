@@ -67,7 +67,8 @@ def test_a_trace_covers_its_block_on_the_hosts_clock(devices, tmp_path):
     outer.save(tmp_path / "trace.json")
     saved = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [entry["cat"] for entry in saved if entry["ph"] == "X"] == [e.kind for e in outer.events]
-    assert len(ElementTree.fromstring(outer._repr_html_()).findall("{*}rect")) == 18
+    texts = set(ElementTree.fromstring(outer._repr_html_()).itertext())
+    assert texts >= {*outer.devices, "forward", "backward", "optimizer", "copy"}
     assert str(outer).count("% busy") == 2
 
 

@@ -1,0 +1,12 @@
+"""Draws plans, models and traces, for terminals and for notebooks.
+
+The HTML and SVG have no scripts, style sheets or ids, so any number can share a page. Their text
+takes the page's colour and their background is the page's, so they follow its theme.
+"""
+
+from .blocks import model_html
+from .memory import plan_html
+from .terminal import plan_text, trace_text
+from .timeline import timeline_svg
+
+__all__ = ["model_html", "plan_html", "plan_text", "timeline_svg", "trace_text"]

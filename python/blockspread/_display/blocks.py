@@ -1,0 +1,99 @@
+"""A model in a notebook: its blocks in running order, coloured by device."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from .._sizes import format_size
+from . import markup, wording
+from .markup import QUIET, RULE, SMALL, WASH, Markup, div, span, tag
+
+if TYPE_CHECKING:
+    from .contract import Plan
+
+Unit = tuple[str, str]  # a name and a kind
+
+_MOST_KEYS = 8
+_TILE = "box-sizing:border-box;min-width:22px;padding:0 3px;border-radius:3px;text-align:center"
+
+
+def _stacks(units: Sequence[Unit]) -> list[tuple[str, list[Unit]]]:
+    """Each stack's name and units: its blocks, what leads into them, and what follows them."""
+    stacks: list[tuple[str, list[Unit]]] = []
+    leading: list[Unit] = []
+    for name, kind in units:
+        if kind == "block":
+            stack, number = wording.split_number(name)
+            stack = "blocks" if number is None else stack
+            if not stacks or stacks[-1][0] != stack:
+                stacks.append((stack, []))
+            stacks[-1][1].extend([*leading, (name, kind)])
+            leading = []
+        elif stacks and not leading and kind in ("tail", "head"):
+            stacks[-1][1].append((name, kind))
+        else:
+            leading.append((name, kind))
+    if stacks:
+        stacks[-1][1].extend(leading)
+    return stacks or [("", leading)]
+
+
+def _tile(unit: Unit, device: str | None, colour: str) -> Markup:
+    """A block is filled and numbered. What is not a block is outlined and named."""
+    name, kind = unit
+    if kind != "block":
+        look = f"border:2px solid {colour if device else RULE};line-height:20px"
+    elif device:
+        look = f"background:{colour};color:{markup.LETTERING};line-height:24px"
+    else:
+        look = f"background:{WASH};line-height:24px"
+    title = f"{name} on {device}" if device else name
+    return div(f"{_TILE};{look}", name.rpartition(".")[2], title=title)
+
+
+def _run(units: Sequence[Unit], device: str | None, plan: "Plan | None") -> Markup:
+    """Units that follow one another on one device, under its name."""
+    if plan is None or device is None:
+        return markup.flow("2px", *(_tile(unit, None, "") for unit in units))
+    colour = markup.device_colour(list(plan.modules).index(device))
+    title = f"{format_size(plan.weight_bytes[device])} of weights"
+    return tag(
+        "div",
+        div(QUIET, device, title=title),
+        markup.flow("2px", *(_tile(unit, device, colour) for unit in units)),
+    )
+
+
+def _footer(plan: "Plan | None") -> Markup:
+    if plan is None:
+        return div(f"{QUIET};margin-top:10px", "Not on any device.")
+    if len(plan.weight_bytes) > _MOST_KEYS:
+        total = format_size(sum(plan.weight_bytes.values()))
+        return div(
+            f"{QUIET};margin-top:10px", f"{total} of weights on {len(plan.modules)} devices."
+        )
+    keys = (
+        markup.key(markup.device_colour(index), f"{device} ", span(QUIET, format_size(size)))
+        for index, (device, size) in enumerate(plan.weight_bytes.items())
+    )
+    return markup.flow("2px 14px", span(QUIET, "weights"), *keys, style=f"{SMALL};margin-top:12px")
+
+
+def model_html(
+    title: str, facts: Mapping[str, str], units: Sequence[Unit], plan: "Plan | None"
+) -> str:
+    """`units` are names and kinds, in running order. `plan` is None if the model is not spread."""
+    homes = {name: at for at, names in plan.modules.items() for name in names} if plan else {}
+    parts = [
+        div("font-size:15px;font-weight:600", title),
+        markup.flow(
+            "0 18px", *(tag("span", span(QUIET, f"{name} "), fact) for name, fact in facts.items())
+        ),
+    ]
+    for stack, members in _stacks(units):
+        runs = itertools.groupby(members, lambda unit: homes.get(unit[0]))
+        parts += [
+            div("font-weight:600;margin:10px 0 2px", stack),
+            markup.flow("4px 10px", *(_run(list(run), at, plan) for at, run in runs), style=SMALL),
+        ]
+    return markup.card(*parts, _footer(plan))

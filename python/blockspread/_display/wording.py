@@ -1,0 +1,93 @@
+"""What a plan says in the same words on a terminal and in a notebook."""
+
+import itertools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from .._sizes import UNLIMITED, format_size
+
+if TYPE_CHECKING:
+    from .contract import Plan
+
+# What adds up to a device's peak.
+PARTS = ("weights", "gradients", "optimizer", "activations")
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
+
+
+class Unit:
+    """One unit for all the sizes of a plan, so that they can be compared at a glance."""
+
+    def __init__(self, plan: "Plan") -> None:
+        largest = max(*plan.peak_bytes.values(), 1)
+        self._power = min((int(largest).bit_length() - 1) // 10, len(_UNITS) - 1)
+        self.name = _UNITS[self._power]
+
+    def number(self, size: int) -> str:
+        if size == 0:
+            return "-"
+        if size >= UNLIMITED:
+            return "no cap"
+        if self._power == 0:
+            return str(size)
+        amount = size / 1024**self._power
+        return "<0.01" if amount < 0.005 else f"{amount:.2f}"
+
+
+def verdict(plan: "Plan") -> str:
+    return "Fits" if plan.fits else "Does not fit"
+
+
+def excess(plan: "Plan", device: str) -> int:
+    return max(plan.peak_bytes[device] - plan.capacity[device], 0)
+
+
+def cap(plan: "Plan", device: str) -> str:
+    return "no cap" if plan.capacity[device] >= UNLIMITED else format_size(plan.capacity[device])
+
+
+def figures(plan: "Plan") -> list[list[str]]:
+    """A heading, and a row for each device. The last two columns are left out if all is zero."""
+    unit = Unit(plan)
+    columns = {part: [memory[part] for memory in plan.memory.values()] for part in PARTS}
+    columns["peak"] = [plan.peak_bytes[device] for device in plan.memory]
+    columns["cap"] = [plan.capacity[device] for device in plan.memory]
+    optional = {
+        "OVER BY": [excess(plan, device) for device in plan.memory],
+        "reserve": [memory["reserve"] for memory in plan.memory.values()],
+    }
+    columns |= {heading: sizes for heading, sizes in optional.items() if any(sizes)}
+    rows = zip(plan.memory, *(map(unit.number, sizes) for sizes in columns.values()), strict=True)
+    return [[f"in {unit.name}", *columns], *map(list, rows)]
+
+
+def notes(plan: "Plan") -> list[str]:
+    """Sentences on how a step runs, and on what the host holds."""
+    step = []
+    if plan.micro_batches is not None:
+        step.append(f"{plan.micro_batches} micro-batch{'es' * (plan.micro_batches != 1)}")
+    if plan.schedule is not None:
+        step.append(f"{plan.schedule} schedule")
+    if plan.idle_share is not None:
+        step.append(f"about {plan.idle_share:.0%} of the devices' time idle")
+    sentences = [f"A step: {', '.join(step)}."] if step else []
+    if plan.host_bytes:
+        sentences.append(f"Offloaded to the host: {format_size(plan.host_bytes)}.")
+    return sentences
+
+
+def split_number(name: str) -> tuple[str, int | None]:
+    """The stack of "encoder.block.3" and its place there, or the whole name and None."""
+    stack, _, number = name.rpartition(".")
+    return (stack, int(number)) if number.isdecimal() else (name, None)
+
+
+def abbreviate(modules: Sequence[str]) -> str:
+    """Writes consecutive blocks as "encoder.block.0-7"."""
+
+    def run_of(entry: tuple[int, str]) -> tuple[str, int | None]:
+        stack, number = split_number(entry[1])
+        return stack, None if number is None else number - entry[0]
+
+    runs = [[name for _, name in run] for _, run in itertools.groupby(enumerate(modules), run_of)]
+    names = [f"{run[0]}-{split_number(run[-1])[1]}" if len(run) > 1 else run[0] for run in runs]
+    return ", ".join(names) or "(nothing)"
