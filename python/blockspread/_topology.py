@@ -1,7 +1,8 @@
-"""Shares out the cores that this process may use among CPU devices."""
+"""Finds what this process may use of the host: its memory, and cores for each CPU device."""
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,21 +28,28 @@ def _core_list(text: str) -> set[int]:
     return {core for low, _, high in spans for core in range(int(low), int(high or low) + 1)}
 
 
-def _quota(root: Path) -> float:
-    """How many cores' worth of time the process's control groups allow, version 2 or 1."""
-    limits = [math.inf]
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
+    """The folders of the process's control groups, version 2 or 1, and of all groups above them.
+
+    A container may see only the last, which is then its own.
+    """
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            time, _, period = _read(folder / "cpu.max").partition(" ")
-            time = time or _read(folder / "cpu.cfs_quota_us")
-            period = period or _read(folder / "cpu.cfs_period_us")
-            if time.isdigit() and period.isdigit():
-                limits.append(int(time) / int(period))
+        if not controllers or controller in controllers.split(","):
+            group = Path(path.lstrip("/"))
+            for level in (group, *group.parents):
+                yield root / "sys/fs/cgroup" / controllers / level
+
+
+def _quota(root: Path) -> float:
+    """How many cores' worth of time the process's control groups allow."""
+    limits = [math.inf]
+    for folder in _control_groups(root, "cpu"):
+        time, _, period = _read(folder / "cpu.max").partition(" ")
+        time = time or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if time.isdigit() and period.isdigit():
+            limits.append(int(time) / int(period))
     return min(limits)
 
 
@@ -101,9 +109,40 @@ def core_groups(
     return groups
 
 
-def available_memory() -> int | None:
-    """What the kernel could hand out now, the page cache included."""
-    for line in _read(Path("/proc/meminfo")).splitlines():
-        if line.startswith("MemAvailable:"):
-            return int(line.split()[1]) * 1024
-    return None
+def _counters(path: Path) -> dict[str, int]:
+    """Reads lines of a name and a number."""
+    lines = (line.replace(":", " ").split() for line in _read(path).splitlines())
+    return {words[0]: int(words[1]) for words in lines if len(words) > 1 and words[1].isdigit()}
+
+
+def _headroom(folder: Path) -> int | None:
+    """What one control group's processes may still take, or None if it has no limit."""
+    # Past memory.high the kernel does not kill a process, but it slows it to a crawl.
+    written = [_read(folder / f"memory.{name}") for name in ("max", "high", "limit_in_bytes")]
+    counters = _counters(folder / "memory.stat")
+    # Version 1 also tells of the limits above a container, whose folders it cannot see.
+    written.append(str(counters.get("hierarchical_memory_limit")))
+    # It writes "no limit" as nearly 2**63.
+    limits = [int(text) for text in written if text.isdigit() and int(text) < 2**62]
+    if not limits:
+        return None
+    used = _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes") or "0"
+    # Usage counts the page cache, which gives way. These lists leave out tmpfs, which does not.
+    # In version 1, only the totals cover the groups below, as its usage does.
+    reclaimable = sum(
+        counters.get(f"total_{name}", counters.get(name, 0))
+        for name in ("active_file", "inactive_file", "slab_reclaimable")
+    )
+    return max(min(limits) - max(int(used) - reclaimable, 0), 0)
+
+
+def available_memory(root: Path = Path("/")) -> int | None:
+    """The bytes that this process could get now, or None if the kernel does not say.
+
+    That is the least of what the machine has and what each of the process's control groups has left
+    under its limit. The page cache counts as available, and swap does not.
+    """
+    kibibytes = _counters(root / "proc/meminfo").get("MemAvailable")
+    amounts = [None if kibibytes is None else kibibytes * 1024]
+    amounts += map(_headroom, _control_groups(root, "memory"))
+    return min((amount for amount in amounts if amount is not None), default=None)

@@ -1,10 +1,10 @@
-"""CPU devices get their own cores, within a NUMA node and what the process is allowed."""
+"""CPU devices get their own cores, within a NUMA node, and only what the process is allowed."""
 
 import os
 
 import pytest
 
-from blockspread._topology import CoreGroup, core_groups
+from blockspread._topology import CoreGroup, available_memory, core_groups
 from support import processes
 
 
@@ -87,3 +87,71 @@ def test_threads_are_pinned_within_the_allowed_set_and_the_caller_is_not():
         print(sorted(os.sched_getaffinity(0)))
     """)
     assert output.splitlines() == [str([[allowed[0]], [allowed[-1]]]), str(allowed)]
+
+
+def version_2(group, **files):
+    return {f"sys/fs/cgroup/{group}/memory.{name}": str(text) for name, text in files.items()}
+
+
+def version_1(group, limit, usage, stat=""):
+    return version_2(f"memory/{group}", limit_in_bytes=limit, usage_in_bytes=usage, stat=stat)
+
+
+NO_LIMIT = 2**63 - 4096
+# The process's groups, their files, and what is available on a machine that has 10,240 bytes.
+MEMORY_LIMITS = {
+    "no groups": ("", {}, 10240),
+    "no limit": ("0::/a", version_2("a", max="max", high="max", current=900), 10240),
+    "more than the machine has": ("0::/", version_2("", max=90000, current=900), 10240),
+    "container": ("0::/", version_2("", max=4000, high="max", current=900), 3100),
+    "throttled": ("0::/", version_2("", max=4000, high=3000, current=900), 2100),
+    "past its limit": ("0::/", version_2("", max="max", high=3000, current=3500), 0),
+    "page cache but not tmpfs": (
+        "0::/",
+        version_2(
+            "",
+            max=4000,
+            current=3900,
+            stat="file 3000\nshmem 700\nactive_file 2000\ninactive_file 300\nslab_reclaimable 40",
+        ),
+        2440,
+    ),
+    "a sibling fills the parent": (
+        "0::/pod/a",
+        version_2("pod/a", max=4000, current=100) | version_2("pod", max=8000, current=7500),
+        500,
+    ),
+    "tighter than the parent": (
+        "0::/pod/a",
+        version_2("pod/a", max=400, current=100) | version_2("pod", max=8000, current=7500),
+        300,
+    ),
+    "version 1, in a container": (
+        "5:memory:/docker/x\n4:cpu:/y\n0::/",
+        version_1("", 4000, 3000, "active_file 1\ntotal_active_file 500\ntotal_inactive_file 20"),
+        1520,
+    ),
+    "version 1, nested": (
+        "5:memory:/job/step",
+        version_1("job/step", NO_LIMIT, 100) | version_1("job", 4000, 1500),
+        2500,
+    ),
+    "version 1, under a hidden group": (
+        "5:memory:/pod/x",
+        version_1("", NO_LIMIT, 100, "hierarchical_memory_limit 4000"),
+        3900,
+    ),
+}
+
+
+@pytest.mark.parametrize(("groups", "files", "expected"), MEMORY_LIMITS.values(), ids=MEMORY_LIMITS)
+def test_available_memory_is_within_every_control_groups_limit(machine, groups, files, expected):
+    meminfo = "MemTotal:  64 kB\nMemFree:  2 kB\nMemAvailable:  10 kB"
+    root = machine({"proc/meminfo": meminfo, "proc/self/cgroup": groups, **files})
+    assert available_memory(root) == expected
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(4000, 3900), (NO_LIMIT, None)])
+def test_without_the_machines_figure_only_a_limit_tells(machine, limit, expected):
+    root = machine({"proc/self/cgroup": "5:memory:/", **version_1("", limit, 100)})
+    assert available_memory(root) == expected
