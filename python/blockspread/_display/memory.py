@@ -26,6 +26,12 @@ def _scale(plan: "Plan") -> float:
     return max(peak, *(c if c <= _FAR * peak else 1.25 * peak for c in plan.capacity.values()))
 
 
+def _whole_or_hidden(text: str) -> list[Markup]:
+    """A clipped number would mislead. One that is too wide wraps, out of sight, after a spacer."""
+    box = "display:inline-block;vertical-align:top;white-space:nowrap"
+    return [span(f"{box};width:1px;height:1px"), span(f"{box};padding:0 2px", text)]
+
+
 def _bar(plan: "Plan", device: str, scale: float, roomy: bool) -> Markup:
     def layer(start: float, size: float, style: str, *label: str, title: str) -> Markup:
         place = f"left:{start / scale:.2%};width:{size / scale:.2%}"
@@ -39,11 +45,12 @@ def _bar(plan: "Plan", device: str, scale: float, roomy: bool) -> Markup:
     start = 0
     for part, colour in _COLOURS.items():
         if size := plan.memory[device][part]:
-            is_clear = roomy and size > 0.09 * scale and start + size <= capacity
-            label = unit.number(size) if is_clear else ""
+            label = (
+                _whole_or_hidden(unit.number(size)) if roomy and start + size <= capacity else []
+            )
             title = f"{part}: {format_size(size)}"
             layers.append(
-                layer(start, size, f"background:{colour};overflow:hidden", label, title=title)
+                layer(start, size, f"background:{colour};overflow:hidden", *label, title=title)
             )
             start += size
     if over := wording.excess(plan, device):
@@ -96,15 +103,13 @@ def _chart(plan: "Plan") -> Markup:
         ]
         if roomy:
             below = f"{SMALL};align-self:start;margin-bottom:7px"
-            cells += [
-                div(f"{below};{QUIET};grid-column:2;min-width:0", wording.abbreviate(modules)),
-                div(
-                    f"{below};font-weight:600;grid-column:3/6",
-                    f"over by {format_size(over)}" if over else "",
-                ),
-            ]
+            columns = "2" if over else "2/6"
+            cells.append(div(f"{below};{QUIET};grid-column:{columns}", wording.abbreviate(modules)))
+            if over:
+                excess = f"over by {format_size(over)}"
+                cells.append(div(f"{below};font-weight:600;grid-column:3/6", excess))
     return div(
-        "display:grid;grid-template-columns:auto minmax(120px,1fr) auto auto auto;"
+        "display:grid;grid-template-columns:auto minmax(180px,1fr) auto auto auto;"
         "gap:2px 16px;align-items:center;margin-top:10px;overflow-x:auto",
         *cells,
     )
