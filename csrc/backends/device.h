@@ -19,6 +19,7 @@ typedef struct {
     bs_worker worker;
     pid_t process; /* a forked child has no workers */
     bool prepared;
+    bool on_paper;              /* it keeps its account, and runs nothing: see forecast/paper.h */
     int64_t limit;              /* a hard cap on `held` */
     _Atomic int64_t held, peak; /* bytes */
 } bs_device;

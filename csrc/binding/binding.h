@@ -77,6 +77,13 @@ void bs_py_append(PyObject **list, PyObject *item);
 /* The array itself, if it is C-contiguous, aligned and of this type. NULL with an exception. */
 PyArrayObject *bs_py_plain_array(PyObject *object, int type);
 
+/* Python's number for a schedule is a bs_schedule_kind, or this. */
+enum { BS_PY_AUTO = -1 };
+
+static inline bs_schedule_kind bs_py_schedule_kind(int number) {
+    return number == BS_PY_AUTO ? BS_1F1B : (bs_schedule_kind)number;
+}
+
 /* An "O&" converter from a dtype's name to a bs_dtype. */
 int bs_py_to_dtype(PyObject *name, void *dtype);
 
@@ -134,6 +141,15 @@ typedef struct {
     bs_graph *graph;
 } bs_py_graph;
 
+/* planning.c */
+
+PyObject *bs_py_graph_place(PyObject *self, PyObject *arguments);
+PyObject *bs_py_graph_measure(PyObject *self, PyObject *arguments);
+PyObject *bs_py_graph_forecast(PyObject *self, PyObject *arguments);
+
+/* An "O&" converter from its number to a bs_balance. */
+int bs_py_to_balance(PyObject *number, void *balance);
+
 /* Returns how many budgets the tuple holds, or -1 with an exception. */
 int bs_py_read_budgets(bs_device_budget *budgets, PyObject *tuple);
 
@@ -148,7 +164,7 @@ PyObject *bs_py_pin_team(PyObject *module, PyObject *arguments);
 typedef struct {
     PyObject ob_base;
     bs_spread *spread; /* NULL once closed */
-    PyObject *graph, *devices;
+    PyObject *graph, *devices, *host;
     bool busy;
 } bs_py_spread;
 

@@ -45,14 +45,15 @@ static bs_status place_table(int *devices, unit_table *table, PyObject *tuple, b
 PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *tuple, *budget_tuple;
-    int by_weight, *devices;
-    if (!PyArg_ParseTuple(arguments, "O!O!p", &PyTuple_Type, &tuple, &PyTuple_Type, &budget_tuple,
-                          &by_weight))
+    bs_balance balance;
+    int *devices;
+    if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyTuple_Type, &tuple, &PyTuple_Type, &budget_tuple,
+                          bs_py_to_balance, &balance))
         return NULL;
     bs_device_budget budgets[BS_MAX_DEVICES];
     const bs_cutting cutting = {.budgets = budgets,
                                 .device_count = bs_py_read_budgets(budgets, budget_tuple),
-                                .balance = by_weight ? BS_BALANCE_WEIGHTS : BS_BALANCE_TIME};
+                                .balance = balance};
     if (cutting.device_count < 0) return NULL;
     unit_table table = {.count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX)};
     if (table.count == 0) return PyList_New(0);
@@ -78,10 +79,10 @@ static bs_status make_schedule(bs_schedule *schedule, bs_stage *stages, PyObject
             return bs_fail(BS_INVALID, "there is no device %d", stage->device);
         schedule->device_count = (int)bs_max(schedule->device_count, stage->device + 1);
     }
-    if (kind < 0 || kind >= BS_SCHEDULE_KIND_COUNT || schedule->micro_batches < 1)
+    if (kind < BS_PY_AUTO || kind >= BS_SCHEDULE_KIND_COUNT || schedule->micro_batches < 1)
         return bs_fail(BS_INVALID, "the schedule's options are out of range");
     schedule->stages = stages;
-    BS_TRY(bs_schedule_order(schedule, (bs_schedule_kind)kind));
+    BS_TRY(bs_schedule_order(schedule, bs_py_schedule_kind(kind)));
     int *kept;
     double seconds;
     BS_TRY(BS_NEW(kept, schedule->stage_count));

@@ -1,8 +1,7 @@
-/* _core.Graph: a model's description, and its placement. */
+/* _core.Graph: a model's description. */
 #include "binding/binding.h"
 
 #include "models/models.h"
-#include "placement/placement.h"
 
 enum { MOST_ENTRIES = 64 }; /* settings, or ties */
 
@@ -22,22 +21,24 @@ static bs_tuning find_tuning(void *context, const char *name) {
 }
 
 static PyObject *graph_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"family",     "settings",         "ties", "tunings", "dtype",
-                            "recomputes", "narrows_residual", NULL};
+    static char *names[] = {"family",     "settings",         "ties",           "tunings", "dtype",
+                            "recomputes", "narrows_residual", "offloads_state", "streams", NULL};
     bs_setting settings[MOST_ENTRIES];
     bs_tie ties[MOST_ENTRIES];
     bs_model_description description = {
         .settings = settings, .ties = ties, .tunings.find = find_tuning};
     bs_graph_options *options = &description.options;
-    int recomputes, narrows_residual;
+    int recomputes, narrows_residual, offloads_state, streams;
     PyObject *setting_dict, *tie_dict, *tuning_dict, *key, *value;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "sO!O!O!O&pp", names, &description.family,
-                                     &PyDict_Type, &setting_dict, &PyDict_Type, &tie_dict,
-                                     &PyDict_Type, &tuning_dict, bs_py_to_dtype, &options->dtype,
-                                     &recomputes, &narrows_residual))
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "sO!O!O!O&pppp", names, &description.family, &PyDict_Type,
+            &setting_dict, &PyDict_Type, &tie_dict, &PyDict_Type, &tuning_dict, bs_py_to_dtype,
+            &options->dtype, &recomputes, &narrows_residual, &offloads_state, &streams))
         return NULL;
     description.tunings.context = tuning_dict;
     options->recomputes = recomputes;
+    options->offloads_state = offloads_state;
+    options->streams = streams;
     options->narrows_residual = narrows_residual;
     if (PyDict_Size(setting_dict) > MOST_ENTRIES || PyDict_Size(tie_dict) > MOST_ENTRIES)
         return PyErr_Format(PyExc_ValueError, "too many settings or ties");
@@ -103,64 +104,12 @@ static PyObject *graph_weights(PyObject *self, PyObject *unused) {
     return list;
 }
 
-int bs_py_read_budgets(bs_device_budget *budgets, PyObject *tuple) {
-    const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
-    if (count < 1 || count > BS_MAX_DEVICES) {
-        PyErr_Format(PyExc_ValueError, "expected from 1 to %d devices", BS_MAX_DEVICES);
-        return -1;
-    }
-    for (int i = 0; i < count; i++) {
-        long long capacity;
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, i), "(ddL)", &budgets[i].flops,
-                         &budgets[i].bytes_per_second, &capacity))
-            return -1;
-        budgets[i].capacity = bs_min(capacity, BS_SIZE_LIMIT);
-    }
-    return (int)count;
-}
-
-static PyObject *graph_place(PyObject *self, PyObject *arguments) {
-    const bs_graph *graph = graph_of(self);
-    bs_device_budget budgets[BS_MAX_DEVICES];
-    PyObject *tuple;
-    int by_weight, *devices;
-    if (!PyArg_ParseTuple(arguments, "O!p", &PyTuple_Type, &tuple, &by_weight)) return NULL;
-    const int count = bs_py_read_budgets(budgets, tuple);
-    if (count < 0) return NULL;
-    bs_status status = BS_NEW(devices, graph->units.count);
-    if (status == BS_OK)
-        BS_PY_WITHOUT_GIL(status, bs_place_units(devices, graph, budgets, count,
-                                                 by_weight ? BS_BALANCE_WEIGHTS : BS_BALANCE_TIME));
-    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
-    for (int unit = 0; list && unit < graph->units.count; unit++)
-        bs_py_append(&list, PyLong_FromLong(devices[unit]));
-    free(devices);
-    return list;
-}
-
-static PyObject *graph_measure(PyObject *self, PyObject *arguments) {
-    const bs_graph *graph = graph_of(self);
-    bs_device_budget budgets[BS_MAX_DEVICES];
-    PyObject *tuple, *unit_devices;
-    if (!PyArg_ParseTuple(arguments, "O!O", &PyTuple_Type, &tuple, &unit_devices)) return NULL;
-    const int count = bs_py_read_budgets(budgets, tuple);
-    int *devices = count < 0 ? NULL : bs_py_read_indices(unit_devices, graph->units.count, count);
-    if (!devices) return NULL;
-    bs_device_load loads[BS_MAX_DEVICES];
-    const bs_status status = bs_measure_placement(loads, graph, devices, budgets, count);
-    free(devices);
-    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
-    for (int i = 0; list && i < count; i++)
-        bs_py_append(&list, Py_BuildValue("dLL", loads[i].seconds, (long long)loads[i].weight_bytes,
-                                          (long long)loads[i].training_bytes));
-    return list;
-}
-
 static PyMethodDef methods[] = {
     {"units", graph_units, METH_NOARGS, NULL},
     {"weights", graph_weights, METH_NOARGS, NULL},
-    {"place", graph_place, METH_VARARGS, NULL},
-    {"measure", graph_measure, METH_VARARGS, NULL},
+    {"place", bs_py_graph_place, METH_VARARGS, NULL},
+    {"measure", bs_py_graph_measure, METH_VARARGS, NULL},
+    {"forecast", bs_py_graph_forecast, METH_VARARGS, NULL},
     {0},
 };
 

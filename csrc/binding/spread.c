@@ -25,13 +25,14 @@ PyObject *bs_py_spread_leave_with(PyObject *self, bs_status status) {
 }
 
 static PyObject *spread_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"graph", "devices", "unit_devices", "through_host", NULL};
+    static char *names[] = {"graph", "devices", "unit_devices", "through_host", "room",
+                            "host",  NULL};
     const bs_py_state *state = PyType_GetModuleState(type);
-    PyObject *graph_object, *tuple, *unit_devices;
+    PyObject *graph_object, *tuple, *unit_devices, *room_list, *host;
     int through_host;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!Op", names, state->graph_type,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!OpOO", names, state->graph_type,
                                      &graph_object, &PyTuple_Type, &tuple, &unit_devices,
-                                     &through_host))
+                                     &through_host, &room_list, &host))
         return NULL;
     bs_device *devices[BS_MAX_DEVICES];
     const int count = (int)bs_min(PyTuple_GET_SIZE(tuple), BS_MAX_DEVICES);
@@ -42,17 +43,26 @@ static PyObject *spread_new(PyTypeObject *type, PyObject *arguments, PyObject *k
         devices[i] = ((bs_py_device *)device)->device;
     }
     const bs_graph *graph = ((bs_py_graph *)graph_object)->graph;
+    const bool has_host = Py_IS_TYPE(host, state->device_type);
+    if (graph->options.offloads_state && !has_host)
+        return PyErr_Format(PyExc_TypeError, "expected a host");
+    int64_t room[BS_MAX_DEVICES] = {0};
+    if (bs_py_read_integers(room, room_list, count) < 0) return NULL;
     int *placement = bs_py_read_indices(unit_devices, graph->units.count, count);
     bs_py_spread *self = placement ? (bs_py_spread *)type->tp_alloc(type, 0) : NULL;
     if (self) {
         self->graph = Py_NewRef(graph_object);
         self->devices = Py_NewRef(tuple);
+        self->host = Py_NewRef(host);
         bs_status status;
         BS_PY_WITHOUT_GIL(status, bs_spread_create(&self->spread, graph, devices, count, placement,
                                                    through_host));
         if (status != BS_OK) {
             bs_py_raise(status);
             Py_CLEAR(self);
+        } else {
+            self->spread->host = has_host ? ((bs_py_device *)host)->device : NULL;
+            memcpy(self->spread->room, room, sizeof room);
         }
     }
     free(placement);
@@ -63,6 +73,7 @@ static void release_all(bs_py_spread *self) {
     bs_spread_free(self->spread);
     self->spread = NULL;
     Py_CLEAR(self->devices);
+    Py_CLEAR(self->host);
     Py_CLEAR(self->graph);
 }
 

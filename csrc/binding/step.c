@@ -66,7 +66,7 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
                                      &options->z_loss, &options->gradient_scale,
                                      &options->output_device, &options->jitter, trace, explain))
         return false;
-    if (schedule < 0 || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
+    if (schedule < BS_PY_AUTO || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
         (backward && !padded->labels)) {
         PyErr_SetString(PyExc_ValueError, "the step's options are out of range");
         return false;
@@ -79,7 +79,8 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
                                                 [BS_RESULT_ENCODER_STATES] = states && !backward},
                                     .dropout = dropout,
                                     .backward = backward};
-    options->schedule = (bs_schedule_kind)schedule;
+    options->schedule = bs_py_schedule_kind(schedule);
+    options->chooses_schedule = schedule == BS_PY_AUTO;
     options->micro_batches = micro_batches;
     options->seed = seed;
     return true;

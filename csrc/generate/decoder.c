@@ -14,7 +14,7 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
     BS_TRY(bs_spread_program(&staged, spread, &DECODE));
 
     /* A device takes one decoder's step at a time. If a token comes back to it, it waits for that
-     * token, and nothing overlaps. */
+     * token, and nothing overlaps. Streamed weights are best fetched once for all the rows. */
     uint64_t visited = 0;
     bool returns = false;
     for (int stage = 0, previous = 0; stage < staged->stage_count; stage++) {
@@ -24,7 +24,7 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
         visited |= UINT64_C(1) << device;
         previous = device;
     }
-    *most_at_once = returns ? 1 : __builtin_popcountll(visited);
+    *most_at_once = returns || spread->graph->options.streams ? 1 : __builtin_popcountll(visited);
     return BS_OK;
 }
 
@@ -57,6 +57,14 @@ static bs_status allocate_caches(bs_decoder *d) {
     return BS_OK;
 }
 
+static bs_device *head_device(const bs_decoder *d) {
+    return d->spread.devices[d->spread.unit_device[d->spread.graph->units.count - 1]];
+}
+
+static int64_t logits_bytes(const bs_decoder *d, int64_t rows) {
+    return bs_size_multiply(rows, d->spread.graph->rules.classes * (int64_t)sizeof(float));
+}
+
 static bs_status allocate_lists(bs_decoder *d) {
     const int64_t longest = bs_max(d->pitch, d->prompts->length[BS_SOURCE]);
     BS_TRY(BS_NEW(d->prompt_counts, d->prompts->rows));
@@ -68,32 +76,24 @@ static bs_status allocate_lists(bs_decoder *d) {
         BS_TRY(BS_NEW(d->rows[side], d->slots * longest));
         BS_TRY(BS_NEW(d->masks[side], d->slots * longest));
     }
-    BS_TRY(BS_NEW(d->results, d->spread.graph->results.count));
+    BS_TRY(bs_device_allocate(&d->logits_on_device, head_device(d), logits_bytes(d, d->slots),
+                              "the logits"));
     return BS_NEW(d->logits, d->slots * d->spread.graph->rules.classes);
 }
 
 /* Runs a batch, and downloads the logits if the request has any. */
 static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
-    const bs_graph *graph = d->spread.graph;
-    const int last = d->spread.unit_device[graph->units.count - 1];
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->cache_rows[side] = d->rows[side];
     const bs_step_options options = {.request = *request,
                                      .schedule = BS_1F1B,
                                      .micro_batches = request->cache == BS_DECODE,
-                                     .output_device = last,
+                                     .logits = d->logits_on_device,
                                      .caches = d->caches.items,
                                      .interrupt = d->interrupt};
-    bs_status status =
-        bs_step_run(&(bs_step_results){.buffers = d->results}, &d->spread, batch, &options);
-    for (int i = 0; i < graph->results.count; i++) {
-        bs_buffer *logits = d->results[i];
-        if (logits && status == BS_OK)
-            status = bs_download(d->logits, (bs_place){d->spread.devices[last], logits->data},
-                                 logits->bytes);
-        bs_buffer_release(logits);
-        d->results[i] = NULL;
-    }
-    return status;
+    BS_TRY(bs_step_run(&(bs_step_results){0}, &d->spread, batch, &options));
+    if (request->cache != BS_DECODE) return BS_OK;
+    return bs_download(d->logits, (bs_place){head_device(d), d->logits_on_device->data},
+                       logits_bytes(d, batch->rows));
 }
 
 /* The prompt's masked tokens are left out, so a token's position is the count of those before it.
@@ -188,6 +188,6 @@ void bs_decoder_close(bs_decoder *d) {
     free(d->spare);
     free(d->ids);
     free(d->positions);
-    free((void *)d->results);
+    if (d->logits_on_device) bs_device_release(head_device(d), &d->logits_on_device);
     free(d->logits);
 }

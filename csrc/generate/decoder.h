@@ -29,7 +29,7 @@ typedef struct {
     int64_t *ids, *positions;
     int32_t *rows[BS_SIDE_COUNT];
     uint8_t *masks[BS_SIDE_COUNT];
-    bs_buffer **results;
+    bs_buffer *logits_on_device;
     float *logits; /* [continuations, vocabulary] on the host, after each step */
 } bs_decoder;
 

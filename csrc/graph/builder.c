@@ -16,9 +16,17 @@ bs_tuning bs_tuning_of(const bs_builder *builder, const char *name) {
 void bs_finish_graph(bs_builder *builder) {
     if (failed(builder)) return;
     bs_graph *graph = builder->graph;
+    bool any_frozen = false;
     for (int i = 0; i < graph->parameters.count; i++)
-        if (graph->parameters.items[i].use != BS_USE_OTHER)
-            graph->parameters.items[i].dtype = graph->options.dtype;
+        any_frozen |=
+            graph->parameters.items[i].use != BS_USE_OTHER && !bs_trained_elements(graph, i);
+    for (int i = 0; i < graph->parameters.count; i++) {
+        bs_parameter *parameter = &graph->parameters.items[i];
+        if (parameter->use == BS_USE_OTHER) continue;
+        parameter->dtype = graph->options.dtype;
+        parameter->streamed =
+            graph->options.streams && (!any_frozen || !bs_trained_elements(graph, i));
+    }
     for (int i = 0; i < graph->list.values.count; i++) {
         bs_value *value = &graph->list.values.items[i];
         if (value->role == BS_ROLE_PARAMETER)

@@ -36,7 +36,7 @@ typedef struct {
 
 bs_tuning bs_tuning_of(const bs_builder *builder, const char *name);
 
-/* Ends the build, by giving the large parameters their type. */
+/* Ends the build, by giving the large parameters their type, and saying which are streamed. */
 void bs_finish_graph(bs_builder *builder);
 
 /* Starts a unit. The ops and weights that follow belong to it. */

@@ -37,6 +37,7 @@ typedef struct {
     void *constant; /* owned; NULL for what comes from a checkpoint */
     int first_weight, weight_count;
     bs_parameter_use use;
+    bool streamed; /* it stays on the host, and is fetched each time that its unit runs */
 } bs_parameter;
 
 /* One tensor of a checkpoint: rows [first_row, first_row + rows) of a parameter. */
@@ -77,8 +78,10 @@ typedef struct {
 } bs_batch_rules;
 
 typedef struct {
-    bs_dtype dtype;  /* of the large parameters, and of activations where the device allows */
-    bool recomputes; /* blocks keep only their inputs for the backward pass */
+    bs_dtype dtype;      /* of the large parameters, and of activations where the device allows */
+    bool recomputes;     /* blocks keep only their inputs for the backward pass */
+    bool offloads_state; /* masters, the optimizer's state and its update are on the host */
+    bool streams;        /* the large parameters that are frozen are streamed; if none is, all */
     /* Gives up the protection against overflow in graph/precision.h, to show that it is needed. */
     bool narrows_residual;
 } bs_graph_options;

@@ -215,6 +215,11 @@ static inline bs_matrix bs_matrix_make(void *data, int64_t rows, int64_t width, 
     return (bs_matrix){.data = data, .rows = rows, .width = width, .stride = width, .dtype = dtype};
 }
 
+/* Of a matrix with no gaps. */
+static inline int64_t bs_matrix_bytes(bs_matrix matrix) {
+    return matrix.rows * matrix.width * bs_dtype_bytes(matrix.dtype);
+}
+
 /* Rows [first, first + count) of a matrix. An absent one stays absent. */
 bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count);
 

@@ -157,6 +157,9 @@ static bs_status split_rows(bs_batch *batch, const bs_packing *packing) {
     }
     /* Results other than the loss are wanted even if every position was dropped. */
     batch->micro_batch_count = (int)bs_max(bs_min(count, rows_left), !packing->loss_only);
+    batch->most_micro_batches = (int)bs_max(rows_left, batch->micro_batch_count);
+    batch->fewest_micro_batches = (int)bs_min(
+        bs_max(1, bs_divide_up(tokens_left, LARGEST_MICRO_BATCH)), batch->micro_batch_count);
     BS_TRY(BS_NEW(batch->micro_batches, batch->micro_batch_count));
 
     int64_t row = 0;

@@ -42,6 +42,7 @@ typedef struct {
     bs_span *spans[BS_SIDE_COUNT]; /* [rows] */
     bs_micro_batch *micro_batches;
     int micro_batch_count;
+    int fewest_micro_batches, most_micro_batches; /* that would make sense for it */
     bs_micro_batch capacity; /* the most of each size that any micro-batch has */
     /* Everything that ops read about the batch, in one block, which each device gets a copy of. */
     int32_t *words;

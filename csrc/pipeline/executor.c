@@ -6,6 +6,7 @@
 typedef struct {
     const bs_step *step;
     int device, micro_batch;
+    const bs_stream *stream;
 } position;
 
 /* Row 0, column 0 of a value in this micro-batch. */
@@ -17,6 +18,9 @@ static char *address_of(position at, int index) {
         return (char *)bs_batch_input(&step->batch, (int32_t *)arena, value->side,
                                       (bs_input)value->index, at.micro_batch);
     if (value->role == BS_ROLE_CACHE) return step->options->caches[value->index]->data;
+    if (value->role == BS_ROLE_PARAMETER &&
+        step->spread->graph->parameters.items[value->index].streamed)
+        return at.stream->current + step->layout.offsets[index];
     if (value->role != BS_ROLE_ACTIVATION) {
         const int plane = value->role == BS_ROLE_GRADIENT ? BS_PLANE_GRADIENTS : BS_PLANE_WEIGHTS;
         const int replica = bs_spread_replica(step->spread, value->index, at.device);
@@ -63,20 +67,22 @@ static bs_launch bind_operands(position at, const bs_op *op) {
     return launch;
 }
 
-static bs_status compute(const bs_step *step, bs_crew *crew, int device, bs_action action) {
+static bs_status compute(const bs_step *step, bs_crew *crew, int device, const bs_action *action,
+                         bs_stream *stream) {
     const bs_staged *staged = step->staged;
-    const bs_pass pass = {action.index, (bs_phase)action.kind};
-    const position at = {step, device, action.micro_batch};
-    const bs_micro_batch *size = &step->batch.micro_batches[action.micro_batch];
+    const bs_pass pass = {action->index, (bs_phase)action->kind};
+    const position at = {step, device, action->micro_batch, stream};
+    const bs_micro_batch *size = &step->batch.micro_batches[action->micro_batch];
     bs_device *target = step->spread->devices[device];
     BS_TRY(bs_trace_begin(bs_step_trace(step, device), target,
                           (bs_trace_span){.kind = pass.phase == BS_FORWARD ? "forward" : "backward",
                                           .stage = pass.stage,
-                                          .micro_batch = action.micro_batch,
+                                          .micro_batch = action->micro_batch,
                                           .queue = BS_QUEUE_COMPUTE}));
     const int *starts = &staged->pass_starts[bs_pass_number(staged, pass)];
     for (int place = starts[0]; place < starts[1]; place++) {
         const bs_op *op = bs_staged_op(staged, place);
+        BS_TRY(bs_stream_advance(stream, step, device, action, place));
         if (size->tokens[op->side] == 0) continue;
         const bs_launch launch = bind_operands(at, op);
         BS_TRY(bs_device_issue(target, crew, &launch));
@@ -90,12 +96,13 @@ bs_status bs_execute(bs_crew *crew, void *context, int device) {
     if (actions->count == 0) return BS_OK;
     BS_TRY(bs_upload((bs_place){step->spread->devices[device], step->arenas[device]},
                      step->batch.words, step->batch.word_count * (int64_t)sizeof(int32_t)));
+    bs_stream stream = {0};
     for (const bs_action *action = actions->items; action < actions->items + actions->count;
          action++) {
         switch (action->kind) {
         case BS_ACTION_SEND: BS_TRY(bs_message_send(step, crew, *action)); break;
         case BS_ACTION_RECEIVE: BS_TRY(bs_message_receive(step, crew, *action)); break;
-        default: BS_TRY(compute(step, crew, device, *action));
+        default: BS_TRY(compute(step, crew, device, action, &stream));
         }
     }
     return BS_OK;

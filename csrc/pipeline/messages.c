@@ -52,7 +52,7 @@ static bs_status reserve_staging(bs_step *step) {
 
 bs_status bs_messages_open(bs_step *step) {
     const int links = step->staged->links.count, micro_batches = step->batch.micro_batch_count;
-    if (links == 0) return BS_OK;
+    if (links == 0 && !step->spread->graph->options.streams) return BS_OK;
     BS_TRY(reserve_staging(step));
     for (int i = 0; i < step->spread->device_count; i++) {
         const bs_device *device = step->spread->devices[i];
@@ -88,7 +88,7 @@ static void jitter(const bs_step *step) {
     nanosleep(&(struct timespec){microseconds / 1000000, microseconds % 1000000 * 1000}, NULL);
 }
 
-static bs_status order_queues(const bs_step *step, int index, bs_queue first, bs_queue then) {
+bs_status bs_order_queues(const bs_step *step, int index, bs_queue first, bs_queue then) {
     const bs_device *device = step->spread->devices[index];
     BS_TRY(device->backend->record(device->engine, first, step->fences[index]));
     return device->backend->wait(device->engine, then, step->fences[index]);
@@ -130,7 +130,7 @@ bs_status bs_message_send(const bs_step *step, bs_crew *crew, bs_action action) 
     const link_ends ends = ends_of(step, action.index);
     const bs_device *sender = step->spread->devices[ends.from];
     bs_message_state *state = state_of(step, action.index, action.micro_batch);
-    BS_TRY(order_queues(step, ends.from, BS_QUEUE_COMPUTE, BS_QUEUE_SEND));
+    BS_TRY(bs_order_queues(step, ends.from, BS_QUEUE_COMPUTE, BS_QUEUE_SEND));
     BS_TRY(copy_rows(step, action, ends.from, ends.direct ? ends.to : STAGING, ends.from));
     BS_TRY(sender->backend->record(sender->engine, BS_QUEUE_SEND, state->copied));
     bs_crew_signal(crew, &state->sent);
@@ -151,5 +151,5 @@ bs_status bs_message_receive(const bs_step *step, bs_crew *crew, bs_action actio
     else
         BS_TRY(sender->backend->wait_on_host(sender->engine, state->copied));
     BS_TRY(copy_rows(step, action, ends.to, ends.to, STAGING));
-    return order_queues(step, ends.to, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE);
+    return bs_order_queues(step, ends.to, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE);
 }

@@ -41,18 +41,23 @@ static bs_status copy_weight(const moving *m, int replica, int index) {
         return bs_fail(BS_INVALID, "%s has changed its shape or type", old->name);
     return bs_transfer((bs_place){bs_plane_place(m->to, m->plane, replica).device, target.data},
                        (bs_place){bs_plane_place(m->from, m->plane, old_owner).device, source.data},
-                       source.rows * source.width * bs_dtype_bytes(source.dtype), (bs_route){0});
+                       bs_matrix_bytes(source), (bs_route){0});
 }
 
 static bs_status move_part(const moving *m, int replica) {
     const bs_replica *self = &m->to->replicas.items[replica];
     const bs_parameter *parameter = &m->to->graph->parameters.items[self->parameter];
-    bs_device *device = m->to->devices[self->device];
+    bs_device *holder = bs_plane_place(m->to, m->plane, replica).device;
+    const bs_memory memory = (holder ? holder : m->to->devices[self->device])->memory;
     bs_buffer *old = self->is_owner ? same_buffer(m, parameter) : NULL;
-    if (old && bs_memory_equal(old->memory, device->memory) &&
-        old->bytes == bs_plane_bytes(m->to, m->plane, replica))
-        return bs_device_adopt(&m->to->planes.items[m->plane].buffers[replica], device, old,
-                               bs_plane_purpose(m->plane));
+    if (old && bs_memory_equal(old->memory, memory) &&
+        (old->kind == BS_DEVICE_MEMORY) == (holder != NULL) &&
+        old->bytes == bs_plane_bytes(m->to, m->plane, replica)) {
+        bs_buffer **buffer = &m->to->planes.items[m->plane].buffers[replica];
+        if (holder) return bs_device_adopt(buffer, holder, old, bs_plane_purpose(m->plane));
+        *buffer = bs_buffer_retain(old);
+        return BS_OK;
+    }
 
     BS_TRY(bs_plane_make_part(m->to, m->plane, replica));
     if (!self->is_owner && m->plane != BS_PLANE_WEIGHTS) return BS_OK;

@@ -44,10 +44,15 @@ int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica) {
     return bytes_of_first(spread, plane, parameter, parameter->weight_count);
 }
 
+static bs_device *holder_of(const bs_spread *spread, int plane, int replica) {
+    if (plane == BS_PLANE_WEIGHTS && parameter_of(spread, replica)->streamed) return NULL;
+    if (plane >= BS_PLANE_MASTERS && spread->graph->options.offloads_state) return spread->host;
+    return spread->devices[spread->replicas.items[replica].device];
+}
+
 bs_place bs_plane_place(const bs_spread *spread, int plane, int replica) {
     const bs_buffer *buffer = spread->planes.items[plane].buffers[replica];
-    return (bs_place){.device = spread->devices[spread->replicas.items[replica].device],
-                      .data = buffer ? buffer->data : NULL};
+    return (bs_place){holder_of(spread, plane, replica), buffer ? buffer->data : NULL};
 }
 
 bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica) {
@@ -71,27 +76,49 @@ bs_matrix bs_plane_weight(const bs_spread *spread, int plane, int replica,
                           elements / rows, dtype_of(parameter, plane));
 }
 
+/* If the master is offloaded, the weight comes to the host first. */
+static bs_status widen_weight(const bs_spread *spread, int replica, const bs_weight *weight) {
+    bs_launch widen = {.kind = BS_OP_CONVERT,
+                       .out = {bs_plane_weight(spread, BS_PLANE_MASTERS, replica, weight)},
+                       .in = {bs_plane_weight(spread, BS_PLANE_WEIGHTS, replica, weight)}};
+    if (!widen.out[0].data) return BS_OK;
+    bs_device *device = holder_of(spread, BS_PLANE_MASTERS, replica);
+    const bs_place source = {holder_of(spread, BS_PLANE_WEIGHTS, replica), widen.in[0].data};
+    if (source.device == device) return bs_device_run_once(device, &widen, NULL);
+
+    bs_buffer *near;
+    BS_TRY(bs_buffer_create(&near, device->memory, BS_DEVICE_MEMORY, bs_matrix_bytes(widen.in[0])));
+    widen.in[0].data = near->data;
+    bs_status status =
+        bs_transfer((bs_place){device, near->data}, source, near->bytes, (bs_route){0});
+    if (status == BS_OK) status = bs_device_run_once(device, &widen, NULL);
+    bs_buffer_release(near);
+    return status;
+}
+
 static bs_status widen_weights(const bs_spread *spread, int replica) {
     const bs_parameter *parameter = parameter_of(spread, replica);
-    for (int i = 0; i < parameter->weight_count; i++) {
-        const bs_weight *weight = &spread->graph->weights.items[parameter->first_weight + i];
-        const bs_launch widen = {
-            .kind = BS_OP_CONVERT,
-            .out = {bs_plane_weight(spread, BS_PLANE_MASTERS, replica, weight)},
-            .in = {bs_plane_weight(spread, BS_PLANE_WEIGHTS, replica, weight)}};
-        if (widen.out[0].data)
-            BS_TRY(bs_device_run_once(bs_plane_place(spread, BS_PLANE_MASTERS, replica).device,
-                                      &widen, NULL));
-    }
+    for (int i = 0; i < parameter->weight_count; i++)
+        BS_TRY(widen_weight(spread, replica,
+                            &spread->graph->weights.items[parameter->first_weight + i]));
     return BS_OK;
+}
+
+static bs_status allocate_part(bs_spread *spread, int plane, int replica, int64_t bytes) {
+    bs_buffer **buffer = &spread->planes.items[plane].buffers[replica];
+    const int user = spread->replicas.items[replica].device;
+    const bs_device *holder = holder_of(spread, plane, replica);
+    if (!holder)
+        return bs_buffer_create(buffer, spread->devices[user]->memory, BS_STAGING_MEMORY, bytes);
+    if (holder == spread->host)
+        return bs_device_allocate(buffer, spread->host, bytes, bs_plane_purpose(plane));
+    return bs_spread_allocate(buffer, spread, user, bytes, bs_plane_purpose(plane));
 }
 
 bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica) {
     const int64_t bytes = bs_plane_bytes(spread, plane, replica);
     if (bytes == 0) return BS_OK;
-    BS_TRY(bs_spread_allocate(&spread->planes.items[plane].buffers[replica], spread,
-                              spread->replicas.items[replica].device, bytes,
-                              bs_plane_purpose(plane)));
+    BS_TRY(allocate_part(spread, plane, replica, bytes));
     const bs_place place = bs_plane_place(spread, plane, replica);
     const void *constant = parameter_of(spread, replica)->constant;
     if (plane == BS_PLANE_WEIGHTS) return constant ? bs_upload(place, constant, bytes) : BS_OK;
@@ -130,8 +157,13 @@ bs_status bs_plane_add(int *plane, bs_spread *spread, bool factored) {
 void bs_plane_free(bs_spread *spread, int plane) {
     if (!bs_plane_exists(spread, plane)) return;
     bs_plane *freed = &spread->planes.items[plane];
-    for (int replica = 0; replica < spread->replicas.count; replica++)
-        bs_device_release(bs_plane_place(spread, plane, replica).device, &freed->buffers[replica]);
+    for (int replica = 0; replica < spread->replicas.count; replica++) {
+        bs_device *holder = holder_of(spread, plane, replica);
+        if (holder)
+            bs_device_release(holder, &freed->buffers[replica]);
+        else
+            bs_buffer_release(freed->buffers[replica]);
+    }
     free((void *)freed->buffers);
     free(freed->updates);
     *freed = (bs_plane){0};

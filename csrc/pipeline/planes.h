@@ -31,7 +31,8 @@ int64_t bs_plane_elements(const bs_spread *spread, int plane, const bs_weight *w
 int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica);
 
 /* One replica's part of a plane, where it has one: the rows that are there, one after another. The
- * matrix of a factored plane means nothing. */
+ * matrix of a factored plane means nothing. Offloaded state is on the spread's `host`, and a
+ * streamed weight on no device. */
 bs_place bs_plane_place(const bs_spread *spread, int plane, int replica);
 bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica);
 

@@ -30,11 +30,16 @@ static bs_status allocate(bs_buffer **buffer, const bs_step *step, int device, i
 
 bs_status bs_results_open(bs_step *step) {
     const int count = step->spread->graph->results.count;
+    BS_TRY(BS_NEW(step->padded, count));
     BS_TRY(BS_NEW(step->packed, count));
     for (int result = 0; result < count; result++) {
         if (!step->staged->uses[value_of(step, result)].has_own_buffer) continue;
         const bs_value *shape = shape_of(step, result);
         const int device = device_of(step, result);
+        if (step->options->logits) {
+            *bs_step_whole(step, device, value_of(step, result)) = step->options->logits->data;
+            continue;
+        }
         /* At least one row, so that there is an address even if every position was dropped. */
         BS_TRY(allocate(&step->packed[result], step, device, result,
                         bs_value_bytes(shape, bs_max(1, step->batch.tokens[shape->side]))));
@@ -89,11 +94,9 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
         return BS_OK;
     }
 
-    bs_buffer *padded;
-    BS_TRY(allocate(&padded, step, to, result, bs_value_bytes(shape, positions)));
-    *delivered = bs_buffer_retain(padded);
-    const bs_place place = {output, padded->data};
-    bs_device_release(output, &padded); /* it is the caller's now */
+    BS_TRY(allocate(&step->padded[result], step, to, result, bs_value_bytes(shape, positions)));
+    *delivered = bs_buffer_retain(step->padded[result]);
+    const bs_place place = {output, (*delivered)->data};
     if (!full) BS_TRY(bs_clear(place, (*delivered)->bytes));
     return unpack(place, (bs_place){source, step->packed[result]->data},
                   bs_spread_route(step->spread, from, to), batch, shape);
@@ -105,16 +108,21 @@ bs_status bs_results_deliver(bs_step_results *results, bs_step *step) {
     for (int result = step->spread->graph->results.count; result-- > 0;) {
         if (step->packed[result])
             BS_TRY(deliver_buffer(&results->buffers[result], step, result));
-        else if (step->options->request.results[kind_of(step, result)])
+        else if (kind_of(step, result) == BS_RESULT_LOSSES &&
+                 step->options->request.results[BS_RESULT_LOSSES])
             BS_TRY(deliver_losses(results->losses, step, result));
     }
     return BS_OK;
 }
 
 void bs_results_close(bs_step *step) {
-    for (int result = 0; step->packed && result < step->spread->graph->results.count; result++)
-        if (step->packed[result])
-            bs_device_release(step->spread->devices[device_of(step, result)],
-                              &step->packed[result]);
+    const bs_spread *spread = step->spread;
+    for (int result = 0; step->packed && result < spread->graph->results.count; result++) {
+        if (!step->packed[result]) continue;
+        bs_device_release(spread->devices[device_of(step, result)], &step->packed[result]);
+        bs_device_release(spread->devices[step->options->output_device], &step->padded[result]);
+    }
     free((void *)step->packed);
+    free((void *)step->padded);
+    step->packed = step->padded = NULL;
 }

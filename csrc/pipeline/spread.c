@@ -69,7 +69,10 @@ bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device 
     BS_TRY(BS_NEW(made, 1));
     made->graph = graph;
     made->device_count = device_count;
-    for (int i = 0; i < device_count; i++) made->devices[i] = devices[i];
+    for (int i = 0; i < device_count; i++) {
+        made->devices[i] = devices[i];
+        made->room[i] = devices[i]->limit;
+    }
     BS_TRY_OR_CLEAN(BS_NEW(made->unit_device, graph->units.count));
     memcpy(made->unit_device, unit_device, (size_t)graph->units.count * sizeof *unit_device);
     BS_TRY_OR_CLEAN(BS_NEW(made->narrow_units, graph->units.count));

@@ -32,6 +32,10 @@ typedef struct {
     bs_device *devices[BS_MAX_DEVICES];
     bs_engine_facts facts[BS_MAX_DEVICES];
     int device_count;
+    bs_device *host; /* for a graph that offloads its state; set by the caller, and borrowed */
+    /* The most that each device should hold. Unlike its cap, this only guides a step's choice of
+     * micro-batches. It starts as the cap. */
+    int64_t room[BS_MAX_DEVICES];
     int *unit_device;
     bool *narrow_units; /* which are on a device that computes in 16 bits */
     uint64_t working;   /* a bit for each device that has a unit; the spare ones hold nothing */

@@ -1,54 +1,44 @@
 #include "pipeline/step.h"
 
-#include "graph/cost.h"
+#include "base/sizes.h"
 #include "pipeline/planes.h"
 #include "pipeline/running.h"
 
-static bs_status estimate_stages(bs_step *step) {
-    const bs_staged *staged = step->staged;
-    const bs_batch *batch = &step->batch;
-    BS_TRY(BS_NEW(step->stages, staged->stage_count));
-    bs_work_size size = {.sequences = (double)batch->rows / batch->micro_batch_count};
-    for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
-        size.length[side] = (double)batch->tokens[side] / (double)batch->rows;
-
-    for (int number = 0; number < 2 * staged->stage_count; number++) {
-        bs_cost cost = {0};
-        for (int place = staged->pass_starts[number]; place < staged->pass_starts[number + 1];
-             place++)
-            bs_cost_add_op(&cost, &staged->program, bs_staged_op(staged, place), &size);
-        const bs_pass pass = bs_numbered_pass(staged, number);
-        bs_stage *stage = &step->stages[pass.stage];
-        stage->device = staged->stage_device[pass.stage];
-        const bs_engine_facts *facts = &step->spread->facts[stage->device];
-        stage->seconds[pass.phase] = bs_cost_seconds(cost, facts->flops, facts->bytes_per_second);
-    }
-    return BS_OK;
+static void forget_plan(bs_step *step) {
+    bs_results_close(step);
+    bs_layout_free(&step->layout);
+    bs_schedule_free(&step->schedule);
+    free((void *)step->wholes);
+    step->wholes = NULL;
 }
 
-static bs_status plan(bs_step *step, double *estimated_seconds) {
-    const bs_step_options *options = step->options;
-    BS_TRY(bs_spread_program(&step->staged, step->spread, &options->request));
-    BS_TRY(estimate_stages(step));
-    step->schedule = (bs_schedule){.stages = step->stages,
-                                   .stage_count = step->staged->stage_count,
-                                   .links = step->staged->links.items,
-                                   .link_count = step->staged->links.count,
-                                   .device_count = step->spread->device_count,
-                                   .micro_batches = step->batch.micro_batch_count,
-                                   .backward = options->request.backward};
-    BS_TRY(bs_schedule_order(&step->schedule, options->schedule));
-    BS_TRY(bs_schedule_add_transfers(&step->schedule));
-    BS_TRY(BS_NEW(step->kept, step->staged->stage_count));
-    BS_TRY(bs_schedule_simulate(estimated_seconds, step->kept, &step->schedule));
+static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micro_batches) {
+    const bool overlaps = step->options->schedule != BS_NAIVE;
+    const bs_packing packing = {.rules = step->spread->graph->rules,
+                                .loss_only = step->options->request.backward,
+                                .micro_batches = micro_batches,
+                                .devices =
+                                    overlaps ? __builtin_popcountll(step->spread->working) : 1};
+    bs_batch_free(&step->batch);
+    step->batch = (bs_batch){0};
+    return bs_batch_pack(&step->batch, padded, &packing);
+}
+
+static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice choice) {
+    forget_plan(step);
+    if (choice.micro_batches != step->batch.micro_batch_count)
+        BS_TRY(pack(step, padded, choice.micro_batches));
+    step->choice = choice;
+    bs_estimate_stages(step->stages, step, choice.micro_batches);
+    BS_TRY(bs_plan_schedule(&step->schedule, step->kept, &step->choice, step, step->stages));
     return bs_layout_make(&step->layout, step->spread, step->staged, &step->batch, step->kept);
 }
 
-static void explain(bs_text *text, const bs_step *step, double estimated_seconds) {
+static void explain(bs_text *text, const bs_step *step) {
     bs_text_add(text, "# Ops\n");
     bs_staged_format(text, step->staged, step->spread->graph);
     bs_text_add(text, "\n# Schedule (stage or link . micro-batch), estimated at %.3g s\n",
-                estimated_seconds);
+                step->choice.seconds);
     bs_schedule_format(text, &step->schedule, NULL);
     bs_text_add(text, "\n# Working memory\n");
     bs_layout_format(text, &step->layout, step->spread);
@@ -61,7 +51,8 @@ static bs_status reserve_arenas(bs_step *step) {
         if (bs_spread_is_spare(step->spread, device)) continue;
         const bs_status status = bs_spread_arena(&step->arenas[device], step->spread, device,
                                                  layout->arenas[device].end);
-        if (status == BS_OUT_OF_MEMORY)
+        if (status == BS_OUT_OF_MEMORY &&
+            step->batch.micro_batch_count < step->batch.most_micro_batches)
             return bs_fail(status, "%s. Try more micro_batches than %d, or a smaller batch",
                            bs_message(), step->batch.micro_batch_count);
         BS_TRY(status);
@@ -94,16 +85,76 @@ static void mark_gradients(const bs_step *step) {
     }
 }
 
+static bool is_within_room(const bs_step *step) {
+    const bs_spread *spread = step->spread;
+    for (int device = 0; device < spread->device_count; device++) {
+        const int64_t besides = spread->devices[device]->held -
+                                (spread->arenas[device] ? spread->arenas[device]->bytes : 0);
+        if (bs_size_add(besides, step->layout.arenas[device].end) > spread->room[device] &&
+            !bs_spread_is_spare(spread, device))
+            return false;
+    }
+    return true;
+}
+
+/* Plans the step, and gets its memory. Unless it `insists`, passing a device's room counts as
+ * running out. */
+static bs_status try_choice(bs_step *step, const bs_padded_batch *padded, bs_choice choice,
+                            bool insists) {
+    BS_TRY(plan(step, padded, choice));
+    const bool runs = !step->options->explanation;
+    if (runs) {
+        BS_TRY(
+            BS_NEW(step->wholes, (int64_t)step->spread->device_count * step->layout.value_count));
+        BS_TRY(bs_results_open(step));
+    }
+    if (!insists && !is_within_room(step))
+        return bs_fail(BS_OUT_OF_MEMORY, "there is too little room");
+    return runs ? reserve_arenas(step)
+                : BS_OK; /* last, because the others may give the old arenas up */
+}
+
+/* Takes the fastest choice that fits. If none seems to, it tries the most micro-batches anyway. */
+static bs_status choose(bs_step *step, const bs_padded_batch *padded) {
+    const int usual = step->batch.micro_batch_count;
+    const bs_choice last = {
+        .micro_batches = step->options->micro_batches ? usual : step->batch.most_micro_batches,
+        .schedule = step->options->schedule};
+    for (int for_memory = 0; for_memory < 2; for_memory++) {
+        bs_choice choices[BS_MOST_CHOICES];
+        int count;
+        if (step->batch.micro_batch_count != usual) BS_TRY(pack(step, padded, usual));
+        BS_TRY(bs_choices_list(choices, &count, step, for_memory));
+        for (int i = 0; i < count; i++) {
+            const bs_status status = try_choice(step, padded, choices[i], false);
+            if (status != BS_OUT_OF_MEMORY) return status;
+        }
+    }
+    return try_choice(step, padded, last, true);
+}
+
+static void report(bs_step_report *result, const bs_step *step) {
+    *result = (bs_step_report){step->batch.micro_batch_count, step->choice.schedule,
+                               step->choice.seconds, 0};
+    for (int stage = 0; stage < step->staged->stage_count; stage++)
+        for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++)
+            result->busy_seconds += result->micro_batches * step->stages[stage].seconds[phase];
+}
+
+static bs_status check_can_train(const bs_graph *graph) {
+    for (int i = 0; graph->options.streams && i < graph->parameters.count; i++)
+        if (graph->parameters.items[i].streamed && bs_trained_elements(graph, i) > 0)
+            return bs_fail(BS_INVALID,
+                           "offload=\"weights\" streams the weights, which then cannot be trained; "
+                           "call add_lora(), or freeze() those that are to be streamed");
+    return BS_OK;
+}
+
 static bs_status execute(bs_step_results *results, bs_step *step) {
     bs_spread *spread = step->spread;
     const bs_step_options *options = step->options;
     const bool backward = options->request.backward;
-    if (backward) BS_TRY(bs_plane_allocate(spread, BS_PLANE_GRADIENTS));
-    BS_TRY(BS_NEW(step->wholes, (int64_t)spread->device_count * step->layout.value_count));
-    BS_TRY(bs_results_open(step));
-    BS_TRY(reserve_arenas(step)); /* last, because the others may give the old arenas up */
     BS_TRY(bs_messages_open(step));
-
     if (backward) mark_gradients(step);
     bs_status status =
         bs_devices_run(spread->devices, spread->device_count, bs_execute, step, options->interrupt);
@@ -118,29 +169,28 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
                       const bs_step_options *options) {
     bs_status status = BS_OK;
     bs_step step = {.spread = spread, .options = options};
-    const bool overlaps = options->schedule != BS_NAIVE;
-    const bs_packing packing = {.rules = spread->graph->rules,
-                                .loss_only = options->request.backward,
-                                .micro_batches = options->micro_batches,
-                                .devices = overlaps ? __builtin_popcountll(spread->working) : 1};
+    const bool backward = options->request.backward;
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
-    if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &packing.rules));
-    BS_TRY_OR_CLEAN(bs_batch_pack(&step.batch, padded, &packing));
+    if (backward) BS_TRY_OR_CLEAN(check_can_train(spread->graph));
+    if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &spread->graph->rules));
+    BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches));
     if (step.batch.micro_batch_count == 0) goto cleanup; /* no label counts: nothing to add */
 
-    double estimated_seconds;
-    BS_TRY_OR_CLEAN(plan(&step, &estimated_seconds));
+    BS_TRY_OR_CLEAN(bs_spread_program(&step.staged, spread, &options->request));
+    BS_TRY_OR_CLEAN(BS_NEW(step.stages, step.staged->stage_count));
+    BS_TRY_OR_CLEAN(BS_NEW(step.kept, step.staged->stage_count));
+    if (backward && !options->explanation)
+        BS_TRY_OR_CLEAN(bs_plane_allocate(spread, BS_PLANE_GRADIENTS));
+    BS_TRY_OR_CLEAN(choose(&step, padded));
+    if (options->report) report(options->report, &step);
     if (options->explanation)
-        explain(options->explanation, &step, estimated_seconds);
+        explain(options->explanation, &step);
     else
         status = execute(results, &step);
 cleanup:
     bs_messages_close(&step);
-    bs_results_close(&step);
-    bs_layout_free(&step.layout);
-    bs_schedule_free(&step.schedule);
+    forget_plan(&step);
     bs_batch_free(&step.batch);
-    free((void *)step.wholes);
     free(step.kept);
     free(step.stages);
     return status;

@@ -6,19 +6,29 @@
 #include "pipeline/spread.h"
 #include "pipeline/trace.h"
 
+/* What a step chose, and what it expects of that. */
+typedef struct {
+    int micro_batches;
+    bs_schedule_kind schedule;
+    double seconds, busy_seconds; /* the second is summed over the devices */
+} bs_step_report;
+
 typedef struct {
     bs_request request;
     bs_schedule_kind schedule;
-    int64_t micro_batches; /* at most; 0 chooses */
+    bool chooses_schedule; /* it may be the naive one instead, if only that fits */
+    int64_t micro_batches; /* at most; 0 chooses the fastest that fits */
     uint64_t seed;         /* of this step's dropout masks */
     double label_smoothing, z_loss;
     double gradient_scale;    /* 1 over the label count */
     int output_device;        /* where results go: one of the spread's */
     int jitter;               /* up to this many microseconds of random delay in each transfer */
     bs_buffer *const *caches; /* for generation, which makes its own batches and answers for them */
+    const bs_buffer *logits;  /* likewise: where its only result is left, on the head's device */
     const bs_interrupt *interrupt;
-    bs_trace *traces;     /* NULL, or one for each device */
-    bs_text *explanation; /* if not NULL, the step is planned and described here, but not run */
+    bs_trace *traces;       /* NULL, or one for each device */
+    bs_step_report *report; /* NULL, or is set */
+    bs_text *explanation;   /* if not NULL, the step is planned and described here, but not run */
 } bs_step_options;
 
 typedef struct {

@@ -11,6 +11,7 @@ void bs_totals_add(bs_totals *sum, const bs_totals *term) {
     sum->cost.bytes += term->cost.bytes;
     sum->weight_bytes = bs_size_add(sum->weight_bytes, term->weight_bytes);
     sum->training_bytes = bs_size_add(sum->training_bytes, term->training_bytes);
+    sum->kept_bytes = bs_size_add(sum->kept_bytes, term->kept_bytes);
     sum->workers += term->workers;
 }
 
@@ -39,13 +40,55 @@ typedef struct {
 
 static double run_load(const void *context, int device, int first, int end) {
     const attempt *a = context;
-    const bs_device_budget *budget = &a->cutting->budgets[device];
+    const bs_cutting *c = a->cutting;
+    const bs_device_budget *budget = &c->budgets[device];
     const bs_totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
-    const int64_t bytes = a->trains ? run->training_bytes : run->weight_bytes;
-    if ((double)bytes * a->margin > (double)budget->capacity) return INFINITY;
+    const double kept = c->held ? (double)c->held[device] * (double)run->kept_bytes : 0;
+    const double bytes = kept + (double)(a->trains ? run->training_bytes : run->weight_bytes);
     if (a->must_work && run->workers == 0) return INFINITY;
-    return a->cutting->balance == BS_BALANCE_TIME ? bs_seconds_on(budget, run->cost)
-                                                  : (double)run->weight_bytes;
+    if (c->balance == BS_BALANCE_OVERFLOW) return bytes / (double)bs_max(1, budget->capacity);
+    if (bytes * a->margin > (double)budget->capacity) return INFINITY;
+    if (c->balance == BS_BALANCE_TIME) return bs_seconds_on(budget, run->cost);
+    return c->held ? bytes : (double)run->weight_bytes;
+}
+
+/* Gives each device in turn all that it can hold. Returns whether that covers the row. */
+static bool fill_in_turn(int *ends, const attempt *a) {
+    int start = 0;
+    for (int device = 0; device < a->cutting->device_count; start = ends[device++]) {
+        ends[device] = a->row->items;
+        while (ends[device] > start && isinf(run_load(a, device, start, ends[device])))
+            ends[device]--;
+    }
+    return start == a->row->items;
+}
+
+typedef struct {
+    const attempt *attempt;
+    int first_end;
+} low_first;
+
+static double load_beyond_first(const void *context, int device, int first, int end) {
+    const low_first *low = context;
+    const bool is_allowed = device == 0 ? end == low->first_end : first >= low->first_end;
+    const double load = is_allowed ? run_load(low->attempt, device, first, end) : INFINITY;
+    return device == 0 && !isinf(load) ? 0 : load;
+}
+
+static bs_status split_row(int *ends, double *heaviest, const attempt *a) {
+    const bs_cutting *c = a->cutting;
+    if (c->balance == BS_BALANCE_SEQUENTIAL) {
+        *heaviest = fill_in_turn(ends, a) ? 1 : INFINITY;
+        return BS_OK;
+    }
+    BS_TRY(bs_partition(ends, heaviest, a->row->items, c->device_count, run_load, a));
+    if (c->balance != BS_BALANCE_LOW_FIRST || isinf(*heaviest)) return BS_OK;
+    *heaviest = INFINITY;
+    for (low_first low = {a, 0}; isinf(*heaviest) && low.first_end <= a->row->items;
+         low.first_end++)
+        BS_TRY(
+            bs_partition(ends, heaviest, a->row->items, c->device_count, load_beyond_first, &low));
+    return BS_OK;
 }
 
 /* Tries each row, and sets `devices` if one can be split. A returning head costs one more stage
@@ -55,12 +98,12 @@ static bs_status try_rows(int *devices, bool *found, attempt a) {
     const bs_cutting *c = a.cutting;
     const bool tied =
         c->rows[c->row_count - 1].runs[0].weight_bytes == c->rows[0].runs[0].weight_bytes;
-    const double hurdle = tied && c->balance == BS_BALANCE_WEIGHTS ? 1 : 0.9;
+    const double hurdle = tied && c->balance == BS_BALANCE_MEMORY ? 1 : 0.9;
     double best = INFINITY;
     for (a.row = c->rows; a.row < c->rows + c->row_count; a.row++) {
         int ends[BS_MAX_DEVICES];
         double heaviest;
-        BS_TRY(bs_partition(ends, &heaviest, a.row->items, c->device_count, run_load, &a));
+        BS_TRY(split_row(ends, &heaviest, &a));
         if (isinf(heaviest) || heaviest > hurdle * best) continue;
         best = heaviest;
         for (int unit = 0; unit < c->unit_count; unit++)
@@ -97,11 +140,11 @@ static bs_status refuse(const bs_cutting *c) {
 bs_status bs_cut_rows(int *devices, const bs_cutting *cutting) {
     /* Each bit gives something up, the lowest most readily. */
     bool found = false;
-    for (unsigned concessions = 0; concessions < 8 && !found; concessions++)
+    for (unsigned concessions = 0; concessions < (cutting->held ? 2 : 8) && !found; concessions++)
         BS_TRY(try_rows(devices, &found,
                         (attempt){.cutting = cutting,
                                   .must_work = !(concessions & 1U),
-                                  .margin = concessions & 2U ? 1 : 1.25,
+                                  .margin = cutting->held || concessions & 2U ? 1 : 1.25,
                                   .trains = !(concessions & 4U)}));
     return found ? BS_OK : refuse(cutting);
 }

@@ -9,18 +9,26 @@
 typedef struct {
     double flops, bytes_per_second;
     int64_t capacity; /* bytes that it may hold */
+    bool is_card;
+    int ordinal, cores; /* the card or the NUMA node, and a CPU device's threads */
 } bs_device_budget;
 
 typedef enum {
-    BS_BALANCE_TIME,   /* the least time for the slowest device in a training step */
-    BS_BALANCE_WEIGHTS /* the fewest weight bytes on the fullest device */
+    BS_BALANCE_TIME,       /* the least time for the slowest device */
+    BS_BALANCE_MEMORY,     /* the fewest bytes on the fullest device */
+    BS_BALANCE_LOW_FIRST,  /* the same among the others, with as little as can be on the first */
+    BS_BALANCE_SEQUENTIAL, /* each device as full as it can be, in turn */
+    BS_BALANCE_OVERFLOW,   /* the least by which any device is over; it ignores the capacities */
+    BS_BALANCE_COUNT
 } bs_balance;
 
 /* What some units cost together. */
 typedef struct {
     bs_cost cost;
-    int64_t weight_bytes, training_bytes;
-    int workers; /* blocks and heads */
+    int64_t weight_bytes;
+    int64_t training_bytes; /* those, and all else that lasts: gradients, optimizer state, caches */
+    int64_t kept_bytes;     /* for each micro-batch, from its forward to its backward pass */
+    int workers;            /* blocks and heads */
 } bs_totals;
 
 void bs_totals_add(bs_totals *sum, const bs_totals *term);
@@ -47,10 +55,12 @@ typedef struct {
     const bs_device_budget *budgets;
     int device_count;
     bs_balance balance;
+    const int *held; /* for a known workload: the micro-batches that each device keeps at once */
 } bs_cutting;
 
-/* Sets devices[u] for each unit. It leaves room for training if that is possible, else for the
- * weights alone. If not even those fit, it fails with BS_PLACEMENT and the numbers. */
+/* Sets devices[u] for each unit. Without a workload it leaves room for training if that is
+ * possible, else for the weights alone. If nothing fits, it fails with BS_PLACEMENT and the
+ * numbers. */
 bs_status bs_cut_rows(int *devices, const bs_cutting *cutting);
 
 #endif

@@ -11,6 +11,8 @@ typedef struct {
     const bs_optimizer *optimizer;
     double clipping; /* what the gradients are multiplied by */
     char *scratch[BS_MAX_DEVICES];
+    bs_buffer
+        *on_host[BS_MAX_DEVICES]; /* with offloaded state: room for one weight and its gradient */
 } updating;
 
 /* Each weight counts its own updates, since it may have been frozen or absent for some. The count
@@ -66,12 +68,48 @@ static bool update_launch(bs_launch *launch, const updating *u, int index, int d
 }
 
 static bs_status reserve_scratch(updating *u, int device) {
-    int64_t bytes = 0;
+    bs_spread *spread = u->spread;
+    const bool offloads = spread->graph->options.offloads_state;
+    int64_t scratch = 0, largest = 0;
     bs_launch launch;
-    for (int i = 0; i < u->spread->graph->weights.count; i++)
-        if (update_launch(&launch, u, i, device))
-            bytes = bs_max(bytes, bs_device_scratch_bytes(u->spread->devices[device], &launch));
-    return bytes ? bs_spread_arena(&u->scratch[device], u->spread, device, bytes) : BS_OK;
+    for (int i = 0; i < spread->graph->weights.count; i++) {
+        if (!update_launch(&launch, u, i, device)) continue;
+        scratch = bs_max(scratch, bs_device_scratch_bytes(
+                                      offloads ? spread->host : spread->devices[device], &launch));
+        largest = bs_max(largest, bs_aligned(bs_matrix_bytes(launch.in[0])));
+    }
+    if (offloads)
+        return bs_device_allocate(&u->on_host[device], spread->host, 2 * largest + scratch,
+                                  "an offloaded update");
+    return scratch ? bs_spread_arena(&u->scratch[device], spread, device, scratch) : BS_OK;
+}
+
+typedef struct {
+    bs_device *host;
+    const bs_launch *launch;
+} hosted_op;
+
+static bs_status issue_on_host(bs_crew *crew, void *context, int index) {
+    (void)index;
+    const hosted_op *op = context;
+    return bs_device_issue(op->host, crew, op->launch);
+}
+
+/* The gradient goes to the host and the new weight comes back. So does the old weight go, if it has
+ * no master there. One device's copies overlap the host's work for another. */
+static bs_status update_on_host(const updating *u, int device, bs_launch launch) {
+    bs_device *user = u->spread->devices[device], *host = u->spread->host;
+    bs_matrix *gradient = &launch.in[0], *weight = &launch.out[launch.out[3].data ? 3 : 0];
+    const bs_place home = {user, weight->data};
+    const int64_t bytes = bs_aligned(bs_matrix_bytes(*gradient));
+    char *near = u->on_host[device]->data;
+    BS_TRY(bs_download(near, (bs_place){user, gradient->data}, bs_matrix_bytes(*gradient)));
+    gradient->data = near;
+    weight->data = near + bytes;
+    launch.scratch = near + 2 * bytes;
+    if (weight == &launch.out[0]) BS_TRY(bs_download(weight->data, home, bs_matrix_bytes(*weight)));
+    BS_TRY(bs_devices_run(&host, 1, issue_on_host, &(hosted_op){host, &launch}, NULL));
+    return bs_upload(home, weight->data, bs_matrix_bytes(*weight));
 }
 
 static bs_status update_own(bs_crew *crew, void *context, int device) {
@@ -85,7 +123,8 @@ static bs_status update_own(bs_crew *crew, void *context, int device) {
     bs_launch launch;
     for (int i = 0; i < u->spread->graph->weights.count; i++) {
         if (!update_launch(&launch, u, i, device)) continue;
-        BS_TRY(bs_device_issue(target, crew, &launch));
+        BS_TRY(u->on_host[device] ? update_on_host(u, device, launch)
+                                  : bs_device_issue(target, crew, &launch));
         int64_t *updates = updates_of(u, i);
         if (updates) ++*updates;
     }
@@ -121,6 +160,20 @@ static bs_status check_state(const bs_spread *spread, const bs_optimizer *optimi
     return bs_fail(BS_INVALID, "the optimizer's state is not this model's");
 }
 
+static bs_status update_all(updating *u) {
+    bs_spread *spread = u->spread;
+    const bs_optimizer *optimizer = u->optimizer;
+    BS_TRY(bs_plane_allocate(spread, BS_PLANE_MASTERS));
+    for (int device = 0; device < spread->device_count; device++)
+        BS_TRY(reserve_scratch(u, device));
+    ++*optimizer->steps;
+    BS_TRY(bs_devices_run(spread->devices, spread->device_count, update_own, u, NULL));
+    BS_TRY(refresh_copies(spread));
+    for (int device = 0; optimizer->traces && device < spread->device_count; device++)
+        BS_TRY(bs_trace_finish(&optimizer->traces[device]));
+    return BS_OK;
+}
+
 bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer *optimizer) {
     BS_TRY(check_state(spread, optimizer));
     BS_TRY(bs_gradients_check_whole(spread));
@@ -132,13 +185,8 @@ bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer 
     updating u = {.spread = spread,
                   .optimizer = optimizer,
                   .clipping = fmin(1, optimizer->max_norm / (*norm + 1e-6))};
-    BS_TRY(bs_plane_allocate(spread, BS_PLANE_MASTERS));
+    const bs_status status = update_all(&u);
     for (int device = 0; device < spread->device_count; device++)
-        BS_TRY(reserve_scratch(&u, device));
-    ++*optimizer->steps;
-    BS_TRY(bs_devices_run(spread->devices, spread->device_count, update_own, &u, NULL));
-    BS_TRY(refresh_copies(spread));
-    for (int device = 0; optimizer->traces && device < spread->device_count; device++)
-        BS_TRY(bs_trace_finish(&optimizer->traces[device]));
-    return BS_OK;
+        bs_device_release(spread->host, &u.on_host[device]);
+    return status;
 }

@@ -25,11 +25,13 @@ from ._optimizers import SGD, Adafactor, AdamW, Optimizer
 from ._output import Output
 from ._placed import Block
 from ._plan import Plan
+from ._planning import plan
 from ._rates import lr_schedule
 from ._saving.checkpoint import load_checkpoint, save_checkpoint
 from ._tensor import Tensor, transfer
 from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
 from ._trace import Event, Trace, trace
+from ._workload import Workload
 from .errors import (
     CheckpointError,
     DeviceError,
@@ -66,6 +68,7 @@ __all__ = [
     "Tokenizer",
     "Trace",
     "Warning",
+    "Workload",
     "cross_entropy",
     "devices",
     "fit",
@@ -80,6 +83,7 @@ __all__ = [
     "load_checkpoint",
     "load_tokenizer",
     "lr_schedule",
+    "plan",
     "save_checkpoint",
     "spread_on_devices",
     "trace",

@@ -25,11 +25,11 @@ def _from_tensors(
     family: Family, tensors: Mapping[str, stored.Stored], origin: str, dtype: str
 ) -> blueprint.Blueprint:
     if dtype == "auto":
-        dtype = _own_dtype(family, tensors.values())
+        dtype = own_dtype(family, tensors.values())
     return blueprint.from_tensors(family, tensors, origin, dtype)
 
 
-def _own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
+def own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
     """The config's type, else that of the first matrix."""
     matrices = (each.dtype for each in tensors if len(each.shape) == 2 and "float" in each.dtype)
     named = family.config.get("dtype") or family.config.get("torch_dtype") or next(matrices, "")
@@ -104,7 +104,7 @@ def init(
     """
     dtype = float_type(dtype, "auto")
     family = read_config(config, task, num_labels)
-    dtype = _own_dtype(family) if dtype == "auto" else dtype
+    dtype = own_dtype(family) if dtype == "auto" else dtype
     return Model(blueprint.fresh(family, integer("seed", seed, 0), dtype), "with fresh weights")
 
 

@@ -10,8 +10,11 @@ MAX_DEVICES: int
 
 # Device, kind, stage, micro-batch (-1 where they do not apply), start, end.
 _Span = tuple[str, str, int, int, float, float]
-# FLOP/s, bytes/s, and the bytes that the device may hold.
-_Budget = tuple[float, float, int]
+# bs_device_budget's fields.
+_Budget = tuple[float, float, int, bool, int, int]
+# Rows, source and target length, optimizer, whether it has a mean, micro-batches, schedule, new
+# tokens, beams.
+_Workload = tuple[int, int, int, str | None, bool, int, int, int, int]
 # Longest, first sample, offsets, first visible, owner, visible: see bs_sequences.
 _Sequences = tuple[int, int, Tensor, Tensor, Tensor, Tensor]
 # Source ids and mask, target ids and mask, labels, label weights, positions.
@@ -39,7 +42,7 @@ def load_cuda_libraries(cublas: bytes, nvrtc: bytes, cache_folder: bytes, /) -> 
 def place_units(
     units: tuple[tuple[str, int, float, int, int, bool], ...],
     budgets: tuple[_Budget, ...],
-    by_weight: bool,
+    balance: int,
     /,
 ) -> list[int]:
     """The device of each unit, from its name, its item in the row, and bs_totals' fields."""
@@ -143,6 +146,8 @@ class Graph:
         dtype: str,
         recomputes: bool,
         narrows_residual: bool,
+        offloads_state: bool,
+        streams: bool,
     ) -> Graph:
         """`tunings` has bs_tuning's fields for each weight that is frozen or adapted."""
 
@@ -152,13 +157,29 @@ class Graph:
     def weights(self) -> list[tuple[str, tuple[int, ...], str]]:
         """Name, shape, and "table", "projection", "head" or "other"."""
 
-    def place(self, budgets: tuple[_Budget, ...], by_weight: bool, /) -> list[int]:
+    def place(
+        self, budgets: tuple[_Budget, ...], balance: int, workload: _Workload = ..., /
+    ) -> list[int]:
         """The device of each unit."""
 
     def measure(
-        self, budgets: tuple[_Budget, ...], unit_devices: Sequence[int], /
+        self,
+        budgets: tuple[_Budget, ...],
+        unit_devices: Sequence[int],
+        workload: _Workload = ...,
+        /,
     ) -> list[tuple[float, int, int]]:
-        """For each device: estimated seconds, weight bytes, and those with training state."""
+        """For each device: estimated seconds, weight bytes, and all that placement counts."""
+
+    def forecast(
+        self,
+        budgets: tuple[_Budget, ...],
+        unit_devices: Sequence[int],
+        workload: _Workload,
+        output_device: int,
+        /,
+    ) -> tuple[list[tuple[int, int, int, int]], int, int, int, float, float]:
+        """bs_forecast's fields."""
 
 @final
 class Spread:
@@ -168,6 +189,8 @@ class Spread:
         devices: tuple[Device, ...],
         unit_devices: Sequence[int],
         through_host: bool,
+        room: Sequence[int],
+        host: Device | None,
     ) -> Spread: ...
     def close(self) -> None: ...
     def indirect_routes(self) -> list[tuple[int, int, bool]]:

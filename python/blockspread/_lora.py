@@ -181,8 +181,8 @@ def _zeros(shape: tuple[int, ...]) -> Stored:
     return normal(shape, 0.0, 0.0, seed=(0,))
 
 
-def add(blueprint: Blueprint, config: Mapping[str, Any], seed: int) -> Blueprint:
-    """B starts at zero, so the model's results do not change yet."""
+def adapted(blueprint: Blueprint, config: Mapping[str, Any]) -> Blueprint:
+    """With the adapters that a config asks for, whose factors have no sources yet."""
     if blueprint.recipe.adapters:
         raise ValueError("the model has an adapter already; merge_adapter() makes room for another")
     whole = _find_whole(blueprint, config["modules_to_save"] or ())
@@ -192,8 +192,13 @@ def add(blueprint: Blueprint, config: Mapping[str, Any], seed: int) -> Blueprint
     if not targets:
         raise ValueError("modules_to_save covers every layer that target_modules matches")
     adapter = describe(config, config["r"], config["lora_alpha"])
-    new = with_adapters(blueprint, config, dict.fromkeys(targets, adapter), whole)
-    for a, b in map(factors_of, targets):
+    return with_adapters(blueprint, config, dict.fromkeys(targets, adapter), whole)
+
+
+def add(blueprint: Blueprint, config: Mapping[str, Any], seed: int) -> Blueprint:
+    """B starts at zero, so the model's results do not change yet."""
+    new = adapted(blueprint, config)
+    for a, b in map(factors_of, new.recipe.adapters):
         bound = new.shapes[a][1] ** -0.5
         generator = np.random.default_rng([seed, zlib.crc32(a.encode())])
         new.sources[a] = in_memory(generator.uniform(-bound, bound, new.shapes[a]), a)

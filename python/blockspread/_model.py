@@ -13,9 +13,7 @@ from ._generation import Generation
 from ._output import Output, make_output
 from ._tensor import Tensor
 from ._tunable import TunableModel
-
-# The numbers are those of bs_schedule_kind.
-SCHEDULES = {"auto": 2, "naive": 0, "gpipe": 1, "1f1b": 2}
+from ._workload import SCHEDULES
 
 
 class Model(TunableModel):
@@ -125,8 +123,8 @@ class Model(TunableModel):
         """Computes the loss and adds its gradients, with all the devices working at once.
 
         It takes `forward`'s inputs, and builds no logits. To accumulate over several calls, pass
-        their total label count as `num_items_in_batch`. `schedule` is "1f1b" (which "auto" is),
-        "gpipe", or "naive" for one device at a time.
+        their total label count as `num_items_in_batch`. `schedule` is "1f1b", "gpipe", or "naive"
+        for one device at a time. By default it and `micro_batches` are the fastest that fit.
 
         >>> model.forward_backward(input_ids, attention_mask=mask, labels=labels)
         >>> optimizer.step()
@@ -230,6 +228,23 @@ class Model(TunableModel):
             "jitter": int(os.environ.get("BLOCKSPREAD_TRANSFER_JITTER") or 0),
         }
 
+    def _describe_work(
+        self, batch: _inputs.Batch, micro_batches: int | None, schedule: str, backward: bool
+    ) -> dict[str, Any]:
+        """As a `Workload`'s fields."""
+        rows, length = batch.target_ids.shape
+        kinds = (optimizer._workload_name for optimizer in self._optimizers)
+        work = {
+            "batch_size": rows,
+            "seq_len": length if batch.source_ids is None else batch.source_ids.shape[1],
+            "target_len": length,
+            "optimizer": next(kinds, "adamw") if backward else None,
+            "micro_batches": micro_batches,
+            "schedule": schedule,
+        }
+        self._latest_work = work if backward else self._latest_work
+        return work
+
     def _step(
         self,
         batch: _inputs.Batch,
@@ -254,7 +269,11 @@ class Model(TunableModel):
             arguments = self._step_arguments(batch, loss, micro_batches, schedule)
             if backward and not self._blueprint.trained:
                 raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
-            with self._on_devices() as spread:
+            work = self._describe_work(batch, micro_batches, schedule, backward)
+            with self._on_devices() as spread, self._advising(spread, **work):
+                # The step then chooses its micro-batches for the room that will really be left.
+                for optimizer in self._optimizers if backward and spread.request.workload else ():
+                    optimizer._prepare(spread)
                 boost = self._loss_scale.for_backward(spread.core.has_gradients())
                 spans, losses, *results = spread.core.step(
                     **arguments,

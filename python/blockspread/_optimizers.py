@@ -13,7 +13,7 @@ from ._arguments import number, strings
 from ._checkpoints.blueprint import Blueprint
 from ._model import Model
 from ._spread import Spread
-from .errors import warn
+from .errors import OutOfMemoryError, warn
 
 Rate = float | Callable[[int], float]
 
@@ -84,7 +84,8 @@ class Optimizer:
         self.skipped_steps = 0
         # The core counts an update as it makes it, so that Ctrl-C cannot come between the two.
         self._steps = np.zeros(1, np.int64)
-        self._options = {}
+        self._options, self._parts = {}, {}
+        model._optimizers.add(self)
         self._planes: dict[str, int] = {}
         weakref.finalize(self, _abandon, model._abandoned_planes, self._planes)
 
@@ -105,11 +106,11 @@ class Optimizer:
         and in float16 lowers the model's `loss_scale`.
         """
         rate, model = self.current_lr, self._model
-        with model._on_devices() as spread:
+        work = model._latest_work | {"optimizer": self._workload_name}
+        with model._on_devices() as spread, model._advising(spread, **work):
             if not spread.core.has_gradients():
                 return 0.0
-            spread.planes.add_masters()
-            self._allocate(spread)
+            self._prepare(spread)
             _lora.note_update(model._blueprint)
             settings = {"gradient_scale": 1.0, **self._settings, "step_size": rate}
             settings["gradient_scale"] /= model._loss_scale.in_gradients
@@ -145,6 +146,21 @@ class Optimizer:
             exempt = [any(_matches(name, each) for each in self._no_decay) for name in names]
             self._decayed_names, self._decay = names, np.where(exempt, 0.0, self._weight_decay)
         return self._decay
+
+    @property
+    def _workload_name(self) -> str:
+        return self._op + "-momentum" * ("mean" in self._parts and self._op != "adamw")
+
+    def _prepare(self, spread: Spread) -> None:
+        """If the state does not fit, none of it stays, so that a smaller optimizer has its room."""
+        is_new = not self._planes
+        try:
+            spread.planes.add_masters()
+            self._allocate(spread)
+        except OutOfMemoryError:
+            if is_new:
+                self._release(spread)
+            raise
 
     def _allocate(self, spread: Spread) -> None:
         for part, factored in self._parts.items():

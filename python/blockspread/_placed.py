@@ -11,15 +11,19 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _display
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.repository import Repository
 from ._generation_settings import from_model_config
 from ._loss_scale import LossScale
 from ._plan import Plan
 from ._planes import GRADIENTS
+from ._planner import Planner
+from ._request import Request, read_offload
 from ._signals import uninterrupted
 from ._sizes import format_size
-from ._spread import Request, Spread
+from ._spread import Spread
+from ._workload import Workload
 from .errors import OutOfMemoryError
 
 if TYPE_CHECKING:
@@ -49,6 +53,9 @@ class PlacedModel:
         self._loss_scale = LossScale.for_dtype(blueprint.recipe.dtype)
         # The state of optimizers that are gone. A finalizer cannot take the lock, so it waits here.
         self._abandoned_planes: list[int] = []
+        self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        # The latest step's, for advice if memory runs out.
+        self._latest_work: dict[str, Any] = {}
         _live_models.add(self)
 
     def __repr__(self) -> str:
@@ -56,6 +63,13 @@ class PlacedModel:
         if self._spread:
             state = "on " + ", ".join(map(str, self._spread.names))
         return f"<blockspread.Model {self._name}, {state}>"
+
+    def _repr_html_(self) -> str:
+        blueprint, plan = self._blueprint, self._spread.plan if self._spread else None
+        count = sum(int(np.prod(shape)) for shape in blueprint.shapes.values())
+        facts = {"model": self.config["model_type"], "task": self.task, "type": self.dtype}
+        facts |= {"parameters": f"{count:,}"} | ({"state": "closed"} if self._closed else {})
+        return _display.model_html(self._name, facts, blueprint.graph.units(), plan)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -99,25 +113,34 @@ class PlacedModel:
         *,
         device_map: Any = "auto",
         max_memory: Any = None,
+        workload: Workload | None = None,
         output_device: Any = None,
         transport: str = "auto",
+        offload: Any = None,
     ) -> "Self":
         """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
 
         Calling it again moves the model, with its gradients and optimizer state. If that fails,
         the model stays where it was.
 
-        `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by weight bytes),
-        ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3, 4, 5]}``. `max_memory` is a
-        hard cap such as "20GiB", for all the devices or in a dict for each. Results arrive on the
-        first device, on `output_device`, or with "last" where they were computed. `transport` is
-        "auto", "peer" (insist on direct copies between GPUs) or "host" (never try them).
+        `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by memory),
+        "balanced_low_0", "sequential", ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3,
+        4, 5]}``. `max_memory` is a hard cap such as "20GiB", for all the devices or in a dict for
+        each. Given a `workload`, placement counts all that it needs, and refuses with advice if
+        that cannot fit. `offload` is "optimizer", "weights", or a list of both.
+
+        Results arrive on the first device, on `output_device`, or with "last" where they were
+        computed. `transport` is "auto", "peer" (insist on direct copies between GPUs) or "host"
+        (never try them).
 
         >>> model.spread_on_devices([0, 1], device_map="balanced")
         """
         with self._locked():
-            request = Request(devices, device_map, max_memory, output_device, transport)
-            self._place(self._blueprint, request)
+            request = Request(devices, device_map, max_memory, output_device, transport, workload)
+            blueprint, offload = self._blueprint, read_offload(offload)
+            if offload != blueprint.recipe.offload:
+                blueprint = blueprint.changed(offload=offload)
+            self._place(blueprint, request)
         return self
 
     def get_block_list(self) -> list[Block]:
@@ -207,6 +230,18 @@ class PlacedModel:
             with self._locked():
                 assert self._spread is not None
                 yield self._spread
+
+    @contextlib.contextmanager
+    def _advising(self, spread: Spread, **workload: Any) -> Iterator[None]:
+        """Adds what would help to an error that says that memory has run out."""
+        try:
+            yield
+        except OutOfMemoryError as error:
+            with contextlib.suppress(ValueError, MemoryError):  # it is beyond what can be planned
+                planner = Planner(self._blueprint, spread.request, spread.room)
+                advice = planner.advice_after_failure(Workload(**workload), spread.placement)
+                error.args = (f"{error}. {' '.join(advice)}".removesuffix(" ").removesuffix("."),)
+            raise
 
     def _other_models(self) -> str:
         others = [

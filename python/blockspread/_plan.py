@@ -1,27 +1,28 @@
-"""Decides where a model goes, and explains the decision."""
+"""`Plan`, and the placement of a model whose workload is not known."""
 
-import itertools
+import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from . import _core, _device_maps, _topology
+from . import _device_maps, _display
+from ._budgets import Budget, Room
 from ._devices import DeviceName
-from ._sizes import UNLIMITED, format_size, parse_size
+from ._sizes import format_size
 from .errors import PlacementError, warn
 
-_STRATEGIES = ("auto", "even", "balanced")
-# For what a device takes outside its account: kernels, cuBLAS, and the rounding of allocations.
-_CARD_RESERVE = 512 * 2**20
-
-Budget = tuple[float, float, int]  # FLOP/s, bytes/s, and the bytes that the device may hold
+# The strategies that the core's partitioner serves, and their numbers in bs_balance.
+BALANCES = {"auto": 0, "balanced": 1, "balanced_low_0": 2, "sequential": 3}
+PARTS = ("weights", "gradients", "optimizer", "activations")
+# Without a workload, this much more than the weights and their state is left for activations.
+_MARGIN = 1.25
 
 
 class Costs(Protocol):
     """A model's units and what they cost: `_core.Graph`, or the survey of a PyTorch module."""
 
     def units(self) -> list[tuple[str, str]]: ...
-    def place(self, budgets: tuple[Budget, ...], by_weight: bool, /) -> list[int]: ...
+    def place(self, budgets: tuple[Budget, ...], balance: int, /) -> list[int]: ...
     def measure(
         self, budgets: tuple[Budget, ...], unit_devices: Sequence[int], /
     ) -> list[tuple[float, int, int]]: ...
@@ -29,94 +30,78 @@ class Costs(Protocol):
 
 @dataclass(frozen=True, repr=False)
 class Plan:
-    """A placement and what it costs. It prints as a table."""
+    """A placement and what it costs. It prints as a table, and a notebook draws it.
+
+    >>> plan = bs.plan("google/flan-t5-small", devices=[0, 1], max_memory="1GiB")
+    >>> plan.fits, plan.memory["cuda:0"]["optimizer"]
+    """
 
     # Module name to device.
     device_map: dict[str, str]
-    # For each device: its modules in running order, the bytes of their weights, and their
-    # estimated share of a training step's time.
+    # For each device: its modules in running order, and their estimated share of a step's time.
     modules: dict[str, list[str]]
-    weight_bytes: dict[str, int]
     time_share: dict[str, float]
-    # Sentences about anything that the user may want to change.
+    # For each device: the bytes of "weights", "gradients", "optimizer" (with any masters),
+    # "activations" (with logits, caches and transfers), and the "reserve" for CUDA itself.
+    memory: dict[str, dict[str, int]]
+    # What each device's `peak_bytes` may reach. The reserve lies outside it.
+    capacity: dict[str, int]
+    # What was planned for.
+    summary: str
+    # Sentences: about anything that the user may want to change, and on what had to be guessed.
     advice: list[str]
+    assumptions: list[str] = field(default_factory=list)
+    # What is offloaded.
+    host_bytes: int = 0
+    # For a workload's step: what it will use, and the share of its time that a device will wait.
+    micro_batches: int | None = None
+    schedule: str | None = None
+    idle_share: float | None = None
+
+    @property
+    def peak_bytes(self) -> dict[str, int]:
+        """What `Model.peak_bytes` will report: all of `memory` but the reserve."""
+        return {device: sum(own[part] for part in PARTS) for device, own in self.memory.items()}
+
+    @property
+    def weight_bytes(self) -> dict[str, int]:
+        return {device: own["weights"] for device, own in self.memory.items()}
+
+    @property
+    def fits(self) -> bool:
+        return all(peak <= self.capacity[device] for device, peak in self.peak_bytes.items())
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, ready for JSON."""
+        return {"fits": self.fits, "peak_bytes": self.peak_bytes, **dataclasses.asdict(self)}
 
     def __repr__(self) -> str:
-        rows = [
-            f"{device:<9}{format_size(self.weight_bytes[device]):>11}"
-            f"{self.time_share[device]:>6.0%}  {_abbreviate(modules) or '(nothing)'}"
-            for device, modules in self.modules.items()
-        ]
-        return "\n".join([f"{'device':<9}{'weights':>11}{'time':>6}  modules", *rows, *self.advice])
+        return _display.plan_text(self)
 
-
-def _abbreviate(modules: Sequence[str]) -> str:
-    """Writes consecutive blocks as "encoder.block.0-7"."""
-
-    def run_of(entry: tuple[int, str]) -> tuple[str, int]:
-        stack, _, number = entry[1].rpartition(".")
-        return (stack, int(number) - entry[0]) if number.isdigit() else (entry[1], 0)
-
-    runs = [[name for _, name in run] for _, run in itertools.groupby(enumerate(modules), run_of)]
-    return ", ".join(
-        f"{run[0]}-{run[-1].rpartition('.')[2]}" if len(run) > 1 else run[0] for run in runs
-    )
-
-
-def memory_limits(max_memory: Any, names: Sequence[DeviceName], *, listed: bool) -> list[int]:
-    """The cap of each device. Entries that one key covers, as "cpu" may, share its size.
-
-    Integers index the devices if the user `listed` them, and are otherwise the default devices'
-    numbers. A cap for the host or for a default device is fine when the model does not use it.
-    """
-    if max_memory is None:
-        return [UNLIMITED] * len(names)
-    if not isinstance(max_memory, Mapping):
-        return [parse_size("max_memory", max_memory)] * len(names)
-    limits = [UNLIMITED] * len(names)
-    for device, size in max_memory.items():
-        cap = parse_size(f"max_memory[{device!r}]", size)
-        if listed and device != "cpu":
-            covered = _device_maps.find_devices(device, names, "max_memory")
-        else:
-            meant = _device_maps.unlisted_device(device, "max_memory")
-            covered = [index for index, name in enumerate(names) if meant.covers(name)]
-        for index in covered:
-            limits[index] = min(limits[index], cap // len(covered))
-    return limits
-
-
-def budgets(
-    names: Sequence[DeviceName],
-    devices: Sequence[_core.Device],
-    limits: Sequence[int],
-    held: Mapping[int | None, int],
-) -> tuple[Budget, ...]:
-    """What each device can do. `held` is what the model has on each card already."""
-    cards = [name.card for name in names]
-    result = []
-    for card, device, limit in zip(cards, devices, limits, strict=True):
-        _, _, free, flops, bandwidth = device.describe()
-        sharers = cards.count(card)
-        if card is None:
-            free = _topology.available_memory() or free
-        else:
-            flops, bandwidth = flops / sharers, bandwidth / sharers
-            free -= min(sharers * _CARD_RESERVE, free // 8)
-        result.append((flops, bandwidth, min(limit, (free + held.get(card, 0)) // sharers)))
-    return tuple(result)
+    def _repr_html_(self) -> str:
+        return _display.plan_html(self)
 
 
 def check_device_map(device_map: Any) -> None:
-    if not isinstance(device_map, Mapping) and device_map not in _STRATEGIES:
+    strategies = [*BALANCES, "even"]
+    if not isinstance(device_map, Mapping) and device_map not in strategies:
         raise PlacementError(
-            f"device_map must be {', '.join(map(repr, _STRATEGIES))} or a dict, not {device_map!r}"
+            f"device_map must be {', '.join(map(repr, strategies))} or a dict, not {device_map!r}"
         )
 
 
-def _can_train(costs: Costs, placement: list[int], room: tuple[Budget, ...]) -> bool:
-    loads = costs.measure(room, placement)
-    return all(1.25 * load[2] <= budget[2] for load, budget in zip(loads, room, strict=True))
+def fixed_placement(
+    costs: Costs, others: _device_maps.OtherModules, device_map: Any, names: Sequence[DeviceName]
+) -> list[int] | None:
+    """The device of each unit, if the map leaves no choice."""
+    if isinstance(device_map, Mapping):
+        return _device_maps.explicit(device_map, costs.units(), names, others)
+    return _device_maps.even(costs.units(), len(names)) if device_map == "even" else None
+
+
+def _can_train(costs: Costs, placement: list[int], budgets: tuple[Budget, ...]) -> bool:
+    loads = zip(costs.measure(budgets, placement), budgets, strict=True)
+    return all(_MARGIN * load[2] <= budget.capacity for load, budget in loads)
 
 
 def place(
@@ -124,23 +109,74 @@ def place(
     others: _device_maps.OtherModules,
     device_map: Any,
     names: Sequence[DeviceName],
-    room: tuple[Budget, ...],
+    room: Room,
     before: list[int] | None = None,
 ) -> list[int]:
     """The device of each unit. The placement from `before` a change stays, unless that helps."""
-    if before is not None:
-        if device_map not in ("auto", "balanced") or _can_train(costs, before, room):
-            return before
-        after = place(costs, others, device_map, names, room)
-        loads = zip(costs.measure(room, before), room, strict=True)
-        holds_weights = all(load[1] <= budget[2] for load, budget in loads)
-        return before if holds_weights and not _can_train(costs, after, room) else after
-    units = costs.units()
+    budgets = room.budgets
+    if fixed := fixed_placement(costs, others, device_map, names):
+        return fixed
+    if before is not None and _can_train(costs, before, budgets):
+        return before
+    after = costs.place(budgets, BALANCES[device_map])
+    if before is None or _can_train(costs, after, budgets):
+        return after
+    loads = zip(costs.measure(budgets, before), budgets, strict=True)
+    return before if all(load[1] <= budget.capacity for load, budget in loads) else after
+
+
+def _spare_devices(
+    placed: Sequence[tuple[str, str, str]], devices: Sequence[str], device_map: Any
+) -> list[str]:
+    """A sentence on those that run no block, unless the strategy means to leave some."""
+    working = {device for _, kind, device in placed if kind in ("block", "head")}
+    spare = [device for device in devices if device not in working]
     if isinstance(device_map, Mapping):
-        return _device_maps.explicit(device_map, units, names, others)
-    if device_map == "even":
-        return _device_maps.even(units, len(names))
-    return costs.place(room, device_map == "balanced")
+        reason = "the map gives them none"
+    elif device_map == "sequential" or (device_map == "balanced_low_0" and spare == devices[:1]):
+        return []
+    elif len(devices) > sum(kind == "block" for _, kind, _ in placed):
+        reason = "there are more devices than blocks"
+    else:
+        reason = "they are too slow or too small for one to help"
+    return [f"Spare devices, which run no block: {', '.join(spare)}; {reason}."] if spare else []
+
+
+def outline(
+    costs: Costs,
+    others: _device_maps.OtherModules,
+    device_map: Any,
+    placement: Sequence[int],
+    names: Sequence[DeviceName],
+    room: Room,
+    *,
+    seconds: Sequence[float],
+    memory: Sequence[Sequence[int]],
+    summary: str,
+) -> Plan:
+    """`memory` has each device's bytes of the `PARTS`."""
+    units, devices = costs.units(), [str(name) for name in names]
+    placed = [(*unit, devices[index]) for unit, index in zip(units, placement, strict=True)]
+    parts = (dict(zip(PARTS, own, strict=True)) for own in memory)
+    return Plan(
+        device_map=_device_maps.describe(units, [at for _, _, at in placed], others),
+        modules={device: [name for name, _, at in placed if at == device] for device in devices},
+        time_share={
+            d: time / (sum(seconds) or 1) for d, time in zip(devices, seconds, strict=True)
+        },
+        memory={
+            d: own | {"reserve": r} for d, own, r in zip(devices, parts, room.reserves, strict=True)
+        },
+        capacity={d: budget.capacity for d, budget in zip(devices, room.budgets, strict=True)},
+        summary=summary,
+        advice=_spare_devices(placed, devices, device_map),
+    )
+
+
+def warn_of_spare_devices(plan: Plan) -> None:
+    for sentence in plan.advice:
+        if sentence.startswith("Spare devices"):
+            warn(sentence)
 
 
 def make_plan(
@@ -149,47 +185,41 @@ def make_plan(
     device_map: Any,
     placement: Sequence[int],
     names: Sequence[DeviceName],
-    room: tuple[Budget, ...],
-    *,
-    warns: bool = True,
+    room: Room,
+    memory: Sequence[Sequence[int]],
 ) -> Plan:
-    """Refuses a placement whose weights do not fit, and warns of devices that it leaves idle."""
-    units = costs.units()
-    devices = [str(name) for name in names]
-    loads = dict(zip(devices, costs.measure(room, placement), strict=True))
-    placed = [(*unit, devices[index]) for unit, index in zip(units, placement, strict=True)]
+    """Refuses a placement whose weights do not fit. `memory` is for training with AdamW."""
     advice = []
-    for (device, (_, weights, training)), (_, _, capacity) in zip(loads.items(), room, strict=True):
-        may_hold = f"it may hold {format_size(capacity)}"
-        if weights > capacity:
+    for name, budget, own in zip(names, room.budgets, memory, strict=True):
+        may_hold = f"it may hold {format_size(budget.capacity)}"
+        if own[0] > budget.capacity:
             raise PlacementError(
-                f"this map puts {format_size(weights)} of weights on {device}, but {may_hold}. "
+                f"this map puts {format_size(own[0])} of weights on {name}, but {may_hold}. "
                 'Move blocks to another device, or use device_map="auto"'
             )
-        if 1.25 * training > capacity:
-            left = "room for inference only" if training > capacity else "little room to train"
-            advice.append(
-                f"{device} has {left}: with gradients and AdamW's state its "
-                f"weights take {format_size(training)}, and {may_hold}."
+        if _MARGIN * sum(own) > budget.capacity:
+            left = (
+                "room for inference only" if sum(own) > budget.capacity else "little room to train"
             )
-
-    working = {device for _, kind, device in placed if kind in ("block", "head")}
-    if spare := [device for device in devices if device not in working]:
-        if isinstance(device_map, Mapping):
-            reason = "the map gives them none"
-        elif len(devices) > sum(kind == "block" for _, kind in units):
-            reason = "there are more devices than blocks"
-        else:
-            reason = "they are too slow or too small for one to help"
-        advice.append(f"Spare devices, which run no block: {', '.join(spare)}; {reason}.")
-        if warns:
-            warn(advice[-1])
-
-    total_seconds = sum(load[0] for load in loads.values()) or 1.0
-    return Plan(
-        device_map=_device_maps.describe(units, [at for _, _, at in placed], others),
-        modules={device: [name for name, _, at in placed if at == device] for device in devices},
-        weight_bytes={device: load[1] for device, load in loads.items()},
-        time_share={device: load[0] / total_seconds for device, load in loads.items()},
-        advice=advice,
+            advice.append(
+                f"{name} has {left}: with gradients and AdamW's state its "
+                f"weights take {format_size(sum(own))}, and {may_hold}."
+            )
+    trains = any(own[1] for own in memory) and all(
+        sum(own) <= budget.capacity for own, budget in zip(memory, room.budgets, strict=True)
     )
+    counted = (
+        "" if any(own[3] for own in memory) else "; without a workload, activations are not counted"
+    )
+    plan = outline(
+        costs,
+        others,
+        device_map,
+        placement,
+        names,
+        room,
+        seconds=[load[0] for load in costs.measure(room.budgets, placement)],
+        memory=memory if trains else [(own[0], 0, 0, 0) for own in memory],
+        summary=("Training with adamw" if trains else "Inference") + counted,
+    )
+    return dataclasses.replace(plan, advice=advice + plan.advice)

@@ -1,32 +1,16 @@
 """A model's open devices, and the core's object that lives on them."""
 
 import collections
-from collections.abc import Mapping, Sequence
 from typing import Any
 
-from . import _core, _device_maps, _devices, _exchange, _plan
-from ._arguments import is_integer
+from . import _budgets, _core, _devices, _exchange, _plan
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
 from ._planes import Planes
+from ._planner import Planner
+from ._request import Request, find_output
 from ._tensor import Tensor, transfer
 from .errors import DeviceError
-
-
-class Request:
-    """The arguments of `spread_on_devices`, checked."""
-
-    def __init__(
-        self, devices: Any, device_map: Any, max_memory: Any, output_device: Any, transport: str
-    ) -> None:
-        self.transport = _exchange.resolve_transport(transport)
-        _plan.check_device_map(device_map)
-        if devices is None and isinstance(device_map, Mapping):
-            self.names, device_map = _device_maps.own_devices(device_map)
-        else:
-            self.names = _devices.name_all(devices)
-        self.limits = _plan.memory_limits(max_memory, self.names, listed=devices is not None)
-        self.device_map, self.output_device = device_map, output_device
 
 
 class Spread:
@@ -40,29 +24,29 @@ class Spread:
 
     def __init__(self, blueprint: Blueprint, request: Request, old: "Spread | None") -> None:
         self.request: Request = request
-        self.names, device_map = request.names, request.device_map
+        self.names = request.names
         self.devices = _devices.open_all(self.names, request.limits)
         held = old.held_bytes() if old else {}
-        room = _plan.budgets(self.names, self.devices, request.limits, held)
+        self.room = _budgets.measured(self.names, self.devices, request.limits, held)
         before = old.placement if old and old.request is request else None
-        self.placement = placement = _plan.place(
-            blueprint.graph, blueprint.family, device_map, self.names, room, before
-        )
+        self.placement, self.plan = Planner(blueprint, request, self.room).for_spreading(before)
+        if self.placement != before:
+            _plan.warn_of_spare_devices(self.plan)
         self.output_index, self.output_name = find_output(
-            request.output_device, self.names, placement
+            request.output_device, self.names, self.placement
         )
-        self.plan = _plan.make_plan(
-            blueprint.graph,
-            blueprint.family,
-            device_map,
-            placement,
-            self.names,
-            room,
-            warns=placement != before,
-        )
+        if self.output_name not in self.names:
+            _devices.shared_device(self.output_name.card)  # fails now if there is no such device
 
-        through_host = request.transport == "host"
-        self.core = _core.Spread(blueprint.graph, self.devices, placement, through_host)
+        offloads = "optimizer" in blueprint.recipe.offload
+        self.core = _core.Spread(
+            blueprint.graph,
+            self.devices,
+            self.placement,
+            through_host=request.transport == "host",
+            room=[budget.capacity for budget in self.room.budgets],
+            host=_devices.open_all([DeviceName("cpu", 0)])[0] if offloads else None,
+        )
         self.planes: Planes = Planes(self.core, blueprint)
         try:
             if before is None:
@@ -109,22 +93,3 @@ class Spread:
     def close(self) -> None:
         self.core.close()
         self.devices = ()
-
-
-def find_output(
-    device: Any, names: Sequence[DeviceName], placement: Sequence[int]
-) -> tuple[int, DeviceName]:
-    """The model's device that the core leaves results on, and the one that they are wanted on."""
-    only_cpus = all(name.card is None for name in names)
-    if device is None or (is_integer(device) and only_cpus):  # else an integer is a GPU's number
-        index = _device_maps.find_devices(device or 0, names, "output_device")[0]
-    elif isinstance(device, str) and device == "last":
-        index = placement[-1]
-    else:
-        name = _devices.parse(device)
-        found = [index for index, candidate in enumerate(names) if name.covers(candidate)]
-        if not found:
-            _devices.shared_device(name.card)  # fails now if there is no such device
-            return placement[-1], DeviceName(name.kind, name.index or 0)
-        index = found[0]
-    return index, names[index]

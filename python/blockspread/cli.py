@@ -1,18 +1,24 @@
-"""The command line: ``blockspread devices``, ``demo``, ``generate`` and ``finetune``."""
+"""The command line: ``blockspread devices``, ``demo``, ``plan``, ``generate`` and ``finetune``."""
 
 import argparse
+import dataclasses
 import json
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from . import __version__, _cpu, _demo, _devices, _topology
 from ._api import load
 from ._arguments import suggestion
+from ._checkpoints.repository import read_object
 from ._fit import fit, flags
+from ._planning import plan
 from ._sizes import format_size
 from ._tokenizer import TextStreamer, load_tokenizer
+from ._workload import OPTIMIZERS, SCHEDULES, Workload
 from .errors import Error
 
 
@@ -85,6 +91,54 @@ def _finetune(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
     return result.to_dict()
 
 
+def _plan(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    given = {key: value for key, value in vars(options).items() if value is not None}
+    work = {
+        field.name: given[field.name]
+        for field in dataclasses.fields(Workload)
+        if field.name in given
+    }
+    if work.get("optimizer") == "none":
+        work["optimizer"] = None
+    source = read_object(Path(options.model)) if os.path.isfile(options.model) else options.model
+    others = {key: given[key] for key in _PLAN_OPTIONS if key in given}
+    result = plan(source, options.devices, workload=Workload(**work) if work else None, **others)
+    say(str(result))
+    return result.to_dict()
+
+
+_PLAN_OPTIONS = {
+    "max_memory": "each device's size, such as 24GiB; with it the devices need not exist",
+    "device_map": "auto, even, balanced, balanced_low_0 or sequential",
+    "dtype": "float32, bfloat16, float16 or auto",
+    "offload": "optimizer or weights",
+    "task": "by default the config's",
+    "revision": "of a model on the hub",
+}
+
+
+def _add_plan_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a hub name, a folder or a config file")
+    for key, meaning in _PLAN_OPTIONS.items():
+        command.add_argument(
+            *flags.spellings([key]), help=meaning, action="append" if key == "offload" else "store"
+        )
+    command.add_argument("--optimizer", choices=[*OPTIMIZERS, "none"], help="none is inference")
+    command.add_argument("--schedule", choices=list(SCHEDULES))
+    for key in (
+        "batch_size",
+        "seq_len",
+        "target_len",
+        "micro_batches",
+        "lora_rank",
+        "max_new_tokens",
+        "num_beams",
+    ):
+        command.add_argument(*flags.spellings([key]), type=int, metavar="N")
+    for key in ("gradient_checkpointing", "freeze_embeds"):
+        command.add_argument(*flags.spellings([key]), action="store_true", default=None)
+
+
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     """The line of ours that a warning points at means nothing to the command's user."""
     print(f"blockspread: warning: {message}", file=sys.stderr)
@@ -98,6 +152,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, function, summary in [
         ("devices", _list_devices, "list the devices, and say why if CUDA is unavailable"),
+        ("plan", _plan, "say whether a model and a workload fit, without reading a weight"),
         ("generate", _generate, "continue or answer a text, as it is generated"),
         ("finetune", _finetune, "train a model on a data file, and save it"),
         ("demo", _run_demo, f"spread {_demo.MODEL}, and time a naive and a pipelined step"),
@@ -107,6 +162,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         command.set_defaults(function=function, command=command)
     _add_generate_flags(commands.choices["generate"])
+    _add_plan_flags(commands.choices["plan"])
     flags.add_flags(commands.choices["finetune"])
     options, unknown = parser.parse_known_args(arguments)
     if unknown:

@@ -188,13 +188,14 @@ static bs_status train(double *losses, int device_count) {
     bs_trace traces[DEVICES] = {0};
     int placement[MOST_WEIGHTS];
     for (int i = 0; i < device_count; i++) {
-        budgets[i] = (bs_device_budget){1e9, 1e9, BS_SIZE_LIMIT};
+        budgets[i] =
+            (bs_device_budget){.flops = 1e9, .bytes_per_second = 1e9, .capacity = BS_SIZE_LIMIT};
         BS_TRY_OR_CLEAN(bs_device_open(
             &devices[i], "cpu", &(bs_engine_options){{&backend, -1}, cores, 2}, BS_SIZE_LIMIT));
     }
     BS_TRY_OR_CLEAN(build_graph(&graph, false));
     BS_TRY_OR_CLEAN(build_graph(&tuned, true));
-    BS_TRY_OR_CLEAN(bs_place_units(placement, graph, budgets, device_count, BS_BALANCE_TIME));
+    BS_TRY_OR_CLEAN(bs_place_units(placement, graph, budgets, device_count, BS_BALANCE_TIME, NULL));
     BS_TRY_OR_CLEAN(bs_spread_create(&spread, graph, devices, device_count, placement, false));
     BS_TRY_OR_CLEAN(write_weights(spread, NULL));
 

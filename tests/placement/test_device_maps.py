@@ -147,7 +147,7 @@ def test_a_map_without_a_device_list_names_its_own_devices():
         ({0: [0, 1], 1: 2}, "must be a list of block indices"),
         ({0: 0}, "not a module name"),
         ({}, "leaves out encoder.block.0"),
-        ("fastest", "must be 'auto', 'even', 'balanced' or a dict"),
+        ("fastest", "must be 'auto', 'balanced', .* 'even' or a dict"),
     ],
     ids=str,
 )

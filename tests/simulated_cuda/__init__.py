@@ -111,6 +111,11 @@ class Controls:
         self._require_device(ordinal)
         return self._call("allocated_bytes", ordinal, result=ctypes.c_int64)
 
+    def take_peak_bytes(self, ordinal: int) -> int:
+        """The most that has been allocated since the last such call."""
+        self._require_device(ordinal)
+        return self._call("take_peak_bytes", ordinal, result=ctypes.c_int64)
+
     def live_streams_and_events(self) -> int:
         return self._call("live_streams_and_events", result=ctypes.c_int64)
 

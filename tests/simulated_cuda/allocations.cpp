@@ -144,6 +144,7 @@ Result cuMemAlloc_v2(bs_cu_pointer *address, size_t bytes) {
     next += round_up(bytes, 256) + (1 << 20);
     device_memory[*address] = allocation;
     device->allocated += static_cast<int64_t>(bytes);
+    device->peak = std::max(device->peak, device->allocated);
     return success;
 }
 

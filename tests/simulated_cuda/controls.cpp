@@ -1,5 +1,6 @@
 /* What the class Controls in __init__.py calls, and documents. */
 #include <cstdio>
+#include <utility>
 
 #include "streams.h"
 
@@ -38,6 +39,12 @@ EXPORTED bool simulated_has_device(int ordinal) {
 EXPORTED void simulated_limit_memory(int ordinal, int64_t bytes) {
     const Guard guard(world().lock);
     if (Device *device = device_at(ordinal)) device->capacity = bytes;
+}
+
+EXPORTED int64_t simulated_take_peak_bytes(int ordinal) {
+    const Guard guard(world().lock);
+    Device *device = device_at(ordinal);
+    return device ? std::exchange(device->peak, device->allocated) : 0;
 }
 
 EXPORTED int64_t simulated_allocated_bytes(int ordinal) {

@@ -54,7 +54,7 @@ constexpr int64_t default_capacity = int64_t{16} << 30;
 struct Device {
     int ordinal = 0;
     bool retained = false;
-    int64_t capacity = default_capacity, allocated = 0;
+    int64_t capacity = default_capacity, allocated = 0, peak = 0;
     std::set<int> peers;     /* the devices that it may access */
     Result sticky = success; /* a kernel has failed, and so does every later call */
 };

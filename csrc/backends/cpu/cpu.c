@@ -102,6 +102,11 @@ static int64_t thread_scratch_floats(const bs_cpu_kernel *kernel, const bs_launc
     return kernel->scratch_floats ? bs_aligned(kernel->scratch_floats(launch)) : 0;
 }
 
+int64_t bs_cpu_scratch_bytes(int threads, const bs_launch *launch) {
+    const cpu_engine cpu = {.isa = bs_isa_chosen(), .threads = threads};
+    return bs_cpu_backend.scratch_bytes((const bs_engine *)&cpu, launch);
+}
+
 static int64_t cpu_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {
     const cpu_engine *cpu = (const cpu_engine *)engine;
     return bs_size_multiply(thread_scratch_floats(find_kernel(cpu, launch), launch),

@@ -17,6 +17,9 @@ const char *bs_cpu_instruction_set(int index);
 /* Chooses the kernels of devices that are opened from now on. By default they are the best. */
 bs_status bs_cpu_choose_instruction_set(const char *name);
 
+/* The scratch that a device of so many threads would need, if it were opened now. */
+int64_t bs_cpu_scratch_bytes(int threads, const bs_launch *launch);
+
 /* GOMP_parallel, which GNU's, LLVM's and Intel's OpenMP all export. */
 typedef void (*bs_openmp_parallel)(void (*body)(void *), void *context, unsigned threads,
                                    unsigned flags);

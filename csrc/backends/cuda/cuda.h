@@ -4,6 +4,7 @@
 
 #include "backends/backend.h"
 
+/* Its `scratch_bytes` needs no engine, and no driver. */
 extern const bs_backend bs_cuda_backend;
 
 /* Loads and initialises the driver at `path`, once, and counts the cards. When CUDA cannot be used

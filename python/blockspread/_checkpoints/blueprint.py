@@ -34,6 +34,8 @@ class Recipe:
     adapter_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     beside_adapter: frozenset[str] = frozenset()
     recomputes: bool = False
+    # Of "optimizer" and "weights".
+    offload: frozenset[str] = frozenset()
     # See bs_graph_options.
     narrows_residual: bool = False
 
@@ -60,6 +62,8 @@ class Blueprint:
             recipe.dtype,
             recipe.recomputes,
             recipe.narrows_residual,
+            "optimizer" in recipe.offload,
+            "weights" in recipe.offload,
         )
         weights = self.graph.weights()
         # The graph's weights, in order, with the shapes that checkpoints give them.

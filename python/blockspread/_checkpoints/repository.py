@@ -116,6 +116,28 @@ class Repository:
         names = " nor ".join(name for name in files if not name.endswith(".json"))
         raise CheckpointError(f"{self._name} has neither {names}, whole or sharded")
 
+    def tensor_names(self) -> list[str] | None:
+        """Those of a safetensors checkpoint, if they can be had without downloading its weights.
+
+        A PyTorch file's names say nothing, since it lists a tied weight under all of them.
+        """
+        try:
+            index = self.optional_object("model.safetensors.index.json")
+            if index is not None:
+                return list(index.get("weight_map") or ()) or None
+            path = self._at_hand("model.safetensors")
+            return None if path is None else list(open_safetensors(path))
+        except CheckpointError:
+            return None
+
+    def _at_hand(self, name: str) -> Path | None:
+        if self._folder is not None:
+            return self.find(name)
+        from huggingface_hub import try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self._name, name, revision=self._revision)
+        return Path(cached) if isinstance(cached, str) else None
+
     def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
         shards = read_object(index).get("weight_map")
         if not isinstance(shards, dict):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._plan import Budget
+from .._budgets import Budget
 from ._hooks import Call, Layout, Place
 from ._nested import replaced, tensors_in
 from ._survey import Survey

@@ -9,9 +9,10 @@ from torch import nn
 
 from .. import _devices, _exchange, _plan
 from .._arguments import listing
+from .._budgets import Budget, Room, measured
 from .._device_maps import find_devices
 from .._devices import DeviceName
-from .._spread import Request, find_output
+from .._request import Request, find_output
 from ..errors import DeviceError, PlacementError
 from . import _blocks, _hooks, _sampling, _transfer
 from ._hooks import Layout, Place
@@ -79,7 +80,7 @@ def _check_routes(request: Request) -> None:
             )
 
 
-def _budgets(module: nn.Module, request: Request) -> tuple[_plan.Budget, ...]:
+def _budgets(module: nn.Module, request: Request) -> Room:
     """What the module holds, and what PyTorch keeps for reuse, is as good as free."""
     held: collections.Counter[int | None] = collections.Counter()
     for tensor in _blocks.tensors_of(module):
@@ -89,7 +90,7 @@ def _budgets(module: nn.Module, request: Request) -> tuple[_plan.Budget, ...]:
     for card in {name.card for name in request.names} - {None}:
         held[card] += torch.cuda.memory_reserved(card) - torch.cuda.memory_allocated(card)
     opened = _devices.open_all(request.names)
-    return _plan.budgets(request.names, opened, request.limits, held)
+    return measured(request.names, opened, request.limits, held)
 
 
 def _relocate(homes: Iterable[tuple[torch.Tensor, torch.device]], transport: str) -> None:
@@ -118,7 +119,7 @@ def _relocate(homes: Iterable[tuple[torch.Tensor, torch.device]], transport: str
 
 
 def _stages(
-    survey: Survey, placement: Sequence[int], room: Sequence[_plan.Budget]
+    survey: Survey, placement: Sequence[int], room: Sequence[Budget]
 ) -> tuple[dict[str, Place], tuple[tuple[int, float, float], ...]]:
     """A stage is a run of blocks and heads on one device."""
     chain = [placement[0]]
@@ -156,6 +157,13 @@ def _named(request: Request) -> list[str]:
     return [key for key in keys if isinstance(key, str)]
 
 
+def _memory(survey: Survey, placement: Sequence[int], count: int) -> list[list[int]]:
+    totals = [[0] * len(_plan.PARTS) for _ in range(count)]
+    for unit, device in zip(survey.all, placement, strict=True):
+        totals[device] = [sum(pair) for pair in zip(totals[device], unit.memory(), strict=True)]
+    return totals
+
+
 def _strip(module: nn.Module) -> None:
     _hooks.remove(module)
     if any("_hf_hook" in vars(each) for each in module.modules()):  # from device_map="auto"
@@ -172,18 +180,22 @@ def _apply(
     module: nn.Module,
     survey: Survey,
     request: Request,
-    room: tuple[_plan.Budget, ...],
+    room: Room,
     *,
     warns: bool,
 ) -> Layout:
     names, device_map = request.names, request.device_map
     placement = _plan.place(survey, survey, device_map, names, room)
     _settle_the_rest(survey, placement, request)
-    plan = _plan.make_plan(survey, survey, device_map, placement, names, room, warns=warns)
+    plan = _plan.make_plan(
+        survey, survey, device_map, placement, names, room, _memory(survey, placement, len(names))
+    )
+    if warns:
+        _plan.warn_of_spare_devices(plan)
     stays = isinstance(request.output_device, str) and request.output_device == "last"
     output = None if stays else find_output(request.output_device, names, placement)[1]
     _check_can_run(module, [output] if output else [])
-    places, stages = _stages(survey, placement, room)
+    places, stages = _stages(survey, placement, room.budgets)
     layout = Layout(
         names=tuple(names),
         devices=tuple(map(_transfer.torch_device, names)),
@@ -216,8 +228,15 @@ def spread(
     transport: str = "auto",
     blocks: Any = None,
     sample: Any = None,
+    workload: Any = None,
+    offload: Any = None,
 ) -> nn.Module:
     """`bs.spread_on_devices`, for a module."""
+    if workload is not None or offload is not None:
+        raise ValueError(
+            "workload and offload are for native models. A PyTorch module takes sample=, and "
+            "bs.load(module) makes a native model of it"
+        )
     if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
         devices = _devices.cpu_devices()
     request = Request(devices, device_map, max_memory, output_device, transport)
@@ -231,7 +250,7 @@ def spread(
     )
     layout = _apply(root, survey, request, room, warns=sample is None)
     if sample is not None:
-        _sampling.measure(root, layout, survey, sample, room)
+        _sampling.measure(root, layout, survey, sample, room.budgets)
         layout = _apply(root, survey, request, room, warns=True)
     own = set(map(id, _blocks.tensors_of(root)))
     _relocate(

@@ -10,8 +10,8 @@ from torch import nn
 
 from .. import _trace
 from .._arguments import choice, integer, listing, number
-from .._model import SCHEDULES
 from .._output import Output
+from .._workload import SCHEDULES
 from ..errors import warn
 from . import _batches, _random, _spreading, _threads
 from ._batches import Batch

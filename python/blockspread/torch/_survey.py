@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from .. import _core
-from .._plan import Budget
+from .._budgets import Budget
 from ._blocks import Block, children, containers_of, join, tensors_of
 
 # Estimates are for a micro-batch of this many tokens.
@@ -42,11 +42,15 @@ class Unit:
     def works(self) -> bool:
         return self.kind in ("block", "head")
 
-    def bytes(self) -> tuple[int, int]:
-        """Of its weights; and of those with gradients, AdamW's moments and activations."""
+    def memory(self) -> tuple[int, int, int, int]:
+        """Its bytes of weights, gradients, AdamW's moments and activations."""
         sizes = [(t.numel() * t.element_size(), t.requires_grad) for t in self.tensors]
-        training = sum(size * (4 if is_trained else 1) for size, is_trained in sizes)
-        return sum(size for size, _ in sizes), training + self.activation_bytes
+        trained = sum(size for size, is_trained in sizes if is_trained)
+        return sum(size for size, _ in sizes), trained, 2 * trained, self.activation_bytes
+
+    def bytes(self) -> tuple[int, int]:
+        """Of its weights, and of all that training takes."""
+        return self.memory()[0], sum(self.memory())
 
 
 def _estimate(modules: Sequence[nn.Module]) -> float:
@@ -213,7 +217,7 @@ class Survey:
     def units(self) -> list[tuple[str, str]]:
         return [(unit.name, unit.kind) for unit in self.all]
 
-    def place(self, budgets: tuple[Budget, ...], by_weight: bool, /) -> list[int]:
+    def place(self, budgets: tuple[Budget, ...], balance: int, /) -> list[int]:
         items: dict[Unit, int] = {}
         count = 1  # item 0 is the embeddings
         for unit in self.all:
@@ -228,13 +232,13 @@ class Survey:
             (unit.name, min(items[unit], len(items) - 1), unit.flops, *unit.bytes(), unit.works)
             for unit in self.all
         )
-        return _core.place_units(rows, budgets, by_weight)
+        return _core.place_units(rows, budgets, balance)
 
     def measure(
         self, budgets: tuple[Budget, ...], unit_devices: Sequence[int], /
     ) -> list[tuple[float, int, int]]:
         loads = []
-        for device, (flops, _, _) in enumerate(budgets):
+        for device, (flops, *_) in enumerate(budgets):
             own = [unit for unit, at in zip(self.all, unit_devices, strict=True) if at == device]
             weights, training = (sum(unit.bytes()[index] for unit in own) for index in (0, 1))
             loads.append((sum(unit.flops for unit in own) / flops, weights, training))

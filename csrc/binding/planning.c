@@ -1,0 +1,142 @@
+/* The methods of _core.Graph that place it, and say what that takes. */
+#include "binding/binding.h"
+
+#include "forecast/forecast.h"
+
+static const bs_graph *graph_of(PyObject *self) {
+    return ((bs_py_graph *)self)->graph;
+}
+
+int bs_py_read_budgets(bs_device_budget *budgets, PyObject *tuple) {
+    const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
+    if (count < 1 || count > BS_MAX_DEVICES) {
+        PyErr_Format(PyExc_ValueError, "expected from 1 to %d devices", BS_MAX_DEVICES);
+        return -1;
+    }
+    for (bs_device_budget *budget = budgets; budget < budgets + count; budget++) {
+        long long capacity;
+        int is_card;
+        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, budget - budgets), "(ddLpii)", &budget->flops,
+                         &budget->bytes_per_second, &capacity, &is_card, &budget->ordinal,
+                         &budget->cores))
+            return -1;
+        budget->capacity = bs_min(capacity, BS_SIZE_LIMIT);
+        budget->is_card = is_card;
+    }
+    return (int)count;
+}
+
+int bs_py_to_balance(PyObject *number, void *balance) {
+    int value;
+    if (!PyArg_Parse(number, "i", &value)) return 0;
+    *(bs_balance *)balance = (bs_balance)value;
+    if (value < 0 || value >= BS_BALANCE_COUNT)
+        PyErr_SetString(PyExc_ValueError, "there is no such balance");
+    return !PyErr_Occurred();
+}
+
+/* The workload stays zeroed if it is not given, so one that is known has a beam. */
+static int to_workload(PyObject *tuple, void *result) {
+    bs_workload *w = result;
+    long long rows, source, target, micro_batches;
+    int has_mean, schedule;
+    PyObject *optimizer;
+    if (!PyArg_Parse(tuple, "(LLLOpLiii)", &rows, &source, &target, &optimizer, &has_mean,
+                     &micro_batches, &schedule, &w->new_tokens, &w->beams))
+        return 0;
+    w->optimizer = BS_OP_COUNT;
+    if (!Py_IsNone(optimizer) && !bs_py_to_op_kind(optimizer, &w->optimizer)) return 0;
+    w->rows = rows;
+    w->length[BS_SOURCE] = source;
+    w->length[BS_TARGET] = target;
+    w->has_mean = has_mean;
+    w->micro_batches = micro_batches;
+    w->schedule = bs_py_schedule_kind(schedule);
+    w->chooses_schedule = schedule == BS_PY_AUTO;
+    return 1;
+}
+
+/* Placement needs a count of micro-batches. */
+static const bs_workload *for_placement(bs_workload *workload) {
+    workload->micro_batches = bs_max(1, workload->micro_batches);
+    return workload->beams ? workload : NULL;
+}
+
+PyObject *bs_py_graph_place(PyObject *self, PyObject *arguments) {
+    const bs_graph *graph = graph_of(self);
+    bs_device_budget budgets[BS_MAX_DEVICES];
+    bs_workload workload = {0};
+    bs_balance balance;
+    PyObject *tuple;
+    int *devices;
+    if (!PyArg_ParseTuple(arguments, "O!O&|O&", &PyTuple_Type, &tuple, bs_py_to_balance, &balance,
+                          to_workload, &workload))
+        return NULL;
+    const int count = bs_py_read_budgets(budgets, tuple);
+    if (count < 0) return NULL;
+    bs_status status = BS_NEW(devices, graph->units.count);
+    if (status == BS_OK)
+        BS_PY_WITHOUT_GIL(status, bs_place_units(devices, graph, budgets, count, balance,
+                                                 for_placement(&workload)));
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int unit = 0; list && unit < graph->units.count; unit++)
+        bs_py_append(&list, PyLong_FromLong(devices[unit]));
+    free(devices);
+    return list;
+}
+
+typedef struct {
+    bs_device_budget budgets[BS_MAX_DEVICES];
+    int count, output_device;
+    int *unit_device; /* the caller frees it */
+    bs_workload workload;
+} placed_graph;
+
+static bool read_placed(placed_graph *placed, PyObject *self, PyObject *arguments,
+                        const char *format) {
+    PyObject *tuple, *unit_devices;
+    if (!PyArg_ParseTuple(arguments, format, &PyTuple_Type, &tuple, &unit_devices, to_workload,
+                          &placed->workload, &placed->output_device))
+        return false;
+    placed->count = bs_py_read_budgets(placed->budgets, tuple);
+    if (placed->count < 0) return false;
+    placed->unit_device =
+        bs_py_read_indices(unit_devices, graph_of(self)->units.count, placed->count);
+    return placed->unit_device != NULL;
+}
+
+PyObject *bs_py_graph_measure(PyObject *self, PyObject *arguments) {
+    placed_graph placed = {0};
+    if (!read_placed(&placed, self, arguments, "O!O|O&")) return NULL;
+    bs_device_load loads[BS_MAX_DEVICES];
+    const bs_status status =
+        bs_measure_placement(loads, graph_of(self), placed.unit_device, placed.budgets,
+                             placed.count, for_placement(&placed.workload));
+    free(placed.unit_device);
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int i = 0; list && i < placed.count; i++)
+        bs_py_append(&list, Py_BuildValue("dLL", loads[i].seconds, (long long)loads[i].weight_bytes,
+                                          (long long)loads[i].training_bytes));
+    return list;
+}
+
+PyObject *bs_py_graph_forecast(PyObject *self, PyObject *arguments) {
+    placed_graph placed = {0};
+    if (!read_placed(&placed, self, arguments, "O!OO&i")) return NULL;
+    bs_forecast forecast;
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_forecast_make(&forecast, graph_of(self), placed.unit_device,
+                                               placed.budgets, placed.count, &placed.workload,
+                                               placed.output_device));
+    free(placed.unit_device);
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int i = 0; list && i < placed.count; i++) {
+        const bs_device_forecast *own = &forecast.devices[i];
+        const int64_t bytes[] = {own->weights, own->gradients, own->optimizer, own->activations};
+        bs_py_append(&list, bs_py_integer_tuple(bytes, BS_COUNT_OF(bytes)));
+    }
+    if (!list) return NULL;
+    const bs_step_report *step = &forecast.step;
+    return Py_BuildValue("NLiidd", list, (long long)forecast.host_bytes, step->micro_batches,
+                         (int)step->schedule, step->seconds, step->busy_seconds);
+}

@@ -1,0 +1,98 @@
+"""What each device can do and may hold."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from . import _core, _device_maps, _devices, _topology
+from ._devices import DeviceName
+from ._sizes import UNLIMITED, parse_size
+
+# For what a card takes outside its account: the context, kernels, cuBLAS, and the rounding of
+# allocations. Of a small card it is an eighth.
+_CARD_RESERVE = 512 * 2**20
+# FLOP/s in float32 and bytes/s, of a card that is not there to be asked, and of a core.
+_TYPICAL_CARD, _TYPICAL_CORE = (30e12, 1.5e12), (60e9, 10e9)
+
+
+class Budget(NamedTuple):
+    """bs_device_budget."""
+
+    flops: float
+    bytes_per_second: float
+    capacity: int
+    is_card: bool
+    ordinal: int
+    cores: int
+
+
+class Room(NamedTuple):
+    budgets: tuple[Budget, ...]
+    # What lies outside each capacity.
+    reserves: tuple[int, ...]
+
+
+def memory_limits(max_memory: Any, names: Sequence[DeviceName], *, listed: bool) -> list[int]:
+    """The cap of each device. Entries that one key covers, as "cpu" may, share its size.
+
+    Integers index the devices if the user `listed` them, and are otherwise the default devices'
+    numbers. A cap for the host or for a default device is fine when the model does not use it.
+    """
+    if max_memory is None:
+        return [UNLIMITED] * len(names)
+    if not isinstance(max_memory, Mapping):
+        return [parse_size("max_memory", max_memory)] * len(names)
+    limits = [UNLIMITED] * len(names)
+    for device, size in max_memory.items():
+        cap = parse_size(f"max_memory[{device!r}]", size)
+        if listed and device != "cpu":
+            covered = _device_maps.find_devices(device, names, "max_memory")
+        else:
+            meant = _device_maps.unlisted_device(device, "max_memory")
+            covered = [index for index, name in enumerate(names) if meant.covers(name)]
+        for index in covered:
+            limits[index] = min(limits[index], cap // len(covered))
+    return limits
+
+
+def _budget(
+    name: DeviceName, names: Sequence[DeviceName], rates: Sequence[float], capacity: int
+) -> Budget:
+    if name.card is None:
+        group = _devices.core_groups(names)[name]
+        return Budget(rates[0], rates[1], capacity, False, group.node, len(group.cores))
+    sharers = sum(other.card == name.card for other in names)
+    return Budget(rates[0] / sharers, rates[1] / sharers, capacity, True, name.card, 0)
+
+
+def measured(
+    names: Sequence[DeviceName],
+    devices: Sequence[_core.Device],
+    limits: Sequence[int],
+    held: Mapping[int | None, int],
+) -> Room:
+    """From open devices. `held` is what the model has on each card already."""
+    cards = [name.card for name in names]
+    budgets, reserves = [], []
+    for name, device, limit in zip(names, devices, limits, strict=True):
+        _, _, free, *rates = device.describe()
+        sharers = cards.count(name.card)
+        reserve = 0 if name.card is None else min(sharers * _CARD_RESERVE, free // 8)
+        if name.card is None and (available := _topology.available_memory()) is not None:
+            free = available
+        capacity = min(limit, (free - reserve + held.get(name.card, 0)) // sharers)
+        budgets.append(_budget(name, names, rates, capacity))
+        reserves.append(reserve // sharers)
+    return Room(tuple(budgets), tuple(reserves))
+
+
+def imagined(names: Sequence[DeviceName], sizes: Sequence[int]) -> Room:
+    """For devices that need not exist. A card's size has to cover its reserve too."""
+    groups, budgets, reserves = _devices.core_groups(names), [], []
+    for name, size in zip(names, sizes, strict=True):
+        is_card = name.card is not None
+        rates = (
+            _TYPICAL_CARD if is_card else [rate * len(groups[name].cores) for rate in _TYPICAL_CORE]
+        )
+        reserves.append(min(_CARD_RESERVE, size // 8) if is_card else 0)
+        budgets.append(_budget(name, names, rates, size - reserves[-1]))
+    return Room(tuple(budgets), tuple(reserves))

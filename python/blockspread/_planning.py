@@ -1,0 +1,107 @@
+"""`plan`: whether a model fits, before any weight is read."""
+
+import dataclasses
+import os
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from . import _budgets, _devices
+from ._api import own_dtype
+from ._arguments import float_type
+from ._checkpoints.blueprint import Blueprint, Recipe
+from ._checkpoints.repository import Repository
+from ._families import Family, read_config
+from ._model import Model
+from ._plan import Plan
+from ._planner import Planner
+from ._request import Request, read_offload
+from ._sizes import UNLIMITED
+from ._workload import Workload
+
+_HEAD = "lm_head.weight"
+
+
+def _ties(family: Family, stored: Collection[str] | None) -> tuple[Collection[str], list[str]]:
+    """And what had to be assumed. Only a T5's config leaves its head in doubt."""
+    if family.trusts_config_on_ties or _HEAD not in family.tied_names:
+        return family.default_ties(), []
+    if stored is None:
+        kind = "separate from" if family.has_own_head else "tied to"
+        return family.default_ties(), [
+            f"Going by the config alone, the head is {kind} the embedding."
+        ]
+    tables = {family.embedding, *family.tied_names}.intersection(map(family.full_name, stored))
+    if _HEAD not in tables or len(tables) == 1:
+        return family.tied_names, []
+    note = "The checkpoint stores a head as well as an embedding, and they are taken to differ."
+    return family.tied_names[:-1], [] if family.has_own_head else [note]
+
+
+def _read(
+    source: Any, dtype: str, revision: str | None, **options: Any
+) -> tuple[Blueprint, list[str]]:
+    if isinstance(source, Model):
+        return source._blueprint, []
+    config, stored = source, None
+    if isinstance(source, str | os.PathLike):
+        repository = Repository(source, revision)
+        config, stored = repository.config(), repository.tensor_names()
+    elif not isinstance(source, Mapping) and not hasattr(source, "to_dict"):
+        raise TypeError(
+            f"expected a hub name, a folder, a config or a blockspread.Model, "
+            f"not {type(source).__name__}"
+        )
+    family = read_config(config, **options)
+    ties, assumptions = _ties(family, stored)
+    return Blueprint(
+        family, ties, Recipe(own_dtype(family) if dtype == "auto" else dtype)
+    ), assumptions
+
+
+def plan(
+    source: Any,
+    devices: Any = None,
+    *,
+    device_map: Any = "auto",
+    max_memory: Any = None,
+    workload: Workload | None = None,
+    output_device: Any = None,
+    transport: str = "auto",
+    offload: Any = None,
+    dtype: Any = "float32",
+    task: str | None = None,
+    num_labels: int | None = None,
+    revision: str | None = None,
+) -> Plan:
+    """What `spread_on_devices` would do, and whether a workload would fit. It reads no weight.
+
+    `source` is a hub name, a folder, a config, or a `Model`. If `max_memory` covers every device,
+    they need not exist, and it is taken as their whole size; otherwise their free memory counts.
+    Without a `workload` it plans for ``Workload()`` if that fits, and otherwise for its inference.
+
+    >>> work = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
+    >>> print(bs.plan("google/mt5-xl", devices=[0, 1, 2, 3], max_memory="16GiB", workload=work))
+    """
+    request = Request(devices, device_map, max_memory, output_device, transport, workload)
+    dtype, offload = float_type(dtype, "auto"), read_offload(offload)
+    blueprint, assumptions = _read(source, dtype, revision, task=task, num_labels=num_labels)
+    if offload != blueprint.recipe.offload:
+        blueprint = blueprint.changed(offload=offload)
+    if UNLIMITED in request.limits:
+        held = source._spread.held_bytes() if isinstance(source, Model) and source._spread else {}
+        room = _budgets.measured(
+            request.names, _devices.open_all(request.names), request.limits, held
+        )
+    else:
+        room = _budgets.imagined(request.names, request.limits)
+
+    planner = Planner(blueprint, request, room)
+    if workload is None:
+        workload = Workload(seq_len=int(min(128, blueprint.family.positions)))
+        can_train = blueprint.family.task != "encoder" and "weights" not in offload
+        if not can_train or not planner.fits(workload):
+            workload = dataclasses.replace(workload, optimizer=None)
+            assumptions += [
+                "No workload was given, and training with AdamW would not fit."
+            ] * can_train
+    return dataclasses.replace(planner.for_workload(workload)[1], assumptions=assumptions)
