@@ -1,8 +1,10 @@
 """Our placement beside accelerate's "balanced" map, for models that are too large to load.
 
-Both maps are costed by the same plan, so no weight or GPU is needed. docs/planning.md has the figures.
+Both maps are costed by the same plan, so no weight or GPU is needed. docs/planning.md has the
+figures.
 """
 
+import logging
 import sys
 import time
 from typing import Any
@@ -76,7 +78,7 @@ def seconds_to_plan(config: dict[str, Any], count: int, size: str, work: bs.Work
 
 
 def main() -> int:
-    transformers.logging.set_verbosity_error()
+    logging.disable(logging.WARNING)  # accelerate misses the GPUs
     print("                     slowest stage, over an even share   fullest device, GiB")
     print("model        devices      auto  balanced  accelerate      auto  balanced  accelerate")
     for name, config in MODELS.items():
@@ -108,7 +110,8 @@ def main() -> int:
     ]
     for name, seconds, target in times:
         print(
-            f"planning {name}: {seconds:.2f} s; {target} s is {'met' if seconds < target else 'MISSED'}"
+            f"planning {name}: {seconds:.2f} s; "
+            f"{target} s is {'met' if seconds < target else 'MISSED'}"
         )
     return int(any(seconds >= target for _, seconds, target in times))
 

@@ -27,6 +27,11 @@ def test_the_snippets_on_training_run_in_order(request, tmp_path, monkeypatch):
     assert names["extra"] == {"epoch": 1}
 
 
+def test_the_snippets_on_planning_run_in_order(request):
+    exec(snippets_of(request, "docs/planning.md"), names := {})
+    assert (names["plan"].fits, names["model"].plan.fits) == (False, True)
+
+
 def test_includes_follow_the_order_of_the_architecture_page(request):
     root = request.config.rootpath
     order = re.findall(r"^\| `(\w+)/` \|", (root / "docs/architecture.md").read_text(), re.M)

@@ -39,7 +39,10 @@ def test_rows_that_do_not_divide(devices, module, rows, asked, used):
 def test_the_default_overlaps_only_where_it_can():
     inputs = models.batch([40] * 16, [40] * 16)
     assert micro_batches_used(models.tiny(["cpu"]), inputs) == 1
-    assert micro_batches_used(models.tiny(["cpu", "cpu"]), inputs) == 8
+    # In a tiny model, issuing the ops of more micro-batches would cost more than they overlap.
+    assert 1 < micro_batches_used(models.tiny(["cpu", "cpu"]), inputs) < 8
+    wide = models.tiny(["cpu", "cpu"], changes={"d_model": 128, "d_ff": 256})
+    assert micro_batches_used(wide, models.batch([128] * 16, [128] * 16)) == 8
     assert micro_batches_used(models.tiny(["cpu", "cpu"]), inputs, schedule="naive") == 1
 
 
