@@ -113,6 +113,43 @@ def test_loss_functions(apart, options, whole):
     assert_step_matches((loss.item(), gradients(module)), (expected.item(), gradients(plain)))
 
 
+class Scored(nn.Module):
+    def __init__(self, loss_fn):
+        super().__init__()
+        self.body, self.loss_fn = homemade.sequential(2), loss_fn
+
+    def forward(self, x, targets):
+        return (logits := self.body(x)), self.loss_fn(logits, targets)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_labels_under_any_name_and_a_loss_anywhere_in_a_tuple(reduction):
+    module = Scored(nn.CrossEntropyLoss(ignore_index=-1, reduction=reduction))
+    (loss := module(X, CLASSES - 1)[1]).backward()
+    expected = loss.item(), gradients(module)
+    for args, kwargs in [((X, CLASSES - 1), {}), ((X,), {"targets": CLASSES - 1})]:
+        loss = bs.forward_backward(module, *args, **kwargs, micro_batches=4).loss
+        assert_step_matches((loss.item(), gradients(module)), expected)
+
+
+def test_a_mean_over_something_else_is_named_and_a_prediction_is_no_loss():
+    module = Scored(lambda y, keep: functional.mse_loss(y[keep], 0 * y[keep].detach()))
+    with pytest.warns(bs.Warning, match=r"mean over \[9.0, 6.0\] terms"):
+        bs.forward_backward(module, X, CLASSES > 0, micro_batches=2)
+    with pytest.raises(ValueError, match="expected one number as the loss"):
+        bs.forward_backward(nn.Linear(5, 1), X, micro_batches=7)
+
+
+def test_a_layer_that_runs_early_is_not_taken_for_the_head():
+    module, times = nn.Sequential(*homemade.sequential(2)[1:], nn.Linear(3, 8)), []
+    bs.spread_on_devices(module, ["cpu"] * 2, blocks=["0", "1"], device_map={0: [0], 1: [1]})
+    module[0].register_forward_pre_hook(lambda _, inputs: module[3](*inputs))
+    module[0].norm.register_forward_hook(lambda *_: times.append(time.perf_counter()))
+    with bs.trace() as timeline:
+        bs.forward_backward(module, X[:, :3], **STEP, micro_batches=1)
+    assert times[0] < min(event.end for event in timeline.events)
+
+
 def test_gradients_add_up_are_scaled_and_reach_the_inputs():
     plain, module = homemade.sequential(), bs.spread_on_devices(homemade.sequential(), ["cpu"] * 2)
     ours, theirs = X.clone().requires_grad_(), X.clone().requires_grad_()

@@ -279,6 +279,22 @@ def test_trainers(apart, name, kind, tmp_path, monkeypatch):
     )
 
 
+def test_a_trainer_does_not_divide_a_mean_over_rows_by_its_count_of_labels(tmp_path):
+    class Pipelined(bs.torch.PipelinedTrainerMixin, transformers.Trainer):
+        micro_batches = 2
+
+    module = architectures.module(
+        "distilbert", dropout=0, attention_dropout=0, seq_classif_dropout=0
+    )
+    inputs = {**architectures.batch("distilbert"), "labels": torch.eye(5)}
+    trainer = Pipelined(
+        module, transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    )
+    expected = module(**inputs).loss.item()
+    bs.spread_on_devices(module, ["cpu"] * 2)
+    assert trainer.training_step(module, inputs, 25).item() == pytest.approx(expected, rel=1e-5)
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [

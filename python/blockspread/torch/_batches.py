@@ -14,6 +14,8 @@ from torch.overrides import TorchFunctionMode
 from ._nested import as_tensor, replaced, tensors_in
 
 _IGNORED = -100
+# As autograd notes a loss's reduction.
+_MEAN, _SUM = 1, 2
 # The one input of transformers' whose first axis is not the rows.
 _NOT_BY_ROW = "cache_position"
 
@@ -122,6 +124,34 @@ def host_labels(batch: Batch) -> torch.Tensor | None:
         if isinstance(labels, torch.Tensor) and not labels.is_floating_point()
         else None
     )
+
+
+def label_candidates(batch: Batch) -> list[torch.Tensor]:
+    """Whatever could be labels under another name, or under none."""
+    given = tensors_in((batch.args, batch.kwargs))
+    return [tensor for tensor in given if tensor.ndim and tensor.dtype == torch.int64]
+
+
+def mean_sizes(loss: torch.Tensor) -> list[Any]:
+    """What each of PyTorch's losses that this one is made of was divided by."""
+    sizes, seen = [], set()
+    nodes: list[Any] = [loss.grad_fn]
+    while nodes:
+        node = nodes.pop()
+        if node is None or node in seen or any(each.shape for each in node._input_metadata):
+            continue
+        seen.add(node)
+        if getattr(node, "_saved_reduction", None) != _MEAN:
+            nodes += [earlier for earlier, _ in node.next_functions]
+        elif (total := getattr(node, "_saved_total_weight", None)) is not None:
+            sizes.append(total.detach())
+        elif (target := getattr(node, "_saved_target", None)) is not None:
+            sizes.append(target.numel())
+    return sizes
+
+
+def is_summed(loss: torch.Tensor) -> bool:
+    return getattr(loss.grad_fn, "_saved_reduction", None) == _SUM
 
 
 def has_no_label(batch: Batch) -> bool:

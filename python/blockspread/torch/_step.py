@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Mapping
+from math import isclose
 from typing import Any
 
 import torch
@@ -31,10 +32,19 @@ Compute = Callable[[Batch], tuple[torch.Tensor, Any]]
 def _own_loss(output: Any) -> Any:
     if isinstance(output, Mapping):
         return output.get("loss")
-    return (
-        output[0]
-        if isinstance(output, tuple | list) and output
-        else getattr(output, "loss", output)
+    if hasattr(output, "loss"):
+        return output.loss
+    results = output if isinstance(output, tuple | list) else [output]
+    # One row's one prediction is also a single number, but it has axes.
+    return next((r for r in results if isinstance(r, torch.Tensor) and r.ndim == 0), output)
+
+
+def _no_loss(value: Any) -> ValueError:
+    is_tensor = isinstance(value, torch.Tensor)
+    found = f"the shape {tuple(value.shape)}" if is_tensor else type(value).__name__
+    return ValueError(
+        f"expected one number as the loss, but found {found}. Pass labels to a module that "
+        "computes its own, or loss_fn=, which must return a mean"
     )
 
 
@@ -75,7 +85,10 @@ def _computation(module: nn.Module, loss_fn: Any, batch: Batch) -> Compute:
     def compute(part: Batch) -> tuple[torch.Tensor, Any]:
         output = module(*part.args, **{k: v for k, v in part.kwargs.items() if k not in withheld})
         if loss_fn is None:
-            return _own_loss(output), output
+            loss = _own_loss(output)
+            if loss is output and isinstance(loss, torch.Tensor) and loss.ndim > 1:
+                raise _no_loss(loss)
+            return loss, output
         return loss_fn(
             output, *({"batch": part.kwargs, **part.kwargs}[name] for name in wanted)
         ), output
@@ -119,9 +132,11 @@ class _Step:
         self._state = _threads.CallerState(layout.devices)
         self.counts: list[float] | None = None
         self.total: float | None = None
-        self.is_sum = self.counts_labels = False
+        self.is_sum = self.counts_labels = self.total_is_of_labels = False
+        self._mean_sizes: list[list[Any]] = [[]] * count
         self.coupling: str | None = None
         self.scale: Callable[[torch.Tensor], torch.Tensor] = lambda loss: loss
+        self.accumulated = 1
         self.losses: list[torch.Tensor | None] = [None] * count
 
     def _detached(self, value: Any) -> Any:
@@ -130,15 +145,40 @@ class _Step:
         self._inputs.append((value, value.detach().requires_grad_()))
         return self._inputs[-1][1]
 
-    def _learn(self, output: Any, calls: list[dict[str, Any]]) -> None:
+    def _learn(self, loss: torch.Tensor, output: Any, calls: list[dict[str, Any]]) -> None:
         """From the first micro-batch, which reaches the last stage before any other does."""
         self.coupling = _coupling(self._module, output, calls, self._labels[0])
         if self.counts is None:
             guess = _batches.guess_counting(self._module, self._labels[0])
             rule = _batches.find_counting(guess, self._labels[0], calls)
+            if self._labels[0] is None and calls:
+                rule = self._find_other_labels(calls) or rule
             rows = (cut.stop - cut.start for cut, _ in self.parts)
             self.counts = list(map(rule.count, self._labels, rows))
-            self.is_sum, self.counts_labels = rule.is_sum, rule.by_label
+            self.is_sum, self.counts_labels = rule.is_sum or _batches.is_summed(loss), rule.by_label
+            if self.total and self.total_is_of_labels and not self.counts_labels:
+                self.total = None
+
+    def _find_other_labels(self, calls: list[dict[str, Any]]) -> _batches.Counting | None:
+        """Takes as the labels the input that a loss had as its targets."""
+        unknown = _batches.Counting(False)
+        candidates = (_batches.label_candidates(part) for _, part in self.parts)
+        for labels in reversed(list(zip(*candidates, strict=False))):
+            if (rule := _batches.find_counting(unknown, labels[0].cpu(), calls)).by_label:
+                self._labels = [each.cpu() for each in labels]
+                return rule
+        return None
+
+    def miscounted(self) -> list[float] | None:
+        """The sizes of a mean in the loss, if the micro-batches' weights did not follow them."""
+        counts = self.counts or []
+        for term in zip(*self._mean_sizes, strict=False):
+            sizes = [float(size) for size in term]
+            pairs = zip(sizes, counts, strict=True)
+            # Loosely, since PyTorch keeps a size in the loss's own type.
+            if not all(isclose(s * sum(counts), c * sum(sizes), rel_tol=0.02) for s, c in pairs):
+                return sizes
+        return None
 
     def _forward(self, index: int, call: Call) -> torch.Tensor:
         part = self.parts[index][1].changed(call.bring_in)
@@ -146,21 +186,14 @@ class _Step:
         with self._state.autocast(), watcher if index == 0 else contextlib.nullcontext():
             loss, output = self._compute(part)
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            found = (
-                f"the shape {tuple(loss.shape)}"
-                if isinstance(loss, torch.Tensor)
-                else type(loss).__name__
-            )
-            raise ValueError(
-                f"expected one number as the loss, but found {found}. Pass labels to a module that "
-                "computes its own, or loss_fn=, which must return a mean"
-            )
+            raise _no_loss(loss)
         if not loss.requires_grad:
             raise ValueError(
                 "the loss needs no gradient: every weight that it depends on is frozen"
             )
         if index == 0:
-            self._learn(output, watcher.calls)
+            self._learn(loss, output, watcher.calls)
+        self._mean_sizes[index] = _batches.mean_sizes(loss)
         return loss.reshape(())
 
     def _run_one(self, index: int, timetable: Timetable, seed: int) -> None:
@@ -175,6 +208,7 @@ class _Step:
             # The mean of no labels is NaN, which no weight would make zero.
             if self.counts[index] > 0:
                 share = 1 if self.is_sum else self.counts[index] / (self.total or sum(self.counts))
+                share /= 1 if self.total else self.accumulated
                 loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
                 self.losses[index] = loss.detach()
                 self.scale(loss).backward()
@@ -208,8 +242,13 @@ def run(
     scale: Callable[[torch.Tensor], torch.Tensor] | None = None,
     loss_weight: Any = None,
     num_items_in_batch: Any = None,
+    accumulated: int | None = None,
 ) -> Output:
-    """`scale` gives what is differentiated, from a micro-batch's weighted loss."""
+    """`scale` gives what is differentiated, from a micro-batch's weighted loss.
+
+    This is one of `accumulated` batches, if that is given. They count equally, unless the loss is a
+    mean over labels and `num_items_in_batch` has counted those.
+    """
     choice("schedule", schedule, list(SCHEDULES))
     if not torch.is_grad_enabled():
         raise ValueError("forward_backward was called under no_grad or inference_mode")
@@ -224,6 +263,7 @@ def run(
 
     step = _Step(module, layout, batch, compute, count)
     step.scale = scale or step.scale
+    step.accumulated, step.total_is_of_labels = accumulated or 1, accumulated is not None
     if loss_weight is not None:
         step.counts = _batches.given_weights(loss_weight, step.parts, batch.rows)
     if num_items_in_batch is not None:
@@ -234,6 +274,12 @@ def run(
             f"{type(module).__name__} cannot be split by rows: {step.coupling} depends on the "
             f"whole batch, but saw each of {count} micro-batches alone. micro_batches=1 gives the "
             "whole batch's result"
+        )
+    elif loss_weight is None and (sizes := step.miscounted()):
+        warn(
+            f"{type(module).__name__}'s loss has a mean over {sizes} terms in its micro-batches, "
+            f"but they were weighted by {step.counts}. Pass loss_weight= if that is its only mean; "
+            "micro_batches=1 gives the whole batch's result"
         )
     is_count = step.counts_labels and step.counts
     return Output(loss=loss, num_tokens=round(sum(step.counts or ())) if is_count else None)

@@ -35,8 +35,6 @@ class PipelinedTrainerMixin:
         steps = getattr(
             self, "current_gradient_accumulation_steps", self.args.gradient_accumulation_steps
         )
-        # Without a count of the labels in all the accumulated batches, each batch counts equally.
-        share = 1 / steps if num_items_in_batch is None else 1
         scaler = self.accelerator.scaler
 
         def compute(part: Batch) -> tuple[torch.Tensor, Any]:
@@ -49,7 +47,8 @@ class PipelinedTrainerMixin:
             compute,
             micro_batches=self.micro_batches,
             schedule=self.schedule,
-            scale=lambda loss: scaler.scale(share * loss) if scaler else share * loss,
+            scale=scaler and scaler.scale,
             num_items_in_batch=num_items_in_batch,
+            accumulated=steps,
         )
-        return share * torch.as_tensor(output.loss).to(self.args.device)
+        return torch.as_tensor(output.loss).to(self.args.device)

@@ -87,9 +87,15 @@ class Traveller:
         self._turn = -1
         self._device, self._since = -1, 0.0
         self._cores: tuple[int, ...] = ()
+        self._block_names = {block[0] for block in timetable.layout.blocks}
+        self._is_past_a_block = False
 
     def enter(self, place: Place, inputs: Any) -> None:
         self._timetable.check()
+        # What was taken for a head but runs before any block must not use up every turn.
+        self._is_past_a_block = self._is_past_a_block or place.name in self._block_names
+        if not self._is_past_a_block:
+            return
         if place.stage is None or place.stage <= self._turn or is_recomputing():
             return
         back = functools.partial(self._on_gradient, 2 * self._stage_count - 1 - self._turn)
