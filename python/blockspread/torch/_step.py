@@ -113,7 +113,7 @@ def _coupling(
         calls if labels is None else ()
     ):  # each row is scored against all, and is its own label
         rows = call["shape"][:1]
-        if call["shape"] == 2 * rows > (1, 1) and call["target"].tolist() == list(range(*rows)):
+        if call["shape"] == 2 * rows >= (1, 1) and call["target"].tolist() == list(range(*rows)):
             return _CONTRAST
     return None
 
