@@ -26,7 +26,7 @@ make -s -j"$(nproc)" PY="$python" python/blockspread/_core.so
 workers=()
 if "$python" -c "import xdist" 2>/dev/null; then workers=(-n auto --maxprocesses 10); fi
 status=0
-"$python" -m pytest --gpu "${workers[@]}" -m "not unsanitized and not hub" "$@" || status=1
+"$python" -m pytest --gpu "${workers[@]}" -m "not hub" --ignore tests/backends/cuda/test_compilation.py "$@" || status=1
 
 if ! command -v compute-sanitizer >/dev/null; then
     echo "compute-sanitizer is not on PATH, so the kernels were not checked with it."

@@ -1,11 +1,10 @@
 """What a model's small JSON files say about its tokenizer, on top of its family's defaults."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from .._checkpoints.repository import Repository, read_object
-from ..errors import CheckpointError, HubUnreachableError
+from ..errors import CheckpointError
 
 _END_OF_TEXT = "<|endoftext|>"
 _T5 = {"pad_token": "<pad>", "eos_token": "</s>", "unk_token": "<unk>", "add_eos_token": True}
@@ -42,14 +41,6 @@ def _token(entry: Any, id: int | None = None) -> AddedToken:
     return AddedToken(content, {"special": True, **flags}, id)
 
 
-def find_optional(repository: Repository, name: str) -> Path | None:
-    """Offline, an absent file looks like an uncached one, and must not stop a cached model."""
-    try:
-        return repository.find(name)
-    except HubUnreachableError:
-        return None
-
-
 class Settings:
     """`options` has the keys of tokenizer_config.json."""
 
@@ -74,7 +65,7 @@ class Settings:
         for name in ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"):
             if "added_tokens_decoder" in self.options:
                 break
-            if path := find_optional(repository, name):
+            if path := repository.find_optional(name):
                 contents = read_object(path)
                 self.stated.update(contents)
                 try:

@@ -14,7 +14,7 @@ from ..errors import CheckpointError
 from .codec import Codec
 from .pieces import Pieces
 from .pipeline import read_merges, read_pipeline
-from .settings import Settings, find_optional
+from .settings import Settings
 
 _FORMATS: dict[tuple[str, ...], Callable[..., Codec]] = {
     ("tokenizer.json",): read_pipeline,
@@ -181,7 +181,7 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
     repository = Repository(source, revision)
     settings = Settings(repository)
     for names, read in _FORMATS.items():
-        if find_optional(repository, names[0]):
+        if repository.find_optional(names[0]):
             paths = [repository.require(name) for name in names]
             try:
                 return Tokenizer(read(settings, *paths), settings, repository)
