@@ -9,7 +9,7 @@ from . import markup, wording
 from .markup import QUIET, RULE, SMALL, WASH, Markup, div, span, tag
 
 if TYPE_CHECKING:
-    from .contract import Plan
+    from .._plan import Plan
 
 Unit = tuple[str, str]  # a name and a kind
 

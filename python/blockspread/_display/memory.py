@@ -7,12 +7,13 @@ from . import markup, wording
 from .markup import ALARM, QUIET, RULE, SMALL, WASH, Markup, div, span, tag
 
 if TYPE_CHECKING:
-    from .contract import Plan
+    from .._plan import Plan
 
 _COLOURS = dict(
     zip(wording.PARTS, (markup.SKY, markup.ORANGE, markup.GREEN, markup.YELLOW), strict=True)
 )
-_HATCHING = f"repeating-linear-gradient(135deg,{ALARM} 0 2.5px,transparent 2.5px 6px)"
+# Pale between the stripes, because red straight on green is lost on many readers.
+_HATCHING = f"repeating-linear-gradient(135deg,{ALARM} 0 3px,rgba(255,255,255,.8) 3px 6px)"
 _BESIDE = "white-space:nowrap;text-align:right"
 # With more devices than this the bars are thin, and the modules are listed with the figures.
 _ROOMY = 8
@@ -45,9 +46,8 @@ def _bar(plan: "Plan", device: str, scale: float, roomy: bool) -> Markup:
     start = 0
     for part, colour in _COLOURS.items():
         if size := plan.memory[device][part]:
-            label = (
-                _whole_or_hidden(unit.number(size)) if roomy and start + size <= capacity else []
-            )
+            is_clear = min(start + size, start + size / 2 + 0.06 * scale) <= capacity  # of hatching
+            label = _whole_or_hidden(unit.number(size)) if roomy and is_clear else []
             title = f"{part}: {format_size(size)}"
             layers.append(
                 layer(start, size, f"background:{colour};overflow:hidden", *label, title=title)

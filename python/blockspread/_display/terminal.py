@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from . import wording
 
 if TYPE_CHECKING:
+    from .._plan import Plan
     from .._trace import Trace
-    from .contract import Plan
 
 _COLUMNS = 100
 _TIMELINE_COLUMNS = 64

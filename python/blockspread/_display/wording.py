@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from .._sizes import UNLIMITED, format_size
 
 if TYPE_CHECKING:
-    from .contract import Plan
+    from .._plan import Plan
 
 # What adds up to a device's peak.
 PARTS = ("weights", "gradients", "optimizer", "activations")
