@@ -101,7 +101,7 @@ static bs_status try_rows(int *devices, bool *found, attempt a) {
     const double hurdle = tied && c->balance == BS_BALANCE_MEMORY ? 1 : 0.9;
     double best = INFINITY;
     for (a.row = c->rows; a.row < c->rows + c->row_count; a.row++) {
-        int ends[BS_MAX_DEVICES];
+        int ends[BS_MAX_DEVICES] = {0};
         double heaviest;
         BS_TRY(split_row(ends, &heaviest, &a));
         if (isinf(heaviest) || heaviest > hurdle * best) continue;
