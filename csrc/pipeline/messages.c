@@ -1,8 +1,7 @@
 /* Transfers between stages. Copies have queues of their own, so they overlap compute:
  *
- *   direct    sender's compute -> sender's send queue --------------------------> receiver's
- * compute staged    sender's compute -> sender's send queue -> host -> receive queue -> receiver's
- * compute
+ *   direct    sender's compute -> its send queue -----------------------------> receiver's compute
+ *   staged    sender's compute -> its send queue -> host -> receive queue ----> receiver's compute
  *
  * Each arrow is an event. A receiver may wait for the sender's event only once it has been
  * recorded, which the sender signals on the host. */

@@ -1,5 +1,5 @@
-/* A step's results. Ops write them packed, straight into a buffer of their own. If no position was
- * dropped and that buffer is already where it is wanted, it is the result, with no copy. */
+/* A step's results. Ops write them packed, straight into a buffer of their own. If that is already
+ * where it is wanted it becomes the result, so that padding takes no more memory than tokens. */
 #include "base/sizes.h"
 #include "pipeline/running.h"
 
@@ -17,6 +17,12 @@ static const bs_value *shape_of(const bs_step *step, int result) {
 
 static int device_of(const bs_step *step, int result) {
     return step->staged->stage_device[step->staged->uses[value_of(step, result)].setter.stage];
+}
+
+static bool is_where_wanted(const bs_step *step, int result) {
+    bs_device *const *devices = step->spread->devices;
+    return bs_memory_equal(devices[device_of(step, result)]->memory,
+                           devices[step->options->output_device]->memory);
 }
 
 static bs_status allocate(bs_buffer **buffer, const bs_step *step, int device, int result,
@@ -40,9 +46,13 @@ bs_status bs_results_open(bs_step *step) {
             *bs_step_whole(step, device, value_of(step, result)) = step->options->logits->data;
             continue;
         }
+        const bs_batch *batch = &step->batch;
+        const int64_t rows = is_where_wanted(step, result)
+                                 ? batch->rows * batch->length[shape->side]
+                                 : batch->tokens[shape->side];
         /* At least one row, so that there is an address even if every position was dropped. */
         BS_TRY(allocate(&step->packed[result], step, device, result,
-                        bs_value_bytes(shape, bs_max(1, step->batch.tokens[shape->side]))));
+                        bs_value_bytes(shape, bs_max(1, rows))));
         *bs_step_whole(step, device, value_of(step, result)) = step->packed[result]->data;
     }
     return BS_OK;
@@ -64,6 +74,35 @@ static bs_status unpack(bs_place to, bs_place from, bs_route route, const bs_bat
                         bs_value_bytes(shape, count), route));
     }
     return BS_OK;
+}
+
+/* The same within one buffer, and it zeroes the padding. Rows only move up, so it goes from the
+ * end, in pieces that are too short to overlap their own destination. */
+static bs_status unpack_in_place(bs_place buffer, const bs_batch *batch, const bs_value *shape) {
+    const bs_backend *backend = buffer.device->backend;
+    bs_engine *engine = buffer.device->engine;
+    const int64_t length = batch->length[shape->side], bytes = bs_value_bytes(shape, 1);
+    char *data = buffer.data;
+    int64_t settled = batch->rows * length; /* the positions from here on */
+    for (int64_t row = batch->rows; row-- > 0;) {
+        const bs_span span = batch->spans[shape->side][row];
+        if (span.count == 0) continue;
+        const int64_t place = row * length + span.first, shift = place - span.token;
+        for (int64_t left = span.count; shift > 0 && left > 0;) {
+            const int64_t piece = bs_min(left, shift);
+            left -= piece;
+            const bs_place to = {buffer.device, data + (place + left) * bytes};
+            const bs_place from = {buffer.device, data + (span.token + left) * bytes};
+            BS_TRY(backend->copy(engine, BS_QUEUE_COMPUTE, bs_place_address(to),
+                                 bs_place_address(from), piece * bytes));
+        }
+        const int64_t end = place + span.count;
+        if (end < settled)
+            BS_TRY(backend->clear(engine, data + end * bytes, (settled - end) * bytes));
+        settled = place;
+    }
+    if (settled > 0) BS_TRY(backend->clear(engine, data, settled * bytes));
+    return backend->synchronize(engine);
 }
 
 static bs_status deliver_losses(float *losses, const bs_step *step, int result) {
@@ -89,9 +128,9 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
     bs_device *source = step->spread->devices[from], *output = step->spread->devices[to];
     const int64_t positions = batch->rows * batch->length[shape->side];
     const bool full = batch->tokens[shape->side] == positions;
-    if (full && bs_memory_equal(source->memory, output->memory)) {
+    if (is_where_wanted(step, result)) {
         *delivered = bs_buffer_retain(step->packed[result]);
-        return BS_OK;
+        return full ? BS_OK : unpack_in_place((bs_place){source, (*delivered)->data}, batch, shape);
     }
 
     BS_TRY(allocate(&step->padded[result], step, to, result, bs_value_bytes(shape, positions)));

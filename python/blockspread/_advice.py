@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,8 @@ from ._workload import Workload
 
 if TYPE_CHECKING:
     from ._planner import Planner
+
+NO_REMEDY = "No setting would make it fit; it needs larger devices."
 
 _Case = tuple["Planner", Workload]
 # What it is called, and what it does.
@@ -55,8 +58,12 @@ def _changes(planner: "Planner", work: Workload) -> Iterator[_Change]:
         yield 'offload="weights"', _offloading("weights")
 
 
+def _changed(case: _Case, changes: Iterable[_Change]) -> _Case:
+    return functools.reduce(lambda each, change: change[1](each), changes, case)
+
+
 def _fits(case: _Case, changes: Iterable[_Change]) -> bool:
-    planner, work = functools.reduce(lambda each, change: change[1](each), changes, case)
+    planner, work = _changed(case, changes)
     recipe = planner.blueprint.recipe
     freezes = recipe.frozen or work.lora_rank or work.freeze_embeds
     return not (work.optimizer and "weights" in recipe.offload and not freezes) and planner.fits(
@@ -64,24 +71,39 @@ def _fits(case: _Case, changes: Iterable[_Change]) -> bool:
     )
 
 
-def _together(case: _Case, changes: list[_Change]) -> list[str]:
+def _together(case: _Case, changes: list[_Change]) -> list[_Change]:
     """The first few that fit together, less any that the others can do without."""
     count = next((n for n in range(2, len(changes) + 1) if _fits(case, changes[:n])), 0)
     needed = changes[:count]
     for candidate in reversed(needed[:-1]):
         others = [change for change in needed if change is not candidate]
         needed = others if _fits(case, others) else needed
-    return [f"{', '.join(name for name, _ in needed[:-1])} and {needed[-1][0]}"] if needed else []
+    return needed
+
+
+def _in_words(names: list[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _smaller_batch(planner: "Planner", work: Workload) -> list[str]:
-    def fits(rows: int) -> bool:
-        return planner.fits(dataclasses.replace(work, batch_size=rows))
+    """The largest of its halves that fits. It starts from the smallest, which plan fastest."""
+    halves = [work.batch_size >> shift for shift in range(1, int(work.batch_size).bit_length())]
+    fitting = itertools.takewhile(
+        lambda rows: planner.fits(dataclasses.replace(work, batch_size=rows)), reversed(halves)
+    )
+    return [f"a batch of {rows}" for rows in fitting][-1:]
 
-    if work.batch_size == 1 or not fits(1):
+
+def _with_smaller_batch(planner: "Planner", work: Workload, changes: list[_Change]) -> list[str]:
+    """The changes that one row needs, and then as many rows as they make room for."""
+    single = planner, dataclasses.replace(work, batch_size=1)
+    if work.batch_size == 1:
         return []
-    halves = (work.batch_size >> shift for shift in range(1, 64))
-    return [f"a batch of {next(rows for rows in halves if rows == 1 or fits(rows))}"]
+    alone = next(([change] for change in changes if _fits(single, [change])), None)
+    if not (needed := alone or _together(single, changes)):
+        return []
+    batches = _smaller_batch(*_changed((planner, work), needed))
+    return [_in_words([*(name for name, _ in needed), batch]) for batch in batches]
 
 
 def _more_devices(planner: "Planner", work: Workload) -> list[str]:
@@ -105,12 +127,10 @@ def _more_devices(planner: "Planner", work: Workload) -> list[str]:
 
 def remedies(planner: "Planner", work: Workload) -> list[str]:
     changes = list(_changes(planner, work))
-    alone = [change[0] for change in changes if _fits((planner, work), [change])]
-    found = (
-        (alone or _together((planner, work), changes))
-        + _smaller_batch(planner, work)
-        + _more_devices(planner, work)
-    )
-    return [f"It would fit with {name}." for name in found] or [
-        "No setting would make it fit; it needs larger devices."
-    ]
+    found = [change[0] for change in changes if _fits((planner, work), [change])]
+    if not found and (needed := _together((planner, work), changes)):
+        found = [_in_words([name for name, _ in needed])]
+    found += _smaller_batch(planner, work)
+    found = found or _with_smaller_batch(planner, work, changes)
+    found += _more_devices(planner, work)
+    return [f"It would fit with {name}." for name in found] or [NO_REMEDY]

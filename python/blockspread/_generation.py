@@ -97,6 +97,18 @@ class Generation:
                 "a streamer needs num_beams=1: beams change their minds about earlier tokens"
             )
 
+    def describe_work(self) -> dict[str, Any]:
+        """As a `Workload`'s fields."""
+        batch, beams = self._batch, self._options["beams"]
+        rows, width = batch.target_ids.shape
+        return {
+            "batch_size": rows,
+            "seq_len": width if batch.source_ids is None else batch.source_ids.shape[1],
+            "optimizer": None,
+            "max_new_tokens": self._options["max_length"] - width,
+            "num_beams": max(beams, self._options["returned"]),
+        }
+
     def run(self, spread: _core.Spread) -> NDArray[np.int64]:
         prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
         shape = len(prompts), self._options["max_length"]

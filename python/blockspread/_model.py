@@ -176,7 +176,7 @@ class Model(TunableModel):
                 streamer,
                 settings,
             )
-            with self._on_devices() as spread:
+            with self._on_devices() as spread, self._advising(spread, **call.describe_work()):
                 return spread.deliver_from_host(call.run(spread.core))
         finally:
             if streamer is not None:

@@ -237,6 +237,11 @@ class PlacedModel:
         try:
             yield
         except OutOfMemoryError as error:
+            if not workload["optimizer"] and self._latest_work and self._blueprint.trained:
+                # A plan for inference would leave these out, and so promise too much.
+                held = "Training's gradients and any optimizer state are held too"
+                error.args = (f"{error}. {held}; try a smaller batch",)
+                raise
             with contextlib.suppress(ValueError, MemoryError):  # it is beyond what can be planned
                 planner = Planner(self._blueprint, spread.request, spread.room)
                 advice = planner.advice_after_failure(Workload(**workload), spread.placement)

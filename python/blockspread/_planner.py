@@ -70,8 +70,9 @@ class Planner:
     def for_spreading(self, before: list[int] | None) -> tuple[list[int], Plan]:
         """Refuses what does not fit. The placement from `before` a change stays if it can."""
         workload, graph = self.request.workload, self.blueprint.graph
-        is_idle = before is not None and not self.blueprint.trained
-        if workload is not None and not is_idle:
+        # A model that has been frozen whole since, as by merging its adapter, trains no more.
+        is_frozen = before is not None and not self.blueprint.trained
+        if workload is not None and not (is_frozen and workload.optimizer):
             placement, plan = self.for_workload(workload, before)
             if not plan.fits:
                 raise PlacementError(" ".join(plan.advice))
@@ -125,12 +126,14 @@ class Planner:
 
     def advice_after_failure(self, workload: Workload, placement: list[int]) -> list[str]:
         """For a step that ran out of memory here. Nothing, if it should have fitted."""
+        self._check(workload)
         graph = self.blueprint.graph
         if self._forecast(graph, placement, workload).excess(self.room.budgets) <= 0:
             return []
         if self._search(graph, workload):
             return [f"It would fit if the model were spread for it: workload=bs.{workload!r}."]
-        return _advice.remedies(self, workload)
+        # The call may have asked for less than its workload does, such as for no logits.
+        return [each for each in _advice.remedies(self, workload) if each != _advice.NO_REMEDY]
 
     def fits(self, workload: Workload) -> bool:
         return self._search(_as_described(self.blueprint, workload).graph, workload) is not None

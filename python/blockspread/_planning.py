@@ -38,10 +38,11 @@ def _ties(family: Family, stored: Collection[str] | None) -> tuple[Collection[st
 
 
 def _read(
-    source: Any, dtype: str, revision: str | None, **options: Any
+    source: Any, dtype: str | None, revision: str | None, **options: Any
 ) -> tuple[Blueprint, list[str]]:
     if isinstance(source, Model):
-        return source._blueprint, []
+        keeps_type = dtype in (None, "auto", source.dtype)
+        return source._blueprint if keeps_type else source._blueprint.changed(dtype=dtype), []
     config, stored = source, None
     if isinstance(source, str | os.PathLike):
         repository = Repository(source, revision)
@@ -54,7 +55,7 @@ def _read(
     family = read_config(config, **options)
     ties, assumptions = _ties(family, stored)
     return Blueprint(
-        family, ties, Recipe(own_dtype(family) if dtype == "auto" else dtype)
+        family, ties, Recipe(own_dtype(family) if dtype == "auto" else dtype or "float32")
     ), assumptions
 
 
@@ -68,7 +69,7 @@ def plan(
     output_device: Any = None,
     transport: str = "auto",
     offload: Any = None,
-    dtype: Any = "float32",
+    dtype: Any = None,
     task: str | None = None,
     num_labels: int | None = None,
     revision: str | None = None,
@@ -78,12 +79,13 @@ def plan(
     `source` is a hub name, a folder, a config, or a `Model`. If `max_memory` covers every device,
     they need not exist, and it is taken as their whole size; otherwise their free memory counts.
     Without a `workload` it plans for ``Workload()`` if that fits, and otherwise for its inference.
+    `dtype` is by default float32, or a `Model`'s own.
 
     >>> work = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
     >>> print(bs.plan("google/mt5-xl", devices=[0, 1, 2, 3], max_memory="16GiB", workload=work))
     """
     request = Request(devices, device_map, max_memory, output_device, transport, workload)
-    dtype, offload = float_type(dtype, "auto"), read_offload(offload)
+    dtype, offload = None if dtype is None else float_type(dtype, "auto"), read_offload(offload)
     blueprint, assumptions = _read(source, dtype, revision, task=task, num_labels=num_labels)
     if offload != blueprint.recipe.offload:
         blueprint = blueprint.changed(offload=offload)

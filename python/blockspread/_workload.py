@@ -51,6 +51,9 @@ class Workload:
             if getattr(self, name) is not None:
                 integer(name, getattr(self, name), 1, _MOST_TOKENS)
         integer("max_new_tokens", self.max_new_tokens, 0, _MOST_TOKENS)
+        for name in ("gradient_checkpointing", "freeze_embeds"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise TypeError(f"{name} must be True or False, not {value!r}")
         choice("schedule", self.schedule, list(SCHEDULES))
         if self.optimizer is not None:
             choice("optimizer", self.optimizer, list(OPTIMIZERS))

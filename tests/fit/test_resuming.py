@@ -84,7 +84,8 @@ def test_a_scheduler_can_stop_a_run_and_start_it_again_with_the_same_options(fit
         with pytest.raises(SystemExit, match="143"):
             fit(resume=True)
     assert checkpoints(tmp_path) == [2]
-    moved = fit(resume=True, devices=["cpu"] * 3, gradient_checkpointing=True)
+    moved = fit(resume=True, devices=["cpu"] * 3, gradient_checkpointing=True, offload="optimizer")
+    assert moved.model.plan.host_bytes > 0
     assert moved.metrics == pytest.approx(fit(output_dir=None).metrics, rel=1e-4)
 
 

@@ -193,6 +193,55 @@ def test_advice_combines_changes_when_none_is_enough_alone():
     assert plan.advice[-1] == "No setting would make it fit; it needs larger devices."
 
 
+def test_advice_adds_a_smaller_batch_to_the_changes_that_one_row_needs():
+    def plan(rows, **options):
+        work = bs.Workload(batch_size=rows, seq_len=16, optimizer=None)
+        return bs.plan(model, ["cpu"], workload=work, **options)
+
+    model = bs.init(models.config(d_ff=4000))
+    cap = plan(2, dtype="bfloat16").peak_bytes["cpu:0"]
+    assert cap < plan(1).peak_bytes["cpu:0"]
+    assert plan(512, max_memory=cap).advice[1:] == [
+        'It would fit with dtype="bfloat16" and a batch of 128.'
+    ]
+    assert plan(128, max_memory=cap, dtype="bfloat16").fits
+    assert not plan(256, max_memory=cap, dtype="bfloat16").fits
+
+
+@pytest.mark.parametrize("side", [slice(0, 1), slice(-3, None)])
+def test_padding_takes_no_more_than_the_plan(devices, gpus, side):
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 500}
+    work, ids = bs.Workload(3, 10, optimizer=None), np.arange(30).reshape(3, 10)
+    mask = np.ones_like(ids)
+    mask[0, side] = 0
+    cap = bs.plan(config, devices(1), workload=work).peak_bytes.popitem()[1]
+    model = bs.init(config).spread_on_devices(devices(1), max_memory=cap, workload=work)
+    found = model(ids, mask).logits.numpy()
+    # Results that go to another kind of device are unpacked on the way.
+    other = [gpus(1)[0] if devices(1) == ["cpu"] else "cpu", *devices(1)]
+    with models.ignoring_spare_devices():
+        model.spread_on_devices(other, device_map={"transformer": 1, "lm_head": 1})
+    assert np.array_equal(found, model(ids, mask).logits.numpy())
+
+
+def test_freezing_keeps_a_workload_of_inference():
+    model = models.tiny(["cpu"], workload=bs.Workload(2, 8, optimizer=None))
+    before = model.plan.peak_bytes
+    assert model.freeze().plan.peak_bytes == before
+
+
+def test_running_out_in_generation_gives_advice_that_works():
+    model, ids = models.tiny(["cpu"], max_memory="200KB"), np.ones((32, 30), int)
+    with pytest.raises(bs.OutOfMemoryError, match="It would fit with a batch of") as caught:
+        model.generate(ids, max_new_tokens=4)
+    model.generate(
+        ids[: int(str(caught.value).split("batch of ")[1].split(".")[0])], max_new_tokens=4
+    )
+    model.forward_backward([[1]], labels=[[1]])
+    with pytest.raises(bs.OutOfMemoryError, match="held too; try a smaller batch"):
+        model.generate(ids, max_new_tokens=4)
+
+
 def test_without_a_workload_it_trains_if_it_can():
     assert bs.plan(MT5_XL, range(4), max_memory="80GiB").summary.startswith("Training with adamw")
     plan = bs.plan(MT5_XL, range(4), max_memory="8GiB")
@@ -348,6 +397,7 @@ def test_mistakes_are_named():
     gpt2 = {"model_type": "gpt2"}
     for call, kind, message in [
         (lambda: bs.Workload(batch_size=0), ValueError, "batch_size must be from 1"),
+        (lambda: bs.Workload(freeze_embeds="no"), TypeError, "must be True or False"),
         (lambda: bs.Workload(optimizer="lion"), ValueError, "optimizer must be one of"),
         (
             lambda: bs.Workload(batch_size=2**20, seq_len=2**20),

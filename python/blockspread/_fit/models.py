@@ -119,7 +119,8 @@ def make_optimizer(model: Model, total_steps: int, options: Options) -> Optimize
 
 def place(model: Model, options: Options) -> None:
     """A model that is on devices already stays there, unless the options name a place."""
-    given = {name: getattr(options, name) for name in ("devices", "device_map", "max_memory")}
+    names = ("devices", "device_map", "max_memory", "offload")
+    given = {name: getattr(options, name) for name in names}
     given = {name: value for name, value in given.items() if value is not None}
     if given or model._spread is None:
         model.spread_on_devices(**given)

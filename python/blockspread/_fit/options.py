@@ -40,6 +40,10 @@ def _names(name: str, value: Any) -> list[str]:
     return [_instance(str, "a string")(f"each of {name}", item).strip() for item in items]
 
 
+def _offloaded(name: str, value: Any) -> list[str]:
+    return [choice(name, kind, ("optimizer", "weights")) for kind in _names(name, value)]
+
+
 def _count(least: int, most: int = 2**31) -> Kind:
     return Kind(functools.partial(integer, least=least, most=most), int, "N")
 
@@ -58,6 +62,7 @@ def _one_of(*choices: str, **synonyms: str) -> Kind:
 
 _TEXT = Kind(_instance(str, "a string"))
 _NAMES = Kind(_names, metavar="A,B")
+_OFFLOAD = Kind(_offloaded, metavar="optimizer,weights")
 _SWITCH = Kind(_instance(bool, "True or False"), None)
 _PATH = Kind(_instance(str | os.PathLike, "a path"), metavar="DIR")
 _RESUME = Kind(_instance(bool | str | os.PathLike, "True or a path"), metavar="CHECKPOINT")
@@ -117,6 +122,7 @@ class Options:
     devices: Any = _option(None, _ANY, "for example cpu,cpu or 0,1; by default every GPU")
     device_map: Any = _option(None, _ANY, "auto, even or balanced")
     max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
+    offload: Any = _option(None, _OFFLOAD, "keep the optimizer, frozen weights or both on the host")
 
     source_column: str | None = _option(
         None,
