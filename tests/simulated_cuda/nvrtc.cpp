@@ -147,8 +147,8 @@ Result nvrtcCompileProgram(bs_nvrtc_program handle, int count, const char *const
         if (option.rfind(target_option, 0) == 0) {
             target = option.substr(target_option.size());
         } else {
-            REQUIRE(option == "--std=c++17", BS_NVRTC_ERROR_INVALID_OPTION, "%s is not modelled",
-                    option.c_str());
+            REQUIRE(option == "--std=c++17" || option == "--device-as-default-execution-space",
+                    BS_NVRTC_ERROR_INVALID_OPTION, "%s is not modelled", option.c_str());
         }
     }
     REQUIRE(!target.empty(), BS_NVRTC_ERROR_INVALID_OPTION, "only sm_ targets give a cubin");

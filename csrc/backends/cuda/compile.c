@@ -9,6 +9,8 @@
 #include "base/sizes.h"
 
 static const char language[] = "--std=c++17";
+/* Without it, NVRTC 13.0 takes a generic lambda for a host function. */
+static const char all_on_device[] = "--device-as-default-execution-space";
 
 static bs_status check(const char *call, bs_cu_result result) {
     if (result == BS_NVRTC_SUCCESS) return BS_OK;
@@ -46,7 +48,7 @@ static bs_status read_cubin(bs_cubin *cubin, bs_nvrtc_program program) {
 static bs_status build(bs_cubin *cubin, bs_text *log, bs_nvrtc_program program, int architecture) {
     char target[48];
     (void)snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
-    const char *const options[] = {target, language};
+    const char *const options[] = {all_on_device, target, language};
     const bs_cu_result result =
         bs_libraries.nvrtc.nvrtcCompileProgram(program, BS_COUNT_OF(options), options);
     BS_TRY(read_log(log, program));
@@ -77,6 +79,7 @@ bs_cache_entry bs_cuda_cache_entry(int architecture) {
     const int versions[] = {architecture, bs_libraries.nvrtc_major, bs_libraries.nvrtc_minor};
     uint64_t key = bs_cuda_hash(bs_libraries.nvrtc_build, versions, sizeof versions);
     key = bs_cuda_hash(key, language, sizeof language);
+    key = bs_cuda_hash(key, all_on_device, sizeof all_on_device);
     for (int i = 0; i < BS_CUDA_SOURCE_COUNT; i++) {
         key = bs_cuda_hash(key, bs_cuda_source_texts[i], strlen(bs_cuda_source_texts[i]));
     }
