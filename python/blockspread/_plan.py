@@ -220,6 +220,6 @@ def make_plan(
         room,
         seconds=[load[0] for load in costs.measure(room.budgets, placement)],
         memory=memory if trains else [(own[0], 0, 0, 0) for own in memory],
-        summary=("Training with adamw" if trains else "Inference") + counted,
+        summary=("Training with AdamW" if trains else "Inference") + counted,
     )
     return dataclasses.replace(plan, advice=advice + plan.advice)

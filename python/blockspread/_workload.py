@@ -71,11 +71,12 @@ class Workload:
         return (self.batch_size, *lengths, *step, self.max_new_tokens, self.num_beams)
 
     def describe(self, has_source: bool) -> str:
-        target = f" and {self.target_len or self.seq_len}" * (
+        name = (self.optimizer or "").capitalize().replace("Adamw", "AdamW").replace("Sgd", "SGD")
+        target = f" source and {self.target_len or self.seq_len} target" * (
             has_source and bool(self.optimizer or not self.max_new_tokens)
         )
         parts = [
-            f"Training with {self.optimizer}" if self.optimizer else "Inference",
+            f"Training with {name.replace('-', ' and ')}" if name else "Inference",
             f"{self.batch_size} × {self.seq_len}{target} tokens",
             self.max_new_tokens and f"generating {self.max_new_tokens} more",
             self.max_new_tokens and self.num_beams > 1 and f"{self.num_beams} beams",

@@ -243,7 +243,7 @@ def test_running_out_in_generation_gives_advice_that_works():
 
 
 def test_without_a_workload_it_trains_if_it_can():
-    assert bs.plan(MT5_XL, range(4), max_memory="80GiB").summary.startswith("Training with adamw")
+    assert bs.plan(MT5_XL, range(4), max_memory="80GiB").summary.startswith("Training with AdamW")
     plan = bs.plan(MT5_XL, range(4), max_memory="8GiB")
     assert (plan.fits, plan.summary[:9]) == (True, "Inference")
     assert "training with AdamW would not fit" in plan.assumptions[-1]
