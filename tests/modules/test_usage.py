@@ -340,3 +340,16 @@ def test_other_modules_do_not():
 
 def test_importing_blockspread_does_not_import_pytorch():
     assert processes.script("import sys, blockspread; print('torch' in sys.modules)") == "False"
+
+
+@pytest.mark.filterwarnings("ignore:::torch")
+def test_a_spread_module_can_be_compiled():
+    plain = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
+    spread = bs.spread_on_devices(copy.deepcopy(plain), ["cpu", "cpu"], device_map="even")
+    compiled = torch.compile(spread, backend="eager")
+    x, y, loss_fn = torch.randn(4, 4), torch.randn(4, 4), torch.nn.functional.mse_loss
+    loss_fn(plain(x), y).backward()
+    loss_fn(compiled(x), y).backward()
+    bs.forward_backward(compiled, x, labels=y, loss_fn=loss_fn)
+    for found, expected in zip(spread.parameters(), plain.parameters(), strict=True):
+        torch.testing.assert_close(found.grad, 2 * expected.grad)

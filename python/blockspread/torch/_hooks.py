@@ -130,13 +130,19 @@ class StandIn:
             # Part of a model that is called alone, such as its encoder, answers as the whole does.
             return replaced(result, call.hand_over)
 
+    def _own(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Unbound: torch.compile would look a bound method up again, and find this stand-in."""
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return getattr(type(self.module), self.method)(self.module, *args, **kwargs)
+
     def _run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.place is None:
-            return self.__wrapped__(*args, **kwargs)
+            return self._own(args, kwargs)
         if not call.routes:
             if call.follower:
                 call.follower.enter(self.place, (args, kwargs))
-            return self.__wrapped__(*args, **kwargs)
+            return self._own(args, kwargs)
 
         device, router = self.layout.devices[self.place.device], call.router
         lent = Lent(args, kwargs, lambda value: router.move(value, device))
@@ -146,7 +152,7 @@ class StandIn:
         router.device, router.is_in_unit = device, True
         try:
             with self._on_card(device, args) if device.type == "cuda" else contextlib.nullcontext():
-                result = self.__wrapped__(*lent.args, **lent.kwargs)
+                result = self._own(lent.args, lent.kwargs)
         finally:
             router.device, router.is_in_unit = before if before[1] else (device, False)
         lent.finish()

@@ -118,6 +118,14 @@ def _coupling(
     return None
 
 
+def _uncompiled(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
+    """A compiled graph would hide the stages' borders, and the call of the loss."""
+    is_compiled = any(
+        "_orig_mod" in each._modules or each._compiled_call_impl for each in module.modules()
+    )
+    return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
+
+
 class _Step:
     def __init__(
         self, module: nn.Module, layout: Layout, batch: Batch, compute: Compute, count: int
@@ -219,7 +227,7 @@ class _Step:
         layout, count = self._layout, len(self.parts)
         timetable = Timetable(layout, count, SCHEDULES[schedule], _trace.is_tracing())
         seeds = [_random.draw_seed() for _ in self.parts]
-        with _random.allowing_own_streams:
+        with _random.allowing_own_streams, _uncompiled(self._module):
             _threads.run_all(
                 lambda index: self._run_one(index, timetable, seeds[index]), count, timetable
             )
