@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 
 import pytest
 
@@ -15,6 +16,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the references are tiny, and workers are many
     os.environ["BLOCKSPREAD_CACHE"] = str(config.rootpath / "build" / "kernel_cache")
     if not config.getoption("--gpu"):
