@@ -89,14 +89,13 @@ class Repository:
         return None if path is None else read_object(path)
 
     def config(self) -> dict[str, Any]:
-        if self.find("config.json") is None and (
-            lora := self.optional_object("adapter_config.json")
-        ):
+        path = self.find("config.json")
+        if path is None and (lora := self.optional_object("adapter_config.json")):
             raise CheckpointError(
                 f"{self._name} holds only an adapter; load its base model "
                 f"({lora.get('base_model_name_or_path')}), and then call load_adapter"
             )
-        return read_object(self.require("config.json"))
+        return read_object(path or self.require("config.json"))
 
     def tensors(self, *, of_adapter: bool = False) -> dict[str, Stored]:
         files, unreachable = _ADAPTER_FILES if of_adapter else _WEIGHT_FILES, None
