@@ -12,12 +12,14 @@ from torch import nn
 from .. import _trace
 from .._arguments import choice, integer, listing, number
 from .._output import Output
+from .._signals import uninterrupted
 from .._workload import SCHEDULES
 from ..errors import warn
 from . import _batches, _random, _spreading, _threads
 from ._batches import Batch
 from ._hooks import Call, Layout
 from ._nested import as_tensor
+from ._sums import Summing, Sums
 from ._turns import Timetable, Traveller
 
 _MICRO_BATCHES_PER_DEVICE = 4
@@ -138,6 +140,7 @@ class _Step:
         self.parts = sorted(parts, key=lambda part: _batches.has_no_label(part[1]))
         self._labels = [_batches.host_labels(part) for _, part in self.parts]
         self._state = _threads.CallerState(layout.devices)
+        self._sums = Sums()
         self.counts: list[float] | None = None
         self.total: float | None = None
         self.is_sum = self.counts_labels = self.total_is_of_labels = False
@@ -206,9 +209,13 @@ class _Step:
 
     def _run_one(self, index: int, timetable: Timetable, seed: int) -> None:
         traveller = Traveller(timetable, index)
+        summing = Summing(self._sums, lambda: traveller.device)
         with self._state.adopted(), _random.own_stream(seed):
             traveller.start()
-            with Call(self._layout, traveller).in_progress() as call:
+            with (
+                summing if len(self.parts) > 1 else contextlib.nullcontext(),
+                Call(self._layout, traveller).in_progress() as call,
+            ):
                 loss = self._forward(index, call)
             del call
             traveller.turn_round()
@@ -219,7 +226,8 @@ class _Step:
                 share /= 1 if self.total else self.accumulated
                 loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * share
                 self.losses[index] = loss.detach()
-                self.scale(loss).backward()
+                with summing.backward():
+                    self.scale(loss).backward()
             del loss
             traveller.finish()
 
@@ -227,10 +235,14 @@ class _Step:
         layout, count = self._layout, len(self.parts)
         timetable = Timetable(layout, count, SCHEDULES[schedule], _trace.is_tracing())
         seeds = [_random.draw_seed() for _ in self.parts]
-        with _random.allowing_own_streams, _uncompiled(self._module):
-            _threads.run_all(
-                lambda index: self._run_one(index, timetable, seeds[index]), count, timetable
-            )
+        try:
+            with _random.allowing_own_streams, _uncompiled(self._module):
+                _threads.run_all(
+                    lambda index: self._run_one(index, timetable, seeds[index]), count, timetable
+                )
+        finally:
+            with uninterrupted():
+                self._sums.hand_back()
         _trace.record([str(name) for name in layout.names], timetable.spans)
         if pairs := [(given, leaf.grad) for given, leaf in self._inputs if leaf.grad is not None]:
             torch.autograd.backward(*zip(*pairs, strict=True))

@@ -61,12 +61,17 @@ class CallerState:
 
 
 def run_all(work: Callable[[int], None], count: int, timetable: Timetable) -> None:
-    """Runs ``work(index)`` on a thread each, and raises the first error, or Ctrl-C."""
-    ended = threading.Semaphore(0)
+    """Runs ``work(index)`` for each micro-batch, and raises the first error, or Ctrl-C.
 
-    def guarded(index: int) -> None:
+    A thread goes on to a later micro-batch, because malloc keeps a heap for each thread: a new one
+    could not use the memory that the last had freed.
+    """
+    ended, width = threading.Semaphore(0), timetable.most_under_way
+
+    def guarded(first: int) -> None:
         try:
-            work(index)
+            for index in range(first, count, width):
+                work(index)
         except Stopped:
             pass
         except BaseException as error:
@@ -76,7 +81,7 @@ def run_all(work: Callable[[int], None], count: int, timetable: Timetable) -> No
 
     threads, thread_count = [], torch.get_num_threads()
     try:
-        for index in range(count):
+        for index in range(width):
             arguments = (guarded, index)
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name=f"blockspread-{index}"

@@ -1,4 +1,4 @@
-"""Keeps micro-batches, each in a thread of its own, to the core's timetable.
+"""Keeps micro-batches, each in a thread while it is under way, to the core's timetable.
 
 A micro-batch's thread runs the model's whole `forward` and then one whole `backward`. It is parked
 at each stage border until that stage's device has reached it in its list of actions:
@@ -14,6 +14,7 @@ never cut, and whatever else crosses, in a cache or a closure, gets its gradient
 import collections
 import ctypes
 import functools
+import itertools
 import threading
 import time
 from typing import Any
@@ -51,6 +52,8 @@ class Timetable:
         )
         for device, stage, backward, part in _core.timetable(layout.stages, micro_batches, kind):
             self._actions[device].append((stage, backward, part))
+        first = (action for action in self._actions[layout.stages[0][0]] if action[0] == 0)
+        self.most_under_way = max(itertools.accumulate(-1 if each[1] else 1 for each in first))
         self._changed = threading.Condition()
 
     def wait_for(self, device: int, action: tuple[int, bool, int]) -> None:
@@ -85,7 +88,7 @@ class Traveller:
         self._stage_count = len(timetable.layout.stages)
         # Turns count from 0 to 2 * stages - 1.
         self._turn = -1
-        self._device, self._since = -1, 0.0
+        self.device, self._since = -1, 0.0
         self._cores: tuple[int, ...] = ()
         self._block_names = {block[0] for block in timetable.layout.blocks}
         self._is_past_a_block = False
@@ -135,9 +138,9 @@ class Traveller:
 
     def _begin_turn(self) -> None:
         timetable, action = self._timetable, self._action()
-        self._device = timetable.layout.stages[action[0]][0]
-        timetable.wait_for(self._device, action)
-        cores = timetable.cores.get(timetable.layout.names[self._device], self._cores)
+        self.device = timetable.layout.stages[action[0]][0]
+        timetable.wait_for(self.device, action)
+        cores = timetable.cores.get(timetable.layout.names[self.device], self._cores)
         if cores != self._cores:
             if torch.get_num_threads() != len(cores):
                 torch.set_num_threads(len(cores))
@@ -148,11 +151,11 @@ class Traveller:
     def _end_turn(self) -> None:
         timetable, (stage, backward, index) = self._timetable, self._action()
         if timetable.is_traced:
-            if (device := timetable.layout.devices[self._device]).type == "cuda":
+            if (device := timetable.layout.devices[self.device]).type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
             name, kind = (
-                str(timetable.layout.names[self._device]),
+                str(timetable.layout.names[self.device]),
                 "backward" if backward else "forward",
             )
             timetable.spans.append((name, kind, stage, index, self._since, time.perf_counter()))
-        timetable.finish(self._device)
+        timetable.finish(self.device)

@@ -1,0 +1,177 @@
+"""Adds each micro-batch's weight gradients straight to their sums.
+
+Autograd would make a new matrix for each, to add it and free it. For a lookup of a hundred rows
+that is a whole table of zeros, and on a CPU the page faults cost more than the pipeline gains.
+
+A sum is kept out of `.grad` until the step ends, since autograd may add to that from another
+thread. It belongs to one device, whose actions have a fixed order, so it needs no lock.
+"""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+
+class Sums:
+    """One step's."""
+
+    def __init__(self) -> None:
+        self._weights: dict[int, nn.Parameter] = {}
+        self._sums: dict[tuple[int, int], Tensor] = {}
+        self._lock, self._may_borrow = threading.Lock(), True
+
+    def expect(self, weight: nn.Parameter, device: int) -> None:
+        with self._lock:
+            self._weights[id(weight)] = weight
+            if self._may_borrow and weight.grad is not None and weight.grad.layout == torch.strided:
+                self._sums[id(weight), device], weight.grad = weight.grad, None
+
+    def begin_backward(self) -> None:
+        with self._lock:
+            self._may_borrow = False
+
+    def of(self, weight: nn.Parameter, device: int) -> Tensor:
+        if (key := (id(weight), device)) not in self._sums:
+            self._sums[key] = torch.zeros_like(weight)
+        return self._sums[key]
+
+    @torch.no_grad()
+    def hand_back(self) -> None:
+        for key in sorted(self._sums):
+            weight, total = self._weights[key[0]], self._sums.pop(key)
+            weight.grad = total if weight.grad is None else total.add_(weight.grad)
+
+
+class _Product(torch.autograd.Function):
+    """``rows @ weight + bias``, or with `is_linear`, ``rows @ weight.T + bias``."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, is_linear: bool, sum_of: Any
+    ) -> Tensor:
+        ctx.save_for_backward(rows, weight)
+        ctx.is_linear, ctx.sum_of = is_linear, sum_of
+        matrix = weight.T if is_linear else weight
+        return rows.mm(matrix) if bias is None else torch.addmm(bias, rows, matrix)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight = ctx.saved_tensors
+        left, right = (gradient.T, rows) if ctx.is_linear else (rows.T, gradient)
+        if (total := ctx.sum_of()) is not None:
+            total.addmm_(left, right)
+        return (
+            gradient.mm(weight if ctx.is_linear else weight.T) if ctx.needs_input_grad[0] else None,
+            left.mm(right) if total is None else None,
+            gradient.sum(0) if ctx.needs_input_grad[2] else None,
+            None,
+            None,
+        )
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, sum_of: Any) -> Tensor:
+        ctx.save_for_backward(ids)
+        ctx.shape, ctx.padding, ctx.sum_of = weight.shape, padding, sum_of
+        return functional.embedding(ids, weight, padding)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ids, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, ctx.shape[1])
+        if ctx.padding is not None:
+            rows = rows.masked_fill((ids == ctx.padding % ctx.shape[0]).unsqueeze(1), 0)
+        if (total := ctx.sum_of()) is None:
+            return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
+        # On each kind of device, the one of the two that adds in a fixed order.
+        if total.is_cuda:
+            total.index_put_((ids.long(),), rows, accumulate=True)
+        else:
+            total.index_add_(0, ids, rows)
+        return None, None, None, None
+
+
+def _is_ordinary(weight: Any, *others: Any) -> bool:
+    """Whether nothing could tell the difference. A hook wants to see each gradient, and
+    checkpointing needs the same ops when it runs them again, which is outside this mode."""
+    return (
+        type(weight) is nn.Parameter
+        and weight.requires_grad
+        and weight.ndim == 2
+        and weight.layout == torch.strided
+        and weight.is_floating_point()
+        and not (weight._backward_hooks or weight._post_accumulate_grad_hooks)
+        and all(
+            type(each) in (Tensor, nn.Parameter)
+            and each.layout == torch.strided
+            and not each.is_nested
+            and each.numel() > 0
+            for each in others
+            if each is not None
+        )
+        and torch.is_grad_enabled()
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+        and not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+    )
+
+
+class Summing(TorchFunctionMode):
+    """For one micro-batch's forward pass. `device` tells whose turn it is."""
+
+    def __init__(self, sums: Sums, device: Callable[[], int]) -> None:
+        super().__init__()
+        self._sums, self._device = sums, device
+        self._is_backward = False
+
+    @contextlib.contextmanager
+    def backward(self) -> Iterator[None]:
+        """Outside it, a gradient is one that the model's own code has asked autograd for."""
+        self._sums.begin_backward()
+        self._is_backward = True
+        yield
+        self._is_backward = False
+
+    def _sum_of(self, weight: nn.Parameter) -> Callable[[], Tensor | None]:
+        self._sums.expect(weight, self._device())
+        return lambda: self._sums.of(weight, self._device()) if self._is_backward else None
+
+    def _product(self, rows: Any, weight: Any, bias: Any, is_linear: bool) -> Tensor | None:
+        if not _is_ordinary(weight, rows, bias) or torch.is_autocast_enabled(weight.device.type):
+            return None
+        width, result_width = reversed(weight.shape) if is_linear else weight.shape
+        if rows.shape[-1:] != (width,) or (bias is not None and bias.shape != (result_width,)):
+            return None
+        result = _Product.apply(
+            rows.reshape(-1, width), weight, bias, is_linear, self._sum_of(weight)
+        )
+        return result.view(*rows.shape[:-1], result_width)
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs, result = kwargs or {}, None
+        if function is functional.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}:
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            result = self._product(args[0], args[1], bias, True)
+        elif function is torch.addmm and len(args) == 3 and not kwargs:  # GPT-2's layers
+            result = self._product(args[1], args[2], args[0], False)
+        elif (
+            function is functional.embedding
+            and len(args) == 2
+            and kwargs.get("max_norm") is None
+            and not (kwargs.get("scale_grad_by_freq") or kwargs.get("sparse"))
+            and _is_ordinary(args[1], args[0])
+        ):
+            result = _Lookup.apply(*args, kwargs.get("padding_idx"), self._sum_of(args[1]))
+        return function(*args, **kwargs) if result is None else result

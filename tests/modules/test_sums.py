@@ -1,0 +1,91 @@
+"""Weight gradients that are added in place, and the weights for which they must not be."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import blockspread as bs
+from support.architectures import gradients
+from support.models import assert_step_matches
+
+IDS = torch.arange(42).view(6, 7) * 5 % 11
+
+
+class Tied(nn.Module):
+    """The table is looked up in the first stage, and is the head in the last."""
+
+    def __init__(self, extra=lambda model, hidden: 0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.extra = nn.Embedding(11, 8, padding_idx=-2), extra
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.ReLU(True)) for _ in range(4))
+
+    def forward(self, ids):
+        hidden = self.table(ids)
+        hidden *= 2
+        for block in self.blocks:
+            hidden = block(hidden) + hidden
+        logits = functional.linear(hidden, self.table.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), ids.flatten()) + self.extra(
+            self, hidden
+        )
+
+
+def decay(model, hidden):
+    return model.blocks[3][0].weight.square().sum() + model.table.weight.square().mean()
+
+
+def gradient_penalty(model, hidden):
+    score = model.blocks[3](hidden).square().sum()
+    return torch.autograd.grad(score, hidden, create_graph=True)[0].square().mean()
+
+
+@pytest.mark.parametrize("extra", [lambda model, hidden: 0, decay, gradient_penalty])
+def test_they_add_to_earlier_gradients_beside_autograds_own(extra):
+    plain, module = Tied(extra), bs.spread_on_devices(Tied(extra), ["cpu"] * 2, device_map="even")
+    for _ in range(2):
+        (expected := plain(IDS)).backward()
+        found = bs.forward_backward(module, IDS, micro_batches=3, loss_weight=[1] * 6).loss
+    pairs = zip(module.named_parameters(), plain.parameters(), strict=True)
+    for (name, ours), theirs in pairs:
+        torch.testing.assert_close(ours.grad, theirs.grad, rtol=1e-4, atol=1e-4, msg=name)
+    assert_step_matches((found.item(), gradients(module)), (expected.item(), gradients(plain)))
+
+
+def test_no_micro_batch_builds_a_table_of_its_own():
+    shapes = []
+
+    class Watcher(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            if isinstance(result, torch.Tensor) and not result._is_view():
+                shapes.extend([result.shape] * (function.__name__.startswith(("mm", "embedding_"))))
+            return result
+
+    module = bs.spread_on_devices(Tied(), ["cpu"] * 2, device_map="even")
+    for count, expected in [(1, True), (3, False)]:
+        shapes.clear()
+        with Watcher():
+            bs.forward_backward(module, IDS, micro_batches=count)
+        assert ((11, 8) in shapes) == expected
+
+
+def test_a_hook_on_a_weight_still_sees_and_changes_its_gradient():
+    plain, module = Tied(), bs.spread_on_devices(Tied(), ["cpu"] * 2, device_map="even")
+    for each in (plain, module):
+        each.table.weight.register_hook(lambda gradient: gradient * (torch.arange(11) > 5)[:, None])
+    (expected := plain(IDS)).backward()
+    found = bs.forward_backward(module, IDS, micro_batches=3).loss
+    assert not module.table.weight.grad[:6].any()
+    assert_step_matches((found.item(), gradients(module)), (expected.item(), gradients(plain)))
+
+
+def test_a_failed_forward_pass_gives_the_earlier_gradients_back():
+    module = bs.spread_on_devices(Tied(), ["cpu"] * 2, device_map="even")
+    bs.forward_backward(module, IDS, micro_batches=3)
+    before = [each.grad.clone() for each in module.parameters()]
+    module.extra = lambda model, hidden: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        bs.forward_backward(module, IDS, micro_batches=3)
+    assert all(map(torch.equal, before, (each.grad for each in module.parameters())))
