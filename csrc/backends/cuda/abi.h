@@ -10,7 +10,7 @@
 
 #include <stddef.h>
 
-typedef unsigned bs_cu_result; /* of all three libraries; 0 is success */
+typedef unsigned bs_cu_result; /* of all four libraries; 0 is success */
 typedef unsigned long long bs_cu_pointer;
 typedef struct CUctx_st *bs_cu_context;
 typedef struct CUstream_st *bs_cu_stream;
@@ -20,6 +20,21 @@ typedef struct CUfunc_st *bs_cu_function;
 typedef struct cublasContext *bs_cublas_handle;
 /* NOLINTNEXTLINE(bugprone-reserved-identifier): the tag is NVIDIA's */
 typedef struct _nvrtcProgram *bs_nvrtc_program;
+typedef struct ncclComm *bs_nccl_communicator;
+
+typedef struct {
+    char internal[128];
+} bs_nccl_id; /* ncclUniqueId */
+
+/* The start of ncclConfig_t, which is all that version 2.14 had. NCCL goes by `size` and `version`,
+ * and has defaults for the rest. */
+typedef struct {
+    size_t size;
+    unsigned magic, version;
+    int blocking;
+} bs_nccl_config;
+
+#define BS_NCCL_NONBLOCKING_CONFIG {sizeof(bs_nccl_config), 0xcafebeef, 21400, 0}
 
 /* Each is the vendor's constant of the same name without "BS_". */
 enum {
@@ -31,6 +46,7 @@ enum {
     BS_CUDA_ERROR_NO_DEVICE = 100,
     BS_CUDA_ERROR_MAP_FAILED = 205,
     BS_CUDA_ERROR_PEER_ACCESS_UNSUPPORTED = 217,
+    BS_CUDA_ERROR_NOT_READY = 600,
     BS_CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
     BS_CUDA_ERROR_TOO_MANY_PEERS = 711,
     BS_CUDA_ERROR_SYSTEM_DRIVER_MISMATCH = 803,
@@ -64,6 +80,13 @@ enum {
     BS_NVRTC_SUCCESS = 0,
     BS_NVRTC_ERROR_OUT_OF_MEMORY = 1,
     BS_NVRTC_ERROR_INVALID_OPTION = 5,
+
+    BS_ncclSuccess = 0,
+    BS_ncclInvalidUsage = 5,
+    BS_ncclInProgress = 7,
+    BS_ncclUint8 = 1,
+    BS_ncclFloat32 = 7,
+    BS_ncclSum = 0,
 };
 
 /* clang-format off */
@@ -101,6 +124,7 @@ enum {
     X(bs_cu_result, cuEventCreate, (bs_cu_event *, unsigned))                                      \
     X(bs_cu_result, cuEventDestroy_v2, (bs_cu_event))                                              \
     X(bs_cu_result, cuEventRecord, (bs_cu_event, bs_cu_stream))                                    \
+    X(bs_cu_result, cuEventQuery, (bs_cu_event))                                                   \
     X(bs_cu_result, cuEventSynchronize, (bs_cu_event))                                             \
     X(bs_cu_result, cuEventElapsedTime, (float *, bs_cu_event, bs_cu_event))                       \
     X(bs_cu_result, cuModuleLoadData, (bs_cu_module *, const void *))                              \
@@ -133,6 +157,31 @@ enum {
     X(bs_cu_result, nvrtcGetProgramLog, (bs_nvrtc_program, char *))                                \
     X(bs_cu_result, nvrtcGetCUBINSize, (bs_nvrtc_program, size_t *))                               \
     X(bs_cu_result, nvrtcGetCUBIN, (bs_nvrtc_program, char *))
+
+#define BS_NCCL_FUNCTIONS(X)                                                                       \
+    X(bs_cu_result, ncclGetVersion, (int *))                                                       \
+    X(const char *, ncclGetErrorString, (bs_cu_result))                                            \
+    X(const char *, ncclGetLastError, (bs_nccl_communicator))                                      \
+    X(bs_cu_result, ncclGetUniqueId, (bs_nccl_id *))                                               \
+    X(bs_cu_result, ncclCommInitRankConfig,                                                        \
+      (bs_nccl_communicator *, int, bs_nccl_id, int, bs_nccl_config *))                            \
+    X(bs_cu_result, ncclCommGetAsyncError, (bs_nccl_communicator, bs_cu_result *))                 \
+    X(bs_cu_result, ncclCommAbort, (bs_nccl_communicator))                                         \
+    X(bs_cu_result, ncclGroupStart, (void))                                                        \
+    X(bs_cu_result, ncclGroupEnd, (void))                                                          \
+    X(bs_cu_result, ncclSend,                                                                      \
+      (const void *, size_t, unsigned, int, bs_nccl_communicator, bs_cu_stream))                   \
+    X(bs_cu_result, ncclRecv, (void *, size_t, unsigned, int, bs_nccl_communicator, bs_cu_stream)) \
+    X(bs_cu_result, ncclBroadcast,                                                                 \
+      (const void *, void *, size_t, unsigned, int, bs_nccl_communicator, bs_cu_stream))           \
+    X(bs_cu_result, ncclAllGather,                                                                 \
+      (const void *, void *, size_t, unsigned, bs_nccl_communicator, bs_cu_stream))                \
+    X(bs_cu_result, ncclReduce,                                                                    \
+      (const void *, void *, size_t, unsigned, unsigned, int, bs_nccl_communicator, bs_cu_stream)) \
+    X(bs_cu_result, ncclReduceScatter,                                                             \
+      (const void *, void *, size_t, unsigned, unsigned, bs_nccl_communicator, bs_cu_stream))      \
+    X(bs_cu_result, ncclAllReduce,                                                                 \
+      (const void *, void *, size_t, unsigned, unsigned, bs_nccl_communicator, bs_cu_stream))
 /* clang-format on */
 
 #endif
