@@ -170,6 +170,21 @@ bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *lau
     return device->backend->run(device->engine, launch);
 }
 
+/* In rows, which are what a device's threads share out. */
+bs_status bs_device_issue_add(bs_device *device, bs_crew *crew, float *sum, float *term,
+                              int64_t count) {
+    for (int64_t done = 0; done < count;) {
+        const int64_t width = bs_min(count - done, 1024), rows = (count - done) / width;
+        const bs_matrix total = bs_matrix_make(sum + done, rows, width, BS_FLOAT32);
+        const bs_launch add = {.kind = BS_OP_DROPOUT_ADD,
+                               .out = {total},
+                               .in = {bs_matrix_make(term + done, rows, width, BS_FLOAT32), total}};
+        BS_TRY(bs_device_issue(device, crew, &add));
+        done += rows * width;
+    }
+    return BS_OK;
+}
+
 typedef struct {
     bs_device *device;
     bs_launch launch;

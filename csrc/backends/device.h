@@ -63,6 +63,10 @@ int64_t bs_device_scratch_bytes(const bs_device *device, const bs_launch *launch
 /* From a task: queues one op, unless the crew has been stopped. */
 bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch);
 
+/* Likewise: sum += term, for 0 or more numbers. */
+bs_status bs_device_issue_add(bs_device *device, bs_crew *crew, float *sum, float *term,
+                              int64_t count);
+
 /* Runs one op on its own, with scratch of its own, and waits for it. Any thread may call it. */
 bs_status bs_device_run_once(bs_device *device, const bs_launch *launch,
                              const bs_interrupt *interrupt);

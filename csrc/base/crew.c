@@ -97,6 +97,12 @@ bs_status bs_crew_check(bs_crew *crew) {
     return atomic_load(&crew->stopped) ? bs_fail(BS_INTERRUPTED, "stopped") : BS_OK;
 }
 
+void bs_crew_stop(bs_crew *crew, bs_status status) {
+    pthread_mutex_lock(&crew->lock);
+    stop_locked(crew, status);
+    pthread_mutex_unlock(&crew->lock);
+}
+
 void bs_crew_signal(bs_crew *crew, bool *flag) {
     pthread_mutex_lock(&crew->lock);
     *flag = true;

@@ -30,6 +30,9 @@ bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *
 /* Fails if the crew has been stopped. Long tasks call it between pieces of work. */
 bs_status bs_crew_check(bs_crew *crew);
 
+/* Stops the crew with this task's failure, before the task has returned it. */
+void bs_crew_stop(bs_crew *crew, bs_status status);
+
 /* Sets a flag. What this task wrote before is visible to one that has waited for the flag. */
 void bs_crew_signal(bs_crew *crew, bool *flag);
 

@@ -17,16 +17,18 @@
 
 #include "backends/transfer.h"
 #include "base/sizes.h"
+#include "forecast/paper.h"
 #include "graph/graph.h"
 #include "pipeline/spread.h"
 #include "pipeline/trace.h"
 #include "placement/rows.h"
 
 typedef struct {
-    PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type;
+    PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type, *post_type;
 } bs_py_state;
 
-extern PyType_Spec bs_py_tensor_spec, bs_py_device_spec, bs_py_graph_spec, bs_py_spread_spec;
+extern PyType_Spec bs_py_tensor_spec, bs_py_device_spec, bs_py_graph_spec, bs_py_spread_spec,
+    bs_py_post_spec;
 
 /* None of the types can be subclassed, so an object's own type leads to the module. */
 static inline bs_py_state *bs_py_state_of(PyObject *object) {
@@ -159,12 +161,20 @@ PyObject *bs_py_place_units(PyObject *module, PyObject *arguments);
 PyObject *bs_py_timetable(PyObject *module, PyObject *arguments);
 PyObject *bs_py_pin_team(PyObject *module, PyObject *arguments);
 
-/* spread.c, planes.c, step.c, generate.c */
+/* post.c */
+
+typedef struct {
+    PyObject ob_base;
+    bs_post *post;
+} bs_py_post;
+
+/* spread.c, planes.c, mesh.c, step.c, generate.c */
 
 typedef struct {
     PyObject ob_base;
     bs_spread *spread; /* NULL once closed */
-    PyObject *graph, *devices, *host;
+    PyObject *graph, *devices, *host, *mesh;
+    bs_paper *paper; /* the other processes' devices */
     bool busy;
 } bs_py_spread;
 
@@ -179,10 +189,20 @@ PyObject *bs_py_spread_take_over(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_read(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_write(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_refine(PyObject *self, PyObject *arguments);
-PyObject *bs_py_spread_add_masters(PyObject *self, PyObject *unused);
+PyObject *bs_py_spread_portions(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_allocate(PyObject *self, PyObject *number);
 PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *factored);
 PyObject *bs_py_spread_free_plane(PyObject *self, PyObject *number);
 PyObject *bs_py_spread_updates(PyObject *self, PyObject *arguments);
+
+/* Given this process's devices and their count, it fills in the mesh and the pipeline's devices
+ * round them. Returns how many those are, or -1 with an exception. */
+int bs_py_read_mesh(bs_mesh *mesh, bs_device **devices, bs_py_spread *self, PyObject *tuple);
+
+PyObject *bs_py_spread_connect(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_is_cut(PyObject *self, PyObject *unused);
+PyObject *bs_py_load_nccl(PyObject *module, PyObject *argument);
+PyObject *bs_py_new_nccl_id(PyObject *module, PyObject *unused);
 
 /* An "O&" converter from a tuple of arrays to a zeroed bs_padded_batch. */
 int bs_py_to_batch(PyObject *tuple, void *result);

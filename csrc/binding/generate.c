@@ -29,23 +29,40 @@ static bool is_sound(const bs_generation *o, const bs_padded_batch *prompts,
 }
 
 PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"sequences",      "batch",        "beams",       "returned",
-                            "max_length",     "min_length",   "end_ids",     "repetition_penalty",
-                            "banned_ngram",   "forced_first", "forced_last", "sample",
-                            "temperature",    "top_p",        "top_k",       "seed",
-                            "length_penalty", "stopping",     "on_token",    NULL};
+    static char *names[] = {"sequences",
+                            "batch",
+                            "beams",
+                            "returned",
+                            "max_length",
+                            "min_length",
+                            "end_ids",
+                            "repetition_penalty",
+                            "banned_ngram",
+                            "forced_first",
+                            "forced_last",
+                            "sample",
+                            "temperature",
+                            "top_p",
+                            "top_k",
+                            "seed",
+                            "length_penalty",
+                            "stopping",
+                            "on_token",
+                            "first_row",
+                            NULL};
     bs_padded_batch prompts = {0};
     bs_generation o = {0};
     streaming stream;
     PyObject *sequence_object, *end_object;
     int sample, stopping;
     unsigned long long seed;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "OO&iiiiOdiiipddiKdiO", names,
-                                     &sequence_object, bs_py_to_batch, &prompts, &o.beams,
-                                     &o.returned, &o.max_length, &o.min_length, &end_object,
-                                     &o.repetition_penalty, &o.banned_ngram, &o.forced_first,
-                                     &o.forced_last, &sample, &o.temperature, &o.top_p, &o.top_k,
-                                     &seed, &o.length_penalty, &stopping, &stream.callback))
+    long long first_row;
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "OO&iiiiOdiiipddiKdiOL", names, &sequence_object, bs_py_to_batch,
+            &prompts, &o.beams, &o.returned, &o.max_length, &o.min_length, &end_object,
+            &o.repetition_penalty, &o.banned_ngram, &o.forced_first, &o.forced_last, &sample,
+            &o.temperature, &o.top_p, &o.top_k, &seed, &o.length_penalty, &stopping,
+            &stream.callback, &first_row))
         return NULL;
     PyArrayObject *sequences = bs_py_plain_array(sequence_object, NPY_INT64);
     PyArrayObject *end_ids = sequences ? bs_py_plain_array(end_object, NPY_INT64) : NULL;
@@ -55,6 +72,7 @@ PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *k
     o.end_id_count = (int)PyArray_SIZE(end_ids);
     o.sample = sample;
     o.seed = seed;
+    o.first_row = first_row;
     o.stopping = (bs_beam_stopping)stopping;
     o.on_token = Py_IsNone(stream.callback) ? NULL : call_back;
     o.context = &stream;

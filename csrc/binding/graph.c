@@ -21,24 +21,38 @@ static bs_tuning find_tuning(void *context, const char *name) {
 }
 
 static PyObject *graph_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"family",     "settings",         "ties",           "tunings", "dtype",
-                            "recomputes", "narrows_residual", "offloads_state", "streams", NULL};
+    static char *names[] = {"family",
+                            "settings",
+                            "ties",
+                            "tunings",
+                            "dtype",
+                            "recomputes",
+                            "narrows_residual",
+                            "offloads_state",
+                            "streams",
+                            "data_count",
+                            "zero",
+                            "shards_whole",
+                            NULL};
     bs_setting settings[MOST_ENTRIES];
     bs_tie ties[MOST_ENTRIES];
     bs_model_description description = {
         .settings = settings, .ties = ties, .tunings.find = find_tuning};
     bs_graph_options *options = &description.options;
-    int recomputes, narrows_residual, offloads_state, streams;
+    int recomputes, narrows_residual, offloads_state, streams, zero = 0, shards_whole = 0;
     PyObject *setting_dict, *tie_dict, *tuning_dict, *key, *value;
     if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "sO!O!O!O&pppp", names, &description.family, &PyDict_Type,
+            arguments, keywords, "sO!O!O!O&pppp|iip", names, &description.family, &PyDict_Type,
             &setting_dict, &PyDict_Type, &tie_dict, &PyDict_Type, &tuning_dict, bs_py_to_dtype,
-            &options->dtype, &recomputes, &narrows_residual, &offloads_state, &streams))
+            &options->dtype, &recomputes, &narrows_residual, &offloads_state, &streams,
+            &options->data_count, &zero, &shards_whole))
         return NULL;
     description.tunings.context = tuning_dict;
     options->recomputes = recomputes;
     options->offloads_state = offloads_state;
     options->streams = streams;
+    options->zero = options->data_count > 1 ? (bs_zero)zero : BS_SHARDS_NOTHING;
+    options->shards_whole = shards_whole;
     options->narrows_residual = narrows_residual;
     if (PyDict_Size(setting_dict) > MOST_ENTRIES || PyDict_Size(tie_dict) > MOST_ENTRIES)
         return PyErr_Format(PyExc_ValueError, "too many settings or ties");

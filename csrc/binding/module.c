@@ -52,6 +52,8 @@ static PyMethodDef functions[] = {
     {"choose_instruction_set", choose_instruction_set, METH_O, NULL},
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
     {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},
+    {"load_nccl", bs_py_load_nccl, METH_O, NULL},
+    {"new_nccl_id", bs_py_new_nccl_id, METH_NOARGS, NULL},
     {"place_units", bs_py_place_units, METH_VARARGS, NULL},
     {"timetable", bs_py_timetable, METH_VARARGS, NULL},
     {"pin_team", bs_py_pin_team, METH_VARARGS, NULL},
@@ -75,6 +77,7 @@ static int module_exec(PyObject *module) {
                         add_type(&state->device_type, module, &bs_py_device_spec) < 0 ||
                         add_type(&state->graph_type, module, &bs_py_graph_spec) < 0 ||
                         add_type(&state->spread_type, module, &bs_py_spread_spec) < 0 ||
+                        add_type(&state->post_type, module, &bs_py_post_spec) < 0 ||
                         PyModule_AddIntConstant(module, "MAX_DEVICES", BS_MAX_DEVICES) < 0;
     return failed ? -1 : 0;
 }
@@ -85,6 +88,7 @@ static int module_traverse(PyObject *module, visitproc visit, void *arg) {
     Py_VISIT(state->device_type);
     Py_VISIT(state->graph_type);
     Py_VISIT(state->spread_type);
+    Py_VISIT(state->post_type);
     return 0;
 }
 
@@ -94,6 +98,7 @@ static int module_clear(PyObject *module) {
     Py_CLEAR(state->device_type);
     Py_CLEAR(state->graph_type);
     Py_CLEAR(state->spread_type);
+    Py_CLEAR(state->post_type);
     return 0;
 }
 

@@ -5,7 +5,8 @@
 #include "pipeline/move.h"
 #include "train/gradients.h"
 
-static bs_status move_planes(bs_spread *to, bs_spread *from, const int *origins, int64_t count) {
+static bs_status move_planes(bs_spread *to, bs_missing_list *missing, bs_spread *from,
+                             const int *origins, int64_t count) {
     bool valid = count == to->graph->weights.count && !bs_plane_exists(to, BS_PLANE_WEIGHTS);
     for (int64_t i = 0; i < count; i++) valid &= origins[i] < from->graph->weights.count;
     if (!valid)
@@ -14,7 +15,7 @@ static bs_status move_planes(bs_spread *to, bs_spread *from, const int *origins,
     BS_TRY(bs_device_check_process(from->devices[0]));
     BS_TRY(bs_gradients_sum(from));
     bs_spread_release_arenas(from);
-    return bs_planes_move(to, from, origins);
+    return bs_planes_move(to, missing, from, origins);
 }
 
 PyObject *bs_py_spread_take_over(PyObject *self, PyObject *arguments) {
@@ -26,9 +27,20 @@ PyObject *bs_py_spread_take_over(PyObject *self, PyObject *arguments) {
     bs_spread *to = bs_py_spread_enter(self);
     const int64_t count = PyArray_SIZE(origins);
     bs_status status = BS_INVALID;
-    if (to) BS_PY_WITHOUT_GIL(status, move_planes(to, from, PyArray_DATA(origins), count));
+    bs_missing_list missing = {0};
+    if (to)
+        BS_PY_WITHOUT_GIL(status, move_planes(to, &missing, from, PyArray_DATA(origins), count));
     bs_py_spread_leave(old);
-    return to ? bs_py_spread_leave_with(self, status) : NULL;
+    if (to) bs_py_spread_leave(self);
+    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
+    for (int i = 0; list && i < missing.count; i++) {
+        const bs_missing *each = &missing.items[i];
+        const bs_weight *weight = &to->graph->weights.items[each->weight];
+        bs_py_append(&list, Py_BuildValue("iiL", each->plane, each->weight,
+                                          (long long)bs_plane_elements(to, each->plane, weight)));
+    }
+    free(missing.items);
+    return list;
 }
 
 typedef bs_status piece_call(bs_spread *spread, bs_piece piece, float *values);
@@ -52,19 +64,13 @@ static PyObject *call_on_piece(piece_call *call, PyObject *self, PyObject *argum
 }
 
 static bs_status read_piece(bs_spread *spread, bs_piece piece, float *values) {
-    if (piece.plane == BS_PLANE_GRADIENTS) {
-        BS_TRY(bs_gradients_check_whole(spread));
-        BS_TRY(bs_gradients_sum(spread));
-        if (!bs_gradients_present(spread)) {
-            memset(values, 0, (size_t)piece.count * sizeof *values);
-            return BS_OK;
-        }
-    }
-    return bs_piece_read(values, spread, piece);
+    if (piece.plane != BS_PLANE_GRADIENTS || bs_gradients_present(spread))
+        return bs_piece_read(values, spread, piece);
+    memset(values, 0, (size_t)piece.count * sizeof *values);
+    return BS_OK;
 }
 
 static bs_status write_piece(bs_spread *spread, bs_piece piece, float *values) {
-    BS_TRY(bs_plane_allocate(spread, BS_PLANE_WEIGHTS));
     return bs_piece_write(spread, piece, values);
 }
 
@@ -84,12 +90,29 @@ PyObject *bs_py_spread_refine(PyObject *self, PyObject *arguments) {
     return call_on_piece(refine_piece, self, arguments);
 }
 
-PyObject *bs_py_spread_add_masters(PyObject *self, PyObject *unused) {
-    (void)unused;
-    bs_spread *spread = bs_py_spread_enter(self);
+PyObject *bs_py_spread_portions(PyObject *self, PyObject *arguments) {
+    int plane, index;
+    if (!PyArg_ParseTuple(arguments, "ii", &plane, &index)) return NULL;
+    const bs_spread *spread = bs_py_spread_enter(self);
     if (!spread) return NULL;
-    bs_status status;
-    BS_PY_WITHOUT_GIL(status, bs_plane_allocate(spread, BS_PLANE_MASTERS));
+    bs_py_spread_leave(self);
+    if (plane < 0 || plane >= spread->planes.count || index < 0 ||
+        index >= spread->graph->weights.count)
+        return PyErr_Format(PyExc_ValueError, "there is no such plane or weight");
+    const bs_weight *weight = &spread->graph->weights.items[index];
+    const bs_portion answered = bs_piece_answered(spread, plane, weight);
+    const bs_portion held = bs_piece_held(spread, plane, weight);
+    return Py_BuildValue("(LL)(LL)", (long long)answered.first, (long long)answered.count,
+                         (long long)held.first, (long long)held.count);
+}
+
+PyObject *bs_py_spread_allocate(PyObject *self, PyObject *number) {
+    int plane;
+    bs_spread *spread = PyArg_Parse(number, "i", &plane) ? bs_py_spread_enter(self) : NULL;
+    if (!spread) return NULL;
+    bs_status status = bs_fail(BS_INVALID, "expected the weights or the masters");
+    if (plane == BS_PLANE_WEIGHTS || plane == BS_PLANE_MASTERS)
+        BS_PY_WITHOUT_GIL(status, bs_plane_allocate(spread, plane));
     return bs_py_spread_leave_with(self, status);
 }
 

@@ -24,18 +24,30 @@ PyObject *bs_py_spread_leave_with(PyObject *self, bs_status status) {
     return bs_py_none_or_raise(status);
 }
 
-static PyObject *spread_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-    static char *names[] = {"graph", "devices", "unit_devices", "through_host", "room",
-                            "host",  NULL};
-    const bs_py_state *state = PyType_GetModuleState(type);
-    PyObject *graph_object, *tuple, *unit_devices, *room_list, *host;
-    int through_host;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!OpOO", names, state->graph_type,
+/* Every process has to estimate alike, so each goes by the rates that they agreed on. */
+static void take_agreed_rates(bs_spread *spread, const bs_paper *paper) {
+    for (int i = 0; paper && i < spread->device_count; i++) {
+        spread->facts[i].flops = paper->budgets[i].flops;
+        spread->facts[i].bytes_per_second = paper->budgets[i].bytes_per_second;
+    }
+}
+
+static bool spread_open(bs_py_spread *self, PyObject *arguments, PyObject *keywords) {
+    static char *names[] = {"graph",        "devices", "unit_devices",
+                            "through_host", "room",    "host",
+                            "carries_all",  "mesh",    NULL};
+    const bs_py_state *state = bs_py_state_of((PyObject *)self);
+    PyObject *graph_object, *tuple, *unit_devices, *room_list, *host, *mesh_tuple = Py_None;
+    int through_host, carries_all = 0;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O!O!OpOO|pO", names, state->graph_type,
                                      &graph_object, &PyTuple_Type, &tuple, &unit_devices,
-                                     &through_host, &room_list, &host))
-        return NULL;
+                                     &through_host, &room_list, &host, &carries_all, &mesh_tuple))
+        return false;
+    self->graph = Py_NewRef(graph_object);
+    self->devices = Py_NewRef(tuple);
+    self->host = Py_NewRef(host);
     bs_device *devices[BS_MAX_DEVICES];
-    const int count = (int)bs_min(PyTuple_GET_SIZE(tuple), BS_MAX_DEVICES);
+    int count = (int)bs_min(PyTuple_GET_SIZE(tuple), BS_MAX_DEVICES);
     for (int i = 0; i < count; i++) {
         PyObject *device = PyTuple_GET_ITEM(tuple, i);
         if (!Py_IS_TYPE(device, state->device_type))
@@ -44,34 +56,39 @@ static PyObject *spread_new(PyTypeObject *type, PyObject *arguments, PyObject *k
     }
     const bs_graph *graph = ((bs_py_graph *)graph_object)->graph;
     const bool has_host = Py_IS_TYPE(host, state->device_type);
-    if (graph->options.offloads_state && !has_host)
-        return PyErr_Format(PyExc_TypeError, "expected a host");
+    if ((graph->options.offloads_state && !has_host) ||
+        (graph->options.data_count > 1 && Py_IsNone(mesh_tuple)))
+        return PyErr_Format(PyExc_TypeError, "expected a host, or a mesh");
+    bs_mesh mesh = {.device_count = count, .carries_all = carries_all};
+    if (!Py_IsNone(mesh_tuple)) count = bs_py_read_mesh(&mesh, devices, self, mesh_tuple);
     int64_t room[BS_MAX_DEVICES] = {0};
-    if (bs_py_read_integers(room, room_list, count) < 0) return NULL;
+    if (count < 0 || bs_py_read_integers(room, room_list, count) < 0) return false;
     int *placement = bs_py_read_indices(unit_devices, graph->units.count, count);
-    bs_py_spread *self = placement ? (bs_py_spread *)type->tp_alloc(type, 0) : NULL;
-    if (self) {
-        self->graph = Py_NewRef(graph_object);
-        self->devices = Py_NewRef(tuple);
-        self->host = Py_NewRef(host);
-        bs_status status;
-        BS_PY_WITHOUT_GIL(status, bs_spread_create(&self->spread, graph, devices, count, placement,
-                                                   through_host));
-        if (status != BS_OK) {
-            bs_py_raise(status);
-            Py_CLEAR(self);
-        } else {
-            self->spread->host = has_host ? ((bs_py_device *)host)->device : NULL;
-            memcpy(self->spread->room, room, sizeof room);
-        }
-    }
+    if (!placement) return false;
+
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_spread_create(&self->spread, graph, devices, count, placement,
+                                               through_host, &mesh));
     free(placement);
-    return (PyObject *)self;
+    if (status != BS_OK) return bs_py_raise(status);
+    self->spread->host = has_host ? ((bs_py_device *)host)->device : NULL;
+    memcpy(self->spread->room, room, sizeof room);
+    take_agreed_rates(self->spread, self->paper);
+    return true;
+}
+
+static PyObject *spread_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
+    PyObject *self = type->tp_alloc(type, 0);
+    if (self && !spread_open((bs_py_spread *)self, arguments, keywords)) Py_CLEAR(self);
+    return self;
 }
 
 static void release_all(bs_py_spread *self) {
     bs_spread_free(self->spread);
     self->spread = NULL;
+    free(self->paper);
+    self->paper = NULL;
+    Py_CLEAR(self->mesh);
     Py_CLEAR(self->devices);
     Py_CLEAR(self->host);
     Py_CLEAR(self->graph);
@@ -114,6 +131,15 @@ static PyObject *spread_zero_grad(PyObject *self, PyObject *unused) {
     return bs_py_spread_leave_with(self, status);
 }
 
+static PyObject *spread_sum_gradients(PyObject *self, PyObject *unused) {
+    (void)unused;
+    bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
+    bs_status status = bs_gradients_check_whole(spread);
+    if (status == BS_OK) BS_PY_WITHOUT_GIL(status, bs_gradients_sum(spread));
+    return bs_py_spread_leave_with(self, status);
+}
+
 static PyObject *spread_has_gradients(PyObject *self, PyObject *unused) {
     (void)unused;
     const bs_spread *spread = bs_py_spread_enter(self);
@@ -125,13 +151,17 @@ static PyObject *spread_has_gradients(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"close", spread_close, METH_NOARGS, NULL},
     {"indirect_routes", spread_indirect_routes, METH_NOARGS, NULL},
+    {"connect", bs_py_spread_connect, METH_VARARGS, NULL},
+    {"is_cut", bs_py_spread_is_cut, METH_NOARGS, NULL},
     {"take_over", bs_py_spread_take_over, METH_VARARGS, NULL},
     {"read", bs_py_spread_read, METH_VARARGS, NULL},
     {"write", bs_py_spread_write, METH_VARARGS, NULL},
     {"refine", bs_py_spread_refine, METH_VARARGS, NULL},
     {"zero_grad", spread_zero_grad, METH_NOARGS, NULL},
     {"has_gradients", spread_has_gradients, METH_NOARGS, NULL},
-    {"add_masters", bs_py_spread_add_masters, METH_NOARGS, NULL},
+    {"sum_gradients", spread_sum_gradients, METH_NOARGS, NULL},
+    {"portions", bs_py_spread_portions, METH_VARARGS, NULL},
+    {"allocate", bs_py_spread_allocate, METH_O, NULL},
     {"add_plane", bs_py_spread_add_plane, METH_O, NULL},
     {"free_plane", bs_py_spread_free_plane, METH_O, NULL},
     {"updates", bs_py_spread_updates, METH_VARARGS, NULL},

@@ -56,15 +56,16 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
     static char *names[] = {"batch",           "backward", "logits",         "states",
                             "dropout",         "schedule", "micro_batches",  "seed",
                             "label_smoothing", "z_loss",   "gradient_scale", "output_device",
-                            "jitter",          "trace",    "explain",        NULL};
-    int backward, logits, states, dropout, schedule;
+                            "jitter",          "trace",    "explain",        "first_sample",
+                            "leaves_results",  NULL};
+    int backward, logits, states, dropout, schedule, leaves_results = 0;
     long long micro_batches;
     unsigned long long seed;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&ppppiLKdddiipp", names, bs_py_to_batch,
-                                     padded, &backward, &logits, &states, &dropout, &schedule,
-                                     &micro_batches, &seed, &options->label_smoothing,
-                                     &options->z_loss, &options->gradient_scale,
-                                     &options->output_device, &options->jitter, trace, explain))
+    if (!PyArg_ParseTupleAndKeywords(
+            arguments, keywords, "O&ppppiLKdddiipp|ip", names, bs_py_to_batch, padded, &backward,
+            &logits, &states, &dropout, &schedule, &micro_batches, &seed, &options->label_smoothing,
+            &options->z_loss, &options->gradient_scale, &options->output_device, &options->jitter,
+            trace, explain, &options->first_sample, &leaves_results))
         return false;
     if (schedule < BS_PY_AUTO || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
         (backward && !padded->labels)) {
@@ -83,6 +84,7 @@ static bool read_step(bs_padded_batch *padded, bs_step_options *options, int *tr
     options->chooses_schedule = schedule == BS_PY_AUTO;
     options->micro_batches = micro_batches;
     options->seed = seed;
+    options->leaves_results = leaves_results;
     return true;
 }
 
@@ -111,7 +113,7 @@ static PyObject *result_pair(PyObject *self, const bs_padded_batch *padded, int 
 /* Returns a list of the spans, the losses, and then a pair for each other result. */
 static PyObject *run_step(PyObject *self, bs_spread *spread, const bs_padded_batch *padded,
                           bs_step_options options, bool trace) {
-    if (options.output_device < 0 || options.output_device >= spread->device_count ||
+    if (!bs_spread_is_own(spread, options.output_device) ||
         !bs_plane_exists(spread, BS_PLANE_WEIGHTS))
         return PyErr_Format(PyExc_ValueError, "the model has no such device, or no weights");
     npy_intp shape[] = {padded->rows, padded->length[BS_TARGET]};

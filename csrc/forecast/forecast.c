@@ -157,7 +157,12 @@ bs_status bs_forecast_make(bs_forecast *forecast, const bs_graph *graph, const i
     bs_paper_draw(paper, budgets, device_count);
     bs_device *devices[BS_MAX_DEVICES];
     for (int i = 0; i < device_count; i++) devices[i] = &paper->devices[i];
-    BS_TRY_OR_CLEAN(bs_spread_create(&t.spread, graph, devices, device_count, unit_device, false));
+    /* As the replica that has the most. */
+    const bs_mesh mesh = {.device_count = device_count,
+                          .data_rank =
+                              graph->options.shards_whole ? 0 : graph->options.data_count - 1};
+    BS_TRY_OR_CLEAN(
+        bs_spread_create(&t.spread, graph, devices, device_count, unit_device, false, &mesh));
     t.spread->host = &paper->devices[device_count];
     for (int i = 0; i < device_count; i++) t.spread->room[i] = budgets[i].capacity;
     BS_TRY_OR_CLEAN(make_batch(&t.batch, &words, workload, &graph->rules));

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "pipeline/mesh.h"
 
 static const bs_request PREFILL = {.cache = BS_PREFILL};
 static const bs_request DECODE = {.results[BS_RESULT_LOGITS] = true, .cache = BS_DECODE};
@@ -14,7 +15,8 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
     BS_TRY(bs_spread_program(&staged, spread, &DECODE));
 
     /* A device takes one decoder's step at a time. If a token comes back to it, it waits for that
-     * token, and nothing overlaps. Streamed weights are best fetched once for all the rows. */
+     * token, and nothing overlaps. Streamed weights are best fetched once for all the rows, and
+     * wires need their transfers in one order. */
     uint64_t visited = 0;
     bool returns = false;
     for (int stage = 0, previous = 0; stage < staged->stage_count; stage++) {
@@ -24,7 +26,10 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
         visited |= UINT64_C(1) << device;
         previous = device;
     }
-    *most_at_once = returns || spread->graph->options.streams ? 1 : __builtin_popcountll(visited);
+    const bool is_wired = spread->mesh.carries_all || bs_mesh_takes_all(spread, false) ||
+                          spread->graph->options.zero == BS_SHARDS_WEIGHTS;
+    *most_at_once =
+        returns || is_wired || spread->graph->options.streams ? 1 : __builtin_popcountll(visited);
     return BS_OK;
 }
 
@@ -58,7 +63,8 @@ static bs_status allocate_caches(bs_decoder *d) {
 }
 
 static bs_device *head_device(const bs_decoder *d) {
-    return d->spread.devices[d->spread.unit_device[d->spread.graph->units.count - 1]];
+    const int head = d->spread.unit_device[d->spread.graph->units.count - 1];
+    return d->spread.devices[bs_spread_home(&d->spread, head)];
 }
 
 static int64_t logits_bytes(const bs_decoder *d, int64_t rows) {

@@ -43,6 +43,7 @@ bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
                           const bs_padded_batch *prompts, int slots_per_row, int most_steps,
                           const bs_interrupt *interrupt);
 
+/* With a count of 0 it only keeps other replicas company. */
 bs_status bs_decoder_step(bs_decoder *decoder, const bs_continuation *live, int count);
 
 void bs_decoder_close(bs_decoder *decoder);

@@ -2,6 +2,7 @@
 
 #include "base/sizes.h"
 #include "generate/search.h"
+#include "pipeline/mesh.h"
 
 typedef struct {
     const bs_spread *spread;
@@ -29,12 +30,17 @@ static bs_status run_group(bs_crew *crew, void *context, int index) {
     bs_decoder decoder = {0};
     const bs_interrupt *interrupt = crew ? NULL : options->interrupt;
     int64_t *sequences = all->sequences + first * options->returned * options->max_length;
-    BS_TRY_OR_CLEAN(bs_search_open(&search, sequences, &own, first, options,
+    BS_TRY_OR_CLEAN(bs_search_open(&search, sequences, &own, options->first_row + first, options,
                                    all->spread->graph->rules.classes));
     BS_TRY_OR_CLEAN(bs_decoder_open(&decoder, all->spread, &own, search.slots_per_row,
                                     options->max_length - search.length, interrupt));
-    while (search.live_count > 0) {
+    for (;;) {
+        double live = search.live_count;
+        if (bs_mesh_takes_all(all->spread, false))
+            BS_TRY_OR_CLEAN(bs_mesh_agree(all->spread, &live, 1, false));
+        if (live == 0) break;
         BS_TRY_OR_CLEAN(bs_decoder_step(&decoder, search.live, search.live_count));
+        if (search.live_count == 0) continue;
         BS_TRY_OR_CLEAN(bs_search_advance(&search, decoder.logits));
         if (crew) BS_TRY_OR_CLEAN(bs_crew_check(crew));
         if ((interrupt && interrupt->requested(interrupt->context)) ||

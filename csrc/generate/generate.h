@@ -25,6 +25,7 @@ typedef struct {
     double temperature, top_p;
     int top_k; /* 0: all */
     uint64_t seed;
+    int64_t first_row; /* the rows that earlier replicas have, so that samples differ from theirs */
 
     double length_penalty;
     bs_beam_stopping stopping;

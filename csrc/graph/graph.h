@@ -77,11 +77,17 @@ typedef struct {
     bool shifts_labels;  /* each position is scored against the next one's label */
 } bs_batch_rules;
 
+/* ZeRO's stages. Each also shards what those before it do. */
+typedef enum { BS_SHARDS_NOTHING, BS_SHARDS_STATE, BS_SHARDS_GRADIENTS, BS_SHARDS_WEIGHTS } bs_zero;
+
 typedef struct {
     bs_dtype dtype;      /* of the large parameters, and of activations where the device allows */
     bool recomputes;     /* blocks keep only their inputs for the backward pass */
     bool offloads_state; /* masters, the optimizer's state and its update are on the host */
     bool streams;        /* the large parameters that are frozen are streamed; if none is, all */
+    int data_count;      /* replicas of the pipeline, each with a batch of its own; at least 1 */
+    bs_zero zero;        /* what they share out; nothing, if there is only one */
+    bool shards_whole;   /* they share it out by whole tensors, as Adafactor's statistics need */
     /* Gives up the protection against overflow in graph/precision.h, to show that it is needed. */
     bool narrows_residual;
 } bs_graph_options;
@@ -97,6 +103,12 @@ typedef struct {
 } bs_graph;
 
 int64_t bs_parameter_bytes(const bs_parameter *parameter);
+
+/* Whether a parameter has to be brought to its device each time that its unit runs. */
+static inline bool bs_is_fetched(const bs_graph *graph, int parameter) {
+    const bs_parameter *own = &graph->parameters.items[parameter];
+    return own->streamed || (graph->options.zero == BS_SHARDS_WEIGHTS && !own->constant);
+}
 
 int64_t bs_weight_elements(const bs_graph *graph, const bs_weight *weight);
 

@@ -29,6 +29,7 @@ bs_status bs_model_build(bs_graph **graph, const bs_model_description *descripti
                               .tie_count = description->tie_count};
         BS_TRY(BS_NEW(builder.graph, 1));
         builder.graph->options = description->options;
+        if (builder.graph->options.data_count < 1) builder.graph->options.data_count = 1;
         families[i].build(&builder, description);
         bs_finish_graph(&builder);
         const bs_status status = builder.graph->list.status;

@@ -12,11 +12,16 @@ typedef struct {
     int64_t first, count;
 } bs_piece;
 
-/* From the owner. A weight is read from its master, if it has one. */
+/* The elements that this process answers for, and those that it holds on any of its devices. */
+bs_portion bs_piece_answered(const bs_spread *spread, int plane, const bs_weight *weight);
+bs_portion bs_piece_held(const bs_spread *spread, int plane, const bs_weight *weight);
+
+/* From the owner, and within what this process answers for. A weight is read from its master, if it
+ * has one. */
 bs_status bs_piece_read(float *values, const bs_spread *spread, bs_piece piece);
 
-/* A weight is written to its master and, rounded, to every copy. One that is too large for float16
- * is refused. */
+/* What this process does not hold is left out. A weight is written to its master and, rounded, to
+ * every copy. One that is too large for float16 is refused. */
 bs_status bs_piece_write(bs_spread *spread, bs_piece piece, const float *values);
 
 /* Gives a master back the digits that rounding took from it: it is set to `values` if they round to

@@ -144,7 +144,8 @@ static void add_row(bs_batch *batch, bs_micro_batch *part, int64_t row) {
     most->rows = (int32_t)bs_max(most->rows, ++part->rows);
 }
 
-/* Cuts the rows, in order, into runs with about the same number of tokens and never with none. */
+/* Cuts the rows, in order, into runs with about the same number of tokens and never with none.
+ * Any padding follows them. */
 static bs_status split_rows(bs_batch *batch, const bs_packing *packing) {
     int64_t tokens_left = batch->tokens[BS_SOURCE] + batch->tokens[BS_TARGET], rows_left = 0;
     for (int64_t row = 0; row < batch->rows; row++) rows_left += row_tokens(batch, row) > 0;
@@ -160,14 +161,16 @@ static bs_status split_rows(bs_batch *batch, const bs_packing *packing) {
     batch->most_micro_batches = (int)bs_max(rows_left, batch->micro_batch_count);
     batch->fewest_micro_batches = (int)bs_min(
         bs_max(1, bs_divide_up(tokens_left, LARGEST_MICRO_BATCH)), batch->micro_batch_count);
+    const int filled = batch->micro_batch_count;
+    if (packing->pads) batch->micro_batch_count = (int)bs_max(filled, count);
     BS_TRY(BS_NEW(batch->micro_batches, batch->micro_batch_count));
 
     int64_t row = 0;
     for (int index = 0; index < batch->micro_batch_count; index++) {
         bs_micro_batch *part = &batch->micro_batches[index];
-        const int64_t later = batch->micro_batch_count - 1 - index,
-                      goal = tokens_left / (later + 1);
         part->first_row = (int32_t)row;
+        if (index >= filled) continue;
+        const int64_t later = filled - 1 - index, goal = tokens_left / (later + 1);
         for (int64_t taken = 0; row < batch->rows; row++) {
             const int64_t tokens = row_tokens(batch, row);
             if (later && taken && (rows_left == later || taken + tokens / 2 > goal)) break;

@@ -55,6 +55,7 @@ typedef struct {
     bool loss_only;        /* drop all that no counted label depends on */
     int64_t micro_batches; /* at most; or 0 to choose for this many `devices` */
     int devices;
+    bool pads; /* to exactly `micro_batches`, with empty ones */
 } bs_packing;
 
 /* Checks the sizes, and every id, label and position. */

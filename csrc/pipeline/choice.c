@@ -6,7 +6,7 @@
 #include "pipeline/running.h"
 
 /* Rough figures: a 16-bit product on tensor cores against one in float32, the cost of issuing an
- * op, and the rate at which weights come from the host. */
+ * op, and the rate at which weights come from the host or from other replicas. */
 static const double TENSOR_CORE_GAIN = 10, OP_SECONDS = 3e-6, STREAMED_BYTES_PER_SECOND = 20e9;
 
 /* The estimates are rough, so another count has to beat the default by this factor. */
@@ -14,9 +14,9 @@ static const double HURDLE = 1.05;
 
 static double streamed_bytes(const bs_graph *graph, const bs_op_list *program, const bs_op *op) {
     double bytes = 0;
-    for (int i = BS_MAX_OUTPUTS; graph->options.streams && i < BS_MAX_OPERANDS; i++) {
+    for (int i = BS_MAX_OUTPUTS; i < BS_MAX_OPERANDS; i++) {
         const int index = bs_op_parameter(program, op, i);
-        if (index >= 0 && graph->parameters.items[index].streamed)
+        if (index >= 0 && bs_is_fetched(graph, index))
             bytes += (double)bs_parameter_bytes(&graph->parameters.items[index]);
     }
     return bytes;
@@ -25,7 +25,7 @@ static double streamed_bytes(const bs_graph *graph, const bs_op_list *program, c
 void bs_estimate_stages(bs_stage *stages, const bs_step *step, int64_t micro_batches) {
     const bs_staged *staged = step->staged;
     const bs_spread *spread = step->spread;
-    const bs_batch *batch = &step->batch;
+    const bs_step_size *batch = &step->size;
     bs_work_size size = {.sequences = (double)batch->rows / (double)micro_batches};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         size.length[side] = (double)batch->tokens[side] / (double)batch->rows;
@@ -76,7 +76,7 @@ static bs_status simulate_all(bs_choice *choices, int count, const bs_step *step
         bs_estimate_stages(stages, step, choice->micro_batches);
         status = bs_plan_schedule(&schedule, kept, choice, step, stages);
         bs_schedule_free(&schedule);
-        if (choice->micro_batches != step->batch.micro_batch_count) choice->seconds *= HURDLE;
+        if (choice->micro_batches != step->size.usual) choice->seconds *= HURDLE;
     }
 cleanup:
     free(stages);
@@ -93,10 +93,9 @@ static int by_seconds(const void *left, const void *right) {
 
 /* The powers of two, the default and the most; or only what was asked for. */
 static int64_t next_count(const bs_step *step, int64_t count) {
-    const bs_batch *batch = &step->batch;
-    const int64_t usual = batch->micro_batch_count;
-    const int64_t most = step->options->micro_batches ? usual : batch->most_micro_batches;
-    if (count == 0) return step->options->micro_batches ? usual : batch->fewest_micro_batches;
+    const int64_t usual = step->size.usual;
+    const int64_t most = step->options->micro_batches ? usual : step->size.most;
+    if (count == 0) return step->options->micro_batches ? usual : step->size.fewest;
     if (count >= most) return 0;
     int64_t next = 1;
     while (next <= count) next *= 2;
@@ -105,7 +104,7 @@ static int64_t next_count(const bs_step *step, int64_t count) {
 
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory) {
     const bs_step_options *options = step->options;
-    const int64_t usual = step->batch.micro_batch_count;
+    const int64_t usual = step->size.usual;
     const bool overlaps = options->schedule != BS_NAIVE && step->staged->links.count > 0;
     /* 1F1B is as fast as GPipe in less memory; the naive schedule keeps the least of all. */
     const bool may_be_naive = options->chooses_schedule && overlaps && options->request.backward;

@@ -3,49 +3,49 @@
 #include "pipeline/planes.h"
 #include "pipeline/running.h"
 
-typedef struct {
-    const bs_step *step;
-    int device, micro_batch;
-    const bs_stream *stream;
-} position;
-
 /* Row 0, column 0 of a value in this micro-batch. */
-static char *address_of(position at, int index) {
-    const bs_step *step = at.step;
+static char *address_of(const bs_lane *lane, int unit, int index) {
+    const bs_step *step = lane->step;
+    const bs_spread *spread = step->spread;
+    const int micro_batch = lane->action->micro_batch;
     const bs_value *value = &step->staged->program.values.items[index];
-    char *arena = step->arenas[at.device];
+    char *arena = step->arenas[lane->device];
     if (value->role == BS_ROLE_INPUT)
         return (char *)bs_batch_input(&step->batch, (int32_t *)arena, value->side,
-                                      (bs_input)value->index, at.micro_batch);
+                                      (bs_input)value->index, micro_batch);
     if (value->role == BS_ROLE_CACHE) return step->options->caches[value->index]->data;
-    if (value->role == BS_ROLE_PARAMETER &&
-        step->spread->graph->parameters.items[value->index].streamed)
-        return at.stream->current + step->layout.offsets[index];
+    if (value->role == BS_ROLE_PARAMETER && bs_is_fetched(spread->graph, value->index))
+        return lane->weights + bs_bundle_find(&spread->bundles[unit], value->index)->weights;
+    if (value->role == BS_ROLE_GRADIENT && spread->graph->options.zero >= BS_SHARDS_GRADIENTS)
+        return lane->summing[lane->end].start +
+               bs_bundle_find(&spread->bundles[unit], value->index)->gradient +
+               value->first * bs_dtype_bytes(value->dtype);
     if (value->role != BS_ROLE_ACTIVATION) {
         const int plane = value->role == BS_ROLE_GRADIENT ? BS_PLANE_GRADIENTS : BS_PLANE_WEIGHTS;
-        const int replica = bs_spread_replica(step->spread, value->index, at.device);
-        return (char *)bs_plane_place(step->spread, plane, replica).data +
+        const int replica = bs_spread_replica(spread, value->index, lane->device);
+        return (char *)bs_plane_place(spread, plane, replica).data +
                value->first * bs_dtype_bytes(value->dtype);
     }
 
     const bs_value_use *use = &step->staged->uses[index];
     if (use->storage == BS_STORE_WHOLE) {
-        const int32_t first = step->batch.micro_batches[at.micro_batch].first_token[value->side];
-        return *bs_step_whole(step, at.device, index) + bs_value_bytes(value, first);
+        const int32_t first = step->batch.micro_batches[micro_batch].first_token[value->side];
+        return *bs_step_whole(step, lane->device, index) + bs_value_bytes(value, first);
     }
     if (use->storage == BS_STORE_TEMPORARY)
-        return arena + step->layout.arenas[at.device].temporaries + step->layout.offsets[index];
+        return arena + step->layout.arenas[lane->device].temporaries + step->layout.offsets[index];
     /* Micro-batches leave a stage in the order they came, so they can take its slots in turn. */
     const bs_slots *slots = &step->layout.slots[use->setter.stage];
-    return arena + slots->start + at.micro_batch % slots->count * slots->bytes +
+    return arena + slots->start + micro_batch % slots->count * slots->bytes +
            step->layout.offsets[index];
 }
 
-static bs_launch bind_operands(position at, const bs_op *op) {
-    const bs_step *step = at.step;
+static bs_launch bind_operands(const bs_lane *lane, const bs_op *op) {
+    const bs_step *step = lane->step;
+    const int micro_batch = lane->action->micro_batch;
     const bs_batch *batch = &step->batch;
     bs_launch launch =
-        bs_launch_shapes(&step->staged->program, op, &batch->micro_batches[at.micro_batch]);
+        bs_launch_shapes(&step->staged->program, op, &batch->micro_batches[micro_batch]);
     for (int i = 0; i < BS_MAX_OPERANDS; i++) {
         const bs_operand operand = bs_op_operand(op, i);
         bs_matrix *matrix = bs_launch_operand(&launch, i);
@@ -53,13 +53,14 @@ static bs_launch bind_operands(position at, const bs_op *op) {
         if (value.role == BS_ROLE_CACHE)
             matrix->rows = step->options->caches[value.index]->bytes / bs_value_bytes(&value, 1);
         if (operand.value)
-            matrix->data =
-                address_of(at, operand.value) + operand.column * bs_dtype_bytes(matrix->dtype);
+            matrix->data = address_of(lane, op->unit, operand.value) +
+                           operand.column * bs_dtype_bytes(matrix->dtype);
     }
-    char *arena = step->arenas[at.device];
-    launch.queries = bs_batch_sequences(batch, (const int32_t *)arena, op->side, at.micro_batch);
-    launch.keys = bs_batch_sequences(batch, (const int32_t *)arena, op->key_side, at.micro_batch);
-    launch.scratch = arena + step->layout.arenas[at.device].scratch;
+    char *arena = step->arenas[lane->device];
+    launch.queries = bs_batch_sequences(batch, (const int32_t *)arena, op->side, micro_batch);
+    launch.keys = bs_batch_sequences(batch, (const int32_t *)arena, op->key_side, micro_batch);
+    launch.queries.first_sample += step->options->first_sample;
+    launch.scratch = arena + step->layout.arenas[lane->device].scratch;
     launch.settings.seed = step->options->seed;
     launch.settings.label_smoothing = step->options->label_smoothing;
     launch.settings.z_loss = step->options->z_loss;
@@ -67,43 +68,60 @@ static bs_launch bind_operands(position at, const bs_op *op) {
     return launch;
 }
 
-static bs_status compute(const bs_step *step, bs_crew *crew, int device, const bs_action *action,
-                         bs_stream *stream) {
-    const bs_staged *staged = step->staged;
-    const bs_pass pass = {action->index, (bs_phase)action->kind};
-    const position at = {step, device, action->micro_batch, stream};
-    const bs_micro_batch *size = &step->batch.micro_batches[action->micro_batch];
-    bs_device *target = step->spread->devices[device];
-    BS_TRY(bs_trace_begin(bs_step_trace(step, device), target,
+static bs_status compute_run(bs_lane *lane, bs_run run) {
+    const bs_step *step = lane->step;
+    const bs_micro_batch *size = &step->batch.micro_batches[lane->action->micro_batch];
+    BS_TRY(bs_weights_fetch(lane, run));
+    BS_TRY(bs_reduction_before(lane, run));
+    for (int place = run.first; place < run.end; place++) {
+        const bs_op *op = bs_staged_op(step->staged, place);
+        if (size->tokens[op->side] == 0) continue;
+        const bs_launch launch = bind_operands(lane, op);
+        BS_TRY(bs_device_issue(step->spread->devices[lane->device], lane->crew, &launch));
+    }
+    return bs_reduction_after(lane, run);
+}
+
+static bs_status compute(bs_lane *lane) {
+    const bs_step *step = lane->step;
+    const bs_pass pass = {lane->action->index, (bs_phase)lane->action->kind};
+    bs_trace *trace = bs_step_trace(step, lane->device);
+    BS_TRY(bs_trace_begin(trace, step->spread->devices[lane->device],
                           (bs_trace_span){.kind = pass.phase == BS_FORWARD ? "forward" : "backward",
                                           .stage = pass.stage,
-                                          .micro_batch = action->micro_batch,
+                                          .micro_batch = lane->action->micro_batch,
                                           .queue = BS_QUEUE_COMPUTE}));
-    const int *starts = &staged->pass_starts[bs_pass_number(staged, pass)];
-    for (int place = starts[0]; place < starts[1]; place++) {
-        const bs_op *op = bs_staged_op(staged, place);
-        BS_TRY(bs_stream_advance(stream, step, device, action, place));
-        if (size->tokens[op->side] == 0) continue;
-        const bs_launch launch = bind_operands(at, op);
-        BS_TRY(bs_device_issue(target, crew, &launch));
+    for (bs_run run = {0}; bs_next_run(&run, step->staged, pass);) BS_TRY(compute_run(lane, run));
+    return bs_trace_end(trace);
+}
+
+static bs_status walk(bs_lane *lane, const bs_action_list *actions) {
+    for (lane->action = actions->items; lane->action < actions->items + actions->count;
+         lane->action++) {
+        const bs_action action = *lane->action;
+        switch (action.kind) {
+        case BS_ACTION_SEND: BS_TRY(bs_message_send(lane->step, lane->crew, action)); break;
+        case BS_ACTION_EXPECT: BS_TRY(bs_message_expect(lane->step, lane->crew, action)); break;
+        case BS_ACTION_RECEIVE: BS_TRY(bs_message_receive(lane->step, lane->crew, action)); break;
+        default: BS_TRY(compute(lane));
+        }
     }
-    return bs_trace_end(bs_step_trace(step, device));
+    return bs_reduction_finish(lane);
 }
 
 bs_status bs_execute(bs_crew *crew, void *context, int device) {
     const bs_step *step = context;
     const bs_action_list *actions = &step->schedule.actions[device];
     if (actions->count == 0) return BS_OK;
-    BS_TRY(bs_upload((bs_place){step->spread->devices[device], step->arenas[device]},
-                     step->batch.words, step->batch.word_count * (int64_t)sizeof(int32_t)));
-    bs_stream stream = {0};
-    for (const bs_action *action = actions->items; action < actions->items + actions->count;
-         action++) {
-        switch (action->kind) {
-        case BS_ACTION_SEND: BS_TRY(bs_message_send(step, crew, *action)); break;
-        case BS_ACTION_RECEIVE: BS_TRY(bs_message_receive(step, crew, *action)); break;
-        default: BS_TRY(compute(step, crew, device, action, &stream));
-        }
-    }
-    return BS_OK;
+    bs_device *target = step->spread->devices[device];
+    BS_TRY(bs_upload((bs_place){target, step->arenas[device]}, step->batch.words,
+                     step->batch.word_count * (int64_t)sizeof(int32_t)));
+    BS_TRY(bs_trace_start(bs_step_trace(step, device), target));
+    bs_lane lane = {.step = step,
+                    .crew = crew,
+                    .device = device,
+                    .bucket = {.spread = step->spread, .device = device}};
+    const bs_status status = walk(&lane, actions);
+    free(lane.bucket.parcels.items);
+    return status;
 }

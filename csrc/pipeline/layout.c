@@ -103,28 +103,16 @@ static bs_status place_pass(const planning *plan, bs_pass pass, int64_t *bytes, 
     return BS_OK;
 }
 
-static void place_streamed(const planning *plan) {
-    const bs_graph *graph = plan->spread->graph;
-    for (const bs_op *op = graph->list.ops.items;
-         op < graph->list.ops.items + graph->list.ops.count; op++) {
-        for (int i = BS_MAX_OUTPUTS; i < BS_MAX_OPERANDS; i++) {
-            const int index = bs_op_parameter(&graph->list, op, i);
-            if (index >= 0 && graph->parameters.items[index].streamed)
-                plan->layout->offsets[bs_op_operand(op, i).value] =
-                    take(&plan->layout->streamed_bytes[op->unit],
-                         bs_parameter_bytes(&graph->parameters.items[index]));
-        }
-    }
-}
-
-/* Room for any two blocks at once, and for any other unit alone. */
-static int64_t streaming_room(const planning *plan, int device) {
+/* Room for the bundles of any two blocks at once, and of any other unit alone. */
+static int64_t bundle_room(const planning *plan, int device, bool for_gradients) {
     const bs_spread *spread = plan->spread;
     int64_t bytes = 0;
     for (int unit = 0; unit < spread->graph->units.count; unit++) {
+        const bs_bundle *bundle = &spread->bundles[unit];
         const int64_t copies = spread->graph->units.items[unit].kind == BS_UNIT_BLOCK ? 2 : 1;
+        const int64_t each = for_gradients ? bundle->gradient_bytes : bundle->weight_bytes;
         if (spread->unit_device[unit] == device)
-            bytes = bs_max(bytes, bs_size_multiply(copies, plan->layout->streamed_bytes[unit]));
+            bytes = bs_max(bytes, bs_size_multiply(copies, each));
     }
     return bytes;
 }
@@ -145,7 +133,9 @@ static bs_status place_device(const planning *plan, int device, const int *kept)
     }
     arena->temporaries = take(&arena->end, temporaries);
     arena->scratch = take(&arena->end, scratch);
-    arena->streamed = take(&arena->end, streaming_room(plan, device));
+    arena->fetched = take(&arena->end, bundle_room(plan, device, false));
+    arena->gradients =
+        take(&arena->end, staged->request.backward ? bundle_room(plan, device, true) : 0);
     return BS_OK;
 }
 
@@ -159,10 +149,8 @@ bs_status bs_layout_make(bs_layout *layout, const bs_spread *spread, const bs_st
     BS_TRY_OR_CLEAN(BS_NEW(layout->whole_offsets, values * spread->device_count));
     BS_TRY_OR_CLEAN(BS_NEW(plan.lives, values));
     BS_TRY_OR_CLEAN(BS_NEW(plan.life_values, values));
-    BS_TRY_OR_CLEAN(BS_NEW(layout->streamed_bytes, spread->graph->units.count));
-    if (spread->graph->options.streams) place_streamed(&plan);
     for (int device = 0; device < spread->device_count; device++)
-        if (!bs_spread_is_spare(spread, device)) BS_TRY_OR_CLEAN(place_device(&plan, device, kept));
+        if (!bs_spread_is_idle(spread, device)) BS_TRY_OR_CLEAN(place_device(&plan, device, kept));
 cleanup:
     free(plan.lives);
     free(plan.life_values);
@@ -172,22 +160,24 @@ cleanup:
 void bs_layout_format(bs_text *text, const bs_layout *layout, const bs_spread *spread) {
     for (int device = 0; device < spread->device_count; device++) {
         const bs_arena_layout *at = &layout->arenas[device];
-        bs_text_add(text,
-                    "device %d (%s): %s = batch %s + borders %s + kept for backward %s + "
-                    "temporaries %s + scratch %s + streamed weights %s\n",
-                    device, spread->devices[device]->name, bs_format_bytes(at->end).text,
-                    bs_format_bytes(at->whole).text, bs_format_bytes(at->slots - at->whole).text,
-                    bs_format_bytes(at->temporaries - at->slots).text,
-                    bs_format_bytes(at->scratch - at->temporaries).text,
-                    bs_format_bytes(at->streamed - at->scratch).text,
-                    bs_format_bytes(at->end - at->streamed).text);
+        if (!bs_spread_is_own(spread, device)) continue;
+        bs_text_add(
+            text,
+            "device %d (%s): %s = batch %s + borders %s + kept for backward %s + "
+            "temporaries %s + scratch %s + fetched weights %s + gradients being summed %s\n",
+            device, spread->devices[device]->name, bs_format_bytes(at->end).text,
+            bs_format_bytes(at->whole).text, bs_format_bytes(at->slots - at->whole).text,
+            bs_format_bytes(at->temporaries - at->slots).text,
+            bs_format_bytes(at->scratch - at->temporaries).text,
+            bs_format_bytes(at->fetched - at->scratch).text,
+            bs_format_bytes(at->gradients - at->fetched).text,
+            bs_format_bytes(at->end - at->gradients).text);
     }
 }
 
 void bs_layout_free(bs_layout *layout) {
     free(layout->slots);
     free(layout->offsets);
-    free(layout->streamed_bytes);
     free(layout->whole_offsets);
     *layout = (bs_layout){0};
 }

@@ -1,7 +1,8 @@
 /* A step's memory plan: where every value goes in its device's arena. The same numbers say how much
  * is needed and where things are, so a prediction cannot drift from what is allocated.
  *
- *   | the batch | whole-batch values | each stage's slots | temporaries | op scratch | streamed |
+ *   | the batch | whole-batch values | each stage's slots | temporaries | op scratch |
+ *   | fetched weights | gradients that are being summed |
  */
 #ifndef BS_PIPELINE_LAYOUT_H
 #define BS_PIPELINE_LAYOUT_H
@@ -10,7 +11,8 @@
 #include "pipeline/spread.h"
 
 typedef struct {
-    int64_t whole, slots, temporaries, scratch, streamed, end; /* where each region starts */
+    int64_t whole, slots, temporaries, scratch, fetched, gradients,
+        end; /* where each region starts */
 } bs_arena_layout;
 
 typedef struct {
@@ -20,10 +22,9 @@ typedef struct {
 
 typedef struct {
     bs_arena_layout arenas[BS_MAX_DEVICES];
-    bs_slots *slots;  /* [stages] */
-    int64_t *offsets; /* [values] within a slot, the temporaries, or a unit's streamed weights */
-    int64_t *streamed_bytes; /* [units] */
-    int64_t *whole_offsets;  /* [devices, values] within the arena; -1 where it is not there */
+    bs_slots *slots;        /* [stages] */
+    int64_t *offsets;       /* [values] within a slot, or the temporaries */
+    int64_t *whole_offsets; /* [devices, values] within the arena; -1 where it is not there */
     int value_count;
 } bs_layout;
 

@@ -2,6 +2,7 @@
  *
  *   direct    sender's compute -> its send queue -----------------------------> receiver's compute
  *   staged    sender's compute -> its send queue -> host -> receive queue ----> receiver's compute
+ *   carried   sender's compute -> its wire ----------------> receiver's wire -> receiver's compute
  *
  * Each arrow is an event. A receiver may wait for the sender's event only once it has been
  * recorded, which the sender signals on the host. */
@@ -14,7 +15,7 @@
 
 typedef struct {
     int from, to; /* devices */
-    bool direct;
+    bool direct, carried;
     const bs_value *value;
 } link_ends;
 
@@ -24,6 +25,7 @@ static link_ends ends_of(const bs_step *step, int index) {
     const int from = staged->stage_device[link->from.stage],
               to = staged->stage_device[link->to.stage];
     return (link_ends){from, to, bs_spread_route(step->spread, from, to).direct,
+                       bs_mesh_carries(step->spread, from, to),
                        &staged->program.values.items[link->value]};
 }
 
@@ -38,7 +40,7 @@ static bs_status reserve_staging(bs_step *step) {
     BS_TRY(BS_NEW(step->staging_offsets, step->staged->links.count));
     for (int link = 0; link < step->staged->links.count; link++) {
         const link_ends ends = ends_of(step, link);
-        if (ends.direct) continue;
+        if (ends.direct || ends.carried) continue;
         card = spread->devices[spread->devices[ends.from]->backend->is_host ? ends.to : ends.from];
         step->staging_offsets[link] = bytes;
         bytes = bs_aligned(
@@ -47,6 +49,16 @@ static bs_status reserve_staging(bs_step *step) {
     if (!card || (spread->staging && spread->staging->bytes >= bytes)) return BS_OK;
     bs_buffer_release(spread->staging);
     return bs_buffer_create(&spread->staging, card->memory, BS_STAGING_MEMORY, bytes);
+}
+
+bs_status bs_messages_expect(bs_step *step) {
+    bool *carried, any = false;
+    BS_TRY(BS_NEW(carried, step->staged->links.count));
+    for (int link = 0; link < step->staged->links.count; link++)
+        any |= carried[link] = ends_of(step, link).carried;
+    const bs_status status = any ? bs_schedule_add_expects(&step->schedule, carried) : BS_OK;
+    free(carried);
+    return status;
 }
 
 bs_status bs_messages_open(bs_step *step) {
@@ -60,7 +72,8 @@ bs_status bs_messages_open(bs_step *step) {
     BS_TRY(BS_NEW(step->messages, (int64_t)links * micro_batches));
     for (int link = 0; link < links; link++) {
         const bs_device *sender = step->spread->devices[ends_of(step, link).from];
-        for (int micro_batch = 0; micro_batch < micro_batches; micro_batch++)
+        for (int micro_batch = 0; micro_batch < micro_batches && !ends_of(step, link).carried;
+             micro_batch++)
             BS_TRY(sender->backend->create_event(&state_of(step, link, micro_batch)->copied,
                                                  sender->engine, false));
     }
@@ -125,8 +138,42 @@ static bs_status copy_rows(const bs_step *step, bs_action action, int by, int to
     return bs_trace_end(bs_step_trace(step, by));
 }
 
+/* The buffer that a whole-batch value is in: a result's own, or the arena. */
+static bs_buffer *buffer_of(const bs_step *step, int device, int value) {
+    const bs_graph *graph = step->spread->graph;
+    for (int i = 0; i < graph->results.count; i++)
+        if (step->packed[i] && step->packed[i]->data == *bs_step_whole(step, device, value))
+            return step->packed[i];
+    return step->spread->arenas[device];
+}
+
+/* Starts one end of a carried transfer. The ticket is -1 if there are no rows. */
+static bs_status carry(int *ticket, const bs_step *step, bs_crew *crew, bs_action action) {
+    const link_ends ends = ends_of(step, action.index);
+    const bool sends = action.kind == BS_ACTION_SEND;
+    const int own = sends ? ends.from : ends.to,
+              value = step->staged->links.items[action.index].value;
+    const bs_micro_batch *part = &step->batch.micro_batches[action.micro_batch];
+    const bs_parcel parcel = {.kind = sends ? BS_PARCEL_SEND : BS_PARCEL_RECEIVE,
+                              .buffer = buffer_of(step, own, value),
+                              .data =
+                                  *bs_step_whole(step, own, value) +
+                                  bs_value_bytes(ends.value, part->first_token[ends.value->side]),
+                              .bytes = bs_value_bytes(ends.value, part->tokens[ends.value->side]),
+                              .peer = sends ? ends.to : ends.from};
+    bs_wire *wire = step->spread->wires[BS_STAGE_WIRE][own];
+    *ticket = -1;
+    jitter(step);
+    return parcel.bytes ? wire->calls->start(ticket, wire, crew, &parcel, 1) : BS_OK;
+}
+
+bs_status bs_message_expect(const bs_step *step, bs_crew *crew, bs_action action) {
+    return carry(&state_of(step, action.index, action.micro_batch)->ticket, step, crew, action);
+}
+
 bs_status bs_message_send(const bs_step *step, bs_crew *crew, bs_action action) {
     const link_ends ends = ends_of(step, action.index);
+    if (ends.carried) return carry(&(int){0}, step, crew, action);
     const bs_device *sender = step->spread->devices[ends.from];
     bs_message_state *state = state_of(step, action.index, action.micro_batch);
     BS_TRY(bs_order_queues(step, ends.from, BS_QUEUE_COMPUTE, BS_QUEUE_SEND));
@@ -141,6 +188,9 @@ bs_status bs_message_receive(const bs_step *step, bs_crew *crew, bs_action actio
     const bs_device *sender = step->spread->devices[ends.from];
     const bs_device *receiver = step->spread->devices[ends.to];
     const bs_message_state *state = state_of(step, action.index, action.micro_batch);
+    bs_wire *wire = step->spread->wires[BS_STAGE_WIRE][ends.to];
+    if (ends.carried)
+        return state->ticket < 0 ? BS_OK : wire->calls->await(wire, crew, state->ticket);
     BS_TRY(bs_crew_await(crew, &state->sent));
     if (ends.direct)
         return receiver->backend->wait(receiver->engine, BS_QUEUE_COMPUTE, state->copied);

@@ -7,10 +7,22 @@ typedef struct {
     const bs_spread *from;
     const int *origins;
     int plane;
+    bs_missing_list *missing;
 } moving;
 
 static const bs_weight *origin_of(const moving *m, int weight) {
     return m->origins[weight] < 0 ? NULL : &m->from->graph->weights.items[m->origins[weight]];
+}
+
+/* The elements that mean something: a gradient that is kept whole may be summed only in part. */
+static bs_portion valid_in(const bs_spread *spread, int plane, const bs_weight *weight) {
+    const bool is_scattered = plane == BS_PLANE_GRADIENTS && spread->graph->options.zero;
+    return (is_scattered ? bs_plane_share : bs_plane_portion)(spread, plane, weight);
+}
+
+static bool covers(bs_portion outer, bs_portion inner) {
+    return inner.count == 0 ||
+           (outer.first <= inner.first && inner.first + inner.count <= outer.first + outer.count);
 }
 
 /* The old buffer that has exactly what the plane needs for this parameter, or NULL. */
@@ -22,31 +34,53 @@ static bs_buffer *same_buffer(const moving *m, const bs_parameter *parameter) {
     for (int i = 0; i < parameter->weight_count; i++) {
         const int index = parameter->first_weight + i;
         const bs_weight *old = origin_of(m, index), *weight = &m->to->graph->weights.items[index];
-        if (!old || old->parameter != first->parameter || old->first_row != weight->first_row ||
-            bs_plane_elements(m->from, m->plane, old) != bs_plane_elements(m->to, m->plane, weight))
+        if (!old || old->parameter != first->parameter || old->first_row != weight->first_row)
+            return NULL;
+        const bs_portion then = bs_plane_portion(m->from, m->plane, old);
+        const bs_portion now = bs_plane_portion(m->to, m->plane, weight);
+        if (then.count != now.count || !covers(then, now) ||
+            !covers(valid_in(m->from, m->plane, old), valid_in(m->to, m->plane, weight)))
             return NULL;
     }
     return m->from->planes.items[m->plane].buffers[m->from->owner[first->parameter]];
 }
 
+/* The owner; but any copy has the weights, so one in this process if the owner is not. */
+static int source_of(const moving *m, const bs_weight *old) {
+    const bs_spread *from = m->from;
+    int source = from->owner[old->parameter];
+    for (int device = 0; m->plane == BS_PLANE_WEIGHTS && device < from->device_count; device++) {
+        const int other = bs_spread_replica(from, old->parameter, device);
+        if (other >= 0 && !bs_spread_is_own(from, from->replicas.items[source].device))
+            source = other;
+    }
+    return source;
+}
+
 static bs_status copy_weight(const moving *m, int replica, int index) {
-    const bs_weight *old = origin_of(m, index);
-    if (!old) return BS_OK;
-    const int old_owner = m->from->owner[old->parameter];
-    const bs_matrix source = bs_plane_weight(m->from, m->plane, old_owner, old);
-    const bs_matrix target =
-        bs_plane_weight(m->to, m->plane, replica, &m->to->graph->weights.items[index]);
-    if (!source.data || !target.data) return BS_OK;
-    if (source.rows != target.rows || source.width != target.width || source.dtype != target.dtype)
+    const bs_weight *old = origin_of(m, index), *weight = &m->to->graph->weights.items[index];
+    const int64_t elements = old ? bs_plane_elements(m->from, m->plane, old) : 0;
+    const bs_portion wanted = valid_in(m->to, m->plane, weight);
+    const bs_matrix target = bs_plane_slice(m->to, m->plane, replica, weight, wanted);
+    if (elements == 0 || !target.data) return BS_OK;
+
+    const int from = source_of(m, old);
+    const bs_matrix source = covers(valid_in(m->from, m->plane, old), wanted)
+                                 ? bs_plane_slice(m->from, m->plane, from, old, wanted)
+                                 : (bs_matrix){0};
+    if (elements != bs_plane_elements(m->to, m->plane, weight) ||
+        (source.data && source.dtype != target.dtype))
         return bs_fail(BS_INVALID, "%s has changed its shape or type", old->name);
+    if (!source.data) return BS_APPEND(*m->missing, (bs_missing){m->plane, index});
     return bs_transfer((bs_place){bs_plane_place(m->to, m->plane, replica).device, target.data},
-                       (bs_place){bs_plane_place(m->from, m->plane, old_owner).device, source.data},
+                       (bs_place){bs_plane_place(m->from, m->plane, from).device, source.data},
                        bs_matrix_bytes(source), (bs_route){0});
 }
 
 static bs_status move_part(const moving *m, int replica) {
     const bs_replica *self = &m->to->replicas.items[replica];
     const bs_parameter *parameter = &m->to->graph->parameters.items[self->parameter];
+    if (!bs_spread_is_own(m->to, self->device)) return BS_OK;
     bs_device *holder = bs_plane_place(m->to, m->plane, replica).device;
     const bs_memory memory = (holder ? holder : m->to->devices[self->device])->memory;
     bs_buffer *old = self->is_owner ? same_buffer(m, parameter) : NULL;
@@ -80,9 +114,11 @@ static bs_status move_plane(const moving *m) {
     return BS_OK;
 }
 
-bs_status bs_planes_move(bs_spread *to, const bs_spread *from, const int *origins) {
+bs_status bs_planes_move(bs_spread *to, bs_missing_list *missing, const bs_spread *from,
+                         const int *origins) {
     for (int plane = 0; plane < from->planes.count; plane++)
-        if (bs_plane_exists(from, plane)) BS_TRY(move_plane(&(moving){to, from, origins, plane}));
+        if (bs_plane_exists(from, plane))
+            BS_TRY(move_plane(&(moving){to, from, origins, plane, missing}));
     to->gradients_torn = from->gradients_torn;
     return BS_OK;
 }

@@ -27,20 +27,34 @@ int64_t bs_plane_elements(const bs_spread *spread, int plane, const bs_weight *w
                                               : bs_weight_elements(spread->graph, weight);
 }
 
+bs_portion bs_plane_share(const bs_spread *spread, int plane, const bs_weight *weight) {
+    const int64_t elements = bs_plane_elements(spread, plane, weight);
+    if (elements && !is_factored(spread, plane, weight)) return bs_shard_of(spread, weight);
+    return (bs_portion){0, bs_shards_keeps(spread, weight) ? elements : 0};
+}
+
+bs_portion bs_plane_portion(const bs_spread *spread, int plane, const bs_weight *weight) {
+    const bs_zero from = plane == BS_PLANE_WEIGHTS     ? BS_SHARDS_WEIGHTS
+                         : plane == BS_PLANE_GRADIENTS ? BS_SHARDS_GRADIENTS
+                                                       : BS_SHARDS_STATE;
+    if (spread->graph->options.zero >= from) return bs_plane_share(spread, plane, weight);
+    return (bs_portion){0, bs_plane_elements(spread, plane, weight)};
+}
+
 /* The bytes for the parameter's first `count` weights. */
 static int64_t bytes_of_first(const bs_spread *spread, int plane, const bs_parameter *parameter,
                               int64_t count) {
     const bs_weight *weights = spread->graph->weights.items + parameter->first_weight;
     int64_t elements = 0;
     for (int i = 0; i < count; i++)
-        elements = bs_size_add(elements, bs_plane_elements(spread, plane, &weights[i]));
+        elements = bs_size_add(elements, bs_plane_portion(spread, plane, &weights[i]).count);
     return bs_size_multiply(elements, bs_dtype_bytes(dtype_of(parameter, plane)));
 }
 
 int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica) {
     const bs_parameter *parameter = parameter_of(spread, replica);
-    if (plane == BS_PLANE_WEIGHTS) return bs_parameter_bytes(parameter);
-    if (plane != BS_PLANE_GRADIENTS && !spread->replicas.items[replica].is_owner) return 0;
+    if (plane == BS_PLANE_WEIGHTS && parameter->constant) return bs_parameter_bytes(parameter);
+    if (plane > BS_PLANE_GRADIENTS && !spread->replicas.items[replica].is_owner) return 0;
     return bytes_of_first(spread, plane, parameter, parameter->weight_count);
 }
 
@@ -55,32 +69,39 @@ bs_place bs_plane_place(const bs_spread *spread, int plane, int replica) {
     return (bs_place){holder_of(spread, plane, replica), buffer ? buffer->data : NULL};
 }
 
-bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica) {
+bs_spot bs_plane_spot(const bs_spread *spread, int plane, int replica) {
+    return (bs_spot){spread->replicas.items[replica].device,
+                     spread->planes.items[plane].buffers[replica],
+                     bs_plane_place(spread, plane, replica).data};
+}
+
+bs_matrix bs_plane_slice(const bs_spread *spread, int plane, int replica, const bs_weight *weight,
+                         bs_portion wanted) {
+    char *data = bs_plane_place(spread, plane, replica).data;
+    if (!data || wanted.count == 0) return (bs_matrix){0};
     const bs_parameter *parameter = parameter_of(spread, replica);
     const bs_dtype dtype = dtype_of(parameter, plane);
-    const int64_t elements = bs_plane_bytes(spread, plane, replica) / bs_dtype_bytes(dtype);
-    return bs_matrix_make(bs_plane_place(spread, plane, replica).data, elements / parameter->width,
-                          parameter->width, dtype);
+    const int64_t before = weight - spread->graph->weights.items - parameter->first_weight;
+    const int64_t skipped = wanted.first - bs_plane_portion(spread, plane, weight).first;
+    const bool is_whole = !is_factored(spread, plane, weight) &&
+                          wanted.count == bs_weight_elements(spread->graph, weight);
+    const int64_t rows = is_whole ? weight->rows : 1;
+    data += bytes_of_first(spread, plane, parameter, before) + skipped * bs_dtype_bytes(dtype);
+    return bs_matrix_make(data, rows, wanted.count / rows, dtype);
 }
 
 bs_matrix bs_plane_weight(const bs_spread *spread, int plane, int replica,
                           const bs_weight *weight) {
     if (!bs_plane_exists(spread, plane)) return (bs_matrix){0};
-    char *data = bs_plane_place(spread, plane, replica).data;
-    const int64_t elements = bs_plane_elements(spread, plane, weight);
-    if (!data || elements == 0) return (bs_matrix){0};
-    const bs_parameter *parameter = parameter_of(spread, replica);
-    const int64_t before = weight - spread->graph->weights.items - parameter->first_weight;
-    const int64_t rows = is_factored(spread, plane, weight) ? 1 : weight->rows;
-    return bs_matrix_make(data + bytes_of_first(spread, plane, parameter, before), rows,
-                          elements / rows, dtype_of(parameter, plane));
+    return bs_plane_slice(spread, plane, replica, weight, bs_plane_portion(spread, plane, weight));
 }
 
 /* If the master is offloaded, the weight comes to the host first. */
 static bs_status widen_weight(const bs_spread *spread, int replica, const bs_weight *weight) {
     bs_launch widen = {.kind = BS_OP_CONVERT,
                        .out = {bs_plane_weight(spread, BS_PLANE_MASTERS, replica, weight)},
-                       .in = {bs_plane_weight(spread, BS_PLANE_WEIGHTS, replica, weight)}};
+                       .in = {bs_plane_slice(spread, BS_PLANE_WEIGHTS, replica, weight,
+                                             bs_plane_portion(spread, BS_PLANE_MASTERS, weight))}};
     if (!widen.out[0].data) return BS_OK;
     bs_device *device = holder_of(spread, BS_PLANE_MASTERS, replica);
     const bs_place source = {holder_of(spread, BS_PLANE_WEIGHTS, replica), widen.in[0].data};
@@ -117,7 +138,8 @@ static bs_status allocate_part(bs_spread *spread, int plane, int replica, int64_
 
 bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica) {
     const int64_t bytes = bs_plane_bytes(spread, plane, replica);
-    if (bytes == 0) return BS_OK;
+    if (bytes == 0 || !bs_spread_is_own(spread, spread->replicas.items[replica].device))
+        return BS_OK;
     BS_TRY(allocate_part(spread, plane, replica, bytes));
     const bs_place place = bs_plane_place(spread, plane, replica);
     const void *constant = parameter_of(spread, replica)->constant;

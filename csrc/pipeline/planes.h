@@ -3,7 +3,8 @@
 #ifndef BS_PIPELINE_PLANES_H
 #define BS_PIPELINE_PLANES_H
 
-#include "pipeline/spread.h"
+#include "pipeline/mesh.h"
+#include "pipeline/shards.h"
 
 static inline bool bs_plane_exists(const bs_spread *spread, int plane) {
     return plane >= 0 && plane < spread->planes.count && spread->planes.items[plane].buffers;
@@ -26,18 +27,27 @@ bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica);
 /* What a plane is for, in an error. */
 const char *bs_plane_purpose(int plane);
 
-/* How many numbers a plane has for one weight, and the bytes that it has on one replica. */
+/* How many numbers a plane has for one weight, and which of them this replica holds. */
 int64_t bs_plane_elements(const bs_spread *spread, int plane, const bs_weight *weight);
+bs_portion bs_plane_portion(const bs_spread *spread, int plane, const bs_weight *weight);
+
+/* Those of them that it answers for, which no other replica does. */
+bs_portion bs_plane_share(const bs_spread *spread, int plane, const bs_weight *weight);
+
+/* The bytes that a plane has on one replica, in whichever process. */
 int64_t bs_plane_bytes(const bs_spread *spread, int plane, int replica);
 
-/* One replica's part of a plane, where it has one: the rows that are there, one after another. The
- * matrix of a factored plane means nothing. Offloaded state is on the spread's `host`, and a
- * streamed weight on no device. */
+/* One replica's part of a plane, where this process has one: the weights' portions, one after
+ * another. Offloaded state is on the spread's `host`, and a streamed weight on no device. */
 bs_place bs_plane_place(const bs_spread *spread, int plane, int replica);
-bs_matrix bs_plane_matrix(const bs_spread *spread, int plane, int replica);
+bs_spot bs_plane_spot(const bs_spread *spread, int plane, int replica);
 
-/* One weight's part of that, as one row if it is factored. It is absent if the plane does not exist
- * or has nothing there. */
+/* One weight's portion of that, as one row unless it is all of a matrix that is not factored. It is
+ * absent if the plane does not exist or has nothing there. */
 bs_matrix bs_plane_weight(const bs_spread *spread, int plane, int replica, const bs_weight *weight);
+
+/* The same for some elements within the portion. */
+bs_matrix bs_plane_slice(const bs_spread *spread, int plane, int replica, const bs_weight *weight,
+                         bs_portion wanted);
 
 #endif

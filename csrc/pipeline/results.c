@@ -15,8 +15,17 @@ static const bs_value *shape_of(const bs_step *step, int result) {
     return &step->staged->program.values.items[value_of(step, result)];
 }
 
-static int device_of(const bs_step *step, int result) {
+static int setter_of(const bs_step *step, int result) {
     return step->staged->stage_device[step->staged->uses[value_of(step, result)].setter.stage];
+}
+
+static bool is_set_here(const bs_step *step, int result) {
+    return bs_spread_is_own(step->spread, setter_of(step, result));
+}
+
+/* Where the packed rows are, or will arrive from another process. */
+static int device_of(const bs_step *step, int result) {
+    return bs_spread_home(step->spread, setter_of(step, result));
 }
 
 static bool is_where_wanted(const bs_step *step, int result) {
@@ -39,11 +48,14 @@ bs_status bs_results_open(bs_step *step) {
     BS_TRY(BS_NEW(step->padded, count));
     BS_TRY(BS_NEW(step->packed, count));
     for (int result = 0; result < count; result++) {
-        if (!step->staged->uses[value_of(step, result)].has_own_buffer) continue;
+        if (!step->staged->uses[value_of(step, result)].has_own_buffer ||
+            (step->options->leaves_results && !is_set_here(step, result)))
+            continue;
+        char **whole = bs_step_whole(step, setter_of(step, result), value_of(step, result));
         const bs_value *shape = shape_of(step, result);
         const int device = device_of(step, result);
         if (step->options->logits) {
-            *bs_step_whole(step, device, value_of(step, result)) = step->options->logits->data;
+            *whole = step->options->logits->data;
             continue;
         }
         const bs_batch *batch = &step->batch;
@@ -53,7 +65,7 @@ bs_status bs_results_open(bs_step *step) {
         /* At least one row, so that there is an address even if every position was dropped. */
         BS_TRY(allocate(&step->packed[result], step, device, result,
                         bs_value_bytes(shape, bs_max(1, rows))));
-        *bs_step_whole(step, device, value_of(step, result)) = step->packed[result]->data;
+        *whole = step->packed[result]->data;
     }
     return BS_OK;
 }
@@ -141,13 +153,36 @@ static bs_status deliver_buffer(bs_buffer **delivered, const bs_step *step, int 
                   bs_spread_route(step->spread, from, to), batch, shape);
 }
 
+/* To the first device of each other process of the pipeline. */
+static bs_status share(const bs_step *step, int result) {
+    const bs_spread *spread = step->spread;
+    const bs_value *shape = shape_of(step, result);
+    bs_buffer *buffer = step->options->logits ? step->options->logits : step->packed[result];
+    const bs_spot from = {setter_of(step, result), buffer, buffer->data};
+    const int *processes = spread->mesh.processes;
+    for (int to = 0; to < spread->device_count; to++)
+        if (processes[to] != processes[from.device] &&
+            (to == 0 || processes[to - 1] != processes[to]))
+            BS_TRY(bs_mesh_transfer(spread, (bs_spot){to, buffer, buffer->data}, from,
+                                    bs_value_bytes(shape, step->batch.tokens[shape->side])));
+    return BS_OK;
+}
+
+bs_status bs_results_share(const bs_step *step) {
+    for (int result = 0; result < step->spread->graph->results.count; result++)
+        if (step->staged->uses[value_of(step, result)].has_own_buffer &&
+            !step->options->leaves_results)
+            BS_TRY(share(step, result));
+    return BS_OK;
+}
+
 /* Backwards, because the losses come last and are in an arena, which making room for the others may
  * take away. */
 bs_status bs_results_deliver(bs_step_results *results, bs_step *step) {
     for (int result = step->spread->graph->results.count; result-- > 0;) {
         if (step->packed[result])
             BS_TRY(deliver_buffer(&results->buffers[result], step, result));
-        else if (kind_of(step, result) == BS_RESULT_LOSSES &&
+        else if (kind_of(step, result) == BS_RESULT_LOSSES && is_set_here(step, result) &&
                  step->options->request.results[BS_RESULT_LOSSES])
             BS_TRY(deliver_losses(results->losses, step, result));
     }

@@ -4,12 +4,15 @@
 #define BS_PIPELINE_RUNNING_H
 
 #include "pipeline/layout.h"
+#include "pipeline/mesh.h"
+#include "pipeline/shards.h"
 #include "pipeline/step.h"
 
 /* One link's value for one micro-batch. */
 typedef struct {
     bs_event *copied; /* the sender's: its copy has arrived */
     bool sent;        /* that event has been recorded, so it may be waited for */
+    int ticket;       /* the receiver's, if a wire carries it */
 } bs_message_state;
 
 typedef struct {
@@ -18,11 +21,18 @@ typedef struct {
     double seconds; /* simulated */
 } bs_choice;
 
+/* What the choices go by. Replicas take the most that any of them has, and so choose alike. */
+typedef struct {
+    int64_t rows, tokens[BS_SIDE_COUNT];
+    int64_t fewest, usual, most; /* micro-batches */
+} bs_step_size;
+
 typedef struct {
     bs_spread *spread;
     const bs_step_options *options;
     const bs_staged *staged;
     bs_batch batch;
+    bs_step_size size;
     bs_choice choice;
     bs_stage *stages;
     int *kept; /* [stages] */
@@ -36,6 +46,7 @@ typedef struct {
     bs_message_state *messages; /* [links, micro-batches] */
     int64_t *staging_offsets;   /* [links] */
     bs_event *fences[BS_MAX_DEVICES]; /* orders one of a device's queues after another */
+    int *last_additions; /* [replicas] the place after the last op that adds to its gradient */
 } bs_step;
 
 static inline char **bs_step_whole(const bs_step *step, int device, int value) {
@@ -46,34 +57,59 @@ static inline bs_trace *bs_step_trace(const bs_step *step, int device) {
     return step->options->traces ? &step->options->traces[device] : NULL;
 }
 
+/* One unit's whole gradient, while the replicas sum it. */
+typedef struct {
+    bs_run run;
+    char *start;
+    int64_t bytes; /* 0: there is none */
+    int ticket;
+} bs_summing;
+
+/* One device's way through its actions. */
+typedef struct {
+    const bs_step *step;
+    bs_crew *crew;
+    int device;
+    const bs_action *action;
+    bs_bucket bucket;
+    /* Where the running unit's fetched weights are, and the next one's if they are on their way. */
+    char *weights, *next_weights;
+    int next_ticket;
+    bs_summing summing[2];
+    int end; /* which of those is the running unit's */
+} bs_lane;
+
 /* executor.c: the task that runs one device's actions. Its context is the step. */
 bs_status bs_execute(bs_crew *crew, void *context, int device);
 
 /* messages.c: transfers between stages. */
 bs_status bs_messages_open(bs_step *step);
+bs_status bs_messages_expect(bs_step *step); /* adds the expects to the schedule */
+bs_status bs_message_expect(const bs_step *step, bs_crew *crew, bs_action action);
 bs_status bs_message_send(const bs_step *step, bs_crew *crew, bs_action action);
 bs_status bs_message_receive(const bs_step *step, bs_crew *crew, bs_action action);
 void bs_messages_close(bs_step *step);
 /* Holds up later work in one of a device's queues until the work now in another is done. */
 bs_status bs_order_queues(const bs_step *step, int index, bs_queue first, bs_queue then);
 
-/* streaming.c: weights that come from the host as they are needed. */
+/* streaming.c: comes before each of a device's runs, in order. */
+bs_status bs_weights_fetch(bs_lane *lane, bs_run run);
 
-/* One device's progress. It starts zeroed. */
-typedef struct {
-    char *current, *next; /* where the running unit's weights are, and the next one's if fetched */
-} bs_stream;
+/* reduction.c: these come before and after each run, and after the last. */
+bs_status bs_reduction_before(bs_lane *lane, bs_run run);
+bs_status bs_reduction_after(bs_lane *lane, bs_run run);
+bs_status bs_reduction_finish(bs_lane *lane);
 
-/* Comes before each op of each of a device's passes, in order. */
-bs_status bs_stream_advance(bs_stream *stream, const bs_step *step, int device,
-                            const bs_action *action, int place);
+/* Readies a gradient that has been summed for more. It queues the zeroing of all but this replica's
+ * part, so that the next sum counts what is there once. */
+bs_status bs_reduction_reopen(const bs_spread *spread, int replica);
 
 /* choice.c: how many micro-batches, and which schedule. */
 
 /* Powers of two up to the most rows, and two more, for each of two schedules. */
 enum { BS_MOST_CHOICES = 2 * 34 };
 
-/* Lists, fastest first, the choices that the options leave for a batch that is packed by default:
+/* Lists, fastest first, the choices that the options leave for the step's size:
  * those worth making for speed, or with `for_memory` the others. */
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory);
 
@@ -86,6 +122,7 @@ bs_status bs_plan_schedule(bs_schedule *schedule, int *kept, bs_choice *choice, 
 
 /* results.c: buffers for the results before the step, and their padded forms after it. */
 bs_status bs_results_open(bs_step *step);
+bs_status bs_results_share(const bs_step *step);
 bs_status bs_results_deliver(bs_step_results *results, bs_step *step);
 void bs_results_close(bs_step *step);
 

@@ -75,8 +75,9 @@ bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
         const double start = choose_next(&pass, &play);
         if (isinf(start)) break;
         const bs_stage *stage = &schedule->stages[pass.stage];
-        const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++};
         play.free_at[stage->device] = start + stage->seconds[pass.phase];
+        const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++,
+                                  play.free_at[stage->device]};
         *finished(&play, pass, action.micro_batch) = play.free_at[stage->device];
         BS_TRY_OR_CLEAN(BS_APPEND(schedule->actions[stage->device], action));
     }
@@ -92,7 +93,7 @@ static bs_status append_transfers(bs_action_list *list, const bs_schedule *sched
         const bs_pass end =
             kind == BS_ACTION_SEND ? schedule->links[link].from : schedule->links[link].to;
         if (end.stage == compute.index && (bs_action_kind)end.phase == compute.kind)
-            BS_TRY(BS_APPEND(*list, (bs_action){kind, link, compute.micro_batch}));
+            BS_TRY(BS_APPEND(*list, (bs_action){kind, link, compute.micro_batch, compute.ends_at}));
     }
     return BS_OK;
 }
@@ -114,8 +115,55 @@ bs_status bs_schedule_add_transfers(bs_schedule *schedule) {
     return status;
 }
 
+/* The send among the device's actions from `*next` on that comes first and goes to `receiver`. */
+static const bs_action *next_send(int *next, const bs_schedule *schedule, const bool *carried,
+                                  int device, int receiver) {
+    for (const bs_action_list *list = &schedule->actions[device]; *next < list->count; ++*next) {
+        const bs_action *action = &list->items[*next];
+        if (action->kind == BS_ACTION_SEND && carried[action->index] &&
+            schedule->stages[schedule->links[action->index].to.stage].device == receiver)
+            return action;
+    }
+    return NULL;
+}
+
+/* Merges the sends to a device into its own actions: by time, and then by device. */
+static bs_status merge_expects(bs_action_list *merged, const bs_schedule *schedule,
+                               const bool *carried, int receiver) {
+    const bs_action_list *own = &schedule->actions[receiver];
+    int next[BS_MAX_DEVICES] = {0};
+    while (next[receiver] < own->count) {
+        const bs_action *first = NULL;
+        int source = 0;
+        for (int device = 0; device < schedule->device_count; device++) {
+            const bs_action *action =
+                device == receiver ? &own->items[next[receiver]]
+                                   : next_send(&next[device], schedule, carried, device, receiver);
+            if (!action || (first && first->ends_at <= action->ends_at)) continue;
+            first = action;
+            source = device;
+        }
+        if (!first) break;
+        BS_TRY(BS_APPEND(*merged, *first));
+        if (source != receiver) merged->items[merged->count - 1].kind = BS_ACTION_EXPECT;
+        next[source]++;
+    }
+    return BS_OK;
+}
+
+bs_status bs_schedule_add_expects(bs_schedule *schedule, const bool *carried) {
+    for (int device = 0; device < schedule->device_count; device++) {
+        bs_action_list merged = {0};
+        const bs_status status = merge_expects(&merged, schedule, carried, device);
+        free(schedule->actions[device].items);
+        schedule->actions[device] = merged;
+        BS_TRY(status);
+    }
+    return BS_OK;
+}
+
 void bs_schedule_format(bs_text *text, const bs_schedule *schedule, const bs_action *marked) {
-    static const char *const names[] = {"F", "B", "send", "receive"};
+    static const char *const names[] = {"F", "B", "send", "receive", "expect"};
     for (int device = 0; device < schedule->device_count; device++) {
         bs_text_add(text, "device %d:", device);
         for (int i = 0; i < schedule->actions[device].count; i++) {

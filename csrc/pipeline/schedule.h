@@ -39,13 +39,15 @@ typedef enum {
     BS_ACTION_FORWARD = BS_FORWARD,
     BS_ACTION_BACKWARD = BS_BACKWARD,
     BS_ACTION_SEND,
-    BS_ACTION_RECEIVE
+    BS_ACTION_RECEIVE,
+    BS_ACTION_EXPECT /* starts a receive on a wire, for which BS_ACTION_RECEIVE then waits */
 } bs_action_kind;
 
 typedef struct {
     bs_action_kind kind;
     int index; /* the stage; for a send or a receive, the link */
     int micro_batch;
+    double ends_at; /* in the play that ordered it: when its pass, or the sender's, is over */
 } bs_action;
 
 typedef BS_LIST(bs_action) bs_action_list;
@@ -65,6 +67,11 @@ bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind);
 /* Puts each link's send right after the pass that sets it, and its receive right before the pass
  * that reads it. A send never blocks. */
 bs_status bs_schedule_add_transfers(bs_schedule *schedule);
+
+/* A wire may hold a send up until its receive has started, and all that follows it too. So this has
+ * every device start its transfers in one order: that in which their senders' passes end. It adds
+ * an expect for each link that is `carried`, to a schedule that has been simulated. */
+bs_status bs_schedule_add_expects(bs_schedule *schedule, const bool *carried);
 
 /* Plays the lists as the executor would. It fails, with the timetable and the action at fault, on a
  * deadlock, or on an action that is missing, repeated or too early. Otherwise it sets the step's

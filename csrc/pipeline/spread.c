@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "pipeline/mesh.h"
 #include "pipeline/planes.h"
 
 static bs_status find_replicas(bs_spread *spread) {
@@ -30,7 +31,7 @@ static bs_status find_replicas(bs_spread *spread) {
 }
 
 /* The owner is the first copy whose whole gradient is touched, so that only looked-up rows travel.
- */
+ * With several replicas, the others' lookups touch it too. */
 static bs_status choose_owners(bs_spread *spread) {
     bs_replica *replicas = spread->replicas.items;
     BS_TRY(BS_NEW(spread->owner, spread->graph->parameters.count));
@@ -40,7 +41,7 @@ static bs_status choose_owners(bs_spread *spread) {
     for (int i = 0; i < spread->replicas.count; i++) {
         bs_replica *replica = &replicas[i];
         replica->is_owner = spread->owner[replica->parameter] == i;
-        if (replica->lookups_only && !replica->is_owner)
+        if (replica->lookups_only && !replica->is_owner && spread->graph->options.data_count == 1)
             BS_TRY(
                 BS_NEW(replica->touched, spread->graph->parameters.items[replica->parameter].rows));
     }
@@ -54,21 +55,25 @@ static bs_status find_routes(bs_spread *spread, bool through_host) {
         bs_device *device = spread->devices[from];
         BS_TRY(bs_device_check_process(device));
         BS_TRY(device->backend->describe(&spread->facts[from], device->engine));
-        for (int to = 0; to < count; to++)
-            if (to != from && (!through_host || device->backend->is_host))
-                BS_TRY(
-                    bs_route_find(&spread->routes[from * count + to], device, spread->devices[to]));
+        for (int to = 0; to < count; to++) {
+            bs_route *route = &spread->routes[from * count + to];
+            route->direct = !bs_spread_is_own(spread, from) || !bs_spread_is_own(spread, to);
+            if (!route->direct && to != from && (!through_host || device->backend->is_host))
+                BS_TRY(bs_route_find(route, device, spread->devices[to]));
+        }
     }
     return BS_OK;
 }
 
 bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device *const *devices,
-                           int device_count, const int *unit_device, bool through_host) {
+                           int device_count, const int *unit_device, bool through_host,
+                           const bs_mesh *mesh) {
     bs_status status = BS_OK;
     bs_spread *made;
     BS_TRY(BS_NEW(made, 1));
     made->graph = graph;
     made->device_count = device_count;
+    made->mesh = mesh ? *mesh : (bs_mesh){.device_count = device_count};
     for (int i = 0; i < device_count; i++) {
         made->devices[i] = devices[i];
         made->room[i] = devices[i]->limit;
@@ -82,6 +87,8 @@ bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device 
     }
     BS_TRY_OR_CLEAN(find_replicas(made));
     BS_TRY_OR_CLEAN(choose_owners(made));
+    BS_TRY_OR_CLEAN(bs_shards_assign(made));
+    BS_TRY_OR_CLEAN(bs_bundles_make(&made->bundles, graph));
     BS_TRY_OR_CLEAN(find_routes(made, through_host));
     for (int plane = 0; plane < BS_FIRST_STATE_PLANE; plane++)
         BS_TRY_OR_CLEAN(BS_APPEND(made->planes, (bs_plane){0}));
@@ -94,6 +101,7 @@ cleanup:
 
 void bs_spread_free(bs_spread *spread) {
     if (!spread) return;
+    bs_mesh_disconnect(spread);
     for (int plane = 0; plane < spread->planes.count; plane++) bs_plane_free(spread, plane);
     bs_spread_release_arenas(spread);
     bs_buffer_release(spread->staging);
@@ -104,6 +112,8 @@ void bs_spread_free(bs_spread *spread) {
     free(spread->replicas.items);
     free(spread->replica_index);
     free(spread->owner);
+    bs_bundles_free(spread->bundles, spread->graph);
+    free(spread->keepers);
     free(spread->routes);
     free(spread->unit_device);
     free(spread->narrow_units);

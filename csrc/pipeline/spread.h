@@ -5,6 +5,8 @@
 #define BS_PIPELINE_SPREAD_H
 
 #include "backends/transfer.h"
+#include "comm/post.h"
+#include "graph/bundle.h"
 #include "pipeline/stages.h"
 
 /* A parameter on one of the devices that use it. One of them is its *owner*: gradients are summed
@@ -27,6 +29,22 @@ typedef struct {
 
 enum { BS_PLANE_WEIGHTS, BS_PLANE_GRADIENTS, BS_PLANE_MASTERS, BS_FIRST_STATE_PLANE };
 
+/* This process's place among several: see pipeline/mesh.h. */
+typedef struct {
+    int first_device, device_count; /* its own, among the pipeline's */
+    int processes[BS_MAX_DEVICES];  /* which of the pipeline's each device is in */
+    int data_rank;                  /* which replica the pipeline is */
+    bool carries_all;               /* wires also join the devices of one process */
+    bool is_connected;
+    /* Borrowed, and NULL for a process on its own. */
+    bs_post *post;
+    bs_status (*agree)(void *context, double *values, int count, bool sums);
+    void *context;
+} bs_mesh;
+
+/* To the pipeline's other devices, and to a device's *twins*: itself in the other replicas. */
+typedef enum { BS_STAGE_WIRE, BS_DATA_WIRE, BS_WIRE_KIND_COUNT } bs_wire_kind;
+
 typedef struct {
     const bs_graph *graph;
     bs_device *devices[BS_MAX_DEVICES];
@@ -40,6 +58,11 @@ typedef struct {
     bool *narrow_units; /* which are on a device that computes in 16 bits */
     uint64_t working;   /* a bit for each device that has a unit; the spare ones hold nothing */
     bs_route *routes;   /* [from, to] */
+    bs_bundle *bundles; /* [units] */
+
+    bs_mesh mesh;
+    bs_wire *wires[BS_WIRE_KIND_COUNT][BS_MAX_DEVICES]; /* NULL where none is needed */
+    int *keepers;                                       /* [weights] see pipeline/shards.h */
 
     BS_LIST(bs_replica) replicas;
     int *replica_index; /* [parameters, devices], or -1 */
@@ -53,9 +76,10 @@ typedef struct {
 } bs_spread;
 
 /* Tests the routes between the devices, unless cards are told to copy `through_host`. The spread
- * has no planes yet: see pipeline/planes.h. */
+ * has no planes yet: see pipeline/planes.h. Without a `mesh`, all the devices are its own. */
 bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device *const *devices,
-                           int device_count, const int *unit_device, bool through_host);
+                           int device_count, const int *unit_device, bool through_host,
+                           const bs_mesh *mesh);
 
 /* NULL is allowed. */
 void bs_spread_free(bs_spread *spread);
@@ -67,8 +91,19 @@ static inline bs_route bs_spread_route(const bs_spread *spread, int from, int to
     return spread->routes[from * spread->device_count + to];
 }
 
-static inline bool bs_spread_is_spare(const bs_spread *spread, int device) {
-    return !(spread->working >> device & 1U);
+static inline bool bs_spread_is_own(const bs_spread *spread, int device) {
+    return device >= spread->mesh.first_device &&
+           device < spread->mesh.first_device + spread->mesh.device_count;
+}
+
+/* The device itself, or for one of another process, the device here that gets its results. */
+static inline int bs_spread_home(const bs_spread *spread, int device) {
+    return bs_spread_is_own(spread, device) ? device : spread->mesh.first_device;
+}
+
+/* Whether this process runs nothing on it. */
+static inline bool bs_spread_is_idle(const bs_spread *spread, int device) {
+    return !(spread->working >> device & 1U) || !bs_spread_is_own(spread, device);
 }
 
 /* The replica of a parameter on a device, or -1. */

@@ -103,6 +103,26 @@ cleanup:
     return status;
 }
 
+bool bs_next_run(bs_run *run, const bs_staged *staged, bs_pass pass) {
+    const int *starts = &staged->pass_starts[bs_pass_number(staged, pass)];
+    run->first = run->end = run->end > starts[0] ? run->end : starts[0];
+    if (run->first == starts[1]) return false;
+    run->unit = bs_staged_op(staged, run->first)->unit;
+    while (run->end < starts[1] && bs_staged_op(staged, run->end)->unit == run->unit) run->end++;
+    return true;
+}
+
+bool bs_run_uses(const bs_staged *staged, bs_run run, int parameter, bs_role role) {
+    for (int place = run.first; place < run.end; place++) {
+        for (int i = 0; i < BS_MAX_OPERANDS; i++) {
+            const int value = bs_op_operand(bs_staged_op(staged, place), i).value;
+            const bs_value *operand = &staged->program.values.items[value];
+            if (value && operand->role == role && operand->index == parameter) return true;
+        }
+    }
+    return false;
+}
+
 void bs_staged_format(bs_text *text, const bs_staged *staged, const bs_graph *graph) {
     static const char phases[] = "FB";
     for (int number = 0; number < 2 * staged->stage_count; number++) {

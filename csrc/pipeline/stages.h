@@ -48,6 +48,17 @@ static inline const bs_op *bs_staged_op(const bs_staged *staged, int place) {
     return &staged->program.ops.items[staged->order[place]];
 }
 
+/* One unit's ops within a pass: places [first, end). */
+typedef struct {
+    int unit, first, end;
+} bs_run;
+
+/* Moves on to the pass's next run, from a zeroed one to its first. False after its last. */
+bool bs_next_run(bs_run *run, const bs_staged *staged, bs_pass pass);
+
+/* Whether one of the ops has that parameter, or its gradient, as an operand. */
+bool bs_run_uses(const bs_staged *staged, bs_run run, int parameter, bs_role role);
+
 /* A stage is a run of units on one device. `narrow_units` is bs_program_make's. */
 bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *unit_device,
                          const bool *narrow_units, const bs_request *request);

@@ -12,11 +12,13 @@ static void forget_plan(bs_step *step) {
     step->wholes = NULL;
 }
 
-static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micro_batches) {
+static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micro_batches,
+                      bool pads) {
     const bool overlaps = step->options->schedule != BS_NAIVE;
     const bs_packing packing = {.rules = step->spread->graph->rules,
                                 .loss_only = step->options->request.backward,
                                 .micro_batches = micro_batches,
+                                .pads = pads,
                                 .devices =
                                     overlaps ? __builtin_popcountll(step->spread->working) : 1};
     bs_batch_free(&step->batch);
@@ -24,13 +26,37 @@ static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micr
     return bs_batch_pack(&step->batch, padded, &packing);
 }
 
+static bs_status agree(const bs_step *step, double *values, int count) {
+    if (!bs_mesh_takes_all(step->spread, step->options->request.backward)) return BS_OK;
+    return bs_mesh_agree(step->spread, values, count, false);
+}
+
+static bs_status find_size(bs_step *step) {
+    const bs_batch *own = &step->batch;
+    double most[] = {(double)own->rows,
+                     (double)own->tokens[BS_SOURCE],
+                     (double)own->tokens[BS_TARGET],
+                     (double)own->tokens[BS_HISTORY],
+                     own->fewest_micro_batches,
+                     own->micro_batch_count,
+                     own->most_micro_batches};
+    BS_TRY(agree(step, most, BS_COUNT_OF(most)));
+    step->size = (bs_step_size){.rows = (int64_t)most[0],
+                                .tokens = {(int64_t)most[1], (int64_t)most[2], (int64_t)most[3]},
+                                .fewest = (int64_t)most[4],
+                                .usual = (int64_t)most[5],
+                                .most = (int64_t)most[6]};
+    return BS_OK;
+}
+
 static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice choice) {
     forget_plan(step);
     if (choice.micro_batches != step->batch.micro_batch_count)
-        BS_TRY(pack(step, padded, choice.micro_batches));
+        BS_TRY(pack(step, padded, choice.micro_batches, true));
     step->choice = choice;
     bs_estimate_stages(step->stages, step, choice.micro_batches);
     BS_TRY(bs_plan_schedule(&step->schedule, step->kept, &step->choice, step, step->stages));
+    BS_TRY(bs_messages_expect(step));
     return bs_layout_make(&step->layout, step->spread, step->staged, &step->batch, step->kept);
 }
 
@@ -48,7 +74,7 @@ static bs_status reserve_arenas(bs_step *step) {
     const bs_layout *layout = &step->layout;
     const int devices = step->spread->device_count;
     for (int device = 0; device < devices; device++) {
-        if (bs_spread_is_spare(step->spread, device)) continue;
+        if (bs_spread_is_idle(step->spread, device)) continue;
         const bs_status status = bs_spread_arena(&step->arenas[device], step->spread, device,
                                                  layout->arenas[device].end);
         if (status == BS_OUT_OF_MEMORY &&
@@ -65,16 +91,20 @@ static bs_status reserve_arenas(bs_step *step) {
 }
 
 /* Notes which gradients, and which of their rows, the step is about to add to. */
-static void mark_gradients(const bs_step *step) {
+static bs_status mark_gradients(const bs_step *step) {
     bs_spread *spread = step->spread;
     const bs_op_list *program = &step->staged->program;
-    for (const bs_op *op = program->ops.items; op < program->ops.items + program->ops.count; op++) {
+    for (int i = 0; i < spread->replicas.count; i++)
+        if (spread->replicas.items[i].dirty) BS_TRY(bs_reduction_reopen(spread, i));
+    for (int place = 0; place < program->ops.count; place++) {
+        const bs_op *op = bs_staged_op(step->staged, place);
         for (int output = 0; output < BS_MAX_OUTPUTS; output++) {
             const int parameter = bs_op_parameter(program, op, output);
             if (parameter < 0) continue;
             const int index = bs_spread_replica(spread, parameter, spread->unit_device[op->unit]);
             bs_replica *replica = &spread->replicas.items[index];
             replica->dirty = true;
+            step->last_additions[index] = place + 1;
             if (!replica->touched) continue;
             const bs_input column = (bs_input)bs_op_list_value(program, op->in[1]).index;
             const int32_t *ids =
@@ -83,6 +113,7 @@ static void mark_gradients(const bs_step *step) {
                 replica->touched[ids[token]] = 1;
         }
     }
+    return BS_OK;
 }
 
 static bool is_within_room(const bs_step *step) {
@@ -91,7 +122,7 @@ static bool is_within_room(const bs_step *step) {
         const int64_t besides = spread->devices[device]->held -
                                 (spread->arenas[device] ? spread->arenas[device]->bytes : 0);
         if (bs_size_add(besides, step->layout.arenas[device].end) > spread->room[device] &&
-            !bs_spread_is_spare(spread, device))
+            !bs_spread_is_idle(spread, device))
             return false;
     }
     return true;
@@ -114,20 +145,22 @@ static bs_status try_choice(bs_step *step, const bs_padded_batch *padded, bs_cho
                 : BS_OK; /* last, because the others may give the old arenas up */
 }
 
-/* Takes the fastest choice that fits. If none seems to, it tries the most micro-batches anyway. */
+/* Takes the fastest choice that fits in every process. If none seems to, it tries the most
+ * micro-batches anyway. */
 static bs_status choose(bs_step *step, const bs_padded_batch *padded) {
-    const int usual = step->batch.micro_batch_count;
-    const bs_choice last = {
-        .micro_batches = step->options->micro_batches ? usual : step->batch.most_micro_batches,
-        .schedule = step->options->schedule};
+    const bs_choice last = {.micro_batches =
+                                step->options->micro_batches ? step->size.usual : step->size.most,
+                            .schedule = step->options->schedule};
     for (int for_memory = 0; for_memory < 2; for_memory++) {
         bs_choice choices[BS_MOST_CHOICES];
         int count;
-        if (step->batch.micro_batch_count != usual) BS_TRY(pack(step, padded, usual));
         BS_TRY(bs_choices_list(choices, &count, step, for_memory));
         for (int i = 0; i < count; i++) {
             const bs_status status = try_choice(step, padded, choices[i], false);
-            if (status != BS_OUT_OF_MEMORY) return status;
+            if (status != BS_OUT_OF_MEMORY) BS_TRY(status);
+            double is_short = status != BS_OK;
+            BS_TRY(agree(step, &is_short, 1));
+            if (is_short == 0) return BS_OK;
         }
     }
     return try_choice(step, padded, last, true);
@@ -155,9 +188,12 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     const bs_step_options *options = step->options;
     const bool backward = options->request.backward;
     BS_TRY(bs_messages_open(step));
-    if (backward) mark_gradients(step);
-    bs_status status =
-        bs_devices_run(spread->devices, spread->device_count, bs_execute, step, options->interrupt);
+    BS_TRY(BS_NEW(step->last_additions, spread->replicas.count));
+    BS_TRY(agree(step, NULL, 0));
+    bs_status status = backward ? mark_gradients(step) : BS_OK;
+    if (status == BS_OK) status = bs_mesh_run(spread, bs_execute, step, options->interrupt);
+    if (status == BS_OK) status = bs_results_share(step);
+    status = bs_mesh_settle(spread, status);
     for (int device = 0; device < spread->device_count && status == BS_OK; device++)
         status = bs_trace_finish(bs_step_trace(step, device));
     if (status == BS_OK) status = bs_results_deliver(results, step);
@@ -173,8 +209,9 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
     if (backward) BS_TRY_OR_CLEAN(check_can_train(spread->graph));
     if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &spread->graph->rules));
-    BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches));
-    if (step.batch.micro_batch_count == 0) goto cleanup; /* no label counts: nothing to add */
+    BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches, false));
+    BS_TRY_OR_CLEAN(find_size(&step));
+    if (step.size.usual == 0) goto cleanup; /* no label counts: nothing to add */
 
     BS_TRY_OR_CLEAN(bs_spread_program(&step.staged, spread, &options->request));
     BS_TRY_OR_CLEAN(BS_NEW(step.stages, step.staged->stage_count));
@@ -191,6 +228,7 @@ cleanup:
     bs_messages_close(&step);
     forget_plan(&step);
     bs_batch_free(&step.batch);
+    free(step.last_additions);
     free(step.kept);
     free(step.stages);
     return status;

@@ -20,11 +20,13 @@ typedef struct {
     int64_t micro_batches; /* at most; 0 chooses the fastest that fits */
     uint64_t seed;         /* of this step's dropout masks */
     double label_smoothing, z_loss;
-    double gradient_scale;    /* 1 over the label count */
-    int output_device;        /* where results go: one of the spread's */
-    int jitter;               /* up to this many microseconds of random delay in each transfer */
+    double gradient_scale; /* 1 over the label count */
+    int output_device;     /* where results go: one of the spread's */
+    bool leaves_results;  /* in the process that computed them, and not in each of the pipeline's */
+    int32_t first_sample; /* the rows in earlier replicas' batches, which dropout counts on from */
+    int jitter;           /* up to this many microseconds of random delay in each transfer */
     bs_buffer *const *caches; /* for generation, which makes its own batches and answers for them */
-    const bs_buffer *logits;  /* likewise: where its only result is left, on the head's device */
+    bs_buffer *logits;        /* likewise: where its only result is left, at the head's home */
     const bs_interrupt *interrupt;
     bs_trace *traces;       /* NULL, or one for each device */
     bs_step_report *report; /* NULL, or is set */
@@ -32,7 +34,8 @@ typedef struct {
 } bs_step_options;
 
 typedef struct {
-    /* Given by the caller if the losses are wanted: [rows, target length] zeros on the host. */
+    /* Given by the caller if the losses are wanted: [rows, target length] zeros on the host. They
+     * are set only in the process that has the head. */
     float *losses;
     /* Given by the caller: a NULL for each of the graph's results. The other wanted ones are set to
      * [rows, length, width] in the output device's memory, with zeros at the positions that were

@@ -1,93 +1,101 @@
-/* Streamed weights are copied a unit at a time into the two ends of one region, in turn. The copy
- * for the next unit is queued before this one's ops, so it runs beside them:
+/* Weights that are streamed or sharded are fetched a unit at a time into the two ends of one
+ * region, in turn. The next unit's are asked for before this one's ops, so they arrive beside them:
  *
- *   receive queue   | unit 0 | unit 1 |      | unit 2 |      | unit 3 |
- *   compute queue            | unit 0        | unit 1        | unit 2        |
+ *   receive queue, or wire   | unit 0 | unit 1 |      | unit 2 |      | unit 3 |
+ *   compute queue                     | unit 0        | unit 1        | unit 2        |
  *
- * A copy waits for the ops before it, which may still read what it overwrites. */
+ * A fetch waits for the ops before it, which may still read what it overwrites. */
 #include "pipeline/planes.h"
 #include "pipeline/running.h"
 
-/* Where a run of one unit's ops starts, in one of a device's actions. */
-typedef struct {
-    const bs_action *action;
-    int place;
-} cursor;
-
-static const int *pass_of(const bs_step *step, const bs_action *action) {
-    const bs_pass pass = {action->index, (bs_phase)action->kind};
-    return &step->staged->pass_starts[bs_pass_number(step->staged, pass)];
+static const bs_bundle *bundle_of(const bs_step *step, bs_run run) {
+    return &step->spread->bundles[run.unit];
 }
 
-static int unit_at(const bs_step *step, int place) {
-    return bs_staged_op(step->staged, place)->unit;
+/* Only what these ops read: decoding needs no projections of the source, for one. */
+static bool is_wanted(const bs_step *step, bs_run run, const bs_bundled *entry) {
+    return bs_is_fetched(step->spread->graph, entry->parameter) &&
+           bs_run_uses(step->staged, run, entry->parameter, BS_ROLE_PARAMETER);
 }
 
-/* What the unit streams if its ops start here, and otherwise 0. */
-static int64_t bytes_at(const bs_step *step, cursor at) {
-    const bool starts = at.place == pass_of(step, at.action)[0] ||
-                        unit_at(step, at.place - 1) != unit_at(step, at.place);
-    return starts ? step->layout.streamed_bytes[unit_at(step, at.place)] : 0;
+static int64_t bytes_of(const bs_step *step, bs_run run) {
+    const bs_bundle *bundle = bundle_of(step, run);
+    for (int i = 0; bundle->weight_bytes && i < bundle->parameters.count; i++)
+        if (is_wanted(step, run, &bundle->parameters.items[i])) return bundle->weight_bytes;
+    return 0;
 }
 
-/* Moves on to the next run that streams anything, and returns its bytes; 0 if there is none. */
-static int64_t find_next(cursor *at, const bs_step *step, int device) {
-    const bs_action_list *actions = &step->schedule.actions[device];
-    for (const bs_action *first = at->action; at->action < actions->items + actions->count;
-         at->action++) {
-        if (at->action->kind > BS_ACTION_BACKWARD) continue;
-        const int *pass = pass_of(step, at->action);
-        for (at->place = at->action == first ? at->place + 1 : pass[0]; at->place < pass[1];
-             at->place++)
-            if (bytes_at(step, *at)) return bytes_at(step, *at);
+/* Moves on to the device's next run that fetches anything, and returns its bytes; 0 if there is
+ * none. */
+static int64_t find_next(bs_run *run, const bs_lane *lane) {
+    const bs_step *step = lane->step;
+    const bs_action_list *actions = &step->schedule.actions[lane->device];
+    for (const bs_action *action = lane->action; action < actions->items + actions->count;
+         action++) {
+        if (action->kind > BS_ACTION_BACKWARD) continue;
+        const bs_pass pass = {action->index, (bs_phase)action->kind};
+        if (action != lane->action) *run = (bs_run){0};
+        while (bs_next_run(run, step->staged, pass))
+            if (bytes_of(step, *run)) return bytes_of(step, *run);
     }
     return 0;
 }
 
-static bool is_read_before(const bs_step *step, int value, int first, int end) {
-    for (int place = first; place < end; place++)
-        for (int i = 0; i < BS_MAX_INPUTS; i++)
-            if (bs_staged_op(step->staged, place)->in[i].value == value) return true;
-    return false;
-}
-
-/* Only what these ops read: decoding needs no projections of the source, for one. */
-static bs_status fetch(char *to, const bs_step *step, int index, cursor at) {
-    const bs_spread *spread = step->spread;
-    bs_device *device = spread->devices[index];
-    BS_TRY(bs_order_queues(step, index, BS_QUEUE_COMPUTE, BS_QUEUE_RECEIVE));
-    const int end = pass_of(step, at.action)[1], unit = unit_at(step, at.place);
-    for (int place = at.place; place < end && unit_at(step, place) == unit; place++) {
-        const bs_op *op = bs_staged_op(step->staged, place);
-        for (int i = 0; i < BS_MAX_INPUTS; i++) {
-            const int parameter = bs_op_parameter(&step->staged->program, op, BS_MAX_OUTPUTS + i);
-            if (parameter < 0 || !spread->graph->parameters.items[parameter].streamed ||
-                is_read_before(step, op->in[i].value, at.place, place))
-                continue;
-            const bs_place from = bs_plane_place(spread, BS_PLANE_WEIGHTS,
-                                                 bs_spread_replica(spread, parameter, index));
-            const bs_place near = {device, to + step->layout.offsets[op->in[i].value]};
+/* Copies what this process has of each weight to its place, and has the rest gathered round it. */
+static bs_status fetch_parameter(char *to, bs_lane *lane, int index, bs_queue queue) {
+    const bs_spread *spread = lane->step->spread;
+    const bs_parameter *parameter = &spread->graph->parameters.items[index];
+    bs_device *device = spread->devices[lane->device];
+    const int replica = bs_spread_replica(spread, index, lane->device);
+    bs_device *holder = bs_plane_place(spread, BS_PLANE_WEIGHTS, replica).device;
+    for (int i = 0; i < parameter->weight_count; i++) {
+        const bs_weight *weight = &spread->graph->weights.items[parameter->first_weight + i];
+        const int64_t element = bs_dtype_bytes(parameter->dtype);
+        char *start = to + weight->first_row * parameter->width * element;
+        const bs_matrix own = bs_plane_weight(spread, BS_PLANE_WEIGHTS, replica, weight);
+        char *place = start + bs_plane_portion(spread, BS_PLANE_WEIGHTS, weight).first * element;
+        if (own.data)
             BS_TRY(device->backend->copy(
-                device->engine, BS_QUEUE_RECEIVE, bs_place_address(near), bs_place_address(from),
-                bs_parameter_bytes(&spread->graph->parameters.items[parameter])));
-        }
+                device->engine, queue, bs_place_address((bs_place){device, place}),
+                bs_place_address((bs_place){holder, own.data}), bs_matrix_bytes(own)));
+        if (spread->graph->options.zero == BS_SHARDS_WEIGHTS)
+            BS_TRY(bs_bucket_add(
+                &lane->bucket, BS_PARCEL_GATHER, weight, spread->arenas[lane->device],
+                bs_matrix_make(start, weight->rows, parameter->width, parameter->dtype)));
     }
     return BS_OK;
 }
 
-bs_status bs_stream_advance(bs_stream *stream, const bs_step *step, int device,
-                            const bs_action *action, int place) {
-    cursor at = {action, place};
-    const int64_t bytes = bytes_at(step, at);
-    if (bytes == 0) return BS_OK;
-    const bs_arena_layout *arena = &step->layout.arenas[device];
-    char *low = step->arenas[device] + arena->streamed, *high = step->arenas[device] + arena->end;
-    if (!stream->next) BS_TRY(fetch(low, step, device, at));
-    *stream = (bs_stream){.current = stream->next ? stream->next : low};
-    BS_TRY(bs_order_queues(step, device, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE));
+static bs_status fetch(char *to, bs_lane *lane, bs_run run) {
+    const bs_step *step = lane->step;
+    const bool gathers = step->spread->graph->options.zero == BS_SHARDS_WEIGHTS;
+    if (!gathers) BS_TRY(bs_order_queues(step, lane->device, BS_QUEUE_COMPUTE, BS_QUEUE_RECEIVE));
+    const bs_bundle *bundle = bundle_of(step, run);
+    for (int i = 0; i < bundle->parameters.count; i++) {
+        const bs_bundled *entry = &bundle->parameters.items[i];
+        if (is_wanted(step, run, entry))
+            BS_TRY(fetch_parameter(to + entry->weights, lane, entry->parameter,
+                                   gathers ? BS_QUEUE_COMPUTE : BS_QUEUE_RECEIVE));
+    }
+    lane->next_weights = to;
+    return gathers ? bs_bucket_start(&lane->next_ticket, &lane->bucket, lane->crew) : BS_OK;
+}
 
-    const int64_t following = find_next(&at, step, device);
+bs_status bs_weights_fetch(bs_lane *lane, bs_run run) {
+    const bs_step *step = lane->step;
+    const int64_t bytes = bytes_of(step, run);
+    if (bytes == 0) return BS_OK;
+    const bs_arena_layout *arena = &step->layout.arenas[lane->device];
+    char *low = step->arenas[lane->device] + arena->fetched;
+    char *high = step->arenas[lane->device] + arena->gradients;
+    if (!lane->next_weights) BS_TRY(fetch(low, lane, run));
+    lane->weights = lane->next_weights;
+    lane->next_weights = NULL;
+    BS_TRY(step->spread->graph->options.zero == BS_SHARDS_WEIGHTS
+               ? bs_bucket_await(&lane->bucket, lane->crew, lane->next_ticket)
+               : bs_order_queues(step, lane->device, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE));
+
+    const int64_t following = find_next(&run, lane);
     if (following == 0 || bytes + following > high - low) return BS_OK;
-    stream->next = stream->current == low ? high - following : low;
-    return fetch(stream->next, step, device, at);
+    return fetch(lane->weights == low ? high - following : low, lane, run);
 }

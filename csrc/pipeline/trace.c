@@ -7,14 +7,18 @@ static bs_status mark(bs_event **event, const bs_device *device, bs_queue queue)
     return device->backend->record(device->engine, queue, *event);
 }
 
+bs_status bs_trace_start(bs_trace *trace, bs_device *device) {
+    if (!trace || trace->origin) return BS_OK;
+    trace->device = device;
+    BS_TRY(mark(&trace->origin, device, BS_QUEUE_RECEIVE));
+    BS_TRY(device->backend->wait_on_host(device->engine, trace->origin));
+    trace->origin_seconds = bs_clock_seconds();
+    return BS_OK;
+}
+
 bs_status bs_trace_begin(bs_trace *trace, bs_device *device, bs_trace_span span) {
     if (!trace) return BS_OK;
-    if (!trace->origin) { /* a moment that is known on both clocks */
-        trace->device = device;
-        BS_TRY(mark(&trace->origin, device, BS_QUEUE_RECEIVE));
-        BS_TRY(device->backend->wait_on_host(device->engine, trace->origin));
-        trace->origin_seconds = bs_clock_seconds();
-    }
+    BS_TRY(bs_trace_start(trace, device));
     BS_TRY(BS_APPEND(trace->spans, span));
     return mark(&trace->spans.items[trace->spans.count - 1].events[0], device, span.queue);
 }

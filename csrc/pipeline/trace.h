@@ -32,4 +32,7 @@ bs_status bs_trace_finish(bs_trace *trace);
 
 void bs_trace_free(bs_trace *trace);
 
+/* Finds a moment that is known on both clocks, and blocks to do so. The first span does it too. */
+bs_status bs_trace_start(bs_trace *trace, bs_device *device);
+
 #endif

@@ -26,17 +26,26 @@ typedef struct {
     int *earliest; /* working space, an entry for each parameter */
 } survey;
 
+static int64_t own_part(const bs_graph_options *options, int64_t bytes, bs_zero sharded_from) {
+    return options->zero >= sharded_from ? bs_divide_up(bytes, options->data_count) : bytes;
+}
+
 static bs_totals parameter_totals(const survey *s, int index) {
     const bs_parameter *parameter = &s->graph->parameters.items[index];
     if (parameter->streamed) return (bs_totals){0};
     const bs_workload *workload = s->workload;
     const int state = (parameter->dtype != BS_FLOAT32) + workload->has_mean +
                       (workload->optimizer == BS_OP_ADAMW);
+    const bs_graph_options *options = &s->graph->options;
     const int64_t floats =
-        bs_workload_trains(workload) ? 1 + (s->graph->options.offloads_state ? 0 : state) : 0;
-    const int64_t bytes = bs_parameter_bytes(parameter);
+        bs_workload_trains(workload)
+            ? bs_size_multiply(bs_trained_elements(s->graph, index), sizeof(float))
+            : 0;
+    const int64_t bytes = own_part(options, bs_parameter_bytes(parameter), BS_SHARDS_WEIGHTS);
     const int64_t more =
-        bs_size_multiply(bs_trained_elements(s->graph, index), floats * (int64_t)sizeof(float));
+        bs_size_add(own_part(options, floats, BS_SHARDS_GRADIENTS),
+                    own_part(options, bs_size_multiply(floats, options->offloads_state ? 0 : state),
+                             BS_SHARDS_STATE));
     return (bs_totals){.weight_bytes = bytes, .training_bytes = bs_size_add(bytes, more)};
 }
 

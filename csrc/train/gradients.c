@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "pipeline/mesh.h"
 #include "pipeline/planes.h"
 
 bool bs_gradients_present(const bs_spread *spread) {
@@ -18,20 +19,36 @@ bs_status bs_gradients_check_whole(const bs_spread *spread) {
                                "was interrupted; call zero_grad(), and run the batch again");
 }
 
+typedef struct {
+    bs_device *device;
+    float *sum, *term;
+    int64_t count;
+} addition;
+
+static bs_status issue_addition(bs_crew *crew, void *context, int index) {
+    (void)index;
+    const addition *add = context;
+    return bs_device_issue_add(add->device, crew, add->sum, add->term, add->count);
+}
+
 static bs_status add_all_rows(bs_spread *spread, int owner, int replica) {
-    const int to = spread->replicas.items[owner].device,
-              from = spread->replicas.items[replica].device;
-    const bs_matrix sum = bs_plane_matrix(spread, BS_PLANE_GRADIENTS, owner);
-    const int64_t bytes = sum.rows * sum.width * (int64_t)sizeof(float);
+    const int to = spread->replicas.items[owner].device;
+    const int64_t bytes = bs_plane_bytes(spread, BS_PLANE_GRADIENTS, owner);
     char *arrived;
     BS_TRY(bs_spread_arena(&arrived, spread, to, bytes));
-    BS_TRY(bs_transfer((bs_place){spread->devices[to], arrived},
-                       bs_plane_place(spread, BS_PLANE_GRADIENTS, replica), bytes,
-                       bs_spread_route(spread, from, to)));
-    const bs_launch add = {.kind = BS_OP_DROPOUT_ADD,
-                           .out = {sum},
-                           .in = {bs_matrix_make(arrived, sum.rows, sum.width, BS_FLOAT32), sum}};
-    return bs_device_run_once(spread->devices[to], &add, NULL);
+    BS_TRY(bs_mesh_transfer(spread, (bs_spot){to, spread->arenas[to], arrived},
+                            bs_plane_spot(spread, BS_PLANE_GRADIENTS, replica), bytes));
+    addition add = {spread->devices[to], bs_plane_place(spread, BS_PLANE_GRADIENTS, owner).data,
+                    (float *)arrived, bytes / (int64_t)sizeof(float)};
+    return bs_devices_run(&add.device, 1, issue_addition, &add, NULL);
+}
+
+/* A table is one weight, and is whole wherever its rows are followed. */
+static bs_matrix table_of(const bs_spread *spread, int replica) {
+    const bs_parameter *table =
+        &spread->graph->parameters.items[spread->replicas.items[replica].parameter];
+    return bs_matrix_make(bs_plane_place(spread, BS_PLANE_GRADIENTS, replica).data, table->rows,
+                          table->width, BS_FLOAT32);
 }
 
 /* Rows on their way, in one device's arena. */
@@ -57,7 +74,7 @@ static bs_status add_touched_rows(bs_spread *spread, int owner, int replica) {
     bs_status status = BS_OK;
     const bs_replica *source = &spread->replicas.items[replica];
     const int to = spread->replicas.items[owner].device, from = source->device;
-    const bs_matrix part = bs_plane_matrix(spread, BS_PLANE_GRADIENTS, replica);
+    const bs_matrix part = table_of(spread, replica);
     int32_t *indices, count = 0;
     BS_TRY(BS_NEW(indices, 2 * part.rows));
     for (int32_t row = 0; row < part.rows; row++)
@@ -71,13 +88,12 @@ static bs_status add_touched_rows(bs_spread *spread, int owner, int replica) {
         .kind = BS_OP_EMBED, .settings.scale = 1, .out = {sent.rows}, .in = {part, sent.ids}};
     const bs_launch scatter = {.kind = BS_OP_EMBED_BACKWARD,
                                .settings.scale = 1,
-                               .out = {bs_plane_matrix(spread, BS_PLANE_GRADIENTS, owner)},
+                               .out = {table_of(spread, owner)},
                                .in = {arrived.rows, arrived.ids, arrived.order}};
     BS_TRY_OR_CLEAN(bs_device_run_once(spread->devices[from], &gather, NULL));
-    BS_TRY_OR_CLEAN(bs_transfer((bs_place){spread->devices[to], arrived.rows.data},
-                                (bs_place){spread->devices[from], sent.rows.data},
-                                count * part.width * (int64_t)sizeof(float),
-                                bs_spread_route(spread, from, to)));
+    BS_TRY_OR_CLEAN(bs_mesh_transfer(spread, (bs_spot){to, spread->arenas[to], arrived.rows.data},
+                                     (bs_spot){from, spread->arenas[from], sent.rows.data},
+                                     bs_matrix_bytes(sent.rows)));
     status = bs_device_run_once(spread->devices[to], &scatter, NULL);
 cleanup:
     free(indices);
@@ -89,14 +105,15 @@ static bs_status clear_replica(bs_spread *spread, int index) {
     bs_replica *replica = &spread->replicas.items[index];
     const bs_parameter *parameter = &spread->graph->parameters.items[replica->parameter];
     const bs_place place = bs_plane_place(spread, BS_PLANE_GRADIENTS, index);
-    BS_TRY(place.device->backend->clear(place.device->engine, place.data,
-                                        bs_plane_bytes(spread, BS_PLANE_GRADIENTS, index)));
+    if (place.data)
+        BS_TRY(place.device->backend->clear(place.device->engine, place.data,
+                                            bs_plane_bytes(spread, BS_PLANE_GRADIENTS, index)));
     if (replica->touched) memset(replica->touched, 0, (size_t)parameter->rows);
     replica->dirty = false;
     return BS_OK;
 }
 
-bs_status bs_gradients_sum(bs_spread *spread) {
+static bs_status sum_copies(bs_spread *spread) {
     const bool torn = spread->gradients_torn;
     for (int index = 0; index < spread->replicas.count; index++) {
         const bs_replica *replica = &spread->replicas.items[index];
@@ -113,6 +130,15 @@ bs_status bs_gradients_sum(bs_spread *spread) {
     return BS_OK;
 }
 
+bs_status bs_gradients_sum(bs_spread *spread) {
+    bool has_parts = false;
+    for (int i = 0; i < spread->replicas.count; i++)
+        has_parts |= spread->replicas.items[i].dirty && !spread->replicas.items[i].is_owner;
+    if (!has_parts) return BS_OK;
+    BS_TRY(bs_mesh_agree(spread, NULL, 0, false));
+    return bs_mesh_settle(spread, sum_copies(spread));
+}
+
 static bs_status clear_own(bs_crew *crew, void *context, int device) {
     (void)crew;
     bs_spread *spread = context;
@@ -124,39 +150,43 @@ static bs_status clear_own(bs_crew *crew, void *context, int device) {
 }
 
 bs_status bs_gradients_clear(bs_spread *spread) {
-    const bs_status status =
-        bs_devices_run(spread->devices, spread->device_count, clear_own, spread, NULL);
+    bs_status status = bs_mesh_run(spread, clear_own, spread, NULL);
+    for (int device = 0; device < spread->device_count && status == BS_OK; device++)
+        if (!bs_spread_is_own(spread, device)) status = clear_own(NULL, spread, device);
     spread->gradients_torn = status != BS_OK;
     return status;
 }
 
 typedef struct {
     const bs_spread *spread;
-    char *arenas[BS_MAX_DEVICES]; /* a double for each parameter, and then the ops' scratch */
+    char *arenas[BS_MAX_DEVICES]; /* a double for each weight, and then the ops' scratch */
     int64_t sums_bytes;
 } measuring;
 
-/* Sets `launch` and returns true if this device has that parameter's summed gradient. */
-static bool square_launch(bs_launch *launch, const measuring *m, int parameter, int device) {
-    const int owner = m->spread->owner[parameter];
-    const bs_replica *replica = &m->spread->replicas.items[owner];
+/* Sets `launch` and returns true if this device answers for part of that weight's gradient. */
+static bool square_launch(bs_launch *launch, const measuring *m, int index, int device) {
+    const bs_spread *spread = m->spread;
+    const bs_weight *weight = &spread->graph->weights.items[index];
+    const int owner = spread->owner[weight->parameter];
+    const bs_replica *replica = &spread->replicas.items[owner];
     if (replica->device != device || !replica->dirty) return false;
-    *launch = (bs_launch){
-        .kind = BS_OP_SUM_SQUARES,
-        .out = {bs_matrix_make((double *)m->arenas[device] + parameter, 1, 1, BS_FLOAT64)},
-        .in = {bs_plane_matrix(m->spread, BS_PLANE_GRADIENTS, owner)},
-        .scratch = m->arenas[device] + m->sums_bytes};
-    return true;
+    *launch =
+        (bs_launch){.kind = BS_OP_SUM_SQUARES,
+                    .out = {bs_matrix_make((double *)m->arenas[device] + index, 1, 1, BS_FLOAT64)},
+                    .in = {bs_plane_slice(spread, BS_PLANE_GRADIENTS, owner, weight,
+                                          bs_plane_share(spread, BS_PLANE_GRADIENTS, weight))},
+                    .scratch = m->arenas[device] + m->sums_bytes};
+    return launch->in[0].data != NULL;
 }
 
 static bs_status measure_own(bs_crew *crew, void *context, int index) {
     const measuring *m = context;
-    if (bs_spread_is_spare(m->spread, index)) return BS_OK;
+    if (bs_spread_is_idle(m->spread, index)) return BS_OK;
     bs_device *device = m->spread->devices[index];
     BS_TRY(device->backend->clear(device->engine, m->arenas[index], m->sums_bytes));
     bs_launch launch;
-    for (int parameter = 0; parameter < m->spread->graph->parameters.count; parameter++)
-        if (square_launch(&launch, m, parameter, index))
+    for (int weight = 0; weight < m->spread->graph->weights.count; weight++)
+        if (square_launch(&launch, m, weight, index))
             BS_TRY(bs_device_issue(device, crew, &launch));
     return BS_OK;
 }
@@ -165,27 +195,28 @@ static bs_status reserve_sums(measuring *m, bs_spread *spread, int device) {
     int64_t scratch = 0;
     bs_launch launch;
     BS_TRY(bs_spread_arena(&m->arenas[device], spread, device, m->sums_bytes));
-    for (int parameter = 0; parameter < spread->graph->parameters.count; parameter++)
-        if (square_launch(&launch, m, parameter, device))
+    for (int weight = 0; weight < spread->graph->weights.count; weight++)
+        if (square_launch(&launch, m, weight, device))
             scratch = bs_max(scratch, bs_device_scratch_bytes(spread->devices[device], &launch));
     return bs_spread_arena(&m->arenas[device], spread, device, m->sums_bytes + scratch);
 }
 
 bs_status bs_gradients_norm(double *norm, bs_spread *spread) {
     bs_status status = BS_OK;
-    const int count = spread->graph->parameters.count;
+    const int count = spread->graph->weights.count;
     measuring m = {.spread = spread, .sums_bytes = bs_aligned(count * (int64_t)sizeof(double))};
     double *sums, total = 0;
     BS_TRY(BS_NEW(sums, count));
     for (int device = 0; device < spread->device_count; device++)
-        if (!bs_spread_is_spare(spread, device)) BS_TRY_OR_CLEAN(reserve_sums(&m, spread, device));
-    BS_TRY_OR_CLEAN(bs_devices_run(spread->devices, spread->device_count, measure_own, &m, NULL));
+        if (!bs_spread_is_idle(spread, device)) BS_TRY_OR_CLEAN(reserve_sums(&m, spread, device));
+    BS_TRY_OR_CLEAN(bs_mesh_run(spread, measure_own, &m, NULL));
     for (int device = 0; device < spread->device_count; device++) {
-        if (bs_spread_is_spare(spread, device)) continue;
+        if (bs_spread_is_idle(spread, device)) continue;
         BS_TRY_OR_CLEAN(bs_download(sums, (bs_place){spread->devices[device], m.arenas[device]},
                                     count * (int64_t)sizeof *sums));
-        for (int parameter = 0; parameter < count; parameter++) total += sums[parameter];
+        for (int weight = 0; weight < count; weight++) total += sums[weight];
     }
+    status = bs_mesh_agree(spread, &total, 1, true);
     *norm = sqrt(total);
 cleanup:
     free(sums);

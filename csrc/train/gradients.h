@@ -1,5 +1,6 @@
 /* Gradients between steps. Each copy of a parameter gathers its own part; the parts are summed only
- * when someone needs the total, so several calls of forward_backward cost one reduction. */
+ * when someone needs the total, so several calls of forward_backward cost one reduction.
+ * Over the replicas of a pipeline, each step has summed them already. */
 #ifndef BS_TRAIN_GRADIENTS_H
 #define BS_TRAIN_GRADIENTS_H
 
@@ -11,7 +12,8 @@ bool bs_gradients_present(const bs_spread *spread);
 /* Fails with BS_INVALID if they hold part of a step. */
 bs_status bs_gradients_check_whole(const bs_spread *spread);
 
-/* Adds every other copy's gradient to the owner's, in a fixed order, and zeroes it. */
+/* Adds every other copy's gradient to the owner's, in a fixed order, and zeroes it. This and
+ * the norm are called by all the processes of a mesh. */
 bs_status bs_gradients_sum(bs_spread *spread);
 
 bs_status bs_gradients_clear(bs_spread *spread);

@@ -46,14 +46,21 @@ static bs_op_settings settings_for(const updating *u, int weight) {
     return settings;
 }
 
-/* Sets `launch` and returns true if this device has a gradient to update the weight with. */
+static bool is_updated(const bs_spread *spread, const bs_weight *weight) {
+    return !weight->frozen && spread->replicas.items[spread->owner[weight->parameter]].dirty;
+}
+
+/* Sets `launch` and returns true if this device has a gradient to update part of the weight with.
+ */
 static bool update_launch(bs_launch *launch, const updating *u, int index, int device) {
     const bs_spread *spread = u->spread;
     const bs_weight *weight = &spread->graph->weights.items[index];
     const int owner = spread->owner[weight->parameter];
-    const bs_replica *replica = &spread->replicas.items[owner];
-    if (replica->device != device || !replica->dirty || weight->frozen) return false;
-    const bs_matrix own = bs_plane_weight(spread, BS_PLANE_WEIGHTS, owner, weight);
+    if (spread->replicas.items[owner].device != device || !is_updated(spread, weight)) return false;
+    const bs_portion part = spread->graph->options.zero
+                                ? bs_shard_of(spread, weight)
+                                : (bs_portion){0, bs_weight_elements(spread->graph, weight)};
+    const bs_matrix own = bs_plane_slice(spread, BS_PLANE_WEIGHTS, owner, weight, part);
     const bs_matrix master = bs_plane_weight(spread, BS_PLANE_MASTERS, owner, weight);
     *launch =
         (bs_launch){.kind = u->optimizer->kind,
@@ -62,9 +69,9 @@ static bool update_launch(bs_launch *launch, const updating *u, int index, int d
                             bs_plane_weight(spread, u->optimizer->mean_plane, owner, weight),
                             bs_plane_weight(spread, u->optimizer->square_plane, owner, weight),
                             master.data ? own : (bs_matrix){0}},
-                    .in = {bs_plane_weight(spread, BS_PLANE_GRADIENTS, owner, weight)},
+                    .in = {bs_plane_slice(spread, BS_PLANE_GRADIENTS, owner, weight, part)},
                     .scratch = u->scratch[device]};
-    return true;
+    return own.data != NULL;
 }
 
 static bs_status reserve_scratch(updating *u, int device) {
@@ -112,6 +119,33 @@ static bs_status update_on_host(const updating *u, int device, bs_launch launch)
     return bs_upload(home, weight->data, bs_matrix_bytes(*weight));
 }
 
+/* Where the replicas each update a part of a weight that they all hold, they then gather it. */
+static bs_status gather_later(bs_bucket *bucket, const bs_weight *weight) {
+    const bs_spread *spread = bucket->spread;
+    const bs_zero zero = spread->graph->options.zero;
+    const int owner = spread->owner[weight->parameter];
+    if (zero == BS_SHARDS_NOTHING || zero == BS_SHARDS_WEIGHTS || !is_updated(spread, weight) ||
+        spread->replicas.items[owner].device != bucket->device)
+        return BS_OK;
+    return bs_bucket_add(bucket, BS_PARCEL_GATHER, weight,
+                         bs_plane_spot(spread, BS_PLANE_WEIGHTS, owner).buffer,
+                         bs_plane_weight(spread, BS_PLANE_WEIGHTS, owner, weight));
+}
+
+static bs_status update_weights(const updating *u, bs_crew *crew, bs_bucket *bucket) {
+    const int device = bucket->device, count = u->spread->graph->weights.count;
+    bs_launch launch;
+    for (int i = 0, ticket; i < count; i++) {
+        if (update_launch(&launch, u, i, device))
+            BS_TRY(u->on_host[device] ? update_on_host(u, device, launch)
+                                      : bs_device_issue(u->spread->devices[device], crew, &launch));
+        BS_TRY(gather_later(bucket, &u->spread->graph->weights.items[i]));
+        if (bs_bucket_is_full(bucket) || i == count - 1)
+            BS_TRY(bs_bucket_start(&ticket, bucket, crew));
+    }
+    return BS_OK;
+}
+
 static bs_status update_own(bs_crew *crew, void *context, int device) {
     const updating *u = context;
     bs_device *target = u->spread->devices[device];
@@ -120,15 +154,10 @@ static bs_status update_own(bs_crew *crew, void *context, int device) {
         trace, target,
         (bs_trace_span){
             .kind = "optimizer", .stage = -1, .micro_batch = -1, .queue = BS_QUEUE_COMPUTE}));
-    bs_launch launch;
-    for (int i = 0; i < u->spread->graph->weights.count; i++) {
-        if (!update_launch(&launch, u, i, device)) continue;
-        BS_TRY(u->on_host[device] ? update_on_host(u, device, launch)
-                                  : bs_device_issue(target, crew, &launch));
-        int64_t *updates = updates_of(u, i);
-        if (updates) ++*updates;
-    }
-    return bs_trace_end(trace);
+    bs_bucket bucket = {.spread = u->spread, .device = device};
+    const bs_status status = update_weights(u, crew, &bucket);
+    free(bucket.parcels.items);
+    return status == BS_OK ? bs_trace_end(trace) : status;
 }
 
 /* Copying, rather than updating each copy, keeps them identical even where a CPU and a GPU would
@@ -138,16 +167,17 @@ static bs_status refresh_copies(const bs_spread *spread) {
         const bs_replica *copy = &spread->replicas.items[index];
         const int owner = spread->owner[copy->parameter];
         if (copy->is_owner || !spread->replicas.items[owner].dirty) continue;
-        BS_TRY(bs_transfer(
-            bs_plane_place(spread, BS_PLANE_WEIGHTS, index),
-            bs_plane_place(spread, BS_PLANE_WEIGHTS, owner),
-            bs_parameter_bytes(&spread->graph->parameters.items[copy->parameter]),
-            bs_spread_route(spread, spread->replicas.items[owner].device, copy->device)));
+        BS_TRY(bs_mesh_transfer(spread, bs_plane_spot(spread, BS_PLANE_WEIGHTS, index),
+                                bs_plane_spot(spread, BS_PLANE_WEIGHTS, owner),
+                                bs_plane_bytes(spread, BS_PLANE_WEIGHTS, owner)));
     }
     return BS_OK;
 }
 
 static bs_status check_state(const bs_spread *spread, const bs_optimizer *optimizer) {
+    const bs_graph_options *options = &spread->graph->options;
+    if (optimizer->kind == BS_OP_ADAFACTOR && options->zero && !options->shards_whole)
+        return bs_fail(BS_INVALID, "Adafactor needs a model that is sharded by whole tensors");
     const int mean = optimizer->mean_plane, squares = optimizer->square_plane;
     const bool has_mean = mean >= BS_FIRST_STATE_PLANE && bs_plane_exists(spread, mean) &&
                           !spread->planes.items[mean].factored;
@@ -165,10 +195,15 @@ static bs_status update_all(updating *u) {
     const bs_optimizer *optimizer = u->optimizer;
     BS_TRY(bs_plane_allocate(spread, BS_PLANE_MASTERS));
     for (int device = 0; device < spread->device_count; device++)
-        BS_TRY(reserve_scratch(u, device));
+        if (!bs_spread_is_idle(spread, device)) BS_TRY(reserve_scratch(u, device));
+    BS_TRY(bs_mesh_agree(spread, NULL, 0, false));
     ++*optimizer->steps;
-    BS_TRY(bs_devices_run(spread->devices, spread->device_count, update_own, u, NULL));
-    BS_TRY(refresh_copies(spread));
+    BS_TRY(bs_mesh_run(spread, update_own, u, NULL));
+    for (int i = 0; i < spread->graph->weights.count; i++) {
+        int64_t *updates = updates_of(u, i);
+        if (updates) *updates += is_updated(spread, &spread->graph->weights.items[i]);
+    }
+    BS_TRY(bs_mesh_settle(spread, refresh_copies(spread)));
     for (int device = 0; optimizer->traces && device < spread->device_count; device++)
         BS_TRY(bs_trace_finish(&optimizer->traces[device]));
     return BS_OK;

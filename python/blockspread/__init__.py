@@ -20,6 +20,7 @@ from ._api import (
 from ._devices import devices
 from ._fit import FitResult, fit
 from ._losses import cross_entropy, linear_cross_entropy
+from ._mesh import Mesh
 from ._model import Model
 from ._optimizers import SGD, Adafactor, AdamW, Optimizer
 from ._output import Output
@@ -37,6 +38,7 @@ from .errors import (
     DeviceError,
     Error,
     HubUnreachableError,
+    MismatchError,
     OutOfMemoryError,
     PlacementError,
     SaveError,
@@ -56,6 +58,8 @@ __all__ = [
     "Event",
     "FitResult",
     "HubUnreachableError",
+    "Mesh",
+    "MismatchError",
     "Model",
     "Optimizer",
     "OutOfMemoryError",

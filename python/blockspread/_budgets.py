@@ -12,6 +12,8 @@ from ._sizes import UNLIMITED, parse_size
 _CARD_RESERVE = 512 * 2**20
 # FLOP/s in float32 and bytes/s, of a card that is not there to be asked, and of a core.
 _TYPICAL_CARD, _TYPICAL_CORE = (30e12, 1.5e12), (60e9, 10e9)
+# Those of each process of a pipeline are this far from the last one's.
+ORDINALS = 1 << 20
 
 
 class Budget(NamedTuple):
@@ -69,17 +71,21 @@ def measured(
     devices: Sequence[_core.Device],
     limits: Sequence[int],
     held: Mapping[int | None, int],
+    rivals: Sequence[int] = (),
 ) -> Room:
-    """From open devices. `held` is what the model has on each card already."""
+    """From open devices. `held` is what the model has on each card already, and `rivals` how many
+    of other processes' devices share each one's memory."""
     cards = [name.card for name in names]
     budgets, reserves = [], []
-    for name, device, limit in zip(names, devices, limits, strict=True):
+    rivals = rivals or [0] * len(names)
+    for name, device, limit, others in zip(names, devices, limits, rivals, strict=True):
         _, _, free, *rates = device.describe()
-        sharers = cards.count(name.card)
+        sharers = cards.count(name.card) + others
         reserve = 0 if name.card is None else min(sharers * _CARD_RESERVE, free // 8)
         if name.card is None and (available := _topology.available_memory()) is not None:
             free = available
-        capacity = min(limit, (free - reserve + held.get(name.card, 0)) // sharers)
+        capacity = (free - reserve) // sharers + held.get(name.card, 0) // (sharers - others)
+        capacity = min(limit, capacity)
         budgets.append(_budget(name, names, rates, capacity))
         reserves.append(reserve // sharers)
     return Room(tuple(budgets), tuple(reserves))

@@ -28,6 +28,13 @@ _Batch = tuple[
     NDArray[np.int64] | None,
 ]
 
+# A handle, a channel, and each letter's kind, data, chunk, peer and tag.
+_Job = tuple[int, int, list[tuple[int, memoryview, int, int, int]]]
+# The pipeline's budgets and processes, our first device, the data rank, and bs_mesh's last fields.
+_Mesh = tuple[
+    tuple[_Budget, ...], Sequence[int], int, int, Post, Callable[[list[float], bool], list[float]]
+]
+
 def load_blas(path: bytes, /) -> None: ...
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
@@ -39,6 +46,8 @@ def load_cuda_driver(path: bytes, /) -> tuple[int, int]:
     """Returns the number of cards, and the driver's CUDA version."""
 
 def load_cuda_libraries(cublas: bytes, nvrtc: bytes, cache_folder: bytes, /) -> None: ...
+def load_nccl(path: bytes, /) -> None: ...
+def new_nccl_id() -> bytes: ...
 def place_units(
     units: tuple[tuple[str, int, float, int, int, bool], ...],
     budgets: tuple[_Budget, ...],
@@ -148,6 +157,9 @@ class Graph:
         narrows_residual: bool,
         offloads_state: bool,
         streams: bool,
+        data_count: int = ...,
+        zero: int = ...,
+        shards_whole: bool = ...,
     ) -> Graph:
         """`tunings` has bs_tuning's fields for each weight that is frozen or adapted."""
 
@@ -182,6 +194,17 @@ class Graph:
         """bs_forecast's fields."""
 
 @final
+class Post:
+    """csrc/comm/post.h."""
+
+    def take(self, seconds: float, /) -> tuple[list[_Job], int, int, float]:
+        """bs_post_news."""
+
+    def complete(self, job: int, /) -> None: ...
+    def stop(self, reason: str, /) -> None: ...
+    def reason(self) -> str | None: ...
+
+@final
 class Spread:
     def __new__(
         cls,
@@ -191,13 +214,25 @@ class Spread:
         through_host: bool,
         room: Sequence[int],
         host: Device | None,
-    ) -> Spread: ...
+        carries_all: bool = ...,
+        mesh: _Mesh | None = ...,
+    ) -> Spread:
+        """`devices` are this process's own. All numbers of devices are the pipeline's."""
+
     def close(self) -> None: ...
+    def connect(self, nccl_ids: bytes, channels: Sequence[int], /) -> None:
+        """bs_mesh_connect. Without ids, MPI carries all."""
+
+    def is_cut(self) -> bool: ...
     def indirect_routes(self) -> list[tuple[int, int, bool]]:
         """From, to, and whether a direct copy came out wrong."""
 
-    def take_over(self, old: Spread, origins: NDArray[np.intc], /) -> None:
-        """Takes every plane: see bs_planes_move. Close `old` if this succeeds."""
+    def take_over(self, old: Spread, origins: NDArray[np.intc], /) -> list[tuple[int, int, int]]:
+        """Takes every plane: see bs_planes_move. Close `old` if this succeeds. Returns the plane,
+        the weight and the number of elements of all that is missing."""
+
+    def portions(self, plane: int, weight: int, /) -> tuple[tuple[int, int], tuple[int, int]]:
+        """bs_piece_answered and bs_piece_held."""
 
     def read(self, plane: int, weight: int, first: int, values: NDArray[np.float32], /) -> None: ...
     def write(
@@ -208,7 +243,8 @@ class Spread:
 
     def zero_grad(self) -> None: ...
     def has_gradients(self) -> bool: ...
-    def add_masters(self) -> None: ...
+    def sum_gradients(self) -> None: ...
+    def allocate(self, plane: int, /) -> None: ...
     def add_plane(self, factored: bool, /) -> int:
         """Allocates zeros for each trained weight, as optimizer state."""
 
@@ -233,6 +269,8 @@ class Spread:
         jitter: int,
         trace: bool,
         explain: bool,
+        first_sample: int = ...,
+        leaves_results: bool = ...,
     ) -> Any:
         """[spans, losses, (kind, tensor), ...]; with `explain`, the plan as text."""
 

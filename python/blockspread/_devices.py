@@ -14,21 +14,24 @@ from ._arguments import is_integer
 from ._sizes import UNLIMITED
 from .errors import DeviceError
 
-_NAME = re.compile(r"(cpu|cuda)(?::([0-9]{1,6})(?:#([0-9]{1,6}))?)?")
+_NAME = re.compile(r"(cpu|cuda)(?::([0-9]{1,6})(?:#([0-9]{1,6}))?)?(?:@([0-9]{1,6}))?")
 _setting_up = threading.RLock()
 
 
 @dataclass(frozen=True)
 class DeviceName:
-    """A device as a user wrote it. `copy` tells apart the entries of a GPU that is listed twice."""
+    """A device as a user wrote it. `copy` tells apart the entries of a GPU that is listed twice,
+    and `process` those of a pipeline that is in several."""
 
     kind: str
     index: int | None = None
     copy: int | None = None
+    process: int | None = None
 
     def __str__(self) -> str:
         index = "" if self.index is None else f":{self.index}"
-        return self.kind + index + ("" if self.copy is None else f"#{self.copy}")
+        copy = "" if self.copy is None else f"#{self.copy}"
+        return self.kind + index + copy + ("" if self.process is None else f"@{self.process}")
 
     @property
     def card(self) -> int | None:
@@ -37,6 +40,7 @@ class DeviceName:
     def covers(self, other: "DeviceName") -> bool:
         """Whether this name, which may leave parts out, can mean that device."""
         same_place = self.card == other.card and self.index in (None, other.index)
+        same_place &= self.process in (None, other.process)
         return same_place and self.copy in (None, other.copy)
 
 
@@ -109,6 +113,8 @@ def name_all(listed: Any) -> list[DeviceName]:
     names = [parse(device) for device in itertools.islice(listed, _core.MAX_DEVICES + 1)]
     if not 1 <= len(names) <= _core.MAX_DEVICES:
         raise ValueError(f"devices must list from 1 to {_core.MAX_DEVICES} devices")
+    if any(name.process is not None for name in names):
+        raise ValueError('devices are this process\'s own, so their names have no "@"')
 
     asked_for = {name.index for name in names if name.card is None}
     free_numbers = (number for number in itertools.count() if number not in asked_for)

@@ -106,7 +106,7 @@ def to_numpy(tensor: _core.Tensor) -> NDArray[Any]:
 
 def resolve_transport(transport: str = "auto") -> str:
     """With BLOCKSPREAD_TRANSPORT=host, "auto" never tries a direct copy, which can hang."""
-    if choice("transport", transport, ("auto", "peer", "host")) != "auto":
+    if choice("transport", transport, ("auto", "peer", "host", "nccl")) != "auto":
         return transport
     default = os.environ.get("BLOCKSPREAD_TRANSPORT") or "auto"
     return choice("BLOCKSPREAD_TRANSPORT", default, ("auto", "host"))

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from . import _core, _generation_settings, _inputs
 from ._families import Family
+from ._mesh import Mesh, batches
 
 
 def _check_not_empty(mask: NDArray[np.bool_] | None) -> None:
@@ -109,7 +110,7 @@ class Generation:
             "num_beams": max(beams, self._options["returned"]),
         }
 
-    def run(self, spread: _core.Spread) -> NDArray[np.int64]:
+    def run(self, spread: _core.Spread, mesh: Mesh) -> NDArray[np.int64]:
         prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
         shape = len(prompts), self._options["max_length"]
         if math.prod(shape) > 2**30:
@@ -121,10 +122,12 @@ class Generation:
         def on_token(length: int) -> None:
             streamer.put(sequences[:, length - 1].copy())
 
+        options = dict(self._options)
+        seed = options.pop("seed")
+        whole = batches.join(mesh, "generate", self._batch, seed=seed, settings=options)
+        options |= {"seed": whole.pipeline_seed, "first_row": whole.rows_before}
         if streamer is not None:
             streamer.put(prompts)
         callback = None if streamer is None else on_token
-        length = spread.generate(
-            sequences, self._batch.arrays(), **self._options, on_token=callback
-        )
+        length = spread.generate(sequences, self._batch.arrays(), **options, on_token=callback)
         return sequences[:, :length].copy()

@@ -188,8 +188,19 @@ class LossOptions:
                 raise ValueError('num_items_in_batch must be one number, with reduction="mean"')
             self._total = _arguments.number("num_items_in_batch", total.item())
 
-    def scale(self, count: int) -> float:
-        """What each label's loss is multiplied by, in a batch with `count` counted labels."""
+    def settings(self) -> dict[str, Any]:
+        return {name.replace("_total", "num_items_in_batch"): v for name, v in vars(self).items()}
+
+    def scale(self, count: int, *, whole: bool = False) -> float:
+        """What each label's loss is multiplied by, in a batch with `count` counted labels.
+
+        If that is the `whole` of several replicas' batches, a total below it must be one's own.
+        """
+        if whole and self._total is not None and self._total < count:
+            raise ValueError(
+                f"num_items_in_batch is {self._total:g}, but the replicas' batches have {count} "
+                "counted labels between them; mesh.sum() gives the total that it needs"
+            )
         if count == 0:
             warn("no label in this batch is counted, so its loss and its gradients are zero")
             return 0.0
@@ -197,7 +208,7 @@ class LossOptions:
             raise ValueError(f"num_items_in_batch is 0, but this batch has {count} counted labels")
         return 1 / (self._total or count) if self.reduction == "mean" else 1.0
 
-    def reduce(self, losses: NDArray[np.float32], scale: float) -> NDArray[np.float32]:
+    def reduce(self, losses: NDArray[Any], scale: float) -> NDArray[np.float32]:
         if self.reduction == "none":
             return losses
         return np.asarray(losses.sum(dtype=np.float64) * scale, np.float32)

@@ -1,8 +1,10 @@
 """`Model`, the object that users hold, and the calls that run it."""
 
+import functools
 import os
 import secrets
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -10,10 +12,25 @@ from . import _arguments, _inputs, _trace
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.repository import Repository
 from ._generation import Generation
+from ._mesh import batches
 from ._output import Output, make_output
 from ._tensor import Tensor
 from ._tunable import TunableModel
 from ._workload import SCHEDULES
+
+_SAME_IN_ALL = ("schedule", "micro_batches", "dropout")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _in_every_process(method: _Method) -> _Method:
+    """In a mesh, if the call raises in one process then it raises in all."""
+
+    @functools.wraps(method)
+    def together(self: "Model", /, *args: Any, **kwargs: Any) -> Any:
+        with self._mesh._together(method.__name__):
+            return method(self, *args, **kwargs)
+
+    return cast(_Method, together)
 
 
 class Model(TunableModel):
@@ -49,6 +66,7 @@ class Model(TunableModel):
         """Turns dropout off, as it is after loading."""
         return self.train(False)
 
+    @_in_every_process
     def forward(
         self,
         input_ids: Any,
@@ -102,6 +120,7 @@ class Model(TunableModel):
 
     __call__ = forward
 
+    @_in_every_process
     def forward_backward(
         self,
         input_ids: Any,
@@ -146,6 +165,7 @@ class Model(TunableModel):
         loss = _inputs.LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
         return self._step(batch, loss, micro_batches, schedule, backward=True, logits=False)
 
+    @_in_every_process
     def generate(
         self,
         input_ids: Any,
@@ -177,11 +197,12 @@ class Model(TunableModel):
                 settings,
             )
             with self._on_devices() as spread, self._advising(spread, **call.describe_work()):
-                return spread.deliver_from_host(call.run(spread.core))
+                return spread.deliver_from_host(call.run(spread.core, self._mesh))
         finally:
             if streamer is not None:
                 streamer.end()  # or a reader on another thread would wait for ever
 
+    @_in_every_process
     def explain(
         self,
         input_ids: Any,
@@ -204,7 +225,10 @@ class Model(TunableModel):
         loss = _inputs.LossOptions(0.0, 0.0, "mean")
         arguments = self._step_arguments(batch, loss, micro_batches, schedule)
         with self._on_devices() as spread:
-            fixed: dict[str, Any] = {"gradient_scale": 1.0, "output_device": 0, "trace": False}
+            same = {name: arguments[name] for name in _SAME_IN_ALL}
+            batches.join(self._mesh, "explain", batch, seed=0, same=same)
+            fixed: dict[str, Any] = {"gradient_scale": 1.0, "trace": False}
+            fixed["output_device"] = spread.output_index
             return str(
                 spread.core.step(
                     **arguments, **fixed, backward=True, logits=False, states=False, explain=True
@@ -264,17 +288,26 @@ class Model(TunableModel):
             if batch.labels is None
             else int((batch.labels[:, shift:] != _inputs.IGNORED).sum())
         )
-        scale = 0.0 if count is None else loss.scale(count)
         with self._lock:
             arguments = self._step_arguments(batch, loss, micro_batches, schedule)
             if backward and not self._blueprint.trained:
                 raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
             work = self._describe_work(batch, micro_batches, schedule, backward)
             with self._on_devices() as spread, self._advising(spread, **work):
+                mesh, has_gradients = self._mesh, spread.core.has_gradients()
+                same = {name: arguments[name] for name in _SAME_IN_ALL} | loss.settings()
+                same |= {"return_logits": logits, "output_hidden_states": states}
+                same |= {"having labels": count is not None, "having gradients": has_gradients}
+                call = "forward_backward" if backward else "forward"
+                whole = batches.join(
+                    mesh, call, batch, seed=arguments["seed"], labels=count or 0, same=same
+                )
+                count, arguments["seed"] = None if count is None else whole.labels, whole.seed
+                scale = 0.0 if count is None else loss.scale(count, whole=mesh.data > 1)
                 # The step then chooses its micro-batches for the room that will really be left.
                 for optimizer in self._optimizers if backward and spread.request.workload else ():
                     optimizer._prepare(spread)
-                boost = self._loss_scale.for_backward(spread.core.has_gradients())
+                boost = self._loss_scale.for_backward(has_gradients)
                 spans, losses, *results = spread.core.step(
                     **arguments,
                     backward=backward,
@@ -284,12 +317,16 @@ class Model(TunableModel):
                     output_device=spread.output_index,
                     trace=_trace.is_tracing(),
                     explain=False,
+                    first_sample=whole.rows_before,
+                    leaves_results=spread.request.leaves_results and not states,
                 )
                 self._dropout_steps += self._training
                 _trace.record([str(name) for name in spread.names], spans)
                 total = None
                 if count is not None:
-                    total = spread.deliver_from_host(loss.reduce(np.roll(losses, shift, 1), scale))
+                    losses = np.roll(losses, shift, 1)
+                    losses = batches.join_losses(mesh, losses, each=loss.reduction == "none")
+                    total = spread.deliver_from_host(loss.reduce(losses, scale))
                 return make_output(
                     total, count, [(kind, spread.deliver(raw)) for kind, raw in results]
                 )

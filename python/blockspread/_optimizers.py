@@ -51,6 +51,7 @@ class Optimizer:
     _options: dict[str, Any]
     # The parts of its state, of "mean" and "squares", and whether each is factored.
     _parts: dict[str, bool]
+    _needs_whole_tensors = False
 
     def __init__(
         self,
@@ -105,10 +106,18 @@ class Optimizer:
         With no gradients it does nothing. If they are not finite it warns and skips the update,
         and in float16 lowers the model's `loss_scale`.
         """
-        rate, model = self.current_lr, self._model
+        model, mesh = self._model, self._model._mesh
         work = model._latest_work | {"optimizer": self._workload_name}
-        with model._on_devices() as spread, model._advising(spread, **work):
-            if not spread.core.has_gradients():
+        with (
+            mesh._together("optimizer.step"),
+            model._on_devices() as spread,
+            model._advising(spread, **work),
+        ):
+            rate, has_gradients = self.current_lr, spread.core.has_gradients()
+            same = {"kind": self._op, "lr": rate, "no_decay": self._no_decay}
+            same |= {"having gradients": has_gradients, **self._recorded_settings()}
+            mesh._meet("optimizer.step", same)
+            if not has_gradients:
                 return 0.0
             self._prepare(spread)
             _lora.note_update(model._blueprint)
@@ -247,12 +256,15 @@ class SGD(Optimizer):
 class Adafactor(Optimizer):
     """transformers' Adafactor. Its state is a number for each row and column. See `Optimizer`.
 
+    Making one has the replicas of a mesh share the model out by whole tensors from then on.
+
     By default it chooses its own rate. To give one, as is usual for fine-tuning T5:
 
     >>> optimizer = bs.Adafactor(model, lr=1e-3, scale_parameter=False, relative_step=False)
     """
 
     _op = "adafactor"
+    _needs_whole_tensors = True
 
     def __init__(
         self,
@@ -292,6 +304,8 @@ class Adafactor(Optimizer):
             "warmup_init": bool(warmup_init),
         }
         self._parts = {"squares": True} | ({"mean": False} if beta1 else {})
+        if model._blueprint.recipe.zero:
+            model._change(shards_whole=True)
 
     @property
     def current_lr(self) -> float:

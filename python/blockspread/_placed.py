@@ -16,10 +16,11 @@ from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.repository import Repository
 from ._generation_settings import from_model_config
 from ._loss_scale import LossScale
+from ._mesh import ALONE, Mesh
 from ._plan import Plan
 from ._planes import GRADIENTS
 from ._planner import Planner
-from ._request import Request, read_offload
+from ._request import Request, read_mesh, read_offload, read_sharding
 from ._signals import uninterrupted
 from ._sizes import format_size
 from ._spread import Spread
@@ -117,6 +118,8 @@ class PlacedModel:
         output_device: Any = None,
         transport: str = "auto",
         offload: Any = None,
+        mesh: Mesh | None = None,
+        zero: int = 0,
     ) -> "Self":
         """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
 
@@ -130,17 +133,22 @@ class PlacedModel:
         that cannot fit. `offload` is "optimizer", "weights", or a list of both.
 
         Results arrive on the first device, on `output_device`, or with "last" where they were
-        computed. `transport` is "auto", "peer" (insist on direct copies between GPUs) or "host"
-        (never try them).
+        computed. `transport` is "auto", "peer" (insist on direct copies between GPUs), "host"
+        (never try them, nor NCCL) or "nccl" (also within this process).
+
+        With a `mesh`, `devices` are this process's own, and by default its share of the machine.
+        The replicas share out the optimizer's state if `zero` is 1, the gradients too if it is 2,
+        and also the weights if it is 3.
 
         >>> model.spread_on_devices([0, 1], device_map="balanced")
         """
-        with self._locked():
-            request = Request(devices, device_map, max_memory, output_device, transport, workload)
-            blueprint, offload = self._blueprint, read_offload(offload)
-            if offload != blueprint.recipe.offload:
-                blueprint = blueprint.changed(offload=offload)
-            self._place(blueprint, request)
+        mesh = read_mesh(mesh)
+        with self._locked(), self._wider(mesh)._together("spread_on_devices"):
+            recipe = {"offload": read_offload(offload), **read_sharding(mesh.data, zero)}
+            request = Request(
+                devices, device_map, max_memory, output_device, transport, workload, mesh
+            )
+            self._place(self._blueprint.updated(**recipe), request)
         return self
 
     def get_block_list(self) -> list[Block]:
@@ -148,6 +156,11 @@ class PlacedModel:
         placed = self._spread.plan.device_map if self._spread else {}
         units = self._blueprint.graph.units()
         return [Block(name, placed.get(name)) for name, kind in units if kind == "block"]
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The mesh that the model is spread over, if it was given one."""
+        return None if self._mesh is ALONE else self._mesh
 
     @property
     def plan(self) -> Plan:
@@ -163,7 +176,7 @@ class PlacedModel:
     hf_device_map = device_map
 
     def peak_bytes(self) -> dict[str, int]:
-        """The most bytes that each device has held since the model was spread on it."""
+        """The most bytes that each of this process's devices has held since it got the model."""
         with self._on_devices() as spread:
             pairs = zip(spread.names, spread.devices, strict=True)
             return {str(name): device.peak_bytes for name, device in pairs}
@@ -195,7 +208,9 @@ class PlacedModel:
 
     def grads(self) -> dict[str, NDArray[np.float32]]:
         """Host copies of the gradients of what is not frozen, by transformers' names."""
-        with self._on_devices() as spread:
+        with self._on_devices() as spread, self._mesh._together("grads"):
+            self._mesh._meet("grads", {"having gradients": spread.core.has_gradients()})
+            spread.core.sum_gradients()
             arrays = {name: spread.planes.read(name, GRADIENTS) for name in self._blueprint.trained}
             for array in arrays.values():
                 array /= self._loss_scale.in_gradients
@@ -208,6 +223,14 @@ class PlacedModel:
                 self._spread.core.zero_grad()
 
     # The rest is private, though the optimizers and saving use it too.
+
+    @property
+    def _mesh(self) -> Mesh:
+        return self._spread.request.mesh if self._spread else ALONE
+
+    def _wider(self, other: Mesh) -> Mesh:
+        """A move to or from a mesh takes all of its processes."""
+        return other if other.size > 1 else self._mesh
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[None]:
@@ -229,6 +252,8 @@ class PlacedModel:
                 self.spread_on_devices()
             with self._locked():
                 assert self._spread is not None
+                if self._mesh.size == 1:  # a mesh never goes on after such a failure
+                    self._spread.connect()
                 yield self._spread
 
     @contextlib.contextmanager
@@ -260,7 +285,10 @@ class PlacedModel:
 
     def _place(self, blueprint: Blueprint, request: Request) -> None:
         old = self._spread
-        new = Spread(blueprint, request, old)
+        if blueprint.recipe.zero and any(each._needs_whole_tensors for each in self._optimizers):
+            blueprint = blueprint.updated(shards_whole=True)
+        with self._wider(request.mesh)._together("moving the model"):
+            new = Spread(blueprint, request, old)
         # Sources that outlived their writing would undo all training at the next move.
         with uninterrupted():
             self._spread, self._blueprint = new, blueprint

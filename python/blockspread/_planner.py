@@ -16,7 +16,7 @@ from ._budgets import Budget, Room
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
 from ._plan import Plan
-from ._request import Request, find_output
+from ._request import Request
 from ._sizes import format_size
 from ._workload import SCHEDULES, ForCore, Workload
 from .errors import PlacementError
@@ -42,6 +42,8 @@ def _as_described(blueprint: Blueprint, workload: Workload) -> Blueprint:
         blueprint = blueprint.changed(
             frozen=blueprint.recipe.frozen | tables, recomputes=recomputes
         )
+    if recipe.zero and (workload.optimizer or "").startswith("adafactor"):
+        blueprint = blueprint.updated(shards_whole=True)
     return blueprint
 
 
@@ -106,7 +108,8 @@ class Planner:
             self.room,
             seconds=[load[0] for load in loads],
             memory=found.memory,
-            summary=f"{workload.describe(self._has_source)}, in {self.blueprint.recipe.dtype}",
+            summary=f"{workload.describe(self._has_source)}, in {self.blueprint.recipe.dtype}"
+            + _replicas(self.blueprint),
         )
         plan = dataclasses.replace(plan, host_bytes=found.host_bytes)
         if found.micro_batches:
@@ -176,7 +179,7 @@ class Planner:
             )
 
     def _forecast(self, graph: _core.Graph, placement: list[int], workload: Workload) -> _Forecast:
-        output = find_output(self.request.output_device, self.request.names, placement)[0]
+        output = self.request.planned_output(placement)
         return _Forecast(
             placement,
             *graph.forecast(self.room.budgets, placement, self._for_core(workload), output),
@@ -258,6 +261,11 @@ class Planner:
         return self._forecast(
             graph, min(tries, key=lambda found: found.excess(self.room.budgets)).placement, workload
         )
+
+
+def _replicas(blueprint: Blueprint) -> str:
+    count, zero = blueprint.recipe.data_parallel, blueprint.recipe.zero
+    return f", in each of {count} replicas at ZeRO stage {zero}" * (count > 1)
 
 
 def _shortfall(plan: Plan) -> str:

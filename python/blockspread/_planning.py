@@ -11,10 +11,11 @@ from ._arguments import float_type
 from ._checkpoints.blueprint import Blueprint, Recipe
 from ._checkpoints.repository import Repository
 from ._families import Family, read_config
+from ._mesh import Mesh
 from ._model import Model
 from ._plan import Plan
 from ._planner import Planner
-from ._request import Request, read_offload
+from ._request import Request, read_mesh, read_offload, read_sharding
 from ._sizes import UNLIMITED
 from ._workload import Workload
 
@@ -69,6 +70,9 @@ def plan(
     output_device: Any = None,
     transport: str = "auto",
     offload: Any = None,
+    mesh: Mesh | None = None,
+    zero: int = 0,
+    data_parallel: int | None = None,
     dtype: Any = None,
     task: str | None = None,
     num_labels: int | None = None,
@@ -81,14 +85,17 @@ def plan(
     Without a `workload` it plans for ``Workload()`` if that fits, and otherwise for its inference.
     `dtype` is by default float32, or a `Model`'s own.
 
+    With `data_parallel`, or a `mesh`'s, the plan is for the fullest of so many replicas. `devices`
+    are then one whole pipeline's, and the workload one replica's.
+
     >>> work = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
     >>> print(bs.plan("google/mt5-xl", devices=[0, 1, 2, 3], max_memory="16GiB", workload=work))
     """
     request = Request(devices, device_map, max_memory, output_device, transport, workload)
     dtype, offload = None if dtype is None else float_type(dtype, "auto"), read_offload(offload)
     blueprint, assumptions = _read(source, dtype, revision, task=task, num_labels=num_labels)
-    if offload != blueprint.recipe.offload:
-        blueprint = blueprint.changed(offload=offload)
+    replicas = read_mesh(mesh).data if data_parallel is None else data_parallel
+    blueprint = blueprint.updated(offload=offload, **read_sharding(replicas, zero))
     if UNLIMITED in request.limits:
         held = source._spread.held_bytes() if isinstance(source, Model) and source._spread else {}
         room = _budgets.measured(

@@ -1,16 +1,18 @@
 """The arguments that say where a model is to go."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _budgets, _device_maps, _devices, _exchange, _plan
-from ._arguments import choice, is_integer
+from ._arguments import choice, integer, is_integer
 from ._devices import DeviceName
+from ._mesh import ALONE, Mesh, setup
 from ._workload import Workload
 
 
 class Request:
-    """The arguments of `spread_on_devices`, checked."""
+    """The arguments of `spread_on_devices`, checked. In a mesh, all processes make it together."""
 
     def __init__(
         self,
@@ -20,17 +22,55 @@ class Request:
         output_device: Any,
         transport: str,
         workload: Workload | None = None,
+        mesh: Mesh = ALONE,
     ) -> None:
         self.transport = _exchange.resolve_transport(transport)
         _plan.check_device_map(device_map)
         if workload is not None and not isinstance(workload, Workload):
             raise TypeError(f"workload must be a bs.Workload, not {type(workload).__name__}")
-        if devices is None and isinstance(device_map, Mapping):
-            self.names, device_map = _device_maps.own_devices(device_map)
+        listed = devices is not None
+        if not listed and isinstance(device_map, Mapping) and mesh.size == 1:
+            devices, device_map = _device_maps.own_devices(device_map)
+            self.seating = setup.Seating(devices, slice(0, len(devices)), [])
         else:
-            self.names = _devices.name_all(devices)
-        self.limits = _budgets.memory_limits(max_memory, self.names, listed=devices is not None)
-        self.device_map, self.output_device, self.workload = device_map, output_device, workload
+            self.seating = setup.seat(mesh, devices)
+        # The pipeline's devices, and this process's among them, which the next two are about.
+        self.names = self.seating.names
+        self.own = self.names[self.seating.own]
+        self.limits = _budgets.memory_limits(max_memory, self.own, listed=listed)
+        self.output_device = output_device
+        self.device_map, self.workload, self.mesh = device_map, workload, mesh
+        if self.transport == "nccl" and any(name.card is None for name in self.names):
+            raise ValueError('transport="nccl" joins GPUs, but a CPU is among the devices')
+
+    @property
+    def leaves_results(self) -> bool:
+        return isinstance(self.output_device, str) and self.output_device == "last"
+
+    def find_output(self, placement: Sequence[int]) -> tuple[int, DeviceName]:
+        """Among this process's devices, though the number is the pipeline's."""
+        first = self.seating.own.start
+        last = placement[-1] - first if self.names[placement[-1]] in self.own else 0
+        index, name = find_output(self.output_device, self.own, [last])
+        return first + index, dataclasses.replace(name, process=None)
+
+    def planned_output(self, placement: Sequence[int]) -> int:
+        """The same in all the processes of a pipeline."""
+        if self.mesh.pipeline == 1:
+            return find_output(self.output_device, self.names, placement)[0]
+        return placement[-1] if self.leaves_results else 0
+
+
+def read_mesh(mesh: Any) -> Mesh:
+    if mesh is not None and not isinstance(mesh, Mesh):
+        raise TypeError(f"mesh must be a bs.Mesh, not {type(mesh).__name__}")
+    return mesh or ALONE
+
+
+def read_sharding(data_parallel: Any, zero: Any) -> dict[str, int]:
+    """As a `Recipe`'s fields. One replica has nothing to share out."""
+    count, stage = integer("data_parallel", data_parallel, 1, 2**20), integer("zero", zero, 0, 3)
+    return {"data_parallel": count, "zero": stage if count > 1 else 0}
 
 
 def read_offload(offload: Any) -> frozenset[str]:

@@ -6,9 +6,10 @@ from typing import Any
 from . import _budgets, _core, _devices, _exchange, _plan
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
-from ._planes import Planes
+from ._mesh import setup
+from ._planes import WEIGHTS, Planes
 from ._planner import Planner
-from ._request import Request, find_output
+from ._request import Request
 from ._tensor import Tensor, transfer
 from .errors import DeviceError
 
@@ -17,25 +18,30 @@ class Spread:
     """Places a blueprint's weights: from its sources, and otherwise from the spread it replaces.
 
     If that fails, the old spread is untouched. Given the old spread's own request, blocks stay
-    where they are as long as they fit.
+    where they are as long as they fit. In a mesh, all processes make it together.
     """
 
     placement: list[int]
 
     def __init__(self, blueprint: Blueprint, request: Request, old: "Spread | None") -> None:
         self.request: Request = request
-        self.names = request.names
+        # This process's devices.
+        self.names, mesh = request.own, request.mesh
+        options = {"transport": request.transport, "workload": request.workload}
+        setup.check_alike(
+            mesh, blueprint, options | {'output_device="last"': request.leaves_results}
+        )
         self.devices = _devices.open_all(self.names, request.limits)
-        held = old.held_bytes() if old else {}
-        self.room = _budgets.measured(self.names, self.devices, request.limits, held)
+        held, rivals = old.held_bytes() if old else {}, request.seating.rivals
+        room = _budgets.measured(self.names, self.devices, request.limits, held, rivals)
+        self.room = setup.agree_on_room(mesh, room)
         before = old.placement if old and old.request is request else None
         self.placement, self.plan = Planner(blueprint, request, self.room).for_spreading(before)
+        mesh._meet(setup.CALL, {"the device of each part, by device_map,": self.placement})
         if self.placement != before:
             _plan.warn_of_spare_devices(self.plan)
-        self.output_index, self.output_name = find_output(
-            request.output_device, self.names, self.placement
-        )
-        if self.output_name not in self.names:
+        self.output_index, self.output_name = request.find_output(self.placement)
+        if all(name.card != self.output_name.card for name in self.names):
             _devices.shared_device(self.output_name.card)  # fails now if there is no such device
 
         offloads = "optimizer" in blueprint.recipe.offload
@@ -46,21 +52,33 @@ class Spread:
             through_host=request.transport == "host",
             room=[budget.capacity for budget in self.room.budgets],
             host=_devices.open_all([DeviceName("cpu", 0)])[0] if offloads else None,
+            carries_all=request.transport == "nccl",
+            mesh=setup.for_core(mesh, request.seating, self.room),
         )
-        self.planes: Planes = Planes(self.core, blueprint)
+        self.planes: Planes = Planes(self.core, blueprint, mesh)
         try:
             if before is None:
                 self._check_routes(request.transport)
             if old:
                 self.planes.take_over(old.planes)
+            self.core.allocate(WEIGHTS)
             self.planes.write(blueprint.sources)
+            self.connect()
         except BaseException:
             self.close()  # now, and not when the traceback lets go of us
             raise
 
+    def connect(self) -> None:
+        """Opens the wires that it needs, also after a failure has cut them."""
+        request = self.request
+        if (request.mesh.size > 1 or request.transport == "nccl") and self.core.is_cut():
+            setup.connect(
+                request.mesh, self.core, request.names, len(self.names), request.transport
+            )
+
     def _check_routes(self, transport: str) -> None:
         for source, target, broken in self.core.indirect_routes():
-            ends = self.names[source], self.names[target]
+            ends = self.request.names[source], self.request.names[target]
             if transport == "peer" and all(end.card is not None for end in ends):
                 problem = "delivered wrong data" if broken else "are not possible"
                 raise DeviceError(
@@ -85,7 +103,7 @@ class Spread:
 
     def deliver_from_host(self, array: Any) -> Tensor:
         """A small array, on the output device. It opens no device that we do not have."""
-        device = self.devices[self.output_index]
+        device = self.devices[self.output_index - self.request.seating.own.start]
         raw = device.empty(array.shape, array.dtype.name)
         _core.copy(raw, device, _core.wrap(array, array.dtype.name), None, False)
         return self.deliver(raw)

@@ -15,6 +15,15 @@ class CoreGroup:
     cores: tuple[int, ...]
 
 
+# In a mesh, this process's share of the cores that several may use.
+_own_cores: set[int] = set()
+
+
+def keep_to(cores: set[int]) -> None:
+    global _own_cores
+    _own_cores = cores
+
+
 def _read(path: Path) -> str:
     try:
         return path.read_text().strip()
@@ -68,7 +77,8 @@ def _physical_first(cores: set[int], root: Path) -> tuple[list[int], list[int]]:
 
 def nodes(root: Path = Path("/"), allowed: set[int] | None = None) -> list[CoreGroup]:
     """The allowed hardware threads of each NUMA node that has any."""
-    allowed = os.sched_getaffinity(0) if allowed is None else allowed
+    if allowed is None:
+        allowed = os.sched_getaffinity(0) & _own_cores or os.sched_getaffinity(0)
     folders = (root / "sys/devices/system/node").glob("node[0-9]*")
     found = {int(f.name[4:]): _core_list(_read(f / "cpulist")) & allowed for f in folders}
     groups = [CoreGroup(node, tuple(sorted(found[node]))) for node in sorted(found) if found[node]]

@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -134,7 +134,7 @@ class TunableModel(PlacedModel):
         """
         with self._locked():
             self._check_has_adapter("save")
-            adapter.save(directory, self._blueprint, self._weight)
+            self._in_first_process(lambda: adapter.save(directory, self._blueprint, self._weight))
 
     def load_adapter(self, source: _Path, *, revision: str | None = None) -> "Self":
         """Takes a PEFT LoRA adapter from a folder or the hub, in place of any that the model has.
@@ -154,7 +154,7 @@ class TunableModel(PlacedModel):
 
         >>> model.load_adapter("adapter").merge_adapter()
         """
-        with self._on_devices() as spread:
+        with self._on_devices() as spread, self._mesh._together("merge_adapter"):
             self._check_has_adapter("merge")
             _lora.merge_in_place(self._blueprint, spread.planes)
             self._become(_lora.without_adapters(self._blueprint))
@@ -200,17 +200,25 @@ class TunableModel(PlacedModel):
 
         Without a `dtype` nothing is rounded, so what was trained or adapted in 16 bits is saved in
         float32. The tokenizer's files are those of the model's source, or of `tokenizer`. Other
-        files in the folder are left alone.
+        files in the folder are left alone. In a mesh, all call it and the first process writes.
 
         >>> model.save_pretrained("tuned", dtype="bfloat16")
         """
         with self._locked():
-            pretrained.save(directory, self, dtype, max_shard_size, tokenizer)
+            self._in_first_process(
+                lambda: pretrained.save(directory, self, dtype, max_shard_size, tokenizer)
+            )
+
+    def _in_first_process(self, save: Callable[[], None]) -> None:
+        if self._spread:
+            self._spread.planes.serve(save)
+        else:
+            save()
 
     def _change(self, **recipe: Any) -> "Self":
         with self._locked():
-            if any(getattr(self._blueprint.recipe, key) != value for key, value in recipe.items()):
-                self._become(self._blueprint.changed(**recipe))
+            if (blueprint := self._blueprint.updated(**recipe)) is not self._blueprint:
+                self._become(blueprint)
         return self
 
     def _matching(self, patterns: str | Iterable[str]) -> set[str]:

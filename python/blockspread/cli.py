@@ -83,9 +83,12 @@ def _add_generate_flags(command: argparse.ArgumentParser) -> None:
         command.add_argument(*flags.spellings([key]), type=kind)
 
 
-def _finetune(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+def _finetune(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any] | None:
     result = fit(**flags.read_flags(options))
+    mesh = result.model.mesh
     result.model.close()
+    if mesh is not None and mesh.rank > 0:
+        return None
     for name, value in result.metrics.items():
         say(f"{name:<18}{value:.4f}")
     return result.to_dict()
@@ -101,7 +104,7 @@ def _plan(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, 
     if work.get("optimizer") == "none":
         work["optimizer"] = None
     source = read_object(Path(options.model)) if os.path.isfile(options.model) else options.model
-    others = {key: given[key] for key in _PLAN_OPTIONS if key in given}
+    others = {key: given[key] for key in (*_PLAN_OPTIONS, "data_parallel", "zero") if key in given}
     result = plan(source, options.devices, workload=Workload(**work) if work else None, **others)
     say(str(result))
     return result.to_dict()
@@ -133,6 +136,8 @@ def _add_plan_flags(command: argparse.ArgumentParser) -> None:
         "lora_rank",
         "max_new_tokens",
         "num_beams",
+        "data_parallel",
+        "zero",
     ):
         command.add_argument(*flags.spellings([key]), type=int, metavar="N")
     for key in ("gradient_checkpointing", "freeze_embeds"):
@@ -178,6 +183,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    if options.json:
+    if options.json and result is not None:
         print(json.dumps(result, indent=2))
     return 0

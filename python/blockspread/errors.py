@@ -30,6 +30,10 @@ class DeviceError(Error, RuntimeError):
     """A device, or a library that it needs, is missing or has failed."""
 
 
+class MismatchError(DeviceError, ValueError):
+    """The processes of a mesh differ in a model, an option or a call. All of them raise it."""
+
+
 class OutOfMemoryError(Error, MemoryError):
     """A device or the host is out of memory, or has reached its ``max_memory``."""
 

@@ -115,9 +115,9 @@ static bs_status change_graph(bs_spread **spread, const bs_graph *graph) {
                                          graph->weights.items[i].name) != 0)
             origins[i]--;
     }
-    BS_TRY(
-        bs_spread_create(&made, graph, old->devices, old->device_count, old->unit_device, false));
-    BS_TRY_OR_CLEAN(bs_planes_move(made, old, origins));
+    BS_TRY(bs_spread_create(&made, graph, old->devices, old->device_count, old->unit_device, false,
+                            NULL));
+    BS_TRY_OR_CLEAN(bs_planes_move(made, &(bs_missing_list){0}, old, origins));
     BS_TRY_OR_CLEAN(write_weights(made, origins));
     *spread = made;
     made = old;
@@ -196,7 +196,8 @@ static bs_status train(double *losses, int device_count) {
     BS_TRY_OR_CLEAN(build_graph(&graph, false));
     BS_TRY_OR_CLEAN(build_graph(&tuned, true));
     BS_TRY_OR_CLEAN(bs_place_units(placement, graph, budgets, device_count, BS_BALANCE_TIME, NULL));
-    BS_TRY_OR_CLEAN(bs_spread_create(&spread, graph, devices, device_count, placement, false));
+    BS_TRY_OR_CLEAN(
+        bs_spread_create(&spread, graph, devices, device_count, placement, false, NULL));
     BS_TRY_OR_CLEAN(write_weights(spread, NULL));
 
     int64_t steps = 0;

@@ -38,6 +38,9 @@ class Recipe:
     offload: frozenset[str] = frozenset()
     # See bs_graph_options.
     narrows_residual: bool = False
+    data_parallel: int = 1
+    zero: int = 0
+    shards_whole: bool = False
 
     def tunings(self) -> dict[str, tuple[bool, int, float, float]]:
         plain = Adapter(0, 0.0, 0.0)
@@ -64,6 +67,9 @@ class Blueprint:
             recipe.narrows_residual,
             "optimizer" in recipe.offload,
             "weights" in recipe.offload,
+            recipe.data_parallel,
+            recipe.zero,
+            recipe.shards_whole,
         )
         weights = self.graph.weights()
         # The graph's weights, in order, with the shapes that checkpoints give them.
@@ -96,6 +102,11 @@ class Blueprint:
         new.sources = {name: source for name, source in self.sources.items() if name in kept}
         new.unrounded = {name: source for name, source in self.unrounded.items() if name in kept}
         return new
+
+    def updated(self, **recipe: Any) -> "Blueprint":
+        """Itself, if that is its recipe already."""
+        is_same = all(getattr(self.recipe, key) == value for key, value in recipe.items())
+        return self if is_same else self.changed(**recipe)
 
     def note_written(self) -> None:
         for name, source in self.sources.items():

@@ -38,7 +38,7 @@ def write_object(path: Path, contents: Any) -> None:
     path.write_text(json.dumps(contents, indent=2, default=_plain) + "\n")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         # Some file systems cannot flush a folder.
@@ -46,6 +46,12 @@ def _flush(path: Path) -> None:
             os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def save_error(folder: Path, error: OSError) -> SaveError:
+    failure = SaveError(f"could not save to {folder}: {error}")
+    failure.errno = error.errno
+    return failure
 
 
 def _move_into_place(folder: Path) -> None:
@@ -61,7 +67,7 @@ def _move_into_place(folder: Path) -> None:
             (folder / path.stem).unlink(missing_ok=True)
         else:
             os.replace(path, folder / path.name)
-    _flush(folder)
+    flush(folder)
     shutil.rmtree(complete)
 
 
@@ -91,10 +97,10 @@ def _staged(folder: Path, is_ours: Callable[[str], object]) -> Iterator[Path]:
             if is_ours(name) and name not in written and not (folder / name).is_dir():
                 (partial / (name + _REMOVED)).touch()
         for path in (*partial.iterdir(), partial):
-            _flush(path)
+            flush(path)
         with uninterrupted():
             os.rename(partial, folder / _COMPLETE)
-            _flush(folder)
+            flush(folder)
             _move_into_place(folder)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -111,6 +117,6 @@ def replacing(
         with _only_writer(folder), _staged(folder, is_ours) as partial:
             yield partial
     except OSError as error:
-        failure = SaveError(f"could not save to {folder}: {error}")
-        failure.errno = error.errno
-        raise failure from error
+        if isinstance(error, SaveError):
+            raise
+        raise save_error(folder, error) from error

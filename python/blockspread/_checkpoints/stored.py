@@ -15,6 +15,10 @@ from .._tensor import borrow
 _PIECE_ELEMENTS = 1 << 19
 
 
+def _piece_rows(shape: tuple[int, ...]) -> int:
+    return max(1, _PIECE_ELEMENTS // max(1, math.prod(shape[1:])))
+
+
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
@@ -24,11 +28,11 @@ class Stored:
     # Whether it can be kept for later without holding on to the weight's worth of memory.
     lasts: bool = True
 
-    def pieces(self) -> Iterator[NDArray[np.float32]]:
-        """The elements in order, in float32. Weights of one shape come in the same pieces."""
-        rows = max(1, _PIECE_ELEMENTS // max(1, math.prod(self.shape[1:])))
-        for first in range(0, self.shape[0], rows):
-            yield _exchange.to_float32(self.read_rows(first, min(first + rows, self.shape[0])))
+    def pieces(self, first: int = 0, end: int | None = None) -> Iterator[NDArray[np.float32]]:
+        """Those rows' elements in order, in float32. Weights of one shape are cut alike."""
+        rows, end = _piece_rows(self.shape), self.shape[0] if end is None else end
+        for start in range(first - first % rows, end, rows):
+            yield _exchange.to_float32(self.read_rows(max(start, first), min(start + rows, end)))
 
     def array(self) -> NDArray[np.float32]:
         return np.concatenate([piece.ravel() for piece in self.pieces()]).reshape(self.shape)
@@ -63,8 +67,10 @@ def normal(shape: tuple[int, ...], mean: float, deviation: float, seed: tuple[in
     """Random numbers that depend only on the seed and their place."""
 
     def draw(first: int, end: int) -> _core.Tensor:
-        generator = np.random.default_rng([*seed, first])
-        values = generator.standard_normal((end - first, *shape[1:]), dtype=np.float32)
+        start = first - first % _piece_rows(shape)
+        generator = np.random.default_rng([*seed, start])
+        values = generator.standard_normal((end - start, *shape[1:]), dtype=np.float32)
+        values = values[first - start :]
         values *= deviation
         values += mean
         return _core.wrap(values, "float32")

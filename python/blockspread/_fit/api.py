@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import _inputs
+from .._mesh import Mesh
 from .._model import Model
 from .._saving.checkpoint import load_checkpoint
 from .._tokenizer import Tokenizer
@@ -22,6 +23,9 @@ from .progress import Progress
 from .rows import collate, fingerprint
 from .state import State, binding_options, for_json, read_state, to_json
 from .trainer import Trainer, total_steps
+
+# Beside those that bind a resumed run, the options that say when the processes do what.
+_PACING = ("batch_size", "eval_batch_size", "eval_steps", "save_steps", "predict_with_generate")
 
 
 @dataclass(frozen=True)
@@ -76,6 +80,9 @@ def fit(
     With `output_dir` it saves checkpoints, also on Ctrl-C, and then the model. ``resume=True``
     repeats the uninterrupted run bit for bit. `callback` is given each entry of the history.
 
+    Under ``mpiexec`` or ``srun`` the processes share out each batch, and all get the result. Only
+    the first reports, and calls `callback`.
+
     >>> pairs = [("Good morning", "Guten Morgen"), ("Thank you", "Danke")]
     >>> result = bs.fit("google/flan-t5-small", pairs, learning_rate=3e-4, output_dir="tuned")
     >>> result.model.generate(**result.tokenizer("Thank you"))
@@ -84,6 +91,19 @@ def fit(
     """
     # From the cheapest check to the dearest: no weight is fetched until the data is in order.
     settings = read_options(options)
+    mesh = models.find_mesh(model, settings)
+    with mesh._together("fit"):
+        return _fit(model, train, eval, callback, settings, mesh)
+
+
+def _fit(
+    model: Model | str | os.PathLike[str],
+    train: Any,
+    eval: Any,
+    callback: Callable[[dict[str, Any]], object] | None,
+    settings: Options,
+    mesh: Mesh,
+) -> FitResult:
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function, not {type(callback).__name__}")
     if settings.predict_with_generate:
@@ -91,7 +111,7 @@ def fit(
     resumed = find_resumed(settings)
     saved = None if resumed is None else read_state(resumed)
     folder = None if settings.output_dir is None else Folder(settings.output_dir)
-    if folder is not None:
+    if folder is not None and mesh.rank == 0:
         folder.check_writable()
         if not settings.overwrite_output_dir:
             folder.check_free(resumed, saved.step if saved else 0)
@@ -108,7 +128,7 @@ def fit(
     opened = models.open_model(model, family.task, corpus, settings)
     was_training = opened.training
     try:
-        run = _Run(opened, tokenizer, corpus, settings, folder)
+        run = _Run(opened, tokenizer, corpus, settings, folder, mesh)
         return run.finish(resumed, saved, callback)
     except BaseException:
         if opened is not model:  # nobody else could free its devices
@@ -129,6 +149,7 @@ class _Run:
     corpus: Corpus
     options: Options
     folder: Folder | None
+    mesh: Mesh
 
     def finish(
         self,
@@ -145,19 +166,24 @@ class _Run:
         if resumed and saved:
             state.check_continues(saved, resumed)
             state = dataclasses.replace(saved, total_steps=state.total_steps)
+        same = {name: getattr(options, name) for name in _PACING} | state.options
+        same |= {"the data": state.data, "the step to start from": state.step}
+        same |= {"the steps": state.total_steps, "the rows to evaluate": len(corpus.eval or ())}
+        self.mesh._meet("fit", same | {"having an output_dir": folder is not None})
+        is_first = self.mesh.rank == 0
         models.adapt(model, corpus, options, resuming=resumed is not None)
         evaluator = Evaluator(model, self.tokenizer, corpus.eval, options) if corpus.eval else None
         optimizer = models.make_optimizer(model, state.total_steps, options)
 
-        progress = Progress(options)
-        models.place(model, options)
+        progress = Progress(options, reports=is_first)
+        models.place(model, self.mesh, options)
         progress.say(self._introduction(state))
         if resumed:
             load_checkpoint(resumed, model, optimizer)
             progress.say(f"Resuming {resumed}")
         elif options.resume:
             progress.say(f"{options.output_dir} has no checkpoint, so this run starts afresh")
-        if folder is not None and options.overwrite_output_dir:
+        if folder is not None and options.overwrite_output_dir and is_first:
             folder.clear(resumed, state.step)
 
         Trainer(
@@ -174,10 +200,10 @@ class _Run:
         predictions = evaluator.predictions if evaluator else None
         result = self._result(state, optimizer.skipped_steps, predictions)
         if folder is not None:
-            with Interrupts() as interrupts, interrupts.held():
+            with Interrupts(self.mesh) as interrupts, interrupts.held():
                 self._save(folder, result)
                 progress.say(f"Saved the model in {folder.path}")
-        if result.skipped_steps:
+        if result.skipped_steps and is_first:
             skipped = (
                 f"{result.skipped_steps} of {result.steps} updates were skipped, because their "
                 "gradients were not finite"
@@ -190,10 +216,11 @@ class _Run:
     def _introduction(self, state: State) -> str:
         tally, options = self.corpus.tallies["train"], self.options
         size = min(tally.rows, options.update_size)
-        model = self.model
+        model, mesh = self.model, self.mesh
+        replicas = f", in each of {mesh.data} replicas" * (mesh.data > 1)
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
-            f"parameters in {model.dtype} on {', '.join(model.plan.modules)}\n"
+            f"parameters in {model.dtype} on {', '.join(model.plan.modules)}{replicas}\n"
             f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
             f"of {size} rows"
         )
@@ -222,4 +249,5 @@ class _Run:
         if result.predictions is not None:
             lines = (text.replace("\r", "\\r").replace("\n", "\\n") for text in result.predictions)
             texts[PREDICTIONS] = "".join(f"{line}\n" for line in lines)
-        folder.write(texts)
+        if self.mesh.rank == 0:
+            folder.write(texts)

@@ -14,7 +14,7 @@ from .._tokenizer import Tokenizer
 from .encoding import USUAL_TARGET_LENGTH
 from .options import Options
 from .progress import Progress
-from .rows import Row, collate, in_parts, inputs_of
+from .rows import Row, collate_own, in_parts, inputs_of, own_part
 
 
 def import_sacrebleu() -> Any:
@@ -73,9 +73,9 @@ class Evaluator:
     def _score_labels(self, progress: Progress) -> dict[str, float]:
         rows = sorted(self._rows, key=lambda row: -row.num_tokens)
         tagging = self._family.task == "token-classification"
-        total, right = 0.0, 0
+        total, right, mesh = 0.0, 0, self._model._mesh
         for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
-            batch = collate(part)
+            batch = collate_own(part, mesh)
             out = self._model.forward(
                 **batch,
                 reduction="sum",
@@ -89,7 +89,7 @@ class Evaluator:
         count = sum(row.num_labels for row in rows)
         metrics = {"loss": total / count}
         if tagging:
-            metrics["accuracy"] = right / count
+            metrics["accuracy"] = mesh.sum(right) / count
         if self._family.task == "causal-lm":
             metrics["perplexity"] = math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])
         return metrics
@@ -130,16 +130,19 @@ class Evaluator:
 
     def _score_generation(self, progress: Progress) -> dict[str, float]:
         assert self._tokenizer is not None
-        predictions, length, ends = [""] * len(self._rows), 0, self._ends()
-        for indices in progress.track(list(self._generation_batches()), "generating"):
-            call = self._call(*(self._rows[index] for index in indices))
+        mesh, ends = self._model._mesh, self._ends()
+        own: dict[int, tuple[str, int]] = {}
+        for batch in progress.track(list(self._generation_batches()), "generating"):
+            indices = own_part(batch, mesh)
+            call = self._call(*(self._rows[index] for index in indices or batch[-1:]))
             start = call["input_ids"].shape[1] if self._family.task == "causal-lm" else 1
             sequences = self._model.generate(**call).numpy()[:, start:]
-            for index, ids in zip(indices, sequences, strict=True):
+            for index, ids in zip(indices, sequences, strict=False):
                 written = ids[~np.logical_or.accumulate(np.isin(ids, ends))]
-                predictions[index] = self._tokenizer.decode(written).strip()
-                length += len(written)
-        self.predictions = predictions
+                own[index] = self._tokenizer.decode(written).strip(), len(written)
+        everyone = sorted(item for theirs in mesh.gather(own) for item in theirs.items())
+        self.predictions = predictions = [text for _, (text, _) in everyone]
+        length = sum(count for _, (_, count) in everyone)
         references = [row.reference or "" for row in self._rows]
         scores = score_texts(predictions, references, self._options.target_lang)
         return {**scores, "gen_len": length / len(predictions)}

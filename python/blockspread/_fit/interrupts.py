@@ -7,15 +7,19 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
+from .._mesh import ALONE, Mesh
+
 
 class Interrupts:
     """A signal raises at once, even inside the core, except while it is `held`.
 
     Once one has raised, all later ones are held, so that nothing disturbs the checkpoint that
-    follows. SIGTERM raises SystemExit, with the status that a shell would report for it.
+    follows. SIGTERM raises SystemExit, with the status that a shell would report for it. In a
+    mesh, a signal to any process is held until all `confer`.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, mesh: Mesh = ALONE) -> None:
+        self._mesh = mesh
         self._handlers: dict[int, Any] = {}
         self._holding = False
         self._pending: int | None = None
@@ -33,11 +37,14 @@ class Interrupts:
             signal.signal(number, handler)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if self._holding:
+        if self._holding or self._mesh.size > 1:
             self._pending = number
-            return
+        else:
+            self._act(number, frame)
+
+    def _act(self, number: int, frame: FrameType | None) -> None:
         self._holding = True
-        if not callable(self._handlers[number]):
+        if not callable(self._handlers.get(number)):
             raise SystemExit(128 + number)
         self._handlers[number](number, frame)
         self._holding = False  # the program's own handler chose to carry on
@@ -47,6 +54,11 @@ class Interrupts:
         self._holding = True
         yield
         self._holding = False
-        if self._pending is not None:
-            number, self._pending = self._pending, None
-            self._handle(number, None)
+        if self._mesh.size == 1:
+            self.confer()
+
+    def confer(self) -> None:
+        """Acts on a signal that has been held, in any of the processes."""
+        own, self._pending = self._pending, None
+        if number := next(filter(None, self._mesh._meet("the end of an update", own=own)), None):
+            self._act(number, None)

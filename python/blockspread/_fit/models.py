@@ -7,6 +7,7 @@ from typing import Any
 from .._api import load
 from .._checkpoints.repository import Repository
 from .._families import Family, read_config
+from .._mesh import ALONE, Mesh, launched_processes
 from .._model import Model
 from .._optimizers import SGD, Adafactor, AdamW, Optimizer
 from .._rates import lr_schedule
@@ -15,6 +16,20 @@ from ..errors import CheckpointError
 from .classes import name_classes
 from .corpus import Corpus
 from .options import Options
+
+
+def find_mesh(model: Any, options: Options) -> Mesh:
+    """The one that is given, or the model's own, or else all the processes that were launched."""
+    mesh = options.mesh
+    if mesh is None or mesh is True:
+        mesh = model.mesh if isinstance(model, Model) else None
+    stages = options.pipeline_parallel
+    if mesh is None and (launched_processes() > 1 or stages):
+        return Mesh(pipeline=stages)
+    mesh = mesh or ALONE
+    if stages not in (None, mesh.pipeline):
+        raise ValueError(f"pipeline_parallel is {stages}, but the mesh's is {mesh.pipeline}")
+    return mesh
 
 
 def read_family(model: Any, options: Options) -> Family:
@@ -117,10 +132,11 @@ def make_optimizer(model: Model, total_steps: int, options: Options) -> Optimize
     return AdamW(model, betas=betas, eps=options.adam_epsilon, **shared)
 
 
-def place(model: Model, options: Options) -> None:
+def place(model: Model, mesh: Mesh, options: Options) -> None:
     """A model that is on devices already stays there, unless the options name a place."""
-    names = ("devices", "device_map", "max_memory", "offload")
+    names = ("devices", "device_map", "max_memory", "offload", "zero")
     given = {name: getattr(options, name) for name in names}
     given = {name: value for name, value in given.items() if value is not None}
-    if given or model._spread is None:
-        model.spread_on_devices(**given)
+    if given or model._spread is None or (model._mesh is not mesh and model._wider(mesh).size > 1):
+        given = {"zero": model._blueprint.recipe.zero, **given}
+        model.spread_on_devices(mesh=None if mesh is ALONE else mesh, **given)

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._arguments import choice, integer, number, suggestion
+from .._mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ _SWITCH = Kind(_instance(bool, "True or False"), None)
 _PATH = Kind(_instance(str | os.PathLike, "a path"), metavar="DIR")
 _RESUME = Kind(_instance(bool | str | os.PathLike, "True or a path"), metavar="CHECKPOINT")
 _COLUMN = Kind(lambda name, value: str(_instance(str | int, "a name")(name, value)), metavar="NAME")
+_MESH = Kind(_instance(bool | Mesh, "a bs.Mesh, or False"), None)
 _ANY = Kind(lambda name, value: value)  # the call that takes it checks it
 
 _GENERATIVE = ("seq2seq", "causal-lm")
@@ -123,6 +125,9 @@ class Options:
     device_map: Any = _option(None, _ANY, "auto, even or balanced")
     max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
     offload: Any = _option(None, _OFFLOAD, "keep the optimizer, frozen weights or both on the host")
+    mesh: Any = _option(None, _MESH, "train with all that mpiexec or srun started, as by default")
+    pipeline_parallel: int | None = _option(None, _count(1), "processes in each replica")
+    zero: int | None = _option(None, _count(0, 3), "the ZeRO stage: what the replicas share out")
 
     source_column: str | None = _option(
         None,
@@ -179,7 +184,7 @@ class Options:
     batch_size: int = _option(
         8,
         _count(1),
-        "rows in a call, which all the devices share",
+        "rows in a call, which all the devices and replicas share",
         "per_device_train_batch_size",
         "train_batch_size",
     )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._inputs import IGNORED
+from .._mesh import Mesh
 
 Ids = NDArray[np.int32]
 # Rows are sorted by length among the rows of this many batches, as transformers does it.
@@ -42,6 +43,19 @@ def collate(rows: Sequence[Row]) -> dict[str, Any]:
     """Padded on the right, so that every row starts at position 0."""
     labels = pad([row.labels for row in rows], IGNORED)
     return {**inputs_of([row.input_ids for row in rows]), "labels": labels}
+
+
+def own_part(items: Sequence[Any], mesh: Mesh) -> Sequence[Any]:
+    """This replica's, in order. With too few to go round, the last replicas get none."""
+    each, more = divmod(len(items), mesh.data)
+    first = mesh.data_rank * each + min(mesh.data_rank, more)
+    return items[first : first + each + (mesh.data_rank < more)]
+
+
+def collate_own(rows: Sequence[Row], mesh: Mesh) -> dict[str, Any]:
+    """A replica that gets no row takes its turn with one that is not scored."""
+    idle = rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))
+    return collate(own_part(rows, mesh) or [idle])
 
 
 def in_parts(items: Any, size: int) -> Iterator[Any]:

@@ -17,7 +17,7 @@ from .folder import Folder
 from .interrupts import Interrupts
 from .options import Options
 from .progress import Progress
-from .rows import Row, collate, epoch_batches, in_parts
+from .rows import Row, collate_own, epoch_batches, in_parts
 from .state import State
 
 # A loss scale needs far fewer halvings than this to come down from any start.
@@ -51,7 +51,8 @@ class Trainer:
         self._state, self._options = state, options
         self._evaluator, self._folder = evaluator, folder
         self._progress, self._callback = progress, callback
-        self._interrupts = Interrupts()
+        self._mesh = model._mesh
+        self._interrupts = Interrupts(self._mesh)
         self._epoch_steps = steps_per_epoch(len(rows), options)
         self._epoch, self._batches = -1, list[Any]()
         self._saved_step = state.step
@@ -61,11 +62,13 @@ class Trainer:
         state = self._state
         with self._interrupts, self._progress.training(state.step, state.total_steps):
             try:
-                self._model.zero_grad()
-                self._between_updates()
-                while state.step < state.total_steps:
-                    self._update()
+                with self._mesh._together("fit"):
+                    self._model.zero_grad()
                     self._between_updates()
+                    while state.step < state.total_steps:
+                        self._update()
+                        self._interrupts.confer()
+                        self._between_updates()
             except (KeyboardInterrupt, SystemExit, OutOfMemoryError):
                 # The update that was under way is dropped, and a resumed run starts with it.
                 self._model.zero_grad()
@@ -97,7 +100,7 @@ class Trainer:
         loss = 0.0
         for part in in_parts(rows, options.batch_size):
             out = self._model.forward_backward(
-                **collate(part),
+                **collate_own(part, self._mesh),
                 label_smoothing=options.label_smoothing,
                 z_loss=options.z_loss,
                 num_items_in_batch=labels,
@@ -160,18 +163,19 @@ class Trainer:
             if "loss" in values:
                 state.losses, state.norms = [], []
         self._progress.show(entry)
-        if self._callback is not None:
+        if self._callback is not None and self._mesh.rank == 0:
             self._callback(dict(entry))
 
     def _save(self, *, announce: bool = False) -> Path:
         assert self._folder is not None
         state = self._state
         path = self._folder.checkpoint(state.step)
-        if state.step != self._saved_step or state.step not in self._folder.complete_steps():
+        is_saved = state.step == self._saved_step and state.step in self._folder.complete_steps()
+        if not self._mesh._meet("a checkpoint", own=is_saved)[0]:
             if announce:
                 self._progress.say(f"Saving {path}")
             save_checkpoint(path, self._model, self._optimizer, extra=state.to_extra())
             self._saved_step = state.step
-            if self._options.save_total_limit:
+            if self._options.save_total_limit and self._mesh.rank == 0:
                 self._folder.keep_last(self._options.save_total_limit)
         return path

@@ -20,12 +20,15 @@ from .._checkpoints.safetensors_file import Outgoing, open_safetensors, write_sa
 from .._checkpoints.stored import Stored
 from .._model import Model
 from .._optimizers import Optimizer
+from .._planes import WEIGHTS
 from .._signals import uninterrupted
 from .._spread import Spread
 from ..errors import CheckpointError, warn
+from . import parts
 from .pretrained import with_masters
 
-_FORMAT, _VERSION = "blockspread-checkpoint", 1
+# One process writes whole tensors, as version 1. Several write parts, as version 2.
+_FORMAT, _VERSION = "blockspread-checkpoint", 2
 _MANIFEST, _WEIGHTS, _STATE = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 
 
@@ -53,16 +56,39 @@ def _describe_model(model: Model) -> dict[str, Any]:
     }
 
 
-def _save_optimizer(path: Path, optimizer: Optimizer, spread: Spread) -> dict[str, Any]:
-    blueprint, planes = optimizer._model._blueprint, optimizer._planes
-    state = {
-        f"{part}.{name}": Outgoing(
-            shape, "float32", functools.partial(spread.planes.read, name, plane, shape)
+def _is_ours(name: str) -> bool:
+    return name in (_WEIGHTS, _STATE) or bool(parts.FILES.fullmatch(name))
+
+
+def _weights(model: Model) -> dict[str, parts.Entry]:
+    blueprint, masters = model._blueprint, with_masters(model)
+    return {
+        name: parts.Entry(
+            name, WEIGHTS, shape, "float32" if name in masters else blueprint.dtype_of(name)
         )
-        for part, plane in planes.items()
-        for name, shape in optimizer._state_shapes(blueprint, part).items()
+        for name, shape in blueprint.shapes.items()
     }
-    write_safetensors(path, state)
+
+
+def _state(optimizer: Optimizer) -> dict[str, parts.Entry]:
+    return {
+        f"{part}.{name}": parts.Entry(name, plane, shape, "float32")
+        for part, plane in optimizer._planes.items()
+        for name, shape in optimizer._state_shapes(optimizer._model._blueprint, part).items()
+    }
+
+
+def _write_whole(path: Path, entries: Mapping[str, parts.Entry], spread: Spread) -> None:
+    read = spread.planes.read
+    tensors = {
+        key: Outgoing(shape, dtype, functools.partial(read, name, plane, shape))
+        for key, (name, plane, shape, dtype) in entries.items()
+    }
+    write_safetensors(path, tensors)
+
+
+def _describe_optimizer(optimizer: Optimizer, spread: Spread) -> dict[str, Any]:
+    planes = optimizer._planes
     return {
         "kind": optimizer._op,
         "settings": optimizer._recorded_settings(),
@@ -83,38 +109,41 @@ def save_checkpoint(
 
     That is the weights, adapters, what is frozen, the optimizer's state and step, the loss scale
     and dropout's state. Gradients are not saved, so call it after `step`. `extra` is for your own
-    state, such as a place in the data, and must be fit for JSON.
+    state, such as a place in the data, and must be fit for JSON. In a mesh, each process writes
+    its own part to the first one's `directory`, and that one's `extra` is kept.
 
     >>> bs.save_checkpoint("run", model, optimizer, extra={"epoch": 3})
     """
     _check_arguments(model, optimizer)
-    try:
-        extra = json.loads(json.dumps(dict(extra or {})))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"extra must be a dict that JSON can hold: {error}") from error
-    with model._on_devices() as spread, folders.replacing(directory, _STATE.__eq__) as partial:
-        blueprint, masters = model._blueprint, with_masters(model)
+    mesh = model._mesh
+    with mesh._together("save_checkpoint"), model._on_devices() as spread:
+        try:
+            extra = json.loads(json.dumps(dict(extra or {})))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"extra must be a dict that JSON can hold: {error}") from error
         # A resumed run must get the masters that this one would.
-        if optimizer is not None and blueprint.unrounded.keys() & blueprint.trained:
+        if optimizer is not None and model._blueprint.unrounded.keys() & model._blueprint.trained:
             spread.planes.add_masters()
-            masters = with_masters(model)
-        weights = {
-            name: Outgoing(
-                shape,
-                "float32" if name in masters else blueprint.dtype_of(name),
-                functools.partial(spread.planes.read, name),
-            )
-            for name, shape in blueprint.shapes.items()
-        }
-        write_safetensors(partial / _WEIGHTS, weights)
+        weights, state = _weights(model), _state(optimizer) if optimizer else {}
         manifest = {
             "format": _FORMAT,
-            "version": _VERSION,
+            "version": 1,
             "model": _describe_model(model),
-            "optimizer": optimizer and _save_optimizer(partial / _STATE, optimizer, spread),
+            "optimizer": optimizer and _describe_optimizer(optimizer, spread),
             "extra": extra,
         }
-        folders.write_object(partial / _MANIFEST, manifest)
+        if mesh.size == 1:
+            with folders.replacing(directory, _is_ours) as partial:
+                _write_whole(partial / _WEIGHTS, weights, spread)
+                if optimizer is not None:
+                    _write_whole(partial / _STATE, state, spread)
+                folders.write_object(partial / _MANIFEST, manifest)
+            return
+        mesh._meet("save_checkpoint", {"the number of state tensors": len(state)})
+        entries = {f"weights.{name}": entry for name, entry in weights.items()} | state
+        with parts.written(directory, _is_ours, mesh, spread.planes, entries) as (folder, found):
+            if folder is not None:
+                folders.write_object(folder / _MANIFEST, manifest | {"version": 2, "parts": found})
 
 
 def _report_changes(owner: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -135,13 +164,15 @@ class _Saved:
         manifest = read_object(path)
         if manifest.get("format") != _FORMAT:
             raise CheckpointError(f"{path} is not a blockspread checkpoint")
-        if manifest.get("version") != _VERSION:
+        if manifest.get("version") not in range(1, _VERSION + 1):
             raise CheckpointError(
                 f"{path} has the format version {manifest.get('version')!r}, and this blockspread "
                 f"reads up to {_VERSION}; upgrade it"
             )
         try:
             self.extra: dict[str, Any] = dict(manifest["extra"])
+            is_whole = manifest["version"] == 1
+            self._parts = None if is_whole else parts.open_parts(self._find, manifest["parts"])
             self._read_model(manifest["model"], model)
             if optimizer is not None:
                 self._read_optimizer(manifest["optimizer"], optimizer)
@@ -155,6 +186,15 @@ class _Saved:
         if path is None:
             raise CheckpointError(f"{self._folder} is not a whole checkpoint: it has no {name}")
         return path
+
+    def _tensors(self, file: str) -> dict[str, Stored]:
+        if self._parts is None:
+            return open_safetensors(self._find(file))
+        return {
+            key.removeprefix("weights."): tensor
+            for key, tensor in self._parts.items()
+            if key.startswith("weights.") == (file == _WEIGHTS)
+        }
 
     def _read_model(self, saved: Mapping[str, Any], model: Model) -> None:
         self.dropout = [integer(key, saved["dropout"][key], 0) for key in ("seed", "steps")]
@@ -175,7 +215,7 @@ class _Saved:
             adapter_config=dict(saved["adapter_config"]),
             beside_adapter=frozenset(saved["beside_adapter"]),
         )
-        self.weights = open_safetensors(self._find(_WEIGHTS))
+        self.weights = self._tensors(_WEIGHTS)
         complaint = f"the checkpoint in {self._folder} is of another model"
         if saved["config"]["vocab_size"] != model.config["vocab_size"]:
             complaint += f", whose vocabulary has {saved['config']['vocab_size']} tokens"
@@ -205,7 +245,7 @@ class _Saved:
             raise CheckpointError(
                 f"{where} and this optimizer differ in whether they have momentum"
             )
-        tensors = open_safetensors(self._find(_STATE))
+        tensors = self._tensors(_STATE)
         self.state: dict[str, dict[str, Stored]] = {}
         for part in self.updates:
             shapes = optimizer._state_shapes(self.blueprint, part)
@@ -251,16 +291,19 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Restores what `save_checkpoint` saved, clears the gradients, and returns its `extra`.
 
-    The model is of the same shape, on any devices and in any type. On the same devices, training
-    goes on bit for bit. The optimizer is of the same kind, and keeps its own settings. A checkpoint
-    that does not fit is refused before anything changes. Call ``model.train()`` without a seed
-    afterwards, since a seed restarts dropout's masks.
+    The model is of the same shape, on any devices or mesh and in any type. On the same devices,
+    training goes on bit for bit. The optimizer is of the same kind, and keeps its own settings. A
+    checkpoint that does not fit is refused before anything changes. Call ``model.train()`` without
+    a seed afterwards, since a seed restarts dropout's masks.
 
     >>> epoch = bs.load_checkpoint("run", model, optimizer)["epoch"]
     """
     _check_arguments(model, optimizer)
-    with model._locked():
+    with model._mesh._together("load_checkpoint"), model._locked():
         saved = _Saved(Path(directory).expanduser(), model, optimizer)
+        steps = optimizer and saved.steps
+        same = {"the checkpoint's dropout state": saved.dropout, "its steps": steps}
+        model._mesh._meet("load_checkpoint", same)
         old, new = model._blueprint, saved.blueprint
         if new.recipe != old.recipe:
             added = [name for name, shape in new.shapes.items() if old.shapes.get(name) != shape]

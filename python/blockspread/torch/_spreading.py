@@ -240,6 +240,8 @@ def spread(
     if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
         devices = _devices.cpu_devices()
     request = Request(devices, device_map, max_memory, output_device, transport)
+    if request.transport == "nccl":
+        raise ValueError('transport="nccl" is for native models; bs.load(module) makes one')
     _check_can_run(module, request.names)
     _check_routes(request)
     # PEFT's wrapper has the model that is to be placed, whose names a map uses.

@@ -1,0 +1,99 @@
+/* What joins a _core.Spread to other processes, and NCCL. */
+#include "binding/binding.h"
+
+#include "pipeline/mesh.h"
+
+/* It runs on the thread that called us, so an exception stays pending until that call returns. */
+static bs_status agree(void *context, double *values, int count, bool sums) {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    PyObject *own = PyList_New(0);
+    for (int i = 0; i < count; i++) bs_py_append(&own, PyFloat_FromDouble(values[i]));
+    PyObject *all = own ? PyObject_CallFunction(context, "Ni", own, (int)sums) : NULL;
+    for (int i = 0; all && i < count && !PyErr_Occurred(); i++) {
+        PyObject *value = PySequence_GetItem(all, i);
+        if (value) values[i] = PyFloat_AsDouble(value);
+        Py_XDECREF(value);
+    }
+    Py_XDECREF(all);
+    const bool failed = PyErr_Occurred() != NULL;
+    PyGILState_Release(state);
+    return failed ? bs_fail(BS_DEVICE, "the processes could not agree") : BS_OK;
+}
+
+int bs_py_read_mesh(bs_mesh *mesh, bs_device **devices, bs_py_spread *self, PyObject *tuple) {
+    PyObject *budget_tuple, *process_list, *post, *function;
+    if (!PyArg_Parse(tuple, "(O!OiiO!O)", &PyTuple_Type, &budget_tuple, &process_list,
+                     &mesh->first_device, &mesh->data_rank,
+                     bs_py_state_of((PyObject *)self)->post_type, &post, &function))
+        return -1;
+    bs_device_budget budgets[BS_MAX_DEVICES];
+    int64_t processes[BS_MAX_DEVICES] = {0};
+    const int count = bs_py_read_budgets(budgets, budget_tuple);
+    if (count < 0 || bs_py_read_integers(processes, process_list, count) < 0) return -1;
+    const bs_status status =
+        mesh->first_device < 0 || mesh->first_device > count - mesh->device_count
+            ? bs_fail(BS_INVALID, "the devices are not among the pipeline's")
+            : BS_NEW(self->paper, 1);
+    if (status != BS_OK) return bs_py_raise(status), -1;
+
+    bs_paper_draw(self->paper, budgets, count);
+    memmove((void *)(devices + mesh->first_device), (void *)devices,
+            (size_t)mesh->device_count * sizeof(bs_device *));
+    for (int i = 0; i < count; i++) {
+        mesh->processes[i] = (int)processes[i];
+        if (i < mesh->first_device || i >= mesh->first_device + mesh->device_count)
+            devices[i] = &self->paper->devices[i];
+    }
+    self->mesh = Py_NewRef(tuple);
+    mesh->post = ((bs_py_post *)post)->post;
+    mesh->agree = agree;
+    mesh->context = function;
+    return count;
+}
+
+PyObject *bs_py_spread_connect(PyObject *self, PyObject *arguments) {
+    const char *ids;
+    Py_ssize_t id_bytes;
+    PyObject *channel_list;
+    int64_t numbers[1 + BS_MAX_DEVICES] = {0};
+    int channels[1 + BS_MAX_DEVICES];
+    if (!PyArg_ParseTuple(arguments, "y#O", &ids, &id_bytes, &channel_list) ||
+        bs_py_read_integers(numbers, channel_list, BS_COUNT_OF(numbers)) < 0)
+        return NULL;
+    for (int i = 0; i < BS_COUNT_OF(numbers); i++) channels[i] = (int)numbers[i];
+    bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
+    if (id_bytes ? id_bytes != (1 + spread->mesh.device_count) * (Py_ssize_t)sizeof(bs_nccl_id)
+                 : !spread->mesh.post)
+        return bs_py_spread_leave_with(self, bs_fail(BS_INVALID, "the wiring is not this model's"));
+
+    bs_py_unlocked unlocked;
+    bs_py_unlock(&unlocked);
+    const bs_wiring wiring = {id_bytes ? (const bs_nccl_id *)ids : NULL, channels};
+    const bs_status status = bs_mesh_connect(spread, wiring, unlocked.interrupt);
+    bs_py_lock(&unlocked);
+    return bs_py_spread_leave_with(self, status);
+}
+
+PyObject *bs_py_spread_is_cut(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
+    bs_py_spread_leave(self);
+    return PyBool_FromLong(bs_mesh_is_cut(spread));
+}
+
+PyObject *bs_py_load_nccl(PyObject *module, PyObject *argument) {
+    (void)module;
+    const char *path;
+    return PyArg_Parse(argument, "y", &path) ? bs_py_none_or_raise(bs_nccl_load(path)) : NULL;
+}
+
+PyObject *bs_py_new_nccl_id(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    bs_nccl_id id;
+    bs_status status;
+    BS_PY_WITHOUT_GIL(status, bs_nccl_new_id(&id));
+    return status == BS_OK ? PyBytes_FromStringAndSize(id.internal, sizeof id)
+                           : bs_py_raise(status);
+}

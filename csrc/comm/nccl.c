@@ -1,0 +1,255 @@
+#include "comm/nccl.h"
+
+#include <stdatomic.h>
+#include <time.h>
+
+#include "backends/cuda/engine.h"
+#include "backends/transfer.h"
+#include "base/heap.h"
+#include "base/sizes.h"
+
+/* The first with NCCL_LAUNCH_ORDER_IMPLICIT. */
+enum { OLDEST_VERSION = 22600 };
+
+typedef struct {
+    BS_NCCL_FUNCTIONS(BS_FUNCTION_POINTER)
+} nccl_functions;
+
+static nccl_functions nccl; /* constant once loaded */
+static atomic_bool loaded;
+
+typedef struct {
+    bs_wire wire;
+    const bs_card *card;
+    bs_post *post;
+    bs_nccl_communicator communicator;
+    bs_cu_stream stream;
+    bs_cu_event computed;
+    BS_LIST(bs_cu_event) done; /* by ticket; they are used again after `finish` */
+    int tickets;
+    bs_buffer *greetings; /* a number for each member */
+} nccl_wire;
+
+static bs_status check(const nccl_wire *self, const char *call, bs_cu_result result) {
+    if (result == BS_ncclSuccess || result == BS_ncclInProgress) return BS_OK;
+    const char *hint = result == BS_ncclInvalidUsage
+                           ? ". If a card is used twice, pass transport=\"host\""
+                           : ". NCCL_DEBUG=WARN tells more";
+    return bs_fail(BS_DEVICE, "%s failed%s%s: %s (%s)%s", call, self ? " on " : "",
+                   self ? self->wire.device->name : "", nccl.ncclGetErrorString(result),
+                   nccl.ncclGetLastError(NULL), hint);
+}
+
+#define NCCL(self, function, ...) check((self), #function, nccl.function(__VA_ARGS__))
+
+/* Its callers hold Python's lock. */
+bs_status bs_nccl_load(const char *path) {
+    static const char *const names[] = {BS_NCCL_FUNCTIONS(BS_FUNCTION_NAME)};
+    if (loaded) return BS_OK;
+    int version = 0;
+    BS_TRY(bs_cuda_load_symbols(&nccl, names, BS_COUNT_OF(names), path, "NCCL"));
+    BS_TRY(NCCL(NULL, ncclGetVersion, &version));
+    if (version < OLDEST_VERSION)
+        return bs_fail(BS_DEVICE,
+                       "%s is NCCL %d.%d, but 2.26 or later is needed; transport=\"host\" does "
+                       "without it",
+                       path, version / 10000, version / 100 % 100);
+    loaded = true;
+    return BS_OK;
+}
+
+bs_status bs_nccl_new_id(bs_nccl_id *id) {
+    BS_TRY(bs_cuda_refuse_forked_child());
+    if (!loaded) return bs_fail(BS_INTERNAL, "NCCL has not been loaded");
+    return NCCL(NULL, ncclGetUniqueId, id);
+}
+
+/* Waits until NCCL's latest call has taken effect, and `event`, if there is one, is reached. */
+static bs_status poll(const nccl_wire *self, bs_crew *crew, bs_cu_event event) {
+    for (long tries = 0;; tries++) {
+        bs_cu_result state = BS_ncclSuccess;
+        const bs_cu_result reached = event ? bs_driver.cuEventQuery(event) : BS_CUDA_SUCCESS;
+        BS_TRY(NCCL(self, ncclCommGetAsyncError, self->communicator, &state));
+        BS_TRY(check(self, "NCCL", state));
+        if (state == BS_ncclSuccess && reached != BS_CUDA_ERROR_NOT_READY)
+            return bs_cuda_check(self->card, "cuEventQuery", reached);
+        BS_TRY(bs_post_check(self->post));
+        if (crew) BS_TRY(bs_crew_check(crew));
+        nanosleep(&(struct timespec){0, 1000 * bs_min(10 + tries, 500)}, NULL);
+    }
+}
+
+static bs_status enqueue(const nccl_wire *self, const bs_parcel *p) {
+    bs_nccl_communicator comm = self->communicator;
+    bs_cu_stream stream = self->stream;
+    const size_t bytes = (size_t)p->bytes, chunk = (size_t)p->chunk, word = sizeof(float);
+    const size_t left = bytes - chunk * (size_t)self->wire.member_count;
+    char *own = p->data + p->chunk * self->wire.member, *rest = p->data + (bytes - left);
+    switch (p->kind) {
+    case BS_PARCEL_SEND:
+        return NCCL(self, ncclSend, p->data, bytes, BS_ncclUint8, p->peer, comm, stream);
+    case BS_PARCEL_RECEIVE:
+        return NCCL(self, ncclRecv, p->data, bytes, BS_ncclUint8, p->peer, comm, stream);
+    case BS_PARCEL_SUM:
+        return NCCL(self, ncclAllReduce, p->data, p->data, bytes / word, BS_ncclFloat32, BS_ncclSum,
+                    comm, stream);
+    case BS_PARCEL_SCATTER:
+        if (chunk)
+            BS_TRY(NCCL(self, ncclReduceScatter, p->data, own, chunk / word, BS_ncclFloat32,
+                        BS_ncclSum, comm, stream));
+        if (!left) return BS_OK;
+        return NCCL(self, ncclReduce, rest, rest, left / word, BS_ncclFloat32, BS_ncclSum, p->peer,
+                    comm, stream);
+    default:
+        if (chunk)
+            BS_TRY(NCCL(self, ncclAllGather, own, p->data, chunk, BS_ncclUint8, comm, stream));
+        if (!left) return BS_OK;
+        return NCCL(self, ncclBroadcast, rest, rest, left, BS_ncclUint8, p->peer, comm, stream);
+    }
+}
+
+/* A group that has been opened is closed whatever happens, or the thread could never call again. */
+static bs_status enqueue_group(const nccl_wire *self, const bs_parcel *parcels, int count) {
+    BS_TRY(check(self, "ncclGroupStart", nccl.ncclGroupStart()));
+    bs_error error = {.status = BS_OK};
+    for (int i = 0; i < count && error.status == BS_OK; i++)
+        bs_error_keep_first(&error, enqueue(self, &parcels[i]));
+    bs_error_keep_first(&error, check(self, "ncclGroupEnd", nccl.ncclGroupEnd()));
+    return bs_error_raise(&error);
+}
+
+static bs_cu_stream compute_stream(const nccl_wire *self) {
+    return bs_cuda_engine_of(self->wire.device->engine)->streams[BS_QUEUE_COMPUTE];
+}
+
+static bs_status start_on_card(nccl_wire *self, bs_crew *crew, const bs_parcel *parcels,
+                               int count) {
+    const int ticket = self->tickets++;
+    bs_post_note(self->post, ticket == 0);
+    if (ticket == self->done.count) BS_TRY(BS_APPEND(self->done, NULL));
+    bs_cu_event *done = &self->done.items[ticket];
+    if (!*done) BS_TRY(BS_DRIVER(self->card, cuEventCreate, done, BS_CU_EVENT_DISABLE_TIMING));
+    BS_TRY(BS_DRIVER(self->card, cuEventRecord, self->computed, compute_stream(self)));
+    BS_TRY(BS_DRIVER(self->card, cuStreamWaitEvent, self->stream, self->computed, 0));
+    BS_TRY(enqueue_group(self, parcels, count));
+    BS_TRY(poll(self, crew, NULL));
+    return BS_DRIVER(self->card, cuEventRecord, *done, self->stream);
+}
+
+static bs_status check_whole(const bs_wire *wire) {
+    return wire->is_cut ? bs_fail(BS_DEVICE, "NCCL has been stopped on %s", wire->device->name)
+                        : BS_OK;
+}
+
+static bs_status start(int *ticket, bs_wire *wire, bs_crew *crew, const bs_parcel *parcels,
+                       int count) {
+    nccl_wire *self = (nccl_wire *)wire;
+    BS_TRY(check_whole(wire));
+    BS_TRY(bs_post_check(self->post));
+    *ticket = self->tickets;
+    return BS_ON_CARD(self->card, start_on_card(self, crew, parcels, count));
+}
+
+static bs_status await(bs_wire *wire, bs_crew *crew, int ticket) {
+    (void)crew;
+    return bs_cuda_wait(wire->device->engine, BS_QUEUE_COMPUTE,
+                        (bs_event *)((nccl_wire *)wire)->done.items[ticket]);
+}
+
+/* The compute queue may be waiting for another card of this process, and that for its own wires. */
+static bs_status finish_on_card(const nccl_wire *self, bs_crew *crew) {
+    for (int ticket = 0; ticket < self->tickets; ticket++) {
+        BS_TRY(poll(self, crew, self->done.items[ticket]));
+        bs_post_note(self->post, 0);
+    }
+    BS_TRY(BS_DRIVER(self->card, cuEventRecord, self->computed, compute_stream(self)));
+    return poll(self, crew, self->computed);
+}
+
+static void forget_tickets(nccl_wire *self) {
+    if (self->tickets) bs_post_note(self->post, -1);
+    self->tickets = 0;
+}
+
+static bs_status finish(bs_wire *wire, bs_crew *crew) {
+    nccl_wire *self = (nccl_wire *)wire;
+    if (wire->is_cut) return BS_OK;
+    BS_TRY(BS_ON_CARD(self->card, finish_on_card(self, crew)));
+    forget_tickets(self);
+    return BS_OK;
+}
+
+/* Also the way to close an idle communicator: unlike finalising, it needs nothing of the peers. */
+static void cut(bs_wire *wire) {
+    nccl_wire *self = (nccl_wire *)wire;
+    wire->is_cut = true;
+    if (!self->communicator || !bs_cuda_enter_quietly(self->card)) return;
+    nccl.ncclCommAbort(self->communicator);
+    self->communicator = NULL;
+    bs_cuda_leave_quietly();
+    forget_tickets(self);
+}
+
+static void close_wire(bs_wire *wire) {
+    nccl_wire *self = (nccl_wire *)wire;
+    cut(wire);
+    if (bs_cuda_enter_quietly(self->card)) {
+        if (self->stream) bs_driver.cuStreamSynchronize(self->stream);
+        if (self->stream) bs_driver.cuStreamDestroy_v2(self->stream);
+        if (self->computed) bs_driver.cuEventDestroy_v2(self->computed);
+        for (int i = 0; i < self->done.count; i++)
+            if (self->done.items[i]) bs_driver.cuEventDestroy_v2(self->done.items[i]);
+        bs_cuda_leave_quietly();
+    }
+    bs_buffer_release(self->greetings);
+    free((void *)self->done.items);
+    free(self);
+}
+
+static bs_status open_on_card(nccl_wire *self, bs_crew *crew, const bs_nccl_id *id) {
+    bs_nccl_config config = BS_NCCL_NONBLOCKING_CONFIG;
+    BS_TRY(BS_DRIVER(self->card, cuStreamCreate, &self->stream, BS_CU_STREAM_NON_BLOCKING));
+    BS_TRY(BS_DRIVER(self->card, cuEventCreate, &self->computed, BS_CU_EVENT_DISABLE_TIMING));
+    bs_post_note(self->post, 1);
+    bs_status status = NCCL(self, ncclCommInitRankConfig, &self->communicator,
+                            self->wire.member_count, *id, self->wire.member, &config);
+    if (status == BS_OK) status = poll(self, crew, NULL);
+    bs_post_note(self->post, -1);
+    return status;
+}
+
+bs_status bs_nccl_open(bs_wire **wire, bs_wire end, bs_post *post, bs_crew *crew,
+                       const bs_nccl_id *id) {
+    static const bs_wire_calls calls = {start, await, finish, cut, close_wire};
+    if (!loaded || end.device->backend->is_host)
+        return bs_fail(BS_INTERNAL, "NCCL is not ready for %s", end.device->name);
+    nccl_wire *self;
+    BS_TRY(BS_NEW(self, 1));
+    *self =
+        (nccl_wire){.wire = end, .post = post, .card = bs_cuda_engine_of(end.device->engine)->card};
+    self->wire.calls = &calls;
+    *wire = &self->wire;
+    BS_TRY(bs_buffer_create(&self->greetings, end.device->memory, BS_DEVICE_MEMORY,
+                            end.member_count * (int64_t)sizeof(float)));
+    BS_TRY(bs_clear((bs_place){end.device, self->greetings->data}, self->greetings->bytes));
+    return BS_ON_CARD(self->card, open_on_card(self, crew, id));
+}
+
+bs_status bs_nccl_greet(bs_wire *wire, bs_crew *crew, bool sums) {
+    bs_buffer *buffer = ((nccl_wire *)wire)->greetings;
+    float *numbers = buffer->data;
+    const bs_parcel own = {.kind = BS_PARCEL_SUM,
+                           .buffer = buffer,
+                           .data = (char *)(numbers + wire->member),
+                           .bytes = sizeof(float)};
+    bs_parcel parcels[2 * BS_MAX_DEVICES];
+    int count = 0, ticket;
+    if (sums) parcels[count++] = own;
+    for (int peer = 0; !sums && peer < wire->member_count; peer++) {
+        if (peer == wire->member) continue;
+        parcels[count++] = (bs_parcel){BS_PARCEL_SEND, buffer, own.data, own.bytes, 0, peer};
+        parcels[count++] =
+            (bs_parcel){BS_PARCEL_RECEIVE, buffer, (char *)(numbers + peer), own.bytes, 0, peer};
+    }
+    return start(&ticket, wire, crew, parcels, count);
+}

@@ -1,0 +1,138 @@
+"""The thread that hands the core's transfers to MPI, keeps them moving, and times them."""
+
+import collections
+import functools
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from .world import World
+
+# bs_parcel_kind.
+_SEND, _RECEIVE, _SUM, _SCATTER, _GATHER = range(5)
+# MPI takes scratch as large as what it adds, so sums go in pieces, a few at a time. A send is cut
+# only to keep its count within an int.
+_PIECE_BYTES, _PIECES_AT_ONCE, _LARGEST_SEND = 1 << 21, 8, 1 << 30
+# MPI moves data only while it is called. Between calls, the devices get their cores back.
+_BUSY_PAUSE, _WATCHING_PAUSE, _IDLE_PAUSE = 1e-3, 0.05, 3600.0
+
+_Start = Callable[[], Any]
+
+
+def pause_after(quiet_seconds: float) -> float:
+    """For a thread that has nothing to do but wait: short at first, and never a spin for long."""
+    return 0.0 if quiet_seconds < 2e-4 else min(quiet_seconds / 16, _BUSY_PAUSE)
+
+
+def _cut(data: memoryview, size: int) -> Iterator[memoryview]:
+    return (data[at : at + size] for at in range(0, len(data), size))
+
+
+def _starts(
+    mpi: Any, comm: Any, kind: int, data: memoryview, chunk: int, peer: int, tag: int
+) -> Iterator[_Start]:
+    """The calls for one parcel: see csrc/comm/wire.h."""
+    if kind in (_SEND, _RECEIVE):
+        call = comm.Isend if kind == _SEND else comm.Irecv
+        yield from (functools.partial(call, each, peer, tag) for each in _cut(data, _LARGEST_SEND))
+        return
+    if kind == _SUM:
+        for piece in _cut(data, _PIECE_BYTES):
+            yield functools.partial(comm.Iallreduce, mpi.IN_PLACE, np.frombuffer(piece, "f4"))
+        return
+    # Across the parts and then along them, so that every process has something to do at once.
+    parts = [
+        (root, data[root * chunk + at : root * chunk + min(at + _PIECE_BYTES, chunk)])
+        for at in range(0, chunk, _PIECE_BYTES)
+        for root in range(comm.size)
+    ]
+    parts += [(peer, piece) for piece in _cut(data[chunk * comm.size :], _PIECE_BYTES)]
+    for root, piece in parts:
+        if kind == _GATHER:
+            yield functools.partial(comm.Ibcast, piece, root)
+        else:
+            numbers = np.frombuffer(piece, "f4")
+            ends = (mpi.IN_PLACE, numbers) if root == comm.rank else (numbers, None)
+            yield functools.partial(comm.Ireduce, *ends, root=root)
+
+
+@dataclass
+class _Job:
+    handle: int
+    pieces_left: int
+
+
+@dataclass
+class _Channel:
+    waiting: collections.deque[tuple[_Job, _Start]] = field(default_factory=collections.deque)
+    jobs: list[_Job] = field(default_factory=list)
+    requests: list[Any] = field(default_factory=list)
+    most_at_once: float = _PIECES_AT_ONCE
+
+
+class Courier:
+    def __init__(self, world: "World") -> None:
+        self._world = world
+        self._channels: dict[int, _Channel] = collections.defaultdict(_Channel)
+        threading.Thread(target=self._serve, name="blockspread-courier", daemon=True).start()
+
+    def _accept(self, handle: int, number: int, letters: list[Any]) -> None:
+        world, channel = self._world, self._channels[number]
+        starts = [s for each in letters for s in _starts(world.mpi, world.channels[number], *each)]
+        job = _Job(handle, len(starts))
+        channel.waiting += ((job, start) for start in starts)
+        if letters[0][0] in (_SEND, _RECEIVE):  # no receive may hold up a later send
+            channel.most_at_once = float("inf")
+
+    def _advance(self, channel: _Channel) -> bool:
+        """Returns whether anything has arrived."""
+        while channel.waiting and len(channel.requests) < channel.most_at_once:
+            job, start = channel.waiting.popleft()
+            channel.jobs.append(job)
+            channel.requests.append(start())
+        done = self._world.mpi.Request.Testsome(channel.requests) if channel.requests else None
+        for index in sorted(done or (), reverse=True):
+            del channel.requests[index]
+            job = channel.jobs.pop(index)
+            job.pieces_left -= 1
+            if not job.pieces_left:
+                self._world.post.complete(job.handle)
+        return bool(done)
+
+    def _carry(self) -> None:
+        """Until the mesh has failed."""
+        world, pause, moved_at = self._world, _IDLE_PAUSE, 0.0
+        while True:
+            jobs, waiters, busy_wires, noted_at = world.post.take(pause)
+            with world.calling_mpi:
+                if world.post.reason() is not None:
+                    return
+                for job in jobs:
+                    self._accept(*job)
+                arrived = sum(map(self._advance, self._channels.values()))
+                now = time.monotonic()
+                moved_at = now if jobs or arrived else max(moved_at, noted_at)
+                carries = any(each.requests or each.waiting for each in self._channels.values())
+                if carries or busy_wires:
+                    world.watch(now - moved_at, "a transfer")
+            if not carries:
+                pause = _WATCHING_PAUSE if busy_wires else _IDLE_PAUSE
+            else:
+                pause = pause_after(now - moved_at) if waiters or arrived else _BUSY_PAUSE
+
+    def _serve(self) -> None:
+        world = self._world
+        try:
+            self._carry()
+        except Exception as error:
+            world.give_up(f"MPI failed: {error}")
+        # A worker that is stuck in the driver, behind NCCL, can never see that it should stop.
+        deadline = time.monotonic() + world.grace
+        while world.post.take(_WATCHING_PAUSE)[2]:
+            if time.monotonic() > deadline:
+                world.end_job()

@@ -1,0 +1,130 @@
+"""What the processes settle as a model is spread: its devices, their room, and its wires."""
+
+import collections
+import dataclasses
+import os
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .. import _budgets, _core, _cuda, _devices
+from .._budgets import Budget, Room
+from .._checkpoints.blueprint import Blueprint
+from .._devices import DeviceName
+from ..errors import MismatchError
+from . import neighbours
+from .mesh import Mesh
+
+CALL = "spread_on_devices"
+_NO_ID = bytes(128)
+
+
+@dataclasses.dataclass(frozen=True)
+class Seating:
+    """One pipeline's devices, and this process's among them."""
+
+    names: list[DeviceName]
+    own: slice
+    # For each of this process's devices, how many of other processes' draw on the same memory.
+    rivals: list[int]
+
+
+def seat(mesh: Mesh, devices: Any) -> Seating:
+    if mesh.size == 1:
+        names = _devices.name_all(devices)
+        return Seating(names, slice(0, len(names)), [0] * len(names))
+    if devices is None:
+        devices = neighbours.own_devices(mesh._seats, mesh.rank)
+    everyone = mesh._meet(CALL, own=_devices.name_all(devices))
+    for rank, theirs in enumerate(everyone):
+        twin = rank - rank % mesh.data
+        if [name.kind for name in theirs] != [name.kind for name in everyone[twin]]:
+            ours, other = (", ".join(map(str, everyone[at])) for at in (twin, rank))
+            raise MismatchError(
+                f"replicas need the same number and kinds of devices, but process {twin} has "
+                f"{ours} and process {rank} has {other}"
+            )
+    stages = mesh._of_pipeline(everyone)
+    names = [
+        dataclasses.replace(name, process=process if mesh.pipeline > 1 else None)
+        for process, theirs in enumerate(stages)
+        for name in theirs
+    ]
+    if len(names) > _core.MAX_DEVICES:
+        raise ValueError(f"a pipeline may have {_core.MAX_DEVICES} devices, not {len(names)}")
+    others = collections.Counter(
+        neighbours.memory_key(mesh._seats[rank], name.card)
+        for rank, theirs in enumerate(everyone)
+        for name in (theirs if rank != mesh.rank else ())
+    )
+    own, first = everyone[mesh.rank], sum(map(len, stages[: mesh.pipeline_rank]))
+    rivals = [others[neighbours.memory_key(mesh._seats[mesh.rank], name.card)] for name in own]
+    return Seating(names, slice(first, first + len(own)), rivals)
+
+
+def _fingerprint(blueprint: Blueprint) -> str:
+    """Of the first row of each weight that is about to be read."""
+    digest = 0
+    for source in blueprint.sources.values():
+        digest = zlib.crc32(next(source.pieces(0, 1)).tobytes(), digest)
+    return f"{digest:08x}"
+
+
+def check_alike(mesh: Mesh, blueprint: Blueprint, options: Mapping[str, Any]) -> None:
+    if mesh.size == 1:
+        return
+    recipe = {
+        name: sorted(value) if isinstance(value, frozenset) else value
+        for name, value in vars(blueprint.recipe).items()
+        if name != "adapter_config"
+    }
+    family = blueprint.family
+    model = {"model_type": family.config["model_type"], "task": family.task, **recipe}
+    mesh._meet(CALL, {**options, "the model": model, "the config": family.settings})
+    mesh._meet(CALL, {"ties": blueprint.ties, "the weights' checksum": _fingerprint(blueprint)})
+
+
+def agree_on_room(mesh: Mesh, own: Room) -> Room:
+    """The pipeline's. Each device counts as the least of its twins, so all place alike."""
+    everyone: list[Room] = mesh._meet(CALL, own=own)
+    budgets: list[Budget] = []
+    for process in range(mesh.pipeline):
+        twins = everyone[process * mesh.data :][: mesh.data]
+        for alike in zip(*(room.budgets for room in twins), strict=True):
+            least = Budget(*map(min, zip(*alike, strict=True)))
+            budgets.append(least._replace(ordinal=alike[0].ordinal + process * _budgets.ORDINALS))
+    reserves = (each for room in everyone[:: mesh.data] for each in room.reserves)
+    return Room(tuple(budgets), tuple(reserves))
+
+
+def for_core(mesh: Mesh, seating: Seating, room: Room) -> Any:
+    if mesh._world is None:
+        return None
+    processes = [name.process or 0 for name in seating.names]
+    first = seating.own.start
+    return room.budgets, processes, first, mesh.data_rank, mesh._world.post, mesh._agree
+
+
+def _new_ids(mesh: Mesh, own_count: int, has_stage_wires: bool) -> list[bytes]:
+    """The first member of each group makes its id."""
+    # Without it, NCCL may deadlock where a card has two communicators.
+    os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    _core.load_nccl(os.fsencode(_cuda.nccl_path()))
+    makes = [has_stage_wires and mesh.pipeline_rank == 0]
+    makes += [mesh.data > 1 and mesh.data_rank == 0] * own_count
+    return [_core.new_nccl_id() if each else _NO_ID for each in makes]
+
+
+def connect(
+    mesh: Mesh, core: _core.Spread, names: Sequence[DeviceName], own_count: int, transport: str
+) -> None:
+    """A pipeline with a CPU in it uses MPI throughout, so that no host waits behind NCCL."""
+    if transport == "host" or any(name.card is None for name in names):
+        most = max(mesh._meet(CALL, own=own_count))
+        core.connect(b"", mesh._channels(most))
+        return
+    has_stage_wires = mesh.pipeline > 1 or (transport == "nccl" and len(names) > 1)
+    everyone = mesh._meet(CALL, own=_new_ids(mesh, own_count, has_stage_wires))
+    core.connect(
+        b"".join([mesh._of_pipeline(everyone)[0][0], *mesh._of_twins(everyone)[0][1:]]), []
+    )
