@@ -92,6 +92,7 @@ def fit(
     # From the cheapest check to the dearest: no weight is fetched until the data is in order.
     settings = read_options(options)
     mesh = models.find_mesh(model, settings)
+    settings = dataclasses.replace(settings, quiet=settings.quiet or mesh.rank > 0)
     with mesh._together("fit"):
         return _fit(model, train, eval, callback, settings, mesh)
 
@@ -175,7 +176,7 @@ class _Run:
         evaluator = Evaluator(model, self.tokenizer, corpus.eval, options) if corpus.eval else None
         optimizer = models.make_optimizer(model, state.total_steps, options)
 
-        progress = Progress(options, reports=is_first)
+        progress = Progress(options)
         models.place(model, self.mesh, options)
         progress.say(self._introduction(state))
         if resumed:
