@@ -1,4 +1,4 @@
-"""A strict, lazy stand-in for the CUDA driver, cuBLAS and NVRTC. docs/cuda.md describes it."""
+"""A strict, lazy stand-in for the CUDA driver, cuBLAS, NVRTC and NCCL. See docs/cuda.md."""
 
 import ctypes
 import fcntl
@@ -14,10 +14,10 @@ HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 FOLDER = ROOT / "build" / "simulated_cuda"
 
-# One library answers to all three names. Its soname is none of theirs, and it binds its own symbols
+# One library answers to all four names. Its soname is none of theirs, and it binds its own symbols
 # to itself, so it and NVIDIA's libraries can share a process.
 LIBRARY = "libsimulated_cuda.so"
-ALIASES = ("libcuda.so.1", "libcublas.so", "libnvrtc.so")
+ALIASES = ("libcuda.so.1", "libcublas.so", "libnvrtc.so", "libnccl.so.2")
 
 
 def run_tool(*command: object) -> None:
@@ -62,7 +62,7 @@ def _compile(compiler: list[str], sources: list[Path]) -> None:
         list(pool.map(lambda i, o: run_tool(*compiler, "-c", i, "-o", o), sources, objects))
     # Linked aside, because a running process may have the old one loaded.
     draft = FOLDER / "draft.so"
-    linking = ("-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic,-z,defs,-z,nodelete", "-ldl")
+    linking = ("-shared", f"-Wl,-soname,{LIBRARY},-Bsymbolic,-z,defs,-z,nodelete", "-ldl", "-lrt")
     run_tool(*compiler, *objects, *linking, "-o", draft)
     draft.replace(FOLDER / LIBRARY)
     for alias in ALIASES:
@@ -119,9 +119,23 @@ class Controls:
     def live_streams_and_events(self) -> int:
         return self._call("live_streams_and_events", result=ctypes.c_int64)
 
+    def live_communicators(self) -> int:
+        return self._call("live_communicators", result=ctypes.c_int64)
+
     def fail_call(self, name: str, after: int = 0) -> None:
         """Fails one call, after that many successes. An allocation fails as out of memory."""
         self._call("fail_call", self._function(name), ctypes.c_int64(after))
+
+    def fail_nccl_work(self, after: int = 0) -> None:
+        """Fails one NCCL group as it starts to run, after that many others in this process.
+
+        Its communicator reports ncclRemoteError and stalls. The other ranks are not told.
+        """
+        self._call("fail_nccl_work", ctypes.c_int64(after))
+
+    def report_nccl_version(self, version: int) -> None:
+        """Sets what ncclGetVersion says, which is otherwise 22809, for 2.28.9."""
+        self._call("report_nccl_version", version)
 
     def zero_peer_copies(self, on: bool) -> None:
         """Makes copies between devices deliver zeros, and report success."""

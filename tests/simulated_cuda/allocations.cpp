@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "communicators.h"
 #include "streams.h"
 
 using namespace simulated;
@@ -51,10 +52,22 @@ Result find_pinned(Span &span, const void *data, size_t bytes, const char *role)
     return check_length(span, bytes, role);
 }
 
+/* The real driver may wait for other cards, whose NCCL work may be waiting for this thread's. */
+void check_other_cards() {
+    for (const Device &device : world().devices) {
+        if (&device == current_device() || !has_outstanding_nccl_work(device)) continue;
+        violate("this can deadlock with the NCCL work outstanding on device %d", device.ordinal);
+        return;
+    }
+}
+
 /* The real driver may wait for the card here, but does not promise to. */
 Result release(AddressMap &map, uintptr_t address) {
     const auto found = map.find(address);
     REQUIRE(found != map.end(), invalid_value, "that is not the start of a live allocation");
+    REQUIRE(found->second.use_count() == 1 || !has_outstanding_nccl_work(*found->second->device),
+            not_permitted,
+            "queued work still uses the memory, on a card with unfinished NCCL work");
     const std::shared_ptr<Allocation> allocation = std::move(found->second);
     map.erase(found);
     if (&map == &device_memory) {
@@ -132,6 +145,7 @@ Result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
 Result cuMemAlloc_v2(bs_cu_pointer *address, size_t bytes) {
     ENTER(Needs::context, BS_CUDA_ERROR_OUT_OF_MEMORY);
     REQUIRE(bytes > 0, invalid_value, "0 bytes were asked for");
+    check_other_cards();
     Device *device = current_device();
     const size_t room = std::max<int64_t>(0, device->capacity - device->allocated);
     if (bytes > room) return BS_CUDA_ERROR_OUT_OF_MEMORY;
@@ -150,6 +164,7 @@ Result cuMemAlloc_v2(bs_cu_pointer *address, size_t bytes) {
 
 Result cuMemFree_v2(bs_cu_pointer address) {
     ENTER(Needs::context);
+    check_other_cards();
     return release(device_memory, address);
 }
 

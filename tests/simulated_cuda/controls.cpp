@@ -2,6 +2,7 @@
 #include <cstdio>
 #include <utility>
 
+#include "communicators.h"
 #include "streams.h"
 
 using namespace simulated;
@@ -61,6 +62,20 @@ EXPORTED int64_t simulated_live_streams_and_events() {
 EXPORTED void simulated_fail_call(const char *name, int64_t after) {
     const Guard guard(world().lock);
     world().faults.successes_before_failure[std::string(plain_name(name))] = after;
+}
+
+EXPORTED void simulated_fail_nccl_work(int64_t after) {
+    simulated_fail_call(nccl_work, after);
+}
+
+EXPORTED void simulated_report_nccl_version(int version) {
+    const Guard guard(world().lock);
+    world().faults.nccl_version = version;
+}
+
+EXPORTED int64_t simulated_live_communicators() {
+    const Guard guard(world().lock);
+    return static_cast<int64_t>(live_communicators());
 }
 
 EXPORTED void simulated_zero_peer_copies(bool on) {

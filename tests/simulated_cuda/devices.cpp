@@ -1,6 +1,5 @@
 /* Start-up, devices, contexts and peer access. */
 #include <cstdio>
-#include <cstdlib>
 
 #include "world.h"
 
@@ -26,6 +25,7 @@ constexpr ErrorText error_texts[] = {
     {not_found, "CUDA_ERROR_NOT_FOUND", "there is no such symbol"},
     {not_ready, "CUDA_ERROR_NOT_READY", "the work has not finished"},
     {illegal_address, "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel failed"},
+    {not_permitted, "CUDA_ERROR_NOT_PERMITTED", "the call could hang behind NCCL"},
     {not_supported, "CUDA_ERROR_NOT_SUPPORTED", "the simulator does not model that"},
     {unknown_error, "CUDA_ERROR_UNKNOWN", "an injected failure"},
 };
@@ -47,11 +47,6 @@ Result find_device(Device *&device, int handle) {
             "%d did not come from cuDeviceGet", handle);
     device = &world().devices[ordinal];
     return success;
-}
-
-int setting(const char *name, int otherwise) {
-    const char *text = getenv(name);
-    return text ? static_cast<int>(strtol(text, nullptr, 10)) : otherwise;
 }
 
 } // namespace

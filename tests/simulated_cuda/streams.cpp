@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "communicators.h"
+
 using namespace simulated;
 
 namespace {
@@ -42,21 +44,36 @@ std::vector<Mark> dependencies(const Mark &goal) {
     return marks;
 }
 
-/* The streams are ranked at random, and the first that can run always does. A wait refers to work
- * issued before it, so some stream always can. */
-void reach(const Mark &goal) {
-    std::vector<Mark> ranked = dependencies(goal);
-    std::shuffle(ranked.begin(), ranked.end(), world().random);
-    while (!goal.reached()) {
-        const auto next = std::find_if(ranked.begin(), ranked.end(), [](const Mark &mark) {
-            return !mark.reached() && mark.stream->queue.front().after.reached();
-        });
-        Stream &stream = *next->stream;
-        const Work &work = stream.queue.front();
-        if (work.run && stream.device->sticky == success) work.run();
-        stream.queue.pop_front();
-        stream.finished++;
+/* Runs the next piece of work on the way to `mark`. False if it cannot run yet. */
+bool step_towards(const Mark &mark) {
+    if (mark.reached()) return false;
+    Stream &stream = *mark.stream;
+    const Work &work = stream.queue.front();
+    if (!work.after.reached()) return false;
+    if (stream.device->sticky == success) {
+        const Progress progress = work.meeting ? work.meeting->step() : Progress::done;
+        if (progress != Progress::done) return progress == Progress::moved;
+        if (work.run) work.run();
     }
+    stream.queue.pop_front();
+    stream.finished++;
+    return true;
+}
+
+/* Blocks the host. A wait refers to work issued before it, so only NCCL's work could make this
+ * hang. That is refused even if the peers are ready, since on another day they may not be. */
+Result reach(const Mark &goal) {
+    for (const Mark &mark : dependencies(goal)) {
+        const Stream &stream = *mark.stream;
+        for (uint64_t i = 0; i < mark.position - stream.finished; i++) {
+            const auto &meeting = stream.queue[i].meeting;
+            REQUIRE(!meeting || meeting->is_abandoned(), not_permitted,
+                    "the host would block behind unfinished NCCL work on device %d",
+                    stream.device->ordinal);
+        }
+    }
+    advance(goal);
+    return success;
 }
 
 Mark end_of(const std::shared_ptr<Stream> &stream) {
@@ -84,11 +101,22 @@ Result simulated::find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream hand
     REQUIRE(stream->device == current_device(), invalid_handle,
             "the stream belongs to device %d, not %d", stream->device->ordinal,
             current_device()->ordinal);
+    REQUIRE(stream->deferred_groups == 0, not_permitted,
+            "an NCCL group for the stream is still in progress");
     return success;
 }
 
+/* The streams are ranked at random, and the first that can run always does. */
+bool simulated::advance(const Mark &goal) {
+    std::vector<Mark> ranked = dependencies(goal);
+    std::shuffle(ranked.begin(), ranked.end(), world().random);
+    bool moved = false;
+    while (!goal.reached() && std::any_of(ranked.begin(), ranked.end(), step_towards)) moved = true;
+    return moved;
+}
+
 void simulated::finish_all_streams() {
-    for (const auto &entry : streams.objects) reach(end_of(entry.second));
+    for (const auto &entry : streams.objects) advance(end_of(entry.second));
 }
 
 size_t simulated::live_streams_and_events() {
@@ -109,7 +137,7 @@ Result cuStreamDestroy_v2(bs_cu_stream handle) {
     ENTER(Needs::context);
     std::shared_ptr<Stream> stream;
     TRY(find_stream(stream, handle));
-    reach(end_of(stream));
+    TRY(reach(end_of(stream)));
     streams.objects.erase(handle);
     return success;
 }
@@ -118,7 +146,7 @@ Result cuStreamSynchronize(bs_cu_stream handle) {
     ENTER(Needs::context);
     std::shared_ptr<Stream> stream;
     TRY(find_stream(stream, handle));
-    reach(end_of(stream));
+    TRY(reach(end_of(stream)));
     return stream->device->sticky;
 }
 
@@ -165,11 +193,23 @@ Result cuEventRecord(bs_cu_event event_handle, bs_cu_stream stream_handle) {
     return success;
 }
 
+Result cuEventQuery(bs_cu_event handle) {
+    ENTER(Needs::context);
+    std::shared_ptr<Event> event;
+    TRY(find_event(event, handle, false));
+    advance(event->mark);
+    while (!event->mark.reached()) {
+        const bool served = serve_peers();
+        if (!advance(event->mark) && !served) return not_ready;
+    }
+    return event->device->sticky;
+}
+
 Result cuEventSynchronize(bs_cu_event handle) {
     ENTER(Needs::context);
     std::shared_ptr<Event> event;
     TRY(find_event(event, handle, false));
-    reach(event->mark);
+    TRY(reach(event->mark));
     return event->device->sticky;
 }
 

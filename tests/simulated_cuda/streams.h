@@ -17,9 +17,24 @@ struct Mark {
     bool reached() const;
 };
 
+enum class Progress : uint8_t { stuck, moved, done };
+
+/* NCCL's work, which holds up its stream until other ranks have run theirs. */
+class Meeting {
+  public:
+    virtual ~Meeting() = default;
+
+    /* Does what can be done without waiting. */
+    virtual Progress step() = 0;
+
+    /* Whether its communicator was aborted, so that the next step ends it. */
+    virtual bool is_abandoned() const = 0;
+};
+
 struct Work {
     std::function<void()> run; /* may be empty */
     Mark after;
+    std::shared_ptr<Meeting> meeting; /* may be null */
 };
 
 struct Stream {
@@ -27,9 +42,10 @@ struct Stream {
     uint64_t serial = 0; /* the order of creation, which unlike an address repeats between runs */
     std::deque<Work> queue;
     uint64_t finished = 0;
+    int deferred_groups = 0; /* that NCCL has accepted for it, and not yet queued */
 
     void add(std::function<void()> run, Mark after = {}) {
-        queue.push_back({std::move(run), std::move(after)});
+        queue.push_back({std::move(run), std::move(after), nullptr});
     }
 
     uint64_t issued() const {
@@ -39,6 +55,9 @@ struct Stream {
 
 /* Checks that the handle is a live stream of the current device. */
 Result find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream handle);
+
+/* Runs what `goal` depends on, as far as NCCL's work allows. False if nothing could run. */
+bool advance(const Mark &goal);
 
 void finish_all_streams();
 

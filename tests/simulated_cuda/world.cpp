@@ -5,6 +5,7 @@
 #include <atomic>
 #include <cstdarg>
 #include <cstdio>
+#include <cstdlib>
 
 #include "streams.h"
 
@@ -49,6 +50,25 @@ void violate(const char *format, ...) {
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     world().violations.push_back(std::string(world().call) + ": " + text);
+    world().explanation = text;
+}
+
+Result explain(Result result, std::string reason) {
+    world().explanation = std::move(reason);
+    return result;
+}
+
+bool failure_is_due(std::string_view name) {
+    auto &planned = world().faults.successes_before_failure;
+    const auto found = planned.find(name);
+    if (found == planned.end() || found->second-- > 0) return false;
+    planned.erase(found);
+    return true;
+}
+
+int setting(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    return text ? static_cast<int>(strtol(text, nullptr, 10)) : otherwise;
 }
 
 std::string_view plain_name(std::string_view name) {
@@ -71,14 +91,6 @@ Result check_needs(Needs needs) {
     return current_device()->sticky;
 }
 
-bool failure_is_due(std::string_view name) {
-    auto &planned = world().faults.successes_before_failure;
-    const auto found = planned.find(name);
-    if (found == planned.end() || found->second-- > 0) return false;
-    planned.erase(found);
-    return true;
-}
-
 } // namespace
 
 Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) {
@@ -86,7 +98,7 @@ Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) 
     world().call_counts[std::string(plain_name(name))]++;
     result = check_needs(needs);
     if (result != success || !failure_is_due(plain_name(name))) return;
-    result = failure;
+    result = explain(failure, "an injected failure");
     /* A real wait fails only once the card has stopped, so nothing is left running after it. */
     if (plain_name(name).find("Synchronize") != std::string_view::npos) finish_all_streams();
 }

@@ -26,6 +26,7 @@
 BS_DRIVER_FUNCTIONS(DECLARE)
 BS_CUBLAS_FUNCTIONS(DECLARE)
 BS_NVRTC_FUNCTIONS(DECLARE)
+BS_NCCL_FUNCTIONS(DECLARE)
 
 namespace simulated {
 
@@ -44,6 +45,7 @@ enum : Result {
     not_ready = 600,
     illegal_address = 700,
     peer_access_not_enabled = 705,
+    not_permitted = 800,
     not_supported = 801,
     unknown_error = 999,
 };
@@ -63,6 +65,7 @@ struct Device {
 struct Faults {
     bool zero_peer_copies = false, allow_peer_access = true, ignore_waits = false;
     bool fail_peer_mapping = false;
+    int nccl_version = 22809;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
 };
 
@@ -74,6 +77,7 @@ struct World {
     std::mt19937_64 random{0}; // NOLINT(bugprone-random-generator-seed): runs must repeat
     std::map<std::string, int64_t, std::less<>> call_counts;
     std::deque<std::string> violations;
+    std::string explanation; /* of the latest failure */
 };
 
 World &world();
@@ -85,6 +89,16 @@ Device *device_of(bs_cu_context context);
 
 /* Records a broken contract. */
 void violate(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Returns a failure that breaks no contract, and keeps the reason for ncclGetLastError. */
+Result explain(Result result, std::string reason);
+
+/* Counts down to a planned failure of a function, or of `nccl_work`: a group that starts to run. */
+bool failure_is_due(std::string_view name);
+constexpr char nccl_work[] = "NCCL's work";
+
+/* A number from the environment. */
+int setting(const char *name, int otherwise);
 
 enum class Needs : uint8_t { nothing, driver, context };
 

@@ -34,7 +34,7 @@ def build_backend(library):
 
 
 class Simulator(simulated_cuda.Controls):
-    """A private simulator. Its attributes `cu*` and `nvrtc*` are calls that raise on failure."""
+    """A private simulator. Its attributes named as NVIDIA's are calls that raise on failure."""
 
     def __init__(self, folder):
         self.path = folder / simulated_cuda.ALIASES[0]

@@ -1,0 +1,73 @@
+/* The stand-in NCCL's communicators, and the order in which their work runs. */
+#ifndef SIMULATED_CUDA_COMMUNICATORS_H
+#define SIMULATED_CUDA_COMMUNICATORS_H
+
+#include "fabric.h"
+#include "streams.h"
+
+namespace simulated {
+
+/* NCCL's results that the product has no name for. */
+enum : Result {
+    nccl_cuda_error = 1,
+    nccl_system_error = 2,
+    nccl_invalid_argument = 4,
+    nccl_remote_error = 6,
+};
+
+class Exchange;
+
+/* A group that is in a stream's queue. */
+struct Launch {
+    Mark end;
+    Ranks peers = 0;
+    uint64_t serial = 0; /* the host's order of issue */
+};
+
+/* One rank's end of a communicator. */
+struct Communicator {
+    Member &self() const {
+        return fabric->members[rank];
+    }
+
+    /* The error that has ended its work, if any. */
+    Result failure();
+
+    /* The launches that have not finished, oldest first. */
+    const std::deque<Launch> &outstanding();
+
+    std::string name;
+    std::shared_ptr<Fabric> fabric;
+    Device *device = nullptr;
+    int rank = 0, rank_count = 0;
+    bool implicit_order = false, may_share_device = false; /* the environment, as it was at first */
+    bool shares_device = false;                            /* with another of its ranks */
+    Ranks remote = 0;                                      /* the ranks in other processes */
+
+    bool starting = true, aborted = false;
+    Result error = success;
+    const void *open_group = nullptr;   /* the group that a thread is adding its operations to */
+    std::shared_ptr<Exchange> deferred; /* a group that has ended, and is not yet queued */
+    int idle_polls = 0;                 /* answered with ncclInProgress whatever has happened */
+    std::deque<Launch> launches;
+};
+
+Result find_communicator(std::shared_ptr<Communicator> &communicator, bs_nccl_communicator handle);
+
+size_t live_communicators();
+
+/* Queues a group, or keeps it until it has been polled for and returns ncclInProgress. */
+Result submit(const std::shared_ptr<Exchange> &exchange);
+
+/* Runs some of the work that other ranks are waiting for. False if none could run. */
+bool serve_peers();
+
+bool has_outstanding_nccl_work(const Device &device);
+
+/* These two are about the calling thread's group. The first returns ncclInProgress outside one. */
+Result add_start_to_group();
+bool is_in_own_group(const Communicator &communicator);
+
+} // namespace simulated
+
+#endif
