@@ -29,12 +29,18 @@ def library_paths(driver_version: int) -> tuple[str, str]:
     return _find("cublas", "cuBLAS", driver_major), _find("nvrtc", "NVRTC", driver_major)
 
 
-def _find(name: str, title: str, driver_major: int) -> str:
+def nccl_path() -> str:
+    """NCCL. Its file is named for its own version, 2, and does not tell which CUDA it is for."""
+    if folder := _chosen_folder():
+        return str(folder / "libnccl.so.2")
+    extras = " or ".join(f"'blockspread[cuda{major}]'" for major in _SUPPORTED_MAJORS)
+    return _load("nccl", "NCCL", f"pip install {extras}, whichever CUDA nvidia-smi reports")
+
+
+def _load(name: str, title: str, install: str) -> str:
     # Imported here, so that users of the CPU do not pay for it.
     from cuda import pathfinder
 
-    extra = f"cuda{min(driver_major, _SUPPORTED_MAJORS[-1])}"
-    install = f"pip install 'blockspread[{extra}]'"
     try:
         # A copy that is already loaded, such as PyTorch's, comes first.
         path: str | None = pathfinder.load_nvidia_dynamic_lib(name).abs_path
@@ -42,6 +48,13 @@ def _find(name: str, title: str, driver_major: int) -> str:
         raise DeviceError(f"{title} could not be loaded. Install it with: {install}") from error
     if path is None:
         raise DeviceError(f"{title} is loaded, but its file is unknown. Install it with: {install}")
+    return path
+
+
+def _find(name: str, title: str, driver_major: int) -> str:
+    extra = f"cuda{min(driver_major, _SUPPORTED_MAJORS[-1])}"
+    install = f"pip install 'blockspread[{extra}]'"
+    path = _load(name, title, install)
 
     # Within a major version, cuBLAS and compiled kernels run on any driver.
     version = re.search(r"\.so\.(\d+)", Path(path).resolve().name)

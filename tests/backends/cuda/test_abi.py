@@ -1,11 +1,13 @@
 """abi.h agrees with NVIDIA's headers."""
 
+import ctypes
 import os
 import re
 
 import pytest
 from cuda import pathfinder
 
+from blockspread import _cuda
 from simulated_cuda import ROOT, run_tool
 
 ABI = (ROOT / "csrc/backends/cuda/abi.h").read_text()
@@ -28,6 +30,8 @@ PROLOGUE = """
 #include <cuda.h>
 #include <cublas_v2.h>
 #include <nvrtc.h>
+#define __CUDA_RUNTIME_H__ /* NCCL wants only cudaStream_t of it, which cuBLAS has brought in */
+#include <nccl.h>
 #include "abi.h"
 #define TEXT(name) #name
 #define EXPANDED(name) TEXT(name)
@@ -36,6 +40,29 @@ PROLOGUE = """
 BS_DRIVER_FUNCTIONS(CHECK_PROTOTYPE)
 BS_CUBLAS_FUNCTIONS(CHECK_PROTOTYPE)
 BS_NVRTC_FUNCTIONS(CHECK_PROTOTYPE)
+
+#define CHECK_FIELD(ours, theirs, field) \\
+    _Static_assert(offsetof(ours, field) == offsetof(theirs, field) && \\
+        __builtin_types_compatible_p(__typeof__(((ours *)0)->field), \\
+                                     __typeof__(((theirs *)0)->field)), #ours);
+CHECK_FIELD(bs_nccl_id, ncclUniqueId, internal)
+_Static_assert(sizeof(bs_nccl_id) == sizeof(ncclUniqueId), "bs_nccl_id");
+CHECK_FIELD(bs_nccl_config, ncclConfig_t, size)
+CHECK_FIELD(bs_nccl_config, ncclConfig_t, magic)
+CHECK_FIELD(bs_nccl_config, ncclConfig_t, version)
+CHECK_FIELD(bs_nccl_config, ncclConfig_t, blocking)
+/* NCCL copies our padding too. It resets those fields, since our version is older than they are. */
+_Static_assert(sizeof(bs_nccl_config) <= offsetof(ncclConfig_t, netName), "bs_nccl_config");
+const bs_nccl_config our_config = BS_NCCL_NONBLOCKING_CONFIG;
+const ncclConfig_t their_config = NCCL_CONFIG_INITIALIZER;
+int main(void) {
+    return our_config.size != sizeof our_config || our_config.magic != their_config.magic ||
+           our_config.version != NCCL_VERSION(2, 14, 0) || our_config.blocking != 0;
+}
+
+#define bs_nccl_id ncclUniqueId
+#define bs_nccl_config ncclConfig_t
+BS_NCCL_FUNCTIONS(CHECK_PROTOTYPE)
 """
 
 
@@ -57,16 +84,28 @@ def check_against_vendor(abi, folder):
     (folder / "crt").mkdir()
     (folder / "crt/host_defines.h").write_text(HOST_DEFINES)
     includes = []
-    for library in ("cudart", "cublas", "nvrtc"):
+    for library in ("cudart", "cublas", "nvrtc", "nccl"):
         headers = pathfinder.find_nvidia_header_directory(library)
         assert headers, f"{library}'s headers are missing: install the test extra, or set CUDA_HOME"
         includes += ["-isystem", headers]
-    compiler = [os.environ.get("CC", "cc"), "-std=c11", "-fsyntax-only"]
+    compiler = [os.environ.get("CC", "cc"), "-std=c11", "-o", folder / "check"]
     run_tool(*compiler, *includes, "-idirafter", folder, folder / "check.c")
+    run_tool(folder / "check")
 
 
 def test_prototypes_constants_and_symbols_are_the_vendors(tmp_path):
     check_against_vendor(ABI, tmp_path)
+
+
+def test_the_real_nccl_has_our_symbols(monkeypatch):
+    monkeypatch.delenv("BLOCKSPREAD_CUDA_LIBRARIES", raising=False)
+    nccl = ctypes.CDLL(_cuda.nccl_path())
+    ours = [symbol for symbol in symbols(ABI) if symbol.startswith("nccl")]
+    assert "ncclAllReduce" in ours
+    assert [symbol for symbol in ours if not hasattr(nccl, symbol)] == []
+    version = ctypes.c_int()
+    assert nccl.ncclGetVersion(ctypes.byref(version)) == 0
+    assert version.value >= 21400
 
 
 @pytest.mark.parametrize(
@@ -75,6 +114,8 @@ def test_prototypes_constants_and_symbols_are_the_vendors(tmp_path):
         ("(bs_cu_pointer *, size_t)", "(bs_cu_pointer *, unsigned)", "cuMemAlloc_v2"),
         ("cuMemFree_v2,", "cuMemFree,", "cuMemFree"),
         ("BS_CUBLAS_OP_T = 1", "BS_CUBLAS_OP_T = 2", "CUBLAS_OP_T"),
+        ("unsigned magic, version;", "unsigned version, magic;", "bs_nccl_config"),
+        ("int, bs_nccl_id, int,", "int, bs_nccl_id *, int,", "ncclCommInitRankConfig"),
     ],
 )
 def test_a_mistake_would_be_noticed(tmp_path, right, wrong, blamed):

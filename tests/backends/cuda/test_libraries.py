@@ -30,10 +30,22 @@ def test_the_driver_is_the_systems():
     assert _cuda.driver_path() == "libcuda.so.1"
 
 
-def test_one_folder_can_supply_all_three(monkeypatch):
+def test_one_folder_can_supply_them_all(monkeypatch):
     monkeypatch.setenv("BLOCKSPREAD_CUDA_LIBRARIES", "/chosen")
     assert _cuda.driver_path() == "/chosen/libcuda.so.1"
     assert _cuda.library_paths(12000) == ("/chosen/libcublas.so", "/chosen/libnvrtc.so")
+    assert _cuda.nccl_path() == "/chosen/libnccl.so.2"
+
+
+def test_nccls_own_version_is_not_taken_for_cudas(monkeypatch):
+    install(monkeypatch, nccl=2)
+    assert _cuda.nccl_path() == "/wheels/libnccl.so.2"
+
+
+def test_a_missing_nccl_says_what_to_install(monkeypatch):
+    install(monkeypatch)
+    with pytest.raises(DeviceError, match=r"NCCL could not be loaded.*\[cuda12\].*\[cuda13\]"):
+        _cuda.nccl_path()
 
 
 def test_libraries_older_than_the_driver_are_used(monkeypatch):
