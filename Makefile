@@ -38,7 +38,7 @@ test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no ne
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
 
 bench: $(VENV)/.has-test build ## Time generation and a training step beside transformers
-	missed=0; for each in placement generate modules; do $(PY) benchmarks/$$each.py || missed=1; done; \
+	missed=0; for each in placement scaling generate modules replicas; do $(PY) benchmarks/$$each.py || missed=1; done; \
 	$(PY) benchmarks/train.py $(ARGS) && exit $$missed
 
 lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings

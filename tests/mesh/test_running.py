@@ -101,7 +101,8 @@ def test_one_process_needs_no_mpi():
         import sys, blockspread as bs
         mesh = bs.Mesh(data=1)
         model = bs.init({"model_type": "gpt2", "n_layer": 1, "n_embd": 12, "vocab_size": 9})
-        model.spread_on_devices(["cpu"], mesh=mesh, zero=3).forward_backward([[1, 2]], labels=[[1, 2]])
+        model.spread_on_devices(["cpu"], mesh=mesh, zero=3)
+        model.forward_backward([[1, 2]], labels=[[1, 2]])
         print(mesh.size, mesh.sum(3), "mpi4py" in sys.modules)
         sys.modules["mpi4py"] = None
         try:

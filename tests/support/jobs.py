@@ -1,4 +1,4 @@
-"""Real MPI jobs on this host. A job is kept, and runs one function of a test's file after another."""
+"""Real MPI jobs on this host. A job is kept, and runs one test's function after another."""
 
 import contextlib
 import functools
