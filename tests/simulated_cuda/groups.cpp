@@ -37,7 +37,7 @@ Result find_buffer(Span &span, const void *data, size_t bytes, unsigned type, co
     REQUIRE(type != BS_ncclFloat32 || address % sizeof(float) == 0, nccl_invalid_argument,
             "%s is misaligned", role);
     const Result found = find_on_device(span, address, bytes, current_device(), role);
-    return found == success ? success : nccl_invalid_argument;
+    return found == success ? success : Result{nccl_invalid_argument};
 }
 
 Result make_operation(Operation &made, const Communicator &own, const void *source, void *target) {
@@ -179,7 +179,7 @@ Result finish(Group &group) {
             exchange->communicator->error = error;
         }
     }
-    return error == success && in_progress ? BS_ncclInProgress : error;
+    return error == success && in_progress ? Result{BS_ncclInProgress} : error;
 }
 
 /* An operation outside any group is a group of one. */
