@@ -66,7 +66,8 @@ def race(folder: Path, stages: list[int], rounds: int) -> int:
             f"{name:<14}{row['our_seconds']:7.2f}s{row['peer_seconds']:7.2f}s  "
             f"{2 * row['ratio']:.2f}x ({2 * row['lowest']:.2f}-{2 * row['highest']:.2f})"
             f"{max(model.peak_bytes().values()) / 2**30:16.2f} GiB  "
-            + f"{TARGET}x {'met' if is_met else 'MISSED'}" * (name == "zero=0")
+            + f"{TARGET}x {'met' if is_met else 'MISSED'}"
+            * (name == "zero=0")
         )
     return int(missed)
 

@@ -3,9 +3,8 @@
 docs/processes.md has the table.
 """
 
-from placement import LLAMA_70B, MODELS
-
 import blockspread as bs
+from placement import LLAMA_70B, MODELS
 
 # The model, and the replicas, the GPUs of a pipeline and the ZeRO stage of each row.
 JOBS = {

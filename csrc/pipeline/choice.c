@@ -6,7 +6,7 @@
 #include "pipeline/running.h"
 
 /* Rough figures: a 16-bit product on tensor cores against one in float32, the cost of issuing an
- * op, and the rate at which weights come from the host or from other replicas. */
+ * op, and the rate at which weights and gradients go to the host or to other replicas. */
 static const double TENSOR_CORE_GAIN = 10, OP_SECONDS = 3e-6, STREAMED_BYTES_PER_SECOND = 20e9;
 
 /* The estimates are rough, so another count has to beat the default by this factor. */
@@ -14,10 +14,12 @@ static const double HURDLE = 1.05;
 
 static double streamed_bytes(const bs_graph *graph, const bs_op_list *program, const bs_op *op) {
     double bytes = 0;
-    for (int i = BS_MAX_OUTPUTS; i < BS_MAX_OPERANDS; i++) {
+    for (int i = 0; i < BS_MAX_OPERANDS; i++) {
         const int index = bs_op_parameter(program, op, i);
-        if (index >= 0 && bs_is_fetched(graph, index))
-            bytes += (double)bs_parameter_bytes(&graph->parameters.items[index]);
+        const bs_value value = bs_op_list_value(program, bs_op_operand(op, i));
+        if (index >= 0 && (i < BS_MAX_OUTPUTS ? graph->options.zero >= BS_SHARDS_GRADIENTS
+                                              : bs_is_fetched(graph, index)))
+            bytes += (double)(value.rows * value.width * bs_dtype_bytes(value.dtype));
     }
     return bytes;
 }

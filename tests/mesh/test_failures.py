@@ -123,6 +123,12 @@ TRAINING = """
         accept = courier.Courier._accept
         courier.Courier._accept = lambda *arguments: (action(), accept(*arguments))
 
+    def once_agreed(action):
+        meet = model.mesh._meet
+        model.mesh._meet = lambda call, *arguments, **own: (
+            meet(call, *arguments, **own), own == {{"own": []}} and action()
+        )[0]
+
     def fail(call):
         controls = simulated_cuda.Controls(os.environ["BLOCKSPREAD_CUDA_LIBRARIES"])
         controls.fail_call(call, after=3)
@@ -155,8 +161,7 @@ SIMULATED = pytest.mark.simulated
         pytest.param(Shape(2, 2, "cuda"), "fail('ncclSend')", "ncclSend failed", marks=SIMULATED),
         pytest.param(
             Shape(1, 2, "cuda"),
-            "type(m := model.mesh._world).meet = lambda *a, meet=type(m).meet: "
-            f"(meet(*a), a[1].endswith('of 0') and {STOP})[0]",
+            f"once_agreed(lambda: {STOP})",
             "waited 1 s for a transfer",
             marks=SIMULATED,
         ),
