@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support import models, processes
+from support import jobs, models, processes
 
 
 def snippets_of(request, page):
@@ -30,6 +30,15 @@ def test_the_snippets_on_training_run_in_order(request, tmp_path, monkeypatch):
 def test_the_snippets_on_planning_run_in_order(request):
     exec(snippets_of(request, "docs/planning.md"), names := {})
     assert (names["plan"].fits, names["model"].plan.fits) == (False, True)
+
+
+def test_the_snippet_on_several_processes_runs(request, tmp_path, monkeypatch):
+    code = snippets_of(request, "docs/processes.md")
+    monkeypatch.chdir(tmp_path)
+    status, output, errors = jobs.run(4, "-c", code, SIMULATED_CUDA_DEVICES="0")
+    assert (status, errors) == (0, "")
+    assert "cpu:0@1" in output
+    assert (tmp_path / "tuned/model.safetensors").exists()
 
 
 def test_includes_follow_the_order_of_the_architecture_page(request):

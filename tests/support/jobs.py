@@ -21,10 +21,10 @@ _SECONDS = 100
 
 def _start(size, *arguments, **options):
     folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")]
+    paths = [str(Path(__file__).parents[1]), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     environment = {
         **os.environ,
-        "PYTHONPATH": os.pathsep.join(paths),
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, paths)),
         "NCCL_SOCKET_IFNAME": "lo",
         "NCCL_RAS_ENABLE": "0",
         "OPENBLAS_NUM_THREADS": "1",

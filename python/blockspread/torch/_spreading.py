@@ -230,12 +230,14 @@ def spread(
     sample: Any = None,
     workload: Any = None,
     offload: Any = None,
+    mesh: Any = None,
+    zero: Any = 0,
 ) -> nn.Module:
     """`bs.spread_on_devices`, for a module."""
-    if workload is not None or offload is not None:
+    if workload is not None or offload is not None or mesh is not None or zero:
         raise ValueError(
-            "workload and offload are for native models. A PyTorch module takes sample=, and "
-            "bs.load(module) makes a native model of it"
+            "workload, offload, mesh and zero are for native models. A PyTorch module takes "
+            "sample=, and bs.load(module) makes a native model of it"
         )
     if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
         devices = _devices.cpu_devices()
