@@ -130,7 +130,7 @@ PyObject *bs_py_spread_free_plane(PyObject *self, PyObject *number) {
     int plane;
     bs_spread *spread = PyArg_Parse(number, "i", &plane) ? bs_py_spread_enter(self) : NULL;
     if (!spread) return NULL;
-    if (plane >= BS_FIRST_STATE_PLANE) bs_plane_free(spread, plane);
+    if (plane >= BS_PLANE_MASTERS) bs_plane_free(spread, plane);
     return bs_py_spread_leave_with(self, BS_OK);
 }
 

@@ -110,7 +110,7 @@ class Generation:
             "num_beams": max(beams, self._options["returned"]),
         }
 
-    def run(self, spread: _core.Spread, mesh: Mesh) -> NDArray[np.int64]:
+    def run(self, spread: _core.Spread, mesh: Mesh, same: Mapping[str, Any]) -> NDArray[np.int64]:
         prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
         shape = len(prompts), self._options["max_length"]
         if math.prod(shape) > 2**30:
@@ -124,7 +124,7 @@ class Generation:
 
         options = dict(self._options)
         seed = options.pop("seed")
-        whole = batches.join(mesh, "generate", self._batch, seed=seed, settings=options)
+        whole = batches.join(mesh, "generate", self._batch, seed=seed, same=same, settings=options)
         options |= {"seed": whole.pipeline_seed, "first_row": whole.rows_before}
         if streamer is not None:
             streamer.put(prompts)

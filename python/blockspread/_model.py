@@ -14,6 +14,7 @@ from ._checkpoints.repository import Repository
 from ._generation import Generation
 from ._mesh import batches
 from ._output import Output, make_output
+from ._spread import Spread
 from ._tensor import Tensor
 from ._tunable import TunableModel
 from ._workload import SCHEDULES
@@ -197,7 +198,7 @@ class Model(TunableModel):
                 settings,
             )
             with self._on_devices() as spread, self._advising(spread, **call.describe_work()):
-                return spread.deliver_from_host(call.run(spread.core, self._mesh))
+                return spread.deliver_from_host(call.run(spread.core, self._mesh, spread.identity))
         finally:
             if streamer is not None:
                 streamer.end()  # or a reader on another thread would wait for ever
@@ -225,7 +226,7 @@ class Model(TunableModel):
         loss = _inputs.LossOptions(0.0, 0.0, "mean")
         arguments = self._step_arguments(batch, loss, micro_batches, schedule)
         with self._on_devices() as spread:
-            same = {name: arguments[name] for name in _SAME_IN_ALL}
+            same = spread.identity | {name: arguments[name] for name in _SAME_IN_ALL}
             batches.join(self._mesh, "explain", batch, seed=0, same=same)
             fixed: dict[str, Any] = {"gradient_scale": 1.0, "trace": False}
             fixed["output_device"] = spread.output_index
@@ -269,6 +270,12 @@ class Model(TunableModel):
         self._latest_work = work if backward else self._latest_work
         return work
 
+    def _prepare_optimizers(self, spread: Spread) -> None:
+        """Those that are still alive in every process."""
+        own = {optimizer._number: optimizer for optimizer in self._optimizers}
+        for number in sorted(set.intersection(*self._mesh._meet("forward_backward", own=set(own)))):
+            own[number]._prepare(spread)
+
     def _step(
         self,
         batch: _inputs.Batch,
@@ -296,6 +303,7 @@ class Model(TunableModel):
             with self._on_devices() as spread, self._advising(spread, **work):
                 mesh, has_gradients = self._mesh, spread.core.has_gradients()
                 same = {name: arguments[name] for name in _SAME_IN_ALL} | loss.settings()
+                same |= spread.identity
                 same |= {"return_logits": logits, "output_hidden_states": states}
                 same |= {"having labels": count is not None, "having gradients": has_gradients}
                 call = "forward_backward" if backward else "forward"
@@ -305,8 +313,8 @@ class Model(TunableModel):
                 count, arguments["seed"] = None if count is None else whole.labels, whole.seed
                 scale = 0.0 if count is None else loss.scale(count, whole=mesh.data > 1)
                 # The step then chooses its micro-batches for the room that will really be left.
-                for optimizer in self._optimizers if backward and spread.request.workload else ():
-                    optimizer._prepare(spread)
+                if backward and spread.request.workload:
+                    self._prepare_optimizers(spread)
                 boost = self._loss_scale.for_backward(has_gradients)
                 spans, losses, *results = spread.core.step(
                     **arguments,

@@ -87,6 +87,7 @@ class Optimizer:
         self._steps = np.zeros(1, np.int64)
         self._options, self._parts = {}, {}
         model._optimizers.add(self)
+        self._number = next(model._optimizer_numbers)
         self._planes: dict[str, int] = {}
         weakref.finalize(self, _abandon, model._abandoned_planes, self._planes)
 
@@ -114,7 +115,11 @@ class Optimizer:
             model._advising(spread, **work),
         ):
             rate, has_gradients = self.current_lr, spread.core.has_gradients()
-            same = {"kind": self._op, "lr": rate, "no_decay": self._no_decay}
+            same: dict[str, Any] = {
+                **spread.identity,
+                "the optimizer's serial number": self._number,
+            }
+            same |= {"kind": self._op, "steps": self.steps, "lr": rate, "no_decay": self._no_decay}
             same |= {"having gradients": has_gradients, **self._recorded_settings()}
             mesh._meet("optimizer.step", same)
             if not has_gradients:
@@ -161,24 +166,25 @@ class Optimizer:
         return self._op + "-momentum" * ("mean" in self._parts and self._op != "adamw")
 
     def _prepare(self, spread: Spread) -> None:
-        """If the state does not fit, none of it stays, so that a smaller optimizer has its room."""
-        is_new = not self._planes
-        try:
-            spread.planes.add_masters()
-            self._allocate(spread)
-        except OutOfMemoryError:
-            if is_new:
-                self._release(spread)
-            raise
+        spread.planes.add_masters()
+        self._allocate(spread)
 
     def _allocate(self, spread: Spread) -> None:
-        for part, factored in self._parts.items():
-            if part not in self._planes:
-                self._planes[part] = spread.core.add_plane(factored)
+        """If it does not fit in every process, none stays, so a smaller optimizer has its room."""
+        if not (absent := [part for part in self._parts if part not in self._planes]):
+            return
+        try:
+            with spread.request.mesh._together("making the optimizer's state"):
+                for part in absent:
+                    label = f"{part} {self._number}"
+                    self._planes[part] = spread.planes.add_state(label, self._parts[part])
+        except OutOfMemoryError:
+            self._release(spread)
+            raise
 
     def _release(self, spread: Spread) -> None:
         while self._planes:
-            spread.core.free_plane(self._planes.popitem()[1])
+            spread.planes.free_state(self._planes.popitem()[1])
 
     def _state_shapes(self, blueprint: Blueprint, part: str) -> dict[str, tuple[int, ...]]:
         shapes = {name: blueprint.shapes[name] for name in blueprint.trained}

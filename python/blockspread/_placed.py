@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import weakref
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.repository import Repository
 from ._generation_settings import from_model_config
 from ._loss_scale import LossScale
-from ._mesh import ALONE, Mesh
+from ._mesh import ALONE, Mesh, setup
 from ._plan import Plan
 from ._planes import GRADIENTS
 from ._planner import Planner
@@ -55,6 +56,7 @@ class PlacedModel:
         # The state of optimizers that are gone. A finalizer cannot take the lock, so it waits here.
         self._abandoned_planes: list[int] = []
         self._optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._optimizer_numbers = itertools.count(1)
         # The latest step's, for advice if memory runs out.
         self._latest_work: dict[str, Any] = {}
         _live_models.add(self)
@@ -209,7 +211,8 @@ class PlacedModel:
     def grads(self) -> dict[str, NDArray[np.float32]]:
         """Host copies of the gradients of what is not frozen, by transformers' names."""
         with self._on_devices() as spread, self._mesh._together("grads"):
-            self._mesh._meet("grads", {"having gradients": spread.core.has_gradients()})
+            same = {**spread.identity, "having gradients": spread.core.has_gradients()}
+            self._mesh._meet("grads", same)
             spread.core.sum_gradients()
             arrays = {name: spread.planes.read(name, GRADIENTS) for name in self._blueprint.trained}
             for array in arrays.values():
@@ -238,12 +241,18 @@ class PlacedModel:
             if self._closed:
                 raise ValueError("the model is closed")
             while self._spread and self._abandoned_planes:
-                self._spread.core.free_plane(self._abandoned_planes.pop())
+                self._spread.planes.free_state(self._abandoned_planes.pop())
             try:
                 yield
             except OutOfMemoryError as error:
                 error.args = (f"{error}{self._other_models()}",)
                 raise
+
+    @contextlib.contextmanager
+    def _changing(self, call: str) -> Iterator[None]:
+        """Under the lock. In a mesh, what raises in one process raises in all."""
+        with self._locked(), self._mesh._together(call):
+            yield
 
     @contextlib.contextmanager
     def _on_devices(self) -> Iterator[Spread]:
@@ -285,9 +294,12 @@ class PlacedModel:
 
     def _place(self, blueprint: Blueprint, request: Request) -> None:
         old = self._spread
-        if blueprint.recipe.zero and any(each._needs_whole_tensors for each in self._optimizers):
-            blueprint = blueprint.updated(shards_whole=True)
-        with self._wider(request.mesh)._together("moving the model"):
+        mesh = self._wider(request.mesh)
+        with mesh._together("moving the model"):
+            # An optimizer that has been let go may not be gone yet in every process.
+            own = any(each._needs_whole_tensors for each in self._optimizers)
+            if any(mesh._meet(setup.CALL, own=own)) and blueprint.recipe.zero:
+                blueprint = blueprint.updated(shards_whole=True)
             new = Spread(blueprint, request, old)
         # Sources that outlived their writing would undo all training at the next move.
         with uninterrupted():

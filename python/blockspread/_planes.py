@@ -11,7 +11,7 @@ from . import _core
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.stored import Stored
 from ._mesh import Mesh
-from .errors import CheckpointError
+from .errors import CheckpointError, OutOfMemoryError
 
 # The core's numbers for its planes. Those of an optimizer's state follow.
 WEIGHTS, GRADIENTS, MASTERS = 0, 1, 2
@@ -22,8 +22,13 @@ _Send = Callable[[int, int, int, NDArray[np.float32]], None]
 class Planes:
     """In a mesh, all processes read together and get whole tensors. Each writes what it holds."""
 
-    def __init__(self, core: _core.Spread, blueprint: Blueprint, mesh: Mesh) -> None:
+    def __init__(
+        self, core: _core.Spread, blueprint: Blueprint, mesh: Mesh, identity: Mapping[str, int]
+    ) -> None:
         self._core, self._blueprint, self._mesh = core, blueprint, mesh
+        self._identity = identity
+        # Processes free an optimizer's state at different times, so its planes' numbers differ.
+        self._labels = {WEIGHTS: "weights", GRADIENTS: "gradients", MASTERS: "masters"}
         self.has_masters = False
         self._leads = False
 
@@ -32,10 +37,28 @@ class Planes:
         new, numbers = self._blueprint, old._blueprint.numbers
         origins = [-1 if name in new.sources else numbers[name] for name in new.shapes]
         missing = self._core.take_over(old._core, np.array(origins, np.intc))
-        self.has_masters = old.has_masters
-        everyone = old._mesh._meet("moving the model", own=missing)
-        for plane, number, count in sorted({each for theirs in everyone for each in theirs}):
-            self._core.write(plane, number, 0, old._collect(plane, origins[number], count))
+        self.has_masters, self._labels = old.has_masters, dict(old._labels)
+        planes = {label: plane for plane, label in self._labels.items()}
+        # Gradients that are all zero need no carrying, and may have had no room in some process.
+        idle = None if old._core.has_gradients() else GRADIENTS
+        own = set(planes), {(self._labels[at], *rest) for at, *rest in missing if at != idle}
+        held, wanted = zip(*old._mesh._meet("moving the model", old._identity, own), strict=True)
+        # An optimizer that is gone in one process can never take another step.
+        usable = set.intersection(*held)
+        for label, number, count in sorted(set.union(*wanted)):
+            if label in usable:
+                whole = old._collect(planes[label], origins[number], count)
+                self._core.write(planes[label], number, 0, whole)
+
+    def add_state(self, label: str, factored: bool) -> int:
+        """A plane for an optimizer. Its label is the same in every process."""
+        plane = self._core.add_plane(factored)
+        self._labels[plane] = label
+        return plane
+
+    def free_state(self, plane: int) -> None:
+        self._labels.pop(plane, None)
+        self._core.free_plane(plane)
 
     def is_transposed(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether the core's rows are the columns of that shape."""
@@ -60,7 +83,7 @@ class Planes:
             if count:
                 self._core.read(plane, number, first, array[first : first + count])
             if world := self._mesh._world:
-                same = {"its kind": plane, "its number": number}
+                same = {**self._identity, "its kind": self._labels[plane], "its number": number}
                 parts = world.meet("reading a tensor", same, (first, count))
                 world.join(array, parts, only_first=only_first)
         return array
@@ -119,8 +142,14 @@ class Planes:
         Masters that started from the rounded weights would all lie half a step from the next
         number, so the first small updates would change nothing that is computed.
         """
-        self._core.allocate(MASTERS)
-        self.has_masters = True
+        if not self.has_masters:
+            try:
+                with self._mesh._together("making the masters"):
+                    self._core.allocate(MASTERS)
+            except OutOfMemoryError:  # all of a mesh have them, or none
+                self._core.free_plane(MASTERS)
+                raise
+            self.has_masters = True
         unrounded = self._blueprint.unrounded
         for name in self._blueprint.trained if unrounded else ():
             if name in unrounded:

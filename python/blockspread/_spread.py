@@ -1,6 +1,7 @@
 """A model's open devices, and the core's object that lives on them."""
 
 import collections
+import itertools
 from typing import Any
 
 from . import _budgets, _core, _devices, _exchange, _plan
@@ -12,6 +13,8 @@ from ._planner import Planner
 from ._request import Request
 from ._tensor import Tensor, transfer
 from .errors import DeviceError
+
+_numbers = itertools.count(1)
 
 
 class Spread:
@@ -27,17 +30,20 @@ class Spread:
         self.request: Request = request
         # This process's devices.
         self.names, mesh = request.own, request.mesh
-        options = {"transport": request.transport, "workload": request.workload}
-        setup.check_alike(
-            mesh, blueprint, options | {'output_device="last"': request.leaves_results}
-        )
+        options: dict[str, Any] = {"transport": request.transport, "workload": request.workload}
+        options['output_device="last"'] = request.leaves_results
+        alone = old.planes if old and old.request.mesh.size == 1 else None
+        setup.check_alike(mesh, blueprint, options, alone)
         self.devices = _devices.open_all(self.names, request.limits)
         held, rivals = old.held_bytes() if old else {}, request.seating.rivals
         room = _budgets.measured(self.names, self.devices, request.limits, held, rivals)
         self.room = setup.agree_on_room(mesh, room)
         before = old.placement if old and old.request is request else None
         self.placement, self.plan = Planner(blueprint, request, self.room).for_spreading(before)
-        mesh._meet(setup.CALL, {"the device of each part, by device_map,": self.placement})
+        same = {"the device of each part, by device_map,": self.placement}
+        number = mesh._meet(setup.CALL, same, next(_numbers))[0]
+        # For meetings, so that one process cannot be calling another model of the same shape.
+        self.identity: dict[str, int] = {"the model's serial number": number}
         if self.placement != before:
             _plan.warn_of_spare_devices(self.plan)
         self.output_index, self.output_name = request.find_output(self.placement)
@@ -55,7 +61,7 @@ class Spread:
             carries_all=request.transport == "nccl",
             mesh=setup.for_core(mesh, request.seating, self.room),
         )
-        self.planes: Planes = Planes(self.core, blueprint, mesh)
+        self.planes: Planes = Planes(self.core, blueprint, mesh, self.identity)
         try:
             if before is None:
                 self._check_routes(request.transport)

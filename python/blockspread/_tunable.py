@@ -33,7 +33,7 @@ class TunableModel(PlacedModel):
 
         >>> model.freeze("encoder.*")
         """
-        with self._locked():
+        with self._changing("freeze"):
             return self._change(frozen=self._blueprint.recipe.frozen | self._matching(pattern))
 
     def unfreeze(self, pattern: str | Iterable[str] = "*") -> "Self":
@@ -41,7 +41,7 @@ class TunableModel(PlacedModel):
 
         >>> model.freeze().unfreeze("*.bias")
         """
-        with self._locked():
+        with self._changing("unfreeze"):
             return self._change(frozen=self._blueprint.recipe.frozen - self._matching(pattern))
 
     def freeze_embeds(self) -> "Self":
@@ -113,7 +113,7 @@ class TunableModel(PlacedModel):
 
         >>> model.add_lora(r=16, lora_alpha=32, target_modules=["q", "k", "v"])
         """
-        with self._locked():
+        with self._changing("add_lora"):
             config = _lora.make_config(
                 self._blueprint,
                 r,
@@ -132,7 +132,7 @@ class TunableModel(PlacedModel):
 
         >>> model.save_adapter("adapter")
         """
-        with self._locked():
+        with self._changing("save_adapter"):
             self._check_has_adapter("save")
             self._in_first_process(lambda: adapter.save(directory, self._blueprint, self._weight))
 
@@ -143,7 +143,7 @@ class TunableModel(PlacedModel):
 
         >>> model.load_adapter("adapter")
         """
-        with self._locked():
+        with self._changing("load_adapter"):
             self._become(adapter.load(source, revision, self._blueprint))
         return self
 
@@ -175,7 +175,7 @@ class TunableModel(PlacedModel):
         words = integer("new_num_tokens", new_num_tokens, 1)
         if pad_to_multiple_of is not None:
             words += -words % integer("pad_to_multiple_of", pad_to_multiple_of, 1)
-        with self._locked():
+        with self._changing("resize_token_embeddings"):
             old = self._blueprint
             new = old.changed(type(old.family)({**self.config, "vocab_size": words}, self.task))
             resized = {name for name, shape in new.shapes.items() if shape != old.shapes[name]}

@@ -17,8 +17,10 @@ def attempt(shape, code):
     """Runs `code` with `odd` true in the last process. Then all must still be able to train."""
     mesh = bs.Mesh(shape.data, shape.pipeline)
 
-    def spread(config=None, seed=0, devices=("cpu",), **options):
+    def spread(config=None, seed=0, devices=("cpu",), first=None, **options):
         model = bs.init(models.config(**config or {}), seed=seed)
+        if first:
+            model.spread_on_devices(first)
         return model.spread_on_devices(devices, mesh=mesh, **{"device_map": "even", **options})
 
     model = spread(zero=shape.zero)
@@ -37,6 +39,9 @@ def attempt(shape, code):
         ("bs.Mesh(pipeline=1 + odd)", "data is 2 in process 0, but 1 in process 1"),
         ("spread({'d_ff': 29 + odd})", "the config's .* is 29.* in process 0, but 30"),
         ("spread(seed=int(odd))", "the weights' checksum"),
+        ("spread(seed=int(odd), first=['cpu'])", "the weights' checksum"),
+        ("[spread(), model][odd](**batch)", "the model's serial number"),
+        ("[bs.SGD(model), bs.SGD(model)][odd].step()", "the optimizer's serial number"),
         ("spread(zero=1 + odd)", "zero is 1 in process 0, but 2 in process 1"),
         ("spread(devices=['cpu'] * (1 + odd))", "process 0 has cpu:0 and process 1 has cpu:0, "),
         (
@@ -70,6 +75,7 @@ def test_a_pipeline_needs_one_batch(on):
     [
         ("model.forward_backward(**batch | {'labels': None} if odd else batch)", "Value", "labels"),
         ("model.generate(batch['input_ids'], num_beams=1 - odd)", "Value", "num_beams"),
+        ("model.add_lora(r=1 - odd)", "Value", "r must be"),
         (
             "spread(max_memory=1 if odd else None, devices=['tpu' if odd else 'cpu'])",
             "Value",
@@ -89,6 +95,45 @@ def test_an_error_in_one_is_raised_in_all_and_they_go_on(on, shape, code, own, c
     for _, is_device_error, message in others:
         assert is_device_error
         assert re.search(f"process {shape.size - 1} failed in .*{cause}", message)
+
+
+def recover(shape, dtype, share):
+    """The last process has only that `share` of what training adds. Then the model moves."""
+    config, ids = models.config("flan", d_model=64, d_ff=256), [[1, 2]]
+
+    def start(**options):
+        model = shape.spread(bs.init(config, dtype=dtype), **options)
+        return model, bs.AdamW(model)
+
+    def update(model, optimizer):
+        model.zero_grad()
+        return float(model.forward_backward(ids, labels=ids).loss), optimizer.step()
+
+    model, optimizer = start()
+    (least,) = model.peak_bytes().values()
+    expected = [update(model, optimizer) for _ in range(2)]
+    (most,) = model.peak_bytes().values()
+    is_last = model.mesh.rank == shape.size - 1
+    model, optimizer = start(max_memory=int(least + share * (most - least)) if is_last else None)
+    with pytest.raises(bs.OutOfMemoryError) as caught:
+        update(model, optimizer)
+    assert not optimizer._planes
+    shape._replace(zero=0).spread(model)
+    np.testing.assert_allclose([update(model, optimizer) for _ in range(2)], expected, rtol=1e-4)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "share", "purpose"),
+    [
+        ("float32", 0.1, "gradients"),
+        ("bfloat16", 0.45, "float32 master"),
+        ("float32", 0.8, "optimizer"),
+    ],
+)
+def test_a_model_can_move_after_one_process_has_run_out_of_memory(on, dtype, share, purpose):
+    for message in on(Shape(2, 1, zero=1), recover, dtype, share):
+        assert f"for {purpose}" in message
 
 
 def test_mistakes_that_all_make(on):
@@ -120,8 +165,8 @@ TRAINING = """
     model.mesh.timeout = {timeout}
 
     def in_the_step(action):
-        accept = courier.Courier._accept
-        courier.Courier._accept = lambda *arguments: (action(), accept(*arguments))
+        accept, actions = courier.Courier._accept, [action]
+        courier.Courier._accept = lambda *a: (actions and actions.pop()(), accept(*a))
 
     def once_agreed(action):
         meet = model.mesh._meet
@@ -157,6 +202,7 @@ SIMULATED = pytest.mark.simulated
         (Shape(2, 1), "time.sleep(1000)", "waited 1 s for the others at forward_backward"),
         (Shape(2, 1, zero=3), f"in_the_step(lambda: {STOP})", "waited 1 s for a transfer"),
         (Shape(1, 2), f"in_the_step(lambda: ({CTRL_C}))", "process 1 gave up: interrupted"),
+        (Shape(1, 2), f"in_the_step(lambda: ({CTRL_C}, {CTRL_C}, {CTRL_C}))", None),
         pytest.param(Shape(2, 1, "cuda", 3), "fail('cuLaunchKernel')", "cuLaunch", marks=SIMULATED),
         pytest.param(Shape(2, 2, "cuda"), "fail('ncclSend')", "ncclSend failed", marks=SIMULATED),
         pytest.param(
@@ -176,6 +222,17 @@ def test_the_others_are_told_and_the_job_ends(shape, fault, told):
     if told:
         assert re.search(f"^0 first: .*{told}", output, re.M), output + errors
         assert re.search("^0 then: the mesh has failed", output, re.M)
+
+
+def test_the_job_ends_if_one_never_makes_the_mesh():
+    code = """
+        import os, blockspread as bs
+        if os.environ["PMI_RANK"] == "0":
+            bs.Mesh(timeout=0.2)
+    """
+    status, _, errors = jobs.script(2, code)
+    assert status != 0
+    assert "wait_for_all_processes_to_call_mesh" in errors
 
 
 def test_a_process_may_finish_long_after_the_others():

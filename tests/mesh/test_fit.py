@@ -66,6 +66,11 @@ def test_a_signal_to_one_process_stops_all_at_a_checkpoint_that_any_mesh_resumes
     assert_same_history(resumed[0], fit(Shape(), job)[0])
 
 
+def test_a_signal_does_not_wait_for_an_evaluation(on, job, tmp_path):
+    assert on(Shape(2, 1), fit, job, 1, output_dir=tmp_path, eval_steps=1) == [143, 143]
+    assert [path.name for path in tmp_path.iterdir()] == ["checkpoint-1"]
+
+
 def other_data(shape, job):
     rows = job[1][bs.Mesh().rank :]
     with pytest.raises(bs.MismatchError, match="the data's rows is 13 in process 0, but 12"):

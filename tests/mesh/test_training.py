@@ -186,6 +186,27 @@ def test_moving_between_meshes_and_stages(on):
     assert_same_training(found, curve(Shape(), source()))
 
 
+def outlive(shape, source, kind):
+    """Only the last process holds on to the first optimizer, as a late collection would."""
+    model = source.load()
+    first = OPTIMIZERS[kind](model)
+    if kind == "adamw":
+        train(shape.spread(model), first, source, [0])
+    if bs.Mesh().rank < shape.size - 1:
+        del first
+    shape.spread(model, workload=bs.Workload(batch_size=8, seq_len=16))
+    optimizer = OPTIMIZERS["sgd"](model)
+    history = train(model, optimizer, source, [1])
+    shape._replace(zero=0).spread(model)
+    return history + train(model, optimizer, source, [2, 3]), model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["adamw", "adafactor"])
+def test_an_optimizer_may_be_gone_in_only_some_processes(on, kind):
+    found = on(Shape(2, 1, zero=1), outlive, source(), kind)
+    assert_same_training(found, outlive(Shape(), source(), kind))
+
+
 def overflow(shape, source):
     model = shape.spread(source.load())
     optimizer, before = bs.AdamW(model), model.state_dict()

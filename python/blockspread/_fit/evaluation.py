@@ -12,6 +12,7 @@ from .._inputs import IGNORED
 from .._model import Model
 from .._tokenizer import Tokenizer
 from .encoding import USUAL_TARGET_LENGTH
+from .interrupts import Interrupts
 from .options import Options
 from .progress import Progress
 from .rows import Row, collate_own, in_parts, inputs_of, own_part
@@ -62,19 +63,20 @@ class Evaluator:
             ids, mask = call.pop("input_ids"), call.pop("attention_mask")
             Generation(self._family, model.generation_config, ids, mask, None, None, call)
 
-    def run(self, progress: Progress) -> dict[str, float]:
+    def run(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         """Dropout is off afterwards."""
         self._model.eval()
-        metrics = self._score_labels(progress)
+        metrics = self._score_labels(progress, interrupts)
         if self._options.predict_with_generate:
-            metrics |= self._score_generation(progress)
+            metrics |= self._score_generation(progress, interrupts)
         return {f"eval_{name}": value for name, value in metrics.items()}
 
-    def _score_labels(self, progress: Progress) -> dict[str, float]:
+    def _score_labels(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         rows = sorted(self._rows, key=lambda row: -row.num_tokens)
         tagging = self._family.task == "token-classification"
         total, right, mesh = 0.0, 0, self._model._mesh
         for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
+            interrupts.confer()
             batch = collate_own(part, mesh)
             out = self._model.forward(
                 **batch,
@@ -128,11 +130,12 @@ class Evaluator:
         for group in groups.values():
             yield from in_parts(group, self._size)
 
-    def _score_generation(self, progress: Progress) -> dict[str, float]:
+    def _score_generation(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         assert self._tokenizer is not None
         mesh, ends = self._model._mesh, self._ends()
         own: dict[int, tuple[str, int]] = {}
         for batch in progress.track(list(self._generation_batches()), "generating"):
+            interrupts.confer()
             indices = own_part(batch, mesh)
             call = self._call(*(self._rows[index] for index in indices or batch[-1:]))
             start = call["input_ids"].shape[1] if self._family.task == "causal-lm" else 1

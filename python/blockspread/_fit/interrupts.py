@@ -60,5 +60,5 @@ class Interrupts:
     def confer(self) -> None:
         """Acts on a signal that has been held, in any of the processes."""
         own, self._pending = self._pending, None
-        if number := next(filter(None, self._mesh._meet("the end of an update", own=own)), None):
+        if number := next(filter(None, self._mesh._meet("a pause for signals", own=own)), None):
             self._act(number, None)

@@ -153,7 +153,7 @@ class Trainer:
         wanted = is_due(options.eval_steps or self._epoch_steps)
         wanted |= state.step == 0 and options.eval_on_start
         if self._evaluator is not None and wanted and not is_recorded("eval_loss"):
-            self._record(**self._evaluator.run(self._progress))
+            self._record(**self._evaluator.run(self._progress, self._interrupts))
 
     def _record(self, **values: float) -> None:
         state = self._state

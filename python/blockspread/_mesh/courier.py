@@ -104,14 +104,14 @@ class Courier:
                 self._world.post.complete(job.handle)
         return bool(done)
 
-    def _carry(self) -> None:
-        """Until the mesh has failed."""
+    def _carry(self) -> str:
+        """Until the mesh has failed. Returns why it has."""
         world, pause, moved_at = self._world, _IDLE_PAUSE, 0.0
         while True:
             jobs, waiters, busy_wires, noted_at = world.post.take(pause)
             with world.calling_mpi:
-                if world.post.reason() is not None:
-                    return
+                if (reason := world.post.reason()) is not None:
+                    return reason
                 for job in jobs:
                     self._accept(*job)
                 arrived = sum(map(self._advance, self._channels.values()))
@@ -128,7 +128,8 @@ class Courier:
     def _serve(self) -> None:
         world = self._world
         try:
-            self._carry()
+            # The caller's thread tells the others too, but a second Ctrl-C can keep it from that.
+            world.give_up(self._carry())
         except Exception as error:
             world.give_up(f"MPI failed: {error}")
         # A worker that is stuck in the driver, behind NCCL, can never see that it should stop.

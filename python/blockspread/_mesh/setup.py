@@ -5,7 +5,7 @@ import dataclasses
 import os
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _budgets, _core, _cuda, _devices
 from .._budgets import Budget, Room
@@ -14,6 +14,9 @@ from .._devices import DeviceName
 from ..errors import MismatchError
 from . import neighbours
 from .mesh import Mesh
+
+if TYPE_CHECKING:
+    from .._planes import Planes
 
 CALL = "spread_on_devices"
 _NO_ID = bytes(128)
@@ -62,15 +65,21 @@ def seat(mesh: Mesh, devices: Any) -> Seating:
     return Seating(names, slice(first, first + len(own)), rivals)
 
 
-def _fingerprint(blueprint: Blueprint) -> str:
-    """Of the first row of each weight that is about to be read."""
+def _fingerprint(blueprint: Blueprint, alone: "Planes | None") -> str:
+    """Of the first row of each weight that is new to the mesh."""
     digest = 0
-    for source in blueprint.sources.values():
-        digest = zlib.crc32(next(source.pieces(0, 1)).tobytes(), digest)
+    for name in blueprint.shapes:
+        if source := blueprint.sources.get(name):
+            digest = zlib.crc32(next(source.pieces(0, 1)).tobytes(), digest)
+        elif alone:
+            digest = zlib.crc32(alone.read(name)[:1].tobytes(), digest)
     return f"{digest:08x}"
 
 
-def check_alike(mesh: Mesh, blueprint: Blueprint, options: Mapping[str, Any]) -> None:
+def check_alike(
+    mesh: Mesh, blueprint: Blueprint, options: Mapping[str, Any], alone: "Planes | None"
+) -> None:
+    """`alone` has the weights of a model that this process has had to itself until now."""
     if mesh.size == 1:
         return
     recipe = {
@@ -81,7 +90,9 @@ def check_alike(mesh: Mesh, blueprint: Blueprint, options: Mapping[str, Any]) ->
     family = blueprint.family
     model = {"model_type": family.config["model_type"], "task": family.task, **recipe}
     mesh._meet(CALL, {**options, "the model": model, "the config": family.settings})
-    mesh._meet(CALL, {"ties": blueprint.ties, "the weights' checksum": _fingerprint(blueprint)})
+    mesh._meet(
+        CALL, {"ties": blueprint.ties, "the weights' checksum": _fingerprint(blueprint, alone)}
+    )
 
 
 def agree_on_room(mesh: Mesh, own: Room) -> Room:

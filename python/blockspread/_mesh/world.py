@@ -114,8 +114,8 @@ class World:
             raise DeviceError(f"the mesh has failed, and cannot be used again: {reason}")
 
     def give_up(self, reason: str) -> None:
+        self.post.stop(reason.encode(errors="replace").decode())
         with self.calling_mpi:
-            self.post.stop(reason.encode(errors="replace").decode())
             if self._has_told or self._alarms is None:
                 return
             self._has_told = True
@@ -233,11 +233,14 @@ class World:
         return len(self.channels) - 1
 
     def end_job(self) -> None:
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            print(f"blockspread: ending the job: {self.post.reason()}", file=sys.stderr, flush=True)
-            sys.stdout.flush()
-        time.sleep(0.2)  # for the launcher to pass that on
-        self.mpi.COMM_WORLD.Abort(1)
+        try:
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                reason = self.post.reason()
+                print(f"blockspread: ending the job: {reason}", file=sys.stderr, flush=True)
+                sys.stdout.flush()
+            time.sleep(0.2)  # for the launcher to pass that on
+        finally:
+            self.mpi.COMM_WORLD.Abort(1)
 
     def _leave(self) -> None:
         """MPI's own way out waits for the others, and for ever if they are waiting for us."""
@@ -252,10 +255,12 @@ class World:
             self._notes(_Note(_EXIT, {}, None, crash and _describe(crash)))
         if (reason := self.post.reason()) is None:
             return
-        self.give_up(reason)
-        deadline = time.monotonic() + grace
-        with self.calling_mpi, contextlib.suppress(KeyboardInterrupt, self.mpi.Exception):
-            arrived = self._leaving is not None and self._leaving.Ibarrier()
-            while arrived and not arrived.Test() and time.monotonic() < deadline:
-                time.sleep(0.01)
-        self.end_job()
+        try:
+            self.give_up(reason)
+            deadline = time.monotonic() + grace
+            with self.calling_mpi:
+                arrived = self._leaving is not None and self._leaving.Ibarrier()
+                while arrived and not arrived.Test() and time.monotonic() < deadline:
+                    time.sleep(0.01)
+        finally:  # also after another Ctrl-C
+            self.end_job()

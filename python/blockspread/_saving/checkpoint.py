@@ -139,7 +139,9 @@ def save_checkpoint(
                     _write_whole(partial / _STATE, state, spread)
                 folders.write_object(partial / _MANIFEST, manifest)
             return
-        mesh._meet("save_checkpoint", {"the number of state tensors": len(state)})
+        mesh._meet(
+            "save_checkpoint", {**spread.identity, "the number of state tensors": len(state)}
+        )
         entries = {f"weights.{name}": entry for name, entry in weights.items()} | state
         with parts.written(directory, _is_ours, mesh, spread.planes, entries) as (folder, found):
             if folder is not None:
