@@ -91,7 +91,7 @@ def edit(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit(version=2), "format version 2, and this blockspread reads up to 1"),
+        (edit(version=3), "format version 3, and this blockspread reads up to 2"),
         (edit(format="other"), "is not a blockspread checkpoint"),
         (edit(model={}), "checkpoint.json is damaged"),
         (lambda folder: (folder / "checkpoint.json").unlink(), "not a whole checkpoint"),
