@@ -18,9 +18,8 @@ ROWS_FOR_EACH_GPU = 4
 
 
 def main() -> None:
-    print(
-        "| Model | GPUs | Replicas × pipeline | `zero` | Fullest GPU, GiB | Micro-batches | Idle share |"
-    )
+    columns = "Model | GPUs | Replicas × pipeline | `zero` | Fullest GPU, GiB | Micro-batches"
+    print(f"| {columns} | Idle share |")
     print("|---|---|---|---|---|---|---|")
     for name, (config, meshes) in JOBS.items():
         for replicas, length, zero in meshes:

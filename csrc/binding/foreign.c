@@ -72,8 +72,9 @@ PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
 static bs_status make_schedule(bs_schedule *schedule, bs_stage *stages, PyObject *tuple, int kind) {
     for (int i = 0; i < schedule->stage_count; i++) {
         bs_stage *stage = &stages[i];
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, i), "(idd)", &stage->device,
-                         &stage->seconds[BS_FORWARD], &stage->seconds[BS_BACKWARD]))
+        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, i), "(iddd)", &stage->device,
+                         &stage->seconds[BS_FORWARD], &stage->seconds[BS_BACKWARD],
+                         &stage->seconds[BS_WEIGHTS]))
             return BS_INVALID;
         if (stage->device < 0 || stage->device >= BS_MAX_DEVICES)
             return bs_fail(BS_INVALID, "there is no device %d", stage->device);
@@ -107,8 +108,7 @@ PyObject *bs_py_timetable(PyObject *module, PyObject *arguments) {
         const bs_action_list *actions = &schedule.actions[device];
         for (int i = 0; list && i < actions->count; i++) {
             const bs_action action = actions->items[i];
-            bs_py_append(&list, Py_BuildValue("iiNi", device, action.index,
-                                              PyBool_FromLong(action.kind == BS_ACTION_BACKWARD),
+            bs_py_append(&list, Py_BuildValue("iiii", device, action.index, (int)action.kind,
                                               action.micro_batch));
         }
     }

@@ -13,7 +13,8 @@
  * target is one token in each sequence, and its history is all of them so far. */
 typedef enum { BS_SOURCE, BS_TARGET, BS_HISTORY, BS_SIDE_COUNT } bs_side;
 
-typedef enum { BS_FORWARD, BS_BACKWARD, BS_PHASE_COUNT } bs_phase;
+/* The last is for the ops that feed only weight gradients, where a schedule sets them apart. */
+typedef enum { BS_FORWARD, BS_BACKWARD, BS_WEIGHTS, BS_PHASE_COUNT } bs_phase;
 
 /* The columns that a batch supplies. */
 typedef enum {

@@ -10,6 +10,7 @@ typedef struct {
     bool results[BS_RESULT_KIND_COUNT]; /* which are wanted */
     bool dropout;
     bool backward; /* needs the losses, and excludes every other result */
+    bool defers;   /* the products for weight gradients get passes of their own */
     uint8_t cache; /* a bs_cache_use, in one byte so that requests compare as memory */
 } bs_request;
 

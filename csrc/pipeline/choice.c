@@ -11,6 +11,8 @@ static const double TENSOR_CORE_GAIN = 10, OP_SECONDS = 3e-6, STREAMED_BYTES_PER
 
 /* The estimates are rough, so another count has to beat the default by this factor. */
 static const double HURDLE = 1.05;
+/* And the zero-bubble schedule by this one, for the memory that it takes. */
+static const double DEFERRING_HURDLE = 1.01;
 
 static double streamed_bytes(const bs_graph *graph, const bs_op_list *program, const bs_op *op) {
     double bytes = 0;
@@ -24,15 +26,15 @@ static double streamed_bytes(const bs_graph *graph, const bs_op_list *program, c
     return bytes;
 }
 
-void bs_estimate_stages(bs_stage *stages, const bs_step *step, int64_t micro_batches) {
-    const bs_staged *staged = step->staged;
+void bs_estimate_stages(bs_stage *stages, const bs_step *step, bs_choice choice) {
+    const bs_staged *staged = bs_step_program(step, choice);
     const bs_spread *spread = step->spread;
     const bs_step_size *batch = &step->size;
-    bs_work_size size = {.sequences = (double)batch->rows / (double)micro_batches};
+    bs_work_size size = {.sequences = (double)batch->rows / (double)choice.micro_batches};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         size.length[side] = (double)batch->tokens[side] / (double)batch->rows;
 
-    for (int number = 0; number < 2 * staged->stage_count; number++) {
+    for (int number = 0; number < bs_pass_count(staged); number++) {
         bs_cost cost = {0};
         double streamed = 0;
         const int *starts = &staged->pass_starts[number];
@@ -55,10 +57,11 @@ void bs_estimate_stages(bs_stage *stages, const bs_step *step, int64_t micro_bat
 
 bs_status bs_plan_schedule(bs_schedule *schedule, int *kept, bs_choice *choice, const bs_step *step,
                            const bs_stage *stages) {
+    const bs_staged *staged = bs_step_program(step, *choice);
     *schedule = (bs_schedule){.stages = stages,
-                              .stage_count = step->staged->stage_count,
-                              .links = step->staged->links.items,
-                              .link_count = step->staged->links.count,
+                              .stage_count = staged->stage_count,
+                              .links = staged->links.items,
+                              .link_count = staged->links.count,
                               .device_count = step->spread->device_count,
                               .micro_batches = (int)choice->micro_batches,
                               .backward = step->options->request.backward};
@@ -75,10 +78,11 @@ static bs_status simulate_all(bs_choice *choices, int count, const bs_step *step
     BS_TRY_OR_CLEAN(BS_NEW(kept, step->staged->stage_count));
     for (bs_choice *choice = choices; choice < choices + count && status == BS_OK; choice++) {
         bs_schedule schedule;
-        bs_estimate_stages(stages, step, choice->micro_batches);
+        bs_estimate_stages(stages, step, *choice);
         status = bs_plan_schedule(&schedule, kept, choice, step, stages);
         bs_schedule_free(&schedule);
         if (choice->micro_batches != step->size.usual) choice->seconds *= HURDLE;
+        if (choice->schedule == BS_ZERO_BUBBLE) choice->seconds *= DEFERRING_HURDLE;
     }
 cleanup:
     free(stages);
@@ -104,18 +108,28 @@ static int64_t next_count(const bs_step *step, int64_t count) {
     return bs_min(next, count < usual ? usual : most);
 }
 
+/* Unasked, it does not undo what recomputation or sharding is meant to save. */
+bool bs_may_defer(const bs_step *step) {
+    const bs_graph_options *graph = &step->spread->graph->options;
+    if (!step->options->request.backward) return false;
+    if (!step->options->chooses_schedule) return step->options->schedule == BS_ZERO_BUBBLE;
+    return step->staged->links.count > 0 && !graph->recomputes && graph->zero < BS_SHARDS_GRADIENTS;
+}
+
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory) {
     const bs_step_options *options = step->options;
     const int64_t usual = step->size.usual;
     const bool overlaps = options->schedule != BS_NAIVE && step->staged->links.count > 0;
     /* 1F1B is as fast as GPipe in less memory; the naive schedule keeps the least of all. */
-    const bool may_be_naive = options->chooses_schedule && overlaps && options->request.backward;
+    const bool chooses = options->chooses_schedule && overlaps && options->request.backward;
     *count = 0;
     for (int64_t parts = next_count(step, 0); parts; parts = next_count(step, parts)) {
         if ((parts > (overlaps ? 2 * usual : usual)) == for_memory)
             choices[(*count)++] =
                 (bs_choice){.micro_batches = parts, .schedule = options->schedule};
-        if (for_memory && may_be_naive && parts > 1)
+        if (!for_memory && parts > 1 && parts <= 2 * usual && chooses && bs_may_defer(step))
+            choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_ZERO_BUBBLE};
+        if (for_memory && chooses && parts > 1)
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_NAIVE};
     }
     if (*count < 2) return BS_OK;

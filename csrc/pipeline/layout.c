@@ -128,8 +128,8 @@ static bs_status place_device(const planning *plan, int device, const int *kept)
     for (int stage = 0; stage < staged->stage_count; stage++) {
         if (staged->stage_device[stage] != device) continue;
         place_slots(plan, stage, kept[stage], &arena->end);
-        BS_TRY(place_pass(plan, (bs_pass){stage, BS_FORWARD}, &temporaries, &scratch));
-        BS_TRY(place_pass(plan, (bs_pass){stage, BS_BACKWARD}, &temporaries, &scratch));
+        for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++)
+            BS_TRY(place_pass(plan, (bs_pass){stage, phase}, &temporaries, &scratch));
     }
     arena->temporaries = take(&arena->end, temporaries);
     arena->scratch = take(&arena->end, scratch);

@@ -53,7 +53,7 @@ static bs_status retire(bs_lane *lane, bs_summing *summing) {
 }
 
 static int64_t bytes_of(const bs_lane *lane, bs_run run) {
-    return lane->action->kind == BS_ACTION_BACKWARD
+    return lane->action->kind != BS_ACTION_FORWARD
                ? lane->step->spread->bundles[run.unit].gradient_bytes
                : 0;
 }
@@ -103,13 +103,13 @@ bs_status bs_reduction_after(bs_lane *lane, bs_run run) {
     }
     const bs_graph_options *options = &step->spread->graph->options;
     if (options->data_count == 1 || options->zero >= BS_SHARDS_GRADIENTS ||
-        lane->action->kind != BS_ACTION_BACKWARD ||
+        lane->action->kind == BS_ACTION_FORWARD ||
         lane->action->micro_batch < step->batch.micro_batch_count - 1)
         return BS_OK;
     BS_TRY(add_finished(lane, run));
     bs_run next = run;
-    const bool goes_on =
-        bs_next_run(&next, step->staged, (bs_pass){lane->action->index, BS_BACKWARD});
+    const bool goes_on = bs_next_run(&next, step->staged,
+                                     (bs_pass){lane->action->index, (bs_phase)lane->action->kind});
     if (goes_on && !bs_bucket_is_full(&lane->bucket)) return BS_OK;
     int ticket;
     return bs_bucket_start(&ticket, &lane->bucket, lane->crew);

@@ -30,7 +30,8 @@ typedef struct {
 typedef struct {
     bs_spread *spread;
     const bs_step_options *options;
-    const bs_staged *staged;
+    /* The choice's program, which is one of these: as it is, or with weight gradients deferred. */
+    const bs_staged *staged, *programs[2];
     bs_batch batch;
     bs_step_size size;
     bs_choice choice;
@@ -51,6 +52,10 @@ typedef struct {
 
 static inline char **bs_step_whole(const bs_step *step, int device, int value) {
     return &step->wholes[(int64_t)device * step->layout.value_count + value];
+}
+
+static inline const bs_staged *bs_step_program(const bs_step *step, bs_choice choice) {
+    return step->programs[choice.schedule == BS_ZERO_BUBBLE];
 }
 
 static inline bs_trace *bs_step_trace(const bs_step *step, int device) {
@@ -109,12 +114,15 @@ bs_status bs_reduction_reopen(const bs_spread *spread, int replica);
 /* Powers of two up to the most rows, and two more, for each of two schedules. */
 enum { BS_MOST_CHOICES = 2 * 34 };
 
+/* Whether the options leave the zero-bubble schedule among the choices. */
+bool bs_may_defer(const bs_step *step);
+
 /* Lists, fastest first, the choices that the options leave for the step's size:
  * those worth making for speed, or with `for_memory` the others. */
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory);
 
 /* Sets each stage's device and its estimated seconds, for the batch in so many equal parts. */
-void bs_estimate_stages(bs_stage *stages, const bs_step *step, int64_t micro_batches);
+void bs_estimate_stages(bs_stage *stages, const bs_step *step, bs_choice choice);
 
 /* Fills in a zeroed schedule, checks it, and times it. Free it even after a failure. */
 bs_status bs_plan_schedule(bs_schedule *schedule, int *kept, bs_choice *choice, const bs_step *step,

@@ -2,6 +2,8 @@
 
 #include <math.h>
 
+#include "base/sizes.h"
+
 /* The order comes from playing the step forward in estimated time, always starting the pass that
  * can start soonest. The kinds differ only in how many micro-batches a stage may hold. That serves
  * any assignment of stages to devices, and an order that has been played cannot deadlock. */
@@ -11,6 +13,7 @@ typedef struct {
     int *done;        /* [stages, phases] micro-batches finished, always in order */
     double *finished; /* [stages, phases, micro-batches] when */
     double free_at[BS_MAX_DEVICES];
+    int working; /* devices that have a stage */
 } playing;
 
 static int *done(const playing *play, bs_pass pass) {
@@ -26,12 +29,23 @@ static bool is_allowed(const playing *play, bs_pass pass) {
     const bs_schedule *schedule = play->schedule;
     if (*done(play, pass) == schedule->micro_batches) return false;
     if (!schedule->backward) return pass.phase == BS_FORWARD;
+    const bs_phase last = bs_last_phase(&schedule->stages[pass.stage]);
     const int forwards = *done(play, (bs_pass){pass.stage, BS_FORWARD});
-    const int held = forwards - *done(play, (bs_pass){pass.stage, BS_BACKWARD});
-    if (play->kind == BS_GPIPE)
-        return pass.phase == BS_FORWARD || forwards == schedule->micro_batches;
-    const int limit = play->kind == BS_NAIVE ? 1 : schedule->stage_count - pass.stage;
-    return pass.phase == BS_BACKWARD || held < limit;
+    if (pass.phase != BS_FORWARD)
+        return pass.phase <= last &&
+               (play->kind != BS_GPIPE || forwards == schedule->micro_batches);
+
+    const int unanswered = forwards - *done(play, (bs_pass){pass.stage, BS_BACKWARD});
+    const int held = forwards - *done(play, (bs_pass){pass.stage, last});
+    const int to_end = schedule->stage_count - pass.stage;
+    switch (play->kind) {
+    case BS_NAIVE: return held < 1;
+    case BS_1F1B: return held < to_end;
+    case BS_ZERO_BUBBLE: /* one more is under way, which makes up for uneven stages */
+        return unanswered < to_end + (to_end > 1) &&
+               held < to_end + bs_max(1, bs_min(pass.stage, play->working - 1));
+    default: return true;
+    }
 }
 
 /* When the pass's next micro-batch could start; INFINITY if that is not known yet. */
@@ -40,13 +54,15 @@ static double earliest_start(const playing *play, bs_pass pass) {
     const int micro_batch = *done(play, pass);
     const double device_free = play->free_at[play->schedule->stages[pass.stage].device];
     bs_pass before = {pass.stage + (pass.phase == BS_FORWARD ? -1 : 1), pass.phase};
+    if (pass.phase == BS_WEIGHTS) before = (bs_pass){pass.stage, BS_BACKWARD};
     if (before.stage < 0) return device_free;
     if (before.stage == play->schedule->stage_count) before = (bs_pass){pass.stage, BS_FORWARD};
     if (*done(play, before) <= micro_batch) return INFINITY;
     return fmax(device_free, *finished(play, before, micro_batch));
 }
 
-/* Ties go to a forward pass, which feeds another device, and then to the older micro-batch. */
+/* Ties go to a forward pass, which feeds another device, last to weight gradients, and then to the
+ * older micro-batch. */
 static double choose_next(bs_pass *next, const playing *play) {
     double soonest = INFINITY;
     for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++) {
@@ -67,6 +83,10 @@ static double choose_next(bs_pass *next, const playing *play) {
 bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
     bs_status status = BS_OK;
     playing play = {.schedule = schedule, .kind = kind};
+    uint64_t working = 0;
+    for (int i = 0; i < schedule->stage_count; i++)
+        working |= UINT64_C(1) << schedule->stages[i].device;
+    play.working = __builtin_popcountll(working);
     const int64_t passes = (int64_t)schedule->stage_count * BS_PHASE_COUNT;
     BS_TRY_OR_CLEAN(BS_NEW(play.done, passes));
     BS_TRY_OR_CLEAN(BS_NEW(play.finished, passes * schedule->micro_batches));
@@ -163,7 +183,7 @@ bs_status bs_schedule_add_expects(bs_schedule *schedule, const bool *carried) {
 }
 
 void bs_schedule_format(bs_text *text, const bs_schedule *schedule, const bs_action *marked) {
-    static const char *const names[] = {"F", "B", "send", "receive", "expect"};
+    static const char *const names[] = {"F", "B", "W", "send", "receive", "expect"};
     for (int device = 0; device < schedule->device_count; device++) {
         bs_text_add(text, "device %d:", device);
         for (int i = 0; i < schedule->actions[device].count; i++) {

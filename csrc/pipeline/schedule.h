@@ -14,16 +14,31 @@
  *           device 1  .a11...b22...c33...d44..            .abcd11223344..          .a11b22c33d44..
  *
  * 1F1B is as busy as GPipe, but a stage keeps only as many micro-batches as there are stages from
- * it to the end, where GPipe keeps them all. */
-typedef enum { BS_NAIVE, BS_GPIPE, BS_1F1B, BS_SCHEDULE_KIND_COUNT } bs_schedule_kind;
+ * it to the end, where GPipe keeps them all.
+ *
+ * The zero-bubble schedule is 1F1B for stages that have their weight gradients set apart. Nothing
+ * waits for those, so they fill the gaps, and the first stage's last backward pass starts sooner.
+ * Each stage then keeps about as many micro-batches as there are devices. */
+typedef enum {
+    BS_NAIVE,
+    BS_GPIPE,
+    BS_1F1B,
+    BS_ZERO_BUBBLE,
+    BS_SCHEDULE_KIND_COUNT
+} bs_schedule_kind;
 
 /* The stages form a chain, and a device may host several. */
 typedef struct {
     int device;
-    double seconds[BS_PHASE_COUNT]; /* estimated */
+    double seconds[BS_PHASE_COUNT]; /* estimated; the last is 0 if it has no such pass */
 } bs_stage;
 
-/* One stage's forward or backward pass. */
+/* The pass after which a stage lets go of a micro-batch. */
+static inline bs_phase bs_last_phase(const bs_stage *stage) {
+    return stage->seconds[BS_WEIGHTS] > 0 ? BS_WEIGHTS : BS_BACKWARD;
+}
+
+/* One of a stage's passes. */
 typedef struct {
     int stage;
     bs_phase phase;
@@ -38,6 +53,7 @@ typedef struct {
 typedef enum {
     BS_ACTION_FORWARD = BS_FORWARD,
     BS_ACTION_BACKWARD = BS_BACKWARD,
+    BS_ACTION_WEIGHTS = BS_WEIGHTS,
     BS_ACTION_SEND,
     BS_ACTION_RECEIVE,
     BS_ACTION_EXPECT /* starts a receive on a wire, for which BS_ACTION_RECEIVE then waits */
@@ -61,7 +77,7 @@ typedef struct {
     bs_action_list actions[BS_MAX_DEVICES];
 } bs_schedule;
 
-/* Fills the empty lists with forward and backward actions. */
+/* Fills the empty lists with the passes. */
 bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind);
 
 /* Puts each link's send right after the pass that sets it, and its receive right before the pass

@@ -28,6 +28,8 @@ static bool has_run(const simulation *s, bs_pass pass, int micro_batch) {
 /* Whether the pass has what it needs from its own device, and through its links. */
 static bool is_fed(const simulation *s, bs_pass pass, int micro_batch) {
     const bs_schedule *schedule = s->schedule;
+    if (pass.phase == BS_WEIGHTS)
+        return has_run(s, (bs_pass){pass.stage, BS_BACKWARD}, micro_batch);
     for (int link = 0; link < schedule->link_count; link++) {
         const bs_pass to = schedule->links[link].to;
         if (to.stage == pass.stage && to.phase == pass.phase &&
@@ -68,7 +70,8 @@ static bs_status advance(simulation *s, int device, int *kept, bool *moved) {
             if (!is_fed(s, pass, micro_batch))
                 return reject(schedule, action, "a pass runs before its inputs are there");
             s->clock[device] += schedule->stages[index].seconds[pass.phase];
-            const int held = micro_batch + 1 - s->done[BS_ACTION_BACKWARD][index];
+            const int held =
+                micro_batch + 1 - s->done[bs_last_phase(&schedule->stages[index])][index];
             if (schedule->backward) kept[index] = (int)bs_max(kept[index], held);
         }
         s->done[action->kind][index]++;
@@ -92,7 +95,8 @@ static bs_status play(simulation *s, double *seconds, int *kept) {
         *seconds = fmax(*seconds, s->clock[device]);
     }
     for (int stage = 0; stage < schedule->stage_count; stage++) {
-        const bs_pass last = {stage, schedule->backward ? BS_BACKWARD : BS_FORWARD};
+        const bs_pass last = {stage, schedule->backward ? bs_last_phase(&schedule->stages[stage])
+                                                        : BS_FORWARD};
         if (!has_run(s, last, schedule->micro_batches - 1))
             return reject(schedule, NULL, "a stage does not finish every micro-batch");
     }

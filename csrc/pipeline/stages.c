@@ -19,9 +19,18 @@ static void find_stages(bs_staged *staged, int *unit_stage, const bs_graph *grap
     }
 }
 
+/* Nothing waits for the first stage's backward pass, so it has nothing to gain. */
+static void defer_weight_gradients(bs_staged *staged, const int *unit_stage) {
+    for (int i = 0; i < staged->program.ops.count; i++) {
+        bs_op *op = &staged->program.ops.items[i];
+        if (op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT && unit_stage[op->unit] > 0)
+            op->phase = BS_WEIGHTS;
+    }
+}
+
 static void sort_ops(bs_staged *staged, const int *unit_stage) {
     int placed = 0;
-    for (int number = 0; number < 2 * staged->stage_count; number++) {
+    for (int number = 0; number < bs_pass_count(staged); number++) {
         for (int i = 0; i < staged->program.ops.count; i++) {
             const bs_op *op = &staged->program.ops.items[i];
             if (bs_pass_number(staged, (bs_pass){unit_stage[op->unit], op->phase}) == number)
@@ -44,11 +53,12 @@ static bs_status note_reader(bs_staged *staged, int value, bs_pass reader, int p
     const uint64_t device = UINT64_C(1) << staged->stage_device[reader.stage];
     if (use->devices & device) return BS_OK;
     use->devices |= device;
+    if (reader.phase == BS_WEIGHTS) reader.phase = BS_BACKWARD;
     return BS_APPEND(staged->links, (bs_link){.from = use->setter, .to = reader, .value = value});
 }
 
 static bs_status follow_values(bs_staged *staged) {
-    for (int number = 0; number < 2 * staged->stage_count; number++) {
+    for (int number = 0; number < bs_pass_count(staged); number++) {
         const bs_pass pass = bs_numbered_pass(staged, number);
         const uint64_t device = UINT64_C(1) << staged->stage_device[pass.stage];
         for (int place = staged->pass_starts[number]; place < staged->pass_starts[number + 1];
@@ -82,11 +92,12 @@ bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *u
     BS_TRY_OR_CLEAN(bs_program_make(&made->program, graph, request, narrow_units));
     BS_TRY_OR_CLEAN(BS_NEW(unit_stage, graph->units.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->stage_device, graph->units.count));
-    BS_TRY_OR_CLEAN(BS_NEW(made->pass_starts, 2 * (int64_t)graph->units.count + 1));
+    BS_TRY_OR_CLEAN(BS_NEW(made->pass_starts, BS_PHASE_COUNT * (int64_t)graph->units.count + 1));
     BS_TRY_OR_CLEAN(BS_NEW(made->order, made->program.ops.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->uses, made->program.values.count));
 
     find_stages(made, unit_stage, graph, unit_device);
+    if (request->defers) defer_weight_gradients(made, unit_stage);
     sort_ops(made, unit_stage);
     BS_TRY_OR_CLEAN(follow_values(made));
     for (int i = 0; i < graph->results.count; i++) {
@@ -124,8 +135,8 @@ bool bs_run_uses(const bs_staged *staged, bs_run run, int parameter, bs_role rol
 }
 
 void bs_staged_format(bs_text *text, const bs_staged *staged, const bs_graph *graph) {
-    static const char phases[] = "FB";
-    for (int number = 0; number < 2 * staged->stage_count; number++) {
+    static const char phases[] = "FBW";
+    for (int number = 0; number < bs_pass_count(staged); number++) {
         const bs_pass pass = bs_numbered_pass(staged, number);
         for (int place = staged->pass_starts[number], unit = -1;
              place < staged->pass_starts[number + 1]; place++) {

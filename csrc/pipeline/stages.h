@@ -9,7 +9,7 @@
 typedef enum {
     BS_STORE_UNUSED,
     BS_STORE_TEMPORARY, /* within one pass; all of a device's passes share the space */
-    BS_STORE_KEPT,      /* from a stage's forward pass to its backward pass, in a slot */
+    BS_STORE_KEPT,      /* from one of a stage's passes to a later one, in a slot */
     /* A result, or read by another stage. It has rows for the whole batch, on each device that uses
      * it. No row is written twice in a step, so a send never waits for space. */
     BS_STORE_WHOLE,
@@ -29,19 +29,26 @@ typedef struct {
     int stage_count;
     int *stage_device;  /* [stages] */
     int *order;         /* [ops] the program's ops, pass by pass */
-    int *pass_starts;   /* [2 * stages + 1] places in `order`; see bs_pass_number */
+    int *pass_starts;   /* [passes + 1] places in `order`; see bs_pass_number */
     bs_value_use *uses; /* [values] */
     BS_LIST(bs_link) links;
 } bs_staged;
 
-/* Passes in the order that one micro-batch meets them: forward up the chain, then back down. */
+static inline int bs_pass_count(const bs_staged *staged) {
+    return BS_PHASE_COUNT * staged->stage_count;
+}
+
+/* Passes in an order that one micro-batch could meet them in: forward up the chain, then back down,
+ * with each stage's weight gradients after its backward pass. */
 static inline int bs_pass_number(const bs_staged *staged, bs_pass pass) {
-    return pass.phase == BS_FORWARD ? pass.stage : 2 * staged->stage_count - 1 - pass.stage;
+    if (pass.phase == BS_FORWARD) return pass.stage;
+    return bs_pass_count(staged) - 2 * (pass.stage + 1) + (pass.phase == BS_WEIGHTS);
 }
 
 static inline bs_pass bs_numbered_pass(const bs_staged *staged, int number) {
     if (number < staged->stage_count) return (bs_pass){number, BS_FORWARD};
-    return (bs_pass){2 * staged->stage_count - 1 - number, BS_BACKWARD};
+    const int left = bs_pass_count(staged) - 1 - number;
+    return (bs_pass){left / 2, left % 2 ? BS_BACKWARD : BS_WEIGHTS};
 }
 
 static inline const bs_op *bs_staged_op(const bs_staged *staged, int place) {

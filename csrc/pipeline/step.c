@@ -54,7 +54,8 @@ static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice ch
     if (choice.micro_batches != step->batch.micro_batch_count)
         BS_TRY(pack(step, padded, choice.micro_batches, true));
     step->choice = choice;
-    bs_estimate_stages(step->stages, step, choice.micro_batches);
+    step->staged = bs_step_program(step, choice);
+    bs_estimate_stages(step->stages, step, choice);
     BS_TRY(bs_plan_schedule(&step->schedule, step->kept, &step->choice, step, step->stages));
     BS_TRY(bs_messages_expect(step));
     return bs_layout_make(&step->layout, step->spread, step->staged, &step->batch, step->kept);
@@ -174,6 +175,14 @@ static void report(bs_step_report *result, const bs_step *step) {
             result->busy_seconds += result->micro_batches * step->stages[stage].seconds[phase];
 }
 
+static bs_status find_programs(bs_step *step) {
+    bs_request request = step->options->request;
+    BS_TRY(bs_spread_program(&step->staged, step->spread, &request));
+    step->programs[0] = step->staged;
+    request.defers = bs_may_defer(step);
+    return bs_spread_program(&step->programs[1], step->spread, &request);
+}
+
 static bs_status check_can_train(const bs_graph *graph) {
     for (int i = 0; graph->options.streams && i < graph->parameters.count; i++)
         if (graph->parameters.items[i].streamed && bs_trained_elements(graph, i) > 0)
@@ -213,7 +222,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
     BS_TRY_OR_CLEAN(find_size(&step));
     if (step.size.usual == 0) goto cleanup; /* no label counts: nothing to add */
 
-    BS_TRY_OR_CLEAN(bs_spread_program(&step.staged, spread, &options->request));
+    BS_TRY_OR_CLEAN(find_programs(&step));
     BS_TRY_OR_CLEAN(BS_NEW(step.stages, step.staged->stage_count));
     BS_TRY_OR_CLEAN(BS_NEW(step.kept, step.staged->stage_count));
     if (backward && !options->explanation)

@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     bs_request request;
     bs_schedule_kind schedule;
-    bool chooses_schedule; /* it may be the naive one instead, if only that fits */
+    bool chooses_schedule; /* zero-bubble if that is faster, or naive if only that fits */
     int64_t micro_batches; /* at most; 0 chooses the fastest that fits */
     uint64_t seed;         /* of this step's dropout masks */
     double label_smoothing, z_loss;

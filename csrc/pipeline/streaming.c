@@ -32,7 +32,7 @@ static int64_t find_next(bs_run *run, const bs_lane *lane) {
     const bs_action_list *actions = &step->schedule.actions[lane->device];
     for (const bs_action *action = lane->action; action < actions->items + actions->count;
          action++) {
-        if (action->kind > BS_ACTION_BACKWARD) continue;
+        if (action->kind > BS_ACTION_WEIGHTS) continue;
         const bs_pass pass = {action->index, (bs_phase)action->kind};
         if (action != lane->action) *run = (bs_run){0};
         while (bs_next_run(run, step->staged, pass))

@@ -161,9 +161,10 @@ static void accumulate(bs_totals *sums, const survey *s, const int *group_of_uni
 /* As many as each device would keep if it had one stage. */
 static void count_held(int *held, const bs_workload *workload, int device_count) {
     for (int device = 0; device < device_count; device++) {
-        const int64_t most = workload->schedule == BS_GPIPE   ? INT_MAX
-                             : workload->schedule == BS_NAIVE ? 1
-                                                              : device_count - device;
+        const int64_t most = workload->schedule == BS_GPIPE         ? INT_MAX
+                             : workload->schedule == BS_NAIVE       ? 1
+                             : workload->schedule == BS_ZERO_BUBBLE ? device_count + !device
+                                                                    : device_count - device;
         held[device] = (int)bs_min(workload->micro_batches, most);
     }
 }

@@ -38,7 +38,7 @@ def _changes(planner: "Planner", work: Workload) -> Iterator[_Change]:
         yield 'device_map="auto"', lambda case: (case[0].with_devices(len(budgets)), case[1])
     if work.micro_batches is not None and work.micro_batches < work.batch_size:
         yield "more micro-batches (micro_batches=None chooses)", _of_workload(micro_batches=None)
-    if work.schedule == "gpipe":
+    if work.schedule in ("gpipe", "zero-bubble"):
         yield 'schedule="auto"', _of_workload(schedule="auto")
     if work.optimizer and not (work.gradient_checkpointing or recipe.recomputes):
         yield "recomputation (gradient_checkpointing)", _of_workload(gradient_checkpointing=True)

@@ -57,10 +57,10 @@ def place_units(
     """The device of each unit, from its name, its item in the row, and bs_totals' fields."""
 
 def timetable(
-    stages: tuple[tuple[int, float, float], ...], micro_batches: int, kind: int, /
-) -> list[tuple[int, int, bool, int]]:
-    """From each stage's device and its seconds forward and backward: every device's actions in
-    order, as device, stage, whether it is backward, and micro-batch."""
+    stages: tuple[tuple[int, float, float, float], ...], micro_batches: int, kind: int, /
+) -> list[tuple[int, int, int, int]]:
+    """From each stage's device and its seconds in each bs_phase: every device's actions in order,
+    as device, stage, phase and micro-batch."""
 
 def pin_team(gomp_parallel: int, cores: tuple[int, ...], /) -> None:
     """bs_cpu_pin_openmp_team. The first argument is an address, or 0."""

@@ -87,7 +87,7 @@ def run(devices: Any, say: Callable[[str], None]) -> dict[str, Any]:
         batch, optimizer = _batch(encode, _REPEATS), AdamW(model.train(seed=0), lr=1e-5)
         say(f"\nA training step on {len(batch['labels'])} rows (Forward, Backward, Optimizer):")
         steps = {}
-        for name, schedule in [("", "naive"), ("naive", "naive"), ("pipelined", "1f1b")]:
+        for name, schedule in [("", "naive"), ("naive", "naive"), ("pipelined", "auto")]:
             start = time.perf_counter()
             with trace() as timeline:
                 model.forward_backward(**batch, schedule=schedule)

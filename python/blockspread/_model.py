@@ -143,8 +143,9 @@ class Model(TunableModel):
         """Computes the loss and adds its gradients, with all the devices working at once.
 
         It takes `forward`'s inputs, and builds no logits. To accumulate over several calls, pass
-        their total label count as `num_items_in_batch`. `schedule` is "1f1b", "gpipe", or "naive"
-        for one device at a time. By default it and `micro_batches` are the fastest that fit.
+        their total label count as `num_items_in_batch`. `schedule` is "zero-bubble", "1f1b",
+        "gpipe", or "naive" for one device at a time. By default it and `micro_batches` are the
+        fastest that fit.
 
         >>> model.forward_backward(input_ids, attention_mask=mask, labels=labels)
         >>> optimizer.step()

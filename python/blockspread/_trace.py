@@ -21,7 +21,8 @@ _open_traces: contextvars.ContextVar[tuple["Trace", ...]] = contextvars.ContextV
 class Event:
     """One piece of a device's work. Times are seconds, on the clock of `time.perf_counter`.
 
-    `kind` is "forward", "backward" or "optimizer", or "send" or "receive" for a copy.
+    `kind` is "forward", "backward", "weight gradient" or "optimizer"; or for a copy, "send" or
+    "receive".
     """
 
     device: str

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ._arguments import choice, integer
 
 # The numbers are those of bs_schedule_kind.
-SCHEDULES = {"auto": -1, "naive": 0, "gpipe": 1, "1f1b": 2}
+SCHEDULES = {"auto": -1, "naive": 0, "gpipe": 1, "1f1b": 2, "zero-bubble": 3}
 # Each one's update op, and whether it keeps a mean of the gradients.
 OPTIMIZERS = {
     "adamw": ("adamw", True),

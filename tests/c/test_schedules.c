@@ -13,7 +13,8 @@ typedef struct {
     bs_schedule schedule;
 } chain;
 
-/* Stages that take 1 forward and 2 backward, on these devices or (NULL) one on each. */
+/* Stages that take 1 forward and 2 backward, half of it for weight gradients, on these devices or
+ * (NULL) one on each. */
 static bool make_chain(chain *c, int stages, const int *devices, int micro_batches,
                        bs_schedule_kind kind) {
     c->schedule = (bs_schedule){.stages = c->stages,
@@ -24,6 +25,8 @@ static bool make_chain(chain *c, int stages, const int *devices, int micro_batch
                                 .backward = true};
     for (int s = 0; s < stages; s++) {
         c->stages[s] = (bs_stage){devices ? devices[s] : s, {1, 2}};
+        if (s > 0 && kind == BS_ZERO_BUBBLE)
+            c->stages[s] = (bs_stage){c->stages[s].device, {1, 1, 1}};
         if (s == 0 || c->stages[s].device == c->stages[s - 1].device) continue;
         c->links[c->schedule.link_count++] =
             (bs_link){.from = {s - 1, BS_FORWARD}, .to = {s, BS_FORWARD}};
@@ -52,8 +55,48 @@ static void check_theory(int stages, int micro_batches, bs_schedule_kind kind) {
 static void equal_stages_take_the_textbook_time_and_memory(void) {
     for (int stages = 1; stages <= MOST_STAGES; stages++)
         for (int micro_batches = 1; micro_batches <= 12; micro_batches++)
-            for (bs_schedule_kind kind = 0; kind < BS_SCHEDULE_KIND_COUNT; kind++)
+            for (bs_schedule_kind kind = 0; kind <= BS_1F1B; kind++)
                 check_theory(stages, micro_batches, kind);
+}
+
+/* No schedule can do better: the last device waits for the first micro-batch, and never again. */
+static void zero_bubble_idles_only_while_the_pipeline_fills(void) {
+    for (int stages = 2; stages <= MOST_STAGES; stages++) {
+        for (int micro_batches = 2 * stages; micro_batches <= 4 * stages; micro_batches++) {
+            chain c;
+            double seconds = 0;
+            if (make_chain(&c, stages, NULL, micro_batches, BS_ZERO_BUBBLE) &&
+                CHECK(bs_schedule_simulate(&seconds, c.kept, &c.schedule) == BS_OK)) {
+                CHECK(seconds == 3 * micro_batches + stages - 1);
+                for (int s = 0; s < stages; s++) CHECK(c.kept[s] <= stages + (s == 0));
+            }
+            bs_schedule_free(&c.schedule);
+        }
+    }
+}
+
+/* Plays the lists with the strictest wire there is: a send and its expect must meet. */
+static bool runs_with_blocking_sends(const bs_schedule *schedule) {
+    int next[MOST_STAGES] = {0}, left = 0;
+    for (int device = 0; device < MOST_STAGES; device++) left += schedule->actions[device].count;
+    for (int before = 0; left != before;) {
+        before = left;
+        for (int device = 0; device < MOST_STAGES; device++) {
+            if (next[device] == schedule->actions[device].count) continue;
+            const bs_action own = schedule->actions[device].items[next[device]];
+            if (own.kind == BS_ACTION_EXPECT) continue;
+            if (own.kind == BS_ACTION_SEND) {
+                const int to = schedule->stages[schedule->links[own.index].to.stage].device;
+                const bs_action other = schedule->actions[to].items[next[to]];
+                if (other.kind != BS_ACTION_EXPECT || other.index != own.index ||
+                    other.micro_batch != own.micro_batch)
+                    continue;
+                next[to]++, left--;
+            }
+            next[device]++, left--;
+        }
+    }
+    return left == 0;
 }
 
 static void any_assignment_of_stages_to_devices_runs(void) {
@@ -63,9 +106,15 @@ static void any_assignment_of_stages_to_devices_runs(void) {
         const int stages = random_between(1, MOST_STAGES), micro_batches = random_between(1, 9);
         chain c;
         double seconds = 0;
-        if (make_chain(&c, stages, devices, micro_batches, (bs_schedule_kind)(round % 3)) &&
-            CHECK(bs_schedule_simulate(&seconds, c.kept, &c.schedule) == BS_OK))
+        if (make_chain(&c, stages, devices, micro_batches,
+                       (bs_schedule_kind)(round % BS_SCHEDULE_KIND_COUNT)) &&
+            CHECK(bs_schedule_simulate(&seconds, c.kept, &c.schedule) == BS_OK)) {
             CHECK(seconds <= 3 * stages * micro_batches);
+            bool carried[2 * MOST_STAGES];
+            memset(carried, true, sizeof carried);
+            CHECK(bs_schedule_add_expects(&c.schedule, carried) == BS_OK);
+            CHECK(runs_with_blocking_sends(&c.schedule));
+        }
         bs_schedule_free(&c.schedule);
     }
 }
@@ -97,5 +146,5 @@ static void a_broken_schedule_is_printed_with_the_fault_marked(void) {
 }
 
 RUN_TESTS("schedules", equal_stages_take_the_textbook_time_and_memory,
-          any_assignment_of_stages_to_devices_runs,
+          zero_bubble_idles_only_while_the_pipeline_fills, any_assignment_of_stages_to_devices_runs,
           a_broken_schedule_is_printed_with_the_fault_marked)

@@ -95,7 +95,7 @@ def cut(inputs, *places):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("schedule", ["auto", "naive", "gpipe", "1f1b"])
+@pytest.mark.parametrize("schedule", ["auto", "naive", "gpipe", "1f1b", "zero-bubble"])
 def test_one_row_against_seven_gives_transformers_gradients(on, kind, schedule):
     inputs = source().batch(lengths=[9, 3, 14, 1, 6, 12, 2, 8])
     options = {"schedule": schedule, "micro_batches": None if schedule == "auto" else 5}
@@ -241,7 +241,7 @@ def test_gradients_are_summed_during_the_backward_pass(on):
     assert min(on(Shape(2, 1, zero=2), order_of_events, source())) >= 4
 
 
-@pytest.mark.parametrize("schedule", ["gpipe", "1f1b"])
+@pytest.mark.parametrize("schedule", ["gpipe", "zero-bubble"])
 def test_nccl_between_the_gpus_of_one_process(gpus, need_cards, simulator, schedule):
     need_cards(3)
     inputs, before = source().batch(), simulator and simulator.call_count("ncclSend")

@@ -32,7 +32,7 @@ def test_every_schedule_matches_transformers(devices, kind, count):
     inputs = models.batch()
     assert_forward_matches(model, module, inputs, micro_batches=3)
     expected = reference.step(module, inputs)
-    for schedule in ("naive", "gpipe", "1f1b"):
+    for schedule in ("naive", "gpipe", "1f1b", "zero-bubble"):
         assert_step_matches(
             models.step(model, inputs, schedule=schedule, micro_batches=4), expected
         )
@@ -156,7 +156,7 @@ def test_random_sizes_batches_maps_and_schedules(gpus, data):
     rows = data.draw(st.integers(1, 6))
     lengths = st.lists(st.integers(1, 20), min_size=rows, max_size=rows)
     inputs = models.batch(data.draw(lengths), data.draw(lengths))
-    schedule = data.draw(st.sampled_from(["naive", "gpipe", "1f1b"]))
+    schedule = data.draw(st.sampled_from(["naive", "gpipe", "1f1b", "zero-bubble"]))
     options = {"micro_batches": data.draw(st.integers(1, 7))}
 
     with models.ignoring_spare_devices():

@@ -34,7 +34,7 @@ def spread(name, devices, **changes):
 
 
 @pytest.mark.sanitized
-@pytest.mark.parametrize("schedule", ["naive", "gpipe", "1f1b"])
+@pytest.mark.parametrize("schedule", ["naive", "gpipe", "1f1b", "zero-bubble"])
 def test_lengths_and_rows_that_change(schedule):
     module, plain = spread("t5", ["cpu"] * 3)
     for lengths, count in [((17,) * 7, 3), ((129,), 4), ((5, 2), None)]:

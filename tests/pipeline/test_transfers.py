@@ -41,7 +41,7 @@ def test_the_delays_are_real(monkeypatch):
 @pytest.mark.parametrize("transport", ["auto", "host"])
 def test_four_gpus(gpus, expected, transport):
     model = models.tiny(gpus(4), transport=transport)
-    for schedule in ("naive", "gpipe", "1f1b"):
+    for schedule in ("naive", "gpipe", "1f1b", "zero-bubble"):
         found = models.step(model, models.batch(), micro_batches=5, schedule=schedule)
         models.assert_step_matches(found, expected)
 

@@ -14,8 +14,13 @@ if TYPE_CHECKING:
 _WIDTH = 860
 _RIGHT = 70  # the room for a lane's "100% busy"
 _LETTER = 6.8  # about the width of a letter or a digit
-_COLOURS = {"forward": markup.SKY, "backward": markup.ORANGE, "optimizer": markup.GREEN}
-_OTHER_COLOURS = (markup.YELLOW, markup.PINK, markup.SILVER)
+_COLOURS = {
+    "forward": markup.SKY,
+    "backward": markup.ORANGE,
+    "weight gradient": markup.YELLOW,
+    "optimizer": markup.GREEN,
+}
+_OTHER_COLOURS = (markup.PINK, markup.SILVER)
 _COPIES = "copy"
 
 

@@ -1,6 +1,7 @@
 """A pipelined step of a PyTorch module."""
 
 import contextlib
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from math import isclose
@@ -20,7 +21,7 @@ from ._batches import Batch
 from ._hooks import Call, Layout
 from ._nested import as_tensor
 from ._sums import Summing, Sums
-from ._turns import Timetable, Traveller
+from ._turns import Taker, Timetable, Traveller
 
 _MICRO_BATCHES_PER_DEVICE = 4
 # transformers' names for results that show a loss which is not a mean over rows.
@@ -209,7 +210,7 @@ class _Step:
 
     def _run_one(self, index: int, timetable: Timetable, seed: int) -> None:
         traveller = Traveller(timetable, index)
-        summing = Summing(self._sums, lambda: traveller.device)
+        summing = Summing(self._sums, traveller, timetable)
         with self._state.adopted(), _random.own_stream(seed):
             traveller.start()
             with (
@@ -231,15 +232,37 @@ class _Step:
             del loss
             traveller.finish()
 
+    def _run_some(self, first: int, timetable: Timetable, seeds: list[int]) -> None:
+        """A thread goes on to a later micro-batch, because malloc keeps a heap for each thread: a
+        new one could not use the memory that the last had freed."""
+        for index in range(first, len(seeds), timetable.most_under_way):
+            self._run_one(index, timetable, seeds[index])
+
+    def _run_deferred(self, actions: list[tuple[int, int, int]], timetable: Timetable) -> None:
+        taker = Taker(timetable)
+        with self._state.adopted():
+            for stage, phase, index in actions:
+                taker.begin_turn((stage, phase, index))
+                self._sums.catch_up(stage, index)
+                taker.end_turn()
+
     def run(self, schedule: str) -> torch.Tensor:
         layout, count = self._layout, len(self.parts)
-        timetable = Timetable(layout, count, SCHEDULES[schedule], _trace.is_tracing())
+        timetable = Timetable(layout, count, schedule, _trace.is_tracing())
         seeds = [_random.draw_seed() for _ in self.parts]
+        tasks = [
+            *(
+                functools.partial(self._run_some, first, timetable, seeds)
+                for first in range(timetable.most_under_way)
+            ),
+            *(
+                functools.partial(self._run_deferred, each, timetable)
+                for each in timetable.deferred
+            ),
+        ]
         try:
             with _random.allowing_own_streams, _uncompiled(self._module):
-                _threads.run_all(
-                    lambda index: self._run_one(index, timetable, seeds[index]), count, timetable
-                )
+                _threads.run_all(tasks, timetable)
         finally:
             with uninterrupted():
                 self._sums.hand_back()
@@ -280,6 +303,9 @@ def run(
             _MICRO_BATCHES_PER_DEVICE * working if working > 1 and schedule != "naive" else 1
         )
     count = min(integer("micro_batches", micro_batches, 1), batch.rows)
+    # It takes more memory, and nothing tells whether a GPU has that to spare.
+    if schedule == "auto" and count > 1 and all(each.type == "cpu" for each in layout.devices):
+        schedule = "zero-bubble"
 
     step = _Step(module, layout, batch, compute, count)
     step.scale = scale or step.scale

@@ -8,6 +8,7 @@ thread. It belongs to one device, whose actions have a fixed order, so it needs 
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,11 +18,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ._turns import Taker, Timetable
+
 
 class Sums:
     """One step's."""
 
     def __init__(self) -> None:
+        # By stage and micro-batch: products that are left for a pass of their own.
+        self.deferred: dict[tuple[int, int], list[Callable[[], object]]] = {}
         self._weights: dict[int, nn.Parameter] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}
         self._lock, self._may_borrow = threading.Lock(), True
@@ -42,7 +47,14 @@ class Sums:
         return self._sums[key]
 
     @torch.no_grad()
+    def catch_up(self, stage: int, micro_batch: int) -> None:
+        products = self.deferred.pop((stage, micro_batch), [])[::-1]
+        while products:
+            products.pop()()
+
+    @torch.no_grad()
     def hand_back(self) -> None:
+        self.deferred.clear()
         for key in sorted(self._sums):
             weight, total = self._weights[key[0]], self._sums.pop(key)
             weight.grad = total if weight.grad is None else total.add_(weight.grad)
@@ -53,10 +65,15 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None, is_linear: bool, sum_of: Any
+        ctx: Any,
+        rows: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        is_linear: bool,
+        mode: "Summing",
     ) -> Tensor:
         ctx.save_for_backward(rows, weight)
-        ctx.is_linear, ctx.sum_of = is_linear, sum_of
+        ctx.is_linear, ctx.mode, ctx.weight = is_linear, mode, weight
         matrix = weight.T if is_linear else weight
         return rows.mm(matrix) if bias is None else torch.addmm(bias, rows, matrix)
 
@@ -64,8 +81,8 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         rows, weight = ctx.saved_tensors
         left, right = (gradient.T, rows) if ctx.is_linear else (rows.T, gradient)
-        if (total := ctx.sum_of()) is not None:
-            total.addmm_(left, right)
+        if (total := ctx.mode.sum_of(ctx.weight)) is not None:
+            ctx.mode.in_its_turn(functools.partial(total.addmm_, left, right))
         return (
             gradient.mm(weight if ctx.is_linear else weight.T) if ctx.needs_input_grad[0] else None,
             left.mm(right) if total is None else None,
@@ -77,9 +94,11 @@ class _Product(torch.autograd.Function):
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, sum_of: Any) -> Tensor:
+    def forward(
+        ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, mode: "Summing"
+    ) -> Tensor:
         ctx.save_for_backward(ids)
-        ctx.shape, ctx.padding, ctx.sum_of = weight.shape, padding, sum_of
+        ctx.shape, ctx.padding, ctx.mode, ctx.weight = weight.shape, padding, mode, weight
         return functional.embedding(ids, weight, padding)
 
     @staticmethod
@@ -87,7 +106,7 @@ class _Lookup(torch.autograd.Function):
         ids, rows = ctx.saved_tensors[0].reshape(-1), gradient.reshape(-1, ctx.shape[1])
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding % ctx.shape[0]).unsqueeze(1), 0)
-        if (total := ctx.sum_of()) is None:
+        if (total := ctx.mode.sum_of(ctx.weight)) is None:
             return None, rows.new_zeros(ctx.shape).index_add(0, ids, rows), None, None
         # On each kind of device, the one of the two that adds in a fixed order.
         if total.is_cuda:
@@ -123,11 +142,11 @@ def _is_ordinary(weight: Any, *others: Any) -> bool:
 
 
 class Summing(TorchFunctionMode):
-    """For one micro-batch's forward pass. `device` tells whose turn it is."""
+    """For one micro-batch's forward pass."""
 
-    def __init__(self, sums: Sums, device: Callable[[], int]) -> None:
+    def __init__(self, sums: Sums, turns: Taker, timetable: Timetable) -> None:
         super().__init__()
-        self._sums, self._device = sums, device
+        self._sums, self._turns, self._timetable = sums, turns, timetable
         self._is_backward = False
 
     @contextlib.contextmanager
@@ -138,9 +157,15 @@ class Summing(TorchFunctionMode):
         yield
         self._is_backward = False
 
-    def _sum_of(self, weight: nn.Parameter) -> Callable[[], Tensor | None]:
-        self._sums.expect(weight, self._device())
-        return lambda: self._sums.of(weight, self._device()) if self._is_backward else None
+    def sum_of(self, weight: nn.Parameter) -> Tensor | None:
+        return self._sums.of(weight, self._turns.device) if self._is_backward else None
+
+    def in_its_turn(self, product: Callable[[], object]) -> None:
+        stage, _, micro_batch = self._turns.action
+        if self._timetable.is_deferred(stage):
+            self._sums.deferred.setdefault((stage, micro_batch), []).append(product)
+        else:
+            product()
 
     def _product(self, rows: Any, weight: Any, bias: Any, is_linear: bool) -> Tensor | None:
         if not _is_ordinary(weight, rows, bias) or torch.is_autocast_enabled(weight.device.type):
@@ -148,9 +173,8 @@ class Summing(TorchFunctionMode):
         width, result_width = reversed(weight.shape) if is_linear else weight.shape
         if rows.shape[-1:] != (width,) or (bias is not None and bias.shape != (result_width,)):
             return None
-        result = _Product.apply(
-            rows.reshape(-1, width), weight, bias, is_linear, self._sum_of(weight)
-        )
+        self._sums.expect(weight, self._turns.device)
+        result = _Product.apply(rows.reshape(-1, width), weight, bias, is_linear, self)
         return result.view(*rows.shape[:-1], result_width)
 
     def __torch_function__(
@@ -173,5 +197,6 @@ class Summing(TorchFunctionMode):
             and not (kwargs.get("scale_grad_by_freq") or kwargs.get("sparse"))
             and _is_ordinary(args[1], args[0])
         ):
-            result = _Lookup.apply(*args, kwargs.get("padding_idx"), self._sum_of(args[1]))
+            self._sums.expect(args[1], self._turns.device)
+            result = _Lookup.apply(*args, kwargs.get("padding_idx"), self)
         return function(*args, **kwargs) if result is None else result

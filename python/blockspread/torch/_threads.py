@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
@@ -60,18 +60,13 @@ class CallerState:
             yield
 
 
-def run_all(work: Callable[[int], None], count: int, timetable: Timetable) -> None:
-    """Runs ``work(index)`` for each micro-batch, and raises the first error, or Ctrl-C.
+def run_all(tasks: Sequence[Callable[[], None]], timetable: Timetable) -> None:
+    """Runs each on a thread, and raises the first error, or Ctrl-C."""
+    ended = threading.Semaphore(0)
 
-    A thread goes on to a later micro-batch, because malloc keeps a heap for each thread: a new one
-    could not use the memory that the last had freed.
-    """
-    ended, width = threading.Semaphore(0), timetable.most_under_way
-
-    def guarded(first: int) -> None:
+    def guarded(task: Callable[[], None]) -> None:
         try:
-            for index in range(first, count, width):
-                work(index)
+            task()
         except Stopped:
             pass
         except BaseException as error:
@@ -81,8 +76,8 @@ def run_all(work: Callable[[int], None], count: int, timetable: Timetable) -> No
 
     threads, thread_count = [], torch.get_num_threads()
     try:
-        for index in range(width):
-            arguments = (guarded, index)
+        for index, task in enumerate(tasks):
+            arguments = (guarded, task)
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name=f"blockspread-{index}"
             )

@@ -22,8 +22,18 @@ from typing import Any
 import torch
 
 from .. import _core, _devices
+from .._workload import SCHEDULES
 from ._hooks import Layout, Place, is_recomputing
 from ._nested import tensors_in
+
+# bs_phase, and what a trace calls each.
+FORWARD, BACKWARD, WEIGHTS = range(3)
+_KINDS = ("forward", "backward", "weight gradient")
+# Of the backward pass.
+_WEIGHTS_SHARE = 0.4
+
+# A stage, a phase and a micro-batch.
+_Action = tuple[int, int, int]
 
 
 class Stopped(BaseException):
@@ -40,23 +50,42 @@ def _openmp() -> int:
 class Timetable:
     """The first error wins, and wakes every thread that is waiting."""
 
-    def __init__(self, layout: Layout, micro_batches: int, kind: int, is_traced: bool) -> None:
+    def __init__(self, layout: Layout, micro_batches: int, schedule: str, is_traced: bool) -> None:
         self.layout, self.is_traced = layout, is_traced
         self.cores = {
             name: group.cores for name, group in _devices.core_groups(layout.names).items()
         }
         self.spans: list[tuple[str, str, int, int, float, float]] = []
         self.error: BaseException | None = None
-        self._actions: dict[int, collections.deque[tuple[int, bool, int]]] = (
-            collections.defaultdict(collections.deque)
+        self._actions: dict[int, collections.deque[_Action]] = collections.defaultdict(
+            collections.deque
         )
-        for device, stage, backward, part in _core.timetable(layout.stages, micro_batches, kind):
-            self._actions[device].append((stage, backward, part))
-        first = (action for action in self._actions[layout.stages[0][0]] if action[0] == 0)
-        self.most_under_way = max(itertools.accumulate(-1 if each[1] else 1 for each in first))
+        self.defers = schedule == "zero-bubble"
+        stages = tuple(
+            (device, forward, backward - (late := backward * self._share(stage)), late)
+            for stage, (device, forward, backward) in enumerate(layout.stages)
+        )
+        for device, stage, phase, part in _core.timetable(
+            stages, micro_batches, SCHEDULES[schedule]
+        ):
+            self._actions[device].append((stage, phase, part))
+        first = (phase for stage, phase, _ in self._actions[layout.stages[0][0]] if stage == 0)
+        self.most_under_way = max(itertools.accumulate(-1 if phase else 1 for phase in first))
+        # For each device that has any, its passes for weight gradients, in order.
+        self.deferred = [
+            own
+            for actions in self._actions.values()
+            if (own := [action for action in actions if action[1] == WEIGHTS])
+        ]
         self._changed = threading.Condition()
 
-    def wait_for(self, device: int, action: tuple[int, bool, int]) -> None:
+    def _share(self, stage: int) -> float:
+        return _WEIGHTS_SHARE * (self.defers and stage > 0)
+
+    def is_deferred(self, stage: int) -> bool:
+        return self._share(stage) * self.layout.stages[stage][2] > 0
+
+    def wait_for(self, device: int, action: _Action) -> None:
         with self._changed:
             self._changed.wait_for(lambda: self.error or self._actions[device][0] == action)
         self.check()
@@ -76,7 +105,37 @@ class Timetable:
             raise Stopped
 
 
-class Traveller:
+class Taker:
+    """Takes turns on the devices, for one thread."""
+
+    def __init__(self, timetable: Timetable) -> None:
+        self._timetable = timetable
+        self.device, self.action, self._since = -1, (0, FORWARD, 0), 0.0
+        self._cores: tuple[int, ...] = ()
+
+    def begin_turn(self, action: _Action) -> None:
+        timetable = self._timetable
+        self.device, self.action = timetable.layout.stages[action[0]][0], action
+        timetable.wait_for(self.device, action)
+        cores = timetable.cores.get(timetable.layout.names[self.device], self._cores)
+        if cores != self._cores:
+            if torch.get_num_threads() != len(cores):
+                torch.set_num_threads(len(cores))
+            _core.pin_team(_openmp(), cores)
+            self._cores = cores
+        self._since = time.perf_counter()
+
+    def end_turn(self) -> None:
+        timetable, (stage, phase, index) = self._timetable, self.action
+        if timetable.is_traced:
+            if (device := timetable.layout.devices[self.device]).type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            name, now = str(timetable.layout.names[self.device]), time.perf_counter()
+            timetable.spans.append((name, _KINDS[phase], stage, index, self._since, now))
+        timetable.finish(self.device)
+
+
+class Traveller(Taker):
     """One micro-batch's way up the stages and down again. It is a `_hooks.Follower`.
 
     It takes every turn, even in a stage whose blocks the model skipped. A unit that is called out
@@ -84,12 +143,11 @@ class Traveller:
     """
 
     def __init__(self, timetable: Timetable, index: int) -> None:
-        self._timetable, self._index = timetable, index
+        super().__init__(timetable)
+        self._index = index
         self._stage_count = len(timetable.layout.stages)
         # Turns count from 0 to 2 * stages - 1.
         self._turn = -1
-        self.device, self._since = -1, 0.0
-        self._cores: tuple[int, ...] = ()
         self._block_names = {block[0] for block in timetable.layout.blocks}
         self._is_past_a_block = False
 
@@ -120,42 +178,13 @@ class Traveller:
     def finish(self) -> None:
         self._go_to(2 * self._stage_count)
 
-    def _action(self) -> tuple[int, bool, int]:
-        backward = self._turn >= self._stage_count
-        return (
-            2 * self._stage_count - 1 - self._turn if backward else self._turn,
-            backward,
-            self._index,
-        )
-
     def _go_to(self, turn: int) -> None:
+        last = 2 * self._stage_count - 1
         while self._turn < turn:
             if self._turn >= 0:
-                self._end_turn()
+                self.end_turn()
             self._turn += 1
-            if self._turn < 2 * self._stage_count:
-                self._begin_turn()
-
-    def _begin_turn(self) -> None:
-        timetable, action = self._timetable, self._action()
-        self.device = timetable.layout.stages[action[0]][0]
-        timetable.wait_for(self.device, action)
-        cores = timetable.cores.get(timetable.layout.names[self.device], self._cores)
-        if cores != self._cores:
-            if torch.get_num_threads() != len(cores):
-                torch.set_num_threads(len(cores))
-            _core.pin_team(_openmp(), cores)
-            self._cores = cores
-        self._since = time.perf_counter()
-
-    def _end_turn(self) -> None:
-        timetable, (stage, backward, index) = self._timetable, self._action()
-        if timetable.is_traced:
-            if (device := timetable.layout.devices[self.device]).type == "cuda":
-                torch.cuda.current_stream(device).synchronize()
-            name, kind = (
-                str(timetable.layout.names[self.device]),
-                "backward" if backward else "forward",
-            )
-            timetable.spans.append((name, kind, stage, index, self._since, time.perf_counter()))
-        timetable.finish(self.device)
+            if self._turn < self._stage_count:
+                self.begin_turn((self._turn, FORWARD, self._index))
+            elif self._turn <= last:
+                self.begin_turn((last - self._turn, BACKWARD, self._index))
