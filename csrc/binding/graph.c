@@ -85,11 +85,9 @@ static void graph_dealloc(PyObject *self) {
 
 static PyObject *graph_units(PyObject *self, PyObject *unused) {
     (void)unused;
-    static const char *const kinds[] = {[BS_UNIT_BLOCK] = "block",
-                                        [BS_UNIT_HEAD] = "head",
-                                        [BS_UNIT_EMBEDDING] = "embedding",
-                                        [BS_UNIT_LEAD] = "lead",
-                                        [BS_UNIT_TAIL] = "tail"};
+    static const char *const kinds[] = {
+        [BS_UNIT_BLOCK] = "block",         [BS_UNIT_HALF] = "half", [BS_UNIT_HEAD] = "head",
+        [BS_UNIT_EMBEDDING] = "embedding", [BS_UNIT_LEAD] = "lead", [BS_UNIT_TAIL] = "tail"};
     const bs_graph *graph = graph_of(self);
     PyObject *list = PyList_New(0);
     for (int i = 0; list && i < graph->units.count; i++) {

@@ -44,11 +44,21 @@ void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_form
     builder->graph->list.status = BS_APPEND(builder->graph->units, unit);
 }
 
+static const char *weight_prefix(const bs_builder *builder) {
+    const bs_unit *unit = &builder->graph->units.items[builder->graph->units.count - 1];
+    return unit[unit->kind == BS_UNIT_HALF ? -1 : 0].name;
+}
+
+void bs_begin_half(bs_builder *builder, const char *module) {
+    if (!failed(builder))
+        bs_begin_unit(builder, BS_UNIT_HALF, "%s.%s", weight_prefix(builder), module);
+}
+
 /* Writes the name under which a weight of the current unit is kept. Returns whether it is tied. */
 static bool name_weight(char *name, bs_builder *builder, const char *module, const char *part,
                         const char *kind) {
     bs_graph *graph = builder->graph;
-    const char *unit = graph->units.items[graph->units.count - 1].name;
+    const char *unit = weight_prefix(builder);
     if (snprintf(name, BS_NAME_BYTES, "%s%s%s%s.%s", unit, *module ? "." : "", module, part,
                  kind) >= BS_NAME_BYTES)
         graph->list.status = bs_fail(BS_INTERNAL, "the name %s... is too long", name);

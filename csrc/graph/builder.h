@@ -43,6 +43,10 @@ void bs_finish_graph(bs_builder *builder);
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...)
     __attribute__((format(printf, 3, 4)));
 
+/* Starts the current block's feed-forward half, as the unit "<block>.<module>". Weights are still
+ * named after the block. */
+void bs_begin_half(bs_builder *builder, const char *module);
+
 /* One of the weights in a stack. */
 typedef struct {
     const char *name;

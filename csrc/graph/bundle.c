@@ -20,11 +20,11 @@ static bs_status add(bs_bundle *bundle, const bs_graph *graph, int parameter) {
     return BS_APPEND(bundle->parameters, entry);
 }
 
-bs_status bs_bundles_make(bs_bundle **bundles, const bs_graph *graph) {
+bs_status bs_bundles_make(bs_bundle **bundles, const bs_graph *graph, const int *unit_device) {
     BS_TRY(BS_NEW(*bundles, graph->units.count));
     for (int i = 0; i < graph->list.ops.count; i++) {
         const bs_op *op = &graph->list.ops.items[i];
-        bs_bundle *bundle = &(*bundles)[op->unit];
+        bs_bundle *bundle = &(*bundles)[bs_joined_unit(graph, unit_device, op->unit)];
         for (int operand = BS_MAX_OUTPUTS; operand < BS_MAX_OPERANDS; operand++) {
             const int parameter = bs_op_parameter(&graph->list, op, operand);
             if (parameter >= 0 && !bs_bundle_find(bundle, parameter))

@@ -15,8 +15,8 @@ typedef struct {
     int64_t weight_bytes, gradient_bytes;
 } bs_bundle;
 
-/* One for each unit. Free them even after a failure. */
-bs_status bs_bundles_make(bs_bundle **bundles, const bs_graph *graph);
+/* One for each unit, which is empty if that joins another. Free them even after a failure. */
+bs_status bs_bundles_make(bs_bundle **bundles, const bs_graph *graph, const int *unit_device);
 
 /* NULL if the unit does not use that parameter. */
 const bs_bundled *bs_bundle_find(const bs_bundle *bundle, int parameter);

@@ -9,6 +9,7 @@ enum { BS_NAME_BYTES = 128 };
 
 typedef enum {
     BS_UNIT_BLOCK,
+    BS_UNIT_HALF, /* a block's feed-forward half, which follows the unit that has the rest of it */
     BS_UNIT_HEAD,
     BS_UNIT_EMBEDDING, /* reads no activation, so it may run in any earlier stage */
     BS_UNIT_LEAD, /* a small part, such as the embeddings' norm, that goes with the unit after it */
@@ -20,6 +21,10 @@ typedef struct {
     char name[BS_NAME_BYTES];
     bs_unit_kind kind;
 } bs_unit;
+
+static inline bool bs_is_in_block(bs_unit_kind kind) {
+    return kind == BS_UNIT_BLOCK || kind == BS_UNIT_HALF;
+}
 
 /* The parameters that are large, and so are kept in the model's type. All others are float32. */
 typedef enum {
@@ -101,6 +106,13 @@ typedef struct {
     bs_batch_rules rules;
     bs_graph_options options;
 } bs_graph;
+
+/* The unit that this one runs as part of: a half joins its block, unless they are on two devices.
+ * Without `unit_device`, none are. */
+static inline int bs_joined_unit(const bs_graph *graph, const int *unit_device, int unit) {
+    const bool is_half = graph->units.items[unit].kind == BS_UNIT_HALF;
+    return unit - (is_half && (!unit_device || unit_device[unit] == unit_device[unit - 1]));
+}
 
 int64_t bs_parameter_bytes(const bs_parameter *parameter);
 

@@ -54,8 +54,10 @@ static bs_status fuse_head(bs_op_list *program) {
 }
 
 bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request,
-                          const bool *narrow_units) {
+                          const bool *narrow_units, const int *unit_device) {
     BS_TRY(copy_ops(program, &graph->list, request));
+    for (int i = 0; unit_device && i < program->ops.count; i++)
+        program->ops.items[i].unit = bs_joined_unit(graph, unit_device, program->ops.items[i].unit);
     BS_TRY(drop_unneeded(program, graph, request));
     if (request->results[BS_RESULT_LOSSES] && !request->results[BS_RESULT_LOGITS])
         BS_TRY(fuse_head(program));
@@ -63,5 +65,5 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
         BS_TRY(bs_narrow_activations(program, graph, narrow_units, request->results));
     if (!request->backward) return BS_OK;
     BS_TRY(bs_append_gradient_ops(program, graph));
-    return graph->options.recomputes ? bs_recompute_blocks(program, graph) : BS_OK;
+    return graph->options.recomputes ? bs_recompute_blocks(program, graph, unit_device) : BS_OK;
 }

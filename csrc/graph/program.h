@@ -1,5 +1,5 @@
 /* A program: the op list for one kind of call, made from a graph by a few passes. It knows nothing
- * of batch sizes, and of devices only whether they compute in 16 bits. */
+ * of batch sizes, and of devices only whether they compute in 16 bits, and cut a block in two. */
 #ifndef BS_GRAPH_PROGRAM_H
 #define BS_GRAPH_PROGRAM_H
 
@@ -15,8 +15,9 @@ typedef struct {
 } bs_request;
 
 /* Fills in an empty list. Free it with bs_op_list_free, even after a failure. `narrow_units` says
- * which units are on such devices; NULL means none. */
+ * which units are on such devices; NULL means none. With `unit_device`, the ops get their joined
+ * units. */
 bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request,
-                          const bool *narrow_units);
+                          const bool *narrow_units, const int *unit_device);
 
 #endif

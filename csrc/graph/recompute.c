@@ -8,9 +8,16 @@ typedef struct {
 
 typedef struct {
     bs_op_list *list;
+    const bs_graph *graph;
+    const int *unit_device;
     bool *needed; /* [values] by the block in hand */
     int *twins;   /* [values] the value that stands for each in that block, or 0 */
 } recompute_pass;
+
+/* The first of the units that are computed again together with this op's. */
+static int group_of(const recompute_pass *pass, const bs_op *op) {
+    return bs_joined_unit(pass->graph, pass->unit_device, op->unit);
+}
 
 static void note_inputs(const recompute_pass *pass, const bs_op *op) {
     for (int i = 0; i < BS_MAX_INPUTS; i++) pass->needed[op->in[i].value] = true;
@@ -27,12 +34,12 @@ static void append_with_twins(const recompute_pass *pass, bs_op op) {
 
 /* Appends those of the unit's forward ops that its backward ops depend on. */
 static void repeat_forward(const recompute_pass *pass, op_range forward, op_range backward) {
-    const int unit = backward.first->unit;
+    const int unit = group_of(pass, backward.first);
     for (const bs_op *op = backward.first; op < backward.end; op++) note_inputs(pass, op);
     for (const bs_op *op = forward.end; op-- > forward.first;)
-        if (op->unit == unit && pass->needed[op->out[0].value]) note_inputs(pass, op);
+        if (group_of(pass, op) == unit && pass->needed[op->out[0].value]) note_inputs(pass, op);
     for (const bs_op *op = forward.first; op < forward.end; op++) {
-        if (op->unit != unit || !pass->needed[op->out[0].value]) continue;
+        if (group_of(pass, op) != unit || !pass->needed[op->out[0].value]) continue;
         for (int i = 0; i < BS_MAX_OUTPUTS && op->out[i].value && !op->settings.adds; i++)
             pass->twins[op->out[i].value] =
                 bs_op_list_add_value(pass->list, bs_op_list_value(pass->list, op->out[i])).value;
@@ -40,29 +47,29 @@ static void repeat_forward(const recompute_pass *pass, op_range forward, op_rang
     }
 }
 
-static void rewrite(const recompute_pass *pass, const bs_graph *graph, op_range all) {
+static void rewrite(const recompute_pass *pass, op_range all) {
     const size_t values = (size_t)pass->list->values.count;
     op_range forward = {all.first, all.first};
     for (; forward.end < all.end && forward.end->phase == BS_FORWARD; forward.end++)
         bs_op_list_add_op(pass->list, forward.end);
     for (op_range run = {forward.end, forward.end}; run.first < all.end; run.first = run.end) {
-        while (run.end < all.end && run.end->unit == run.first->unit) run.end++;
+        while (run.end < all.end && group_of(pass, run.end) == group_of(pass, run.first)) run.end++;
         memset(pass->needed, 0, values * sizeof *pass->needed);
         memset(pass->twins, 0, values * sizeof *pass->twins);
-        if (graph->units.items[run.first->unit].kind == BS_UNIT_BLOCK)
+        if (bs_is_in_block(pass->graph->units.items[run.first->unit].kind))
             repeat_forward(pass, forward, run);
         for (const bs_op *op = run.first; op < run.end; op++) append_with_twins(pass, *op);
     }
 }
 
-bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph) {
-    recompute_pass pass = {.list = list};
+bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph, const int *unit_device) {
+    recompute_pass pass = {.list = list, .graph = graph, .unit_device = unit_device};
     bs_status status = BS_NEW(pass.needed, list->values.count);
     if (status == BS_OK) status = BS_NEW(pass.twins, list->values.count);
     if (status == BS_OK) {
         int count;
         bs_op *old = bs_op_list_take_ops(list, &count);
-        rewrite(&pass, graph, (op_range){old, old + count});
+        rewrite(&pass, (op_range){old, old + count});
         free(old);
         status = list->status;
     }

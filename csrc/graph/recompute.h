@@ -6,7 +6,7 @@
 
 #include "graph/graph.h"
 
-/* For a list that has its gradient ops. */
-bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph);
+/* For a list that has its gradient ops. A block whose halves are on two devices counts as two. */
+bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph, const int *unit_device);
 
 #endif

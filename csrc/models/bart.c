@@ -52,6 +52,7 @@ static bs_operand block(const bart *model, bs_operand x, bs_operand encoded) {
         x = add_and_norm(model, attend(model, module, cross), x, "encoder_attn_layer_norm");
     }
 
+    bs_begin_half(model->builder, "fc1");
     bs_operand inner = PROJECT(model, x, "fc1", {"", model->feed_forward});
     inner =
         bs_activate(model->builder, inner, BS_ABSENT, model->activation, model->activation_dropout);

@@ -22,6 +22,7 @@ static bs_operand block(const gpt2 *model, bs_operand x, bs_attention_inputs inp
     inner = dense(model, bs_attention(builder, inputs), "attn.c_proj", model->width);
     x = bs_dropout_add(builder, inner, x, model->dropout);
 
+    bs_begin_half(builder, "mlp");
     inner = dense(model, bs_layer_norm(builder, x, "ln_2", model->epsilon), "mlp.c_fc",
                   model->feed_forward);
     inner = bs_activate(builder, inner, BS_ABSENT, model->activation, 0);

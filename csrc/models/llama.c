@@ -56,6 +56,7 @@ static bs_operand self_attention(const llama *model, bs_operand x) {
 static bs_operand feed_forward(const llama *model, bs_operand x) {
     bs_builder *builder = model->builder;
     const int64_t size = model->feed_forward;
+    bs_begin_half(builder, "mlp");
     bs_operand inner = bs_rms_norm(builder, x, "post_attention_layernorm", model->epsilon);
     inner = bs_project(builder, inner, "mlp.", BS_PARTS({"gate_proj", size}, {"up_proj", size}),
                        model->mlp_bias);

@@ -75,6 +75,7 @@ static bs_operand cross_attention(const t5 *model, bs_operand x, bs_operand enco
 
 static bs_operand feed_forward(const t5 *model, bs_operand x, bool decoder) {
     const char *module = decoder ? "layer.2.DenseReluDense." : "layer.1.DenseReluDense.";
+    bs_begin_half(model->builder, decoder ? "layer.2" : "layer.1");
     const bs_operand normed = norm(model, x, decoder ? "layer.2.layer_norm" : "layer.1.layer_norm");
     const int64_t size = model->feed_forward;
     bs_operand inner, gate = BS_ABSENT;

@@ -109,7 +109,7 @@ static int64_t bundle_room(const planning *plan, int device, bool for_gradients)
     int64_t bytes = 0;
     for (int unit = 0; unit < spread->graph->units.count; unit++) {
         const bs_bundle *bundle = &spread->bundles[unit];
-        const int64_t copies = spread->graph->units.items[unit].kind == BS_UNIT_BLOCK ? 2 : 1;
+        const int64_t copies = bs_is_in_block(spread->graph->units.items[unit].kind) ? 2 : 1;
         const int64_t each = for_gradients ? bundle->gradient_bytes : bundle->weight_bytes;
         if (spread->unit_device[unit] == device)
             bytes = bs_max(bytes, bs_size_multiply(copies, each));

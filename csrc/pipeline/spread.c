@@ -88,7 +88,7 @@ bs_status bs_spread_create(bs_spread **spread, const bs_graph *graph, bs_device 
     BS_TRY_OR_CLEAN(find_replicas(made));
     BS_TRY_OR_CLEAN(choose_owners(made));
     BS_TRY_OR_CLEAN(bs_shards_assign(made));
-    BS_TRY_OR_CLEAN(bs_bundles_make(&made->bundles, graph));
+    BS_TRY_OR_CLEAN(bs_bundles_make(&made->bundles, graph, unit_device));
     BS_TRY_OR_CLEAN(find_routes(made, through_host));
     for (int plane = 0; plane < BS_FIRST_STATE_PLANE; plane++)
         BS_TRY_OR_CLEAN(BS_APPEND(made->planes, (bs_plane){0}));

@@ -89,7 +89,7 @@ bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *u
     bs_staged *made;
     BS_TRY(BS_NEW(made, 1));
     made->request = *request;
-    BS_TRY_OR_CLEAN(bs_program_make(&made->program, graph, request, narrow_units));
+    BS_TRY_OR_CLEAN(bs_program_make(&made->program, graph, request, narrow_units, unit_device));
     BS_TRY_OR_CLEAN(BS_NEW(unit_stage, graph->units.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->stage_device, graph->units.count));
     BS_TRY_OR_CLEAN(BS_NEW(made->pass_starts, BS_PHASE_COUNT * (int64_t)graph->units.count + 1));

@@ -13,6 +13,9 @@ static const bs_workload TYPICAL = {.rows = 2,
                                     .has_mean = true,
                                     .micro_batches = 1};
 
+/* With more, whole blocks are fine enough, and halves would take four times as long to place. */
+enum { MOST_UNITS_TO_CUT = 300 };
+
 typedef struct {
     int unit, parameter;
 } parameter_use;
@@ -103,7 +106,7 @@ static bs_status survey_program(survey *s, bool is_narrow) {
     int *setters = NULL;
     BS_TRY_OR_CLEAN(BS_NEW(narrow_units, graph->units.count));
     for (int unit = 0; unit < graph->units.count; unit++) narrow_units[unit] = is_narrow;
-    BS_TRY_OR_CLEAN(bs_program_make(&program, graph, &request, narrow_units));
+    BS_TRY_OR_CLEAN(bs_program_make(&program, graph, &request, narrow_units, NULL));
     BS_TRY_OR_CLEAN(BS_NEW(setters, program.values.count));
     for (int i = 0; i < program.ops.count; i++)
         BS_TRY_OR_CLEAN(survey_op(s, &program, &program.ops.items[i], setters));
@@ -170,16 +173,20 @@ static void count_held(int *held, const bs_workload *workload, int device_count)
 }
 
 /* Item 0 is the embeddings; then come the blocks, each with its lead or tail, and the head. With
- * `head_returns`, the head is in item 0, where a tied one needs no copy of the embedding. */
-static bs_status make_row(bs_item_row *r, const survey *s, bool head_returns) {
+ * `head_returns`, the head is in item 0, where a tied one needs no copy of the embedding. With
+ * `cuts_blocks`, each half of a block is an item. */
+static bs_status make_row(bs_item_row *r, const survey *s, bool head_returns, bool cuts_blocks) {
     const bs_graph *graph = s->graph;
     BS_TRY(BS_NEW(r->item_of_unit, graph->units.count));
     r->items = 1;
+    r->head_returns = head_returns;
+    r->cuts_blocks = cuts_blocks;
     for (int unit = 0; unit < graph->units.count; unit++) {
         const bs_unit_kind kind = graph->units.items[unit].kind;
         if (kind == BS_UNIT_EMBEDDING || (kind == BS_UNIT_HEAD && head_returns)) continue;
-        r->item_of_unit[unit] = kind == BS_UNIT_TAIL ? r->items - 1 : r->items;
-        if (kind == BS_UNIT_BLOCK || kind == BS_UNIT_HEAD) r->items++;
+        const bool joins = kind == BS_UNIT_TAIL || (kind == BS_UNIT_HALF && !cuts_blocks);
+        r->item_of_unit[unit] = r->items - joins;
+        if (!joins && kind != BS_UNIT_LEAD) r->items++;
     }
     BS_TRY(BS_NEW(r->runs, (int64_t)r->items * r->items));
     for (int first = 0; first < r->items; first++)
@@ -191,17 +198,17 @@ bs_status bs_place_units(int *devices, const bs_graph *graph, const bs_device_bu
                          int device_count, bs_balance balance, const bs_workload *workload) {
     bs_status status = BS_OK;
     survey s = {0};
-    bs_item_row rows[2] = {0};
+    bs_item_row rows[4] = {0};
+    const int count = balance == BS_BALANCE_TIME && graph->units.count <= MOST_UNITS_TO_CUT ? 4 : 2;
     int held[BS_MAX_DEVICES];
     if (workload) count_held(held, workload, device_count);
     BS_TRY_OR_CLEAN(open_survey(&s, graph, workload, budgets));
-    BS_TRY_OR_CLEAN(make_row(&rows[0], &s, false));
-    BS_TRY_OR_CLEAN(make_row(&rows[1], &s, true));
+    for (int i = 0; i < count; i++) BS_TRY_OR_CLEAN(make_row(&rows[i], &s, i % 2, i / 2));
     status =
-        bs_cut_rows(devices, &(bs_cutting){rows, 2, graph->units.items, graph->units.count, budgets,
-                                           device_count, balance, workload ? held : NULL});
+        bs_cut_rows(devices, &(bs_cutting){rows, count, graph->units.items, graph->units.count,
+                                           budgets, device_count, balance, workload ? held : NULL});
 cleanup:
-    for (int i = 0; i < 2; i++) {
+    for (int i = 0; i < count; i++) {
         free(rows[i].item_of_unit);
         free(rows[i].runs);
     }

@@ -91,20 +91,25 @@ static bs_status split_row(int *ends, double *heaviest, const attempt *a) {
     return BS_OK;
 }
 
-/* Tries each row, and sets `devices` if one can be split. A returning head costs one more stage
- * border, so it has to earn its place: by fitting, by a load a tenth lighter, or, where weights are
- * what counts, by saving a copy. */
+/* A returning head costs one more stage border, so it has to earn its place: by fitting, by a load
+ * a tenth lighter, or, where weights are what counts, by saving a copy. A cut within a block makes
+ * a map harder to read. */
+static double handicap(const bs_cutting *c, const bs_item_row *row) {
+    const bool tied = row->runs[0].weight_bytes == c->rows[0].runs[0].weight_bytes;
+    const bool is_costly = row->head_returns && !(tied && c->balance == BS_BALANCE_MEMORY);
+    return (is_costly ? 1 / 0.9 : 1) * (row->cuts_blocks ? 1.02 : 1);
+}
+
+/* Tries each row, and sets `devices` if one can be split. */
 static bs_status try_rows(int *devices, bool *found, attempt a) {
     const bs_cutting *c = a.cutting;
-    const bool tied =
-        c->rows[c->row_count - 1].runs[0].weight_bytes == c->rows[0].runs[0].weight_bytes;
-    const double hurdle = tied && c->balance == BS_BALANCE_MEMORY ? 1 : 0.9;
     double best = INFINITY;
     for (a.row = c->rows; a.row < c->rows + c->row_count; a.row++) {
         int ends[BS_MAX_DEVICES] = {0};
         double heaviest;
         BS_TRY(split_row(ends, &heaviest, &a));
-        if (isinf(heaviest) || heaviest > hurdle * best) continue;
+        heaviest *= handicap(c, a.row);
+        if (isinf(heaviest) || heaviest > best) continue;
         best = heaviest;
         for (int unit = 0; unit < c->unit_count; unit++)
             for (devices[unit] = 0; ends[devices[unit]] <= a.row->item_of_unit[unit];)

@@ -42,13 +42,14 @@ typedef struct {
     int *item_of_unit;
     int items;
     bs_totals *runs; /* [items, items]: of items `first` to `last` */
+    bool head_returns, cuts_blocks;
 } bs_item_row;
 
 /* Sets a row's `items` and `runs`, for units that share nothing. The caller frees `runs`. */
 bs_status bs_item_row_add_up(bs_item_row *row, const bs_totals *units, int unit_count);
 
 typedef struct {
-    const bs_item_row *rows; /* one; or two, of which the second has the head return to item 0 */
+    const bs_item_row *rows; /* the ways to see the model, of which the first is the plain one */
     int row_count;
     const bs_unit *units;
     int unit_count;

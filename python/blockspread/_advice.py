@@ -110,7 +110,7 @@ def _more_devices(planner: "Planner", work: Workload) -> list[str]:
     """CPU devices share one memory, so more of them would not help."""
     low, high = (
         len(planner.room.budgets),
-        min(_core.MAX_DEVICES, len(planner.blueprint.graph.units())),
+        min(_core.MAX_DEVICES, sum(kind != "half" for _, kind in planner.blueprint.graph.units())),
     )
     if low >= high or not all(budget.is_card for budget in planner.room.budgets):
         return []

@@ -164,7 +164,7 @@ class Graph:
         """`tunings` has bs_tuning's fields for each weight that is frozen or adapted."""
 
     def units(self) -> list[tuple[str, str]]:
-        """Name, and "block", "head", "embedding", "lead" or "tail", in running order."""
+        """Name, and "block", "half", "head", "embedding", "lead" or "tail", in running order."""
 
     def weights(self) -> list[tuple[str, tuple[int, ...], str]]:
         """Name, shape, and "table", "projection", "head" or "other"."""

@@ -75,7 +75,10 @@ def even(units: Units, device_count: int) -> list[int]:
     each, extra = divmod(len(blocks), device_count)
     order = [device for device in range(device_count) for _ in range(each + (device < extra))]
     placed = dict(zip(blocks, order, strict=True))
-    return [placed.get(name, 0) for name, _ in units]
+    pairs = zip(units, [units[0], *units], strict=False)
+    return [
+        placed.get(before if kind == "half" else name, 0) for (name, kind), (before, _) in pairs
+    ]
 
 
 def _by_index(
@@ -119,11 +122,15 @@ def _covered_units(key: Any, units: Units, others: OtherModules) -> tuple[int, S
         return 3, [module]
     if module in others.module_units:
         return 2, others.module_units[module]
-    below = [name for name in known if not module or name.startswith(module + ".")]
+    whole = (name for name, kind in units if kind != "half")  # which follows its block
+    below = [name for name in whole if not module or name.startswith(module + ".")]
     if below or module in others.weightless:
         return bool(module), below
     if parent := next((name for name in known if module.startswith(name + ".")), None):
-        raise PlacementError(f"device_map names {key!r}, but {parent} can only be placed whole")
+        halves = (f", or cut before {name}" for name in known if name.startswith(parent + "."))
+        raise PlacementError(
+            f"device_map names {key!r}, but {parent} can only be placed whole{next(halves, '')}"
+        )
     offer = suggestion(module, [*known, *others.module_units])
     raise PlacementError(f"device_map names {key!r}, which is not a module of this model.{offer}")
 
@@ -173,9 +180,15 @@ def explicit(
     return result
 
 
+def shown(units: Units, devices_of_units: Sequence[str]) -> list[tuple[str, str, str]]:
+    """Name, kind and device. A block's feed-forward half is left out unless it is elsewhere."""
+    triples = zip(units, devices_of_units, ["", *devices_of_units], strict=False)
+    return [(*unit, at) for unit, at, before in triples if unit[1] != "half" or at != before]
+
+
 def describe(units: Units, devices_of_units: Sequence[str], others: OtherModules) -> dict[str, str]:
     """Module name to device, for every module that holds a weight or runs."""
-    placed = {name: device for (name, _), device in zip(units, devices_of_units, strict=True)}
+    placed = {name: device for name, _, device in shown(units, devices_of_units)}
     return {
         **{module: placed[covered[0]] for module, covered in others.module_units.items()},
         **placed,

@@ -72,7 +72,9 @@ class PlacedModel:
         count = sum(int(np.prod(shape)) for shape in blueprint.shapes.values())
         facts = {"model": self.config["model_type"], "task": self.task, "type": self.dtype}
         facts |= {"parameters": f"{count:,}"} | ({"state": "closed"} if self._closed else {})
-        return _display.model_html(self._name, facts, blueprint.graph.units(), plan)
+        cut = plan.device_map if plan else {}
+        units = [unit for unit in blueprint.graph.units() if unit[1] != "half" or unit[0] in cut]
+        return _display.model_html(self._name, facts, units, plan)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -129,10 +131,11 @@ class PlacedModel:
         the model stays where it was.
 
         `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by memory),
-        "balanced_low_0", "sequential", ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3,
-        4, 5]}``. `max_memory` is a hard cap such as "20GiB", for all the devices or in a dict for
-        each. Given a `workload`, placement counts all that it needs, and refuses with advice if
-        that cannot fit. `offload` is "optimizer", "weights", or a list of both.
+        "balanced_low_0", "sequential", "v" (up the devices and back), ``{"encoder": 0, "decoder":
+        1}`` or ``{0: [0, 1, 2], 1: [3, 4, 5]}``. `max_memory` is a hard cap such as "20GiB", for
+        all the devices or in a dict for each. Given a `workload`, placement counts all that it
+        needs, and refuses with advice if that cannot fit. `offload` is "optimizer", "weights", or
+        a list of both.
 
         Results arrive on the first device, on `output_device`, or with "last" where they were
         computed. `transport` is "auto", "peer" (insist on direct copies between GPUs), "host"

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from . import _device_maps, _display
+from . import _device_maps, _display, _folding
 from ._budgets import Budget, Room
 from ._devices import DeviceName
 from ._sizes import format_size
 from .errors import PlacementError, warn
 
 # The strategies that the core's partitioner serves, and their numbers in bs_balance.
-BALANCES = {"auto": 0, "balanced": 1, "balanced_low_0": 2, "sequential": 3}
+BALANCES = {"auto": 0, "balanced": 1, "balanced_low_0": 2, "sequential": 3, "v": _folding.BALANCE}
 PARTS = ("weights", "gradients", "optimizer", "activations")
 # Without a workload, this much more than the weights and their state is left for activations.
 _MARGIN = 1.25
@@ -118,7 +118,7 @@ def place(
         return fixed
     if before is not None and _can_train(costs, before, budgets):
         return before
-    after = costs.place(budgets, BALANCES[device_map])
+    after = _folding.place(costs, budgets, BALANCES[device_map])
     if before is None or _can_train(costs, after, budgets):
         return after
     loads = zip(costs.measure(budgets, before), budgets, strict=True)
@@ -129,7 +129,7 @@ def _spare_devices(
     placed: Sequence[tuple[str, str, str]], devices: Sequence[str], device_map: Any
 ) -> list[str]:
     """A sentence on those that run no block, unless the strategy means to leave some."""
-    working = {device for _, kind, device in placed if kind in ("block", "head")}
+    working = {device for _, kind, device in placed if kind in ("block", "half", "head")}
     spare = [device for device in devices if device not in working]
     if isinstance(device_map, Mapping):
         reason = "the map gives them none"
@@ -156,10 +156,11 @@ def outline(
 ) -> Plan:
     """`memory` has each device's bytes of the `PARTS`."""
     units, devices = costs.units(), [str(name) for name in names]
-    placed = [(*unit, devices[index]) for unit, index in zip(units, placement, strict=True)]
+    homes = [devices[index] for index in placement]
+    placed = _device_maps.shown(units, homes)
     parts = (dict(zip(PARTS, own, strict=True)) for own in memory)
     return Plan(
-        device_map=_device_maps.describe(units, [at for _, _, at in placed], others),
+        device_map=_device_maps.describe(units, homes, others),
         modules={device: [name for name, _, at in placed if at == device] for device in devices},
         time_share={
             d: time / (sum(seconds) or 1) for d, time in zip(devices, seconds, strict=True)

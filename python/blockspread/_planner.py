@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _advice, _core, _lora, _plan
+from . import _advice, _core, _folding, _lora, _plan
 from ._budgets import Budget, Room
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
@@ -23,6 +23,8 @@ from .errors import PlacementError
 
 _LEAST_OVERFLOW = 4  # in bs_balance
 _MOST_TRIES = 6
+# A V has twice the transfers, which the simulation does not count.
+_FOLDING_HURDLE = 1.04
 _MICRO_BATCHES_PER_DEVICE = 4
 # No rows: the weights, their gradients and AdamW's state alone.
 _ADAMW_AT_REST: ForCore = (0, 0, 0, "adamw", True, 0, 0, 0, 1)
@@ -96,7 +98,7 @@ class Planner:
         graph, budgets = _as_described(self.blueprint, workload).graph, self.room.budgets
         found = before and self._forecast(graph, before, workload)
         if not found or found.excess(budgets) > 0:
-            found = self._search(graph, workload) or self._nearest(graph, workload)
+            found = self._fastest(graph, workload) or self._nearest(graph, workload)
         parts = dataclasses.replace(workload, micro_batches=found.micro_batches or None)
         loads = graph.measure(budgets, found.placement, self._for_core(parts))
         plan = _plan.outline(
@@ -206,7 +208,7 @@ class Planner:
                 b._replace(capacity=b.capacity - m) for b, m in zip(budgets, missed, strict=True)
             )
             try:
-                placement = graph.place(left, balance, numbers)
+                placement = _folding.place(graph, left, balance, numbers)
             except PlacementError:
                 return
             if placement in tried:
@@ -240,6 +242,21 @@ class Planner:
                 if found.excess(budgets) <= 0:
                     return self._forecast(graph, found.placement, workload)
         return None
+
+    def _fastest(self, graph: _core.Graph, workload: Workload) -> _Forecast | None:
+        """For training, "auto" also plays a V. Generation would wait for its returning tokens."""
+        found, budgets = self._search(graph, workload), self.room.budgets
+        trains_only = workload.optimizer and not workload.max_new_tokens
+        if not (found and trains_only and self.request.device_map == "auto"):
+            return found
+        if not _folding.can_fold(len(budgets)) or found.micro_batches < 2:
+            return found
+        setting = next(self._settings(workload))
+        for each in self._tries(graph, setting, _folding.BALANCE):
+            if each.excess(budgets) <= 0:
+                folded = self._forecast(graph, each.placement, workload)
+                return folded if folded.seconds * _FOLDING_HURDLE < found.seconds else found
+        return found
 
     def _may_fit(self, graph: _core.Graph, setting: Workload) -> bool:
         try:

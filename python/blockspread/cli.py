@@ -112,7 +112,7 @@ def _plan(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, 
 
 _PLAN_OPTIONS = {
     "max_memory": "each device's size, such as 24GiB; with it the devices need not exist",
-    "device_map": "auto, even, balanced, balanced_low_0 or sequential",
+    "device_map": "auto, even, balanced, balanced_low_0, sequential or v",
     "dtype": "float32, bfloat16, float16 or auto",
     "offload": "optimizer or weights",
     "task": "by default the config's",

@@ -29,7 +29,7 @@ def _stacks(units: Sequence[Unit]) -> list[tuple[str, list[Unit]]]:
                 stacks.append((stack, []))
             stacks[-1][1].extend([*leading, (name, kind)])
             leading = []
-        elif stacks and not leading and kind in ("tail", "head"):
+        elif stacks and not leading and kind in ("half", "tail", "head"):
             stacks[-1][1].append((name, kind))
         else:
             leading.append((name, kind))
@@ -48,7 +48,7 @@ def _tile(unit: Unit, device: str | None, colour: str) -> Markup:
     else:
         look = f"background:{WASH};line-height:24px"
     title = f"{name} on {device}" if device else name
-    return div(f"{_TILE};{look}", name.rpartition(".")[2], title=title)
+    return div(f"{_TILE};{look}", "½" if kind == "half" else name.rpartition(".")[2], title=title)
 
 
 def _run(units: Sequence[Unit], device: str | None, plan: "Plan | None") -> Markup:
