@@ -37,9 +37,8 @@ test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
 test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
 
-bench: $(VENV)/.has-test build ## Time generation and a training step beside transformers
-	missed=0; for each in placement scaling generate modules replicas; do $(PY) benchmarks/$$each.py || missed=1; done; \
-	$(PY) benchmarks/train.py $(ARGS) && exit $$missed
+bench: $(VENV)/.has-test $(VENV)/.has-bench build ## Time every CPU workload beside its peers; half an hour
+	$(PY) benchmarks/run.py $(ARGS)
 
 lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
 	$(PY) -m ruff check

@@ -1,22 +1,21 @@
-"""Generation in Flan-T5-small's shape, on one CPU device, from 64 tokens to exactly 32 new ones.
-
-docs/performance.md has the method and the figures. It exits with 1 if the target is missed.
-"""
+"""Generation in Flan-T5-small's shape, on one CPU device, from 64 tokens to exactly 32 new ones."""
 
 import argparse
-import sys
-import tempfile
+import os
+import types
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import compare, race
+from harness import Row, compare, floor_seconds, race
 
 import blockspread as bs
-from train import CONFIG, save_model
+from train import CONFIG
 
-WORKLOADS = {"1 row, greedy": (1, 1), "8 rows, greedy": (8, 1), "1 row, 4 beams": (1, 4)}
-SOURCE, NEW, TARGET = 64, 32, 1.7
+# Rows, beams, and the target against transformers.
+WORKLOADS = {"1 row": (1, 1, 2.0), "8 rows": (8, 1, 3.0), "1 row, 4 beams": (1, 4, 3.0)}
+SOURCE, NEW = 64, 32
 
 
 class Ours:
@@ -45,26 +44,53 @@ class Transformers(Ours):
         return self.step()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
-    rounds, missed = parser.parse_args().rounds, False
-    print("workload        tokens/s: ours  transformers  speed-up (range)   target")
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
-        for name, (rows, beams) in WORKLOADS.items():
-            makers = [partial(side, Path(folder), rows, beams) for side in (Ours, Transformers)]
-            row = compare(*race(makers, rounds))
-            missed |= row["ratio"] < TARGET
-            print(
-                f"{name:<24}{rows * NEW / row['our_seconds']:6.0f}"
-                f"{rows * NEW / row['peer_seconds']:14.0f}  "
-                f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
-                f"{TARGET}x {'MISSED' if row['ratio'] < TARGET else 'met'}",
-                flush=True,
-            )
-    return int(missed)
+class CTranslate2(Ours):
+    """Its tokens are the ids, as text."""
+
+    def __init__(self, folder: Path, rows: int, beams: int) -> None:
+        import ctranslate2
+
+        super().__init__(folder / "ctranslate2", rows, beams)
+        self.kind, self.beams = ctranslate2.Translator, beams
+
+    def prepare(self) -> list[int]:
+        threads = len(os.sched_getaffinity(0))
+        self.model = self.kind(str(self.folder), compute_type="float32", intra_threads=threads)
+        return self.step()
+
+    def step(self) -> list[int]:
+        lengths = {"min_decoding_length": NEW, "max_decoding_length": NEW}
+        sources = self.ids.astype(str).tolist()
+        results = self.model.translate_batch(sources, beam_size=self.beams, **lengths)
+        return [[0, *map(int, each.hypotheses[0])] for each in results]
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def convert(folder: Path) -> None:
+    from ctranslate2.converters import TransformersConverter
+
+    words = [str(each) for each in range(CONFIG["vocab_size"])]
+    tokenizer = types.SimpleNamespace(pad_token="0", eos_token="1", unk_token="2")
+    tokenizer.get_vocab = lambda: {word: int(word) for word in words}
+    tokenizer.convert_ids_to_tokens = words.__getitem__
+    converter = TransformersConverter(str(folder))
+    converter.load_tokenizer = lambda *arguments, **options: tokenizer
+    converter.convert(str(folder / "ctranslate2"))
+
+
+def floor(rows: int, beams: int) -> float:
+    """The source's products, and then each token's, which read the decoder and the head again."""
+    width, inner = CONFIG["d_model"], CONFIG["num_heads"] * CONFIG["d_kv"]
+    weights = CONFIG["num_layers"] * (6 * width * inner + 3 * width * CONFIG["d_ff"])
+    each_token = weights + width * CONFIG["vocab_size"]
+    tokens = floor_seconds(2 * NEW * rows * beams * each_token, 4 * NEW * each_token)
+    return floor_seconds(2 * rows * SOURCE * weights) + tokens
+
+
+def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    convert(folder)
+    for name, (count, beams, target) in WORKLOADS.items():
+        makers = [partial(side, folder, count, beams) for side in (Ours, Transformers, CTranslate2)]
+        ours, first, second = race(makers, 2 * options.rounds - 1)
+        workload, least = f"Generate, {name}", floor(count, beams)
+        yield Row(workload, "transformers", compare(ours, first), least, target)
+        yield Row(workload, "CTranslate2", compare(ours, second), least, 1.1, floor_margin=1.1)

@@ -1,18 +1,20 @@
 """Times contenders in turns, each in a process of its own."""
 
+import functools
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 
 class Contender(Protocol):
-    """Its module's imports are not counted as its memory; `prepare` is."""
+    """Its module's imports are not counted as its memory; `prepare` is. It may add
+    `bytes_elsewhere` for another process, or give `counted_bytes` in place of its resident size."""
 
     def prepare(self) -> Any:
         """Loads the model, and returns what all must agree on: a loss, or tokens."""
@@ -21,18 +23,20 @@ class Contender(Protocol):
         """Does the work that is timed."""
 
 
-def _memory(field: str) -> int:
+def memory(field: str) -> int:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
 
 
 def _serve(pipe: Connection, make: Callable[[], Contender]) -> None:
     contender = make()
-    after_imports = _memory("VmRSS")
+    after_imports = memory("VmRSS")
     pipe.send(contender.prepare())
     while pipe.recv():
         start = time.perf_counter()
         contender.step()
-        pipe.send((time.perf_counter() - start, _memory("VmHWM") - after_imports))
+        seconds, more = time.perf_counter() - start, getattr(contender, "bytes_elsewhere", 0)
+        resident = memory("VmHWM") - after_imports + more
+        pipe.send((seconds, getattr(contender, "counted_bytes", resident)))
 
 
 def race(makers: Sequence[Callable[[], Contender]], rounds: int) -> list[dict[str, Any]]:
@@ -76,12 +80,50 @@ def compare(ours: dict[str, Any], peer: dict[str, Any]) -> dict[str, float]:
     }
 
 
+class Row(NamedTuple):
+    """One workload against one peer. A target is the least speed-up."""
+
+    workload: str
+    peer: str
+    figures: dict[str, float]
+    floor_seconds: float | None = None
+    target: float | None = None
+    # The most of the peer's memory, and how near the floor also meets the target.
+    memory_target: float | None = None
+    floor_margin: float = 1.15
+
+    @property
+    def verdict(self) -> str:
+        figures = self.figures
+        if self.memory_target and figures["our_bytes"] > self.memory_target * figures["peer_bytes"]:
+            return "MISSED in memory"
+        if self.target is None or figures["ratio"] >= self.target:
+            return "met" if self.target else ""
+        is_near = figures["our_seconds"] <= self.floor_margin * (self.floor_seconds or 0)
+        return "missed, but near the floor" if is_near else "MISSED"
+
+
+def _best_seconds(work: Callable[[], object]) -> float:
+    seconds = []
+    for _ in range(7):
+        start = time.perf_counter()
+        work()
+        seconds.append(time.perf_counter() - start)
+    return min(seconds)
+
+
 def sgemm_rate() -> float:
     """The best FLOP/s of a large float32 product on all the cores."""
-    matrix = np.ones((3072, 3072), np.float32)
-    seconds = []
-    for _ in range(5):
-        start = time.perf_counter()
-        matrix @ matrix.copy()
-        seconds.append(time.perf_counter() - start)
-    return 2 * len(matrix) ** 3 / min(seconds)
+    left, right, result = np.ones((3, 3072, 3072), np.float32)
+    return 2 * len(left) ** 3 / _best_seconds(functools.partial(np.matmul, left, right, result))
+
+
+def read_rate() -> float:
+    """The best bytes a second that all the cores read, from more than any cache holds."""
+    matrix = np.ones((1 << 17, 1024), np.float32)
+    return matrix.nbytes / _best_seconds(functools.partial(np.matmul, matrix, matrix[0]))
+
+
+def floor_seconds(flops: float, bytes_read: float = 0) -> float:
+    """Measured afresh each time, since a shared machine's speed drifts."""
+    return max(flops / sgemm_rate(), bytes_read and bytes_read / read_rate())

@@ -1,20 +1,16 @@
-"""The forward and backward pass of transformers' own module, in Flan-T5-small's shape.
-
-docs/performance.md has the method and the figures. It exits with 1 if a target is missed.
-"""
+"""The forward and backward pass of transformers' own module, in Flan-T5-small's shape."""
 
 import argparse
-import sys
-import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import compare, race
+from harness import Row, compare, race
 
 import blockspread as bs
-from train import CONFIG, LENGTH, make_batch, save_model
+from train import CONFIG, LENGTH, make_batch
 
 OVERLAP_TARGET, HOOKS_TARGET = 1.55, 0.03
 
@@ -77,35 +73,13 @@ def hook_seconds() -> float:
     return best[1] - best[0]
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    rounds = parser.parse_args().rounds
-    peers = {"one stage at a time": {"schedule": "naive"}, "unsplit, on all the cores": None}
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
-        ours, *others = race(
-            [partial(Module, Path(folder), each) for each in ({}, *peers.values())], rounds
-        )
-    naive, unsplit = rows = [compare(ours, theirs) for theirs in others]
-    print("peer                        ours    peer  speed-up (range)   host memory")
-    for name, row in zip(peers, rows, strict=True):
-        print(
-            f"{name:<26}{row['our_seconds']:5.2f}s {row['peer_seconds']:6.2f}s  "
-            f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
-            f"{row['our_bytes'] / 2**30:.2f} / {row['peer_bytes'] / 2**30:.2f} GiB"
-        )
+def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    makers = [partial(Module, folder, each) for each in ({}, {"schedule": "naive"}, None)]
+    ours, naive, unsplit = race(makers, options.rounds)
+    workload = "PyTorch module"
+    yield Row(workload, "the same, one stage at a time", compare(ours, naive), None, OVERLAP_TARGET)
+    yield Row(workload, "the same, unsplit on all the cores", compare(ours, unsplit))
     hooks = hook_seconds()
-    share = hooks / unsplit["peer_seconds"]
-    met = [naive["ratio"] >= OVERLAP_TARGET, share < HOOKS_TARGET]
-    verdicts = ["met" if each else "MISSED" for each in met]
-    print(f"overlap: the target of {OVERLAP_TARGET}x is {verdicts[0]}")
-    print(
-        f"hooks: {1e3 * hooks:.1f} ms a call, {share:.2%} of a step; "
-        f"{HOOKS_TARGET:.0%} is {verdicts[1]}"
-    )
-    return int(not all(met))
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    hooked = {**unsplit, "seconds": [each + hooks for each in unsplit["seconds"]]}
+    workload += f", unsplit with {1e3 * hooks:.0f} ms of hooks"
+    yield Row(workload, "without them", compare(hooked, unsplit), None, 1 / (1 + HOOKS_TARGET))

@@ -1,24 +1,21 @@
-"""Two replicas of one core each against one, on the training step. Each has the whole batch.
-
-docs/performance.md has the method and the figures. It exits with 1 if the target is missed.
-"""
+"""Two replicas of one core each against one, on the training step. Each has the whole batch."""
 
 import argparse
+import json
 import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from harness import compare
+from harness import Row, compare
 
 import blockspread as bs
-from train import LENGTH, make_batch, save_model
+from train import LENGTH, make_batch
 
-TARGET = 1.8
+TARGET, STAGES = 1.8, (0, 3)
 
 
 def stepper(model: bs.Model) -> Callable[[], float]:
@@ -33,11 +30,12 @@ def stepper(model: bs.Model) -> Callable[[], float]:
     return step
 
 
-def race(folder: Path, stages: list[int], rounds: int) -> int:
+def race(folder: Path, rounds: int) -> None:
+    """In each process of the job. The memory is what the library counts."""
     mesh = bs.Mesh(data=2)
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[mesh.rank :][:1])
-    models = {"two apart": bs.spread_on_devices(folder, ["cpu"])}
-    for zero in stages:
+    models = {"one": bs.spread_on_devices(folder, ["cpu"])}
+    for zero in STAGES:
         models[f"zero={zero}"] = bs.spread_on_devices(folder, ["cpu"], mesh=mesh, zero=zero)
     steps = {name: stepper(model) for name, model in models.items()}
     losses = [step() for step in steps.values()]
@@ -46,45 +44,34 @@ def race(folder: Path, stages: list[int], rounds: int) -> int:
     for model in models.values():
         model.train(seed=0)
 
-    steps["one"] = steps["two apart"] if mesh.rank == 0 else float
+    steps["one"] = steps["one"] if mesh.rank == 0 else float
     seconds: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds + 1):
         for name, step in steps.items():
             start = time.perf_counter()
             step()
             seconds[name].append(max(mesh.gather(time.perf_counter() - start)))
-    if mesh.rank:
-        return 0
-
-    print("two processes   a step   one's  tokens a second, over one's  bytes held")
-    missed, one = False, {"seconds": seconds["one"][1:], "peak_bytes": 0}
-    for name, model in models.items():
-        row = compare({"seconds": seconds[name][1:], "peak_bytes": 0}, one)
-        is_met = 2 * row["ratio"] >= TARGET
-        missed |= name == "zero=0" and not is_met
-        print(
-            f"{name:<14}{row['our_seconds']:7.2f}s{row['peer_seconds']:7.2f}s  "
-            f"{2 * row['ratio']:.2f}x ({2 * row['lowest']:.2f}-{2 * row['highest']:.2f})"
-            f"{max(model.peak_bytes().values()) / 2**30:16.2f} GiB  "
-            + f"{TARGET}x {'met' if is_met else 'MISSED'}"
-            * (name == "zero=0")
-        )
-    return int(missed)
+    results = {
+        name: {"seconds": seconds[name][1:], "peak_bytes": max(model.peak_bytes().values())}
+        for name, model in models.items()
+    }
+    if mesh.rank == 0:
+        (folder / "replicas.json").write_text(json.dumps(results))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--zero", type=int, nargs="+", choices=range(4), default=[0, 3])
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--model", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.model:
-        return race(options.model, options.zero, options.rounds)
+def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     launcher = shutil.which("mpiexec", path=Path(sys.executable).parent) or "mpiexec"
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
-        return subprocess.call([launcher, "-n", "2", sys.executable, *sys.argv, "--model", folder])
+    subprocess.check_call(
+        [launcher, "-n", "2", sys.executable, __file__, folder, str(options.rounds)]
+    )
+    results = json.loads((folder / "replicas.json").read_text())
+    one = results.pop("one")
+    one["seconds"] = [2 * each for each in one["seconds"]]
+    for name, two in results.items():
+        target = TARGET if name == "zero=0" else None
+        workload = f"Train, 2 replicas of one core, `{name}`"
+        yield Row(workload, "ours, one core for both batches", compare(two, one), None, target)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    race(Path(sys.argv[1]), int(sys.argv[2]))

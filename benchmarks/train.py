@@ -1,19 +1,16 @@
-"""A training step (forward, backward and AdamW, with dropout) in Flan-T5-small's shape.
-
-docs/performance.md has the method and the figures. It exits with 1 if a CPU target is missed.
-"""
+"""A training step: forward, backward and AdamW, with dropout."""
 
 import argparse
 import json
-import sys
-import tempfile
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from harness import compare, race, sgemm_rate
+from harness import Row, compare, floor_seconds, race
 from numpy.typing import NDArray
+from pipelining import Pipelining
 from safetensors.numpy import save_file
 
 import blockspread as bs
@@ -32,7 +29,7 @@ CONFIG: dict[str, Any] = {
     "decoder_start_token_id": 0,
 }
 ROWS, LENGTH = 16, 128
-TARGETS = {("train", "naive"): 1.5, ("train", "transformers"): 1.3}
+GPT2_ROWS, GPT2_LENGTH = 8, 256
 
 Batch = dict[str, NDArray[np.int64]]
 
@@ -67,12 +64,21 @@ def save_model(folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(CONFIG))
 
 
+def save_gpt2(folder: Path) -> float:
+    """GPT-2 small. Returns the arithmetic in its step's products."""
+    with bs.init({"model_type": "gpt2"}).spread_on_devices(["cpu"]) as model:
+        model.save_pretrained(folder)
+        width, blocks, words = (model.config[key] for key in ("n_embd", "n_layer", "vocab_size"))
+    each_token = blocks * (12 * width**2 + width * GPT2_LENGTH) + width * words
+    return 6.0 * GPT2_ROWS * (GPT2_LENGTH - 1) * each_token
+
+
 class Ours:
-    def __init__(self, folder: Path, batch: Batch, devices: list[str], **options: Any) -> None:
-        self.folder, self.batch, self.devices, self.options = folder, batch, devices, options
+    def __init__(self, folder: Path, batch: Batch, **options: Any) -> None:
+        self.folder, self.batch, self.options = folder, batch, options
 
     def prepare(self) -> float:
-        self.model = bs.spread_on_devices(self.folder, self.devices)
+        self.model = bs.spread_on_devices(self.folder, ["cpu", "cpu"])
         self.optimizer = bs.AdamW(self.model, lr=1e-4)
         loss = self.model.forward_backward(**self.batch, **self.options).loss
         self.model.train(seed=0).zero_grad()
@@ -85,17 +91,18 @@ class Ours:
 
 
 class Transformers:
-    """On all the cores or on one GPU, with its default attention, no cache, and fused AdamW."""
+    """On all the cores, with its default attention, no cache, and fused AdamW."""
 
-    def __init__(self, folder: Path, batch: Batch, device: str, compiled: bool) -> None:
+    def __init__(self, folder: Path, batch: Batch, compiled: bool = False) -> None:
         import torch
-        from transformers import T5ForConditionalGeneration, logging
+        from transformers import GPT2LMHeadModel, T5ForConditionalGeneration, logging
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
         self.torch, self.compiled = torch, compiled
-        self.load = lambda: T5ForConditionalGeneration.from_pretrained(folder).to(device)
-        self.batch = {name: torch.from_numpy(array).to(device) for name, array in batch.items()}
+        kind = T5ForConditionalGeneration if "attention_mask" in batch else GPT2LMHeadModel
+        self.load = partial(kind.from_pretrained, folder)
+        self.batch = {name: torch.from_numpy(array) for name, array in batch.items()}
 
     def prepare(self) -> float:
         model = self.load()
@@ -106,64 +113,54 @@ class Transformers:
         return loss
 
     def step(self) -> None:
-        loss = self.model(**self.batch, use_cache=False).loss
-        loss.backward()
+        self.model(**self.batch, use_cache=False).loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
-        loss.item()  # waits for a GPU
 
 
-def run(folder: Path, workload: str, options: argparse.Namespace) -> list[dict[str, Any]]:
-    batch, devices = make_batch(LENGTH if workload == "train" else 16), options.devices.split(",")
-    peer = partial(Transformers, folder, batch, devices[0])
-    peers = {"transformers": partial(peer, compiled=False)}
-    if workload == "train":
-        peers["naive"] = partial(Ours, folder, batch, devices, schedule="naive", micro_batches=1)
+# Each peer's maker, the target against it, and the one for memory.
+Peers = dict[str, tuple[Any, float | None, float | None]]
+
+
+def _rows(
+    workload: str,
+    folder: Path,
+    batch: Batch,
+    flops: float,
+    peers: Peers,
+    options: argparse.Namespace,
+) -> Iterator[Row]:
     if options.compile:
-        peers["torch.compile"] = partial(peer, compiled=True)
-    ours, *others = race([partial(Ours, folder, batch, devices), *peers.values()], options.rounds)
-    floor = None if "cuda" in options.devices else product_flops(batch) / sgemm_rate()
-    return [
-        {"workload": workload, "peer": name, **compare(ours, theirs), "floor_seconds": floor}
-        for name, theirs in zip(peers, others, strict=True)
-    ]
+        peers["torch.compile"] = partial(Transformers, folder, batch, compiled=True), None, None
+    makers = [partial(Ours, folder, batch), *(maker for maker, _, _ in peers.values())]
+    ours, *others = race(makers, options.rounds)
+    floor = floor_seconds(flops)
+    for (name, (_, *targets)), theirs in zip(peers.items(), others, strict=True):
+        yield Row(workload, name, compare(ours, theirs), floor, *targets)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--devices", default="cpu,cpu")
-    parser.add_argument(
-        "--workloads", nargs="+", choices=["train", "ragged"], default=["train", "ragged"]
-    )
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--compile", action="store_true", help="also race torch.compile (slow)")
-    parser.add_argument("--json", type=Path, help="also write the figures to this file")
-    options = parser.parse_args()
-
-    rows, missed = [], False
-    print("workload peer            ours    peer   floor  speed-up (range)     host memory  target")
-    with tempfile.TemporaryDirectory() as folder:
-        save_model(Path(folder))
-        for workload in options.workloads:
-            for row in run(Path(folder), workload, options):
-                floor = row["floor_seconds"]
-                target = TARGETS.get((workload, row["peer"])) if floor else None
-                met = target is None or row["ratio"] >= target
-                print(
-                    f"{workload:<9}{row['peer']:<13}"
-                    f"{row['our_seconds']:6.2f}s {row['peer_seconds']:6.2f}s "
-                    f"{f'{floor:.2f}s' if floor else '':>7}  "
-                    f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
-                    f"{row['our_bytes'] / 2**30:.2f} / {row['peer_bytes'] / 2**30:.2f} GiB  "
-                    + (f"{target}x {'met' if met else 'MISSED'}" if target else ""),
-                    flush=True,
-                )
-                rows.append(row)
-                missed |= not met
-    if options.json:
-        options.json.write_text(json.dumps(rows, indent=2))
-    return int(missed)
+def full(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    batch = make_batch(LENGTH)
+    naive = partial(Ours, folder, batch, schedule="naive", micro_batches=1)
+    peers: Peers = {
+        "transformers": (partial(Transformers, folder, batch), 1.7, 0.4),
+        "ours, one stage at a time": (naive, 1.75, None),
+    }
+    return _rows("Train", folder, batch, product_flops(batch), peers, options)
 
 
-if __name__ == "__main__":
-    sys.exit(main())
+def ragged(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    batch = make_batch(16)
+    peers: Peers = {"transformers": (partial(Transformers, folder, batch), 2.7, None)}
+    return _rows("Train, ragged", folder, batch, product_flops(batch), peers, options)
+
+
+def gpt2(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    flops = save_gpt2(folder := folder / "gpt2")
+    ids = np.random.default_rng(0).integers(2, 50000, (GPT2_ROWS, GPT2_LENGTH))
+    batch = {"input_ids": ids, "labels": ids}
+    peers: Peers = {
+        "transformers": (partial(Transformers, folder, batch), 1.5, None),
+        "torch.distributed.pipelining": (partial(Pipelining, folder, ids), 1.5, None),
+    }
+    return _rows("Train GPT-2 small", folder, batch, flops, peers, options)

@@ -177,7 +177,7 @@ def test_each_stage_runs_on_its_own_cores_in_the_order_of_the_schedule():
         module[stage + 1].norm.weight.register_hook(note("backward"))
     before = os.sched_getaffinity(0), torch.get_num_threads()
     with bs.trace() as timeline:
-        bs.forward_backward(module, X, **STEP, micro_batches=4)
+        bs.forward_backward(module, X, **STEP, micro_batches=4, schedule="1f1b")
     assert (os.sched_getaffinity(0), torch.get_num_threads()) == before
     groups = list(_devices.core_groups(_devices.name_all(["cpu"] * 2)).values())
     for stage, order in enumerate(["ffbfbfbb", "fbfbfbfb"]):

@@ -89,3 +89,13 @@ def test_a_failed_forward_pass_gives_the_earlier_gradients_back():
     with pytest.raises(ZeroDivisionError):
         bs.forward_backward(module, IDS, micro_batches=3)
     assert all(map(torch.equal, before, (each.grad for each in module.parameters())))
+
+
+def test_on_cpus_later_stages_leave_their_weight_gradients_for_the_gaps():
+    plain, module = Tied(), bs.spread_on_devices(Tied(), ["cpu"] * 2, device_map="even")
+    (expected := plain(IDS)).backward()
+    with bs.trace() as trace:
+        found = bs.forward_backward(module, IDS, micro_batches=6).loss
+    assert_step_matches((found.item(), gradients(module)), (expected.item(), gradients(plain)))
+    last = [event.label for event in trace.events if event.device == "cpu:1"][-2:]
+    assert last == ["weight gradient 4", "weight gradient 5"]

@@ -138,7 +138,7 @@ def test_a_map_without_a_device_list_names_its_own_devices():
         ),
         ({"encoder": 0, "decoder.block.0": 1}, "leaves out decoder.block.1"),
         ({"encoder": 0, "decoder": 1, "encoder.block.1": 1}, "gives encoder.block.1 twice"),
-        ({"": 0, "encoder.block.0.layer.1": 1}, "encoder.block.0 can only be placed whole"),
+        ({"": 0, "encoder.block.0.layer.0": 1}, "whole, or cut before encoder.block.0.layer.1"),
         ({"encoder": 0, "decoder": 2}, r"device_map\['decoder'\] names the device 2"),
         ({"encoder": 0, "decoder": "disk"}, "unknown device 'disk'"),
         ({0: [0, 1], 1: [1, 2, 3]}, "gives block 1 twice"),

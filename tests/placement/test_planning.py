@@ -160,7 +160,10 @@ def test_mt5_xl_fits_four_cards_of_16_gib():
     assert totals["optimizer"] == 8 * (parameters - table)
     assert totals["reserve"] == 2 * GIB
     assert sum(plan.time_share.values()) == pytest.approx(1)
-    assert plan.idle_share == pytest.approx(3 / 7, abs=0.03)  # four micro-batches on four devices
+    assert plan.schedule == "zero-bubble"
+    plain = dataclasses.replace(FINE_TUNING, schedule="1f1b")
+    plain = bs.plan(MT5_XL, range(4), device_map="balanced", max_memory="16GiB", workload=plain)
+    assert plan.idle_share < 3 / 7 < plain.idle_share  # four micro-batches on four devices
 
 
 def test_the_advice_for_two_cards_of_24_gib_is_true_and_complete():
@@ -252,9 +255,8 @@ def test_without_a_workload_it_trains_if_it_can():
 def test_the_strategies():
     def peaks(device_map, caps):
         caps = {index: f"{size}GiB" for index, size in enumerate(caps)}
-        plan = bs.plan(
-            MT5_XL, range(4), device_map=device_map, max_memory=caps, workload=FINE_TUNING
-        )
+        work = dataclasses.replace(FINE_TUNING, schedule="1f1b")
+        plan = bs.plan(MT5_XL, range(4), device_map=device_map, max_memory=caps, workload=work)
         assert plan.fits
         return np.array(list(plan.peak_bytes.values())) / GIB
 
@@ -290,6 +292,10 @@ def test_no_split_that_fits_is_missed_or_much_faster():
         )
         for a, b in itertools.combinations_with_replacement(range(9), 2)
     ]
+
+    def speed(plan):
+        return (1 - plan.idle_share) * sum(share > 0 for share in plan.time_share.values())
+
     for seed in range(12):
         caps = {
             f"cpu:{index}": int(size)
@@ -301,7 +307,9 @@ def test_no_split_that_fits_is_missed_or_much_faster():
         found = bs.plan(config, ["cpu"] * 3, max_memory=caps, workload=work)
         outcomes.add(found.fits)
         assert found.fits >= bool(fitting)
-        if fitting:
+        if fitting and found.device_map["model.layers.5"] == "cpu:0":  # a V
+            assert speed(found) > max(map(speed, fitting))
+        elif fitting:
             assert max(found.time_share.values()) < 1.05 * min(
                 max(each.time_share.values()) for each in fitting
             )

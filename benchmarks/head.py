@@ -1,0 +1,61 @@
+"""The head and its loss, with both gradients, on all the cores."""
+
+import argparse
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from harness import Row, compare, floor_seconds, race
+
+import blockspread as bs
+
+TOKENS, WIDTH, VOCABULARIES = 2048, 512, (32128, 250112)
+TARGET, MOST_SCRATCH = 1.4, 0.15
+
+
+class Ours:
+    def __init__(self, words: int) -> None:
+        random = np.random.default_rng(0)
+        self.hidden = random.standard_normal((TOKENS, WIDTH), np.float32)
+        self.weight = random.standard_normal((words, WIDTH), np.float32)
+        self.weight *= WIDTH**-0.5
+        self.labels = random.integers(words, size=TOKENS)
+
+    def prepare(self) -> float:
+        return self.step()
+
+    def step(self) -> float:
+        loss, *_ = bs.linear_cross_entropy(self.hidden, self.weight, self.labels, return_grad=True)
+        return float(loss)
+
+
+class PyTorch(Ours):
+    def __init__(self, words: int, chunked: bool) -> None:
+        import torch
+
+        super().__init__(words)
+        self.torch = torch
+        self.options = torch.nn.LinearCrossEntropyOptions() if chunked else None
+
+    def step(self) -> float:
+        torch = self.torch
+        inputs = [torch.from_numpy(each).requires_grad_() for each in (self.hidden, self.weight)]
+        labels = torch.from_numpy(self.labels)
+        loss = torch.nn.functional.linear_cross_entropy(*inputs, labels, options=self.options)
+        loss.backward()
+        return loss.item()
+
+
+def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    for words in VOCABULARIES:
+        peers = {"PyTorch": False, "PyTorch, chunked": True}
+        makers = [partial(Ours, words), *(partial(PyTorch, words, each) for each in peers.values())]
+        ours, *others = race(makers, options.rounds)
+        floor = floor_seconds(6.0 * TOKENS * WIDTH * words)
+        most = 4 * (MOST_SCRATCH * TOKENS * words + (TOKENS + words) * WIDTH)  # with the gradients
+        for name, theirs in zip(peers, others, strict=True):
+            targets = TARGET, most / theirs["peak_bytes"]
+            yield Row(
+                f"Head and loss, {words:,} words", name, compare(ours, theirs), floor, *targets
+            )
