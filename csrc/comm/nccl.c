@@ -247,9 +247,9 @@ bs_status bs_nccl_greet(bs_wire *wire, bs_crew *crew, bool sums) {
     if (sums) parcels[count++] = own;
     for (int peer = 0; !sums && peer < wire->member_count; peer++) {
         if (peer == wire->member) continue;
-        parcels[count++] = (bs_parcel){BS_PARCEL_SEND, buffer, own.data, own.bytes, 0, peer};
+        parcels[count++] = (bs_parcel){BS_PARCEL_SEND, peer, buffer, own.data, own.bytes, 0};
         parcels[count++] =
-            (bs_parcel){BS_PARCEL_RECEIVE, buffer, (char *)(numbers + peer), own.bytes, 0, peer};
+            (bs_parcel){BS_PARCEL_RECEIVE, peer, buffer, (char *)(numbers + peer), own.bytes, 0};
     }
     return start(&ticket, wire, crew, parcels, count);
 }

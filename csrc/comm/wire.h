@@ -20,10 +20,10 @@ typedef enum {
 
 typedef struct {
     bs_parcel_kind kind;
+    int peer;
     bs_buffer *buffer; /* the one that `data` lies in */
     char *data;
     int64_t bytes, chunk; /* `bytes` is positive */
-    int peer;
 } bs_parcel;
 
 typedef struct bs_wire bs_wire;

@@ -40,8 +40,8 @@ static inline double bs_seconds_on(const bs_device_budget *budget, bs_cost cost)
 /* The units of an item stay together. */
 typedef struct {
     int *item_of_unit;
-    int items;
     bs_totals *runs; /* [items, items]: of items `first` to `last` */
+    int items;
     bool head_returns, cuts_blocks;
 } bs_item_row;
 

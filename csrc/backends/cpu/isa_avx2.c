@@ -16,8 +16,31 @@
 #define NATIVE_EXTEND(x) _mm256_cvtepu16_epi32((__m128i)(x))
 #define NATIVE_FROM_FLOAT16(x) _mm256_cvtph_ps((__m128i)(x))
 #define NATIVE_TO_FLOAT16(x) _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
+#define NATIVE_TRANSPOSE(rows) transpose_eight((__m256 *)(rows))
 
 BS_BEGIN_TARGET("avx2,fma,f16c")
+
+/* Interleaves single elements, then pairs, then halves. */
+static inline __attribute__((always_inline)) void transpose_eight(__m256 *rows) {
+    __m256 twos[8], fours[8];
+#pragma GCC unroll 4
+    for (int i = 0; i < 8; i += 2) {
+        twos[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]);
+        twos[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 8; i += 2) {
+        const int from = (i & 4) + (i & 2) / 2;
+        fours[i] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0x44);
+        fours[i + 1] = _mm256_shuffle_ps(twos[from], twos[from + 2], 0xee);
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < 4; i++) {
+        rows[i] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x20);
+        rows[i + 4] = _mm256_permute2f128_ps(fours[i], fours[i + 4], 0x31);
+    }
+}
+
 #include "backends/cpu/kernels/table.h"
 BS_END_TARGET
 #endif
