@@ -5,10 +5,12 @@
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
 
-static PyObject *load_blas(PyObject *module, PyObject *argument) {
+static PyObject *load_blas(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *path;
-    return PyArg_Parse(argument, "y", &path) ? bs_py_none_or_raise(bs_cpu_load_blas(path)) : NULL;
+    int all_products;
+    if (!PyArg_ParseTuple(arguments, "yp", &path, &all_products)) return NULL;
+    return bs_py_none_or_raise(bs_cpu_load_blas(path, all_products));
 }
 
 static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
@@ -47,7 +49,7 @@ static PyObject *load_cuda_libraries(PyObject *module, PyObject *arguments) {
 }
 
 static PyMethodDef functions[] = {
-    {"load_blas", load_blas, METH_O, NULL},
+    {"load_blas", load_blas, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"choose_instruction_set", choose_instruction_set, METH_O, NULL},
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},

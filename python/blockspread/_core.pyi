@@ -35,7 +35,7 @@ _Mesh = tuple[
     tuple[_Budget, ...], Sequence[int], int, int, Post, Callable[[list[float], bool], list[float]]
 ]
 
-def load_blas(path: bytes, /) -> None: ...
+def load_blas(path: bytes, all_products: bool, /) -> None: ...
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
 

@@ -59,6 +59,11 @@ def test_linear_and_its_gradients(rig, sizes, biased):
         assert_close(d_bias, bias + dy.sum(0))
 
 
+@pytest.mark.parametrize("sizes", [(1061, 397, 21), (23, 18, 1061), (17, 193, 129)])
+def test_products_of_several_blocks_in_each_direction(rig, sizes):
+    test_linear_and_its_gradients(rig, sizes, biased=False)
+
+
 @pytest.mark.parametrize("sizes", [(1, 4, 1), (5, 8, 19), (16, 13, 530), (131, 64, 70)])
 def test_linear_adds_to_a_range_of_columns(rig, sizes):
     rows, rank, outer = sizes

@@ -307,7 +307,8 @@ def test_no_split_that_fits_is_missed_or_much_faster():
         found = bs.plan(config, ["cpu"] * 3, max_memory=caps, workload=work)
         outcomes.add(found.fits)
         assert found.fits >= bool(fitting)
-        if fitting and found.device_map["model.layers.5"] == "cpu:0":  # a V
+        route = [found.device_map[name] for name in names]
+        if fitting and route != sorted(route):  # it folds back
             assert speed(found) > max(map(speed, fitting))
         elif fitting:
             assert max(found.time_share.values()) < 1.05 * min(

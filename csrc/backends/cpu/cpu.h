@@ -7,8 +7,9 @@
 
 extern const bs_backend bs_cpu_backend;
 
-/* Loads OpenBLAS or MKL privately from `path`, once. It comes before the first op. */
-bs_status bs_cpu_load_blas(const char *path);
+/* Loads OpenBLAS or MKL privately from `path`, once. It comes before the first op. Unless it is
+ * to do `all_products`, it gets only those that an instruction set has no better kernel for. */
+bs_status bs_cpu_load_blas(const char *path, bool all_products);
 
 /* The name of the index-th instruction set that this processor has, best first; NULL past the end.
  */

@@ -2,7 +2,7 @@
 #ifndef BS_BACKENDS_CPU_ISA_H
 #define BS_BACKENDS_CPU_ISA_H
 
-#include "backends/cpu/share.h"
+#include "backends/cpu/packed_product.h"
 
 struct bs_isa {
     const char *name;
@@ -10,6 +10,8 @@ struct bs_isa {
     bs_cpu_kernel kernels[BS_OP_COUNT];
     /* Copies a matrix to one of the same shape, on this thread. Either may have 16 bits. */
     void (*convert)(bs_matrix to, bs_matrix from);
+    /* NULL, or a product on this thread, with bs_packed_floats of scratch. */
+    void (*multiply)(const bs_product *product, float *scratch);
 };
 
 extern const bs_isa bs_isa_avx512, bs_isa_avx2, bs_isa_neon, bs_isa_plain;

@@ -18,9 +18,10 @@ typedef void (*sgemm_function)(int layout, int a_form, int b_form, int m, int n,
                                float beta, float *c, int c_stride);
 
 static _Atomic(sgemm_function) sgemm;
+static bool blas_does_all;
 static int (*set_mkl_threads_here)(int threads); /* per thread: other users of MKL keep theirs */
 
-bs_status bs_cpu_load_blas(const char *path) {
+bs_status bs_cpu_load_blas(const char *path, bool all_products) {
     if (bs_blas_is_loaded()) return BS_OK;
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return bs_fail(BS_DEVICE, "could not load the BLAS: %s", dlerror());
@@ -35,6 +36,7 @@ bs_status bs_cpu_load_blas(const char *path) {
         return bs_fail(BS_DEVICE, "%s has neither scipy-openblas32's symbols nor MKL's", path);
     }
     if (set_openblas_threads) set_openblas_threads(1);
+    blas_does_all = all_products;
     atomic_store(&sgemm, found);
     return BS_OK;
 }
@@ -43,60 +45,69 @@ bool bs_blas_is_loaded(void) {
     return atomic_load(&sgemm) != NULL;
 }
 
-/* c [m, n] = scale * a [m, k] b [k, n] + keep * c, where a factor may be stored transposed. */
-typedef struct {
-    bs_matrix c, a, b;
-    int a_form, b_form;
-    float keep;
-} product;
-
-static int64_t depth_of(const product *p) {
-    return p->a_form == AS_STORED ? p->a.width : p->a.rows;
-}
-
-static bs_matrix factor_tile(const bs_matrix *factor, int form, bs_range rows, bs_range columns) {
-    return bs_matrix_tile(factor,
-                          form == AS_STORED ? (bs_tile){rows, columns} : (bs_tile){columns, rows});
+static bs_matrix factor_tile(const bs_matrix *factor, bool transposed, bs_range rows,
+                             bs_range columns) {
+    return bs_matrix_tile(factor, transposed ? (bs_tile){columns, rows} : (bs_tile){rows, columns});
 }
 
 /* The terms in `depth` of one tile of c. Those after the first add to what is there. */
-static product part_of(const product *p, bs_tile tile, bs_range depth) {
-    return (product){.c = bs_matrix_tile(&p->c, tile),
-                     .a = factor_tile(&p->a, p->a_form, tile.rows, depth),
-                     .b = factor_tile(&p->b, p->b_form, depth, tile.columns),
-                     .a_form = p->a_form,
-                     .b_form = p->b_form,
-                     .keep = depth.first == 0 ? p->keep : 1};
+static bs_product part_of(const bs_product *p, bs_tile tile, bs_range depth) {
+    bs_product part = *p;
+    part.c = bs_matrix_tile(&p->c, tile);
+    part.a = factor_tile(&p->a, p->a_transposed, tile.rows, depth);
+    part.b = factor_tile(&p->b, p->b_transposed, depth, tile.columns);
+    part.adds |= depth.first > 0;
+    return part;
 }
 
-static void call_blas(const bs_share *share, product p) {
+static void call_blas(const bs_product *p) {
     if (set_mkl_threads_here) set_mkl_threads_here(1);
-    atomic_load (&sgemm)(ROW_MAJOR, p.a_form, p.b_form, (int)p.c.rows, (int)p.c.width,
-                         (int)depth_of(&p), (float)share->launch->settings.scale, p.a.data,
-                         (int)p.a.stride, p.b.data, (int)p.b.stride, p.keep, p.c.data,
-                         (int)p.c.stride);
+    atomic_load (&sgemm)(ROW_MAJOR, p->a_transposed ? TRANSPOSED : AS_STORED,
+                         p->b_transposed ? TRANSPOSED : AS_STORED, (int)p->c.rows, (int)p->c.width,
+                         (int)bs_product_depth(p), p->scale, p->a.data, (int)p->a.stride, p->b.data,
+                         (int)p->b.stride, p->adds ? 1 : 0, p->c.data, (int)p->c.stride);
 }
 
-static int64_t panel_scratch(const bs_launch *launch) {
-    const bs_matrix *weight = &launch->in[1];
-    if (weight->dtype == BS_FLOAT32) return 0;
-    return bs_min(bs_size_multiply(weight->rows, weight->width),
-                  (int64_t)PANEL_COLUMNS * PANEL_DEPTH);
-}
-
-static void multiply_by_panels(const bs_share *share, const product *p, bs_tile own) {
+static void multiply_by_panels(const bs_share *share, const bs_product *p) {
     float *scratch = bs_share_scratch(share, share->thread);
-    const int64_t depth = depth_of(p);
-    for (int64_t column = own.columns.first; column < own.columns.end; column += PANEL_COLUMNS) {
-        const bs_tile tile = {own.rows, {column, bs_min(column + PANEL_COLUMNS, own.columns.end)}};
+    const int64_t depth = bs_product_depth(p);
+    for (int64_t column = 0; column < p->c.width; column += PANEL_COLUMNS) {
+        const bs_tile tile = {{0, p->c.rows}, {column, bs_min(column + PANEL_COLUMNS, p->c.width)}};
         for (int64_t k = 0; k < depth; k += PANEL_DEPTH) {
-            product part = part_of(p, tile, (bs_range){k, bs_min(k + PANEL_DEPTH, depth)});
+            bs_product part = part_of(p, tile, (bs_range){k, bs_min(k + PANEL_DEPTH, depth)});
             const bs_matrix panel = bs_matrix_make(scratch, part.b.rows, part.b.width, BS_FLOAT32);
             share->isa->convert(panel, part.b);
             part.b = panel;
-            call_blas(share, part);
+            call_blas(&part);
         }
     }
+}
+
+static bs_product product_of(const bs_launch *launch) {
+    const bool is_forward = launch->kind == BS_OP_LINEAR;
+    const bool is_weight = launch->kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    return (bs_product){.c = launch->out[0],
+                        .a = launch->in[0],
+                        .b = launch->in[1],
+                        .a_transposed = is_weight,
+                        .b_transposed = is_forward,
+                        .adds = is_weight ||
+                                (is_forward && (launch->in[2].data || launch->settings.adds)),
+                        .scale = (float)launch->settings.scale};
+}
+
+/* A thinner product would be mostly padding. */
+static bool is_worth_packing(const bs_product *p) {
+    return bs_min(bs_min(p->c.rows, p->c.width), bs_product_depth(p)) > 16;
+}
+
+/* Enough for either way, so that a plan need not know which BLAS there will be. */
+static int64_t product_scratch(const bs_launch *launch) {
+    const bs_product p = product_of(launch);
+    const int64_t panel =
+        bs_min(bs_size_multiply(p.b.rows, p.b.width), (int64_t)PANEL_COLUMNS * PANEL_DEPTH);
+    return bs_max(is_worth_packing(&p) ? bs_packed_floats(&p) : 0,
+                  p.b.dtype == BS_FLOAT32 ? 0 : panel);
 }
 
 /* Each thread packs the whole of the factor that is not split, so split the longer side. */
@@ -109,13 +120,17 @@ static bs_tile own_tile(const bs_share *share, const bs_matrix *c) {
     return own;
 }
 
-static void multiply(const bs_share *share, product p) {
-    const bs_tile own = own_tile(share, &p.c);
+static void multiply(const bs_share *share) {
+    const bs_product whole = product_of(share->launch);
+    const bs_tile own = own_tile(share, &whole.c);
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
-    if (p.b.dtype == BS_FLOAT32)
-        call_blas(share, part_of(&p, own, (bs_range){0, depth_of(&p)}));
+    const bs_product p = part_of(&whole, own, (bs_range){0, bs_product_depth(&whole)});
+    if (share->isa->multiply && !blas_does_all && is_worth_packing(&whole))
+        share->isa->multiply(&p, bs_share_scratch(share, share->thread));
+    else if (p.b.dtype == BS_FLOAT32)
+        call_blas(&p);
     else
-        multiply_by_panels(share, &p, own);
+        multiply_by_panels(share, &p);
 }
 
 static void linear(const bs_share *share) {
@@ -127,20 +142,12 @@ static void linear(const bs_share *share) {
             memcpy(bs_row(y, row) + own.columns.first, bias + own.columns.first,
                    (size_t)(own.columns.end - own.columns.first) * sizeof *bias);
     }
-    const float keep = bias || share->launch->settings.adds ? 1 : 0;
-    multiply(share, (product){*y, in[0], in[1], AS_STORED, TRANSPOSED, keep});
-}
-
-static void linear_backward_input(const bs_share *share) {
-    const bs_matrix *dx = &share->launch->out[0], *in = share->launch->in;
-    multiply(share, (product){*dx, in[0], in[1], AS_STORED, AS_STORED, .keep = 0});
+    multiply(share);
 }
 
 static void linear_backward_weight(const bs_share *share) {
     const bs_matrix *out = share->launch->out, *dy = &share->launch->in[0];
-    if (out[0].data)
-        multiply(share,
-                 (product){out[0], *dy, share->launch->in[1], TRANSPOSED, AS_STORED, .keep = 1});
+    if (out[0].data) multiply(share);
 
     float *d_bias = bs_row(&out[1], 0);
     if (!d_bias) return;
@@ -154,10 +161,10 @@ static void linear_backward_weight(const bs_share *share) {
 
 const bs_cpu_kernel *bs_product_kernel(bs_op_kind kind) {
     static const bs_cpu_kernel kernels[BS_OP_COUNT] = {
-        [BS_OP_LINEAR] = {.phases = {linear}, .scratch_floats = panel_scratch},
-        [BS_OP_LINEAR_BACKWARD_INPUT] = {.phases = {linear_backward_input},
-                                         .scratch_floats = panel_scratch},
-        [BS_OP_LINEAR_BACKWARD_WEIGHT] = {.phases = {linear_backward_weight}},
+        [BS_OP_LINEAR] = {.phases = {linear}, .scratch_floats = product_scratch},
+        [BS_OP_LINEAR_BACKWARD_INPUT] = {.phases = {multiply}, .scratch_floats = product_scratch},
+        [BS_OP_LINEAR_BACKWARD_WEIGHT] = {.phases = {linear_backward_weight},
+                                          .scratch_floats = product_scratch},
     };
     return kernels[kind].phases[0] ? &kernels[kind] : NULL;
 }

@@ -14,11 +14,17 @@
 #include "backends/cpu/kernels/optimizer.h"
 #include "backends/cpu/kernels/rotary.h"
 #include "backends/cpu/kernels/sum_squares.h"
+#ifdef NATIVE_TRANSPOSE
+#include "backends/cpu/kernels/packed.h"
+#endif
 
 const bs_isa ISA_SYMBOL = {
     .name = ISA_NAME,
     .flops = ISA_FLOPS,
     .convert = convert_matrix,
+#ifdef NATIVE_TRANSPOSE
+    .multiply = multiply_packed,
+#endif
     .kernels = {
         [BS_OP_EMBED] = {.phases = {embed}},
         [BS_OP_EMBED_BACKWARD] = {.phases = {embed_backward}},

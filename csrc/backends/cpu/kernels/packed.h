@@ -1,0 +1,216 @@
+/* Large products, for a micro-batch: a few hundred rows, against weights that come from memory.
+ *
+ * A BLAS copies a large block of the weight before it starts, and waits for memory meanwhile. Here
+ * a block of a is packed to stay in the second cache, and b a few columns at a time, straight into
+ * the first. What will be packed next is prefetched between the tiles, so memory works while we
+ * multiply. A weight of 16 bits is widened as it is packed.
+ *
+ * It is built for the instruction sets that name a NATIVE_TRANSPOSE of LANES vectors, which are
+ * those where it has been measured to beat OpenBLAS. */
+#ifndef BS_BACKENDS_CPU_KERNELS_PACKED_H
+#define BS_BACKENDS_CPU_KERNELS_PACKED_H
+
+#include "backends/cpu/kernels/narrow.h"
+#include "backends/cpu/kernels/product.h"
+#include "backends/cpu/packed_product.h"
+
+enum { PANEL = TILE_VECTORS * LANES, CACHE_LINE = 64 };
+
+/* A panel has `pitch` values of i for each k, with zeros beyond the source's last i. Packing
+ * writes whole vectors, so it has room to spare. */
+INLINE int64_t panel_floats(int64_t depth, int pitch) {
+    return bs_round_up(depth, LANES) * pitch + (pitch % LANES ? LANES : 0);
+}
+
+/* All the panels of a source of [k, i], which is read in order. */
+INLINE void pack_rows(float *to, bs_matrix from, const int pitch, const bs_dtype dtype) {
+    const int64_t step = panel_floats(from.rows, pitch);
+    for (int64_t k = 0; k < from.rows; k++) {
+        float *panel = to + k * pitch;
+        for (int64_t first = 0; first < from.width; first += pitch, panel += step)
+#pragma GCC unroll 4
+            for (int64_t i = 0; i < pitch; i += LANES)
+                vec_store(panel + i,
+                          vec_load_as(from.data, k * from.stride + first + i,
+                                      from.width - first - i, dtype),
+                          LANES);
+    }
+}
+
+/* One panel of a source of [i, k]. */
+INLINE void pack_columns(float *to, bs_matrix from, const int pitch, const bs_dtype dtype) {
+    for (int64_t k = 0; k < from.width; k += LANES) {
+        const int64_t left = from.width - k;
+        for (int64_t first = 0; first < pitch; first += LANES) {
+            vec block[LANES];
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++)
+                block[i] = first + i < pitch && first + i < from.rows
+                               ? vec_load_as(from.data, (first + i) * from.stride + k, left, dtype)
+                               : (vec){0};
+            NATIVE_TRANSPOSE(block);
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++)
+                vec_store(to + (k + i) * pitch + first, block[i], first ? pitch - first : LANES);
+        }
+    }
+}
+
+INLINE void pack(float *to, bs_matrix from, bool by_rows, const int pitch, const bs_dtype dtype) {
+    if (by_rows) pack_rows(to, from, pitch, dtype);
+    for (int64_t first = 0; !by_rows && first < from.rows; first += pitch)
+        pack_columns(to + first / pitch * panel_floats(from.width, pitch),
+                     bs_matrix_tile(&from, (bs_tile){{first, from.rows}, {0, from.width}}), pitch,
+                     dtype);
+}
+
+static void pack_left(float *to, bs_matrix from, bool by_rows) {
+    pack(to, from, by_rows, TILE_ROWS, BS_FLOAT32);
+}
+
+static void pack_right(float *to, bs_matrix from, bool by_rows) {
+    WITH_CONSTANT_DTYPE(from.dtype, pack, to, from, by_rows, PANEL);
+}
+
+/* Walks through a matrix's cache lines. */
+typedef struct {
+    const char *row;
+    int64_t rows_left, row_bytes, stride, at, each;
+} prefetcher;
+
+/* It is to be through in so many `turns`. */
+INLINE prefetcher prefetcher_for(bs_matrix matrix, int64_t turns) {
+    const int64_t element = matrix.dtype == BS_FLOAT32 ? 4 : 2, bytes = matrix.width * element;
+    return (prefetcher){.row = matrix.data,
+                        .rows_left = matrix.rows,
+                        .row_bytes = bytes,
+                        .stride = matrix.stride * element,
+                        .each = bs_divide_up(matrix.rows * bs_divide_up(bytes, CACHE_LINE), turns)};
+}
+
+INLINE void prefetch_some(prefetcher *p) {
+    for (int64_t i = 0; i < p->each && p->rows_left > 0; i++) {
+        __builtin_prefetch(p->row + p->at, 0, 2);
+        p->at += CACHE_LINE;
+        if (p->at < p->row_bytes) continue;
+        p->at = 0;
+        p->row += --p->rows_left ? p->stride : 0;
+    }
+}
+
+typedef struct {
+    float *c;
+    const float *a, *b;
+    int64_t stride, depth, columns;
+    float scale;
+    bool adds;
+} packed_tile;
+
+INLINE void multiply_tile(packed_tile t, const int rows, int64_t stored_rows) {
+    vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+    for (int64_t i = 0; i < stored_rows; i++) {
+        __builtin_prefetch(t.c + i * t.stride, 1);
+        __builtin_prefetch(t.c + i * t.stride + bs_min(t.columns, PANEL) - 1, 1);
+    }
+#pragma GCC unroll 4
+    for (int64_t k = 0; k < t.depth; k++) {
+#pragma GCC unroll 6
+        for (int i = 0; i < rows; i++) {
+            const vec left = vec_all(t.a[k * TILE_ROWS + i]);
+#pragma GCC unroll 4
+            for (int64_t j = 0; j < TILE_VECTORS; j++)
+                sums[i][j] =
+                    vec_fma(left, vec_load(t.b + k * PANEL + j * LANES, LANES), sums[i][j]);
+        }
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < rows; i++) {
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < TILE_VECTORS; j++) {
+            const int64_t left = t.columns - j * LANES;
+            if (i >= stored_rows || left <= 0) continue;
+            float *to = t.c + i * t.stride + j * LANES;
+            const vec before = t.adds ? vec_load(to, left) : (vec){0};
+            vec_store(to, vec_fma(sums[i][j], vec_all(t.scale), before), left);
+        }
+    }
+}
+
+static void multiply_panel(packed_tile t, int64_t rows, prefetcher ahead[2]) {
+    for (; rows > 0; rows -= TILE_ROWS) {
+        prefetch_some(&ahead[0]);
+        prefetch_some(&ahead[1]);
+        if (rows > 4)
+            multiply_tile(t, TILE_ROWS, bs_min(rows, TILE_ROWS));
+        else
+            multiply_tile(t, 4, rows);
+        t.a += panel_floats(t.depth, TILE_ROWS);
+        t.c += rows > TILE_ROWS ? TILE_ROWS * t.stride : 0;
+    }
+}
+
+/* A place in the walk: blocks of rows, within each the depth, and within that groups of columns. */
+typedef struct {
+    bs_range rows, depth, columns;
+} packed_part;
+
+/* The range after `last` in [0, count), cut evenly into some of at most `most`; after the end, the
+ * first again. */
+INLINE bs_range next_range(bs_range last, int64_t count, int64_t most, int64_t unit) {
+    const int64_t first = last.end == count ? 0 : last.end, left = count - first;
+    const int64_t size = bs_round_up(bs_divide_up(left, bs_divide_up(left, most)), unit);
+    return (bs_range){first, bs_min(first + size, count)};
+}
+
+INLINE packed_part next_block(const bs_product *p, packed_part at) {
+    at.depth = next_range(at.depth, bs_product_depth(p), BS_PACKED_DEPTH, LANES);
+    if (at.depth.first == 0) at.rows = next_range(at.rows, p->c.rows, BS_PACKED_ROWS, TILE_ROWS);
+    return at;
+}
+
+INLINE packed_part next_part(const bs_product *p, packed_part at) {
+    at.columns = next_range(at.columns, p->c.width, BS_PACKED_COLUMNS, PANEL);
+    return at.columns.first == 0 ? next_block(p, at) : at;
+}
+
+INLINE bs_matrix left_of(const bs_product *p, packed_part at) {
+    return bs_matrix_tile(&p->a, p->a_transposed ? (bs_tile){at.depth, at.rows}
+                                                 : (bs_tile){at.rows, at.depth});
+}
+
+INLINE bs_matrix right_of(const bs_product *p, packed_part at) {
+    return bs_matrix_tile(&p->b, p->b_transposed ? (bs_tile){at.columns, at.depth}
+                                                 : (bs_tile){at.depth, at.columns});
+}
+
+static void multiply_packed(const bs_product *p, float *scratch) {
+    float *right = scratch, *left = scratch + bs_packed_right_floats(p);
+    prefetcher ahead[2] = {0};
+    packed_part at = next_part(p, (packed_part){0});
+    do {
+        const int64_t rows = at.rows.end - at.rows.first, depth = at.depth.end - at.depth.first;
+        const int64_t tiles = bs_divide_up(rows, TILE_ROWS);
+        if (at.columns.first == 0) {
+            pack_left(left, left_of(p, at), p->a_transposed);
+            ahead[0] = prefetcher_for(left_of(p, next_block(p, at)),
+                                      tiles * bs_divide_up(p->c.width, PANEL));
+        }
+        const packed_part next = next_part(p, at);
+        const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){at.rows, at.columns});
+        pack_right(right, right_of(p, at), !p->b_transposed);
+        ahead[1] = prefetcher_for(right_of(p, next), tiles * bs_divide_up(c.width, PANEL));
+        for (int64_t column = 0; column < c.width; column += PANEL)
+            multiply_panel((packed_tile){.c = (float *)c.data + column,
+                                         .a = left,
+                                         .b = right + column / PANEL * panel_floats(depth, PANEL),
+                                         .stride = c.stride,
+                                         .depth = depth,
+                                         .columns = c.width - column,
+                                         .scale = p->scale,
+                                         .adds = p->adds || at.depth.first > 0},
+                           rows, ahead);
+        at = next;
+    } while (at.rows.first || at.depth.first || at.columns.first);
+}
+
+#endif
