@@ -51,6 +51,8 @@ typedef struct {
     const bs_memory *memory; /* NULL: the host */
 } bs_address;
 
+enum { BS_MOST_TOGETHER = 28 }; /* launches in one call of `run_together` */
+
 struct bs_backend {
     const char *name;         /* "cpu" or "cuda" */
     bool is_host;             /* its memory can be read directly */
@@ -91,6 +93,9 @@ struct bs_backend {
     int64_t (*scratch_bytes)(const bs_engine *engine, const bs_launch *launch);
     /* Queues one op in the compute queue. It allocates nothing. */
     bs_status (*run)(bs_engine *engine, const bs_launch *launch);
+    /* Queues from 1 to BS_MOST_TOGETHER ops of one kind, in less time than `run` would take for
+     * each. None writes what another uses, except that they may share scratch. It may be NULL. */
+    bs_status (*run_together)(bs_engine *engine, const bs_launch *launches, int count);
     /* How many rows of logits the fused head builds at a time. */
     int64_t head_rows;
 

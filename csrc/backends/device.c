@@ -185,6 +185,20 @@ bs_status bs_device_issue_add(bs_device *device, bs_crew *crew, float *sum, floa
     return BS_OK;
 }
 
+bs_status bs_op_batch_add(bs_op_batch *batch, bs_crew *crew, const bs_launch *launch) {
+    if (!batch->device->backend->run_together) return bs_device_issue(batch->device, crew, launch);
+    batch->launches[batch->count++] = *launch;
+    return batch->count == BS_MOST_TOGETHER ? bs_op_batch_flush(batch, crew) : BS_OK;
+}
+
+bs_status bs_op_batch_flush(bs_op_batch *batch, bs_crew *crew) {
+    const int count = batch->count;
+    batch->count = 0;
+    if (count == 0) return BS_OK;
+    BS_TRY(bs_crew_check(crew));
+    return batch->device->backend->run_together(batch->device->engine, batch->launches, count);
+}
+
 typedef struct {
     bs_device *device;
     bs_launch launch;

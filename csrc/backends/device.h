@@ -67,6 +67,17 @@ bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *lau
 bs_status bs_device_issue_add(bs_device *device, bs_crew *crew, float *sum, float *term,
                               int64_t count);
 
+/* Ops that wait to be queued together, as `run_together` takes them. It starts with none. */
+typedef struct {
+    bs_device *device;
+    int count;
+    bs_launch launches[BS_MOST_TOGETHER];
+} bs_op_batch;
+
+/* From a task: queues the op, now or with later ones. After the last, flush the batch. */
+bs_status bs_op_batch_add(bs_op_batch *batch, bs_crew *crew, const bs_launch *launch);
+bs_status bs_op_batch_flush(bs_op_batch *batch, bs_crew *crew);
+
 /* Runs one op on its own, with scratch of its own, and waits for it. Any thread may call it. */
 bs_status bs_device_run_once(bs_device *device, const bs_launch *launch,
                              const bs_interrupt *interrupt);

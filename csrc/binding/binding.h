@@ -43,6 +43,10 @@ PyObject *bs_py_raise(bs_status status);
 /* None for BS_OK; otherwise as bs_py_raise. */
 PyObject *bs_py_none_or_raise(bs_status status);
 
+/* After a call that ran ops and returned `status`, warns of any fast kernel that has failed its
+ * check. Returns `status`; or BS_INTERRUPTED, with the exception set, if a warning was raised. */
+bs_status bs_py_warn_of_fallbacks(bs_status status);
+
 /* Frees an object of a heap type, once its own fields have been released. */
 void bs_py_free(PyObject *object);
 

@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include "backends/cuda/cuda.h"
+
 PyObject *bs_py_raise(bs_status status) {
     if (PyErr_Occurred()) return NULL;
     /* The message comes first: importing can run Python, and that can call us and replace it. */
@@ -29,6 +31,18 @@ PyObject *bs_py_raise(bs_status status) {
 
 PyObject *bs_py_none_or_raise(bs_status status) {
     return status == BS_OK ? Py_NewRef(Py_None) : bs_py_raise(status);
+}
+
+bs_status bs_py_warn_of_fallbacks(bs_status status) {
+    bs_cuda_notice notice;
+    while (status == BS_OK && bs_cuda_take_notice(&notice)) {
+        PyObject *errors = PyImport_ImportModule("blockspread.errors");
+        PyObject *result = errors ? PyObject_CallMethod(errors, "warn", "s", notice.text) : NULL;
+        if (!result) status = BS_INTERRUPTED;
+        Py_XDECREF(result);
+        Py_XDECREF(errors);
+    }
+    return status;
 }
 
 void bs_py_free(PyObject *object) {

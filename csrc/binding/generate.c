@@ -88,5 +88,6 @@ PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *k
         status = bs_fail(BS_INVALID, "the generation's options are out of range");
     }
     bs_py_spread_leave(self);
+    status = bs_py_warn_of_fallbacks(status);
     return status == BS_OK ? PyLong_FromLong(length) : bs_py_raise(status);
 }

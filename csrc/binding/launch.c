@@ -137,5 +137,5 @@ PyObject *bs_py_device_run(PyObject *self, PyObject *arguments) {
     const bs_status status =
         bs_device_run_once(((bs_py_device *)self)->device, &launch, unlocked.interrupt);
     bs_py_lock(&unlocked);
-    return bs_py_none_or_raise(status);
+    return bs_py_none_or_raise(bs_py_warn_of_fallbacks(status));
 }

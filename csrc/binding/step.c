@@ -136,6 +136,7 @@ static PyObject *run_step(PyObject *self, bs_spread *spread, const bs_padded_bat
     options.interrupt = unlocked.interrupt;
     status = bs_step_run(&results, spread, padded, &options);
     bs_py_lock(&unlocked);
+    status = bs_py_warn_of_fallbacks(status);
 
     PyObject *spans = collect_spans(traces, spread, status);
     PyObject *list = spans ? PyList_New(0) : NULL;

@@ -184,11 +184,12 @@ static bs_status measure_own(bs_crew *crew, void *context, int index) {
     if (bs_spread_is_idle(m->spread, index)) return BS_OK;
     bs_device *device = m->spread->devices[index];
     BS_TRY(device->backend->clear(device->engine, m->arenas[index], m->sums_bytes));
+    bs_op_batch batch = {.device = device};
     bs_launch launch;
     for (int weight = 0; weight < m->spread->graph->weights.count; weight++)
         if (square_launch(&launch, m, weight, index))
-            BS_TRY(bs_device_issue(device, crew, &launch));
-    return BS_OK;
+            BS_TRY(bs_op_batch_add(&batch, crew, &launch));
+    return bs_op_batch_flush(&batch, crew);
 }
 
 static bs_status reserve_sums(measuring *m, bs_spread *spread, int device) {

@@ -134,14 +134,16 @@ static bs_status gather_later(bs_bucket *bucket, const bs_weight *weight) {
 
 static bs_status update_weights(const updating *u, bs_crew *crew, bs_bucket *bucket) {
     const int device = bucket->device, count = u->spread->graph->weights.count;
+    bs_op_batch batch = {.device = u->spread->devices[device]};
     bs_launch launch;
     for (int i = 0, ticket; i < count; i++) {
         if (update_launch(&launch, u, i, device))
             BS_TRY(u->on_host[device] ? update_on_host(u, device, launch)
-                                      : bs_device_issue(u->spread->devices[device], crew, &launch));
+                                      : bs_op_batch_add(&batch, crew, &launch));
         BS_TRY(gather_later(bucket, &u->spread->graph->weights.items[i]));
-        if (bs_bucket_is_full(bucket) || i == count - 1)
-            BS_TRY(bs_bucket_start(&ticket, bucket, crew));
+        if (!bs_bucket_is_full(bucket) && i < count - 1) continue;
+        BS_TRY(bs_op_batch_flush(&batch, crew));
+        BS_TRY(bs_bucket_start(&ticket, bucket, crew));
     }
     return BS_OK;
 }

@@ -21,10 +21,11 @@ def test_cache_write(rig, width):
     np.testing.assert_array_equal(found, cache)
 
 
-def check_cached_attention(rig, heads, groups, size, biased, dtype="float32"):
-    keys = Sequences((1, 290, 12))
-    keys.visible[[1, 50, 295]] = False
-    q, cache = rig.normal(3, heads * size), rig.normal(60, 2 * groups * size)
+def check_cached_attention(rig, heads, groups, size, biased, dtype="float32", keys=None):
+    if keys is None:
+        keys = Sequences((1, 290, 12))
+        keys.visible[[1, 50, 295]] = False
+    q, cache = rig.normal(len(keys.lengths), heads * size), rig.normal(60, 2 * groups * size)
     q, cache = rounded(q, dtype), rounded(cache, dtype)
     places = np.where(keys.visible, rig.random.integers(1, 60, keys.tokens), 0)
     cache[0] = np.nan  # a row that was never written
@@ -36,7 +37,7 @@ def check_cached_attention(rig, heads, groups, size, biased, dtype="float32"):
         [y],
         inputs,
         {"heads": heads, "scale": 0.2},
-        Sequences((1, 1, 1)),
+        Sequences((1,) * len(keys.lengths)),
         keys,
     )
 
@@ -49,6 +50,7 @@ def check_cached_attention(rig, heads, groups, size, biased, dtype="float32"):
         weights = np.exp(scores + bias[buckets[distances + 9]].T)
         expected = np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v)
         assert_close(y[sequence], expected, {"float16": 5e-4, "bfloat16": 4e-3}.get(dtype, 2e-5))
+    return y
 
 
 @pytest.mark.parametrize(

@@ -238,6 +238,7 @@ def test_finished_rows_cost_nothing_and_the_caches_are_given_back(simulator):
 @pytest.mark.parametrize(("device_map", "groups"), [("auto", 3), ("even", 1)])
 def test_rows_are_split_only_where_the_groups_can_overlap(simulator, device_map, groups):
     model = families.ours("gpt2", families.module("gpt2"), [0, 1, 2], device_map=device_map)
+    model.generate([[3]], max_new_tokens=1)  # a card's first use also tries its kernels
     launches = []
     for rows in (1, 6):
         before = simulator.call_count("cuLaunchKernel")

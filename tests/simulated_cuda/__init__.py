@@ -156,6 +156,28 @@ class Controls:
         """How often the function has been called in this process."""
         return self._call("call_count", self._function(name), result=ctypes.c_int64)
 
+    def launch_count(self, prefix: str = "") -> int:
+        """How often the kernels whose names start so have been launched in this process."""
+        return self._call("launch_count", prefix.encode(), result=ctypes.c_int64)
+
+    def byte_count(self, name: str) -> int:
+        """The bytes that a function has copied or filled; for a product, read and written."""
+        return self._call("byte_count", self._function(name), result=ctypes.c_int64)
+
+    def skip_arithmetic(self, on: bool) -> None:
+        """Has kernels and products checked and counted, but not run. Products give zeros."""
+        self._call("skip_arithmetic", ctypes.c_bool(on))
+
+    def break_kernels(self, prefix: str, how: str) -> None:
+        """Has the kernels whose names start so "refused", silently "skipped", or "crashed"."""
+        self._call(
+            "break_kernels", prefix.encode(), 1 + ("refused", "skipped", "crashed").index(how)
+        )
+
+    def break_cublaslt(self, how: str) -> None:
+        """It finds "no algorithm", has its own choice "refused", or silently adds "no bias"."""
+        self._call("break_cublaslt", 1 + ("no algorithm", "refused", "no bias").index(how))
+
     def push_context(self, ordinal: int) -> None:
         """Makes a device current in the calling thread, as another library might."""
         self._require_device(ordinal)

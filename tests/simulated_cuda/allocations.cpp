@@ -86,6 +86,7 @@ Result queue_copy(bs_cu_stream handle, const Span &to, const Span &from, size_t 
     REQUIRE(bytes > 0, invalid_value, "the copy is empty");
     REQUIRE(to.data + bytes <= from.data || from.data + bytes <= to.data, invalid_value,
             "the two ends overlap");
+    count_bytes(bytes);
     stream->add([=] { memcpy(to.data, from.data, bytes); });
     return success;
 }
@@ -93,6 +94,7 @@ Result queue_copy(bs_cu_stream handle, const Span &to, const Span &from, size_t 
 Result queue_fill(bs_cu_stream handle, const Span &to, unsigned char value, size_t bytes) {
     std::shared_ptr<Stream> stream;
     TRY(find_stream(stream, handle));
+    count_bytes(bytes);
     stream->add([=] { memset(to.data, value, bytes); });
     return success;
 }

@@ -103,6 +103,35 @@ EXPORTED int64_t simulated_call_count(const char *name) {
     return world().call_counts[std::string(plain_name(name))];
 }
 
+EXPORTED int64_t simulated_launch_count(const char *prefix) {
+    const Guard guard(world().lock);
+    int64_t total = 0;
+    for (const auto &[name, count] : world().launch_counts)
+        total += name.rfind(prefix, 0) == 0 ? count : 0;
+    return total;
+}
+
+EXPORTED int64_t simulated_byte_count(const char *name) {
+    const Guard guard(world().lock);
+    return world().byte_counts[std::string(plain_name(name))];
+}
+
+EXPORTED void simulated_skip_arithmetic(bool on) {
+    const Guard guard(world().lock);
+    world().faults.skip_arithmetic = on;
+}
+
+EXPORTED void simulated_break_kernels(const char *prefix, int breakage) {
+    const Guard guard(world().lock);
+    world().faults.broken_kernels = prefix;
+    world().faults.breakage = static_cast<Breakage>(breakage);
+}
+
+EXPORTED void simulated_break_cublaslt(int fault) {
+    const Guard guard(world().lock);
+    world().faults.lt_fault = static_cast<LtFault>(fault);
+}
+
 EXPORTED void simulated_push_context(int ordinal) {
     const Guard guard(world().lock);
     if (Device *device = device_at(ordinal)) context_stack().push_back(device);

@@ -1,5 +1,6 @@
-/* The stand-in cuBLAS. */
+/* The stand-in cuBLAS and cuBLASLt. */
 #include <algorithm>
+#include <cstring>
 
 #include "allocations.h"
 #include "rounding.h"
@@ -9,7 +10,11 @@ using namespace simulated;
 
 namespace {
 
-enum : Result { status_invalid_value = 7, status_execution_failed = 13, status_not_supported = 15 };
+enum : Result {
+    status_invalid_value = 7,
+    status_execution_failed = 13,
+    status_not_supported = BS_CUBLAS_STATUS_NOT_SUPPORTED
+};
 
 constexpr unsigned float32_sums = BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
 
@@ -33,7 +38,7 @@ Result find_context(std::shared_ptr<Context> &context, bs_cublas_handle handle) 
 /* A matrix stored by columns, as the product reads it. */
 struct Operand {
     Span span;
-    size_t row_step = 0, column_step = 0;
+    size_t row_step = 0, column_step = 0, bytes = 0;
     unsigned type = BS_CUDA_R_32F;
     bool as_tf32 = false;
 
@@ -74,13 +79,20 @@ Result find_operand(Operand &operand, const void *data, unsigned type, unsigned 
     operand.column_step = transposed ? 1 : leading;
     const size_t last = (rows - 1) * operand.row_step + (columns - 1) * operand.column_step;
     const size_t bytes = (last + 1) * element_bytes;
+    operand.bytes = element_bytes * rows * columns;
     const Result found = find_on_device(operand.span, address, bytes, current_device(), role);
     return found == success ? success : Result{status_invalid_value};
 }
 
 /* A strip of A's rows is gathered once, so that the innermost loop is over neighbours. */
 void multiply(const Operand &c, const Operand &a, const Operand &b, size_t m, size_t n, size_t k,
-              float alpha, float beta) {
+              float alpha, float beta, const Operand &bias = {}) {
+    if (world().faults.skip_arithmetic) {
+        const size_t element_bytes = c.bytes / (m * n);
+        for (size_t j = 0; beta == 0 && j < n; j++)
+            memset(c.span.data + j * c.column_step * element_bytes, 0, m * element_bytes);
+        return;
+    }
     using Strip = float __attribute__((vector_size(16)));
     constexpr size_t lanes = 4, strips = 8, height = lanes * strips;
     std::vector<Strip> gathered(k * strips);
@@ -101,11 +113,118 @@ void multiply(const Operand &c, const Operand &a, const Operand &b, size_t m, si
                     sums[s] += gathered[l * strips + s] * columns[j * k + l];
             }
             for (size_t i = 0; i < rows; i++) {
-                const float kept = beta == 0 ? 0 : beta * c.get(first + i, j);
+                float kept = beta == 0 ? 0 : beta * c.get(first + i, j);
+                if (bias.span.data) kept += bias.get(first + i, 0);
                 c.set(first + i, j, alpha * sums[i / lanes][i % lanes] + kept);
             }
         }
     }
+}
+
+Result check_types(unsigned a_type, unsigned b_type, unsigned c_type, unsigned compute_type) {
+    REQUIRE(a_type == b_type && (c_type == a_type || c_type == BS_CUDA_R_32F), status_not_supported,
+            "types %u and %u cannot give type %u", a_type, b_type, c_type);
+    const bool tf32 = compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
+    REQUIRE(tf32 ? a_type == BS_CUDA_R_32F : compute_type == BS_CUBLAS_COMPUTE_32F,
+            status_not_supported, "type %u is not modelled with compute type %u", a_type,
+            compute_type);
+    return success;
+}
+
+/* cuBLASLt's descriptors live in the caller's memory. A mark shows that one has been initialised.
+ */
+
+struct Operation {
+    uint64_t mark = 0x6f7065726174;
+    uint32_t compute_type = 0, transposes[2] = {}, epilogue = 1;
+    uintptr_t bias = 0;
+};
+
+struct Layout {
+    uint64_t mark = 0x6c61796f7574;
+    unsigned type = 0;
+    int rows = 0, columns = 0, leading = 0;
+};
+
+struct Preference {
+    uint64_t mark = 0x707265666572;
+    uint64_t workspace_bytes = 0;
+    uint32_t reductions = 7, alignments[4] = {256, 256, 256, 256};
+};
+
+/* The heuristic takes all that it is offered, so its choice suits only the product it was for. */
+struct Algorithm {
+    uint64_t mark = 0x616c676f;
+    uint64_t problem = 0, workspace_bytes = 0;
+    uint32_t alignments[5] = {}; /* of A, B, C, D and the bias */
+};
+static_assert(sizeof(Algorithm) <= sizeof(bs_lt_algorithm));
+
+auto &lt_handles = immortal<Handles<bs_lt_handle, Device *>>();
+
+Result check_lt_handle(bs_lt_handle handle) {
+    const auto device = lt_handles.find(handle);
+    REQUIRE(device && *device == current_device(), status_invalid_value,
+            "that is not a live handle of the current device");
+    return success;
+}
+
+template <class Descriptor> Result write(void *room, size_t bytes, const Descriptor &descriptor) {
+    if (bytes < sizeof descriptor) return BS_CUBLAS_STATUS_ALLOC_FAILED;
+    memcpy(room, &descriptor, sizeof descriptor);
+    return success;
+}
+
+template <class Descriptor> Result read(Descriptor &descriptor, const void *room) {
+    REQUIRE(room, status_invalid_value, "a null descriptor or algorithm is not modelled");
+    memcpy(&descriptor, room, sizeof descriptor);
+    REQUIRE(descriptor.mark == Descriptor{}.mark, status_invalid_value,
+            "a descriptor or an algorithm was never initialised");
+    return success;
+}
+
+template <class Field> Result set(Field &field, const void *value, size_t bytes) {
+    REQUIRE(bytes == sizeof field, status_invalid_value, "the attribute has %zu bytes, not %zu",
+            sizeof field, bytes);
+    memcpy(&field, value, bytes);
+    return success;
+}
+
+struct Problem {
+    Operation operation;
+    Layout layouts[4]; /* of A, B, C and D */
+    int m = 0, n = 0, k = 0;
+    uint64_t digest = 0;
+
+    bool has_bias() const {
+        return operation.epilogue == BS_CUBLASLT_EPILOGUE_BIAS;
+    }
+};
+
+Result read_problem(Problem &p, const bs_lt_operation *operation,
+                    const bs_lt_layout *const (&layouts)[4]) {
+    TRY(read(p.operation, operation));
+    for (int i = 0; i < 4; i++) TRY(read(p.layouts[i], layouts[i]));
+    const auto &[a, b, c, d] = p.layouts;
+    const auto &[transpose_a, transpose_b] = p.operation.transposes;
+    REQUIRE(memcmp(&c, &d, sizeof c) == 0, status_not_supported, "a C unlike D is not modelled");
+    TRY(check_types(a.type, b.type, d.type, p.operation.compute_type));
+    p.m = d.rows, p.n = d.columns, p.k = transpose_a ? a.rows : a.columns;
+    REQUIRE((transpose_a ? a.columns : a.rows) == p.m &&
+                (transpose_b ? b.rows : b.columns) == p.n &&
+                (transpose_b ? b.columns : b.rows) == p.k,
+            status_invalid_value, "the matrices' shapes do not agree");
+    REQUIRE(p.has_bias() || p.operation.epilogue == Operation{}.epilogue, status_not_supported,
+            "epilogue %u is not modelled", p.operation.epilogue);
+    REQUIRE(p.has_bias() == (p.operation.bias != 0), status_invalid_value,
+            "a bias needs both its epilogue and its pointer");
+
+    Operation unbiased = p.operation;
+    unbiased.bias = 0;
+    const std::hash<std::string_view> hash;
+    p.digest = hash({reinterpret_cast<const char *>(&unbiased), sizeof unbiased}) ^
+               hash({reinterpret_cast<const char *>(p.layouts), sizeof p.layouts});
+    return success;
 }
 
 } // namespace
@@ -173,12 +292,7 @@ Result cublasGemmEx(bs_cublas_handle handle, unsigned a_operation, unsigned b_op
     REQUIRE(m > 0 && n > 0 && k > 0, status_invalid_value, "empty products are not modelled");
     REQUIRE(context->workspace, status_invalid_value,
             "the handle has no workspace, so the real library might allocate");
-    REQUIRE(a_type == b_type && (c_type == a_type || c_type == BS_CUDA_R_32F), status_not_supported,
-            "types %u and %u cannot give type %u", a_type, b_type, c_type);
-    const bool tf32 = compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
-    REQUIRE(tf32 ? a_type == BS_CUDA_R_32F : compute_type == BS_CUBLAS_COMPUTE_32F,
-            status_not_supported, "type %u is not modelled with compute type %u", a_type,
-            compute_type);
+    TRY(check_types(a_type, b_type, c_type, compute_type));
     REQUIRE(c_type == BS_CUDA_R_32F || context->mode == float32_sums, status_invalid_value,
             "in this mode the real library might add partial sums in 16 bits");
     REQUIRE(algorithm == BS_CUBLAS_GEMM_DEFAULT, status_not_supported,
@@ -197,9 +311,170 @@ Result cublasGemmEx(bs_cublas_handle handle, unsigned a_operation, unsigned b_op
     TRY(find_operand(c, c_data, c_type, BS_CUBLAS_OP_N, m, n, c_leading, "C"));
     REQUIRE(c.span.data != a.span.data && c.span.data != b.span.data, status_invalid_value,
             "C is also an input");
-    a.as_tf32 = b.as_tf32 = tf32;
+    a.as_tf32 = b.as_tf32 = compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
     const float scale = *static_cast<const float *>(alpha),
                 keep = *static_cast<const float *>(beta);
+    count_bytes(a.bytes + b.bytes + c.bytes * (keep == 0 ? 1 : 2));
     stream->add([=, held = workspace] { multiply(c, a, b, m, n, k, scale, keep); });
+    return success;
+}
+
+Result cublasLtCreate(bs_lt_handle *handle) {
+    ENTER(Needs::context, BS_CUBLAS_STATUS_ALLOC_FAILED);
+    *handle = lt_handles.add(std::make_shared<Device *>(current_device()));
+    return success;
+}
+
+Result cublasLtDestroy(bs_lt_handle handle) {
+    ENTER(Needs::context, status_execution_failed);
+    TRY(check_lt_handle(handle));
+    lt_handles.objects.erase(handle);
+    return success;
+}
+
+Result cublasLtMatmulDescInit_internal(bs_lt_operation *room, size_t bytes, unsigned compute_type,
+                                       unsigned scale_type) {
+    ENTER(Needs::nothing, status_execution_failed);
+    REQUIRE(scale_type == BS_CUDA_R_32F, status_not_supported, "scales of type %u are not modelled",
+            scale_type);
+    Operation operation;
+    operation.compute_type = compute_type;
+    return write(room, bytes, operation);
+}
+
+Result cublasLtMatmulDescSetAttribute(bs_lt_operation *room, unsigned attribute, const void *value,
+                                      size_t bytes) {
+    ENTER(Needs::nothing, status_execution_failed);
+    Operation operation;
+    TRY(read(operation, room));
+    if (attribute == BS_CUBLASLT_MATMUL_DESC_EPILOGUE) {
+        TRY(set(operation.epilogue, value, bytes));
+    } else if (attribute == BS_CUBLASLT_MATMUL_DESC_BIAS_POINTER) {
+        TRY(set(operation.bias, value, bytes));
+    } else {
+        const unsigned factor = attribute - BS_CUBLASLT_MATMUL_DESC_TRANSA;
+        REQUIRE(factor < 2, status_not_supported, "attribute %u is not modelled", attribute);
+        TRY(set(operation.transposes[factor], value, bytes));
+    }
+    return write(room, sizeof *room, operation);
+}
+
+Result cublasLtMatrixLayoutInit_internal(bs_lt_layout *room, size_t bytes, unsigned type,
+                                         uint64_t rows, uint64_t columns, int64_t leading) {
+    ENTER(Needs::nothing, status_execution_failed);
+    REQUIRE(rows > 0 && columns > 0 && columns <= INT32_MAX && leading > 0 &&
+                leading <= INT32_MAX && rows <= static_cast<uint64_t>(leading),
+            status_invalid_value,
+            "the matrix is empty or too large, or its leading dimension too small");
+    return write(room, bytes,
+                 Layout{Layout{}.mark, type, static_cast<int>(rows), static_cast<int>(columns),
+                        static_cast<int>(leading)});
+}
+
+Result cublasLtMatmulPreferenceInit_internal(bs_lt_preference *room, size_t bytes) {
+    ENTER(Needs::nothing, status_execution_failed);
+    return write(room, bytes, Preference{});
+}
+
+Result cublasLtMatmulPreferenceSetAttribute(bs_lt_preference *room, unsigned attribute,
+                                            const void *value, size_t bytes) {
+    ENTER(Needs::nothing, status_execution_failed);
+    Preference preference;
+    TRY(read(preference, room));
+    if (attribute == BS_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES) {
+        TRY(set(preference.workspace_bytes, value, bytes));
+    } else if (attribute == BS_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK) {
+        TRY(set(preference.reductions, value, bytes));
+    } else {
+        const unsigned matrix = attribute - BS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES;
+        REQUIRE(matrix < 4, status_not_supported, "attribute %u is not modelled", attribute);
+        TRY(set(preference.alignments[matrix], value, bytes));
+    }
+    return write(room, sizeof *room, preference);
+}
+
+Result cublasLtMatmulAlgoGetHeuristic(bs_lt_handle handle, bs_lt_operation *operation,
+                                      bs_lt_layout *a, bs_lt_layout *b, bs_lt_layout *c,
+                                      bs_lt_layout *d, bs_lt_preference *wishes, int most,
+                                      bs_lt_choice *choices, int *count) {
+    ENTER(Needs::context, status_execution_failed);
+    Problem problem;
+    Preference preference;
+    TRY(check_lt_handle(handle));
+    TRY(read_problem(problem, operation, {a, b, c, d}));
+    TRY(read(preference, wishes));
+    REQUIRE(most > 0, status_invalid_value, "no algorithm was asked for");
+    REQUIRE(problem.layouts[3].type == BS_CUDA_R_32F ||
+                (preference.reductions & ~unsigned{BS_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}) == 0,
+            status_invalid_value,
+            "with this mask the real library might add partial sums in 16 bits");
+    *count = 0;
+    if (world().faults.lt_fault == LtFault::no_algorithm) return status_not_supported;
+
+    Algorithm algorithm;
+    algorithm.problem = problem.digest;
+    algorithm.workspace_bytes = preference.workspace_bytes;
+    std::copy_n(preference.alignments, 4, algorithm.alignments);
+    const uintptr_t bits = problem.operation.bias | 256;
+    algorithm.alignments[4] = bits & -bits;
+    *choices = {{}, algorithm.workspace_bytes, success, 1, {}};
+    *count = 1;
+    return write(&choices->algo, sizeof choices->algo, algorithm);
+}
+
+Result cublasLtMatmul(bs_lt_handle handle, bs_lt_operation *operation, const void *alpha,
+                      const void *a_data, bs_lt_layout *a_layout, const void *b_data,
+                      bs_lt_layout *b_layout, const void *beta, const void *c_data,
+                      bs_lt_layout *c_layout, void *d_data, bs_lt_layout *d_layout,
+                      const bs_lt_algorithm *choice, void *workspace_data, size_t workspace_bytes,
+                      bs_cu_stream stream_handle) {
+    ENTER(Needs::context, status_execution_failed);
+    Problem p;
+    Algorithm algorithm;
+    TRY(check_lt_handle(handle));
+    TRY(read_problem(p, operation, {a_layout, b_layout, c_layout, d_layout}));
+    TRY(read(algorithm, choice));
+    REQUIRE(algorithm.problem == p.digest, status_invalid_value,
+            "the algorithm was chosen for another product");
+    REQUIRE(c_data == d_data, status_not_supported, "a C apart from D is not modelled");
+    const auto *bias_data =
+        reinterpret_cast<const void *>(p.operation.bias); // NOLINT(performance-no-int-to-ptr)
+    const void *const addresses[] = {a_data, b_data, c_data, d_data, bias_data};
+    for (int i = 0; i < 5; i++) {
+        const unsigned needed = algorithm.alignments[i];
+        REQUIRE(needed && reinterpret_cast<uintptr_t>(addresses[i]) % needed == 0,
+                status_invalid_value, "the algorithm needs operand %d aligned to %u bytes", i,
+                needed);
+    }
+    const auto workspace_address = reinterpret_cast<uintptr_t>(workspace_data);
+    REQUIRE(workspace_address % 256 == 0 && workspace_bytes >= algorithm.workspace_bytes,
+            status_invalid_value, "the workspace is too small, or not aligned to 256 bytes");
+    if (world().faults.lt_fault == LtFault::refused) return status_not_supported;
+
+    std::shared_ptr<Stream> stream;
+    Span workspace;
+    if (find_stream(stream, stream_handle) != success ||
+        find_on_device(workspace, workspace_address, workspace_bytes, current_device(),
+                       "the workspace") != success) {
+        return status_invalid_value;
+    }
+    Operand a, b, d, bias;
+    const Layout *layouts = p.layouts;
+    TRY(find_operand(a, a_data, layouts[0].type, p.operation.transposes[0], p.m, p.k,
+                     layouts[0].leading, "A"));
+    TRY(find_operand(b, b_data, layouts[1].type, p.operation.transposes[1], p.k, p.n,
+                     layouts[1].leading, "B"));
+    TRY(find_operand(d, d_data, layouts[3].type, BS_CUBLAS_OP_N, p.m, p.n, layouts[3].leading,
+                     "D"));
+    if (p.has_bias() && world().faults.lt_fault != LtFault::no_bias) {
+        TRY(find_operand(bias, bias_data, d.type, BS_CUBLAS_OP_N, p.m, 1, p.m, "the bias"));
+    }
+    REQUIRE(d.span.data != a.span.data && d.span.data != b.span.data, status_invalid_value,
+            "D is also an input");
+    a.as_tf32 = b.as_tf32 = p.operation.compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
+    const float scale = *static_cast<const float *>(alpha),
+                keep = *static_cast<const float *>(beta);
+    count_bytes(a.bytes + b.bytes + bias.bytes + d.bytes * (keep == 0 ? 1 : 2));
+    stream->add([=, held = workspace] { multiply(d, a, b, p.m, p.n, p.k, scale, keep, bias); });
     return success;
 }

@@ -93,17 +93,27 @@ struct AnyScalar {
 #pragma GCC diagnostic ignored "-Wmissing-braces"
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 
-template <class T, class = void, class... Scalars> constexpr bool takes = false;
-template <class T, class... Scalars>
-constexpr bool takes<T, std::void_t<decltype(T{Scalars{}...})>, Scalars...> = true;
+template <size_t> using Scalar = AnyScalar;
 
-template <class T, class... Scalars> const T *map_pointers() {
-    if constexpr (takes<T, void, AnyScalar, Scalars...>) {
-        return map_pointers<T, AnyScalar, Scalars...>();
+template <class T, class Indices, class = void> constexpr bool takes = false;
+template <class T, size_t... i>
+constexpr bool takes<T, std::index_sequence<i...>, std::void_t<decltype(T{Scalar<i>{}...})>> = true;
+
+/* By bisection, since a struct may have hundreds. */
+template <class T, size_t least = 0, size_t most = sizeof(T)> constexpr size_t count_scalars() {
+    constexpr size_t middle = (least + most + 1) / 2;
+    if constexpr (least == most) {
+        return least;
+    } else if constexpr (takes<T, std::make_index_sequence<middle>>) {
+        return count_scalars<T, middle, most>();
     } else {
-        static const T map{Scalars{}...};
-        return &map;
+        return count_scalars<T, least, middle - 1>();
     }
+}
+
+template <class T, size_t... i> const T *map_pointers(std::index_sequence<i...>) {
+    static const T map{Scalar<i>{}...};
+    return &map;
 }
 
 #pragma GCC diagnostic pop
@@ -116,7 +126,8 @@ template <auto kernel> Kernel describe(unsigned most_threads) {
         machine = running;
         kernel(*static_cast<const Argument *>(argument));
     };
-    return {run, sizeof(Argument), map_pointers<Argument>(), most_threads};
+    const auto scalars = std::make_index_sequence<count_scalars<Argument>()>();
+    return {run, sizeof(Argument), map_pointers<Argument>(scalars), most_threads};
 }
 
 } // namespace simulated

@@ -25,6 +25,7 @@ constexpr ErrorText error_texts[] = {
     {not_found, "CUDA_ERROR_NOT_FOUND", "there is no such symbol"},
     {not_ready, "CUDA_ERROR_NOT_READY", "the work has not finished"},
     {illegal_address, "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel failed"},
+    {launch_out_of_resources, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "the launch was refused"},
     {not_permitted, "CUDA_ERROR_NOT_PERMITTED", "the call could hang behind NCCL"},
     {not_supported, "CUDA_ERROR_NOT_SUPPORTED", "the simulator does not model that"},
     {unknown_error, "CUDA_ERROR_UNKNOWN", "an injected failure"},

@@ -108,6 +108,16 @@ Result cuLaunchKernel(bs_cu_function handle, unsigned blocks, unsigned grid_y, u
     Argument argument;
     TRY(find_stream(stream, stream_handle));
     TRY(translate(argument, *function, arguments[0]));
+    const Faults &faults = world().faults;
+    const Breakage breakage =
+        function->name.rfind(faults.broken_kernels, 0) == 0 ? faults.breakage : Breakage::none;
+    if (breakage == Breakage::refused) return launch_out_of_resources;
+    world().launch_counts[function->name]++;
+    if (breakage == Breakage::skipped || faults.skip_arithmetic) return success;
+    if (breakage == Breakage::crashed) {
+        stream->add([device = current_device()] { device->sticky = illegal_address; });
+        return success;
+    }
     stream->add([=, device = current_device(), argument = std::move(argument)] {
         const char *failure =
             run_grid(*function->kernel, argument.words.data(), blocks, threads, world().random);

@@ -66,6 +66,10 @@ bool failure_is_due(std::string_view name) {
     return true;
 }
 
+void count_bytes(size_t bytes) {
+    world().byte_counts[std::string(plain_name(world().call))] += static_cast<int64_t>(bytes);
+}
+
 int setting(const char *name, int otherwise) {
     const char *text = getenv(name);
     return text ? static_cast<int>(strtol(text, nullptr, 10)) : otherwise;

@@ -25,6 +25,7 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 BS_DRIVER_FUNCTIONS(DECLARE)
 BS_CUBLAS_FUNCTIONS(DECLARE)
+BS_CUBLASLT_FUNCTIONS(DECLARE)
 BS_NVRTC_FUNCTIONS(DECLARE)
 BS_NCCL_FUNCTIONS(DECLARE)
 
@@ -44,6 +45,7 @@ enum : Result {
     not_found = 500,
     not_ready = 600,
     illegal_address = 700,
+    launch_out_of_resources = 701,
     peer_access_not_enabled = 705,
     not_permitted = 800,
     not_supported = 801,
@@ -61,10 +63,16 @@ struct Device {
     Result sticky = success; /* a kernel has failed, and so does every later call */
 };
 
+enum class Breakage : uint8_t { none, refused, skipped, crashed };
+enum class LtFault : uint8_t { none, no_algorithm, refused, no_bias };
+
 /* What the controls set, and `reset` restores. */
 struct Faults {
     bool zero_peer_copies = false, allow_peer_access = true, ignore_waits = false;
-    bool fail_peer_mapping = false;
+    bool fail_peer_mapping = false, skip_arithmetic = false;
+    std::string broken_kernels; /* the start of their names */
+    Breakage breakage = Breakage::none;
+    LtFault lt_fault = LtFault::none;
     int nccl_version = 22809;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
 };
@@ -75,7 +83,7 @@ struct World {
     std::vector<Device> devices; /* empty before cuInit */
     Faults faults;
     std::mt19937_64 random{0}; // NOLINT(bugprone-random-generator-seed): runs must repeat
-    std::map<std::string, int64_t, std::less<>> call_counts;
+    std::map<std::string, int64_t, std::less<>> call_counts, launch_counts, byte_counts;
     std::deque<std::string> violations;
     std::string explanation; /* of the latest failure */
 };
@@ -96,6 +104,9 @@ Result explain(Result result, std::string reason);
 /* Counts down to a planned failure of a function, or of `nccl_work`: a group that starts to run. */
 bool failure_is_due(std::string_view name);
 constexpr char nccl_work[] = "NCCL's work";
+
+/* Adds to the bytes that the current call has moved. */
+void count_bytes(size_t bytes);
 
 /* A number from the environment. */
 int setting(const char *name, int otherwise);

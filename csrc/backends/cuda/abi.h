@@ -9,6 +9,7 @@
 #define BS_BACKENDS_CUDA_ABI_H
 
 #include <stddef.h>
+#include <stdint.h>
 
 typedef unsigned bs_cu_result; /* of all four libraries; 0 is success */
 typedef unsigned long long bs_cu_pointer;
@@ -18,9 +19,36 @@ typedef struct CUevent_st *bs_cu_event;
 typedef struct CUmod_st *bs_cu_module;
 typedef struct CUfunc_st *bs_cu_function;
 typedef struct cublasContext *bs_cublas_handle;
+typedef struct cublasLtContext *bs_lt_handle;
 /* NOLINTNEXTLINE(bugprone-reserved-identifier): the tag is NVIDIA's */
 typedef struct _nvrtcProgram *bs_nvrtc_program;
 typedef struct ncclComm *bs_nccl_communicator;
+
+/* Room for cuBLASLt's descriptors, which it fills in place. They grow from version to version, so
+ * it is told how much room there is, and these have plenty. */
+typedef struct {
+    uint64_t data[128];
+} bs_lt_operation; /* cublasLtMatmulDescOpaque_t */
+
+typedef struct {
+    uint64_t data[64];
+} bs_lt_layout; /* cublasLtMatrixLayoutOpaque_t */
+
+typedef struct {
+    uint64_t data[64];
+} bs_lt_preference; /* cublasLtMatmulPreferenceOpaque_t */
+
+typedef struct {
+    uint64_t data[8];
+} bs_lt_algorithm; /* cublasLtMatmulAlgo_t */
+
+typedef struct {
+    bs_lt_algorithm algo;
+    size_t workspaceSize;
+    bs_cu_result state;
+    float wavesCount;
+    int reserved[4];
+} bs_lt_choice; /* cublasLtMatmulHeuristicResult_t */
 
 typedef struct {
     char internal[128];
@@ -66,6 +94,7 @@ enum {
 
     BS_CUBLAS_STATUS_SUCCESS = 0,
     BS_CUBLAS_STATUS_ALLOC_FAILED = 3,
+    BS_CUBLAS_STATUS_NOT_SUPPORTED = 15,
     BS_CUBLAS_OP_N = 0,
     BS_CUBLAS_OP_T = 1,
     BS_CUBLAS_DEFAULT_MATH = 0,
@@ -76,6 +105,19 @@ enum {
     BS_CUDA_R_32F = 0,
     BS_CUDA_R_16F = 2,
     BS_CUDA_R_16BF = 14,
+
+    BS_CUBLASLT_MATMUL_DESC_TRANSA = 3,
+    BS_CUBLASLT_MATMUL_DESC_TRANSB = 4,
+    BS_CUBLASLT_MATMUL_DESC_EPILOGUE = 7,
+    BS_CUBLASLT_MATMUL_DESC_BIAS_POINTER = 8,
+    BS_CUBLASLT_EPILOGUE_BIAS = 4,
+    BS_CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1,
+    BS_CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3,
+    BS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES = 5,
+    BS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES = 6,
+    BS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES = 7,
+    BS_CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES = 8,
+    BS_CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2,
 
     BS_NVRTC_SUCCESS = 0,
     BS_NVRTC_ERROR_OUT_OF_MEMORY = 1,
@@ -144,6 +186,28 @@ enum {
     X(bs_cu_result, cublasGemmEx,                                                                  \
       (bs_cublas_handle, unsigned, unsigned, int, int, int, const void *, const void *, unsigned,  \
        int, const void *, unsigned, int, const void *, void *, unsigned, int, unsigned, int))
+
+/* cuBLAS links against cuBLASLt, so dlsym finds these through it, in the copy that it uses itself.
+ * The header's inline functions call the "_internal" ones. */
+#define BS_CUBLASLT_FUNCTIONS(X)                                                                   \
+    X(bs_cu_result, cublasLtCreate, (bs_lt_handle *))                                              \
+    X(bs_cu_result, cublasLtDestroy, (bs_lt_handle))                                               \
+    X(bs_cu_result, cublasLtMatmulDescInit_internal,                                               \
+      (bs_lt_operation *, size_t, unsigned, unsigned))                                             \
+    X(bs_cu_result, cublasLtMatmulDescSetAttribute,                                                \
+      (bs_lt_operation *, unsigned, const void *, size_t))                                         \
+    X(bs_cu_result, cublasLtMatrixLayoutInit_internal,                                             \
+      (bs_lt_layout *, size_t, unsigned, uint64_t, uint64_t, int64_t))                             \
+    X(bs_cu_result, cublasLtMatmulPreferenceInit_internal, (bs_lt_preference *, size_t))           \
+    X(bs_cu_result, cublasLtMatmulPreferenceSetAttribute,                                          \
+      (bs_lt_preference *, unsigned, const void *, size_t))                                        \
+    X(bs_cu_result, cublasLtMatmulAlgoGetHeuristic,                                                \
+      (bs_lt_handle, bs_lt_operation *, bs_lt_layout *, bs_lt_layout *, bs_lt_layout *,            \
+       bs_lt_layout *, bs_lt_preference *, int, bs_lt_choice *, int *))                            \
+    X(bs_cu_result, cublasLtMatmul,                                                                \
+      (bs_lt_handle, bs_lt_operation *, const void *, const void *, bs_lt_layout *, const void *,  \
+       bs_lt_layout *, const void *, const void *, bs_lt_layout *, void *, bs_lt_layout *,         \
+       const bs_lt_algorithm *, void *, size_t, bs_cu_stream))
 
 #define BS_NVRTC_FUNCTIONS(X)                                                                      \
     X(const char *, nvrtcGetErrorString, (bs_cu_result))                                           \

@@ -1,7 +1,4 @@
 /* Launches attention. */
-#include <stdlib.h>
-#include <string.h>
-
 #include "backends/cuda/ops.h"
 
 typedef bs_status launcher(const bs_cuda_engine *, bs_grid, bs_attention_arguments);
@@ -22,16 +19,6 @@ static const kernel_set plain_sets[] = {KERNEL_SET(attention, 64, 64, BS_BLOCK),
 static const kernel_set tensor_sets[] = {KERNEL_SET(tensor_attention, 64, 64, BS_TENSOR_BLOCK),
                                          KERNEL_SET(tensor_attention, 128, 128, BS_TENSOR_BLOCK)};
 
-bs_status bs_cuda_choose_attention(bs_cuda_engine *engine) {
-    const char *choice = getenv("BLOCKSPREAD_ATTENTION");
-    const bool plain = choice && strcmp(choice, "plain") == 0;
-    if (choice && choice[0] && !plain && strcmp(choice, "auto") != 0) {
-        return bs_fail(BS_INVALID, "BLOCKSPREAD_ATTENTION must be auto or plain, not '%s'", choice);
-    }
-    engine->tensor_attention = !plain && engine->card->architecture >= 80;
-    return BS_OK;
-}
-
 static bool suits_tensor_cores(const bs_launch *launch) {
     const bs_matrix *in = launch->in, *out = launch->out;
     if (in[0].dtype == BS_FLOAT32 || in[0].width / launch->settings.heads % BS_WIDE_GROUP != 0)
@@ -44,7 +31,7 @@ static bool suits_tensor_cores(const bs_launch *launch) {
 static bs_status choose_kernels(const kernel_set **kernels, const bs_cuda_engine *engine,
                                 const bs_launch *launch) {
     const int64_t head_size = launch->in[0].width / launch->settings.heads;
-    if (engine->tensor_attention && suits_tensor_cores(launch)) {
+    if (engine->takes[BS_TENSOR_ATTENTION] && suits_tensor_cores(launch)) {
         for (int i = 0; i < BS_COUNT_OF(tensor_sets); i++) {
             *kernels = &tensor_sets[i];
             if (head_size <= tensor_sets[i].largest_head) return BS_OK;

@@ -21,6 +21,7 @@ const bs_backend bs_cuda_backend = {
     .clear = bs_cuda_clear,
     .scratch_bytes = bs_cuda_scratch_bytes,
     .run = bs_cuda_run,
+    .run_together = bs_cuda_run_together,
     /* Several blocks for every multiprocessor, yet under 500 MiB of logits at mT5's vocabulary. */
     .head_rows = 512,
     .create_event = bs_cuda_create_event,

@@ -88,11 +88,12 @@ bs_status bs_cuda_describe(bs_engine_facts *facts, bs_engine *engine) {
 }
 
 static bs_status prepare(bs_cuda_engine *engine) {
-    BS_TRY(bs_cuda_choose_attention(engine));
     BS_TRY(bs_cuda_load_kernels(&engine->kernels, engine->card));
     BS_TRY(bs_cuda_open_products(engine));
-    engine->prepared = true;
-    return BS_OK;
+    const bs_status status = bs_cuda_choose_paths(engine);
+    if (status != BS_OK) bs_cuda_close_products(engine);
+    engine->prepared = status == BS_OK;
+    return status;
 }
 
 bs_status bs_cuda_prepare(bs_engine *engine) {

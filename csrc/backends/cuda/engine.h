@@ -14,17 +14,35 @@ typedef struct {
     bs_cu_event done[2]; /* the card has finished with that buffer */
 } bs_cuda_staging;
 
+/* Each has a plain path beside it, which computes the same. */
+typedef enum {
+    BS_TENSOR_ATTENTION,
+    BS_SPLIT_KEY_DECODING,
+    BS_PLANNED_PRODUCTS,
+    BS_JOINT_UPDATES,
+    BS_FAST_PATH_COUNT
+} bs_fast_path;
+
+typedef struct bs_cuda_plans bs_cuda_plans;
+
 typedef struct {
     const bs_card *card;
     bs_cu_stream streams[BS_QUEUE_COUNT];
     bs_cuda_staging staging;
 
     /* Set by `prepare`, and used only on the worker thread. */
-    bool prepared, tensor_attention;
+    bool prepared, takes[BS_FAST_PATH_COUNT];
+    bool tf32; /* every float32 product may use it */
     bs_kernels kernels;
     bs_cublas_handle cublas;
-    void *cublas_workspace;
+    bs_cuda_plans *plans;
+    void *workspace; /* cuBLAS's; it keeps nothing there between calls, so an op may borrow it */
 } bs_cuda_engine;
+
+/* The sizes that NVIDIA recommends. */
+static inline int64_t bs_cuda_workspace_bytes(const bs_card *card) {
+    return (card->architecture >= 90 ? INT64_C(32) : INT64_C(4)) << 20;
+}
 
 static inline bs_cuda_engine *bs_cuda_engine_of(bs_engine *engine) {
     return (bs_cuda_engine *)engine;
@@ -39,6 +57,10 @@ bs_status bs_cuda_open(bs_engine **engine, const bs_engine_options *options);
 void bs_cuda_close(bs_engine *engine);
 bs_status bs_cuda_describe(bs_engine_facts *facts, bs_engine *engine);
 bs_status bs_cuda_prepare(bs_engine *engine);
+
+/* choices.c: sets `takes` and `tf32`, from the card, the environment and the trials. The engine has
+ * its kernels and its handles, and the card's context is current. */
+bs_status bs_cuda_choose_paths(bs_cuda_engine *engine);
 
 /* memory.c */
 bs_status bs_cuda_allocate(void **data, int ordinal, bs_memory_kind kind, int64_t bytes);
@@ -67,5 +89,6 @@ bs_status bs_cuda_synchronize(bs_engine *engine);
 /* run.c */
 int64_t bs_cuda_scratch_bytes(const bs_engine *engine, const bs_launch *launch);
 bs_status bs_cuda_run(bs_engine *engine, const bs_launch *launch);
+bs_status bs_cuda_run_together(bs_engine *engine, const bs_launch *launches, int count);
 
 #endif

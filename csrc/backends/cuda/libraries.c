@@ -9,7 +9,6 @@
 #include <sys/stat.h>
 
 #include "backends/cuda/cuda.h"
-#include "backends/cuda/driver.h"
 #include "base/heap.h"
 #include "base/random.h"
 #include "base/sizes.h"
@@ -38,7 +37,8 @@ static void load_builtins(const char *nvrtc_path, int major, int minor) {
 }
 
 static bs_status load(const char *cublas_path, const char *nvrtc_path, const char *cache_folder) {
-    static const char *const cublas[] = {BS_CUBLAS_FUNCTIONS(BS_FUNCTION_NAME)};
+    static const char *const cublas[] = {BS_CUBLAS_FUNCTIONS(BS_FUNCTION_NAME)
+                                             BS_CUBLASLT_FUNCTIONS(BS_FUNCTION_NAME)};
     static const char *const nvrtc[] = {BS_NVRTC_FUNCTIONS(BS_FUNCTION_NAME)};
     bs_cuda_libraries found = {.nvrtc_build = identify_file(nvrtc_path)};
     BS_TRY(bs_cuda_load_symbols(&found.cublas, cublas, BS_COUNT_OF(cublas), cublas_path, "cuBLAS"));
@@ -71,4 +71,11 @@ bs_status bs_cuda_load_libraries(const char *cublas_path, const char *nvrtc_path
 
 bs_status bs_cuda_require_libraries(void) {
     return loaded ? BS_OK : bs_fail(BS_INTERNAL, "cuBLAS and NVRTC have not been loaded");
+}
+
+bs_status bs_cublas_check(const bs_card *card, const char *call, bs_cu_result result) {
+    if (result == BS_CUBLAS_STATUS_SUCCESS) return BS_OK;
+    return bs_fail(result == BS_CUBLAS_STATUS_ALLOC_FAILED ? BS_OUT_OF_MEMORY : BS_DEVICE,
+                   "%s failed on cuda:%d: %s (%u)", call, card->ordinal,
+                   bs_libraries.cublas.cublasGetStatusName(result), result);
 }

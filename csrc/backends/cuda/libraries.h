@@ -1,14 +1,14 @@
-/* cuBLAS and NVRTC. */
+/* cuBLAS, with cuBLASLt, and NVRTC. */
 #ifndef BS_BACKENDS_CUDA_LIBRARIES_H
 #define BS_BACKENDS_CUDA_LIBRARIES_H
 
 #include <stdint.h>
 
-#include "backends/cuda/abi.h"
-#include "backends/cuda/symbols.h"
+#include "backends/cuda/driver.h"
 
 typedef struct {
     BS_CUBLAS_FUNCTIONS(BS_FUNCTION_POINTER)
+    BS_CUBLASLT_FUNCTIONS(BS_FUNCTION_POINTER)
 } bs_cublas_functions;
 
 typedef struct {
@@ -28,5 +28,12 @@ extern bs_cuda_libraries bs_libraries;
 
 /* Fails unless bs_cuda_load_libraries has succeeded. */
 bs_status bs_cuda_require_libraries(void);
+
+/* Turns the result of cuBLAS's function `call` into a status. */
+bs_status bs_cublas_check(const bs_card *card, const char *call, bs_cu_result result);
+
+/* Calls a function of cuBLAS or cuBLASLt, and yields a status. */
+#define BS_CUBLAS(card, function, ...)                                                             \
+    bs_cublas_check((card), #function, bs_libraries.cublas.function(__VA_ARGS__))
 
 #endif

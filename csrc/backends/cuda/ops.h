@@ -86,6 +86,13 @@ BS_KERNELS(BS_DEFINE_LAUNCH)
 typedef bs_status bs_cuda_op(const bs_cuda_engine *engine, const bs_launch *launch);
 typedef int64_t bs_cuda_op_scratch(const bs_launch *launch);
 
+/* Some ops can also be launched for up to BS_MOST_TENSORS tensors at once. */
+typedef bs_status bs_cuda_joint_op(const bs_cuda_engine *engine, const bs_launch *launches,
+                                   int count);
+
+/* run.c: the table's `run_together`, for any number of launches. */
+bs_cuda_joint_op bs_cuda_issue_together;
+
 /* rows.c */
 bs_cuda_op bs_cuda_embed, bs_cuda_embed_backward, bs_cuda_norm, bs_cuda_norm_backward,
     bs_cuda_activate, bs_cuda_activate_backward, bs_cuda_dropout_add, bs_cuda_rotary,
@@ -97,27 +104,29 @@ bs_status bs_cuda_convert_rows(const bs_cuda_engine *engine, bs_matrix to, bs_ma
 /* updates.c */
 bs_cuda_op bs_cuda_adamw, bs_cuda_sgd, bs_cuda_adafactor;
 bs_cuda_op_scratch bs_cuda_adafactor_scratch;
+bs_cuda_joint_op bs_cuda_update_many;
 
 /* attention.c */
 bs_cuda_op bs_cuda_attention, bs_cuda_attention_backward;
 bs_cuda_op_scratch bs_cuda_attention_backward_scratch;
-/* Decides, from the card and BLOCKSPREAD_ATTENTION, whether attention may use tensor cores. */
-bs_status bs_cuda_choose_attention(bs_cuda_engine *engine);
 
-/* decoding.c */
+/* decoding.c. With fewer keys in every sequence, splitting them would not repay a second launch. */
+enum { BS_FEWEST_SPLIT_KEYS = 2 * BS_SPLIT_KEYS + 1 };
 bs_cuda_op bs_cuda_store_in_cache, bs_cuda_cached_attention;
 bs_cuda_op_scratch bs_cuda_cached_attention_scratch;
 
 /* products.c */
 bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
-bs_cuda_op_scratch bs_cuda_converted_weight_scratch, bs_cuda_linear_backward_weight_scratch;
-/* Gives the engine a cuBLAS handle, or leaves it with nothing. Closing needs idle queues. */
+bs_cuda_op_scratch bs_cuda_linear_scratch, bs_cuda_converted_weight_scratch,
+    bs_cuda_linear_backward_weight_scratch;
+/* Gives the engine its cuBLAS handles, or leaves it with nothing. Closing needs idle queues. */
 bs_status bs_cuda_open_products(bs_cuda_engine *engine);
 void bs_cuda_close_products(bs_cuda_engine *engine);
 
 /* sums.c */
 bs_cuda_op bs_cuda_sum_squares;
 bs_cuda_op_scratch bs_cuda_sum_squares_scratch;
+bs_cuda_joint_op bs_cuda_sum_squares_of_many;
 
 /* sum += the column sums of (x - row_centers) * row_scales * factor */
 typedef struct {

@@ -1,38 +1,24 @@
-/* Matrix products, by cuBLAS. */
+/* Matrix products: by cuBLASLt where it has a plan, and otherwise by cuBLAS. */
 #include "backends/cuda/libraries.h"
 #include "backends/cuda/ops.h"
-
-static bs_status check(const bs_card *card, const char *call, bs_cu_result result) {
-    if (result == BS_CUBLAS_STATUS_SUCCESS) return BS_OK;
-    return bs_fail(result == BS_CUBLAS_STATUS_ALLOC_FAILED ? BS_OUT_OF_MEMORY : BS_DEVICE,
-                   "%s failed on cuda:%d: %s (%u)", call, card->ordinal,
-                   bs_libraries.cublas.cublasGetStatusName(result), result);
-}
-
-#define CUBLAS(engine, function, ...)                                                              \
-    check((engine)->card, #function, bs_libraries.cublas.function(__VA_ARGS__))
-
-/* The sizes that NVIDIA recommends. */
-static int64_t workspace_bytes(const bs_card *card) {
-    return (card->architecture >= 90 ? INT64_C(32) : INT64_C(4)) << 20;
-}
+#include "backends/cuda/plans.h"
 
 /* With a workspace of its own, cuBLAS allocates nothing during a step, and gives the same bits
  * whatever other streams are doing. */
 static bs_status open_products(bs_cuda_engine *engine) {
-    const int64_t bytes = workspace_bytes(engine->card);
-    BS_TRY(bs_cuda_allocate(&engine->cublas_workspace, engine->card->ordinal, BS_DEVICE_MEMORY,
-                            bytes));
+    const int64_t bytes = bs_cuda_workspace_bytes(engine->card);
+    BS_TRY(bs_cuda_allocate(&engine->workspace, engine->card->ordinal, BS_DEVICE_MEMORY, bytes));
+    BS_TRY(bs_cuda_open_plans(engine));
     bs_cublas_handle handle;
-    BS_TRY(CUBLAS(engine, cublasCreate_v2, &handle));
+    BS_TRY(BS_CUBLAS(engine->card, cublasCreate_v2, &handle));
     engine->cublas = handle;
     /* In this mode float32 products round their inputs to TF32 only if they ask to, and partial
      * sums stay in float32 whatever the output's type. */
-    BS_TRY(CUBLAS(engine, cublasSetMathMode, handle,
-                  BS_CUBLAS_DEFAULT_MATH | BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
+    BS_TRY(BS_CUBLAS(engine->card, cublasSetMathMode, handle,
+                     BS_CUBLAS_DEFAULT_MATH | BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
     /* The stream comes first, because setting it discards the workspace. */
-    BS_TRY(CUBLAS(engine, cublasSetStream_v2, handle, engine->streams[BS_QUEUE_COMPUTE]));
-    return CUBLAS(engine, cublasSetWorkspace_v2, handle, engine->cublas_workspace, (size_t)bytes);
+    BS_TRY(BS_CUBLAS(engine->card, cublasSetStream_v2, handle, engine->streams[BS_QUEUE_COMPUTE]));
+    return BS_CUBLAS(engine->card, cublasSetWorkspace_v2, handle, engine->workspace, (size_t)bytes);
 }
 
 bs_status bs_cuda_open_products(bs_cuda_engine *engine) {
@@ -42,44 +28,40 @@ bs_status bs_cuda_open_products(bs_cuda_engine *engine) {
 }
 
 void bs_cuda_close_products(bs_cuda_engine *engine) {
+    bs_cuda_close_plans(engine);
     if (engine->cublas) bs_libraries.cublas.cublasDestroy_v2(engine->cublas);
-    bs_cuda_release(engine->cublas_workspace, engine->card->ordinal, BS_DEVICE_MEMORY,
-                    workspace_bytes(engine->card));
+    bs_cuda_release(engine->workspace, engine->card->ordinal, BS_DEVICE_MEMORY,
+                    bs_cuda_workspace_bytes(engine->card));
     engine->cublas = NULL;
-    engine->cublas_workspace = NULL;
+    engine->workspace = NULL;
 }
-
-/* out = scale * left right, or += with `add`. Either factor may be read transposed. */
-typedef struct {
-    bs_matrix out, left, right;
-    bool transpose_left, transpose_right, add;
-} product;
 
 static bool fits_cublas(bs_matrix matrix) {
     return matrix.rows <= INT32_MAX && matrix.stride <= INT32_MAX;
 }
 
-static unsigned cublas_type(bs_matrix matrix) {
-    if (matrix.dtype == BS_FLOAT32) return BS_CUDA_R_32F;
-    return matrix.dtype == BS_FLOAT16 ? BS_CUDA_R_16F : BS_CUDA_R_16BF;
+/* It has no bias of its own, so every row starts as the bias. cuBLAS reads by columns, so it sees
+ * each matrix transposed: outᵀ = rightᵀ leftᵀ. */
+static bs_status multiply_plainly(const bs_cuda_engine *engine, bs_product p) {
+    p.bias.stride = 0;
+    if (p.bias.data) BS_TRY(bs_cuda_convert_rows(engine, p.out, p.bias));
+    const float beta = p.add || p.bias.data ? 1.0F : 0.0F;
+    const int64_t depth = p.transpose_left ? p.left.rows : p.left.width;
+    return BS_CUBLAS(
+        engine->card, cublasGemmEx, engine->cublas, bs_cublas_operation(p.transpose_right),
+        bs_cublas_operation(p.transpose_left), (int)p.out.width, (int)p.out.rows, (int)depth,
+        &p.scale, p.right.data, bs_cublas_type(p.right), (int)p.right.stride, p.left.data,
+        bs_cublas_type(p.left), (int)p.left.stride, &beta, p.out.data, bs_cublas_type(p.out),
+        (int)p.out.stride, bs_cublas_arithmetic(&p), BS_CUBLAS_GEMM_DEFAULT);
 }
 
-/* cuBLAS reads by columns, so it sees each matrix transposed: outᵀ = rightᵀ leftᵀ. */
-static bs_status call_cublas(const bs_cuda_engine *engine, const bs_op_settings *settings,
-                             product p) {
+static bs_status call_cublas(const bs_cuda_engine *engine, bs_product p) {
     if (!fits_cublas(p.out) || !fits_cublas(p.left) || !fits_cublas(p.right)) {
         return bs_fail(BS_INVALID, "a matrix has 2^31 rows or columns, more than cuBLAS takes");
     }
-    const float alpha = (float)settings->scale, beta = p.add ? 1.0F : 0.0F;
-    const int64_t depth = p.transpose_left ? p.left.rows : p.left.width;
-    const bool tf32 = settings->reduced_precision && p.left.dtype == BS_FLOAT32;
-    return CUBLAS(
-        engine, cublasGemmEx, engine->cublas, p.transpose_right ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N,
-        p.transpose_left ? BS_CUBLAS_OP_T : BS_CUBLAS_OP_N, (int)p.out.width, (int)p.out.rows,
-        (int)depth, &alpha, p.right.data, cublas_type(p.right), (int)p.right.stride, p.left.data,
-        cublas_type(p.left), (int)p.left.stride, &beta, p.out.data, cublas_type(p.out),
-        (int)p.out.stride, tf32 ? BS_CUBLAS_COMPUTE_32F_FAST_TF32 : BS_CUBLAS_COMPUTE_32F,
-        BS_CUBLAS_GEMM_DEFAULT);
+    bool queued = false;
+    if (engine->takes[BS_PLANNED_PRODUCTS]) BS_TRY(bs_cuda_multiply_by_plan(&queued, engine, &p));
+    return queued ? BS_OK : multiply_plainly(engine, p);
 }
 
 /* Columns [first, first + count) of the matrix, or of its transpose. */
@@ -93,8 +75,9 @@ static bs_matrix columns_of(bs_matrix matrix, bool transposed, int64_t first, in
 /* The dimensions of a product: out is [ROWS, COLUMNS], and each element sums DEPTH terms. */
 typedef enum { ROWS, COLUMNS, DEPTH } dimension;
 
-static product part_of(product p, dimension cut, int64_t first, int64_t count) {
+static bs_product part_of(bs_product p, dimension cut, int64_t first, int64_t count) {
     if (cut != DEPTH) p.out = columns_of(p.out, cut == ROWS, first, count);
+    if (cut == COLUMNS && p.bias.data) p.bias = columns_of(p.bias, false, first, count);
     if (cut != COLUMNS)
         p.left = columns_of(p.left, (cut == ROWS) != p.transpose_left, first, count);
     if (cut != ROWS)
@@ -105,19 +88,21 @@ static product part_of(product p, dimension cut, int64_t first, int64_t count) {
 /* cuBLAS keeps its fastest kernels for rows that are whole multiples of 16 bytes. Logits often are
  * not (GPT-2 has 50257), so their last few columns get a product of their own. `cut` is the
  * dimension that counts the weight's rows. */
-static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *settings, product p,
-                          dimension cut) {
+static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *settings,
+                          bs_product p, dimension cut) {
     enum { FEWEST_TO_CUT = 4096, FEWEST_TOKENS = 64 };
+    p.scale = (float)settings->scale;
+    p.tf32 = (settings->reduced_precision || engine->tf32) && p.left.dtype == BS_FLOAT32;
     const bs_matrix cut_matrix = cut == COLUMNS ? p.out : p.left;
     const int64_t rest = cut_matrix.width % BS_WIDE_GROUP, whole = cut_matrix.width - rest;
     if (rest == 0 || whole < FEWEST_TO_CUT || cut_matrix.rows < FEWEST_TOKENS ||
         p.left.dtype == BS_FLOAT32 || !BS_ALL_ALIGNED(p.out, p.left, p.right)) {
-        return call_cublas(engine, settings, p);
+        return call_cublas(engine, p);
     }
     /* The smaller part of a sum comes first, since it is rounded twice. */
-    BS_TRY(call_cublas(engine, settings, part_of(p, cut, whole, rest)));
+    BS_TRY(call_cublas(engine, part_of(p, cut, whole, rest)));
     p.add |= cut == DEPTH;
-    return call_cublas(engine, settings, part_of(p, cut, 0, whole));
+    return call_cublas(engine, part_of(p, cut, 0, whole));
 }
 
 /* The weight as it is in scratch, once it has the first input's type. Tensor cores are fastest on
@@ -145,20 +130,35 @@ static bs_status find_weight(bs_matrix *weight, const bs_cuda_engine *engine,
     return bs_cuda_convert_rows(engine, *weight, launch->in[1]);
 }
 
+/* After the weight comes the bias, which cuBLASLt wants in the output's type. */
+int64_t bs_cuda_linear_scratch(const bs_launch *launch) {
+    const bs_matrix y = launch->out[0], bias = launch->in[2];
+    const bool converts = bias.data && bias.dtype != y.dtype;
+    return bs_size_add(bs_cuda_converted_weight_scratch(launch),
+                       converts ? bs_aligned(bias.width * bs_dtype_bytes(y.dtype)) : 0);
+}
+
+static bs_status find_bias(bs_matrix *bias, const bs_cuda_engine *engine, const bs_launch *launch) {
+    const bs_dtype dtype = launch->out[0].dtype;
+    *bias = launch->in[2];
+    if (!bias->data || bias->dtype == dtype || !engine->takes[BS_PLANNED_PRODUCTS]) return BS_OK;
+    *bias = bs_matrix_make((char *)launch->scratch + bs_cuda_converted_weight_scratch(launch), 1,
+                           bias->width, dtype);
+    return bs_cuda_convert_rows(engine, *bias, launch->in[2]);
+}
+
 bs_status bs_cuda_linear(const bs_cuda_engine *engine, const bs_launch *launch) {
-    bs_matrix bias = launch->in[2];
-    product p = {.out = launch->out[0],
-                 .left = launch->in[0],
-                 .transpose_right = true,
-                 .add = bias.data || launch->settings.adds};
+    bs_product p = {.out = launch->out[0],
+                    .left = launch->in[0],
+                    .transpose_right = true,
+                    .add = launch->settings.adds};
     BS_TRY(find_weight(&p.right, engine, launch));
-    bias.stride = 0;
-    if (bias.data) BS_TRY(bs_cuda_convert_rows(engine, p.out, bias));
+    BS_TRY(find_bias(&p.bias, engine, launch));
     return multiply(engine, &launch->settings, p, COLUMNS);
 }
 
 bs_status bs_cuda_linear_backward_input(const bs_cuda_engine *engine, const bs_launch *launch) {
-    product p = {.out = launch->out[0], .left = launch->in[0]};
+    bs_product p = {.out = launch->out[0], .left = launch->in[0]};
     BS_TRY(find_weight(&p.right, engine, launch));
     return multiply(engine, &launch->settings, p, DEPTH);
 }
@@ -170,11 +170,11 @@ int64_t bs_cuda_linear_backward_weight_scratch(const bs_launch *launch) {
 
 bs_status bs_cuda_linear_backward_weight(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_matrix d_bias = launch->out[1], dy = launch->in[0];
-    const product p = {.out = launch->out[0],
-                       .left = dy,
-                       .right = launch->in[1],
-                       .transpose_left = true,
-                       .add = true};
+    const bs_product p = {.out = launch->out[0],
+                          .left = dy,
+                          .right = launch->in[1],
+                          .transpose_left = true,
+                          .add = true};
     if (p.out.data) BS_TRY(multiply(engine, &launch->settings, p, ROWS));
     if (!d_bias.data) return BS_OK;
     return bs_cuda_sum_columns(

@@ -59,17 +59,48 @@ int64_t bs_cuda_sum_squares_scratch(const bs_launch *launch) {
     return blocks > 1 ? bs_aligned(blocks * (int64_t)sizeof(double)) : 0;
 }
 
-bs_status bs_cuda_sum_squares(const bs_cuda_engine *engine, const bs_launch *launch) {
-    const bs_matrix x = launch->in[0];
-    const int64_t blocks = square_blocks(x);
-    double *sum = launch->out[0].data;
-    const bs_sum_squares_arguments shares = {.sums = blocks > 1 ? launch->scratch : sum,
-                                             .x = x.data,
-                                             .count = x.rows * x.width,
-                                             .aligned = BS_ALL_ALIGNED(bs_as_one_row(x))};
-    BS_TRY(bs_launch_sum_squares(engine, (bs_grid){blocks, BS_BLOCK}, shares));
-    if (blocks == 1) return BS_OK;
+/* With several blocks, a second pass adds up their shares. */
+typedef struct {
+    int blocks;
+    bs_sum_squares_arguments first, second;
+} square_passes;
 
-    const bs_sum_squares_arguments total = {.sums = sum, .squares = shares.sums, .count = blocks};
-    return bs_launch_sum_squares(engine, (bs_grid){1, BS_BLOCK}, total);
+static square_passes plan_squares(const bs_launch *launch, double *shares) {
+    const bs_matrix x = launch->in[0];
+    const int blocks = (int)square_blocks(x);
+    double *sum = launch->out[0].data;
+    return (square_passes){.blocks = blocks,
+                           .first = {.sums = blocks > 1 ? shares : sum,
+                                     .x = x.data,
+                                     .count = x.rows * x.width,
+                                     .aligned = BS_ALL_ALIGNED(bs_as_one_row(x))},
+                           .second = {.sums = sum, .squares = shares, .count = blocks}};
+}
+
+bs_status bs_cuda_sum_squares(const bs_cuda_engine *engine, const bs_launch *launch) {
+    const square_passes passes = plan_squares(launch, launch->scratch);
+    BS_TRY(bs_launch_sum_squares(engine, (bs_grid){passes.blocks, BS_BLOCK}, passes.first));
+    if (passes.blocks == 1) return BS_OK;
+    return bs_launch_sum_squares(engine, (bs_grid){1, BS_BLOCK}, passes.second);
+}
+
+/* The launches may all have the same scratch, so the shares go in the workspace: 224 KiB at most.
+ */
+bs_status bs_cuda_sum_squares_of_many(const bs_cuda_engine *engine, const bs_launch *launches,
+                                      int count) {
+    bs_many_sums first = {0}, second = {0};
+    int blocks = 0, unfinished = 0;
+    for (int i = 0; i < count; i++) {
+        const square_passes passes =
+            plan_squares(&launches[i], (double *)engine->workspace + blocks);
+        first.tensors[i] = passes.first;
+        first.ends[i] = blocks += passes.blocks;
+        if (passes.blocks == 1) continue;
+        second.tensors[unfinished] = passes.second;
+        second.ends[unfinished] = unfinished + 1;
+        unfinished++;
+    }
+    BS_TRY(bs_launch_many_sum_squares(engine, (bs_grid){blocks, BS_BLOCK}, first));
+    if (unfinished == 0) return BS_OK;
+    return bs_launch_many_sum_squares(engine, (bs_grid){unfinished, BS_BLOCK}, second);
 }

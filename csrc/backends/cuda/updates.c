@@ -40,6 +40,18 @@ bs_status bs_cuda_sgd(const bs_cuda_engine *engine, const bs_launch *launch) {
     return bs_launch_sgd(engine, bs_grid_for_spans(update.extent), update);
 }
 
+bs_status bs_cuda_update_many(const bs_cuda_engine *engine, const bs_launch *launches, int count) {
+    bs_many_updates many = {0};
+    bs_grid grid = {0, BS_BLOCK};
+    for (int i = 0; i < count; i++) {
+        many.tensors[i] = update_of(&launches[i], false);
+        grid.blocks += bs_divide_up(many.tensors[i].extent.width, BS_UPDATE_CHUNK);
+        many.ends[i] = (int)grid.blocks; /* the launch is refused if they do not fit */
+    }
+    return launches->kind == BS_OP_ADAMW ? bs_launch_many_adamw(engine, grid, many)
+                                         : bs_launch_many_sgd(engine, grid, many);
+}
+
 /* Every block of a later launch reads all the shares of an earlier one, so neither has many. */
 enum { MOST_SHARES = 1024, MOST_APPLYING_BLOCKS = 4096, FEWEST_SLAB_ROWS = 32 };
 

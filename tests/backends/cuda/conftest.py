@@ -2,7 +2,9 @@ import itertools
 
 import pytest
 
-from backends.cuda.harness import Backend, Simulator, build_backend
+from backends.cuda.harness import FAST_PATHS, Backend, Simulator, build_backend
+from blockspread import _core, _devices
+from support.rig import Rig
 
 
 def pytest_itemcollected(item):
@@ -34,8 +36,13 @@ def private_cuda(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def start_backend(new_backend, private_cuda):
-    """Makes back ends that have loaded that simulator, given a folder for their cache."""
+def start_backend(new_backend, private_cuda, monkeypatch):
+    """Makes back ends that have loaded that simulator, given a folder for their cache.
+
+    Each would try its fast paths afresh, so those are off until a test asks for one.
+    """
+    for variable in FAST_PATHS:
+        monkeypatch.setenv(variable, "plain")
 
     def start(cache=None):
         backend = new_backend()
@@ -44,3 +51,19 @@ def start_backend(new_backend, private_cuda):
         return backend
 
     return start
+
+
+@pytest.fixture
+def new_rig(monkeypatch):
+    """Makes a rig on a new, prepared device, given its BLOCKSPREAD_ variables."""
+
+    def make(**variables):
+        _devices.shared_device(0, for_ops=True)  # loads the libraries
+        rig = Rig(_core.Device("cuda:0", True, 0, ()), 0, aligned=True)
+        with monkeypatch.context() as patch:
+            for name, value in variables.items():
+                patch.setenv(f"BLOCKSPREAD_{name}", value)
+            rig.run("convert", [(1, 1)], [[[1.0]]])
+        return rig
+
+    return make

@@ -15,6 +15,7 @@ import simulated_cuda
 OK, INVALID, PLACEMENT, DEVICE, OUT_OF_MEMORY = range(5)
 COMPUTE, SEND, RECEIVE = range(3)
 DEVICE_MEMORY, STAGING_MEMORY = range(2)
+FAST_PATHS = [f"BLOCKSPREAD_{name}" for name in ("ATTENTION", "DECODING", "PRODUCTS", "UPDATES")]
 
 
 class CallError(Exception):
@@ -146,6 +147,7 @@ class Backend:
         shutil.copy(built, path)
         self.library = ctypes.CDLL(str(path))
         self.library.bs_message.restype = c_char_p
+        self.library.bs_cuda_take_notice.restype = c_bool
         self.library.bs_cuda_cache_entry.restype = CacheEntry
 
     def call(self, name, *arguments):
@@ -200,6 +202,12 @@ class Backend:
         direct, broken = c_bool(), c_bool()
         self.call("connect", byref(direct), byref(broken), engine, peer)
         return direct.value, broken.value
+
+    def take_notices(self):
+        notices, text = [], ctypes.create_string_buffer(512)
+        while self.library.bs_cuda_take_notice(text):
+            notices.append(text.value.decode())
+        return notices
 
     def compile(self, architecture):
         """Returns the cubin, and what the compiler said."""

@@ -29,6 +29,7 @@ HOST_DEFINES = """
 PROLOGUE = """
 #include <cuda.h>
 #include <cublas_v2.h>
+#include <cublasLt.h>
 #include <nvrtc.h>
 #define __CUDA_RUNTIME_H__ /* NCCL wants only cudaStream_t of it, which cuBLAS has brought in */
 #include <nccl.h>
@@ -53,6 +54,17 @@ CHECK_FIELD(bs_nccl_config, ncclConfig_t, version)
 CHECK_FIELD(bs_nccl_config, ncclConfig_t, blocking)
 /* NCCL copies our padding too. It resets those fields, since our version is older than they are. */
 _Static_assert(sizeof(bs_nccl_config) <= offsetof(ncclConfig_t, netName), "bs_nccl_config");
+CHECK_FIELD(bs_lt_algorithm, cublasLtMatmulAlgo_t, data)
+CHECK_FIELD(bs_lt_choice, cublasLtMatmulHeuristicResult_t, algo.data)
+CHECK_FIELD(bs_lt_choice, cublasLtMatmulHeuristicResult_t, workspaceSize)
+CHECK_FIELD(bs_lt_choice, cublasLtMatmulHeuristicResult_t, state)
+_Static_assert(sizeof(bs_lt_algorithm) == sizeof(cublasLtMatmulAlgo_t), "bs_lt_algorithm");
+_Static_assert(sizeof(bs_lt_choice) == sizeof(cublasLtMatmulHeuristicResult_t), "bs_lt_choice");
+#define CHECK_ROOM(ours, theirs) \\
+    _Static_assert(sizeof(ours) >= sizeof(theirs) && _Alignof(ours) >= _Alignof(theirs), #ours);
+CHECK_ROOM(bs_lt_operation, cublasLtMatmulDescOpaque_t)
+CHECK_ROOM(bs_lt_layout, cublasLtMatrixLayoutOpaque_t)
+CHECK_ROOM(bs_lt_preference, cublasLtMatmulPreferenceOpaque_t)
 const bs_nccl_config our_config = BS_NCCL_NONBLOCKING_CONFIG;
 const ncclConfig_t their_config = NCCL_CONFIG_INITIALIZER;
 int main(void) {
@@ -63,6 +75,13 @@ int main(void) {
 #define bs_nccl_id ncclUniqueId
 #define bs_nccl_config ncclConfig_t
 BS_NCCL_FUNCTIONS(CHECK_PROTOTYPE)
+
+#define bs_lt_operation cublasLtMatmulDescOpaque_t
+#define bs_lt_layout cublasLtMatrixLayoutOpaque_t
+#define bs_lt_preference cublasLtMatmulPreferenceOpaque_t
+#define bs_lt_algorithm cublasLtMatmulAlgo_t
+#define bs_lt_choice cublasLtMatmulHeuristicResult_t
+BS_CUBLASLT_FUNCTIONS(CHECK_PROTOTYPE)
 """
 
 
@@ -108,12 +127,43 @@ def test_the_real_nccl_has_our_symbols(monkeypatch):
     assert version.value >= 21400
 
 
+def test_the_real_cublaslt_takes_our_descriptors(monkeypatch):
+    """Filling them needs no GPU. The header gives the attributes' sizes only in its comments."""
+    monkeypatch.delenv("BLOCKSPREAD_CUDA_LIBRARIES", raising=False)
+    cublas = ctypes.CDLL(_cuda.library_paths(driver_version=99000)[0])
+    size, long = ctypes.c_size_t, ctypes.c_int64
+
+    def start(function, kind, *arguments):
+        words = int(re.search(rf"data\[(\d+)\];\n}} bs_lt_{kind};", ABI)[1])
+        room = (long * words)()
+        assert cublas[f"cublasLt{function}Init_internal"](room, size(8 * words), *arguments) == 0
+        return room
+
+    start("MatrixLayout", "layout", 0, long(3), long(5), long(4))
+    descriptors = {
+        "DESC": (cublas.cublasLtMatmulDescSetAttribute, start("MatmulDesc", "operation", 68, 0)),
+        "PREF": (
+            cublas.cublasLtMatmulPreferenceSetAttribute,
+            start("MatmulPreference", "preference"),
+        ),
+    }
+    attributes = re.findall(r"BS_CUBLASLT_MATMUL_(DESC|PREF)_(\w+) = (\d+)", ABI)
+    assert attributes
+    for kind, name, number in attributes:
+        set_attribute, room = descriptors[kind]
+        value = ctypes.byref(long(1))
+        right, wrong = (8, 4) if name in ("BIAS_POINTER", "MAX_WORKSPACE_BYTES") else (4, 8)
+        assert set_attribute(room, int(number), value, size(right)) == 0, name
+        assert set_attribute(room, int(number), value, size(wrong)) != 0, name
+
+
 @pytest.mark.parametrize(
     ("right", "wrong", "blamed"),
     [
         ("(bs_cu_pointer *, size_t)", "(bs_cu_pointer *, unsigned)", "cuMemAlloc_v2"),
         ("cuMemFree_v2,", "cuMemFree,", "cuMemFree"),
         ("BS_CUBLAS_OP_T = 1", "BS_CUBLAS_OP_T = 2", "CUBLAS_OP_T"),
+        ("size_t workspaceSize;", "unsigned workspaceSize;", "bs_lt_choice"),
         ("unsigned magic, version;", "unsigned version, magic;", "bs_nccl_config"),
         ("int, bs_nccl_id, int,", "int, bs_nccl_id *, int,", "ncclCommInitRankConfig"),
     ],

@@ -202,6 +202,7 @@ def test_the_callers_context_is_left_current(cuda, private_cuda):
         *("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyPeerAsync", "cuMemsetD8Async"),
         *("cuCtxEnablePeerAccess", "cuStreamSynchronize", "cuModuleLoadData"),
         *("cublasCreate", "cublasSetStream", "cublasSetWorkspace", "nvrtcGetCUBIN"),
+        "cublasLtCreate",
     ],
 )
 def test_each_failing_call_is_reported_and_leaks_nothing(start_backend, private_cuda, function):

@@ -25,6 +25,12 @@ enum {
         4, /* floats of `query_terms` for each query and head; otherwise there is one */
 };
 
+enum {
+    BS_SPLIT_KEYS = 256,    /* that a block of the split-key kernel takes */
+    BS_MOST_TENSORS = 28,   /* in one launch, whose arguments may take 4096 bytes */
+    BS_UPDATE_CHUNK = 8192, /* elements that a block updates, in a launch for many tensors */
+};
+
 /* bs_dtype, which kernels cannot include. */
 enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
 
@@ -140,6 +146,17 @@ typedef struct {
     int nesterov;
 } bs_update;
 
+/* In a launch for many tensors, tensor i has the blocks from ends[i - 1] up to ends[i]. */
+typedef struct {
+    bs_update tensors[BS_MOST_TENSORS];
+    int ends[BS_MOST_TENSORS];
+} bs_many_updates;
+
+typedef struct {
+    bs_sum_squares_arguments tensors[BS_MOST_TENSORS];
+    int ends[BS_MOST_TENSORS];
+} bs_many_sums;
+
 /* A sum, as the shares that the blocks of one launch have left. */
 typedef struct {
     double *sums;
@@ -182,12 +199,16 @@ typedef struct {
     float scale;
 } bs_attention_arguments;
 
-/* The grid is [sequences, heads]. */
+/* The grid is [sequences, heads]; or for the split-key kernel, [sequences, heads, splits]. */
 typedef struct {
     bs_rows y, q, cache;
     bs_float_rows bias;
     bs_int_column places, buckets;
     float *scores; /* scratch: one for each key and head */
+    /* Scratch, for each split and head: its mixed values, its largest score, and its weights' sum.
+     */
+    float *parts;
+    int splits; /* of the longest sequence */
     const int *key_offsets, *visible;
     long long values;                    /* the column of the cache at which v starts */
     int heads, head_size, group, radius; /* `group` query heads share a head of keys */
@@ -210,10 +231,15 @@ typedef struct {
     X(rotary, bs_rotary_arguments)                                                                 \
     X(cache_write, bs_embed_arguments)                                                             \
     X(cached_attention, bs_cached_attention_arguments)                                             \
+    X(split_attention, bs_cached_attention_arguments)                                              \
+    X(split_attention_merge, bs_cached_attention_arguments)                                        \
     X(sum_columns, bs_sum_columns_arguments)                                                       \
     X(sum_squares, bs_sum_squares_arguments)                                                       \
     X(adamw, bs_update)                                                                            \
     X(sgd, bs_update)                                                                              \
+    X(many_sum_squares, bs_many_sums)                                                              \
+    X(many_adamw, bs_many_updates)                                                                 \
+    X(many_sgd, bs_many_updates)                                                                   \
     X(adafactor_sums, bs_adafactor_arguments)                                                      \
     X(adafactor_factors, bs_adafactor_arguments)                                                   \
     X(adafactor_measure, bs_adafactor_arguments)                                                   \

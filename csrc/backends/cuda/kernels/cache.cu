@@ -14,19 +14,28 @@ struct CachedHead {
     int sequence, index, first_key, keys;
     long long q_column, k_column;
     float *scores;
+    int begin = 0, end; /* the keys that the block weighs */
 
-    BS_DEVICE_FUNCTION explicit CachedHead(const bs_cached_attention_arguments &arguments)
-        : a(arguments), sequence(static_cast<int>(blockIdx.x) / a.heads),
-          index(static_cast<int>(blockIdx.x) % a.heads), first_key(a.key_offsets[sequence]),
+    /* `number` counts the heads of all the sequences. */
+    BS_DEVICE_FUNCTION CachedHead(const bs_cached_attention_arguments &arguments, unsigned number)
+        : a(arguments), sequence(static_cast<int>(number) / a.heads),
+          index(static_cast<int>(number) % a.heads), first_key(a.key_offsets[sequence]),
           keys(a.key_offsets[sequence + 1] - first_key),
           q_column(static_cast<long long>(index) * a.head_size),
           k_column(static_cast<long long>(index / a.group) * a.head_size),
           scores(a.scores + static_cast<long long>(first_key) * a.heads +
-                 static_cast<long long>(index) * keys) {}
+                 static_cast<long long>(index) * keys),
+          end(keys) {}
 
-    /* A key's row of the cache; -1 if it is hidden or does not exist. */
+    /* A sequence's last split may be short, so each starts one further on than its keys imply. */
+    BS_DEVICE_FUNCTION float *part(int split) const {
+        const long long slot = static_cast<long long>(first_key / BS_SPLIT_KEYS) + sequence + split;
+        return a.parts + (slot * a.heads + index) * (a.head_size + 2);
+    }
+
+    /* A key's row of the cache; -1 if it is hidden or past the end. */
     BS_DEVICE_FUNCTION int row_of_key(int key) const {
-        if (key >= keys) return -1;
+        if (key >= end) return -1;
         const int row = item_of(a.places, first_key + key);
         return a.visible[first_key + key] ? row : -1;
     }
@@ -73,7 +82,7 @@ constexpr int team_lanes = 8, teams = BS_BLOCK / team_lanes;
 template <int n> BS_DEVICE_FUNCTION Group<n> mix_values(const CachedHead &head, int column) {
     const bs_cached_attention_arguments &a = head.a;
     Group<n> mixed = {};
-    for (int first = thread_in_block() / team_lanes; first < head.keys;
+    for (int first = head.begin + thread_in_block() / team_lanes; first < head.end;
          first += cache_batch * teams) {
         int rows[cache_batch];
         float weights[cache_batch];
@@ -96,42 +105,99 @@ template <int n> BS_DEVICE_FUNCTION Group<n> mix_values(const CachedHead &head, 
 
 using TeamSums = float[teams][team_lanes * BS_WIDE_GROUP];
 
-template <int n>
-BS_DEVICE_FUNCTION void cached_attention(const CachedHead &head, float *by_warp, TeamSums &sums) {
-    const bs_cached_attention_arguments &a = head.a;
+/* Of a softmax whose weights are exp(score - largest). */
+struct Weighing {
+    float largest, total;
+};
+
+/* Leaves the weights of the block's keys in `scores`. */
+template <int n> BS_DEVICE_FUNCTION Weighing weigh_keys(const CachedHead &head, float *by_warp) {
     float largest = minus_infinity();
-    for (int key = thread_in_block(); key < head.keys; key += BS_BLOCK) {
+    for (int key = head.begin + thread_in_block(); key < head.end; key += BS_BLOCK) {
         const float score = head.scores[key] = score_key<n>(head, key);
         largest = fmaxf(largest, score);
     }
     largest = reduce_block(largest, Larger(), by_warp);
 
+    /* Every key of a split may be hidden, and -inf less -inf would be NaN. */
+    const float origin = largest == minus_infinity() ? 0.0F : largest;
     float total = 0;
-    for (int key = thread_in_block(); key < head.keys; key += BS_BLOCK) {
-        total += head.scores[key] = expf(head.scores[key] - largest);
+    for (int key = head.begin + thread_in_block(); key < head.end; key += BS_BLOCK) {
+        total += head.scores[key] = expf(head.scores[key] - origin);
     }
-    total = reduce_block(total, Add(), by_warp);
+    return {largest, reduce_block(total, Add(), by_warp)};
+}
 
+/* Calls take(column, the weighted sum of its values) in one thread for each column of the head. */
+template <int n, class Take>
+BS_DEVICE_FUNCTION void sum_values(const CachedHead &head, TeamSums &sums, Take take) {
     const int thread = thread_in_block(), own = thread % team_lanes * n;
-    for (int first = 0; first < a.head_size; first += team_lanes * n) {
+    for (int first = 0; first < head.a.head_size; first += team_lanes * n) {
         const Group<n> mixed = mix_values<n>(head, first + own);
         Place<n>{}.each([&](int j) { sums[thread / team_lanes][own + j] = mixed.at[j]; });
         __syncthreads();
-        if (thread < team_lanes * n && first + thread < a.head_size) {
+        if (thread < team_lanes * n && first + thread < head.a.head_size) {
             float sum = 0;
             for (const auto &of_team : sums) sum += of_team[thread];
-            store_one(a.y, head.sequence, head.q_column + first + thread, sum / total);
+            take(first + thread, sum);
         }
         __syncthreads();
     }
+}
+
+template <int n>
+BS_DEVICE_FUNCTION void cached_attention(const CachedHead &head, float *by_warp, TeamSums &sums) {
+    const float total = weigh_keys<n>(head, by_warp).total;
+    sum_values<n>(head, sums, [&](int column, float sum) {
+        store_one(head.a.y, head.sequence, head.q_column + column, sum / total);
+    });
 }
 
 BS_KERNEL(BS_BLOCK) bs_cached_attention(const bs_cached_attention_arguments a) {
     __shared__ float by_warp[BS_BLOCK_WARPS];
     __shared__ TeamSums sums;
     if (a.aligned) {
-        cached_attention<BS_WIDE_GROUP>(CachedHead(a), by_warp, sums);
+        cached_attention<BS_WIDE_GROUP>(CachedHead(a, blockIdx.x), by_warp, sums);
     } else {
-        cached_attention<1>(CachedHead(a), by_warp, sums);
+        cached_attention<1>(CachedHead(a, blockIdx.x), by_warp, sums);
+    }
+}
+
+/* A few heads with many keys would leave most of a card idle, so here a block takes one split of a
+ * head's keys. The operands are aligned. */
+BS_KERNEL(BS_BLOCK) bs_split_attention(const bs_cached_attention_arguments a) {
+    __shared__ float by_warp[BS_BLOCK_WARPS];
+    __shared__ TeamSums sums;
+    CachedHead head(a, blockIdx.x / a.splits);
+    const int split = static_cast<int>(blockIdx.x) % a.splits;
+    head.begin = split * BS_SPLIT_KEYS;
+    head.end = lesser(head.begin + BS_SPLIT_KEYS, head.keys);
+    if (head.begin >= head.keys) return;
+
+    float *part = head.part(split);
+    const Weighing weighing = weigh_keys<BS_WIDE_GROUP>(head, by_warp);
+    sum_values<BS_WIDE_GROUP>(head, sums, [&](int column, float sum) { part[column] = sum; });
+    if (thread_in_block() != 0) return;
+    part[a.head_size] = weighing.largest;
+    part[a.head_size + 1] = weighing.total;
+}
+
+/* Adds up a head's splits, in the order of their keys. A block has any number of threads. */
+BS_KERNEL(BS_BLOCK) bs_split_attention_merge(const bs_cached_attention_arguments a) {
+    const CachedHead head(a, blockIdx.x);
+    const int splits = (head.keys + BS_SPLIT_KEYS - 1) / BS_SPLIT_KEYS;
+    float largest = minus_infinity();
+    for (int split = 0; split < splits; split++)
+        largest = fmaxf(largest, head.part(split)[a.head_size]);
+    for (int column = thread_in_block(); column < a.head_size;
+         column += static_cast<int>(blockDim.x)) {
+        float sum = 0, total = 0;
+        for (int split = 0; split < splits; split++) {
+            const float *part = head.part(split);
+            const float shrink = expf(part[a.head_size] - largest);
+            sum += shrink * part[column];
+            total += shrink * part[a.head_size + 1];
+        }
+        store_one(a.y, head.sequence, head.q_column + column, sum / total);
     }
 }

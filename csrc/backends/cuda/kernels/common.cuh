@@ -73,6 +73,19 @@ BS_DEVICE_FUNCTION void for_each_element(long long rows, long long width, Visit 
     });
 }
 
+/* This block's place in a launch for many tensors. */
+struct TensorBlock {
+    int tensor = 0, block, blocks;
+
+    BS_DEVICE_FUNCTION explicit TensorBlock(const int (&ends)[BS_MOST_TENSORS]) {
+        const int own = static_cast<int>(blockIdx.x);
+        int first = 0;
+        while (ends[tensor] <= own) first = ends[tensor++];
+        block = own - first;
+        blocks = ends[tensor] - first;
+    }
+};
+
 struct Add {
     template <class T> BS_DEVICE_FUNCTION T operator()(T a, T b) const {
         return a + b;

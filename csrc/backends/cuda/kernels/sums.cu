@@ -48,13 +48,13 @@ BS_KERNEL(BS_BLOCK) bs_sum_columns(const bs_sum_columns_arguments a) {
 }
 
 /* In float64, where the square of a finite float32 cannot overflow. */
-BS_KERNEL(BS_BLOCK) bs_sum_squares(const bs_sum_squares_arguments a) {
+BS_DEVICE_FUNCTION void sum_squares(const bs_sum_squares_arguments &a, int block, int blocks) {
     __shared__ double by_warp[BS_BLOCK_WARPS];
     double sum = 0;
     if (a.x) {
         const Stretch all = {0, 0, a.count, a.aligned != 0};
-        const int thread = static_cast<int>(thread_in_grid());
-        all.share<BS_WIDE_GROUP>(thread, static_cast<int>(threads_in_grid()), [&](auto place) {
+        const int thread = block * BS_BLOCK + thread_in_block();
+        all.share<BS_WIDE_GROUP>(thread, blocks * BS_BLOCK, [&](auto place) {
             const auto x = load(repeated(a.x), place);
             place.each([&](int i) { sum += static_cast<double>(x.at[i]) * x.at[i]; });
         });
@@ -62,5 +62,15 @@ BS_KERNEL(BS_BLOCK) bs_sum_squares(const bs_sum_squares_arguments a) {
         for (int i = thread_in_block(); i < a.count; i += BS_BLOCK) sum += a.squares[i];
     }
     sum = reduce_block(sum, Add(), by_warp);
-    if (thread_in_block() == 0) a.sums[blockIdx.x] = sum;
+    if (thread_in_block() == 0) a.sums[block] = sum;
+}
+
+BS_KERNEL(BS_BLOCK) bs_sum_squares(const bs_sum_squares_arguments a) {
+    sum_squares(a, static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+}
+
+BS_KERNEL(BS_BLOCK) bs_many_sum_squares(const bs_many_sums many) {
+    const TensorBlock own(many.ends);
+    const bs_sum_squares_arguments a = many.tensors[own.tensor];
+    sum_squares(a, own.block, own.blocks);
 }

@@ -1,0 +1,97 @@
+/* Decides which fast paths an engine takes. Each is tried once for each card, when an engine first
+ * wants it, and one that fails leaves a notice for whoever can warn the user. */
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/trial.h"
+#include "base/heap.h"
+
+static const struct {
+    const char *variable, *title;
+    int oldest_architecture;
+    bs_trial_design *design;
+} paths[BS_FAST_PATH_COUNT] = {
+    [BS_TENSOR_ATTENTION] = {"BLOCKSPREAD_ATTENTION", "attention on tensor cores", 80,
+                             bs_attention_trial},
+    [BS_SPLIT_KEY_DECODING] = {"BLOCKSPREAD_DECODING", "split-key decoding", 0, bs_decoding_trial},
+    [BS_PLANNED_PRODUCTS] = {"BLOCKSPREAD_PRODUCTS", "cuBLASLt", 0, bs_products_trial},
+    [BS_JOINT_UPDATES] = {"BLOCKSPREAD_UPDATES", "updating many tensors at once", 0,
+                          bs_updates_trial},
+};
+
+typedef struct {
+    const bs_card *card;
+    bs_fast_path path;
+    bool passed;
+    bs_cuda_notice notice; /* empty if it passed, or once it has been taken */
+} verdict;
+
+/* Held during a trial: other engines of the card are waiting for the same verdict. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static BS_LIST(verdict) verdicts;
+static atomic_int waiting_notices;
+
+static bs_status read_switch(bool *changed, const char *variable, const char *usual,
+                             const char *other) {
+    const char *value = getenv(variable);
+    *changed = value && strcmp(value, other) == 0;
+    if (!value || !value[0] || *changed || strcmp(value, usual) == 0) return BS_OK;
+    return bs_fail(BS_INVALID, "%s must be %s or %s, not '%s'", variable, usual, other, value);
+}
+
+static bs_status judge(bool *passed, bs_cuda_engine *engine, bs_fast_path path) {
+    for (int i = 0; i < verdicts.count; i++) {
+        if (verdicts.items[i].card != engine->card || verdicts.items[i].path != path) continue;
+        *passed = verdicts.items[i].passed;
+        return BS_OK;
+    }
+    verdict found = {.card = engine->card, .path = path};
+    const bs_status status = bs_trial_hold(&found.passed, engine, path, paths[path].design);
+    if (status != BS_OK) {
+        return bs_fail(status, "%s, while checking %s (%s=plain does without it)", bs_message(),
+                       paths[path].title, paths[path].variable);
+    }
+    if (!found.passed) {
+        (void)snprintf(found.notice.text, sizeof found.notice.text,
+                       "%s failed its check on cuda:%d, so the plain path is used, which is "
+                       "slower: %.300s. %s=plain skips the check",
+                       paths[path].title, engine->card->ordinal, bs_message(),
+                       paths[path].variable);
+    }
+    BS_TRY(BS_APPEND(verdicts, found));
+    waiting_notices += !found.passed;
+    *passed = found.passed;
+    return BS_OK;
+}
+
+bs_status bs_cuda_choose_paths(bs_cuda_engine *engine) {
+    BS_TRY(read_switch(&engine->tf32, "BLOCKSPREAD_TF32", "0", "1"));
+    for (bs_fast_path path = 0; path < BS_FAST_PATH_COUNT; path++) {
+        bool plain, passed = false;
+        BS_TRY(read_switch(&plain, paths[path].variable, "auto", "plain"));
+        if (!plain && engine->card->architecture >= paths[path].oldest_architecture) {
+            pthread_mutex_lock(&lock);
+            const bs_status status = judge(&passed, engine, path);
+            pthread_mutex_unlock(&lock);
+            BS_TRY(status);
+        }
+        engine->takes[path] = passed;
+    }
+    return BS_OK;
+}
+
+bool bs_cuda_take_notice(bs_cuda_notice *notice) {
+    if (!waiting_notices || bs_cuda_forked()) return false;
+    bool found = false;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < verdicts.count && !found; i++) {
+        *notice = verdicts.items[i].notice;
+        verdicts.items[i].notice.text[0] = '\0';
+        found = notice->text[0] != '\0';
+    }
+    waiting_notices -= found;
+    pthread_mutex_unlock(&lock);
+    return found;
+}

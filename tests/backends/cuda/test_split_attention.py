@@ -1,0 +1,53 @@
+"""Decoding with a head's keys split among blocks, against float64 NumPy."""
+
+import numpy as np
+import pytest
+
+from backends.test_decoding import check_cached_attention
+from support.rig import Sequences
+
+
+@pytest.mark.parametrize(
+    ("lengths", "heads", "groups", "size", "biased", "dtype"),
+    [
+        ((513,), 1, 1, 8, False, "float32"),
+        ((1, 768, 255, 257, 256), 2, 1, 16, True, "float32"),
+        ((255, 1025), 4, 2, 72, True, "bfloat16"),
+        ((600, 3), 1, 1, 264, True, "float16"),
+    ],
+)
+def test_long_and_short_sequences(new_rig, lengths, heads, groups, size, biased, dtype):
+    check_cached_attention(new_rig(), heads, groups, size, biased, dtype, Sequences(lengths))
+
+
+@pytest.mark.parametrize("hidden", [slice(0, 300), slice(250, 520), slice(1, 800)])
+def test_splits_whose_keys_are_all_hidden(new_rig, hidden):
+    keys = Sequences((800, 2))
+    keys.visible[hidden] = False
+    check_cached_attention(new_rig(), 2, 2, 8, True, keys=keys)
+
+
+def test_a_run_repeats_bit_for_bit(new_rig):
+    """The simulator orders the blocks, warps and lanes differently each time."""
+    keys = Sequences((1100, 40))
+    runs = [check_cached_attention(new_rig(), 2, 2, 16, True, keys=keys) for _ in range(2)]
+    np.testing.assert_array_equal(*runs)
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize(
+    ("choice", "length", "size", "splits"),
+    [
+        ("auto", 513, 8, True),
+        ("auto", 512, 8, False),
+        ("auto", 513, 6, False),
+        ("plain", 513, 8, False),
+    ],
+)
+def test_it_serves_long_aligned_heads_unless_told_not_to(
+    new_rig, simulator, choice, length, size, splits
+):
+    rig = new_rig(DECODING=choice)
+    before = simulator.launch_count("bs_split_attention")
+    check_cached_attention(rig, 1, 1, size, True, keys=Sequences((length,)))
+    assert simulator.launch_count("bs_split_attention") - before == 2 * splits

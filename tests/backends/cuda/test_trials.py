@@ -1,0 +1,141 @@
+"""Each fast path is tried against its plain one, and is done without if it fails."""
+
+import itertools
+import subprocess
+import sys
+
+import pytest
+
+from backends.cuda.harness import DEVICE, FAST_PATHS, CallError
+
+
+@pytest.fixture
+def prepare(start_backend, monkeypatch):
+    """Prepares some cards as a new process would, with one fast path or all, for notices."""
+
+    def run(path=None, ordinals=(0,)):
+        for variable in [f"BLOCKSPREAD_{path}"] if path else FAST_PATHS:
+            monkeypatch.delenv(variable, raising=False)
+        backend = start_backend()
+        for ordinal in ordinals:
+            engine = backend.open(ordinal)
+            try:
+                backend.call("prepare", engine)
+            finally:
+                backend.close(engine)
+        return backend.take_notices()
+
+    return run
+
+
+def test_every_fast_kernel_is_tried_once_for_each_card(prepare, private_cuda):
+    assert prepare(ordinals=(0, 0, 1)) == []
+    passes = ("", "_backward_queries", "_backward_keys")
+    kernels = [f"tensor_attention{name}_{size}" for name in passes for size in (64, 128)]
+    for kernel in [*kernels, "split_attention_merge", "many_adamw", "many_sgd"]:
+        assert private_cuda.launch_count(f"bs_{kernel}") == 2, kernel
+    assert private_cuda.call_count("cublasLtMatmul") > 0
+    assert private_cuda.allocated_bytes(0) == 0
+
+
+def test_a_path_that_is_off_is_not_tried(start_backend, private_cuda):
+    backend = start_backend()
+    backend.call("prepare", backend.open(0))
+    assert private_cuda.launch_count() == 0
+
+
+@pytest.mark.parametrize(
+    ("path", "kernel", "how", "reason"),
+    [
+        ("ATTENTION", "tensor_attention_64", "refused", "LAUNCH_OUT_OF_RESOURCES"),
+        ("ATTENTION", "tensor_attention_backward_keys_128", "skipped", "1 of attention_backward"),
+        ("DECODING", "split_attention_merge", "skipped", "0 of cached_attention"),
+        ("UPDATES", "many_sgd", "skipped", "where the plain path has"),
+        ("UPDATES", "many_sum_squares", "skipped", "0 of sum_squares"),
+    ],
+)
+def test_a_faulty_kernel_leaves_one_notice(prepare, private_cuda, path, kernel, how, reason):
+    private_cuda.break_kernels(f"bs_{kernel}", how)
+    (notice,) = prepare(path, ordinals=(2, 2))
+    assert "failed its check on cuda:2" in notice
+    assert reason in notice
+    assert notice.endswith(f"BLOCKSPREAD_{path}=plain skips the check")
+
+
+def test_a_crash_cannot_be_survived_so_the_error_names_the_way_round(prepare, private_cuda):
+    private_cuda.break_kernels("bs_split_attention", "crashed")
+    with pytest.raises(CallError, match="ILLEGAL_ADDRESS.*BLOCKSPREAD_DECODING=plain") as error:
+        prepare("DECODING")
+    assert error.value.code == DEVICE
+
+
+@pytest.mark.parametrize("function", ["cuMemAlloc", "cuMemcpyDtoHAsync", "cublasGemmEx"])
+def test_other_failures_are_no_verdict_and_leak_nothing(
+    start_backend, private_cuda, monkeypatch, function
+):
+    monkeypatch.delenv("BLOCKSPREAD_PRODUCTS")
+    backend = start_backend()
+    engine = backend.open(0)
+    for successes in itertools.count():
+        private_cuda.fail_call(function, after=successes)
+        try:
+            backend.call("prepare", engine)
+            break
+        except CallError:
+            assert private_cuda.allocated_bytes(0) == 0
+    assert successes > 1
+    assert backend.take_notices() == []
+
+
+# Card 0 takes the plain paths by choice. The others have faults, and must give the same bits.
+FALLING_BACK = """
+import os, sys, warnings
+import numpy as np
+import blockspread as bs
+import simulated_cuda
+
+simulator = simulated_cuda.Controls(os.environ["BLOCKSPREAD_CUDA_LIBRARIES"])
+config = dict(model_type="gpt2", vocab_size=32, n_embd=16, n_head=2, n_layer=1, n_positions=8)
+ids = np.arange(6).reshape(1, 6)
+
+def use(card, generates_first=False):
+    model = bs.init(config, seed=0, dtype="bfloat16").spread_on_devices([card])
+    if generates_first:
+        model.generate(ids, max_new_tokens=1)
+    optimizer = bs.AdamW(model, lr=0.1)
+    for _ in range(2):
+        loss = float(model.forward_backward(input_ids=ids, labels=ids).loss)
+        norm = optimizer.step()
+    return loss, norm
+
+os.environ.update(dict.fromkeys(sys.argv[1:], "plain"))
+expected = use(0)
+del os.environ["BLOCKSPREAD_ATTENTION"], os.environ["BLOCKSPREAD_PRODUCTS"]
+simulator.break_kernels("bs_tensor_attention", "skipped")
+simulator.break_cublaslt("no bias")
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert use(1) == use(1) == expected
+assert [(each.category, each.filename) for each in caught] == [(bs.Warning, "<string>")] * 2, caught
+assert [str(each.message).split()[0] for each in caught] == ["attention", "cuBLASLt"]
+
+os.environ.update(BLOCKSPREAD_ATTENTION="plain", BLOCKSPREAD_PRODUCTS="plain")
+del os.environ["BLOCKSPREAD_UPDATES"]
+simulator.break_kernels("bs_many", "refused")
+warnings.simplefilter("error")
+try:
+    use(2, generates_first=True)
+    sys.exit("the warning was not raised")
+except bs.Warning as warning:
+    assert "many tensors" in str(warning)
+assert use(2) == expected
+assert simulator.take_violations() == []
+"""
+
+
+@pytest.mark.simulated
+def test_a_model_warns_once_and_trains_on_the_plain_paths(monkeypatch, request):
+    monkeypatch.chdir(request.config.rootpath / "tests")
+    command = [sys.executable, "-c", FALLING_BACK, *FAST_PATHS]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=100)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
