@@ -6,6 +6,7 @@ from ctypes import c_char_p, c_void_p, cast
 
 import pytest
 
+from backends.cuda.cubin import read_kernels
 from backends.cuda.harness import DEVICE, CallError, Cubin
 from blockspread import _cuda
 from simulated_cuda import ROOT
@@ -22,7 +23,7 @@ def with_real_libraries(new_backend, monkeypatch):
 
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.unsanitized
-def test_nvrtc_compiles_every_kernel_without_warnings(with_real_libraries, architecture):
+def test_nvrtc_compiles_every_kernel_without_warnings_or_spills(with_real_libraries, architecture):
     cubin, log = with_real_libraries.compile(architecture)
     assert log == ""
 
@@ -31,7 +32,14 @@ def test_nvrtc_compiles_every_kernel_without_warnings(with_real_libraries, archi
     arguments = (ROOT / "csrc/backends/cuda/kernels/arguments.h").read_text()
     expected = set(re.findall(r"^ +X\((\w+),", arguments, re.MULTILINE))
     assert "embed" in expected
-    assert {name.decode() for name in re.findall(rb"\0\.text\.bs_(\w+)", cubin)} == expected
+    kernels = read_kernels(cubin)
+    assert set(kernels) == expected
+
+    for name, kernel in kernels.items():
+        assert (kernel.tensor_instructions > 0) == name.startswith("tensor_attention"), name
+        assert 0 < kernel.registers <= 255, name
+        if name.startswith(("tensor_attention", "split_attention", "many_")):
+            assert kernel.stack_bytes == 0, name
 
 
 def test_a_card_that_nvrtc_does_not_know_is_named(with_real_libraries):

@@ -1,0 +1,30 @@
+"""A step's launches, which on a real card would be much of its time."""
+
+import numpy as np
+import pytest
+
+import blockspread as bs
+from simulated_cuda.count import count_decoding, count_training
+
+
+@pytest.mark.simulated
+def test_launches_and_bytes_of_a_step(simulator):
+    layers, width, words = 3, 16, 320
+    config = {"model_type": "gpt2", "n_layer": layers, "n_embd": width, "n_head": 2}
+    ids = np.ones((1, 4), np.int64)
+    with bs.init(config | {"vocab_size": words, "n_positions": 8}).spread_on_devices([0]) as model:
+        counts = count_training(simulator, model, {"input_ids": ids, "labels": ids})
+        counts |= count_decoding(simulator, model, ids)
+    step, update, token = counts.values()
+
+    products = 4 * layers + 1
+    assert (step["products"], token["products"]) == (3 * products, products)
+    # Two norms, two residuals, an activation, a cache write and attention; and no bias.
+    assert token["kernels"] <= 7 * layers + 5
+    # The 40 tensors make two batches. The one with the table of words takes two passes to sum.
+    assert update["kernels"] == 2 + 3
+    weight_bytes = 4 * (12 * layers * width + words) * width
+    assert weight_bytes < token["product bytes"] < 1.2 * weight_bytes
+    assert 4 * words <= token["copied bytes"] < 4 * words + 2048
+    assert [each["plans"] for each in counts.values()] == [0, 0, 0]
+    assert [each["allocations"] for each in counts.values()] == [1, 0, 0]  # the loss is a tensor

@@ -1,0 +1,102 @@
+"""Counts the launches and bytes of a training step and of a decoding step, on the simulator.
+
+Usage: PYTHONPATH=python:tests python -m simulated_cuda.count
+
+Kernels and products are checked and counted but not run, so that models of real sizes are quick.
+What our own kernels read and write is not among the bytes: a launch does not declare it.
+"""
+
+import os
+from collections import Counter
+
+import numpy as np
+
+import blockspread as bs
+import simulated_cuda
+
+PRODUCTS = ("cublasLtMatmul", "cublasGemmEx")
+COPIES = ("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyDtoDAsync", "cuMemcpyPeerAsync")
+FLAN_T5_SMALL = {
+    "model_type": "t5",
+    "d_ff": 1024,
+    "num_heads": 6,
+    "num_layers": 8,
+    "feed_forward_proj": "gated-gelu",
+    "tie_word_embeddings": False,
+    "decoder_start_token_id": 0,
+}
+
+
+def count(simulator, action):
+    def totals():
+        return Counter(
+            {
+                "kernels": simulator.launch_count(),
+                "products": sum(map(simulator.call_count, PRODUCTS)),
+                "fills": simulator.call_count("cuMemsetD8Async"),
+                "copies": sum(map(simulator.call_count, COPIES)),
+                "allocations": sum(map(simulator.call_count, ("cuMemAlloc", "cuMemHostAlloc"))),
+                "plans": simulator.call_count("cublasLtMatmulAlgoGetHeuristic"),
+                "product bytes": sum(map(simulator.byte_count, PRODUCTS)),
+                "filled bytes": simulator.byte_count("cuMemsetD8Async"),
+                "copied bytes": sum(map(simulator.byte_count, COPIES)),
+            }
+        )
+
+    action()  # which plans, allocates and tries the fast paths
+    before = totals()
+    action()
+    return difference(totals(), before)
+
+
+def difference(after, before):
+    return {name: after[name] - before[name] for name in after}
+
+
+def count_training(simulator, model, batch):
+    optimizer = bs.AdamW(model)
+    model.train(seed=0)
+    return {
+        "forward and backward": count(simulator, lambda: model.forward_backward(**batch)),
+        "norm and AdamW": count(simulator, optimizer.step),
+    }
+
+
+def count_decoding(simulator, model, prompt):
+    """A step is what one more token adds."""
+    model.eval()
+
+    def generate(tokens):
+        return count(
+            simulator, lambda: model.generate(prompt, max_new_tokens=tokens, eos_token_id=[])
+        )
+
+    return {"decoding step": difference(generate(3), generate(2))}
+
+
+def count_model(simulator, config, batch):
+    with bs.init(config, dtype="bfloat16").spread_on_devices([0]) as model:
+        simulator.skip_arithmetic(False)
+        model.generate([[1]], max_new_tokens=1)  # the trials need theirs
+        simulator.skip_arithmetic(True)
+        counts = count_training(simulator, model, batch)
+        return counts | count_decoding(simulator, model, batch["input_ids"][:1, :1000])
+
+
+def main():
+    os.environ["BLOCKSPREAD_CUDA_LIBRARIES"] = folder = str(simulated_cuda.build())
+    os.environ["BLOCKSPREAD_CACHE"] = str(simulated_cuda.ROOT / "build" / "kernel_cache")
+    simulator = simulated_cuda.Controls(folder)
+    short, long = np.ones((16, 128), np.int64), np.ones((2, 1024), np.int64)
+    for name, config, ids in [
+        ("Flan-T5-small", FLAN_T5_SMALL, short),
+        ("GPT-2", {"model_type": "gpt2"}, long),
+    ]:
+        for step, counts in count_model(
+            simulator, config, {"input_ids": ids, "labels": ids}
+        ).items():
+            print(f"{name}, {step}:", ", ".join(f"{n:,} {what}" for what, n in counts.items()))
+
+
+if __name__ == "__main__":
+    main()
