@@ -22,7 +22,7 @@ PYTHON_INCLUDES = $(shell $(PY) -c 'import numpy, sysconfig; \
 COMPILE = $(CC) $(C_FLAGS) $(WERROR) $(OPTIMIZE) -fno-math-errno -fvisibility=hidden -fPIC -MMD -MP
 LIBRARIES := -lm -ldl -lpthread
 
-.PHONY: help demo test test-gpu bench lint format sanitize test-neon test-install build c-tests clean
+.PHONY: help demo test test-gpu bench bench-gpu lint format sanitize test-neon test-install build c-tests clean
 .SECONDARY:
 
 help: ## List these commands
@@ -40,6 +40,13 @@ test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no ne
 bench: $(VENV)/.has-test build ## Time generation and a training step beside transformers
 	missed=0; for each in placement scaling generate modules replicas; do $(PY) benchmarks/$$each.py || missed=1; done; \
 	$(PY) benchmarks/train.py $(ARGS) && exit $$missed
+
+# Like test-gpu it installs nothing, so without an environment it uses $(PYTHON) as it is.
+bench-gpu: GPU_PYTHON = $(firstword $(wildcard $(PY)) $(PYTHON))
+bench-gpu: ## Time one GPU beside transformers, and write build/bench-gpu.json; needs no network
+	@mkdir -p build && $(MAKE) -s -j$(JOBS) PY=$(GPU_PYTHON) $(EXTENSION)
+	HF_HUB_OFFLINE=1 PYTHONPATH=$(PYTHONPATH):$(CURDIR)/build/wheels \
+	$(GPU_PYTHON) benchmarks/gpu.py --json build/bench-gpu.json $(ARGS)
 
 lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
 	$(PY) -m ruff check

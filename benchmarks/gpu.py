@@ -1,17 +1,20 @@
-"""Training and generation on one GPU, in bfloat16, beside transformers.
+"""Training and generation on one GPU, in bfloat16, beside transformers; and copies beside CUDA's.
 
 Training keeps float32 master weights, and has dropout and AdamW. The contenders share a process, so
 that they can share weights made on the card; memory is what each one's allocator had at its peak.
-docs/performance.md has the figures. It exits with 1 if a target is missed.
+It needs no network. docs/cuda.md has the targets. It exits with 1 if one is missed.
 """
 
 import argparse
 import copy
 import gc
+import json
 import sys
 import time
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +23,7 @@ import transformers
 from harness import compare
 
 import blockspread as bs
+from blockspread import _exchange
 from train import CONFIG, Batch
 
 CARD = "cuda:0"
@@ -27,6 +31,8 @@ T5_LARGE = CONFIG | {"d_model": 1024, "d_ff": 2816, "num_heads": 16, "num_layers
 GPT2_MEDIUM = {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24}
 T5_ROWS, SOURCE, TARGET, NEW_TOKENS = 16, 512, 128, 32
 GPT2_ROWS, GPT2_LENGTH = 8, 1024
+TRANSFER_BYTES, TRANSFERS_IN_A_ROUND = 64 << 20, 10
+WARM_UP_ROUNDS = 2
 TARGETS = {
     "train": {"transformers": 1.6, "torch.compile": 1.1},
     "ragged": {"transformers": 2.5, "torch.compile": 1.7},
@@ -34,7 +40,14 @@ TARGETS = {
     "generate-1": {"transformers": 5},
     "generate-16": {"transformers": 5},
     "twice": {"one device": 1 / 1.05},
+    "upload": {"CUDA's copy": 0.95},
+    "within-card": {"CUDA's copy": 0.95},
 }
+MEMORY_TARGETS = {("train", "transformers"): 0.6}
+
+
+class DisagreementError(Exception):
+    """The contenders' results differ, so their times would mean nothing."""
 
 
 def make_module(settings: dict[str, Any]) -> Any:
@@ -107,7 +120,7 @@ class TheirTraining:
         self.model = torch.compile(self.model.train()) if compiled else self.model.train()
 
     def forward_backward(self) -> Any:
-        with torch.autocast("cuda", torch.bfloat16):
+        with torch.autocast(torch.device(CARD).type, torch.bfloat16):
             loss = self.model(**self.batch, use_cache=False).loss
         loss.backward()
         return loss
@@ -139,7 +152,7 @@ def training(workload: str, module: Any, settings: dict[str, Any], compiled: boo
             sides["torch.compile"] = TheirTraining(module, batch, compiled=True)
     answers = np.array([side.first for side in sides.values()])
     if not np.allclose(answers, answers[0], rtol=[0.002, 0.02], atol=0):
-        raise SystemExit(f"the losses or the gradients' norms disagree: {answers}")
+        raise DisagreementError(f"the losses or the gradients' norms disagree: {answers}")
     return {name: side.step for name, side in sides.items()}
 
 
@@ -154,7 +167,7 @@ def generation(rows: int, module: Any, settings: dict[str, Any]) -> Steps:
         logits = module(input_ids=on_card(ids), decoder_input_ids=tokens[:, :-1]).logits
     shortfall = logits.amax(-1) - logits.gather(-1, tokens[:, 1:, None])[..., 0]
     if not shortfall.mean() < 0.05:
-        raise SystemExit(f"our tokens' logits are {shortfall.mean():.2f} short of the best")
+        raise DisagreementError(f"our tokens' logits are {shortfall.mean():.2f} short of the best")
 
     def ours() -> int:
         model.generate(ids, **lengths)
@@ -169,9 +182,36 @@ def generation(rows: int, module: Any, settings: dict[str, Any]) -> Steps:
     return {"ours": ours, "transformers": theirs}
 
 
+def transfer(workload: str) -> Steps:
+    """Both sides wait for each copy. PyTorch's is one cudaMemcpyAsync. The host's memory is
+    ordinary, as a checkpoint's is."""
+    data = np.random.default_rng(0).integers(0, 256, TRANSFER_BYTES, np.uint8)
+    source, their_source = _exchange.borrow(data, "data"), torch.from_numpy(data)
+    if workload == "within-card":
+        source, their_source = _exchange.copy_to(source, 0), their_source.to(CARD)
+    target = _exchange.copy_to(_exchange.borrow(np.zeros_like(data), "zeros"), 0)
+    their_target = torch.empty_like(their_source, device=CARD)
+
+    def ours() -> int:
+        for _ in range(TRANSFERS_IN_A_ROUND):
+            _exchange.copy_into(target, source)
+        return 0
+
+    def theirs() -> int:
+        for _ in range(TRANSFERS_IN_A_ROUND):
+            their_target.copy_(their_source)
+            torch.cuda.synchronize()
+        return 0
+
+    ours()
+    if not np.array_equal(_exchange.to_numpy(target), data):
+        raise DisagreementError("our copy delivered other bytes")
+    return {"ours": ours, "CUDA's copy": theirs}
+
+
 def take_turns(steps: Steps, rounds: int) -> Iterator[tuple[str, dict[str, float]]]:
     results: dict[str, Any] = {name: {"seconds": []} for name in steps}
-    for round_number in range(-2, rounds):
+    for round_number in range(-WARM_UP_ROUNDS, rounds):
         for name, step in steps.items():
             start = time.perf_counter()
             results[name]["peak_bytes"] = step()
@@ -195,50 +235,91 @@ def print_kernels(step: Callable[[], int]) -> None:
         print(f"{spent / 1e3:10.2f} ms {counts[name]:6}  {name[:70]}")
 
 
-def run(workload: str, options: argparse.Namespace) -> bool:
-    """Prints a workload's rows, and returns whether its targets were met."""
+def make_steps(workload: str, compiled: bool) -> Steps:
+    if workload in ("upload", "within-card"):
+        return transfer(workload)
     settings = GPT2_MEDIUM if workload == "gpt2" else T5_LARGE
-    module, met = make_module(settings), True
     if workload.startswith("generate"):
-        steps = generation(int(workload.split("-")[1]), module, settings)
-    else:
-        steps = training(workload, module, settings, options.compile)
+        return generation(int(workload.split("-")[1]), make_module(settings), settings)
+    return training(workload, make_module(settings), settings, compiled)
+
+
+def run(workload: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
+    """Prints a workload's rows, and yields them."""
+    steps = make_steps(workload, options.compile)
     for peer, row in take_turns(steps, options.rounds):
-        target = TARGETS[workload][peer]
-        met &= row["ratio"] >= target
+        target, share = TARGETS[workload][peer], MEMORY_TARGETS.get((workload, peer))
+        met = row["ratio"] >= target and (
+            not share or row["our_bytes"] <= share * row["peer_bytes"]
+        )
+        memory = f" in {share}x the memory" if share else ""
         print(
             f"{workload:<12}{peer:<14}"
             f"{row['our_seconds'] * 1e3:6.1f} {row['peer_seconds'] * 1e3:6.1f} ms  "
             f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
             f"{row['our_bytes'] / 2**30:5.1f} /{row['peer_bytes'] / 2**30:5.1f} GiB  "
-            f"{target:.3g}x {'met' if row['ratio'] >= target else 'MISSED'}",
+            f"{target:.3g}x{memory} {'met' if met else 'MISSED'}",
             flush=True,
         )
+        verdict = {"target": target, "memory_target": share, "met": met}
+        yield {"workload": workload, "peer": peer} | row | verdict
     if options.profile:
         print_kernels(steps["ours"])
-    return met
 
 
-def main() -> int:
+def release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def run_all(options: argparse.Namespace, machine: dict[str, str]) -> bool:
+    """Returns whether every target was met. A workload that fails does not cost the others."""
+    report: dict[str, Any] = machine | {"rows": [], "failures": {}, "warnings": []}
+    start = time.perf_counter()
+    print("workload    peer            ours   peer     speed-up (range)   device memory     target")
+    for workload in options.workloads:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always", bs.Warning)
+            try:
+                report["rows"] += run(workload, options)
+            except (DisagreementError, bs.Error, torch.OutOfMemoryError) as error:
+                report["failures"][workload] = str(error)
+                print(f"{workload:<12}FAILED: {error}", flush=True)
+        for warning in caught:
+            if warning.category is bs.Warning:  # such as that a plain kernel was timed
+                report["warnings"].append(str(warning.message))
+                print(f"{workload:<12}warning: {warning.message}", flush=True)
+        report["seconds"] = time.perf_counter() - start
+        if options.json:
+            options.json.write_text(json.dumps(report, indent=2))
+        release_memory()
+    return not report["failures"] and all(row["met"] for row in report["rows"])
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=TARGETS, default=list(TARGETS))
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="also race torch.compile (slow)")
     parser.add_argument("--profile", action="store_true", help="also list our kernels' times")
+    parser.add_argument("--json", type=Path, help="also write the figures to this file")
+    return parser
+
+
+def main() -> int:
+    parser = make_parser()
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this benchmark needs a GPU, and a build of PyTorch that can use it")
 
     transformers.logging.set_verbosity_error()
-    versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{torch.cuda.get_device_name()}, {versions}")
-    print("workload    peer            ours   peer     speed-up (range)   device memory     target")
-    met = True
-    for workload in options.workloads:
-        met &= run(workload, options)
-        gc.collect()
-        torch.cuda.empty_cache()
-    return int(not met)
+    machine = {
+        "card": torch.cuda.get_device_name(),
+        "torch": torch.__version__,
+        "transformers": transformers.__version__,
+    }
+    print("{card}, PyTorch {torch}, transformers {transformers}".format(**machine))
+    return int(not run_all(options, machine))
 
 
 if __name__ == "__main__":
