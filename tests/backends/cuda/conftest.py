@@ -8,7 +8,8 @@ from support.rig import Rig
 
 
 def pytest_itemcollected(item):
-    if "private_cuda" in item.fixturenames:
+    """The mark also costs a garbage collection, which only the shared simulator needs."""
+    if "private_cuda" in item.fixturenames and item.config.getoption("--gpu"):
         item.add_marker(pytest.mark.simulated)
 
 

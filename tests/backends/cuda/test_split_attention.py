@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+import blockspread as bs
 from backends.test_decoding import check_cached_attention
 from support.rig import Sequences
 
@@ -51,3 +52,20 @@ def test_it_serves_long_aligned_heads_unless_told_not_to(
     before = simulator.launch_count("bs_split_attention")
     check_cached_attention(rig, 1, 1, size, True, keys=Sequences((length,)))
     assert simulator.launch_count("bs_split_attention") - before == 2 * splits
+
+
+def test_generation_crosses_the_length_at_which_keys_are_split(simulator):
+    """The step's scratch is planned for the keys' count, which grows with every token."""
+    config = {"model_type": "gpt2", "vocab_size": 50, "n_embd": 8, "n_head": 1, "n_layer": 1}
+    config["initializer_range"] = 0.5
+    ids = np.random.default_rng(0).integers(0, 50, (2, 511))
+    mask = np.arange(511) >= np.array([[0], [505]])
+
+    def generate(device):
+        with bs.init(config, seed=0).spread_on_devices([device]) as model:
+            options = {"max_new_tokens": 5, "eos_token_id": [], "num_beams": 2}
+            return model.generate(ids, attention_mask=mask, **options).tolist()
+
+    before = simulator and simulator.launch_count("bs_split_attention_merge")
+    assert generate(0) == generate("cpu")
+    assert not simulator or simulator.launch_count("bs_split_attention_merge") - before >= 3
