@@ -67,6 +67,10 @@ class CTranslate2(Ours):
 
 def convert(folder: Path) -> None:
     from ctranslate2.converters import TransformersConverter
+    from transformers import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
 
     words = [str(each) for each in range(CONFIG["vocab_size"])]
     tokenizer = types.SimpleNamespace(pad_token="0", eos_token="1", unk_token="2")
