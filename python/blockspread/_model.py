@@ -198,7 +198,11 @@ class Model(TunableModel):
                 streamer,
                 settings,
             )
-            with self._on_devices() as spread, self._advising(spread, **call.describe_work()):
+            with (
+                self._on_devices() as spread,
+                self._advising(spread, **call.describe_work()),
+                spread.running(),
+            ):
                 return spread.deliver_from_host(call.run(spread.core, self._mesh, spread.identity))
         finally:
             if streamer is not None:
@@ -301,7 +305,7 @@ class Model(TunableModel):
             if backward and not self._blueprint.trained:
                 raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
             work = self._describe_work(batch, micro_batches, schedule, backward)
-            with self._on_devices() as spread, self._advising(spread, **work):
+            with self._on_devices() as spread, self._advising(spread, **work), spread.running():
                 mesh, has_gradients = self._mesh, spread.core.has_gradients()
                 same = {name: arguments[name] for name in _SAME_IN_ALL} | loss.settings()
                 same |= spread.identity

@@ -113,6 +113,7 @@ class Optimizer:
             mesh._together("optimizer.step"),
             model._on_devices() as spread,
             model._advising(spread, **work),
+            spread.running(),
         ):
             rate, has_gradients = self.current_lr, spread.core.has_gradients()
             same: dict[str, Any] = {

@@ -1,7 +1,10 @@
 """A model's open devices, and the core's object that lives on them."""
 
 import collections
+import contextlib
+import gc
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from . import _budgets, _core, _devices, _exchange, _plan
@@ -81,6 +84,20 @@ class Spread:
             setup.connect(
                 request.mesh, self.core, request.names, len(self.names), request.transport
             )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Freeing a card's memory beside NCCL's work can deadlock, so no garbage is collected."""
+        request = self.request
+        is_wired = request.mesh.size > 1 or request.transport == "nccl"
+        pauses = is_wired and setup.uses_nccl(request.names, request.transport) and gc.isenabled()
+        if pauses:
+            gc.disable()
+        try:
+            yield
+        finally:
+            if pauses:
+                gc.enable()
 
     def _check_routes(self, transport: str) -> None:
         for source, target, broken in self.core.indirect_routes():

@@ -1,5 +1,6 @@
 """Real MPI processes, with NCCL on the GPUs, against one process that has the whole batch."""
 
+import gc
 import itertools
 import warnings
 
@@ -265,3 +266,18 @@ def test_one_process_goes_on_after_a_failure_beside_nccl(gpus, simulator, call):
         with pytest.raises(bs.DeviceError, match=call):
             model.forward_backward(**inputs, micro_batches=3)
         assert models.same_bits(models.step(model, inputs, micro_batches=3)[1], expected[1])
+
+
+@pytest.mark.simulated
+def test_no_garbage_is_collected_while_nccl_runs(gpus):
+    seen = []
+
+    class Streamer:
+        def put(self, ids):
+            seen.append(gc.isenabled())
+
+        end = gc.isenabled
+
+    with source().load().spread_on_devices(gpus(2), device_map="even", transport="nccl") as model:
+        model.generate([[3, 4]], min_new_tokens=2, max_new_tokens=2, streamer=Streamer())
+    assert (seen, gc.isenabled()) == ([False] * 3, True)

@@ -1,6 +1,7 @@
 """All that worked on a module before it was spread still does."""
 
 import copy
+import functools
 import inspect
 import io
 
@@ -353,3 +354,12 @@ def test_a_spread_module_can_be_compiled():
     bs.forward_backward(compiled, x, labels=y, loss_fn=loss_fn)
     for found, expected in zip(spread.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(found.grad, 2 * expected.grad)
+
+
+def test_another_librarys_wrapper_outlives_spreading_again_and_gathering(apart):
+    """As accelerate wraps `forward` for mixed precision."""
+    module, x = bs.spread_on_devices(homemade.sequential(), apart(2)), torch.ones(3, 5)
+    expected, inner = homemade.sequential()(x), module.forward
+    module.forward = functools.wraps(inner)(lambda *arguments: -inner(*arguments))
+    torch.testing.assert_close(bs.spread_on_devices(module, apart(3))(x).cpu(), -expected)
+    torch.testing.assert_close(bs.gather(module, "cpu")(x), -expected)

@@ -126,11 +126,15 @@ def _new_ids(mesh: Mesh, own_count: int, has_stage_wires: bool) -> list[bytes]:
     return [_core.new_nccl_id() if each else _NO_ID for each in makes]
 
 
+def uses_nccl(names: Sequence[DeviceName], transport: str) -> bool:
+    """A pipeline with a CPU in it uses MPI throughout, so that no host waits behind NCCL."""
+    return transport != "host" and all(name.card is not None for name in names)
+
+
 def connect(
     mesh: Mesh, core: _core.Spread, names: Sequence[DeviceName], own_count: int, transport: str
 ) -> None:
-    """A pipeline with a CPU in it uses MPI throughout, so that no host waits behind NCCL."""
-    if transport == "host" or any(name.card is None for name in names):
+    if not uses_nccl(names, transport):
         most = max(mesh._meet(CALL, own=own_count))
         core.connect(b"", mesh._channels(most))
         return

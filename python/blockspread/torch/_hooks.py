@@ -102,6 +102,7 @@ class StandIn:
     ) -> None:
         self.module, self.method, self.layout, self.place = module, method, layout, place
         self.replaced = vars(module).get(method)
+        self.is_active = True
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -118,6 +119,8 @@ class StandIn:
         return self.method
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_active:
+            return self._own(args, kwargs)
         call = _current.call
         if call is not None and call.layout is self.layout:
             return self._run(call, args, kwargs)
@@ -188,7 +191,7 @@ def _stand_in_of(module: torch.nn.Module, method: str) -> StandIn | None:
 
 def _stand_in(module: torch.nn.Module, method: str, layout: Layout, place: Place | None) -> None:
     if existing := _stand_in_of(module, method):
-        existing.layout, existing.place = layout, place
+        existing.layout, existing.place, existing.is_active = layout, place, True
     else:
         vars(module)[method] = StandIn(module, method, layout, place)
 
@@ -212,7 +215,10 @@ def install(root: torch.nn.Module, layout: Layout) -> None:
 def remove(root: torch.nn.Module) -> None:
     for module in root.modules():
         for method in ("forward", "generate"):
-            if stand_in := _stand_in_of(module, method):
+            stand_in = _stand_in_of(module, method)
+            if stand_in and stand_in is not vars(module)[method]:  # the other's wrapper stays
+                stand_in.is_active = False
+            elif stand_in:
                 del vars(module)[method]
                 if stand_in.replaced is not None:
                     vars(module)[method] = stand_in.replaced
