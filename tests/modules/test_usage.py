@@ -362,4 +362,4 @@ def test_another_librarys_wrapper_outlives_spreading_again_and_gathering(apart):
     expected, inner = homemade.sequential()(x), module.forward
     module.forward = functools.wraps(inner)(lambda *arguments: -inner(*arguments))
     torch.testing.assert_close(bs.spread_on_devices(module, apart(3))(x).cpu(), -expected)
-    torch.testing.assert_close(bs.gather(module, "cpu")(x), -expected)
+    torch.testing.assert_close(bs.gather(module, "cpu")(x).cpu(), -expected)
