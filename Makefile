@@ -37,7 +37,7 @@ test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
 test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
 
-bench: $(VENV)/.has-test $(VENV)/.has-bench build ## Time every CPU workload beside its peers; half an hour
+bench: $(VENV)/.has-test $(VENV)/.has-bench build ## Time every CPU workload beside its peers; 45 minutes
 	$(PY) benchmarks/run.py $(ARGS)
 
 # Like test-gpu it installs nothing, so without an environment it uses $(PYTHON) as it is.
