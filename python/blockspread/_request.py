@@ -44,6 +44,11 @@ class Request:
             raise ValueError('transport="nccl" joins GPUs, but a CPU is among the devices')
 
     @property
+    def is_wired(self) -> bool:
+        """Whether MPI or NCCL carries any of its data."""
+        return self.mesh.size > 1 or self.transport == "nccl"
+
+    @property
     def leaves_results(self) -> bool:
         return isinstance(self.output_device, str) and self.output_device == "last"
 

@@ -80,7 +80,7 @@ class Spread:
     def connect(self) -> None:
         """Opens the wires that it needs, also after a failure has cut them."""
         request = self.request
-        if (request.mesh.size > 1 or request.transport == "nccl") and self.core.is_cut():
+        if request.is_wired and self.core.is_cut():
             setup.connect(
                 request.mesh, self.core, request.names, len(self.names), request.transport
             )
@@ -89,8 +89,8 @@ class Spread:
     def running(self) -> Iterator[None]:
         """Freeing a card's memory beside NCCL's work can deadlock, so no garbage is collected."""
         request = self.request
-        is_wired = request.mesh.size > 1 or request.transport == "nccl"
-        pauses = is_wired and setup.uses_nccl(request.names, request.transport) and gc.isenabled()
+        uses_nccl = request.is_wired and setup.uses_nccl(request.names, request.transport)
+        pauses = uses_nccl and gc.isenabled()
         if pauses:
             gc.disable()
         try:

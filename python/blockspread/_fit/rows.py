@@ -54,8 +54,9 @@ def own_part(items: Sequence[Any], mesh: Mesh) -> Sequence[Any]:
 
 def collate_own(rows: Sequence[Row], mesh: Mesh) -> dict[str, Any]:
     """A replica that gets no row takes its turn with one that is not scored."""
-    idle = rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))
-    return collate(own_part(rows, mesh) or [idle])
+    if own := own_part(rows, mesh):
+        return collate(own)
+    return collate([rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))])
 
 
 def in_parts(items: Any, size: int) -> Iterator[Any]:

@@ -39,6 +39,10 @@ def _file(rank: int, count: int) -> str:
     return f"part-{rank:05}-of-{count:05}.safetensors"
 
 
+def _not_shared(folder: Path) -> SaveError:
+    return SaveError(f"{folder} is not on a file system that all processes share")
+
+
 def _write_own(path: Path, planes: Planes, entries: Mapping[str, Entry]) -> None:
     own = {}
     for key, (name, plane, _, dtype) in entries.items():
@@ -47,7 +51,7 @@ def _write_own(path: Path, planes: Planes, entries: Mapping[str, Entry]) -> None
             fetch = functools.partial(planes.read_answered, name, plane)
             own[f"{key}@{first}"] = Outgoing((count,), dtype, fetch)
     if not path.parent.is_dir():
-        raise SaveError(f"{path.parent.parent} is not on a file system that all processes share")
+        raise _not_shared(path.parent.parent)
     try:
         write_safetensors(path, own)
         folders.flush(path)
@@ -71,7 +75,7 @@ def written(
         _write_own(shared / _file(mesh.rank, mesh.size), planes, entries)
         mesh._meet(_CALL)
         if partial and not all((partial / _file(i, mesh.size)).exists() for i in range(mesh.size)):
-            raise SaveError(f"{partial.parent} is not on a file system that all processes share")
+            raise _not_shared(partial.parent)
         transposed = [
             k for k, each in entries.items() if planes.is_transposed(each.name, each.shape)
         ]
