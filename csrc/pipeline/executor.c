@@ -115,8 +115,6 @@ bs_status bs_execute(bs_crew *crew, void *context, int device) {
     const bs_action_list *actions = &step->schedule.actions[device];
     if (actions->count == 0) return BS_OK;
     bs_device *target = step->spread->devices[device];
-    BS_TRY(bs_upload((bs_place){target, step->arenas[device]}, step->batch.words,
-                     step->batch.word_count * (int64_t)sizeof(int32_t)));
     BS_TRY(bs_trace_start(bs_step_trace(step, device), target));
     bs_lane lane = {.step = step,
                     .crew = crew,

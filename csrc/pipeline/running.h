@@ -84,7 +84,8 @@ typedef struct {
     int end; /* which of those is the running unit's */
 } bs_lane;
 
-/* executor.c: the task that runs one device's actions. Its context is the step. */
+/* executor.c: the task that runs one device's actions. Its context is the step, whose batch is
+ * at the start of the device's arena. */
 bs_status bs_execute(bs_crew *crew, void *context, int device);
 
 /* messages.c: transfers between stages. */

@@ -192,6 +192,17 @@ static bs_status check_can_train(const bs_graph *graph) {
     return BS_OK;
 }
 
+static bs_status upload_batch(const bs_step *step, int device) {
+    if (step->schedule.actions[device].count == 0) return BS_OK;
+    return bs_upload((bs_place){step->spread->devices[device], step->arenas[device]},
+                     step->batch.words, step->batch.word_count * (int64_t)sizeof(int32_t));
+}
+
+static bs_status upload_and_execute(bs_crew *crew, void *context, int device) {
+    BS_TRY(upload_batch(context, device));
+    return bs_execute(crew, context, device);
+}
+
 static bs_status execute(bs_step_results *results, bs_step *step) {
     bs_spread *spread = step->spread;
     const bs_step_options *options = step->options;
@@ -200,7 +211,7 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     BS_TRY(BS_NEW(step->last_additions, spread->replicas.count));
     BS_TRY(agree(step, NULL, 0));
     bs_status status = backward ? mark_gradients(step) : BS_OK;
-    if (status == BS_OK) status = bs_mesh_run(spread, bs_execute, step, options->interrupt);
+    if (status == BS_OK) status = bs_mesh_run(spread, upload_and_execute, step, options->interrupt);
     if (status == BS_OK) status = bs_results_share(step);
     status = bs_mesh_settle(spread, status);
     for (int device = 0; device < spread->device_count && status == BS_OK; device++)

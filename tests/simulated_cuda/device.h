@@ -70,6 +70,23 @@ static inline unsigned __ballot_sync(unsigned mask, int vote) {
     for (unsigned lane = 0; lane < 32; lane++) ballot |= votes[lane].bits << lane;
     return ballot;
 }
+
+static inline int __ffs(int bits) {
+    return __builtin_ffs(bits);
+}
+
+static inline int __clzll(long long bits) {
+    return bits ? __builtin_clzll(bits) : 64;
+}
+
+/* Only for integers, whose results do not depend on the order. No fibre yields inside them. */
+static inline unsigned atomicAdd(unsigned *address, unsigned value) {
+    return std::exchange(*address, *address + value);
+}
+
+static inline unsigned atomicMax(unsigned *address, unsigned value) {
+    return std::exchange(*address, *address < value ? value : *address);
+}
 /* NOLINTEND(bugprone-reserved-identifier) */
 
 #include "instructions.h"
