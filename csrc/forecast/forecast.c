@@ -2,7 +2,7 @@
 
 #include "base/sizes.h"
 #include "forecast/paper.h"
-#include "generate/decoder.h"
+#include "generate/ahead.h"
 #include "pipeline/planes.h"
 #include "train/optimizer.h"
 
@@ -72,7 +72,7 @@ static bs_status run_update(const trial *t, bs_optimizer optimizer) {
 }
 
 /* The prompts, and then the last token, which has the longest history. */
-static bs_status open_group(bs_decoder *decoder, const trial *t, const bs_padded_batch *prompts) {
+static bs_status open_on_host(bs_decoder *decoder, const trial *t, const bs_padded_batch *prompts) {
     BS_TRY(bs_decoder_open(decoder, t->spread, prompts, t->workload->beams, t->workload->new_tokens,
                            NULL));
     bs_continuation *live;
@@ -84,23 +84,37 @@ static bs_status open_group(bs_decoder *decoder, const trial *t, const bs_padded
     return status;
 }
 
+static bs_status open_on_cards(bs_ahead_group *group, const trial *t,
+                               const bs_padded_batch *prompts, const bs_generation *options,
+                               const bs_search_cards *cards) {
+    BS_TRY(bs_ahead_open(group, NULL, t->spread, prompts, 0, options, cards, NULL));
+    return bs_ahead_plan(group, t->workload->new_tokens - 1);
+}
+
 static bs_status run_generation(const trial *t) {
     int groups;
+    bs_search_cards cards;
     BS_TRY(bs_decoder_prepare(&groups, t->spread));
+    BS_TRY(bs_ahead_find_cards(&cards, t->spread, t->workload->beams));
     groups = (int)bs_min(groups, t->batch.rows);
-    bs_decoder *decoders;
-    BS_TRY(BS_NEW(decoders, groups));
+    const int64_t length = t->spread->graph->rules.has_source ? 1 : t->batch.length[BS_TARGET];
+    const bs_generation options = {.beams = t->workload->beams,
+                                   .returned = 1,
+                                   .max_length = (int)length + t->workload->new_tokens};
+    bs_ahead_group *opened; /* of which a search on the host has only the decoder */
+    BS_TRY(BS_NEW(opened, groups));
     bs_padded_batch prompts[BS_MAX_DEVICES];
     bs_status status = BS_OK;
     for (int group = 0; group < groups && status == BS_OK; group++) {
         prompts[group] = t->batch;
         prompts[group].rows = t->batch.rows * (group + 1) / groups - t->batch.rows * group / groups;
         prompts[group].labels = NULL;
-        if (t->spread->graph->rules.has_source) prompts[group].length[BS_TARGET] = 1;
-        status = open_group(&decoders[group], t, &prompts[group]);
+        prompts[group].length[BS_TARGET] = length;
+        status = cards.count ? open_on_cards(&opened[group], t, &prompts[group], &options, &cards)
+                             : open_on_host(&opened[group].decoder, t, &prompts[group]);
     }
-    for (int group = 0; group < groups; group++) bs_decoder_close(&decoders[group]);
-    free(decoders);
+    for (int group = 0; group < groups; group++) bs_ahead_close(&opened[group]);
+    free(opened);
     return status;
 }
 

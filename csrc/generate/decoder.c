@@ -8,11 +8,20 @@
 static const bs_request PREFILL = {.cache = BS_PREFILL};
 static const bs_request DECODE = {.results[BS_RESULT_LOGITS] = true, .cache = BS_DECODE};
 
+bs_status bs_decoder_program(const bs_staged **staged, bs_spread *spread) {
+    return bs_spread_program(staged, spread, &DECODE);
+}
+
+bool bs_decoder_is_wired(const bs_spread *spread) {
+    return spread->mesh.carries_all || bs_mesh_takes_all(spread, false) ||
+           spread->graph->options.zero == BS_SHARDS_WEIGHTS;
+}
+
 bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
     const bs_staged *staged;
     bs_spread_release_arenas(spread);
     BS_TRY(bs_spread_program(&staged, spread, &PREFILL));
-    BS_TRY(bs_spread_program(&staged, spread, &DECODE));
+    BS_TRY(bs_decoder_program(&staged, spread));
 
     /* A device takes one decoder's step at a time. If a token comes back to it, it waits for that
      * token, and nothing overlaps. Streamed weights are best fetched once for all the rows, and
@@ -26,16 +35,14 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread) {
         visited |= UINT64_C(1) << device;
         previous = device;
     }
-    const bool is_wired = spread->mesh.carries_all || bs_mesh_takes_all(spread, false) ||
-                          spread->graph->options.zero == BS_SHARDS_WEIGHTS;
-    *most_at_once =
-        returns || is_wired || spread->graph->options.streams ? 1 : __builtin_popcountll(visited);
+    const bool overlaps =
+        !returns && !bs_decoder_is_wired(spread) && !spread->graph->options.streams;
+    *most_at_once = overlaps ? __builtin_popcountll(visited) : 1;
     return BS_OK;
 }
 
-/* The target side's caches hold the prompts, and then a row for each slot and step. */
 static int64_t new_token_row(const bs_decoder *d, int64_t slot, int step) {
-    return d->prompts->rows * d->prompts->length[BS_TARGET] + slot * d->most_steps + step;
+    return bs_first_new_row(d->prompts) + slot * d->most_steps + step;
 }
 
 static bs_status allocate_caches(bs_decoder *d) {
@@ -82,24 +89,25 @@ static bs_status allocate_lists(bs_decoder *d) {
         BS_TRY(BS_NEW(d->rows[side], d->slots * longest));
         BS_TRY(BS_NEW(d->masks[side], d->slots * longest));
     }
-    BS_TRY(bs_device_allocate(&d->logits_on_device, head_device(d), logits_bytes(d, d->slots),
-                              "the logits"));
-    return BS_NEW(d->logits, d->slots * d->spread.graph->rules.classes);
+    return bs_device_allocate(&d->logits_on_device, head_device(d), logits_bytes(d, d->slots),
+                              "the logits");
 }
 
-/* Runs a batch, and downloads the logits if the request has any. */
-static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
+/* Gives a batch its cache rows, and returns the options that it runs with. */
+static bs_step_options complete(bs_padded_batch *batch, const bs_decoder *d,
+                                const bs_request *request) {
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->cache_rows[side] = d->rows[side];
-    const bs_step_options options = {.request = *request,
-                                     .schedule = BS_1F1B,
-                                     .micro_batches = request->cache == BS_DECODE,
-                                     .logits = d->logits_on_device,
-                                     .caches = d->caches.items,
-                                     .interrupt = d->interrupt};
-    BS_TRY(bs_step_run(&(bs_step_results){0}, &d->spread, batch, &options));
-    if (request->cache != BS_DECODE) return BS_OK;
-    return bs_download(d->logits, (bs_place){head_device(d), d->logits_on_device->data},
-                       logits_bytes(d, batch->rows));
+    return (bs_step_options){.request = *request,
+                             .schedule = BS_1F1B,
+                             .micro_batches = request->cache == BS_DECODE,
+                             .logits = d->logits_on_device,
+                             .caches = d->caches.items,
+                             .interrupt = d->interrupt};
+}
+
+static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
+    const bs_step_options options = complete(batch, d, request);
+    return bs_step_run(&(bs_step_results){0}, &d->spread, batch, &options);
 }
 
 /* The prompt's masked tokens are left out, so a token's position is the count of those before it.
@@ -113,7 +121,7 @@ static bs_status prefill(bs_decoder *d) {
         int32_t *count = &d->prompt_counts[row];
         for (int64_t i = row * length; i < (row + 1) * length - 1; i++) {
             if (batch.mask[BS_TARGET] && !batch.mask[BS_TARGET][i]) continue;
-            const int64_t place = row * length + (*count)++;
+            const int64_t place = bs_first_prompt_row(&batch, row) + (*count)++;
             d->ids[place] = batch.ids[BS_TARGET][i];
             d->masks[BS_TARGET][place] = 1;
             d->rows[BS_TARGET][place] = (int32_t)place;
@@ -143,10 +151,34 @@ bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
     return prefill(decoder);
 }
 
+void bs_decoder_place_source(bs_decoder *d, int sequence, int slot) {
+    const int64_t length = d->prompts->length[BS_SOURCE], row = slot / d->slots_per_row;
+    const uint8_t *mask = d->prompts->mask[BS_SOURCE];
+    for (int64_t j = 0; j < length; j++) {
+        d->rows[BS_SOURCE][sequence * length + j] = (int32_t)(row * length + j);
+        d->masks[BS_SOURCE][sequence * length + j] = !mask || mask[row * length + j];
+    }
+}
+
+static bs_padded_batch decode_batch(const bs_decoder *d, int count, int64_t width) {
+    return (bs_padded_batch){.rows = count,
+                             .length = {[BS_SOURCE] = d->prompts->length[BS_SOURCE],
+                                        [BS_TARGET] = 1,
+                                        [BS_HISTORY] = width},
+                             .ids[BS_TARGET] = d->ids,
+                             .mask[BS_SOURCE] = d->masks[BS_SOURCE],
+                             .positions = d->positions};
+}
+
+bs_status bs_decoder_plan(bs_standing_step **step, bs_decoder *d, int count, int64_t longest) {
+    bs_padded_batch batch = decode_batch(d, count, longest);
+    const bs_step_options options = complete(&batch, d, &DECODE);
+    return bs_standing_open(step, &d->spread, &batch, &options);
+}
+
 bs_status bs_decoder_step(bs_decoder *d, const bs_continuation *live, int count) {
-    const int64_t source = d->prompts->length[BS_SOURCE],
-                  width = d->prompts->length[BS_TARGET] + d->steps;
-    const uint8_t *source_mask = d->prompts->mask[BS_SOURCE];
+    const int64_t width = d->prompts->length[BS_TARGET] + d->steps;
+    if (!d->logits) BS_TRY(BS_NEW(d->logits, d->slots * d->spread.graph->rules.classes));
     for (int64_t i = 0; i < count; i++) {
         const int64_t row = live[i].slot / d->slots_per_row,
                       known = d->prompt_counts[row] + d->steps;
@@ -159,23 +191,18 @@ bs_status bs_decoder_step(bs_decoder *d, const bs_continuation *live, int count)
             d->rows[BS_HISTORY][i * width + j] = history[j];
             d->masks[BS_HISTORY][i * width + j] = j <= known;
         }
-        for (int64_t j = 0; j < source; j++) {
-            d->rows[BS_SOURCE][i * source + j] = (int32_t)(row * source + j);
-            d->masks[BS_SOURCE][i * source + j] = !source_mask || source_mask[row * source + j];
-        }
+        bs_decoder_place_source(d, (int)i, live[i].slot);
     }
     int32_t *old = d->histories;
     d->histories = d->spare;
     d->spare = old;
     d->steps++;
 
-    bs_padded_batch batch = {
-        .rows = count,
-        .length = {[BS_SOURCE] = source, [BS_TARGET] = 1, [BS_HISTORY] = width},
-        .ids[BS_TARGET] = d->ids,
-        .mask = {[BS_SOURCE] = d->masks[BS_SOURCE], [BS_HISTORY] = d->masks[BS_HISTORY]},
-        .positions = d->positions};
-    return run(d, &batch, &DECODE);
+    bs_padded_batch batch = decode_batch(d, count, width);
+    batch.mask[BS_HISTORY] = d->masks[BS_HISTORY];
+    BS_TRY(run(d, &batch, &DECODE));
+    return bs_download(d->logits, (bs_place){head_device(d), d->logits_on_device->data},
+                       logits_bytes(d, count));
 }
 
 void bs_decoder_close(bs_decoder *d) {

@@ -30,8 +30,23 @@ typedef struct {
     int32_t *rows[BS_SIDE_COUNT];
     uint8_t *masks[BS_SIDE_COUNT];
     bs_buffer *logits_on_device;
-    float *logits; /* [continuations, vocabulary] on the host, after each step */
+    float *logits; /* [continuations, vocabulary] on the host, after each bs_decoder_step */
 } bs_decoder;
+
+/* The target side's caches hold the prompts, and then a row for each slot and step. */
+static inline int64_t bs_first_prompt_row(const bs_padded_batch *prompts, int64_t row) {
+    return row * prompts->length[BS_TARGET];
+}
+
+static inline int64_t bs_first_new_row(const bs_padded_batch *prompts) {
+    return bs_first_prompt_row(prompts, prompts->rows);
+}
+
+/* The decode step's program, which the spread owns. */
+bs_status bs_decoder_program(const bs_staged **staged, bs_spread *spread);
+
+/* Whether a decode step has transfers on a wire. */
+bool bs_decoder_is_wired(const bs_spread *spread);
 
 /* Comes first, once for all of a call's decoders. They may then run on several threads, and
  * `*most_at_once` says how many of them can overlap. */
@@ -45,6 +60,12 @@ bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
 
 /* With a count of 0 it only keeps other replicas company. */
 bs_status bs_decoder_step(bs_decoder *decoder, const bs_continuation *live, int count);
+
+/* For a caller that writes each step's target side and histories on the devices, and reads
+ * `logits_on_device` there. It says which slot each of `count` sequences is, and then plans a step
+ * for histories of up to `longest` tokens. */
+void bs_decoder_place_source(bs_decoder *decoder, int sequence, int slot);
+bs_status bs_decoder_plan(bs_standing_step **step, bs_decoder *decoder, int count, int64_t longest);
 
 void bs_decoder_close(bs_decoder *decoder);
 

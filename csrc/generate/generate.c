@@ -1,38 +1,54 @@
 #include "generate/generate.h"
 
 #include "base/sizes.h"
+#include "generate/ahead.h"
 #include "generate/search.h"
+#include "generate/search_trial.h"
 #include "pipeline/mesh.h"
 
 typedef struct {
-    const bs_spread *spread;
-    const bs_padded_batch *prompts;
-    const bs_generation *options;
+    bs_padded_batch prompts;
+    int64_t first_row; /* in the batch of all the replicas */
     int64_t *sequences;
-    int groups;
-    int lengths[BS_MAX_DEVICES];
+    int longest;
+} row_group;
+
+typedef struct {
+    const bs_spread *spread;
+    const bs_generation *options;
+    row_group groups[BS_MAX_DEVICES];
+    int count;
+    bs_search_cards cards;
+    bs_ahead_group *on_cards; /* [count] if the search is there */
 } generating;
 
-/* The crew is NULL when the only group runs on the caller's thread. */
-static bs_status run_group(bs_crew *crew, void *context, int index) {
+static void split_rows(generating *all, int64_t *sequences, const bs_padded_batch *prompts) {
+    const bs_generation *options = all->options;
+    for (int index = 0; index < all->count; index++) {
+        const int64_t first = prompts->rows * index / all->count;
+        row_group *group = &all->groups[index];
+        *group = (row_group){.prompts = *prompts, .first_row = options->first_row + first};
+        group->sequences = sequences + first * options->returned * options->max_length;
+        bs_padded_batch *own = &group->prompts;
+        own->rows = prompts->rows * (index + 1) / all->count - first;
+        for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+            if (own->ids[side]) own->ids[side] += first * own->length[side];
+            if (own->mask[side]) own->mask[side] += first * own->length[side];
+        }
+    }
+}
+
+static bs_status search_on_host(bs_crew *crew, void *context, int index) {
     generating *all = context;
     const bs_generation *options = all->options;
-    const int64_t first = all->prompts->rows * index / all->groups;
-    bs_padded_batch own = *all->prompts;
-    own.rows = all->prompts->rows * (index + 1) / all->groups - first;
-    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
-        if (own.ids[side]) own.ids[side] += first * own.length[side];
-        if (own.mask[side]) own.mask[side] += first * own.length[side];
-    }
-
+    row_group *group = &all->groups[index];
     bs_status status = BS_OK;
     bs_search search = {0};
     bs_decoder decoder = {0};
     const bs_interrupt *interrupt = crew ? NULL : options->interrupt;
-    int64_t *sequences = all->sequences + first * options->returned * options->max_length;
-    BS_TRY_OR_CLEAN(bs_search_open(&search, sequences, &own, options->first_row + first, options,
-                                   all->spread->graph->rules.classes));
-    BS_TRY_OR_CLEAN(bs_decoder_open(&decoder, all->spread, &own, search.slots_per_row,
+    BS_TRY_OR_CLEAN(bs_search_open(&search, group->sequences, &group->prompts, group->first_row,
+                                   options, all->spread->graph->rules.classes));
+    BS_TRY_OR_CLEAN(bs_decoder_open(&decoder, all->spread, &group->prompts, search.slots_per_row,
                                     options->max_length - search.length, interrupt));
     for (;;) {
         double live = search.live_count;
@@ -47,24 +63,46 @@ static bs_status run_group(bs_crew *crew, void *context, int index) {
             (options->on_token && !options->on_token(options->context, search.length)))
             BS_TRY_OR_CLEAN(bs_fail(BS_INTERRUPTED, "interrupted"));
     }
-    all->lengths[index] = search.longest;
+    group->longest = search.longest;
 cleanup:
     bs_decoder_close(&decoder);
     bs_search_close(&search);
     return status;
 }
 
-static bs_status run_groups(generating *all) {
+/* Gives each group a thread. A lone group has the caller's, and its task gets no crew. */
+static bs_status run_groups(generating *all, bs_task task) {
+    if (all->count == 1) return task(NULL, all, 0);
     bs_worker threads[BS_MAX_DEVICES], *workers[BS_MAX_DEVICES];
     bs_status status = BS_OK;
     int started = 0;
-    for (; started < all->groups; started++) {
+    for (; started < all->count; started++) {
         workers[started] = &threads[started];
         BS_TRY_OR_CLEAN(bs_worker_start(workers[started]));
     }
-    status = bs_crew_run(workers, all->groups, run_group, all, all->options->interrupt);
+    status = bs_crew_run(workers, all->count, task, all, all->options->interrupt);
 cleanup:
     while (started > 0) bs_worker_stop(workers[--started]);
+    return status;
+}
+
+static bs_status open_on_cards(bs_crew *crew, void *context, int index) {
+    const generating *all = context;
+    const row_group *group = &all->groups[index];
+    return bs_ahead_open(&all->on_cards[index], group->sequences, all->spread, &group->prompts,
+                         group->first_row, all->options, &all->cards,
+                         crew ? NULL : all->options->interrupt);
+}
+
+static bs_status search_on_cards(generating *all) {
+    BS_TRY(BS_NEW(all->on_cards, all->count));
+    bs_status status = run_groups(all, open_on_cards);
+    if (status == BS_OK) status = bs_ahead_run(all->on_cards, all->count);
+    for (int i = 0; i < all->count; i++) {
+        all->groups[i].longest = all->on_cards[i].search.longest;
+        bs_ahead_close(&all->on_cards[i]);
+    }
+    free(all->on_cards);
     return status;
 }
 
@@ -74,12 +112,16 @@ bs_status bs_generate(int64_t *sequences, int *length, bs_spread *spread,
     BS_TRY(bs_batch_check(prompts, &spread->graph->rules));
     int most_at_once;
     BS_TRY(bs_decoder_prepare(&most_at_once, spread));
-    const int64_t groups = options->on_token ? 1 : bs_min(prompts->rows, most_at_once);
-    generating all = {
-        .spread = spread, .prompts = prompts, .options = options, .groups = (int)groups};
-    all.sequences = sequences;
-    BS_TRY(groups == 1 ? run_group(NULL, &all, 0) : run_groups(&all));
+    generating all = {.spread = spread,
+                      .options = options,
+                      .count = options->on_token ? 1 : (int)bs_min(prompts->rows, most_at_once)};
+    split_rows(&all, sequences, prompts);
+
+    bool uses_cards = false;
+    BS_TRY(bs_ahead_find_cards(&all.cards, spread, options->beams));
+    if (all.cards.count) BS_TRY(bs_search_trial_hold(&uses_cards, &all.cards, options->interrupt));
+    BS_TRY(uses_cards ? search_on_cards(&all) : run_groups(&all, search_on_host));
     *length = 0;
-    for (int group = 0; group < groups; group++) *length = (int)bs_max(*length, all.lengths[group]);
+    for (int i = 0; i < all.count; i++) *length = (int)bs_max(*length, all.groups[i].longest);
     return BS_OK;
 }

@@ -1,7 +1,8 @@
 /* Text generation on a spread model, by transformers' rules.
  *
- * The rows are split into a group for each device. Each group generates on a thread of its own, so
- * while one group's token is on the second device, another's is on the first. */
+ * The rows are split into a group for each device, so that while one group's token is on the second
+ * device, another's is on the first. Where cards do all the decoding, they also search: see
+ * ahead.h. Otherwise each group searches on a thread of its own, by search.h. */
 #ifndef BS_GENERATE_GENERATE_H
 #define BS_GENERATE_GENERATE_H
 

@@ -14,6 +14,21 @@ static void copy_tokens(int64_t *to, const int64_t *from, int count) {
     memcpy(to, from, (size_t)count * sizeof *to);
 }
 
+float bs_length_divisor(int steps, const bs_generation *options) {
+    return (float)pow(steps, options->length_penalty);
+}
+
+bs_status bs_check_table(int64_t slots, const bs_generation *options) {
+    if (bs_size_multiply(slots, options->max_length) <= INT32_MAX) return BS_OK;
+    return bs_fail(BS_INVALID, "too many tokens to generate at once");
+}
+
+bs_status bs_nothing_to_choose(void) {
+    return bs_fail(
+        BS_INVALID,
+        "no token can be generated: the settings ban them all, or the logits are not finite");
+}
+
 bs_status bs_search_open(bs_search *s, int64_t *sequences, const bs_padded_batch *prompts,
                          int64_t first_row, const bs_generation *options, int64_t vocabulary) {
     const int length = (int)prompts->length[BS_TARGET];
@@ -22,13 +37,13 @@ bs_status bs_search_open(bs_search *s, int64_t *sequences, const bs_padded_batch
                      .mask = prompts->mask[BS_TARGET],
                      .first_row = first_row,
                      .vocabulary = vocabulary,
-                     .slots_per_row = beams ? options->beams : options->returned,
+                     .slots_per_row = bs_slots_per_row(options),
                      .prompt_length = length,
                      .length = length};
     s->sequences = sequences;
     const int64_t slots = prompts->rows * s->slots_per_row,
                   table = bs_size_multiply(slots, options->max_length);
-    if (table > INT32_MAX) return bs_fail(BS_INVALID, "too many tokens to generate at once");
+    BS_TRY(bs_check_table(slots, options));
     BS_TRY(BS_NEW(s->live, slots));
     BS_TRY(BS_NEW(s->next, slots));
     BS_TRY(BS_NEW(s->tokens, table));
@@ -75,12 +90,6 @@ static void go_on(bs_search *s, int *next_count, bs_continuation next) {
     s->next[(*next_count)++] = next;
 }
 
-static bs_status nothing_to_choose(void) {
-    return bs_fail(
-        BS_INVALID,
-        "no token can be generated: the settings ban them all, or the logits are not finite");
-}
-
 static bs_status advance_one(bs_search *s, int *next_count, float *logits, int index) {
     const int slot = s->live[index].slot;
     const bs_scores scores = scores_of(s, logits, index);
@@ -96,7 +105,7 @@ static bs_status advance_one(bs_search *s, int *next_count, float *logits, int i
         bs_shortlist_add(&best, scores, 0, slot);
         if (best.count) token = best.items[0].token;
     }
-    if (token < 0) return nothing_to_choose();
+    if (token < 0) return bs_nothing_to_choose();
 
     int64_t *written = tokens_of(s, s->sequences, slot);
     if (s->length == s->prompt_length)
@@ -108,7 +117,7 @@ static bs_status advance_one(bs_search *s, int *next_count, float *logits, int i
 }
 
 static float per_length(const bs_search *s, float sum, int length) {
-    return sum / (float)pow(length - s->prompt_length, s->options->length_penalty);
+    return sum / bs_length_divisor(length - s->prompt_length, s->options);
 }
 
 /* Keeps a beam that has ended, if it is among its row's best. */
@@ -130,14 +139,12 @@ static bool is_settled(const bs_search *s, const bs_hypothesis *ended, float bes
     const bs_hypothesis *worst = &ended[options->beams - 1];
     if (!worst->length) return false;
     if (options->stopping == BS_STOP_WHEN_FULL) return true;
-    const bool longer_is_better =
-        options->stopping == BS_STOP_WHEN_IMPOSSIBLE && options->length_penalty > 0;
-    return !(per_length(s, best_sum, longer_is_better ? options->max_length : s->length + 1) >
-             worst->score);
+    const int length = bs_longer_is_better(options) ? options->max_length : s->length + 1;
+    return !(per_length(s, best_sum, length) > worst->score);
 }
 
 static bs_status write_best(bs_search *s, const bs_hypothesis *ended, int64_t row) {
-    if (!ended->length) return nothing_to_choose();
+    if (!ended->length) return bs_nothing_to_choose();
     for (int i = 0; i < s->options->returned; i++) {
         const bs_hypothesis *best =
             ended[i].length ? &ended[i] : ended; /* bans may leave too few */
@@ -151,9 +158,7 @@ static bs_status write_best(bs_search *s, const bs_hypothesis *ended, int64_t ro
 /* Moves one row's beams on. They start at live[*index], which it moves past them. */
 static bs_status advance_beams(bs_search *s, int *next_count, float *logits, int *index) {
     const int beams = s->options->beams, row = s->live[*index].slot / beams, first = row * beams;
-    /* Enough that `beams` go on even if every beam's best continuations all end. */
-    bs_shortlist best = {.items = s->candidates,
-                         .capacity = beams * (int)bs_max(2, 1 + s->options->end_id_count)};
+    bs_shortlist best = {.items = s->candidates, .capacity = bs_shortlist_length(s->options)};
     for (; *index < s->live_count && s->live[*index].slot / beams == row; ++*index) {
         const int slot = s->live[*index].slot;
         bs_shortlist_add(&best, scores_of(s, logits, *index), s->sums[slot], slot);

@@ -32,6 +32,31 @@ typedef struct {
     uint8_t *seen;
 } bs_search;
 
+/* What card_search.h's search shares with this one. */
+
+static inline int bs_slots_per_row(const bs_generation *options) {
+    return options->beams > 1 ? options->beams : options->returned;
+}
+
+/* Enough continuations that `beams` go on even if every beam's best all end. */
+static inline int bs_shortlist_length(const bs_generation *options) {
+    return options->beams * (options->end_id_count > 1 ? 1 + options->end_id_count : 2);
+}
+
+/* Whether a beam's best case is to run to the full length. */
+static inline bool bs_longer_is_better(const bs_generation *options) {
+    return options->stopping == BS_STOP_WHEN_IMPOSSIBLE && options->length_penalty > 0;
+}
+
+/* What the sum of a beam of so many new tokens is divided by. */
+float bs_length_divisor(int steps, const bs_generation *options);
+
+/* Fails if an int cannot number all the slots' tokens. */
+bs_status bs_check_table(int64_t slots, const bs_generation *options);
+
+/* The failure of a sequence, or of a row of beams, that has no word to take. */
+bs_status bs_nothing_to_choose(void);
+
 /* `search` starts zeroed, and is closed even after a failure. `first_row` is these prompts' place
  * in the whole batch, so that samples do not depend on how it is split. */
 bs_status bs_search_open(bs_search *search, int64_t *sequences, const bs_padded_batch *prompts,

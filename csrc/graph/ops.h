@@ -97,6 +97,7 @@ typedef enum {
     BS_OP_CACHE_WRITE,
     /* ATTENTION for one query in each sequence, which stands at the last of its keys and sees at
      * least one. A key's row of the cache holds its k and then its v. There is no dropout.
+     * The keys may be fewer than S and than `longest`, so that a launch can serve as they grow.
      * out: y [T, H*D] =, of the type that q and the cache share
      * in:  q^ [T, H*D], cache [R, 2*G*D], places [S, 1] int32 (each key's row), bias?, buckets? */
     BS_OP_CACHED_ATTENTION,

@@ -221,35 +221,88 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     return status;
 }
 
+/* For a batch that is packed and sized. */
+static bs_status plan_best(bs_step *step, const bs_padded_batch *padded) {
+    BS_TRY(find_programs(step));
+    BS_TRY(BS_NEW(step->stages, step->staged->stage_count));
+    BS_TRY(BS_NEW(step->kept, step->staged->stage_count));
+    if (step->options->request.backward && !step->options->explanation)
+        BS_TRY(bs_plane_allocate(step->spread, BS_PLANE_GRADIENTS));
+    return choose(step, padded);
+}
+
+static void close_step(bs_step *step) {
+    bs_messages_close(step);
+    forget_plan(step);
+    bs_batch_free(&step->batch);
+    free(step->last_additions);
+    free(step->kept);
+    free(step->stages);
+}
+
 bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padded_batch *padded,
                       const bs_step_options *options) {
     bs_status status = BS_OK;
     bs_step step = {.spread = spread, .options = options};
-    const bool backward = options->request.backward;
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
-    if (backward) BS_TRY_OR_CLEAN(check_can_train(spread->graph));
+    if (options->request.backward) BS_TRY_OR_CLEAN(check_can_train(spread->graph));
     if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &spread->graph->rules));
     BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches, false));
     BS_TRY_OR_CLEAN(find_size(&step));
     if (step.size.usual == 0) goto cleanup; /* no label counts: nothing to add */
 
-    BS_TRY_OR_CLEAN(find_programs(&step));
-    BS_TRY_OR_CLEAN(BS_NEW(step.stages, step.staged->stage_count));
-    BS_TRY_OR_CLEAN(BS_NEW(step.kept, step.staged->stage_count));
-    if (backward && !options->explanation)
-        BS_TRY_OR_CLEAN(bs_plane_allocate(spread, BS_PLANE_GRADIENTS));
-    BS_TRY_OR_CLEAN(choose(&step, padded));
+    BS_TRY_OR_CLEAN(plan_best(&step, padded));
     if (options->report) report(options->report, &step);
     if (options->explanation)
         explain(options->explanation, &step);
     else
         status = execute(results, &step);
 cleanup:
-    bs_messages_close(&step);
-    forget_plan(&step);
-    bs_batch_free(&step.batch);
-    free(step.last_additions);
-    free(step.kept);
-    free(step.stages);
+    close_step(&step);
     return status;
+}
+
+struct bs_standing_step {
+    bs_step step;
+    bs_step_options options;
+};
+
+bs_status bs_standing_open(bs_standing_step **standing, bs_spread *spread,
+                           const bs_padded_batch *padded, const bs_step_options *options) {
+    BS_TRY(BS_NEW(*standing, 1));
+    (*standing)->options = *options;
+    bs_step *step = &(*standing)->step;
+    *step = (bs_step){.spread = spread, .options = &(*standing)->options};
+    BS_TRY(pack(step, padded, options->micro_batches, false));
+    BS_TRY(find_size(step));
+    BS_TRY(plan_best(step, padded));
+    BS_TRY(bs_messages_open(step));
+    for (int device = 0; device < spread->device_count; device++)
+        BS_TRY(upload_batch(step, device));
+    return BS_OK;
+}
+
+int32_t *bs_standing_input(const bs_standing_step *standing, int device, bs_side side,
+                           bs_input input) {
+    const bs_step *step = &standing->step;
+    return bs_batch_input(&step->batch, (int32_t *)step->arenas[device], side, input, 0);
+}
+
+int32_t *bs_standing_offsets(const bs_standing_step *standing, int device, bs_side side) {
+    const bs_step *step = &standing->step;
+    return (int32_t *)step->arenas[device] + step->batch.sections[side].offsets;
+}
+
+bs_status bs_standing_queue(bs_standing_step *standing, bs_crew *crew, int device) {
+    return bs_execute(crew, &standing->step, device);
+}
+
+void bs_standing_rewind(bs_standing_step *standing) {
+    const bs_step *step = &standing->step;
+    for (int link = 0; link < step->staged->links.count; link++) step->messages[link].sent = false;
+}
+
+void bs_standing_close(bs_standing_step *standing) {
+    if (standing) close_step(&standing->step);
+    free(standing);
 }

@@ -213,20 +213,25 @@ def test_ctrl_c_stops_a_generation(rows):
 
 
 @pytest.mark.simulated
-def test_finished_rows_cost_nothing_and_the_caches_are_given_back(simulator):
+@pytest.mark.parametrize(("search", "late"), [("plain", 0), ("auto", 2)])
+def test_finished_rows_soon_cost_nothing_and_the_caches_are_given_back(
+    simulator, monkeypatch, search, late
+):
+    monkeypatch.setenv("BLOCKSPREAD_SEARCH", search)
     model = families.ours("gpt2", families.module("gpt2"), [0, 1])
     first = model.generate(
-        [[3], [5]], max_new_tokens=10, no_repeat_ngram_size=1, eos_token_id=[]
+        [[3], [7]], max_new_tokens=10, no_repeat_ngram_size=1, eos_token_id=[]
     ).numpy()
     held = [simulator.allocated_bytes(card) for card in (0, 1)]
 
     def launches(**settings):
-        before = simulator.call_count("cuLaunchKernel")
-        model.generate([[3], [5]], max_new_tokens=10, no_repeat_ngram_size=1, **settings)
-        return simulator.call_count("cuLaunchKernel") - before
+        before = simulator.launch_count()
+        model.generate([[3], [7]], max_new_tokens=10, no_repeat_ngram_size=1, **settings)
+        return simulator.launch_count() - before
 
     end = next(int(token) for token in first[0, 1:-1] if token not in first[1, 1:])
-    steps = first[0, 1:].tolist().index(end) + 1
+    steps = first[0, 1:].tolist().index(end) + 1 + late
+    assert steps < 10
     assert launches(eos_token_id=end) * 20 == launches(eos_token_id=[]) * (10 + steps)
     simulator.fail_call("cuLaunchKernel", 100)
     with pytest.raises(bs.DeviceError, match="cuLaunchKernel"):

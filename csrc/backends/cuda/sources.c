@@ -26,6 +26,10 @@
     X(embed, "backends/cuda/kernels/embed.cu")                                                     \
     X(norm, "backends/cuda/kernels/norm.cu")                                                       \
     X(rotary, "backends/cuda/kernels/rotary.cu")                                                   \
+    X(search_arguments, "backends/cuda/kernels/search_arguments.h")                                \
+    X(ranking, "backends/cuda/kernels/ranking.cuh")                                                \
+    X(search_choices, "backends/cuda/kernels/search_choices.cu")                                   \
+    X(search_scores, "backends/cuda/kernels/search_scores.cu")                                     \
     X(sums, "backends/cuda/kernels/sums.cu")                                                       \
     X(updates, "backends/cuda/kernels/updates.cu")
 

@@ -2,7 +2,7 @@
 #ifndef BS_BACKENDS_CUDA_SOURCES_H
 #define BS_BACKENDS_CUDA_SOURCES_H
 
-enum { BS_CUDA_SOURCE_COUNT = 23 };
+enum { BS_CUDA_SOURCE_COUNT = 27 };
 
 /* The first is the program. The rest are what it includes, by the names that it uses. */
 extern const char *const bs_cuda_source_names[BS_CUDA_SOURCE_COUNT];

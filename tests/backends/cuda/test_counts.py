@@ -20,11 +20,11 @@ def test_launches_and_bytes_of_a_step(simulator):
     products = 4 * layers + 1
     assert (step["products"], token["products"]) == (3 * products, products)
     # Two norms, two residuals, an activation, a cache write and attention; and no bias.
-    assert token["kernels"] <= 7 * layers + 5
+    assert token["kernels"] <= 7 * layers + 5 + 3  # the last are the search's
     # The 40 tensors make two batches. The one with the table of words takes two passes to sum.
     assert update["kernels"] == 2 + 3
     weight_bytes = 4 * (12 * layers * width + words) * width
     assert weight_bytes < token["product bytes"] < 1.2 * weight_bytes
-    assert 4 * words <= token["copied bytes"] < 4 * words + 2048
+    assert token["copied bytes"] <= 256  # the pick, and the tables that start a longer search
     assert [each["plans"] for each in counts.values()] == [0, 0, 0]
     assert [each["allocations"] for each in counts.values()] == [1, 0, 0]  # the loss is a tensor

@@ -4,6 +4,7 @@
 #ifndef BS_BACKENDS_CUDA_KERNELS_ARGUMENTS_H
 #define BS_BACKENDS_CUDA_KERNELS_ARGUMENTS_H
 
+#include "backends/cuda/kernels/search_arguments.h"
 #include "base/random.h"
 
 /* Blocks and grids have one dimension. */
@@ -233,6 +234,12 @@ typedef struct {
     X(cached_attention, bs_cached_attention_arguments)                                             \
     X(split_attention, bs_cached_attention_arguments)                                              \
     X(split_attention_merge, bs_cached_attention_arguments)                                        \
+    X(search_feed, bs_feed_arguments)                                                              \
+    X(search_measure, bs_search_arguments)                                                         \
+    X(search_score, bs_search_arguments)                                                           \
+    X(search_greedy, bs_search_arguments)                                                          \
+    X(search_sample, bs_search_arguments)                                                          \
+    X(search_beams, bs_search_arguments)                                                           \
     X(sum_columns, bs_sum_columns_arguments)                                                       \
     X(sum_squares, bs_sum_squares_arguments)                                                       \
     X(adamw, bs_update)                                                                            \

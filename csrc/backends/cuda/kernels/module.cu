@@ -7,6 +7,8 @@
 #include "backends/cuda/kernels/embed.cu"
 #include "backends/cuda/kernels/norm.cu"
 #include "backends/cuda/kernels/rotary.cu"
+#include "backends/cuda/kernels/search_choices.cu"
+#include "backends/cuda/kernels/search_scores.cu"
 #include "backends/cuda/kernels/sums.cu"
 #include "backends/cuda/kernels/tensor_attention.cu"
 #include "backends/cuda/kernels/tensor_attention_backward.cu"

@@ -1,0 +1,174 @@
+/* A search's step, up to the choice: the decoder's inputs, and then transformers' rules on its
+ * logits. They compute what generate/decoder.c and generate/scores.c do on the host. */
+#include "backends/cuda/kernels/common.cuh"
+
+BS_DEVICE_FUNCTION int *past_of(bs_pasts pasts, int step, int slot) {
+    return pasts.data + (static_cast<long long>(step % 2) * pasts.slots + slot) * pasts.pitch;
+}
+
+/* A slot that has ended carries on from its own past, so that it reads only what was written. */
+BS_KERNEL(BS_BLOCK) bs_search_feed(const bs_feed_arguments a) {
+    const int sequence = static_cast<int>(blockIdx.x) / a.spans,
+              first = static_cast<int>(blockIdx.x) % a.spans * BS_FEED_SPAN;
+    const bs_seat seat = a.seats[sequence];
+    const bs_pick pick = a.picks[seat.slot];
+    const int parent = pick.parent < 0 ? seat.slot : pick.parent;
+    const int known = seat.prompt_tokens + pick.step, last = a.prompt_length - 1 + pick.step;
+    const int offset = seat.earlier_tokens + sequence * (pick.step + 1);
+    const int new_row = a.first_new_row + seat.slot * a.most_steps + pick.step;
+
+    for (int i = first + thread_in_block(); i < first + BS_FEED_SPAN; i += BS_BLOCK) {
+        if (i <= known) {
+            a.key_rows[offset + i] = past_of(a.histories, pick.step, seat.slot)[i] =
+                i < known ? past_of(a.histories, pick.step + 1, parent)[i] : new_row;
+        }
+        if (a.tokens.data && i <= last) {
+            past_of(a.tokens, pick.step, seat.slot)[i] =
+                i < last ? past_of(a.tokens, pick.step + 1, parent)[i] : pick.token;
+        }
+    }
+    if (first + thread_in_block() != 0) return;
+    a.ids[sequence] = pick.token;
+    a.positions[sequence] = known + a.position_offset;
+    a.new_rows[sequence] = new_row;
+    a.key_offsets[sequence + 1] = offset + known + 1;
+    if (sequence == 0) a.key_offsets[0] = 0;
+}
+
+constexpr int words_per_thread = BS_WORD_CHUNK / BS_BLOCK;
+
+/* The words of one sequence that a block takes. A warp has whole groups of them. */
+struct WordChunk {
+    int sequence, first;
+    bs_seat seat;
+    bs_pick pick;
+    float *scores;
+
+    BS_DEVICE_FUNCTION explicit WordChunk(const bs_search_arguments &a)
+        : sequence(static_cast<int>(blockIdx.x) / a.chunks),
+          first(static_cast<int>(blockIdx.x) % a.chunks * BS_WORD_CHUNK), seat(a.seats[sequence]),
+          pick(a.picks[seat.slot]), scores(a.scores + static_cast<long long>(sequence) * a.words) {}
+
+    /* This thread's i-th word. */
+    BS_DEVICE_FUNCTION int word(int i) const {
+        return first + (warp_in_block() * words_per_thread + i) * BS_WARP + lane_in_warp();
+    }
+
+    BS_DEVICE_FUNCTION bool holds(int token) const {
+        return token >= first && token < first + BS_WORD_CHUNK;
+    }
+
+    BS_DEVICE_FUNCTION void load(float (&logits)[words_per_thread], int words) const {
+#pragma unroll
+        for (int i = 0; i < words_per_thread; i++)
+            logits[i] = word(i) < words ? scores[word(i)] : minus_infinity();
+    }
+};
+
+/* Beams need log-probabilities, so first each chunk gives its part of the softmax's sum. */
+BS_KERNEL(BS_BLOCK) bs_search_measure(const bs_search_arguments a) {
+    __shared__ float largest_by_warp[BS_BLOCK_WARPS];
+    __shared__ double total_by_warp[BS_BLOCK_WARPS];
+    const WordChunk chunk(a);
+    if (chunk.pick.parent < 0) return;
+    float logits[words_per_thread], largest = minus_infinity();
+    chunk.load(logits, a.words);
+    for (const float logit : logits) largest = fmaxf(largest, logit);
+    largest = reduce_block(largest, Larger(), largest_by_warp);
+
+    constexpr float negligible = -30; /* NaN fails the test too */
+    double total = 0;
+    for (const float logit : logits)
+        if (logit - largest > negligible) total += expf(logit - largest);
+    total = reduce_block(total, Add(), total_by_warp);
+    if (thread_in_block() == 0) a.chunk_sums[blockIdx.x] = {largest, total};
+}
+
+/* A log-probability is logit - largest - log_sum. */
+struct Normaliser {
+    float largest, log_sum;
+};
+
+/* Every warp of every block finds the same bits. */
+BS_DEVICE_FUNCTION Normaliser join_chunks(const bs_chunk_sum *sums, int count) {
+    float largest = minus_infinity();
+    for (int i = lane_in_warp(); i < count; i += BS_WARP) largest = fmaxf(largest, sums[i].largest);
+    largest = reduce_lanes(largest, Larger());
+    double total = 0;
+    for (int i = lane_in_warp(); i < count; i += BS_WARP)
+        if (sums[i].total > 0) total += sums[i].total * expf(sums[i].largest - largest);
+    return {largest, static_cast<float>(log(reduce_lanes(total, Add())))};
+}
+
+/* Of two marks on a word, the later here stands. */
+constexpr unsigned word_is_free = 0, word_is_repeated = 1, word_is_banned = 2;
+
+/* Each block goes through the whole sequence for the words that are its own, which needs no table
+ * of the vocabulary and no launch of its own. */
+BS_DEVICE_FUNCTION void mark_words(unsigned (&marks)[BS_WORD_CHUNK], const WordChunk &chunk,
+                                   const bs_search_arguments &a, int length) {
+    const int *tokens = past_of(a.tokens, chunk.pick.step, chunk.seat.slot);
+    for (int i = thread_in_block(); i < BS_WORD_CHUNK; i += BS_BLOCK) marks[i] = word_is_free;
+    __syncthreads();
+    for (int i = thread_in_block(); i < length; i += BS_BLOCK) {
+        if (!chunk.holds(tokens[i])) continue;
+        bool repeats_ngram = a.banned_ngram > 0 && i + 1 >= a.banned_ngram;
+        for (int back = 1; repeats_ngram && back < a.banned_ngram; back++)
+            repeats_ngram = tokens[i - back] == tokens[length - back];
+        if (repeats_ngram || i >= chunk.seat.padding) {
+            atomicMax(&marks[tokens[i] - chunk.first],
+                      repeats_ngram ? word_is_banned : word_is_repeated);
+        }
+    }
+    for (int i = thread_in_block(); length < a.min_length && i < a.end_id_count; i += BS_BLOCK)
+        if (chunk.holds(a.end_ids[i]))
+            atomicMax(&marks[a.end_ids[i] - chunk.first], word_is_banned);
+    __syncthreads();
+}
+
+/* Turns logits into the scores that compete, none of them NaN, and notes each group's best. Of a
+ * slot that has ended it only notes that no group has any. */
+BS_KERNEL(BS_BLOCK) bs_search_score(const bs_search_arguments a) {
+    __shared__ unsigned marks[BS_WORD_CHUNK];
+    const WordChunk chunk(a);
+    float *maxima = a.maxima + static_cast<long long>(chunk.sequence) * a.groups;
+    if (chunk.pick.parent < 0) {
+        const int word = chunk.first + thread_in_block() * BS_WORD_GROUP;
+        if (chunk.holds(word) && word < a.words) maxima[word / BS_WORD_GROUP] = minus_infinity();
+        return;
+    }
+    float logits[words_per_thread];
+    chunk.load(logits, a.words);
+    const int length = a.prompt_length + chunk.pick.step;
+    const int forced = a.forced_last >= 0 && length == a.max_length - 1 ? a.forced_last
+                       : length == 1                                    ? a.forced_first
+                                                                        : -1;
+    const bool has_marks = a.repetition_penalty != 1 || a.banned_ngram > 0 || length < a.min_length;
+    if (has_marks) mark_words(marks, chunk, a, length);
+    Normaliser normaliser = {0, 0};
+    if (a.beams > 1)
+        normaliser = join_chunks(a.chunk_sums + blockIdx.x - blockIdx.x % a.chunks, a.chunks);
+
+    float best = minus_infinity();
+#pragma unroll
+    for (int i = 0; i < words_per_thread; i++) {
+        const int word = chunk.word(i);
+        const unsigned mark = has_marks ? marks[word - chunk.first] : word_is_free;
+        float score = logits[i] - normaliser.largest - normaliser.log_sum;
+        if (mark == word_is_repeated)
+            score = score < 0 ? score * a.repetition_penalty : score / a.repetition_penalty;
+        if (mark == word_is_banned) score = minus_infinity();
+        if (forced >= 0) score = word == forced ? 0 : minus_infinity();
+        /* The sum is 0 without beams, which still turns -0 into 0. */
+        score = fmaxf(score + chunk.pick.sum, minus_infinity());
+        if (word < a.words) {
+            chunk.scores[word] = score;
+            best = fmaxf(best, score);
+        }
+        if ((i + 1) * BS_WARP % BS_WORD_GROUP != 0) continue;
+        best = reduce_lanes(best, Larger());
+        const int group = word / BS_WORD_GROUP;
+        if (lane_in_warp() == 0 && group < a.groups) maxima[group] = best;
+        best = minus_infinity();
+    }
+}

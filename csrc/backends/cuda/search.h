@@ -1,0 +1,16 @@
+/* The kernels of a search that stays on the card. They are no ops: on a CPU the host's own search
+ * does their work. Both calls run on the worker thread of a prepared engine, queue their kernels in
+ * its compute queue, and allocate nothing. */
+#ifndef BS_BACKENDS_CUDA_SEARCH_H
+#define BS_BACKENDS_CUDA_SEARCH_H
+
+#include "backends/backend.h"
+#include "backends/cuda/kernels/search_arguments.h"
+
+/* Adds each seated slot's pick to its past, and writes the batch of the step that takes it in. */
+bs_status bs_cuda_search_feed(bs_engine *engine, const bs_feed_arguments *arguments);
+
+/* Replaces the seated slots' picks, given that step's logits. */
+bs_status bs_cuda_search_choose(bs_engine *engine, const bs_search_arguments *arguments);
+
+#endif

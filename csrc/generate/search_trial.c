@@ -1,0 +1,247 @@
+#include "generate/search_trial.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "base/random.h"
+#include "base/sizes.h"
+#include "generate/search.h"
+
+/* More words than a chunk, and no whole number of groups. */
+enum { WORDS = BS_WORD_CHUNK + 301, ROWS = 2, PROMPT = 3, LENGTH = 8, MOST_SLOTS = 2 * ROWS };
+
+/* Its multiples are the likely words, so that the rules on repeats and ends have work to do. */
+enum { LIKELY = 401, POSITION_OFFSET = 2 };
+
+static const int64_t END_IDS[] = {LIKELY, 2300};
+static const int64_t IDS[ROWS * PROMPT] = {802, 1203, 802, 2005, 0, 1604};
+static const uint8_t MASK[ROWS * PROMPT] = {1, 1, 1, 0, 1, 1};
+static const bs_padded_batch PROMPTS = {
+    .rows = ROWS, .length[BS_TARGET] = PROMPT, .ids[BS_TARGET] = IDS, .mask[BS_TARGET] = MASK};
+
+/* What the model would have on the card. */
+typedef struct {
+    int32_t ids[MOST_SLOTS], positions[MOST_SLOTS], new_rows[MOST_SLOTS];
+    int32_t key_offsets[MOST_SLOTS + 1], key_rows[MOST_SLOTS * LENGTH];
+} fed_batch;
+
+typedef struct {
+    fed_batch batch;
+    float logits[MOST_SLOTS][WORDS];
+} model_memory;
+
+typedef struct {
+    bs_device *device;
+    model_memory *on_card;
+    bs_search plain;
+    bs_card_search fast;
+    int64_t sequences[2][MOST_SLOTS * LENGTH];
+    fed_batch fed, fed_before;
+    float logits[MOST_SLOTS][WORDS];
+} trial;
+
+/* In sixteenths, so that many are equal. */
+static void make_logits(float *logits, int step, int slot) {
+    const uint64_t key = bs_random_fold((uint64_t)step, (uint64_t)slot);
+    for (int word = 0; word < WORDS; word++) {
+        const float random = (float)(bs_random_fold(key, (uint64_t)word) >> 58) / 16;
+        logits[word] = word % LIKELY ? random - 2 : random + 4;
+    }
+}
+
+static bool was_fed(const trial *t, bs_continuation live) {
+    const int slot = live.slot, step = t->fast.queued, row = slot / t->fast.slots_per_row;
+    const int known = t->fast.seats[slot].prompt_tokens + step, first = t->fed.key_offsets[slot];
+    const int64_t new_row = bs_first_new_row(&PROMPTS) + (int64_t)slot * t->fast.most_steps + step;
+    if (t->fed.ids[slot] != live.token || t->fed.positions[slot] != known + POSITION_OFFSET ||
+        first != t->fast.seats[slot].earlier_tokens + slot * (step + 1) ||
+        t->fed.key_offsets[slot + 1] != first + known + 1 || t->fed.new_rows[slot] != new_row ||
+        t->fed.key_rows[first + known] != new_row)
+        return false;
+    const int32_t *inherited = t->fed_before.key_rows + t->fed_before.key_offsets[live.parent];
+    for (int i = 0; i < known; i++)
+        if (t->fed.key_rows[first + i] !=
+            (step ? inherited[i] : bs_first_prompt_row(&PROMPTS, row) + i))
+            return false;
+    return true;
+}
+
+static bs_status compare_picks(const trial *t) {
+    const bs_continuation *live = t->plain.live, *end = live + t->plain.live_count;
+    for (int slot = 0; slot < t->fast.slots; slot++) {
+        const bs_pick pick = t->fast.picks[slot];
+        const bool goes_on = live < end && live->slot == slot;
+        if (goes_on ? pick.token != live->token || pick.parent != live->parent
+                    : pick.parent != BS_SLOT_ENDED)
+            return bs_fail(BS_DEVICE, "step %d picked another token than the host did",
+                           t->fast.read);
+        live += goes_on;
+    }
+    return BS_OK;
+}
+
+static bs_status compare_step(trial *t) {
+    const int step = t->fast.queued;
+    fed_batch *batch = &t->on_card->batch;
+    BS_TRY(bs_card_search_feed(&t->fast, 0,
+                               (bs_step_inputs){batch->ids, batch->positions, batch->new_rows,
+                                                batch->key_offsets, batch->key_rows, LENGTH}));
+    t->fed_before = t->fed;
+    BS_TRY(bs_download(&t->fed, (bs_place){t->device, batch}, sizeof t->fed));
+    for (int i = 0; i < t->plain.live_count; i++)
+        if (!was_fed(t, t->plain.live[i]))
+            return bs_fail(BS_DEVICE, "step %d was given the wrong batch", step + 1);
+
+    for (int slot = 0; slot < t->fast.slots; slot++) make_logits(t->logits[slot], step, slot);
+    BS_TRY(bs_upload((bs_place){t->device, t->on_card->logits}, t->logits, sizeof t->logits));
+    BS_TRY(bs_card_search_choose(&t->fast, (float *)t->on_card->logits));
+    t->fast.queued++;
+    const bs_status status = bs_card_search_read(&t->fast);
+    if (status == BS_INVALID) return bs_fail(BS_DEVICE, "step %d found no token", step + 1);
+    BS_TRY(status);
+
+    for (int i = 0; i < t->plain.live_count; i++)
+        make_logits(t->logits[i], step, t->plain.live[i].slot);
+    BS_TRY(bs_search_advance(&t->plain, (float *)t->logits));
+    return compare_picks(t);
+}
+
+static bs_status compare_searches(trial *t, const bs_generation *options) {
+    const bs_search_cards cards = {
+        .devices = {t->device}, .count = 1, .words = WORDS, .position_offset = POSITION_OFFSET};
+    BS_TRY(bs_search_open(&t->plain, t->sequences[0], &PROMPTS, 1, options, WORDS));
+    BS_TRY(bs_card_search_open(&t->fast, t->sequences[1], &PROMPTS, 1, options, &cards));
+    BS_TRY(bs_card_search_seat(&t->fast));
+    while (t->plain.live_count) BS_TRY(compare_step(t));
+    const bs_status status = bs_card_search_finish(&t->fast);
+    if (status != BS_INVALID) BS_TRY(status);
+    if (status == BS_OK && memcmp(t->sequences[0], t->sequences[1], sizeof t->sequences[0]) == 0)
+        return BS_OK;
+    return bs_fail(BS_DEVICE, "it ended with other sequences than the host did");
+}
+
+/* Sets `fault` to what went wrong, if anything did and the card still works. */
+static bs_status try_one(bs_error *fault, bs_device *device, void *on_card,
+                         const bs_generation *options) {
+    trial *t;
+    BS_TRY(BS_NEW(t, 1));
+    t->device = device;
+    t->on_card = on_card;
+    bs_error_keep_first(fault, compare_searches(t, options));
+    const bs_status status = device->backend->synchronize(device->engine);
+    bs_card_search_close(&t->fast);
+    bs_search_close(&t->plain);
+    free(t);
+    return status == BS_OK && fault->status != BS_DEVICE ? bs_error_raise(fault) : status;
+}
+
+static bs_status try_all(bs_error *fault, const bs_device *device) {
+    const bs_generation greedy = {.beams = 1,
+                                  .returned = 1,
+                                  .max_length = LENGTH,
+                                  .min_length = PROMPT + 2,
+                                  .end_ids = END_IDS,
+                                  .end_id_count = BS_COUNT_OF(END_IDS),
+                                  .repetition_penalty = 1.25,
+                                  .banned_ngram = 2,
+                                  .forced_first = -1,
+                                  .forced_last = 2300,
+                                  .temperature = 1.5,
+                                  .top_p = 0.9,
+                                  .top_k = 12,
+                                  .seed = 1,
+                                  .length_penalty = 2};
+    bs_generation designs[] = {greedy, greedy, greedy};
+    designs[1].sample = true;
+    designs[2].beams = designs[2].returned = 2;
+
+    /* What a trial borrows is on no model's account. */
+    bs_device borrower = {.backend = device->backend,
+                          .memory = device->memory,
+                          .engine = device->engine,
+                          .process = device->process,
+                          .limit = BS_SIZE_LIMIT};
+    memcpy(borrower.name, device->name, sizeof borrower.name);
+    bs_buffer *on_card;
+    BS_TRY(bs_device_allocate(&on_card, &borrower, sizeof(model_memory), "a check of the search"));
+    bs_status status = BS_OK;
+    for (int i = 0; i < BS_COUNT_OF(designs) && status == BS_OK && fault->status == BS_OK; i++)
+        status = try_one(fault, &borrower, on_card->data, &designs[i]);
+    bs_device_release(&borrower, &on_card);
+    return status;
+}
+
+typedef struct {
+    int ordinal;
+    bool passed;
+    bs_cuda_notice notice; /* empty if it passed, or once it has been taken */
+} verdict;
+
+/* Held during a trial: other devices of the card are waiting for the same verdict. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static BS_LIST(verdict) verdicts;
+static atomic_int waiting_notices;
+
+static bs_status judge(bool *passed, const bs_device *device) {
+    for (int i = 0; i < verdicts.count; i++) {
+        if (verdicts.items[i].ordinal != device->memory.ordinal) continue;
+        *passed = verdicts.items[i].passed;
+        return BS_OK;
+    }
+    bs_error fault = {.status = BS_OK};
+    const bs_status status = try_all(&fault, device);
+    if (status != BS_OK)
+        return bs_fail(status,
+                       "%s, while checking the search (BLOCKSPREAD_SEARCH=plain does without it)",
+                       bs_message());
+    verdict found = {.ordinal = device->memory.ordinal, .passed = fault.status == BS_OK};
+    if (!found.passed)
+        (void)snprintf(found.notice.text, sizeof found.notice.text,
+                       "the search failed its check on cuda:%d, so the host searches, which is "
+                       "slower: %.300s. BLOCKSPREAD_SEARCH=plain skips the check",
+                       found.ordinal, fault.message);
+    BS_TRY(BS_APPEND(verdicts, found));
+    waiting_notices += !found.passed;
+    *passed = found.passed;
+    return BS_OK;
+}
+
+typedef struct {
+    bs_device *device;
+    bool *passed;
+} judging;
+
+static bs_status judge_on_worker(bs_crew *crew, void *context, int index) {
+    (void)crew, (void)index;
+    const judging *request = context;
+    pthread_mutex_lock(&lock);
+    const bs_status status = judge(request->passed, request->device);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+bs_status bs_search_trial_hold(bool *passed, const bs_search_cards *cards,
+                               const bs_interrupt *interrupt) {
+    *passed = true;
+    /* After one card has failed, the others' verdicts could only be more warnings. */
+    for (int card = 0; card < cards->count && *passed; card++) {
+        judging request = {cards->devices[card], passed};
+        if (request.device)
+            BS_TRY(bs_devices_run(&request.device, 1, judge_on_worker, &request, interrupt));
+    }
+    return BS_OK;
+}
+
+bool bs_search_trial_take_notice(bs_cuda_notice *notice) {
+    if (!waiting_notices) return false;
+    bool found = false;
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < verdicts.count && !found; i++) {
+        *notice = verdicts.items[i].notice;
+        verdicts.items[i].notice.text[0] = '\0';
+        found = notice->text[0] != '\0';
+    }
+    waiting_notices -= found;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
