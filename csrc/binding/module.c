@@ -21,11 +21,12 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return list;
 }
 
-static PyObject *choose_instruction_set(PyObject *module, PyObject *argument) {
+static PyObject *choose_instruction_set(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *name;
-    if (!PyArg_Parse(argument, "s", &name)) return NULL;
-    return bs_py_none_or_raise(bs_cpu_choose_instruction_set(name));
+    int bfloat16;
+    if (!PyArg_ParseTuple(arguments, "sp", &name, &bfloat16)) return NULL;
+    return bs_py_none_or_raise(bs_cpu_choose_instruction_set(name, bfloat16));
 }
 
 static PyObject *load_cuda_driver(PyObject *module, PyObject *argument) {
@@ -51,7 +52,7 @@ static PyObject *load_cuda_libraries(PyObject *module, PyObject *arguments) {
 static PyMethodDef functions[] = {
     {"load_blas", load_blas, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
-    {"choose_instruction_set", choose_instruction_set, METH_O, NULL},
+    {"choose_instruction_set", choose_instruction_set, METH_VARARGS, NULL},
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
     {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},
     {"load_nccl", bs_py_load_nccl, METH_O, NULL},

@@ -39,7 +39,7 @@ def load_blas(path: bytes, all_products: bool, /) -> None: ...
 def instruction_sets() -> list[str]:
     """Those that this processor has, best first."""
 
-def choose_instruction_set(name: str, /) -> None:
+def choose_instruction_set(name: str, bfloat16: bool, /) -> None:
     """For the CPU devices that are opened from now on."""
 
 def load_cuda_driver(path: bytes, /) -> tuple[int, int]:

@@ -61,4 +61,7 @@ def choose_instruction_set() -> None:
     name = os.environ.get("BLOCKSPREAD_ISA", "").lower() or available[0]
     if name not in available:
         raise DeviceError(f"BLOCKSPREAD_ISA is {name!r}, but this processor has only {available}")
-    _core.choose_instruction_set(name)
+    bfloat16 = os.environ.get("BLOCKSPREAD_BFLOAT16", "")
+    if bfloat16 not in ("", "0", "1"):
+        raise DeviceError(f"BLOCKSPREAD_BFLOAT16 must be 0 or 1, not {bfloat16!r}")
+    _core.choose_instruction_set(name, bfloat16 == "1")

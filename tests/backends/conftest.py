@@ -16,6 +16,6 @@ def rig(request):
         return Rig(_devices.shared_device(0, for_ops=True), 0, request.param != "cuda")
     _, instruction_set, threads = request.param.split("-")
     _cpu.load_blas()
-    _core.choose_instruction_set(instruction_set)
+    _core.choose_instruction_set(instruction_set, False)
     cores = (sorted(os.sched_getaffinity(0)) * 3)[: int(threads)]
     return Rig(_core.Device("cpu", False, -1, tuple(cores)), None)

@@ -64,6 +64,11 @@ def test_products_of_several_blocks_in_each_direction(rig, sizes):
     test_linear_and_its_gradients(rig, sizes, biased=False)
 
 
+@pytest.mark.parametrize("sizes", [(4, 36, 23), (7, 64, 131), (9, 4, 1), (16, 132, 67)])
+def test_products_of_a_few_rows(rig, sizes):
+    test_linear_and_its_gradients(rig, sizes, biased=True)
+
+
 @pytest.mark.parametrize("sizes", [(1, 4, 1), (5, 8, 19), (16, 13, 530), (131, 64, 70)])
 def test_linear_adds_to_a_range_of_columns(rig, sizes):
     rows, rank, outer = sizes

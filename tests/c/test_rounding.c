@@ -102,7 +102,7 @@ static void the_host_is_exact(void) {
 
 static void every_instruction_set_is_exact(void) {
     for (int i = 0; bs_cpu_instruction_set(i); i++) {
-        REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(i)) == BS_OK);
+        REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(i), false) == BS_OK);
         check_converter(bs_isa_chosen()->convert, bs_isa_chosen()->name);
     }
 }

@@ -7,6 +7,8 @@
 #define ISA_FLOPS 1
 #define LANES 16
 #define TILE_VECTORS 4
+#define NATIVE_DOT_PAIRS(a, b, sum)                                                                \
+    ((sum) + (vec)((a) << 16) * (vec)((b) << 16) + (vec)((a) & ~0xffffU) * (vec)((b) & ~0xffffU))
 #include "backends/cpu/kernels/table.h"
 
 #include <stdlib.h>
@@ -99,6 +101,7 @@ static bs_launch make_launch(bs_op_kind kind, bs_activation activation_kind, out
         launch.out[0].width = ROWS;
         launch.in[1] = weight_of_type(dtypes[activation_kind]);
         launch.settings.adds = variant;
+        if (variant) launch.in[0].width = launch.in[1].width = WIDTH - 2;
         if (variant) launch.in[2] = (bs_matrix){0};
     }
     if (kind == BS_OP_CACHE_WRITE) launch.in[1] = bs_matrix_make(owner, ROWS, 1, BS_INT32);
@@ -153,10 +156,74 @@ static void sixteen_lanes_agree(void) {
 static void this_processors_sets_agree(void) {
     make_inputs();
     for (int i = 0; bs_cpu_instruction_set(i + 1); i++) {
-        REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(i)) == BS_OK);
+        REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(i), false) == BS_OK);
         printf("comparing %s\n", bs_isa_chosen()->name);
         compare_with_plain(bs_isa_chosen());
     }
 }
 
-RUN_TESTS("vector_widths", sixteen_lanes_agree, this_processors_sets_agree)
+static void any_number_of_few_rows_is_multiplied(void) {
+    static outputs found;
+    make_inputs();
+    REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(0), false) == BS_OK);
+    const bs_isa *sets[] = {&sixteen_lanes, bs_isa_chosen()};
+    for (int test = 0; test < 2 * 16; test++) {
+        bs_launch launch = make_launch(BS_OP_LINEAR, BS_SILU, &found);
+        launch.in[0].rows = launch.out[0].rows = 1 + test / 2;
+        sets[test % 2]->kernels[BS_OP_LINEAR].phases[0](&(bs_share){&launch, .threads = 1});
+        for (int64_t i = 0; i < (int64_t)ROWS * ROWS; i++) {
+            const float *x = inputs[0] + i / ROWS * WIDTH, *weight = inputs[1] + i % ROWS * WIDTH;
+            double sum = 0;
+            for (int k = 0; k < launch.in[0].width && i / ROWS < launch.in[0].rows; k++)
+                sum += (double)x[k] * weight[k];
+            REQUIRE(fabs(bs_row(&launch.out[0], i / ROWS)[i % ROWS] - (1 + 0.1 * sum)) < 1e-5);
+        }
+    }
+}
+
+static double rounded_element(const bs_matrix *matrix, bool transposed, int64_t i, int64_t j) {
+    const int64_t index = transposed ? j * matrix->stride + i : i * matrix->stride + j;
+    return from_bfloat16(to_bfloat16(vec_load_as(matrix->data, index, 1, matrix->dtype)))[0];
+}
+
+static void check_product_in_bfloat16(const bs_isa *isa, bs_product p) {
+    const int64_t floats = bs_packed_floats(&p), elements = p.c.rows * p.c.width;
+    float *space = malloc((size_t)(floats + elements) * sizeof *space), *c = space;
+    REQUIRE(space);
+    for (int64_t i = 0; i < floats + elements; i++) space[i] = i < elements ? 1 : NAN;
+    p.c.data = c;
+    isa->multiply_in_bfloat16(&p, space + elements);
+    for (int64_t i = 0; i < elements; i += 7) {
+        double sum = 0;
+        for (int64_t k = 0; k < bs_product_depth(&p); k++)
+            sum += rounded_element(&p.a, p.a_transposed, i / p.c.width, k) *
+                   rounded_element(&p.b, p.b_transposed, k, i % p.c.width);
+        CHECK(fabs(c[i] - (p.adds + p.scale * sum)) < 1e-4);
+    }
+    free(space);
+}
+
+static void products_in_bfloat16_are_those_of_the_rounded_factors(void) {
+    static const int64_t sizes[][3] = {{17, 17, 17}, {53, 83, 205}, {535, 66, 33}};
+    static const bs_dtype dtypes[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16};
+    make_inputs();
+    REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(0), true) == BS_OK);
+    if (bs_bfloat16_chosen()) printf("comparing %s with bfloat16\n", bs_isa_chosen()->name);
+    for (int test = 0; test < 9; test++) {
+        const int64_t m = sizes[test / 3][0], n = sizes[test / 3][1], k = sizes[test / 3][2];
+        const bs_matrix b = weight_of_type(dtypes[(test + test / 3) % 3]);
+        bs_product p = {.c = bs_matrix_make(NULL, m, n, BS_FLOAT32),
+                        .a_transposed = test % 3 == 1,
+                        .b_transposed = test % 3 == 2,
+                        .adds = test % 2,
+                        .scale = 0.5F};
+        p.a = bs_matrix_make(inputs[0], p.a_transposed ? k : m, p.a_transposed ? m : k, BS_FLOAT32);
+        p.b = bs_matrix_make(b.data, p.b_transposed ? n : k, p.b_transposed ? k : n, b.dtype);
+        check_product_in_bfloat16(&sixteen_lanes, p);
+        if (bs_bfloat16_chosen()) check_product_in_bfloat16(bs_isa_chosen(), p);
+    }
+}
+
+RUN_TESTS("vector_widths", sixteen_lanes_agree, this_processors_sets_agree,
+          any_number_of_few_rows_is_multiplied,
+          products_in_bfloat16_are_those_of_the_rounded_factors)

@@ -25,6 +25,7 @@ typedef struct {
     const bs_isa *isa;
     bs_team *team;
     int threads;
+    bool in_bfloat16;
 } cpu_engine;
 
 typedef struct {
@@ -36,6 +37,7 @@ static bs_status cpu_open(bs_engine **engine, const bs_engine_options *options) 
     cpu_engine *cpu;
     BS_TRY(BS_NEW(cpu, 1));
     *cpu = (cpu_engine){.isa = bs_isa_chosen(), .threads = options->core_count};
+    cpu->in_bfloat16 = bs_bfloat16_chosen() && cpu->isa->multiply_in_bfloat16;
     const bs_status status = bs_team_start(&cpu->team, options->cores, options->core_count);
     if (status == BS_OK)
         *engine = (bs_engine *)cpu;
@@ -56,8 +58,9 @@ static bs_status cpu_describe(bs_engine_facts *facts, bs_engine *engine) {
                                .free_bytes = page * sysconf(_SC_AVPHYS_PAGES),
                                .flops = cpu->threads * cpu->isa->flops,
                                .bytes_per_second = cpu->threads * CORE_BYTES_PER_SECOND};
-    (void)snprintf(facts->model, sizeof facts->model, "%d %s, %s", cpu->threads,
-                   cpu->threads == 1 ? "core" : "cores", cpu->isa->name);
+    (void)snprintf(facts->model, sizeof facts->model, "%d %s, %s%s", cpu->threads,
+                   cpu->threads == 1 ? "core" : "cores", cpu->isa->name,
+                   cpu->in_bfloat16 ? " with bfloat16" : "");
     return BS_OK;
 }
 
@@ -109,8 +112,13 @@ int64_t bs_cpu_scratch_bytes(int threads, const bs_launch *launch) {
 
 static int64_t cpu_scratch_bytes(const bs_engine *engine, const bs_launch *launch) {
     const cpu_engine *cpu = (const cpu_engine *)engine;
-    return bs_size_multiply(thread_scratch_floats(find_kernel(cpu, launch), launch),
-                            cpu->threads * (int64_t)sizeof(float));
+    int64_t floats = thread_scratch_floats(find_kernel(cpu, launch), launch);
+    if (launch->kind == BS_OP_LINEAR) { /* a smaller micro-batch may take the other kernel */
+        bs_launch few = *launch;
+        few.in[0].rows = bs_min(few.in[0].rows, MOST_FEW_ROWS);
+        floats = bs_max(floats, thread_scratch_floats(find_kernel(cpu, &few), &few));
+    }
+    return bs_size_multiply(floats, cpu->threads * (int64_t)sizeof(float));
 }
 
 typedef struct {
@@ -140,6 +148,7 @@ static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
     const bs_cpu_kernel *kernel = find_kernel(cpu, launch);
     const bs_share share = {.launch = launch,
                             .isa = cpu->isa,
+                            .in_bfloat16 = cpu->in_bfloat16,
                             .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
                             .scratch_floats = thread_scratch_floats(kernel, launch)};
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {

@@ -15,8 +15,12 @@ bs_status bs_cpu_load_blas(const char *path, bool all_products);
  */
 const char *bs_cpu_instruction_set(int index);
 
-/* Chooses the kernels of devices that are opened from now on. By default they are the best. */
-bs_status bs_cpu_choose_instruction_set(const char *name);
+/* Chooses the kernels of devices that are opened from now on. By default they are the best. With
+ * `bfloat16`, large products round their factors to it, if the processor has instructions for it.
+ */
+bs_status bs_cpu_choose_instruction_set(const char *name, bool bfloat16);
+
+bool bs_cpu_has_bfloat16(void);
 
 /* The scratch that a device of so many threads would need, if it were opened now. */
 int64_t bs_cpu_scratch_bytes(int threads, const bs_launch *launch);

@@ -13,9 +13,28 @@ static bool has_f16c(void) {
     unsigned eax, ebx, ecx, edx;
     return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
 }
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
 #endif
 
 static _Atomic(const bs_isa *) chosen;
+static atomic_bool rounds;
+
+bool bs_cpu_has_bfloat16(void) {
+#ifdef __x86_64__
+    unsigned eax, ebx, ecx, edx;
+    return __builtin_cpu_supports("avx512f") && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) &&
+           (eax >> 5 & 1U); /* AVX512-BF16 */
+#elif defined(__aarch64__)
+    return getauxval(AT_HWCAP2) >> 14 & 1U; /* HWCAP2_BF16 */
+#else
+    return false;
+#endif
+}
+
+bool bs_bfloat16_chosen(void) {
+    return atomic_load(&rounds);
+}
 
 /* The index-th set that this processor has, best first. */
 static const bs_isa *supported(int index) {
@@ -42,10 +61,11 @@ const char *bs_cpu_instruction_set(int index) {
     return isa ? isa->name : NULL;
 }
 
-bs_status bs_cpu_choose_instruction_set(const char *name) {
+bs_status bs_cpu_choose_instruction_set(const char *name, bool bfloat16) {
     for (int i = 0; supported(i); i++) {
         if (strcmp(supported(i)->name, name) != 0) continue;
         atomic_store(&chosen, supported(i));
+        atomic_store(&rounds, bfloat16 && bs_cpu_has_bfloat16());
         return BS_OK;
     }
     return bs_fail(BS_DEVICE, "this processor has no instruction set named \"%s\"", name);

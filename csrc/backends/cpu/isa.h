@@ -12,12 +12,16 @@ struct bs_isa {
     void (*convert)(bs_matrix to, bs_matrix from);
     /* NULL, or a product on this thread, with bs_packed_floats of scratch. */
     void (*multiply)(const bs_product *product, float *scratch);
+    /* NULL, or the same with both factors rounded. It needs bs_cpu_has_bfloat16(). */
+    void (*multiply_in_bfloat16)(const bs_product *product, float *scratch);
 };
 
 extern const bs_isa bs_isa_avx512, bs_isa_avx2, bs_isa_neon, bs_isa_plain;
 
 /* The set that a device opened now should use. */
 const bs_isa *bs_isa_chosen(void);
+/* And whether its large products should round to bfloat16. */
+bool bs_bfloat16_chosen(void);
 
 /* Functions between these two are compiled for a target of their own. Naming it in the source
  * keeps the build free of per-file flags. */

@@ -16,8 +16,17 @@
 #define NATIVE_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
 #define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))
 #define NATIVE_TO_FLOAT16(x) _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
+#define NATIVE_REPEAT_FOUR(from) _mm512_broadcast_f32x4(_mm_loadu_ps(from))
+#define NATIVE_DOT_PAIRS(a, b, sum) dot_pairs((__m512i)(a), (__m512i)(b), sum)
 
 BS_BEGIN_TARGET("avx512f")
+
+/* Not the intrinsic, whose target would let the compiler use AVX512-BF16 in every kernel. */
+static inline __attribute__((always_inline)) __m512 dot_pairs(__m512i a, __m512i b, __m512 sum) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+
 #include "backends/cpu/kernels/table.h"
 BS_END_TARGET
 #endif

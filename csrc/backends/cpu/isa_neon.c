@@ -16,6 +16,14 @@
 #define NATIVE_EXTEND(x) vmovl_u16((uint16x4_t)(x))
 #define NATIVE_FROM_FLOAT16(x) vcvt_f32_f16((float16x4_t)(x))
 #define NATIVE_TO_FLOAT16(x) vcvt_f16_f32(x)
+#define NATIVE_DOT_PAIRS(a, b, sum) dot_pairs(a, b, sum)
+
+/* Not the intrinsic, whose target would let the compiler use Armv8.6 in every kernel. */
+static inline __attribute__((always_inline)) float32x4_t dot_pairs(uint32x4_t a, uint32x4_t b,
+                                                                   float32x4_t sum) {
+    __asm__(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(a), "w"(b));
+    return sum;
+}
 
 #include "backends/cpu/kernels/table.h"
 #endif

@@ -10,6 +10,7 @@ typedef struct bs_isa bs_isa;
 typedef struct {
     const bs_launch *launch;
     const bs_isa *isa;
+    bool in_bfloat16; /* large products round their factors */
     int thread, threads;
     int64_t scratch_floats; /* each thread's part of the launch's scratch */
 } bs_share;

@@ -1,5 +1,6 @@
 """The environment variables that choose the CPU's kernels and its BLAS."""
 
+import numpy as np
 import pytest
 
 import blockspread as bs
@@ -26,3 +27,18 @@ def test_an_unknown_blas_is_refused():
     result = processes.run("-m", "blockspread", "devices", BLOCKSPREAD_BLAS="atlas")
     assert result.returncode == 1
     assert 'BLOCKSPREAD_BLAS must be "mkl" or "openblas"' in result.stderr
+
+
+def test_bfloat16_instructions_change_results_only_where_they_are_used(monkeypatch):
+    ids = np.arange(60).reshape(3, 20) % 17 + 2
+    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_head": 2, "vocab_size": 40}
+    exact = bs.init(config).spread_on_devices(["cpu"]).forward(ids).logits.numpy()
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "1")
+    model = bs.init(config).spread_on_devices(["cpu"])
+    error = np.linalg.norm(model.forward(ids).logits.numpy() - exact) / np.linalg.norm(exact)
+    is_used = model._spread.devices[0].describe()[0].endswith("bfloat16")
+    assert 1e-5 < error < 2e-2 if is_used else error == 0
+
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "yes")
+    with pytest.raises(bs.DeviceError, match="BLOCKSPREAD_BFLOAT16 must be 0 or 1, not 'yes'"):
+        bs.init(config).spread_on_devices(["cpu"])

@@ -136,7 +136,9 @@ INLINE void multiply_tile(packed_tile t, const int rows, int64_t stored_rows) {
     }
 }
 
-static void multiply_panel(packed_tile t, int64_t rows, prefetcher ahead[2]) {
+/* Inlined into its caller's loops, it could lose a register that the sums need. */
+static __attribute__((noinline)) void multiply_panel(packed_tile t, int64_t rows,
+                                                     prefetcher ahead[2]) {
     for (; rows > 0; rows -= TILE_ROWS) {
         prefetch_some(&ahead[0]);
         prefetch_some(&ahead[1]);

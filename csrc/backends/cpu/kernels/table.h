@@ -17,6 +17,9 @@
 #ifdef NATIVE_TRANSPOSE
 #include "backends/cpu/kernels/packed.h"
 #endif
+#ifdef NATIVE_DOT_PAIRS
+#include "backends/cpu/kernels/pairs.h"
+#endif
 
 const bs_isa ISA_SYMBOL = {
     .name = ISA_NAME,
@@ -25,10 +28,13 @@ const bs_isa ISA_SYMBOL = {
 #ifdef NATIVE_TRANSPOSE
     .multiply = multiply_packed,
 #endif
+#ifdef NATIVE_DOT_PAIRS
+    .multiply_in_bfloat16 = multiply_in_pairs,
+#endif
     .kernels = {
         [BS_OP_EMBED] = {.phases = {embed}},
         [BS_OP_EMBED_BACKWARD] = {.phases = {embed_backward}},
-        [BS_OP_LINEAR] = {.phases = {linear_few_rows}},
+        [BS_OP_LINEAR] = {.phases = {linear_few_rows}, .scratch_floats = few_rows_scratch},
         [BS_OP_NORM] = {.phases = {norm}},
         [BS_OP_NORM_BACKWARD] = {{norm_backward}, norm_backward_finish, norm_backward_scratch},
         [BS_OP_ACTIVATE] = {.phases = {activate}},
