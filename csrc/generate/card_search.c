@@ -118,11 +118,11 @@ static void write_start(char *image, const bs_card_search *s, int card) {
     memcpy(in_image(image, memory, feed->picks), s->picks, (size_t)picks_bytes(s));
     for (int slot = 0; slot < s->slots; slot++) {
         const int64_t past = ((int64_t)s->slots + slot) * pitch; /* in the half that step 0 reads */
-        int *history = in_image(image, memory, feed->histories.data + past);
+        int *history = (int *)in_image(image, memory, feed->histories.data) + past;
         for (int i = 0; i < length; i++)
             history[i] = (int)bs_first_prompt_row(s->prompts, slot / s->slots_per_row) + i;
         if (card != s->cards.head) continue;
-        int *tokens = in_image(image, memory, feed->tokens.data + past);
+        int *tokens = (int *)in_image(image, memory, feed->tokens.data) + past;
         for (int i = 0; i < length; i++) tokens[i] = (int)prompt_of(s, slot)[i];
     }
     if (card != s->cards.head) return;
