@@ -38,7 +38,7 @@ def test_nvrtc_compiles_every_kernel_without_warnings_or_spills(with_real_librar
     for name, kernel in kernels.items():
         assert (kernel.tensor_instructions > 0) == name.startswith("tensor_attention"), name
         assert 0 < kernel.registers <= 255, name
-        if name.startswith(("tensor_attention", "split_attention", "many_")):
+        if name.startswith(("tensor_attention", "split_attention", "many_", "search_")):
             assert kernel.stack_bytes == 0, name
 
 

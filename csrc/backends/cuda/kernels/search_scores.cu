@@ -17,16 +17,16 @@ BS_KERNEL(BS_BLOCK) bs_search_feed(const bs_feed_arguments a) {
     const int offset = seat.earlier_tokens + sequence * (pick.step + 1);
     const int new_row = a.first_new_row + seat.slot * a.most_steps + pick.step;
 
-    for (int i = first + thread_in_block(); i < first + BS_FEED_SPAN; i += BS_BLOCK) {
-        if (i <= known) {
-            a.key_rows[offset + i] = past_of(a.histories, pick.step, seat.slot)[i] =
-                i < known ? past_of(a.histories, pick.step + 1, parent)[i] : new_row;
-        }
-        if (a.tokens.data && i <= last) {
-            past_of(a.tokens, pick.step, seat.slot)[i] =
-                i < last ? past_of(a.tokens, pick.step + 1, parent)[i] : pick.token;
-        }
-    }
+    /* Calls take(position, item) for this block's part of the parent's past, and then the news. */
+    const auto inherit = [&](bs_pasts pasts, int length, int news, auto take) {
+        const int *old = past_of(pasts, pick.step + 1, parent);
+        int *own = past_of(pasts, pick.step, seat.slot);
+        const int end = lesser(first + BS_FEED_SPAN, length + 1);
+        for (int i = first + thread_in_block(); i < end; i += BS_BLOCK)
+            take(i, own[i] = i < length ? old[i] : news);
+    };
+    inherit(a.histories, known, new_row, [&](int i, int row) { a.key_rows[offset + i] = row; });
+    if (a.tokens.data) inherit(a.tokens, last, pick.token, [](int, int) {});
     if (first + thread_in_block() != 0) return;
     a.ids[sequence] = pick.token;
     a.positions[sequence] = known + a.position_offset;
