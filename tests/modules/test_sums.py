@@ -99,3 +99,22 @@ def test_on_cpus_later_stages_leave_their_weight_gradients_for_the_gaps():
     assert_step_matches((found.item(), gradients(module)), (expected.item(), gradients(plain)))
     last = [event.label for event in trace.events if event.device == "cpu:1"][-2:]
     assert last == ["weight gradient 4", "weight gradient 5"]
+
+
+def test_a_gradient_that_changes_in_place_before_its_deferred_product_is_refused():
+    class Halve(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, hidden: hidden / 2)
+        backward = staticmethod(lambda ctx, gradient: gradient.div_(2))
+
+    def make():
+        model = Tied()
+        last = model.blocks[3]
+        last.forward = lambda hidden: (Halve.apply(hidden.sin()) + last[0](hidden)).tanh()
+        return model
+
+    plain, module = make(), bs.spread_on_devices(make(), ["cpu"] * 2, device_map="even")
+    (expected := plain(IDS)).backward()
+    found = bs.forward_backward(module, IDS, micro_batches=3, schedule="1f1b").loss
+    assert_step_matches((found.item(), gradients(module)), (expected.item(), gradients(plain)))
+    with pytest.raises(RuntimeError, match=r'changed in place.*schedule="1f1b"'):
+        bs.forward_backward(module, IDS, micro_batches=3, schedule="zero-bubble")

@@ -8,7 +8,6 @@ thread. It belongs to one device, whose actions have a fixed order, so it needs 
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,12 +20,29 @@ from torch.overrides import TorchFunctionMode
 from ._turns import Taker, Timetable
 
 
+class _Term:
+    """``total += left @ right``. Like autograd, it refuses factors that have changed meanwhile."""
+
+    def __init__(self, total: Tensor, left: Tensor, right: Tensor) -> None:
+        self._total, self._factors = total, (left, right)
+        self._versions = left._version, right._version
+
+    def add(self) -> None:
+        if tuple(each._version for each in self._factors) != self._versions:
+            raise RuntimeError(
+                "a linear layer's input or gradient was changed in place, by a hook or a custom "
+                "backward, while the zero-bubble schedule still needed it for the weight's "
+                'gradient. Pass schedule="1f1b"'
+            )
+        self._total.addmm_(*self._factors)
+
+
 class Sums:
     """One step's."""
 
     def __init__(self) -> None:
         # By stage and micro-batch: products that are left for a pass of their own.
-        self.deferred: dict[tuple[int, int], list[Callable[[], object]]] = {}
+        self.deferred: dict[tuple[int, int], list[_Term]] = {}
         self._weights: dict[int, nn.Parameter] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}
         self._lock, self._may_borrow = threading.Lock(), True
@@ -50,7 +66,7 @@ class Sums:
     def catch_up(self, stage: int, micro_batch: int) -> None:
         products = self.deferred.pop((stage, micro_batch), [])[::-1]
         while products:
-            products.pop()()
+            products.pop().add()
 
     @torch.no_grad()
     def hand_back(self) -> None:
@@ -82,7 +98,7 @@ class _Product(torch.autograd.Function):
         rows, weight = ctx.saved_tensors
         left, right = (gradient.T, rows) if ctx.is_linear else (rows.T, gradient)
         if (total := ctx.mode.sum_of(ctx.weight)) is not None:
-            ctx.mode.in_its_turn(functools.partial(total.addmm_, left, right))
+            ctx.mode.in_its_turn(_Term(total, left, right))
         return (
             gradient.mm(weight if ctx.is_linear else weight.T) if ctx.needs_input_grad[0] else None,
             left.mm(right) if total is None else None,
@@ -160,12 +176,12 @@ class Summing(TorchFunctionMode):
     def sum_of(self, weight: nn.Parameter) -> Tensor | None:
         return self._sums.of(weight, self._turns.device) if self._is_backward else None
 
-    def in_its_turn(self, product: Callable[[], object]) -> None:
+    def in_its_turn(self, product: _Term) -> None:
         stage, _, micro_batch = self._turns.action
         if self._timetable.is_deferred(stage):
             self._sums.deferred.setdefault((stage, micro_batch), []).append(product)
         else:
-            product()
+            product.add()
 
     def _product(self, rows: Any, weight: Any, bias: Any, is_linear: bool) -> Tensor | None:
         if not _is_ordinary(weight, rows, bias) or torch.is_autocast_enabled(weight.device.type):
