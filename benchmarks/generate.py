@@ -33,14 +33,17 @@ class Ours:
 
 
 class Transformers(Ours):
-    def prepare(self) -> list[int]:
+    def __init__(self, folder: Path, rows: int, beams: int) -> None:
         import torch
         from transformers import T5ForConditionalGeneration, logging
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        self.model = T5ForConditionalGeneration.from_pretrained(self.folder)
-        self.ids = torch.from_numpy(self.ids)
+        super().__init__(folder, rows, beams)
+        self.kind, self.ids = T5ForConditionalGeneration, torch.from_numpy(self.ids)
+
+    def prepare(self) -> list[int]:
+        self.model = self.kind.from_pretrained(self.folder)
         return self.step()
 
 
