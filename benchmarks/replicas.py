@@ -33,7 +33,8 @@ def stepper(model: bs.Model) -> Callable[[], float]:
 def race(folder: Path, rounds: int) -> None:
     """In each process of the job. The memory is what the library counts."""
     mesh = bs.Mesh(data=2)
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[mesh.rank :][:1])
+    cores = sorted(os.sched_getaffinity(0))  # only one, if the launcher has bound this process
+    os.sched_setaffinity(0, [cores[mesh.rank % len(cores)]])
     models = {"one": bs.spread_on_devices(folder, ["cpu"])}
     for zero in STAGES:
         models[f"zero={zero}"] = bs.spread_on_devices(folder, ["cpu"], mesh=mesh, zero=zero)
