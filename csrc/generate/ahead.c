@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "backends/cuda/cuda.h"
+#include "base/clock.h"
 #include "base/sizes.h"
 #include "pipeline/mesh.h"
 
@@ -12,6 +13,8 @@ enum { SMALLEST_BUCKET = 512 };
 
 /* With fewer steps to go, a smaller batch would not repay planning it. */
 enum { FEWEST_STEPS_TO_SHRINK = 4 };
+
+static const double SECONDS_BETWEEN_INTERRUPTS = 0.05;
 
 bs_status bs_ahead_find_cards(bs_search_cards *cards, bs_spread *spread, int beams) {
     const bs_batch_rules *rules = &spread->graph->rules;
@@ -71,6 +74,7 @@ typedef struct {
     int count;
     int needed[BS_MAX_DEVICES]; /* [groups] sequences, as far as the host knows */
     int queued, read;           /* steps */
+    double asked_at;            /* when the interrupt last was */
     bs_worker *workers[BS_MAX_DEVICES];
     int cards[BS_MAX_DEVICES], card_count; /* whose workers those are */
 } running;
@@ -119,6 +123,14 @@ static bool is_over(const running *run) {
     return true;
 }
 
+/* Asking may wait for the interpreter's lock for longer than the queued steps last. */
+static bool is_interrupted(running *run, const bs_interrupt *interrupt) {
+    const double now = bs_clock_seconds();
+    if (!interrupt || now - run->asked_at < SECONDS_BETWEEN_INTERRUPTS) return false;
+    run->asked_at = now;
+    return interrupt->requested(interrupt->context);
+}
+
 static bs_status read_until(running *run, int steps) {
     const bs_generation *options = run->groups->search.options;
     while (run->read < steps && !is_over(run)) {
@@ -128,8 +140,7 @@ static bs_status read_until(running *run, int steps) {
             run->needed[i] = bs_card_search_needed(&run->groups[i].search);
         }
         run->read++;
-        const bs_interrupt *interrupt = options->interrupt;
-        if ((interrupt && interrupt->requested(interrupt->context)) ||
+        if (is_interrupted(run, options->interrupt) ||
             (options->on_token &&
              !options->on_token(options->context, (int)length_at(run->groups, run->read))))
             return bs_fail(BS_INTERRUPTED, "interrupted");
