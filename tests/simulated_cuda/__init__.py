@@ -119,6 +119,10 @@ class Controls:
     def live_streams_and_events(self) -> int:
         return self._call("live_streams_and_events", result=ctypes.c_int64)
 
+    def live_graphs(self) -> int:
+        """Captures under way, graphs, and executable graphs."""
+        return self._call("live_graphs", result=ctypes.c_int64)
+
     def live_communicators(self) -> int:
         return self._call("live_communicators", result=ctypes.c_int64)
 
@@ -156,8 +160,16 @@ class Controls:
         """How often the function has been called in this process."""
         return self._call("call_count", self._function(name), result=ctypes.c_int64)
 
+    def total_call_count(self) -> int:
+        """The calls of all the functions, in this process."""
+        return self._call("total_call_count", result=ctypes.c_int64)
+
+    def queued_count(self, name: str) -> int:
+        """The copies, fills or products that a function has queued, itself or through a graph."""
+        return self._call("queued_count", self._function(name), result=ctypes.c_int64)
+
     def launch_count(self, prefix: str = "") -> int:
-        """How often the kernels whose names start so have been launched in this process."""
+        """How often the kernels whose names start so have been launched, singly or in a graph."""
         return self._call("launch_count", prefix.encode(), result=ctypes.c_int64)
 
     def byte_count(self, name: str) -> int:
@@ -177,6 +189,14 @@ class Controls:
     def break_cublaslt(self, how: str) -> None:
         """It finds "no algorithm", has its own choice "refused", or silently adds "no bias"."""
         self._call("break_cublaslt", 1 + ("no algorithm", "refused", "no bias").index(how))
+
+    def break_graphs(self, how: str) -> None:
+        """Has every capture "invalidated", as by another thread, or silently "cut short"."""
+        self._call("break_graphs", 1 + ("invalidated", "cut short").index(how))
+
+    def charge_for_graphs(self, node_bytes: int) -> None:
+        """Has new executable graphs take so much device memory for each node, and not none."""
+        self._call("charge_for_graphs", ctypes.c_int64(node_bytes))
 
     def push_context(self, ordinal: int) -> None:
         """Makes a device current in the calling thread, as another library might."""

@@ -52,15 +52,6 @@ Result find_pinned(Span &span, const void *data, size_t bytes, const char *role)
     return check_length(span, bytes, role);
 }
 
-/* The real driver may wait for other cards, whose NCCL work may be waiting for this thread's. */
-void check_other_cards() {
-    for (const Device &device : world().devices) {
-        if (&device == current_device() || !has_outstanding_nccl_work(device)) continue;
-        violate("this can deadlock with the NCCL work outstanding on device %d", device.ordinal);
-        return;
-    }
-}
-
 /* The real driver may wait for the card here, but does not promise to. */
 Result release(AddressMap &map, uintptr_t address) {
     const auto found = map.find(address);
@@ -135,6 +126,14 @@ Result simulated::find_on_device(Span &span, bs_cu_pointer address, size_t bytes
     REQUIRE(span.allocation->device == device, invalid_value, "%s is on device %d, not %d", role,
             span.allocation->device->ordinal, device->ordinal);
     return check_length(span, bytes, role);
+}
+
+void simulated::check_other_cards() {
+    for (const Device &device : world().devices) {
+        if (&device == current_device() || !has_outstanding_nccl_work(device)) continue;
+        violate("this can deadlock with the NCCL work outstanding on device %d", device.ordinal);
+        return;
+    }
 }
 
 Result cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {

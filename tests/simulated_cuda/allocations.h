@@ -37,6 +37,10 @@ struct Span {
 Result find_on_device(Span &span, bs_cu_pointer address, size_t bytes, const Device *device,
                       const char *role);
 
+/* For a call that allocates or frees. The real driver may wait for other cards, whose NCCL work may
+ * be waiting for this thread's. */
+void check_other_cards();
+
 } // namespace simulated
 
 #endif

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "communicators.h"
-#include "streams.h"
+#include "graphs.h"
 
 using namespace simulated;
 
@@ -59,6 +59,11 @@ EXPORTED int64_t simulated_live_streams_and_events() {
     return static_cast<int64_t>(live_streams_and_events());
 }
 
+EXPORTED int64_t simulated_live_graphs() {
+    const Guard guard(world().lock);
+    return static_cast<int64_t>(live_graphs());
+}
+
 EXPORTED void simulated_fail_call(const char *name, int64_t after) {
     const Guard guard(world().lock);
     world().faults.successes_before_failure[std::string(plain_name(name))] = after;
@@ -103,6 +108,18 @@ EXPORTED int64_t simulated_call_count(const char *name) {
     return world().call_counts[std::string(plain_name(name))];
 }
 
+EXPORTED int64_t simulated_total_call_count() {
+    const Guard guard(world().lock);
+    int64_t total = 0;
+    for (const auto &entry : world().call_counts) total += entry.second;
+    return total;
+}
+
+EXPORTED int64_t simulated_queued_count(const char *name) {
+    const Guard guard(world().lock);
+    return world().queued_counts[std::string(plain_name(name))];
+}
+
 EXPORTED int64_t simulated_launch_count(const char *prefix) {
     const Guard guard(world().lock);
     int64_t total = 0;
@@ -130,6 +147,16 @@ EXPORTED void simulated_break_kernels(const char *prefix, int breakage) {
 EXPORTED void simulated_break_cublaslt(int fault) {
     const Guard guard(world().lock);
     world().faults.lt_fault = static_cast<LtFault>(fault);
+}
+
+EXPORTED void simulated_break_graphs(int fault) {
+    const Guard guard(world().lock);
+    world().faults.graph_fault = static_cast<GraphFault>(fault);
+}
+
+EXPORTED void simulated_charge_for_graphs(int64_t node_bytes) {
+    const Guard guard(world().lock);
+    world().faults.graph_node_bytes = node_bytes;
 }
 
 EXPORTED void simulated_push_context(int ordinal) {

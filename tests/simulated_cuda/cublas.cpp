@@ -3,8 +3,8 @@
 #include <cstring>
 
 #include "allocations.h"
+#include "graphs.h"
 #include "rounding.h"
-#include "streams.h"
 
 using namespace simulated;
 
@@ -119,6 +119,47 @@ void multiply(const Operand &c, const Operand &a, const Operand &b, size_t m, si
             }
         }
     }
+}
+
+/* C = scale * A B + keep * C + bias, with the addresses that the caller gave. */
+struct Product {
+    struct {
+        const void *data;
+        unsigned type, operation;
+        int leading;
+    } a, b, c;
+    const void *bias;
+    int m, n, k;
+    float scale, keep;
+    unsigned compute_type;
+    bs_cu_pointer workspace;
+    size_t workspace_bytes;
+};
+
+Result queue(const Product &p, Stream *stream) {
+    Span workspace;
+    TRY(find_on_device(workspace, p.workspace, p.workspace_bytes, current_device(),
+                       "the workspace"));
+    Operand a, b, c, bias;
+    TRY(find_operand(a, p.a.data, p.a.type, p.a.operation, p.m, p.k, p.a.leading, "A"));
+    TRY(find_operand(b, p.b.data, p.b.type, p.b.operation, p.k, p.n, p.b.leading, "B"));
+    TRY(find_operand(c, p.c.data, p.c.type, p.c.operation, p.m, p.n, p.c.leading, "C"));
+    if (p.bias) TRY(find_operand(bias, p.bias, c.type, BS_CUBLAS_OP_N, p.m, 1, p.m, "the bias"));
+    REQUIRE(c.span.data != a.span.data && c.span.data != b.span.data, status_invalid_value,
+            "C is also an input");
+    if (!stream) return success;
+    a.as_tf32 = b.as_tf32 = p.compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
+    count_bytes(a.bytes + b.bytes + bias.bytes + c.bytes * (p.keep == 0 ? 1 : 2));
+    stream->add([=, held = workspace] { multiply(c, a, b, p.m, p.n, p.k, p.scale, p.keep, bias); });
+    return success;
+}
+
+Result submit_product(bs_cu_stream handle, const Product &product) {
+    const Result result =
+        queue_or_capture(handle, [product](Stream *stream) { return queue(product, stream); });
+    if (result == capture_invalidated) return status_execution_failed;
+    return result == success || result == status_not_supported ? result
+                                                               : Result{status_invalid_value};
 }
 
 Result check_types(unsigned a_type, unsigned b_type, unsigned c_type, unsigned compute_type) {
@@ -298,25 +339,19 @@ Result cublasGemmEx(bs_cublas_handle handle, unsigned a_operation, unsigned b_op
     REQUIRE(algorithm == BS_CUBLAS_GEMM_DEFAULT, status_not_supported,
             "algorithm %d is not modelled", algorithm);
 
-    std::shared_ptr<Stream> stream;
-    Span workspace;
-    if (find_stream(stream, context->stream) != success ||
-        find_on_device(workspace, context->workspace, context->workspace_bytes, current_device(),
-                       "the workspace") != success) {
-        return status_invalid_value;
-    }
-    Operand a, b, c;
-    TRY(find_operand(a, a_data, a_type, a_operation, m, k, a_leading, "A"));
-    TRY(find_operand(b, b_data, b_type, b_operation, k, n, b_leading, "B"));
-    TRY(find_operand(c, c_data, c_type, BS_CUBLAS_OP_N, m, n, c_leading, "C"));
-    REQUIRE(c.span.data != a.span.data && c.span.data != b.span.data, status_invalid_value,
-            "C is also an input");
-    a.as_tf32 = b.as_tf32 = compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
-    const float scale = *static_cast<const float *>(alpha),
-                keep = *static_cast<const float *>(beta);
-    count_bytes(a.bytes + b.bytes + c.bytes * (keep == 0 ? 1 : 2));
-    stream->add([=, held = workspace] { multiply(c, a, b, m, n, k, scale, keep); });
-    return success;
+    const Product product = {{a_data, a_type, a_operation, a_leading},
+                             {b_data, b_type, b_operation, b_leading},
+                             {c_data, c_type, BS_CUBLAS_OP_N, c_leading},
+                             nullptr,
+                             m,
+                             n,
+                             k,
+                             *static_cast<const float *>(alpha),
+                             *static_cast<const float *>(beta),
+                             compute_type,
+                             context->workspace,
+                             context->workspace_bytes};
+    return submit_product(context->stream, product);
 }
 
 Result cublasLtCreate(bs_lt_handle *handle) {
@@ -451,30 +486,18 @@ Result cublasLtMatmul(bs_lt_handle handle, bs_lt_operation *operation, const voi
             status_invalid_value, "the workspace is too small, or not aligned to 256 bytes");
     if (world().faults.lt_fault == LtFault::refused) return status_not_supported;
 
-    std::shared_ptr<Stream> stream;
-    Span workspace;
-    if (find_stream(stream, stream_handle) != success ||
-        find_on_device(workspace, workspace_address, workspace_bytes, current_device(),
-                       "the workspace") != success) {
-        return status_invalid_value;
-    }
-    Operand a, b, d, bias;
-    const Layout *layouts = p.layouts;
-    TRY(find_operand(a, a_data, layouts[0].type, p.operation.transposes[0], p.m, p.k,
-                     layouts[0].leading, "A"));
-    TRY(find_operand(b, b_data, layouts[1].type, p.operation.transposes[1], p.k, p.n,
-                     layouts[1].leading, "B"));
-    TRY(find_operand(d, d_data, layouts[3].type, BS_CUBLAS_OP_N, p.m, p.n, layouts[3].leading,
-                     "D"));
-    if (p.has_bias() && world().faults.lt_fault != LtFault::no_bias) {
-        TRY(find_operand(bias, bias_data, d.type, BS_CUBLAS_OP_N, p.m, 1, p.m, "the bias"));
-    }
-    REQUIRE(d.span.data != a.span.data && d.span.data != b.span.data, status_invalid_value,
-            "D is also an input");
-    a.as_tf32 = b.as_tf32 = p.operation.compute_type == BS_CUBLAS_COMPUTE_32F_FAST_TF32;
-    const float scale = *static_cast<const float *>(alpha),
-                keep = *static_cast<const float *>(beta);
-    count_bytes(a.bytes + b.bytes + bias.bytes + d.bytes * (keep == 0 ? 1 : 2));
-    stream->add([=, held = workspace] { multiply(d, a, b, p.m, p.n, p.k, scale, keep, bias); });
-    return success;
+    const auto &[a, b, c, d] = p.layouts;
+    const Product product = {{a_data, a.type, p.operation.transposes[0], a.leading},
+                             {b_data, b.type, p.operation.transposes[1], b.leading},
+                             {d_data, d.type, BS_CUBLAS_OP_N, d.leading},
+                             world().faults.lt_fault == LtFault::no_bias ? nullptr : bias_data,
+                             p.m,
+                             p.n,
+                             p.k,
+                             *static_cast<const float *>(alpha),
+                             *static_cast<const float *>(beta),
+                             p.operation.compute_type,
+                             workspace_address,
+                             workspace_bytes};
+    return submit_product(stream_handle, product);
 }

@@ -22,12 +22,16 @@ constexpr ErrorText error_texts[] = {
     {invalid_context, "CUDA_ERROR_INVALID_CONTEXT", "the context is wrong"},
     {no_binary_for_gpu, "CUDA_ERROR_NO_BINARY_FOR_GPU", "the cubin is for another card"},
     {invalid_handle, "CUDA_ERROR_INVALID_HANDLE", "a handle is wrong"},
+    {illegal_state, "CUDA_ERROR_ILLEGAL_STATE", "the stream is in the wrong state"},
     {not_found, "CUDA_ERROR_NOT_FOUND", "there is no such symbol"},
     {not_ready, "CUDA_ERROR_NOT_READY", "the work has not finished"},
     {illegal_address, "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel failed"},
     {launch_out_of_resources, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "the launch was refused"},
     {not_permitted, "CUDA_ERROR_NOT_PERMITTED", "the call could hang behind NCCL"},
     {not_supported, "CUDA_ERROR_NOT_SUPPORTED", "the simulator does not model that"},
+    {capture_unsupported, "CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED", "a capture forbids the call"},
+    {capture_invalidated, "CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", "the capture was spoiled"},
+    {capture_wrong_thread, "CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD", "another thread began it"},
     {unknown_error, "CUDA_ERROR_UNKNOWN", "an injected failure"},
 };
 

@@ -6,7 +6,7 @@
 
 #include "allocations.h"
 #include "blocks.h"
-#include "streams.h"
+#include "graphs.h"
 
 using namespace simulated;
 
@@ -46,6 +46,40 @@ Result translate(Argument &argument, const Function &function, const void *given
         TRY(find_on_device(span, word, 1, current_device(), role.c_str()));
         word = reinterpret_cast<uintptr_t>(span.data);
     }
+    return success;
+}
+
+struct Launch {
+    std::shared_ptr<Function> function;
+    unsigned blocks, threads;
+    std::vector<char> argument;
+};
+
+Result queue(const Launch &launch, Stream *stream) {
+    const Function &function = *launch.function;
+    REQUIRE(!function.module.expired(), invalid_handle, "the module of %s has been unloaded",
+            function.name.c_str());
+    Argument argument;
+    TRY(translate(argument, function, launch.argument.data()));
+    const Faults &faults = world().faults;
+    const Breakage breakage =
+        function.name.rfind(faults.broken_kernels, 0) == 0 ? faults.breakage : Breakage::none;
+    if (breakage == Breakage::refused) return launch_out_of_resources;
+    if (!stream) return success;
+    world().launch_counts[function.name]++;
+    if (breakage == Breakage::skipped || faults.skip_arithmetic) return success;
+    if (breakage == Breakage::crashed) {
+        stream->add([device = current_device()] { device->sticky = illegal_address; });
+        return success;
+    }
+    stream->add([launch, device = current_device(), argument = std::move(argument)] {
+        const char *failure = run_grid(*launch.function->kernel, argument.words.data(),
+                                       launch.blocks, launch.threads, world().random);
+        if (failure) {
+            violate("the kernel %s failed: %s", launch.function->name.c_str(), failure);
+            device->sticky = illegal_address;
+        }
+    });
     return success;
 }
 
@@ -104,27 +138,9 @@ Result cuLaunchKernel(bs_cu_function handle, unsigned blocks, unsigned grid_y, u
     REQUIRE(function->kernel->argument_bytes <= 4096, invalid_value,
             "%s has more than 4096 bytes of arguments", name);
 
-    std::shared_ptr<Stream> stream;
-    Argument argument;
-    TRY(find_stream(stream, stream_handle));
-    TRY(translate(argument, *function, arguments[0]));
-    const Faults &faults = world().faults;
-    const Breakage breakage =
-        function->name.rfind(faults.broken_kernels, 0) == 0 ? faults.breakage : Breakage::none;
-    if (breakage == Breakage::refused) return launch_out_of_resources;
-    world().launch_counts[function->name]++;
-    if (breakage == Breakage::skipped || faults.skip_arithmetic) return success;
-    if (breakage == Breakage::crashed) {
-        stream->add([device = current_device()] { device->sticky = illegal_address; });
-        return success;
-    }
-    stream->add([=, device = current_device(), argument = std::move(argument)] {
-        const char *failure =
-            run_grid(*function->kernel, argument.words.data(), blocks, threads, world().random);
-        if (failure) {
-            violate("the kernel %s failed: %s", function->name.c_str(), failure);
-            device->sticky = illegal_address;
-        }
-    });
-    return success;
+    const auto *given = static_cast<const char *>(arguments[0]);
+    const Launch launch = {function, blocks, threads,
+                           std::vector<char>(given, given + function->kernel->argument_bytes)};
+    return queue_or_capture(stream_handle,
+                            [launch](Stream *stream) { return queue(launch, stream); });
 }

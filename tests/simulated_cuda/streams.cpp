@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "communicators.h"
+#include "graphs.h"
 
 using namespace simulated;
 
@@ -95,7 +96,7 @@ bool Mark::reached() const {
     return !stream || stream->finished >= position;
 }
 
-Result simulated::find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream handle) {
+Result simulated::find_stream_or_capture(std::shared_ptr<Stream> &stream, bs_cu_stream handle) {
     stream = streams.find(handle);
     REQUIRE(stream, invalid_handle, "that is not a live stream; the default ones are not modelled");
     REQUIRE(stream->device == current_device(), invalid_handle,
@@ -103,6 +104,14 @@ Result simulated::find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream hand
             current_device()->ordinal);
     REQUIRE(stream->deferred_groups == 0, not_permitted,
             "an NCCL group for the stream is still in progress");
+    return success;
+}
+
+Result simulated::find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream handle) {
+    TRY(find_stream_or_capture(stream, handle));
+    if (stream->capture) stream->capture->invalidated = true;
+    REQUIRE(!stream->capture, capture_unsupported,
+            "the stream is capturing, and only kernels and products are modelled in a capture");
     return success;
 }
 

@@ -7,6 +7,7 @@
 
 namespace simulated {
 
+struct Capture;
 struct Stream;
 
 /* The moment when a stream has finished its first `position` pieces of work. */
@@ -42,7 +43,8 @@ struct Stream {
     uint64_t serial = 0; /* the order of creation, which unlike an address repeats between runs */
     std::deque<Work> queue;
     uint64_t finished = 0;
-    int deferred_groups = 0; /* that NCCL has accepted for it, and not yet queued */
+    int deferred_groups = 0;          /* that NCCL has accepted for it, and not yet queued */
+    std::shared_ptr<Capture> capture; /* the one under way, or null */
 
     void add(std::function<void()> run, Mark after = {}) {
         queue.push_back({std::move(run), std::move(after), nullptr});
@@ -53,8 +55,11 @@ struct Stream {
     }
 };
 
-/* Checks that the handle is a live stream of the current device. */
+/* Checks that the handle is a live stream of the current device, and is not capturing. */
 Result find_stream(std::shared_ptr<Stream> &stream, bs_cu_stream handle);
+
+/* The same, for the few calls that a capture takes. */
+Result find_stream_or_capture(std::shared_ptr<Stream> &stream, bs_cu_stream handle);
 
 /* Runs what `goal` depends on, as far as NCCL's work allows. False if nothing could run. */
 bool advance(const Mark &goal);

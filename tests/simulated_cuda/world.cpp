@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "streams.h"
+#include "graphs.h"
 
 namespace simulated {
 
@@ -67,7 +67,9 @@ bool failure_is_due(std::string_view name) {
 }
 
 void count_bytes(size_t bytes) {
-    world().byte_counts[std::string(plain_name(world().call))] += static_cast<int64_t>(bytes);
+    const std::string name(plain_name(world().call));
+    world().queued_counts[name]++;
+    world().byte_counts[name] += static_cast<int64_t>(bytes);
 }
 
 int setting(const char *name, int otherwise) {
@@ -101,6 +103,7 @@ Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) 
     world().call = name;
     world().call_counts[std::string(plain_name(name))]++;
     result = check_needs(needs);
+    if (result == success) result = check_beside_captures(plain_name(name));
     if (result != success || !failure_is_due(plain_name(name))) return;
     result = explain(failure, "an injected failure");
     /* A real wait fails only once the card has stopped, so nothing is left running after it. */

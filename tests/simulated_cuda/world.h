@@ -42,6 +42,7 @@ enum : Result {
     invalid_context = 201,
     no_binary_for_gpu = 209,
     invalid_handle = 400,
+    illegal_state = 401,
     not_found = 500,
     not_ready = 600,
     illegal_address = 700,
@@ -49,6 +50,9 @@ enum : Result {
     peer_access_not_enabled = 705,
     not_permitted = 800,
     not_supported = 801,
+    capture_unsupported = 900,
+    capture_invalidated = 901,
+    capture_wrong_thread = 908,
     unknown_error = 999,
 };
 
@@ -65,6 +69,7 @@ struct Device {
 
 enum class Breakage : uint8_t { none, refused, skipped, crashed };
 enum class LtFault : uint8_t { none, no_algorithm, refused, no_bias };
+enum class GraphFault : uint8_t { none, invalidated, cut_short };
 
 /* What the controls set, and `reset` restores. */
 struct Faults {
@@ -73,6 +78,8 @@ struct Faults {
     std::string broken_kernels; /* the start of their names */
     Breakage breakage = Breakage::none;
     LtFault lt_fault = LtFault::none;
+    GraphFault graph_fault = GraphFault::none;
+    int64_t graph_node_bytes = 0;
     int nccl_version = 22809;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
 };
@@ -83,7 +90,8 @@ struct World {
     std::vector<Device> devices; /* empty before cuInit */
     Faults faults;
     std::mt19937_64 random{0}; // NOLINT(bugprone-random-generator-seed): runs must repeat
-    std::map<std::string, int64_t, std::less<>> call_counts, launch_counts, byte_counts;
+    std::map<std::string, int64_t, std::less<>> call_counts, launch_counts, queued_counts,
+        byte_counts;
     std::deque<std::string> violations;
     std::string explanation; /* of the latest failure */
 };
@@ -105,7 +113,7 @@ Result explain(Result result, std::string reason);
 bool failure_is_due(std::string_view name);
 constexpr char nccl_work[] = "NCCL's work";
 
-/* Adds to the bytes that the current call has moved. */
+/* Counts a copy, a fill or a product that the current call has queued, and the bytes it moves. */
 void count_bytes(size_t bytes);
 
 /* A number from the environment. */

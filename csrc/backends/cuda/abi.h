@@ -18,6 +18,8 @@ typedef struct CUstream_st *bs_cu_stream;
 typedef struct CUevent_st *bs_cu_event;
 typedef struct CUmod_st *bs_cu_module;
 typedef struct CUfunc_st *bs_cu_function;
+typedef struct CUgraph_st *bs_cu_graph;
+typedef struct CUgraphExec_st *bs_cu_graph_exec;
 typedef struct cublasContext *bs_cublas_handle;
 typedef struct cublasLtContext *bs_lt_handle;
 /* NOLINTNEXTLINE(bugprone-reserved-identifier): the tag is NVIDIA's */
@@ -88,6 +90,7 @@ enum {
     BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
     BS_CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL = 9,
     BS_CU_STREAM_NON_BLOCKING = 1,
+    BS_CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
     BS_CU_EVENT_DEFAULT = 0,
     BS_CU_EVENT_DISABLE_TIMING = 2,
     BS_CU_MEMHOSTALLOC_PORTABLE = 1,
@@ -169,6 +172,15 @@ enum {
     X(bs_cu_result, cuEventQuery, (bs_cu_event))                                                   \
     X(bs_cu_result, cuEventSynchronize, (bs_cu_event))                                             \
     X(bs_cu_result, cuEventElapsedTime, (float *, bs_cu_event, bs_cu_event))                       \
+    X(bs_cu_result, cuThreadExchangeStreamCaptureMode, (unsigned *))                               \
+    X(bs_cu_result, cuStreamBeginCapture_v2, (bs_cu_stream, unsigned))                             \
+    X(bs_cu_result, cuStreamEndCapture, (bs_cu_stream, bs_cu_graph *))                             \
+    X(bs_cu_result, cuGraphDestroy, (bs_cu_graph))                                                 \
+    X(bs_cu_result, cuGraphInstantiateWithFlags,                                                   \
+      (bs_cu_graph_exec *, bs_cu_graph, unsigned long long))                                       \
+    X(bs_cu_result, cuGraphUpload, (bs_cu_graph_exec, bs_cu_stream))                               \
+    X(bs_cu_result, cuGraphLaunch, (bs_cu_graph_exec, bs_cu_stream))                               \
+    X(bs_cu_result, cuGraphExecDestroy, (bs_cu_graph_exec))                                        \
     X(bs_cu_result, cuModuleLoadData, (bs_cu_module *, const void *))                              \
     X(bs_cu_result, cuModuleUnload, (bs_cu_module))                                                \
     X(bs_cu_result, cuModuleGetFunction, (bs_cu_function *, bs_cu_module, const char *))           \
