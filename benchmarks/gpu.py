@@ -23,7 +23,7 @@ import transformers
 from harness import compare
 
 import blockspread as bs
-from blockspread import _exchange
+from blockspread import _core, _exchange
 from train import CONFIG, Batch
 
 CARD = "cuda:0"
@@ -32,7 +32,7 @@ GPT2_MEDIUM = {"model_type": "gpt2", "n_embd": 1024, "n_head": 16, "n_layer": 24
 T5_ROWS, SOURCE, TARGET, NEW_TOKENS = 16, 512, 128, 32
 GPT2_ROWS, GPT2_LENGTH = 8, 1024
 TRANSFER_BYTES, TRANSFERS_IN_A_ROUND = 64 << 20, 10
-WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS = 3  # the third captures CUDA graphs
 TARGETS = {
     "train": {"transformers": 1.6, "torch.compile": 1.1},
     "ragged": {"transformers": 2.5, "torch.compile": 1.7},
@@ -213,13 +213,15 @@ def take_turns(steps: Steps, rounds: int) -> Iterator[tuple[str, dict[str, float
     results: dict[str, Any] = {name: {"seconds": []} for name in steps}
     for round_number in range(-WARM_UP_ROUNDS, rounds):
         for name, step in steps.items():
-            start = time.perf_counter()
+            graphs, start = _core.launched_graphs(), time.perf_counter()
             results[name]["peak_bytes"] = step()
             torch.cuda.synchronize()
             if round_number >= 0:
                 results[name]["seconds"].append(time.perf_counter() - start)
+            results[name]["graphs"] = _core.launched_graphs() - graphs
     ours = results.pop("ours")
-    return ((name, compare(ours, theirs)) for name, theirs in results.items())
+    graphs_used = {"our_graph_launches": ours["graphs"]}  # in the last round
+    return ((name, compare(ours, theirs) | graphs_used) for name, theirs in results.items())
 
 
 def print_kernels(step: Callable[[], int]) -> None:
@@ -258,6 +260,7 @@ def run(workload: str, options: argparse.Namespace) -> Iterator[dict[str, Any]]:
             f"{row['our_seconds'] * 1e3:6.1f} {row['peer_seconds'] * 1e3:6.1f} ms  "
             f"{row['ratio']:.2f}x ({row['lowest']:.2f}-{row['highest']:.2f})  "
             f"{row['our_bytes'] / 2**30:5.1f} /{row['peer_bytes'] / 2**30:5.1f} GiB  "
+            f"{row['our_graph_launches']:6}  "
             f"{target:.3g}x{memory} {'met' if met else 'MISSED'}",
             flush=True,
         )
@@ -276,7 +279,10 @@ def run_all(options: argparse.Namespace, machine: dict[str, str]) -> bool:
     """Returns whether every target was met. A workload that fails does not cost the others."""
     report: dict[str, Any] = machine | {"rows": [], "failures": {}, "warnings": []}
     start = time.perf_counter()
-    print("workload    peer            ours   peer     speed-up (range)   device memory     target")
+    print(
+        "workload    peer            ours   peer     speed-up (range)   device memory     "
+        "graphs  target"
+    )
     for workload in options.workloads:
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", bs.Warning)

@@ -53,6 +53,26 @@ typedef struct {
 
 enum { BS_MOST_TOGETHER = 28 }; /* launches in one call of `run_together` */
 
+/* The settings that change from step to step even if the shapes do not. */
+typedef struct {
+    uint64_t seed;
+    double gradient_scale;
+} bs_step_values;
+
+static inline bs_launch bs_launch_with(const bs_launch *launch, bs_step_values values) {
+    bs_launch complete = *launch;
+    complete.settings.seed = values.seed;
+    complete.settings.gradient_scale = values.gradient_scale;
+    return complete;
+}
+
+/* Ops to run in order, which leave out the step's values. They use those only for dropout and for
+ * the loss's gradient, so none is an update. Two lists are the same if their bytes are. */
+typedef struct {
+    const bs_launch *launches;
+    int count;
+} bs_launch_list;
+
 struct bs_backend {
     const char *name;         /* "cpu" or "cuda" */
     bool is_host;             /* its memory can be read directly */
@@ -96,6 +116,12 @@ struct bs_backend {
     /* Queues from 1 to BS_MOST_TOGETHER ops of one kind, in less time than `run` would take for
      * each. None writes what another uses, except that they may share scratch. It may be NULL. */
     bs_status (*run_together)(bs_engine *engine, const bs_launch *launches, int count);
+    /* Does what `run` would for each op, with the values filled in, but may take less time for a
+     * list that it has run before. It allocates no device memory. It may be NULL. */
+    bs_status (*run_list)(bs_engine *engine, bs_launch_list list, bs_step_values values);
+    /* With `run_list`: comes at the start of each step, on the worker thread, to get ready for the
+     * lists that seem to recur. It may allocate, and wait for the card. */
+    bs_status (*prepare_lists)(bs_engine *engine);
     /* How many rows of logits the fused head builds at a time. */
     int64_t head_rows;
 

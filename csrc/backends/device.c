@@ -164,10 +164,20 @@ int64_t bs_device_scratch_bytes(const bs_device *device, const bs_launch *launch
     return device->backend->scratch_bytes(device->engine, launch);
 }
 
-bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch) {
+bs_status bs_device_prepare_lists(bs_device *device) {
+    return device->backend->run_list ? device->backend->prepare_lists(device->engine) : BS_OK;
+}
+
+static bs_status issue(bs_device *device, bs_crew *crew, const bs_launch *launch) {
     BS_TRY(bs_crew_check(crew));
-    if (launch->kind == BS_OP_HEAD_LOSS) return bs_head_issue(device, crew, launch);
     return device->backend->run(device->engine, launch);
+}
+
+bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch) {
+    if (launch->kind != BS_OP_HEAD_LOSS) return issue(device, crew, launch);
+    for (bs_head_chunk chunk = {0}; bs_head_next_chunk(&chunk, device, launch);)
+        for (int i = 0; i < chunk.count; i++) BS_TRY(issue(device, crew, &chunk.launches[i]));
+    return BS_OK;
 }
 
 /* In rows, which are what a device's threads share out. */

@@ -60,6 +60,10 @@ void bs_device_destroy_event(const bs_device *device, bs_event *event);
 /* The scratch that a launch needs on this device. */
 int64_t bs_device_scratch_bytes(const bs_device *device, const bs_launch *launch);
 
+/* From a task, before a step: the back end's `prepare_lists`, if it has one. No transfer between
+ * processes may be under way on any device. */
+bs_status bs_device_prepare_lists(bs_device *device);
+
 /* From a task: queues one op, unless the crew has been stopped. */
 bs_status bs_device_issue(bs_device *device, bs_crew *crew, const bs_launch *launch);
 

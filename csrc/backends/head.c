@@ -2,8 +2,6 @@
 
 #include "base/sizes.h"
 
-enum { MOST_LAUNCHES = 4 };
-
 /* Rows of logits start on a cache line, whatever the vocabulary's size. */
 static int64_t logits_stride(const bs_launch *head) {
     return bs_round_up(head->in[1].rows, 16);
@@ -60,7 +58,7 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
 
 int64_t bs_head_scratch_bytes(const bs_device *device, const bs_launch *head) {
     const int64_t rows = bs_min(head->in[0].rows, device->backend->head_rows);
-    bs_launch launches[MOST_LAUNCHES];
+    bs_launch launches[BS_MOST_HEAD_LAUNCHES];
     char somewhere; /* sizes depend on which operands are present, not on where they are */
     int64_t most = 0;
     for (int i = expand(launches, head, &somewhere, 0, rows); i-- > 0;)
@@ -68,18 +66,14 @@ int64_t bs_head_scratch_bytes(const bs_device *device, const bs_launch *head) {
     return bs_size_add(logits_bytes(head, rows), most);
 }
 
-bs_status bs_head_issue(bs_device *device, bs_crew *crew, const bs_launch *head) {
+bool bs_head_next_chunk(bs_head_chunk *chunk, const bs_device *device, const bs_launch *head) {
     /* Equal chunks: each one reads the whole weight, so a short last chunk would be costly. */
-    const int64_t tokens = head->in[0].rows;
-    const int64_t chunk = bs_divide_up(tokens, bs_divide_up(tokens, device->backend->head_rows));
-    for (int64_t first = 0; first < tokens; first += chunk) {
-        bs_launch launches[MOST_LAUNCHES];
-        const int count =
-            expand(launches, head, head->scratch, first, bs_min(chunk, tokens - first));
-        for (int i = 0; i < count; i++) {
-            launches[i].scratch = (char *)head->scratch + logits_bytes(head, chunk);
-            BS_TRY(bs_device_issue(device, crew, &launches[i]));
-        }
-    }
-    return BS_OK;
+    const int64_t tokens = head->in[0].rows, first = chunk->end;
+    const int64_t rows = bs_divide_up(tokens, bs_divide_up(tokens, device->backend->head_rows));
+    if (first == tokens) return false;
+    chunk->end = bs_min(first + rows, tokens);
+    chunk->count = expand(chunk->launches, head, head->scratch, first, chunk->end - first);
+    for (int i = 0; i < chunk->count; i++)
+        chunk->launches[i].scratch = (char *)head->scratch + logits_bytes(head, rows);
+    return true;
 }

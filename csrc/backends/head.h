@@ -7,6 +7,16 @@
 
 int64_t bs_head_scratch_bytes(const bs_device *device, const bs_launch *head);
 
-bs_status bs_head_issue(bs_device *device, bs_crew *crew, const bs_launch *head);
+enum { BS_MOST_HEAD_LAUNCHES = 4 };
+
+/* The launches for the rows that end at `end`. */
+typedef struct {
+    int64_t end;
+    int count;
+    bs_launch launches[BS_MOST_HEAD_LAUNCHES];
+} bs_head_chunk;
+
+/* Moves on to the head's next chunk, from a zeroed one to its first. False after its last. */
+bool bs_head_next_chunk(bs_head_chunk *chunk, const bs_device *device, const bs_launch *head);
 
 #endif

@@ -49,12 +49,18 @@ static PyObject *load_cuda_libraries(PyObject *module, PyObject *arguments) {
     return bs_py_none_or_raise(status);
 }
 
+static PyObject *launched_graphs(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyLong_FromLongLong(bs_cuda_launched_graphs());
+}
+
 static PyMethodDef functions[] = {
     {"load_blas", load_blas, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
     {"choose_instruction_set", choose_instruction_set, METH_VARARGS, NULL},
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
     {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},
+    {"launched_graphs", launched_graphs, METH_NOARGS, NULL},
     {"load_nccl", bs_py_load_nccl, METH_O, NULL},
     {"new_nccl_id", bs_py_new_nccl_id, METH_NOARGS, NULL},
     {"place_units", bs_py_place_units, METH_VARARGS, NULL},

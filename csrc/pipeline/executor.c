@@ -1,5 +1,8 @@
 /* The one executor: each device's worker walks its own list of actions. It waits for another device
- * only in a receive, and on a GPU it runs ahead of the work that it has queued. */
+ * only in a receive, and on a GPU it runs ahead of the work that it has queued.
+ *
+ * A pass's ops reach the back end as one list, unless other work has to come between them. A launch
+ * holds nothing that changes while the batch's shape does not, so that the lists recur. */
 #include "pipeline/planes.h"
 #include "pipeline/running.h"
 
@@ -61,24 +64,50 @@ static bs_launch bind_operands(const bs_lane *lane, const bs_op *op) {
     launch.keys = bs_batch_sequences(batch, (const int32_t *)arena, op->key_side, micro_batch);
     launch.queries.first_sample += step->options->first_sample;
     launch.scratch = arena + step->layout.arenas[lane->device].scratch;
-    launch.settings.seed = step->options->seed;
     launch.settings.label_smoothing = step->options->label_smoothing;
     launch.settings.z_loss = step->options->z_loss;
-    launch.settings.gradient_scale = step->options->gradient_scale;
     return launch;
+}
+
+/* Whether the op uses a result's own buffer, which is a new one in each step. Generation keeps its.
+ */
+static bool uses_new_buffer(const bs_step *step, const bs_op *op) {
+    for (int i = 0; i < BS_MAX_OPERANDS && !step->options->caches; i++)
+        if (step->staged->uses[bs_op_operand(op, i).value].has_own_buffer) return true;
+    return false;
+}
+
+/* Whether fetching weights or summing gradients may queue work before or after the run. */
+static bool stands_apart(const bs_lane *lane, bs_run run) {
+    const bs_step *step = lane->step;
+    const bs_bundle *bundle = &step->spread->bundles[run.unit];
+    if (bundle->weight_bytes) return true;
+    if (lane->action->kind == BS_ACTION_FORWARD) return false;
+    return bundle->gradient_bytes ||
+           (step->spread->graph->options.data_count > 1 &&
+            lane->action->micro_batch == step->batch.micro_batch_count - 1);
+}
+
+static bs_status compute_op(bs_lane *lane, const bs_op *op) {
+    const bs_launch launch = bind_operands(lane, op);
+    const bool alone = uses_new_buffer(lane->step, op);
+    if (alone) BS_TRY(bs_issuer_flush(&lane->issuer));
+    BS_TRY(bs_issuer_add(&lane->issuer, &launch));
+    return alone ? bs_issuer_flush(&lane->issuer) : BS_OK;
 }
 
 static bs_status compute_run(bs_lane *lane, bs_run run) {
     const bs_step *step = lane->step;
     const bs_micro_batch *size = &step->batch.micro_batches[lane->action->micro_batch];
+    const bool apart = stands_apart(lane, run);
+    if (apart) BS_TRY(bs_issuer_flush(&lane->issuer));
     BS_TRY(bs_weights_fetch(lane, run));
     BS_TRY(bs_reduction_before(lane, run));
     for (int place = run.first; place < run.end; place++) {
         const bs_op *op = bs_staged_op(step->staged, place);
-        if (size->tokens[op->side] == 0) continue;
-        const bs_launch launch = bind_operands(lane, op);
-        BS_TRY(bs_device_issue(step->spread->devices[lane->device], lane->crew, &launch));
+        if (size->tokens[op->side] > 0) BS_TRY(compute_op(lane, op));
     }
+    if (apart) BS_TRY(bs_issuer_flush(&lane->issuer));
     return bs_reduction_after(lane, run);
 }
 
@@ -93,6 +122,7 @@ static bs_status compute(bs_lane *lane) {
                                           .micro_batch = lane->action->micro_batch,
                                           .queue = BS_QUEUE_COMPUTE}));
     for (bs_run run = {0}; bs_next_run(&run, step->staged, pass);) BS_TRY(compute_run(lane, run));
+    BS_TRY(bs_issuer_flush(&lane->issuer));
     return bs_trace_end(trace);
 }
 
@@ -115,12 +145,17 @@ bs_status bs_execute(bs_crew *crew, void *context, int device) {
     const bs_action_list *actions = &step->schedule.actions[device];
     if (actions->count == 0) return BS_OK;
     bs_device *target = step->spread->devices[device];
+    /* With wires, one may be at work by now, so bs_mesh_run has done this. */
+    if (!bs_mesh_has_wires(step->spread)) BS_TRY(bs_device_prepare_lists(target));
     BS_TRY(bs_trace_start(bs_step_trace(step, device), target));
+    const bs_step_values values = {step->options->seed, step->options->gradient_scale};
     bs_lane lane = {.step = step,
                     .crew = crew,
                     .device = device,
+                    .issuer = {.device = target, .crew = crew, .values = values},
                     .bucket = {.spread = step->spread, .device = device}};
     const bs_status status = walk(&lane, actions);
+    free(lane.issuer.held.items);
     free(lane.bucket.parcels.items);
     return status;
 }

@@ -1,8 +1,9 @@
-/* The state of a step, shared by the files that prepare and run it. Nothing is allocated while the
- * devices run, and they change only their own memory and the `messages`. */
+/* The state of a step, shared by the files that prepare and run it. No device memory is allocated
+ * once the actions have begun, and the devices change only their own memory and the `messages`. */
 #ifndef BS_PIPELINE_RUNNING_H
 #define BS_PIPELINE_RUNNING_H
 
+#include "backends/issuer.h"
 #include "pipeline/layout.h"
 #include "pipeline/mesh.h"
 #include "pipeline/shards.h"
@@ -76,6 +77,7 @@ typedef struct {
     bs_crew *crew;
     int device;
     const bs_action *action;
+    bs_issuer issuer;
     bs_bucket bucket;
     /* Where the running unit's fetched weights are, and the next one's if they are on their way. */
     char *weights, *next_weights;

@@ -46,6 +46,9 @@ def load_cuda_driver(path: bytes, /) -> tuple[int, int]:
     """Returns the number of cards, and the driver's CUDA version."""
 
 def load_cuda_libraries(cublas: bytes, nvrtc: bytes, cache_folder: bytes, /) -> None: ...
+def launched_graphs() -> int:
+    """How many lists of ops this process has launched as CUDA graphs."""
+
 def load_nccl(path: bytes, /) -> None: ...
 def new_nccl_id() -> bytes: ...
 def place_units(

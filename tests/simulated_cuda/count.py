@@ -3,6 +3,7 @@
 Usage: PYTHONPATH=python:tests python -m simulated_cuda.count
 
 Kernels and products are checked and counted but not run, so that models of real sizes are quick.
+Host calls are all those into the driver and cuBLAS. Kernels and products include those in graphs.
 What our own kernels read and write is not among the bytes: a launch does not declare it.
 """
 
@@ -27,12 +28,16 @@ FLAN_T5_SMALL = {
 }
 
 
-def count(simulator, action):
+def count(simulator, action, warm_ups=3):
+    """The first call plans, allocates and tries the fast paths. The third captures graphs."""
+
     def totals():
         return Counter(
             {
+                "host calls": simulator.total_call_count(),
+                "graphs": simulator.call_count("cuGraphLaunch"),
                 "kernels": simulator.launch_count(),
-                "products": sum(map(simulator.call_count, PRODUCTS)),
+                "products": sum(map(simulator.queued_count, PRODUCTS)),
                 "fills": simulator.call_count("cuMemsetD8Async"),
                 "copies": sum(map(simulator.call_count, COPIES)),
                 "allocations": sum(map(simulator.call_count, ("cuMemAlloc", "cuMemHostAlloc"))),
@@ -43,7 +48,8 @@ def count(simulator, action):
             }
         )
 
-    action()  # which plans, allocates and tries the fast paths
+    for _ in range(warm_ups):
+        action()
     before = totals()
     action()
     return difference(totals(), before)
@@ -63,15 +69,15 @@ def count_training(simulator, model, batch):
 
 
 def count_decoding(simulator, model, prompt):
-    """A step is what one more token adds."""
+    """A step is what one more token adds, after enough of them for a graph."""
     model.eval()
 
     def generate(tokens):
         return count(
-            simulator, lambda: model.generate(prompt, max_new_tokens=tokens, eos_token_id=[])
+            simulator, lambda: model.generate(prompt, max_new_tokens=tokens, eos_token_id=[]), 1
         )
 
-    return {"decoding step": difference(generate(3), generate(2))}
+    return {"decoding step": difference(generate(4), generate(3))}
 
 
 def count_model(simulator, config, batch):

@@ -60,7 +60,8 @@ static bs_status launch_tiles(const bs_cuda_engine *engine, launcher *kernel, in
 }
 
 /* What the forward and backward ops have in common. */
-static bs_attention_arguments common_arguments(const bs_launch *launch) {
+static bs_attention_arguments common_arguments(const bs_cuda_engine *engine,
+                                               const bs_launch *launch) {
     const bs_op_settings *settings = &launch->settings;
     const bs_matrix bias = launch->in[3], buckets = launch->in[4];
     return (bs_attention_arguments){
@@ -74,6 +75,7 @@ static bs_attention_arguments common_arguments(const bs_launch *launch) {
         .first_visible = launch->keys.first_visible,
         .visible = launch->keys.visible,
         .dropout = bs_dropout_make(settings->dropout, settings->seed, settings->site),
+        .site = {engine->step_scalars, settings->site},
         .first_sample = launch->queries.first_sample,
         .heads = settings->heads,
         .head_size = (int)(launch->in[0].width / settings->heads),
@@ -90,7 +92,7 @@ static bs_attention_arguments common_arguments(const bs_launch *launch) {
 bs_status bs_cuda_attention(const bs_cuda_engine *engine, const bs_launch *launch) {
     const kernel_set *kernels;
     BS_TRY(choose_kernels(&kernels, engine, launch));
-    bs_attention_arguments arguments = common_arguments(launch);
+    bs_attention_arguments arguments = common_arguments(engine, launch);
     arguments.y = bs_typed(launch->out[0]);
     arguments.log_sum = bs_floats(launch->out[1]);
     return launch_tiles(engine, kernels->forward, kernels->threads, &launch->queries, arguments);
@@ -130,7 +132,7 @@ bs_status bs_cuda_attention_backward(const bs_cuda_engine *engine, const bs_laun
     const scratch_layout layout = lay_out_scratch(launch);
     void *shares = d_bias.data ? (char *)launch->scratch + layout.shares_offset : NULL;
 
-    bs_attention_arguments arguments = common_arguments(launch);
+    bs_attention_arguments arguments = common_arguments(engine, launch);
     arguments.dq = bs_typed(launch->out[0]);
     arguments.dk = bs_typed(launch->out[1]);
     arguments.dv = bs_typed(launch->out[2]);

@@ -22,6 +22,8 @@ const bs_backend bs_cuda_backend = {
     .scratch_bytes = bs_cuda_scratch_bytes,
     .run = bs_cuda_run,
     .run_together = bs_cuda_run_together,
+    .run_list = bs_cuda_run_list,
+    .prepare_lists = bs_cuda_prepare_lists,
     /* Several blocks for every multiprocessor, yet under 500 MiB of logits at mT5's vocabulary. */
     .head_rows = 512,
     .create_event = bs_cuda_create_event,

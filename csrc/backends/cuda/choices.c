@@ -19,13 +19,14 @@ static const struct {
     [BS_PLANNED_PRODUCTS] = {"BLOCKSPREAD_PRODUCTS", "cuBLASLt", 0, bs_products_trial},
     [BS_JOINT_UPDATES] = {"BLOCKSPREAD_UPDATES", "updating many tensors at once", 0,
                           bs_updates_trial},
+    [BS_GRAPHS] = {"BLOCKSPREAD_GRAPHS", "replaying CUDA graphs", 0, bs_graphs_trial},
 };
 
 typedef struct {
     const bs_card *card;
     bs_fast_path path;
-    bool passed;
-    bs_cuda_notice notice; /* empty if it passed, or once it has been taken */
+    bool passed, reported;
+    bs_cuda_notice notice; /* empty if there is none, or once it has been taken */
 } verdict;
 
 /* Held during a trial: other engines of the card are waiting for the same verdict. */
@@ -80,6 +81,22 @@ bs_status bs_cuda_choose_paths(bs_cuda_engine *engine) {
         engine->takes[path] = passed;
     }
     return BS_OK;
+}
+
+void bs_cuda_report_path(const bs_cuda_engine *engine, bs_fast_path path) {
+    pthread_mutex_lock(&lock);
+    for (int i = 0; i < verdicts.count; i++) {
+        verdict *own = &verdicts.items[i];
+        if (own->card != engine->card || own->path != path || own->reported) continue;
+        (void)snprintf(own->notice.text, sizeof own->notice.text,
+                       "%s keeps failing on cuda:%d, so the plain path is used, which is slower: "
+                       "%.300s. %s=plain does not try it",
+                       paths[path].title, engine->card->ordinal, bs_message(),
+                       paths[path].variable);
+        own->reported = true;
+        waiting_notices++;
+    }
+    pthread_mutex_unlock(&lock);
 }
 
 bool bs_cuda_take_notice(bs_cuda_notice *notice) {

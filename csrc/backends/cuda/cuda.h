@@ -22,12 +22,15 @@ bs_status bs_cuda_load_libraries(const char *cublas_path, const char *nvrtc_path
 /* Sets `*ordinal` to the card that owns `data`, which may be managed memory. */
 bs_status bs_cuda_pointer_ordinal(int *ordinal, const void *data);
 
+/* How many lists of ops this process has launched as CUDA graphs. It needs no driver. */
+int64_t bs_cuda_launched_graphs(void);
+
 typedef struct {
     char text[512];
 } bs_cuda_notice;
 
-/* Takes the next thing that the user should be warned of, if there is one: a fast kernel that
- * `prepare` found faulty, and did without. It needs no driver, and costs nothing if there is none.
+/* Takes the next thing that the user should be warned of, if there is one: a fast path that
+ * was found faulty, and is done without. It needs no driver, and costs nothing if there is none.
  */
 bool bs_cuda_take_notice(bs_cuda_notice *notice);
 

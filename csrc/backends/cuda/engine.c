@@ -3,8 +3,10 @@
 
 #include <stdio.h>
 
+#include "backends/cuda/capture.h"
 #include "backends/cuda/libraries.h"
 #include "backends/cuda/ops.h"
+#include "backends/cuda/replays.h"
 #include "base/heap.h"
 
 /* Non-blocking, so that they neither wait for PyTorch's default stream nor hold it up. */
@@ -34,13 +36,20 @@ bs_status bs_cuda_open(bs_engine **engine, const bs_engine_options *options) {
     return status;
 }
 
+/* Undoes `prepare`, or any part of it. The graphs go before the memory that they use. */
+static void unprepare(bs_cuda_engine *engine) {
+    bs_cuda_close_replays(engine);
+    bs_cuda_close_capture(engine);
+    bs_cuda_close_products(engine);
+}
+
 void bs_cuda_close(bs_engine *engine) {
     bs_cuda_engine *self = bs_cuda_engine_of(engine);
     if (self && bs_cuda_enter_quietly(self->card)) {
         for (int queue = 0; queue < BS_QUEUE_COUNT; queue++) {
             if (self->streams[queue]) bs_driver.cuStreamSynchronize(self->streams[queue]);
         }
-        bs_cuda_close_products(self);
+        unprepare(self);
         bs_cuda_free_staging(&self->staging);
         for (int queue = 0; queue < BS_QUEUE_COUNT; queue++) {
             if (self->streams[queue]) bs_driver.cuStreamDestroy_v2(self->streams[queue]);
@@ -90,8 +99,10 @@ bs_status bs_cuda_describe(bs_engine_facts *facts, bs_engine *engine) {
 static bs_status prepare(bs_cuda_engine *engine) {
     BS_TRY(bs_cuda_load_kernels(&engine->kernels, engine->card));
     BS_TRY(bs_cuda_open_products(engine));
-    const bs_status status = bs_cuda_choose_paths(engine);
-    if (status != BS_OK) bs_cuda_close_products(engine);
+    bs_status status = bs_cuda_open_capture(engine);
+    if (status == BS_OK) status = bs_cuda_choose_paths(engine);
+    if (status == BS_OK && engine->takes[BS_GRAPHS]) status = bs_cuda_open_replays(engine);
+    if (status != BS_OK) unprepare(engine);
     engine->prepared = status == BS_OK;
     return status;
 }

@@ -20,10 +20,19 @@ typedef enum {
     BS_SPLIT_KEY_DECODING,
     BS_PLANNED_PRODUCTS,
     BS_JOINT_UPDATES,
+    BS_GRAPHS, /* last, so that it is tried with the others as they will be */
     BS_FAST_PATH_COUNT
 } bs_fast_path;
 
 typedef struct bs_cuda_plans bs_cuda_plans;
+typedef struct bs_cuda_replays bs_cuda_replays;
+
+typedef struct {
+    bs_cu_stream stream;
+    bs_step_scalars *scalars; /* on the card, where the engine's graphs read them */
+    bs_step_scalars latest;   /* what they will be after the queued work, if it `has_scalars` */
+    bool has_scalars;
+} bs_cuda_capture;
 
 typedef struct {
     const bs_card *card;
@@ -37,6 +46,11 @@ typedef struct {
     bs_cublas_handle cublas;
     bs_cuda_plans *plans;
     void *workspace; /* cuBLAS's; it keeps nothing there between calls, so an op may borrow it */
+    bs_cuda_capture capture;
+    bs_cuda_replays *replays; /* NULL unless it takes graphs */
+    /* NULL, except for ops that are being captured. Their kernels read these, and not the settings.
+     */
+    const bs_step_scalars *step_scalars;
 } bs_cuda_engine;
 
 /* The sizes that NVIDIA recommends. */
@@ -61,6 +75,9 @@ bs_status bs_cuda_prepare(bs_engine *engine);
 /* choices.c: sets `takes` and `tf32`, from the card, the environment and the trials. The engine has
  * its kernels and its handles, and the card's context is current. */
 bs_status bs_cuda_choose_paths(bs_cuda_engine *engine);
+/* Leaves a notice, at most once for each card, that a path which passed its trial has been given up
+ * for the reason in bs_message(). */
+void bs_cuda_report_path(const bs_cuda_engine *engine, bs_fast_path path);
 
 /* memory.c */
 bs_status bs_cuda_allocate(void **data, int ordinal, bs_memory_kind kind, int64_t bytes);
@@ -85,6 +102,10 @@ bs_status bs_cuda_wait(bs_engine *engine, bs_queue queue, bs_event *event);
 bs_status bs_cuda_wait_on_host(bs_engine *engine, bs_event *event);
 bs_status bs_cuda_elapsed(double *seconds, bs_engine *engine, bs_event *start, bs_event *end);
 bs_status bs_cuda_synchronize(bs_engine *engine);
+
+/* replays.c */
+bs_status bs_cuda_run_list(bs_engine *engine, bs_launch_list list, bs_step_values values);
+bs_status bs_cuda_prepare_lists(bs_engine *engine);
 
 /* run.c */
 int64_t bs_cuda_scratch_bytes(const bs_engine *engine, const bs_launch *launch);

@@ -1,10 +1,14 @@
 /* Allocation, and the copies that are queued. */
 #include "backends/cuda/engine.h"
+#include "backends/cuda/replays.h"
 #include "base/text.h"
 
 static bs_status allocate_on_card(void **data, const bs_card *card, int64_t bytes) {
     bs_cu_pointer address = 0;
-    const bs_status status = BS_DRIVER(card, cuMemAlloc_v2, &address, (size_t)bytes);
+    bs_status status = BS_DRIVER(card, cuMemAlloc_v2, &address, (size_t)bytes);
+    /* Graphs are in no plan of the memory, so they give way to whatever is. */
+    if (status == BS_OUT_OF_MEMORY && bs_cuda_shed_replays(card))
+        status = BS_DRIVER(card, cuMemAlloc_v2, &address, (size_t)bytes);
     size_t free_bytes, total_bytes;
     if (status == BS_OUT_OF_MEMORY &&
         bs_driver.cuMemGetInfo_v2(&free_bytes, &total_bytes) == BS_CUDA_SUCCESS) {
@@ -39,11 +43,11 @@ bs_status bs_cuda_allocate(void **data, int ordinal, bs_memory_kind kind, int64_
 }
 
 void bs_cuda_release(void *data, int ordinal, bs_memory_kind kind, int64_t bytes) {
-    (void)bytes;
     const bs_card *card;
     if (!data || bs_cuda_forked() || bs_cuda_card(&card, ordinal) != BS_OK) return;
     if (!bs_cuda_enter_quietly(card)) return;
     if (kind == BS_DEVICE_MEMORY) {
+        bs_cuda_forget_replays(card, data, bytes);
         /* This also waits for a DLPack consumer's queued reads. A pool would have to do so itself.
          */
         bs_driver.cuMemFree_v2(bs_cuda_address(data));

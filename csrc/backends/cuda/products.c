@@ -1,4 +1,5 @@
 /* Matrix products: by cuBLASLt where it has a plan, and otherwise by cuBLAS. */
+#include "backends/cuda/capture.h"
 #include "backends/cuda/libraries.h"
 #include "backends/cuda/ops.h"
 #include "backends/cuda/plans.h"
@@ -14,11 +15,17 @@ static bs_status open_products(bs_cuda_engine *engine) {
     engine->cublas = handle;
     /* In this mode float32 products round their inputs to TF32 only if they ask to, and partial
      * sums stay in float32 whatever the output's type. */
-    BS_TRY(BS_CUBLAS(engine->card, cublasSetMathMode, handle,
-                     BS_CUBLAS_DEFAULT_MATH | BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-    /* The stream comes first, because setting it discards the workspace. */
-    BS_TRY(BS_CUBLAS(engine->card, cublasSetStream_v2, handle, engine->streams[BS_QUEUE_COMPUTE]));
-    return BS_CUBLAS(engine->card, cublasSetWorkspace_v2, handle, engine->workspace, (size_t)bytes);
+    return BS_CUBLAS(engine->card, cublasSetMathMode, handle,
+                     BS_CUBLAS_DEFAULT_MATH | BS_CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
+}
+
+/* For each product, since a capture has another stream. The stream comes first, because setting it
+ * discards the workspace. */
+static bs_status aim_cublas(const bs_cuda_engine *engine) {
+    const bs_card *card = engine->card;
+    BS_TRY(BS_CUBLAS(card, cublasSetStream_v2, engine->cublas, engine->streams[BS_QUEUE_COMPUTE]));
+    return BS_CUBLAS(card, cublasSetWorkspace_v2, engine->cublas, engine->workspace,
+                     (size_t)bs_cuda_workspace_bytes(card));
 }
 
 bs_status bs_cuda_open_products(bs_cuda_engine *engine) {
@@ -28,8 +35,10 @@ bs_status bs_cuda_open_products(bs_cuda_engine *engine) {
 }
 
 void bs_cuda_close_products(bs_cuda_engine *engine) {
+    bs_cuda_suspend_captures(); /* destroying either handle waits for the whole card */
     bs_cuda_close_plans(engine);
     if (engine->cublas) bs_libraries.cublas.cublasDestroy_v2(engine->cublas);
+    bs_cuda_resume_captures();
     bs_cuda_release(engine->workspace, engine->card->ordinal, BS_DEVICE_MEMORY,
                     bs_cuda_workspace_bytes(engine->card));
     engine->cublas = NULL;
@@ -45,6 +54,7 @@ static bool fits_cublas(bs_matrix matrix) {
 static bs_status multiply_plainly(const bs_cuda_engine *engine, bs_product p) {
     p.bias.stride = 0;
     if (p.bias.data) BS_TRY(bs_cuda_convert_rows(engine, p.out, p.bias));
+    BS_TRY(aim_cublas(engine));
     const float beta = p.add || p.bias.data ? 1.0F : 0.0F;
     const int64_t depth = p.transpose_left ? p.left.rows : p.left.width;
     return BS_CUBLAS(

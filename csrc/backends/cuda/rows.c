@@ -6,11 +6,12 @@ _Static_assert(BS_KERNEL_RELU == (int)BS_RELU && BS_KERNEL_GELU_ERF == (int)BS_G
                    BS_ACTIVATION_COUNT == 4,
                "the kernels know every activation by its number");
 
-static bs_token_dropout token_dropout(const bs_launch *launch) {
+static bs_token_dropout token_dropout(const bs_cuda_engine *engine, const bs_launch *launch) {
     const bs_op_settings *settings = &launch->settings;
     const bs_dropout dropout = bs_dropout_make(settings->dropout, settings->seed, settings->site);
     if (dropout.threshold == 0) return (bs_token_dropout){.dropout = dropout};
     return (bs_token_dropout){.dropout = dropout,
+                              .site = {engine->step_scalars, settings->site},
                               .offsets = launch->queries.offsets,
                               .owner = launch->queries.owner,
                               .first_sample = launch->queries.first_sample};
@@ -122,7 +123,7 @@ bs_status bs_cuda_activate(const bs_cuda_engine *engine, const bs_launch *launch
         .out = bs_typed(launch->out[0]),
         .x = bs_typed(x),
         .gate = bs_typed(launch->in[1]),
-        .mask = token_dropout(launch),
+        .mask = token_dropout(engine, launch),
         .extent = BS_EXTENT(x, launch->out[0], launch->in[1]),
         .activation = (int)launch->settings.activation,
     };
@@ -137,7 +138,7 @@ bs_status bs_cuda_activate_backward(const bs_cuda_engine *engine, const bs_launc
         .dy = bs_typed(launch->in[0]),
         .x = bs_typed(x),
         .gate = bs_typed(launch->in[2]),
-        .mask = token_dropout(launch),
+        .mask = token_dropout(engine, launch),
         .extent = BS_EXTENT(x, launch->out[0], launch->out[1], launch->in[0], launch->in[2]),
         .activation = (int)launch->settings.activation,
     };
@@ -150,7 +151,7 @@ bs_status bs_cuda_dropout_add(const bs_cuda_engine *engine, const bs_launch *lau
         .y = bs_typed(launch->out[0]),
         .x = bs_typed(x),
         .addend = bs_typed(launch->in[1]),
-        .mask = token_dropout(launch),
+        .mask = token_dropout(engine, launch),
         .extent = BS_EXTENT(x, launch->out[0], launch->in[1]),
     };
     return bs_launch_dropout_add(engine, bs_grid_for_spans(arguments.extent), arguments);
@@ -192,6 +193,7 @@ bs_status bs_cuda_cross_entropy(const bs_cuda_engine *engine, const bs_launch *l
         .labels = bs_ints(launch->in[1]),
         .weights = bs_floats(launch->in[2]),
         .extent = BS_EXTENT(logits, launch->out[1]),
+        .step = engine->step_scalars,
         .label_smoothing = (float)launch->settings.label_smoothing,
         .z_loss = (float)launch->settings.z_loss,
         .gradient_scale = (float)launch->settings.gradient_scale,

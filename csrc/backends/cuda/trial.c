@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "backends/cuda/capture.h"
 #include "backends/cuda/cuda.h"
 #include "base/heap.h"
 
@@ -57,7 +58,18 @@ void bs_trial_add(bs_trial *trial, bs_launch launch) {
     if (!trial->overflowed) trial->launches[trial->count++] = launch;
 }
 
-static bs_status launch_all(const bs_trial *trial, bs_cuda_engine *engine) {
+static bs_status launch_as_list(const bs_trial *trial, bs_cuda_engine *engine) {
+    const bs_launch_list list = {trial->launches, trial->count};
+    if (!engine->takes[BS_GRAPHS]) return bs_cuda_issue_list(engine, list, trial->values);
+    bs_cu_graph_exec graph;
+    BS_TRY(bs_cuda_capture_list(&graph, engine, list));
+    const bs_status status = bs_cuda_launch_graph(engine, graph, trial->values);
+    bs_driver.cuGraphExecDestroy(graph); /* once it has run */
+    return status;
+}
+
+static bs_status launch_all(const bs_trial *trial, bs_cuda_engine *engine, bs_fast_path path) {
+    if (path == BS_GRAPHS) return launch_as_list(trial, engine);
     const bs_launch *end = trial->launches + trial->count;
     for (const bs_launch *first = trial->launches, *next = first; first < end; first = next) {
         while (next < end && next->kind == first->kind) next++;
@@ -69,13 +81,13 @@ static bs_status launch_all(const bs_trial *trial, bs_cuda_engine *engine) {
 /* Sets `results` to the operands' memory after a run. Even after a launch has been refused it waits
  * for the card, so that success means that the card still works. */
 static bs_status run(void *results, bs_error *refusal, const bs_trial *trial,
-                     bs_cuda_engine *engine) {
+                     bs_cuda_engine *engine, bs_fast_path path) {
     const bs_memory memory = {&bs_cuda_backend, engine->card->ordinal};
     const bs_address on_card = {trial->on_card, &memory};
     bs_engine *copier = (bs_engine *)engine;
     BS_TRY(
         bs_cuda_copy_with_host(copier, on_card, (bs_address){.data = trial->image}, trial->bytes));
-    bs_error_keep_first(refusal, launch_all(trial, engine));
+    bs_error_keep_first(refusal, launch_all(trial, engine, path));
     return bs_cuda_copy_with_host(copier, (bs_address){.data = results}, on_card, trial->bytes);
 }
 
@@ -116,10 +128,10 @@ static bs_status run_both(bool *passed, const bs_trial *trial, bs_cuda_engine *e
     char *plain = trial->image + TRIAL_BYTES, *fast = plain + TRIAL_BYTES;
     bs_error fault = {.status = BS_OK};
     engine->takes[path] = false;
-    BS_TRY(run(plain, &fault, trial, engine));
+    BS_TRY(run(plain, &fault, trial, engine, path));
     BS_TRY(bs_error_raise(&fault));
     engine->takes[path] = true;
-    BS_TRY(run(fast, &fault, trial, engine));
+    BS_TRY(run(fast, &fault, trial, engine, path));
     for (int i = 0; i < trial->count; i++) {
         for (int output = 0; output < BS_MAX_OUTPUTS; output++)
             bs_error_keep_first(&fault, compare(trial, fast, plain, &trial->launches[i], output));

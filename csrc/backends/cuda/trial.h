@@ -11,14 +11,16 @@ typedef struct {
     int64_t bytes;         /* handed out so far */
     bs_launch launches[12];
     int count;
-    bool overflowed; /* there was no room for an operand or a launch */
+    bs_step_values values; /* if the launches are a list, as they are for graphs */
+    bool overflowed;       /* there was no room for an operand or a launch */
     /* A share of an output's largest element. An output of 16 bits gets its rounding besides. */
     double tolerance;
 } bs_trial;
 
 /* Adds the launches, and sets the tolerance. */
 typedef void bs_trial_design(bs_trial *trial);
-bs_trial_design bs_attention_trial, bs_decoding_trial, bs_products_trial, bs_updates_trial;
+bs_trial_design bs_attention_trial, bs_decoding_trial, bs_products_trial, bs_updates_trial,
+    bs_graphs_trial;
 
 /* Operands, aligned and with no gaps: NaN, numbers in [least, 1), and a column of `values`. */
 bs_matrix bs_trial_blank(bs_trial *trial, int64_t rows, int64_t width, bs_dtype dtype);

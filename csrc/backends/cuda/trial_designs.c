@@ -15,13 +15,17 @@ static bs_matrix blank_like(bs_trial *trial, bs_matrix matrix) {
 /* One sequence of `longest` tokens, one of which is hidden; and perhaps another after it. */
 static bs_sequences make_sequences(bs_trial *trial, int longest, int other) {
     const int tokens = longest + other;
-    int32_t visible[MOST_TOKENS];
-    for (int i = 0; i < MOST_TOKENS; i++) visible[i] = i != 2;
+    int32_t owner[MOST_TOKENS], visible[MOST_TOKENS];
+    for (int i = 0; i < MOST_TOKENS; i++) {
+        owner[i] = i >= longest;
+        visible[i] = i != 2;
+    }
     return (bs_sequences){.count = other ? 2 : 1,
                           .longest = longest,
                           .offsets =
                               bs_trial_column(trial, (int32_t[]){0, longest, tokens}, 3).data,
                           .first_visible = bs_trial_column(trial, (int32_t[]){0, 0}, 2).data,
+                          .owner = bs_trial_column(trial, owner, tokens).data,
                           .visible = bs_trial_column(trial, visible, tokens).data};
 }
 
@@ -154,4 +158,26 @@ void bs_updates_trial(bs_trial *trial) {
                                         .out = {bs_trial_blank(trial, 1, 1, BS_FLOAT64)},
                                         .in = {updates[i].in[0]}});
     }
+}
+
+/* Products, and each kind of kernel that reads the step's values. A graph runs the same kernels as
+ * the plain path, so there is no tolerance. */
+void bs_graphs_trial(bs_trial *trial) {
+    enum { TOKENS = 4, WORDS = 24 };
+    trial->values = (bs_step_values){.seed = 0x0123456789abcdefULL, .gradient_scale = 0.375};
+    add_products(trial, BS_FLOAT32);
+    add_attention(trial, (attention_case){
+                             .longest = TOKENS, .heads = 1, .head_size = 8, .dtype = BS_FLOAT32});
+    const bs_matrix x = random_matrix(trial, TOKENS, WORDS, BS_FLOAT32);
+    const bs_matrix logits = blank_like(trial, x);
+    bs_trial_add(trial, (bs_launch){.kind = BS_OP_DROPOUT_ADD,
+                                    .settings = {.dropout = 0.5, .site = 3},
+                                    .out = {logits},
+                                    .in = {x},
+                                    .queries = make_sequences(trial, TOKENS - 1, 1)});
+    const bs_matrix labels = bs_trial_column(trial, (int32_t[]){0, 7, -1, WORDS - 1}, TOKENS);
+    bs_trial_add(trial, (bs_launch){.kind = BS_OP_CROSS_ENTROPY,
+                                    .out = {bs_trial_blank(trial, TOKENS, 1, BS_FLOAT32),
+                                            blank_like(trial, x)},
+                                    .in = {logits, labels}});
 }

@@ -15,7 +15,9 @@ import simulated_cuda
 OK, INVALID, PLACEMENT, DEVICE, OUT_OF_MEMORY = range(5)
 COMPUTE, SEND, RECEIVE = range(3)
 DEVICE_MEMORY, STAGING_MEMORY = range(2)
-FAST_PATHS = [f"BLOCKSPREAD_{name}" for name in ("ATTENTION", "DECODING", "PRODUCTS", "UPDATES")]
+FAST_PATHS = [
+    f"BLOCKSPREAD_{name}" for name in ("ATTENTION", "DECODING", "PRODUCTS", "UPDATES", "GRAPHS")
+]
 
 
 class CallError(Exception):

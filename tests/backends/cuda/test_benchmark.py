@@ -46,3 +46,6 @@ def test_every_workload_is_checked_and_reported(monkeypatch, tmp_path):
     assert (report["failures"], report["warnings"]) == ({}, [])
     assert [row["workload"] for row in report["rows"]] == list(gpu.TARGETS)
     assert all(row["ratio"] > 0 for row in report["rows"])
+
+    options.rounds = 3
+    assert [row["our_graph_launches"] for row in gpu.run("gpt2", options)] == [2]

@@ -201,8 +201,8 @@ def test_the_callers_context_is_left_current(cuda, private_cuda):
         *("cuMemAlloc", "cuMemHostAlloc", "cuEventCreate", "cuEventRecord", "cuEventSynchronize"),
         *("cuMemcpyHtoDAsync", "cuMemcpyDtoHAsync", "cuMemcpyPeerAsync", "cuMemsetD8Async"),
         *("cuCtxEnablePeerAccess", "cuStreamSynchronize", "cuModuleLoadData"),
-        *("cublasCreate", "cublasSetStream", "cublasSetWorkspace", "nvrtcGetCUBIN"),
-        "cublasLtCreate",
+        *("cublasCreate", "cublasSetMathMode", "cublasLtCreate", "nvrtcGetCUBIN"),
+        "cuThreadExchangeStreamCaptureMode",
     ],
 )
 def test_each_failing_call_is_reported_and_leaks_nothing(start_backend, private_cuda, function):
@@ -221,7 +221,7 @@ def test_each_failing_call_is_reported_and_leaks_nothing(start_backend, private_
     assert successes > 0
 
 
-@pytest.mark.parametrize("function", ["cuModuleGetFunction", "cublasSetWorkspace", "cuMemAlloc"])
+@pytest.mark.parametrize("function", ["cuModuleGetFunction", "cublasSetMathMode", "cuMemAlloc"])
 def test_preparing_can_be_tried_again(cuda, private_cuda, function):
     engine = cuda.open(0)
     private_cuda.fail_call(function)

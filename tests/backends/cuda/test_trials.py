@@ -35,7 +35,8 @@ def test_every_fast_kernel_is_tried_once_for_each_card(prepare, private_cuda):
     for kernel in [*kernels, "split_attention_merge", "many_adamw", "many_sgd"]:
         assert private_cuda.launch_count(f"bs_{kernel}") == 2, kernel
     assert private_cuda.call_count("cublasLtMatmul") > 0
-    assert private_cuda.allocated_bytes(0) == 0
+    assert private_cuda.call_count("cuGraphLaunch") == 2
+    assert (private_cuda.live_graphs(), private_cuda.allocated_bytes(0)) == (0, 0)
 
 
 def test_a_path_that_is_off_is_not_tried(start_backend, private_cuda):
@@ -52,6 +53,7 @@ def test_a_path_that_is_off_is_not_tried(start_backend, private_cuda):
         ("DECODING", "split_attention_merge", "skipped", "0 of cached_attention"),
         ("UPDATES", "many_sgd", "skipped", "where the plain path has"),
         ("UPDATES", "many_sum_squares", "skipped", "0 of sum_squares"),
+        ("GRAPHS", "set_step_scalars", "skipped", "0 of attention"),
     ],
 )
 def test_a_faulty_kernel_leaves_one_notice(prepare, private_cuda, path, kernel, how, reason):
@@ -60,6 +62,17 @@ def test_a_faulty_kernel_leaves_one_notice(prepare, private_cuda, path, kernel, 
     assert "failed its check on cuda:2" in notice
     assert reason in notice
     assert notice.endswith(f"BLOCKSPREAD_{path}=plain skips the check")
+
+
+@pytest.mark.parametrize(
+    ("how", "reason"), [("invalidated", "EXECUTION_FAILED"), ("cut short", "0 of cross_entropy")]
+)
+def test_faulty_graphs_leave_one_notice(prepare, private_cuda, how, reason):
+    private_cuda.break_graphs(how)
+    (notice,) = prepare("GRAPHS", ordinals=(1, 1))
+    assert notice.startswith("replaying CUDA graphs failed its check on cuda:1")
+    assert reason in notice
+    assert (private_cuda.live_graphs(), private_cuda.allocated_bytes(1)) == (0, 0)
 
 
 def test_a_crash_cannot_be_survived_so_the_error_names_the_way_round(prepare, private_cuda):
@@ -103,7 +116,7 @@ def use(card, generates_first=False):
     if generates_first:
         model.generate(ids, max_new_tokens=1)
     optimizer = bs.AdamW(model, lr=0.1)
-    for _ in range(2):
+    for _ in range(3):
         loss = float(model.forward_backward(input_ids=ids, labels=ids).loss)
         norm = optimizer.step()
     return loss, norm
@@ -129,6 +142,14 @@ try:
 except bs.Warning as warning:
     assert "many tensors" in str(warning)
 assert use(2) == expected
+
+os.environ["BLOCKSPREAD_UPDATES"] = "plain"
+del os.environ["BLOCKSPREAD_GRAPHS"]
+simulator.break_graphs("cut short")
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    assert use(3) == use(3) == expected
+assert ["CUDA graphs" in str(each.message) for each in caught] == [True]
 assert simulator.take_violations() == []
 """
 

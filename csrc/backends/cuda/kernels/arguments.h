@@ -59,9 +59,28 @@ typedef struct {
     long long stride;
 } bs_int_column;
 
+/* What changes from one launch of a CUDA graph to the next. A kernel that is given a pointer to
+ * these goes by them, and not by the key or the scale among its arguments. */
+typedef struct {
+    unsigned long long seed;
+    float gradient_scale;
+} bs_step_scalars;
+
+typedef struct {
+    bs_step_scalars *to;
+    bs_step_scalars value;
+} bs_step_scalars_arguments;
+
+/* What a dropout's key is made of in a graph. */
+typedef struct {
+    const bs_step_scalars *step; /* or null */
+    int number;
+} bs_dropout_site;
+
 /* Dropout over packed tokens. Without dropout the pointers are null. */
 typedef struct {
     bs_dropout dropout;
+    bs_dropout_site site;
     const int *offsets, *owner;
     int first_sample;
 } bs_token_dropout;
@@ -181,6 +200,7 @@ typedef struct {
     bs_float_rows losses, logits, weights;
     bs_int_column labels;
     bs_extent extent;
+    const bs_step_scalars *step; /* or null */
     float label_smoothing, z_loss, gradient_scale;
 } bs_cross_entropy_arguments;
 
@@ -194,6 +214,7 @@ typedef struct {
     float *bucket_partial; /* [sequences, tiles, bucket_count, heads] or null; shares of d_bias */
     const int *query_offsets, *key_offsets, *first_visible, *visible;
     bs_dropout dropout;
+    bs_dropout_site site;
     int first_sample, heads, head_size, tiles, bucket_count, radius, causal, blind_sees_all;
     int group_heads; /* query heads that share a head of keys and values */
     int block_heads; /* query heads that a block takes in turn: one, or a group */
@@ -229,6 +250,7 @@ typedef struct {
     X(activate, bs_activate_arguments)                                                             \
     X(activate_backward, bs_activate_arguments)                                                    \
     X(dropout_add, bs_dropout_add_arguments)                                                       \
+    X(set_step_scalars, bs_step_scalars_arguments)                                                 \
     X(rotary, bs_rotary_arguments)                                                                 \
     X(cache_write, bs_embed_arguments)                                                             \
     X(cached_attention, bs_cached_attention_arguments)                                             \

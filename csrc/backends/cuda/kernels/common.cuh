@@ -138,15 +138,18 @@ struct RowMask {
     }
 };
 
-BS_DEVICE_FUNCTION RowMask row_mask(bs_dropout dropout, int sample, int position, int head) {
-    return {dropout, dropout.threshold ? bs_dropout_row(dropout, sample, position, head) : 0};
+BS_DEVICE_FUNCTION RowMask row_mask(bs_dropout dropout, bs_dropout_site site, int sample,
+                                    int position, int head) {
+    if (dropout.threshold == 0) return {dropout, 0};
+    if (site.step) dropout.key = bs_dropout_make(0, site.step->seed, site.number).key;
+    return {dropout, bs_dropout_row(dropout, sample, position, head)};
 }
 
 BS_DEVICE_FUNCTION RowMask token_mask(const bs_token_dropout &mask, long long token) {
     if (mask.dropout.threshold == 0) return {mask.dropout, 0};
     const int sequence = mask.owner[token];
     const int position = static_cast<int>(token) - mask.offsets[sequence];
-    return row_mask(mask.dropout, mask.first_sample + sequence, position, 0);
+    return row_mask(mask.dropout, mask.site, mask.first_sample + sequence, position, 0);
 }
 
 #endif

@@ -38,6 +38,7 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_cross_entropy_arguments a)
     __shared__ float by_warp[BS_LARGEST_BLOCK / BS_WARP];
     const float on_label = 1.0F - a.label_smoothing;
     const float on_each = a.label_smoothing / static_cast<float>(a.extent.width);
+    const float gradient_scale = a.step ? a.step->gradient_scale : a.gradient_scale;
 
     for (long long row = blockIdx.x; row < a.extent.rows; row += gridDim.x) {
         const int label = item_of(a.labels, row);
@@ -75,7 +76,7 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_cross_entropy_arguments a)
                 const float target = i == label_at ? on_label + on_each : on_each;
                 const float gradient =
                     on_softmax * exponential(group.at[i] - sums.largest) - target;
-                return a.gradient_scale * weight * gradient;
+                return gradient_scale * weight * gradient;
             }));
         });
     }

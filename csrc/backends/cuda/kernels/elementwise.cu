@@ -105,3 +105,8 @@ BS_KERNEL(BS_BLOCK) bs_dropout_add(const bs_dropout_add_arguments a) {
         });
     });
 }
+
+/* For one thread. */
+BS_KERNEL(BS_WARP) bs_set_step_scalars(const bs_step_scalars_arguments a) {
+    *a.to = a.value;
+}

@@ -87,7 +87,7 @@ struct Head {
     }
 
     BS_DEVICE_FUNCTION RowMask mask(int query) const {
-        return row_mask(a.dropout, a.first_sample + sequence, query, index);
+        return row_mask(a.dropout, a.site, a.first_sample + sequence, query, index);
     }
 
     /* Whether any query of one tile weighs any key of another. */
