@@ -233,8 +233,8 @@ def test_finished_rows_soon_cost_nothing_and_the_caches_are_given_back(
     steps = first[0, 1:].tolist().index(end) + 1 + late
     assert steps < 10
     assert launches(eos_token_id=end) * 20 == launches(eos_token_id=[]) * (10 + steps)
-    simulator.fail_call("cuLaunchKernel", 100)
-    with pytest.raises(bs.DeviceError, match="cuLaunchKernel"):
+    simulator.fail_call("cuEventRecord", 20)
+    with pytest.raises(bs.DeviceError, match="cuEventRecord"):
         launches(eos_token_id=[])
     assert [simulator.allocated_bytes(card) for card in (0, 1)] == held
 
@@ -243,12 +243,12 @@ def test_finished_rows_soon_cost_nothing_and_the_caches_are_given_back(
 @pytest.mark.parametrize(("device_map", "groups"), [("auto", 3), ("even", 1)])
 def test_rows_are_split_only_where_the_groups_can_overlap(simulator, device_map, groups):
     model = families.ours("gpt2", families.module("gpt2"), [0, 1, 2], device_map=device_map)
-    model.generate([[3]], max_new_tokens=1)  # a card's first use also tries its kernels
+    model.generate([[3]], max_new_tokens=4, eos_token_id=[])  # a first use launches more
     launches = []
     for rows in (1, 6):
-        before = simulator.call_count("cuLaunchKernel")
+        before = simulator.launch_count()
         model.generate([[3]] * rows, max_new_tokens=4, eos_token_id=[])
-        launches.append(simulator.call_count("cuLaunchKernel") - before)
+        launches.append(simulator.launch_count() - before)
     assert launches[1] == groups * launches[0]
 
 

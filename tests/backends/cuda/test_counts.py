@@ -26,5 +26,6 @@ def test_launches_and_bytes_of_a_step(simulator):
     weight_bytes = 4 * (12 * layers * width + words) * width
     assert weight_bytes < token["product bytes"] < 1.2 * weight_bytes
     assert token["copied bytes"] <= 256  # the pick, and the tables that start a longer search
+    assert [each["graphs"] for each in counts.values()] == [2, 0, 1]
     assert [each["plans"] for each in counts.values()] == [0, 0, 0]
     assert [each["allocations"] for each in counts.values()] == [1, 0, 0]  # the loss is a tensor

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from support import models
 GPT2 = {"model_type": "gpt2", "vocab_size": models.WORDS, "n_embd": 16, "n_head": 2, "n_layer": 1}
 T5 = models.config("flan", d_model=16, d_kv=8, num_heads=1, num_layers=1, num_decoder_layers=1)
 STEPS = 4  # the last two are replayed
+CALLS = ("cuStreamBeginCapture", "cuGraphLaunch")
 
 
 @pytest.fixture
@@ -119,6 +121,24 @@ def test_only_the_same_launches_are_replayed(spread):
     assert [bool(each) for each in compare(spread, batches)] == [0, 0, 1, 1, 0, 0, 1, 0]
 
 
+@pytest.mark.parametrize(
+    ("config", "cards", "settings"),
+    [(T5, 1, {"num_beams": 2}), (GPT2 | {"n_layer": 2}, 2, {"do_sample": True, "seed": 0})],
+)
+def test_a_decode_step_is_a_graph_for_each_stage_from_the_third_token_on(
+    spread, gpus, config, cards, settings
+):
+    def generate(graphs):
+        model = spread(graphs, gpus(cards), config, device_map="even").eval()
+        before = _core.launched_graphs()
+        ids = model.generate([[3, 4]], max_new_tokens=7, eos_token_id=[], **settings)
+        return ids.tolist(), _core.launched_graphs() - before
+
+    ids, graphs = generate("auto")
+    assert (ids, 0) == generate("plain")
+    assert graphs == (7 - 2) * cards
+
+
 def test_a_trace_has_a_span_for_each_graph(spread):
     model = spread()
     train(model, BATCHES[:2])
@@ -201,7 +221,21 @@ def test_a_full_cache_keeps_its_graphs_until_they_have_long_been_idle(spread, si
     assert (few[60], few[-1]) == ((0, 0), (0, 2))
 
 
-CALLS = ("cuStreamBeginCapture", "cuGraphLaunch")
+@pytest.mark.simulated
+def test_other_models_of_the_card_may_close_during_captures(spread, simulator):
+    model, others, inputs = spread(), [spread() for _ in range(3)], batch(0, (2,) * 200)
+    simulator.skip_arithmetic(True)
+    for _ in range(2):
+        model.forward_backward(**inputs, micro_batches=200)
+    captures, launched = simulator.call_count(CALLS[0]), _core.launched_graphs()
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(model.forward_backward, **inputs, micro_batches=200)
+        while simulator.call_count(CALLS[0]) == captures and not step.done():
+            pass
+        for other in others:
+            other.close()
+        step.result()
+    assert _core.launched_graphs() - launched == 2 * 200
 
 
 @pytest.mark.simulated
@@ -242,7 +276,7 @@ def test_captures_that_keep_failing_are_given_up_with_one_warning(spread, simula
 @pytest.mark.simulated
 def test_a_launch_that_fails_is_an_error_and_is_not_run_again(spread, simulator):
     model = spread().eval()
-    expected = [models.step(model, BATCHES[0]) for _ in range(3)][0]
+    expected, _, _ = (models.step(model, BATCHES[0]) for _ in range(3))
     simulator.fail_call("cuGraphLaunch", after=1)
     with pytest.raises(bs.DeviceError, match="cuGraphLaunch.*BLOCKSPREAD_GRAPHS=plain"):
         model.forward_backward(**BATCHES[0])
