@@ -5,7 +5,6 @@
 #include <unistd.h>
 
 #include "backends/cuda/cuda.h"
-#include "generate/search_trial.h"
 
 PyObject *bs_py_raise(bs_status status) {
     if (PyErr_Occurred()) return NULL;
@@ -36,8 +35,7 @@ PyObject *bs_py_none_or_raise(bs_status status) {
 
 bs_status bs_py_warn_of_fallbacks(bs_status status) {
     bs_cuda_notice notice;
-    while (status == BS_OK &&
-           (bs_cuda_take_notice(&notice) || bs_search_trial_take_notice(&notice))) {
+    while (status == BS_OK && bs_cuda_take_notice(&notice)) {
         PyObject *errors = PyImport_ImportModule("blockspread.errors");
         PyObject *result = errors ? PyObject_CallMethod(errors, "warn", "s", notice.text) : NULL;
         if (!result) status = BS_INTERRUPTED;

@@ -34,11 +34,9 @@ bs_status bs_ahead_find_cards(bs_search_cards *cards, bs_spread *spread, int bea
         cards->devices[device] = spread->devices[device];
         cards->is_direct[device] = bs_spread_route(spread, cards->head, device).direct;
     }
-    const char *choice = getenv("BLOCKSPREAD_SEARCH");
-    if (choice && strcmp(choice, "plain") == 0) return BS_OK;
-    if (choice && choice[0] && strcmp(choice, "auto") != 0)
-        return bs_fail(BS_INVALID, "BLOCKSPREAD_SEARCH must be auto or plain, not '%s'", choice);
-    cards->count = spread->device_count;
+    bool plain;
+    BS_TRY(bs_cuda_read_switch(&plain, "BLOCKSPREAD_SEARCH", "auto", "plain"));
+    if (!plain) cards->count = spread->device_count;
     return BS_OK;
 }
 

@@ -1,8 +1,8 @@
 #include "generate/search_trial.h"
 
-#include <stdio.h>
 #include <string.h>
 
+#include "backends/cuda/cuda.h"
 #include "base/random.h"
 #include "base/sizes.h"
 #include "generate/search.h"
@@ -174,13 +174,11 @@ static bs_status try_all(bs_error *fault, const bs_device *device) {
 typedef struct {
     int ordinal;
     bool passed;
-    bs_cuda_notice notice; /* empty if it passed, or once it has been taken */
 } verdict;
 
 /* Held during a trial: other devices of the card are waiting for the same verdict. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static BS_LIST(verdict) verdicts;
-static atomic_int waiting_notices;
 
 static bs_status judge(bool *passed, const bs_device *device) {
     for (int i = 0; i < verdicts.count; i++) {
@@ -194,14 +192,13 @@ static bs_status judge(bool *passed, const bs_device *device) {
         return bs_fail(status,
                        "%s, while checking the search (BLOCKSPREAD_SEARCH=plain does without it)",
                        bs_message());
-    verdict found = {.ordinal = device->memory.ordinal, .passed = fault.status == BS_OK};
+    const verdict found = {.ordinal = device->memory.ordinal, .passed = fault.status == BS_OK};
     if (!found.passed)
-        (void)snprintf(found.notice.text, sizeof found.notice.text,
-                       "the search failed its check on cuda:%d, so the host searches, which is "
-                       "slower: %.300s. BLOCKSPREAD_SEARCH=plain skips the check",
-                       found.ordinal, fault.message);
+        BS_TRY(bs_cuda_leave_notice(
+            "the search failed its check on cuda:%d, so the host searches, which is "
+            "slower: %.300s. BLOCKSPREAD_SEARCH=plain skips the check",
+            found.ordinal, fault.message));
     BS_TRY(BS_APPEND(verdicts, found));
-    waiting_notices += !found.passed;
     *passed = found.passed;
     return BS_OK;
 }
@@ -230,18 +227,4 @@ bs_status bs_search_trial_hold(bool *passed, const bs_search_cards *cards,
             BS_TRY(bs_devices_run(&request.device, 1, judge_on_worker, &request, interrupt));
     }
     return BS_OK;
-}
-
-bool bs_search_trial_take_notice(bs_cuda_notice *notice) {
-    if (!waiting_notices) return false;
-    bool found = false;
-    pthread_mutex_lock(&lock);
-    for (int i = 0; i < verdicts.count && !found; i++) {
-        *notice = verdicts.items[i].notice;
-        verdicts.items[i].notice.text[0] = '\0';
-        found = notice->text[0] != '\0';
-    }
-    waiting_notices -= found;
-    pthread_mutex_unlock(&lock);
-    return found;
 }

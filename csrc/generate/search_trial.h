@@ -1,18 +1,14 @@
 /* Before a process first searches on a card, it runs a few small searches there and on the host,
  * from the same logits, and compares every step. That catches what a simulator cannot: a kernel
- * that is miscompiled, or that the card refuses. Any thread may call these. */
+ * that is miscompiled, or that the card refuses. Any thread may call it. */
 #ifndef BS_GENERATE_SEARCH_TRIAL_H
 #define BS_GENERATE_SEARCH_TRIAL_H
 
-#include "backends/cuda/cuda.h"
 #include "generate/card_search.h"
 
 /* Sets whether all the cards pass, trying those that have not been tried. One that fails leaves a
  * notice. A crash or a lack of memory is returned instead, and is no verdict. */
 bs_status bs_search_trial_hold(bool *passed, const bs_search_cards *cards,
                                const bs_interrupt *interrupt);
-
-/* Takes the next thing that the user should be warned of, if there is one. */
-bool bs_search_trial_take_notice(bs_cuda_notice *notice);
 
 #endif

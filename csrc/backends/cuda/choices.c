@@ -1,7 +1,5 @@
 /* Decides which fast paths an engine takes. Each is tried once for each card, when an engine first
  * wants it, and one that fails leaves a notice for whoever can warn the user. */
-#include <stdatomic.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "backends/cuda/cuda.h"
@@ -26,16 +24,14 @@ typedef struct {
     const bs_card *card;
     bs_fast_path path;
     bool passed, reported;
-    bs_cuda_notice notice; /* empty if there is none, or once it has been taken */
 } verdict;
 
 /* Held during a trial: other engines of the card are waiting for the same verdict. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static BS_LIST(verdict) verdicts;
-static atomic_int waiting_notices;
 
-static bs_status read_switch(bool *changed, const char *variable, const char *usual,
-                             const char *other) {
+bs_status bs_cuda_read_switch(bool *changed, const char *variable, const char *usual,
+                              const char *other) {
     const char *value = getenv(variable);
     *changed = value && strcmp(value, other) == 0;
     if (!value || !value[0] || *changed || strcmp(value, usual) == 0) return BS_OK;
@@ -55,23 +51,21 @@ static bs_status judge(bool *passed, bs_cuda_engine *engine, bs_fast_path path) 
                        paths[path].title, paths[path].variable);
     }
     if (!found.passed) {
-        (void)snprintf(found.notice.text, sizeof found.notice.text,
-                       "%s failed its check on cuda:%d, so the plain path is used, which is "
-                       "slower: %.300s. %s=plain skips the check",
-                       paths[path].title, engine->card->ordinal, bs_message(),
-                       paths[path].variable);
+        BS_TRY(bs_cuda_leave_notice(
+            "%s failed its check on cuda:%d, so the plain path is used, which is "
+            "slower: %.300s. %s=plain skips the check",
+            paths[path].title, engine->card->ordinal, bs_message(), paths[path].variable));
     }
     BS_TRY(BS_APPEND(verdicts, found));
-    waiting_notices += !found.passed;
     *passed = found.passed;
     return BS_OK;
 }
 
 bs_status bs_cuda_choose_paths(bs_cuda_engine *engine) {
-    BS_TRY(read_switch(&engine->tf32, "BLOCKSPREAD_TF32", "0", "1"));
+    BS_TRY(bs_cuda_read_switch(&engine->tf32, "BLOCKSPREAD_TF32", "0", "1"));
     for (bs_fast_path path = 0; path < BS_FAST_PATH_COUNT; path++) {
         bool plain, passed = false;
-        BS_TRY(read_switch(&plain, paths[path].variable, "auto", "plain"));
+        BS_TRY(bs_cuda_read_switch(&plain, paths[path].variable, "auto", "plain"));
         if (!plain && engine->card->architecture >= paths[path].oldest_architecture) {
             pthread_mutex_lock(&lock);
             const bs_status status = judge(&passed, engine, path);
@@ -88,27 +82,11 @@ void bs_cuda_report_path(const bs_cuda_engine *engine, bs_fast_path path) {
     for (int i = 0; i < verdicts.count; i++) {
         verdict *own = &verdicts.items[i];
         if (own->card != engine->card || own->path != path || own->reported) continue;
-        (void)snprintf(own->notice.text, sizeof own->notice.text,
-                       "%s keeps failing on cuda:%d, so the plain path is used, which is slower: "
-                       "%.300s. %s=plain does not try it",
-                       paths[path].title, engine->card->ordinal, bs_message(),
-                       paths[path].variable);
-        own->reported = true;
-        waiting_notices++;
+        const bs_status status = bs_cuda_leave_notice(
+            "%s keeps failing on cuda:%d, so the plain path is used, which is slower: "
+            "%.300s. %s=plain does not try it",
+            paths[path].title, engine->card->ordinal, bs_message(), paths[path].variable);
+        own->reported = status == BS_OK;
     }
     pthread_mutex_unlock(&lock);
-}
-
-bool bs_cuda_take_notice(bs_cuda_notice *notice) {
-    if (!waiting_notices || bs_cuda_forked()) return false;
-    bool found = false;
-    pthread_mutex_lock(&lock);
-    for (int i = 0; i < verdicts.count && !found; i++) {
-        *notice = verdicts.items[i].notice;
-        verdicts.items[i].notice.text[0] = '\0';
-        found = notice->text[0] != '\0';
-    }
-    waiting_notices -= found;
-    pthread_mutex_unlock(&lock);
-    return found;
 }

@@ -25,13 +25,19 @@ bs_status bs_cuda_pointer_ordinal(int *ordinal, const void *data);
 /* How many lists of ops this process has launched as CUDA graphs. It needs no driver. */
 int64_t bs_cuda_launched_graphs(void);
 
+/* Sets whether an environment variable is `other`. It must be that, `usual`, empty or unset. */
+bs_status bs_cuda_read_switch(bool *changed, const char *variable, const char *usual,
+                              const char *other);
+
 typedef struct {
     char text[512];
 } bs_cuda_notice;
 
-/* Takes the next thing that the user should be warned of, if there is one: a fast path that
- * was found faulty, and is done without. It needs no driver, and costs nothing if there is none.
- */
+/* Any thread may say that a fast path was found faulty, and is done without. */
+bs_status bs_cuda_leave_notice(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Takes the oldest such notice, if there is one, for a warning. It needs no driver, and costs
+ * nothing if there is none. */
 bool bs_cuda_take_notice(bs_cuda_notice *notice);
 
 #endif
