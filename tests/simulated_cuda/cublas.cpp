@@ -290,6 +290,9 @@ Result cublasDestroy_v2(bs_cublas_handle handle) {
     std::shared_ptr<Context> context;
     TRY(find_context(context, handle));
     contexts.objects.erase(handle);
+    std::shared_ptr<Stream> stream; /* nothing says that the real one has done with it */
+    if (context->stream && find_stream(stream, context->stream) != success)
+        return status_execution_failed;
     return success;
 }
 

@@ -36,11 +36,12 @@ bs_status bs_cuda_open(bs_engine **engine, const bs_engine_options *options) {
     return status;
 }
 
-/* Undoes `prepare`, or any part of it. The graphs go before the memory that they use. */
+/* Undoes `prepare`, or any part of it. The graphs go before the memory that they use, and cuBLAS
+ * before the capture's stream, which it may still have. */
 static void unprepare(bs_cuda_engine *engine) {
     bs_cuda_close_replays(engine);
-    bs_cuda_close_capture(engine);
     bs_cuda_close_products(engine);
+    bs_cuda_close_capture(engine);
 }
 
 void bs_cuda_close(bs_engine *engine) {
