@@ -145,8 +145,6 @@ bs_status bs_execute(bs_crew *crew, void *context, int device) {
     const bs_action_list *actions = &step->schedule.actions[device];
     if (actions->count == 0) return BS_OK;
     bs_device *target = step->spread->devices[device];
-    /* With wires, one may be at work by now, so bs_mesh_run has done this. */
-    if (!bs_mesh_has_wires(step->spread)) BS_TRY(bs_device_prepare_lists(target));
     BS_TRY(bs_trace_start(bs_step_trace(step, device), target));
     const bs_step_values values = {step->options->seed, step->options->gradient_scale};
     bs_lane lane = {.step = step,

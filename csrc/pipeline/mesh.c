@@ -36,35 +36,14 @@ typedef struct {
     const bs_spread *spread;
     bs_task task;
     void *context;
-    bool has_wires; /* before the task, which may be opening them */
-    bool prepared[BS_MAX_DEVICES];
 } wired_task;
-
-bool bs_mesh_has_wires(const bs_spread *spread) {
-    for (int kind = 0; kind < BS_WIRE_KIND_COUNT; kind++)
-        for (int device = 0; device < spread->device_count; device++)
-            if (spread->wires[kind][device]) return true;
-    return false;
-}
-
-/* That may allocate, which on one card can deadlock with NCCL's work on another. So no device goes
- * on until all have done it. */
-static bs_status prepare_lists(wired_task *work, bs_crew *crew, int index) {
-    const bs_spread *spread = work->spread;
-    BS_TRY(bs_device_prepare_lists(spread->devices[spread->mesh.first_device + index]));
-    bs_crew_signal(crew, &work->prepared[index]);
-    for (int other = 0; other < spread->mesh.device_count; other++)
-        BS_TRY(bs_crew_await(crew, &work->prepared[other]));
-    return BS_OK;
-}
 
 /* After a failure the device's queues drain only once every wire that they wait for has been cut,
  * so the other workers have to hear of it now. */
 static bs_status run_and_finish(bs_crew *crew, void *context, int index) {
-    wired_task *work = context;
+    const wired_task *work = context;
     const int device = work->spread->mesh.first_device + index;
-    bs_status status = work->has_wires ? prepare_lists(work, crew, index) : BS_OK;
-    if (status == BS_OK) status = work->task(crew, work->context, device);
+    bs_status status = work->task(crew, work->context, device);
     for (int kind = 0; kind < BS_WIRE_KIND_COUNT && status == BS_OK; kind++) {
         bs_wire *wire = work->spread->wires[kind][device];
         if (wire) status = wire->calls->finish(wire, crew);
@@ -77,11 +56,9 @@ static bs_status run_and_finish(bs_crew *crew, void *context, int index) {
 
 bs_status bs_mesh_run(const bs_spread *spread, bs_task task, void *context,
                       const bs_interrupt *interrupt) {
-    wired_task work = {
-        .spread = spread, .task = task, .context = context, .has_wires = bs_mesh_has_wires(spread)};
     return bs_mesh_settle(spread, bs_devices_run(spread->devices + spread->mesh.first_device,
-                                                 spread->mesh.device_count, run_and_finish, &work,
-                                                 interrupt));
+                                                 spread->mesh.device_count, run_and_finish,
+                                                 &(wired_task){spread, task, context}, interrupt));
 }
 
 bs_status bs_mesh_transfer(const bs_spread *spread, bs_spot to, bs_spot from, int64_t bytes) {

@@ -25,9 +25,6 @@ bs_status bs_mesh_connect(bs_spread *spread, bs_wiring wiring, const bs_interrup
 /* Whether a failure has cut one of the wires. */
 bool bs_mesh_is_cut(const bs_spread *spread);
 
-/* Whether any of this process's devices has a wire. */
-bool bs_mesh_has_wires(const bs_spread *spread);
-
 void bs_mesh_disconnect(bs_spread *spread);
 
 /* Replaces each value by the greatest, or the sum, over all the processes. It fails if one of them
@@ -43,8 +40,8 @@ bool bs_mesh_takes_all(const bs_spread *spread, bool backward);
 /* Whether a wire carries what goes from one of the devices to another. */
 bool bs_mesh_carries(const bs_spread *spread, int from, int to);
 
-/* bs_devices_run on this process's devices, with the spread's numbers for them. If they have wires,
- * it prepares their lists first, and waits for the wires afterwards. Then it settles. */
+/* bs_devices_run on this process's devices, with the spread's numbers for them. It also waits for
+ * their wires, and settles. */
 bs_status bs_mesh_run(const bs_spread *spread, bs_task task, void *context,
                       const bs_interrupt *interrupt);
 

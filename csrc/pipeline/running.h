@@ -1,5 +1,6 @@
 /* The state of a step, shared by the files that prepare and run it. No device memory is allocated
- * once the actions have begun, and the devices change only their own memory and the `messages`. */
+ * once the actions have begun, and the devices change only their own memory, `prepared` and the
+ * `messages`. */
 #ifndef BS_PIPELINE_RUNNING_H
 #define BS_PIPELINE_RUNNING_H
 
@@ -48,6 +49,7 @@ typedef struct {
     bs_message_state *messages; /* [links, micro-batches] */
     int64_t *staging_offsets;   /* [links] */
     bs_event *fences[BS_MAX_DEVICES]; /* orders one of a device's queues after another */
+    bool prepared[BS_MAX_DEVICES];    /* a device has prepared its lists; only with wires */
     int *last_additions; /* [replicas] the place after the last op that adds to its gradient */
 } bs_step;
 

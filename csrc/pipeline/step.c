@@ -198,7 +198,27 @@ static bs_status upload_batch(const bs_step *step, int device) {
                      step->batch.words, step->batch.word_count * (int64_t)sizeof(int32_t));
 }
 
+static bool has_wires(const bs_spread *spread) {
+    for (int kind = 0; kind < BS_WIRE_KIND_COUNT; kind++)
+        for (int device = 0; device < spread->device_count; device++)
+            if (spread->wires[kind][device]) return true;
+    return false;
+}
+
+/* That may allocate, which on one card can deadlock with NCCL's work on another. So with wires, no
+ * device goes on until all of this process's have done it. */
+static bs_status prepare_lists(bs_step *step, bs_crew *crew, int device) {
+    const bs_spread *spread = step->spread;
+    BS_TRY(bs_device_prepare_lists(spread->devices[device]));
+    if (!has_wires(spread)) return BS_OK;
+    bs_crew_signal(crew, &step->prepared[device]);
+    for (int i = 0; i < spread->mesh.device_count; i++)
+        BS_TRY(bs_crew_await(crew, &step->prepared[spread->mesh.first_device + i]));
+    return BS_OK;
+}
+
 static bs_status upload_and_execute(bs_crew *crew, void *context, int device) {
+    BS_TRY(prepare_lists(context, crew, device));
     BS_TRY(upload_batch(context, device));
     return bs_execute(crew, context, device);
 }
@@ -294,6 +314,8 @@ int32_t *bs_standing_offsets(const bs_standing_step *standing, int device, bs_si
 }
 
 bs_status bs_standing_queue(bs_standing_step *standing, bs_crew *crew, int device) {
+    /* It uses no wire, so those of a replica are idle. */
+    BS_TRY(bs_device_prepare_lists(standing->step.spread->devices[device]));
     return bs_execute(crew, &standing->step, device);
 }
 

@@ -29,3 +29,37 @@ def test_replicas_give_the_same_bits_with_graphs(on, zero):
     for (found, graphs), expected in on(Shape(2, 1, "cuda", zero), curves, source("gpt2")):
         assert (found, 0) == expected
         assert graphs >= 8
+
+
+def generated(shape, source):
+    """With graphs and without: the ids, and the graphs launched for them."""
+    results = []
+    for graphs in ("auto", "plain"):
+        with (
+            mock.patch.dict(os.environ, BLOCKSPREAD_GRAPHS=graphs),
+            shape.spread(source.load()) as model,
+        ):
+            before = _core.launched_graphs()
+            ids = model.generate([[3, 4], [5, 6]], max_new_tokens=6, eos_token_id=[])
+            results.append((ids.tolist(), _core.launched_graphs() - before))
+    return results
+
+
+def test_replicas_replay_their_decode_steps(on):
+    for (found, graphs), expected in on(Shape(2, 1, "cuda", 0), generated, source("gpt2")):
+        assert (found, 0) == expected
+        assert graphs == 6 - 2
+
+
+def replayed_after_other_calls(shape, source):
+    with shape.spread(source.load()) as model:
+        before = _core.launched_graphs()
+        for calls in (70, 0, 0):  # more than the steps that a list is remembered for
+            model.forward_backward(**source.batch(lengths=[3, 2]))
+            for _ in range(calls):
+                model.zero_grad()
+        return _core.launched_graphs() - before
+
+
+def test_only_steps_count_towards_forgetting_a_list(on):
+    assert all(on(Shape(2, 1, "cuda", 0), replayed_after_other_calls, source("gpt2")))
