@@ -155,6 +155,12 @@ def test_no_word_to_choose_is_an_error(gpus, compare, settings):
     assert "not finite" in compare(model, [[3]], max_new_tokens=3, **settings)
 
 
+@pytest.mark.parametrize("count", [1, 2])
+def test_weights_may_be_streamed_while_the_host_runs_ahead(gpus, compare, count):
+    model = small_model(gpus(count), offload="weights")
+    compare(model, [[3], [5]], max_new_tokens=5, num_beams=2, eos_token_id=[])
+
+
 def test_histories_outgrow_their_bucket(gpus, compare):
     ids = np.random.default_rng(0).integers(0, 300, (2, 1023))
     mask = np.arange(1023) >= np.array([[0], [1019]])
