@@ -39,8 +39,9 @@ typedef enum {
     BS_OP_LINEAR_BACKWARD_WEIGHT,
 
     /* RMS norm; or layer norm, if `centered` first takes each row's mean off x.
-     * out: y^ [T, W] = gain * x / sqrt(row mean of x² + epsilon) + bias
-     * in:  x^ [T, W], gain [1, W], bias? [1, W] */
+     * With a `sum` it starts with DROPOUT_ADD, and the sum as stored then stands for x.
+     * out: y^ [T, W] = gain * x / sqrt(row mean of x² + epsilon) + bias, sum?^ [T, W] =
+     * in:  x^ [T, W], gain [1, W], bias? [1, W], addend?^ [T, W] */
     BS_OP_NORM,
     /* out: dx^ [T, W] = the gradient + addend, d_gain? [1, W] +=, d_bias? [1, W] +=
      * in:  dy^ [T, W], x^ [T, W], gain [1, W], addend?^ [T, W] */

@@ -53,6 +53,32 @@ static bs_status fuse_head(bs_op_list *program) {
     return BS_OK;
 }
 
+static bool is_norm_of(const bs_op *norm, const bs_op *add, const int *unit_device) {
+    return norm->kind == BS_OP_NORM && add->kind == BS_OP_DROPOUT_ADD &&
+           norm->in[0].value == add->out[0].value && norm->in[0].width == add->out[0].width &&
+           norm->phase == add->phase && unit_device[norm->unit] == unit_device[add->unit];
+}
+
+/* Lets a norm make the residual sum that it reads, which saves a launch and a trip through memory.
+ * The other passes know only the plain ops, so this one comes last. */
+static void fuse_residuals(bs_op_list *program, const int *unit_device) {
+    bs_op *ops = program->ops.items;
+    int kept = 0;
+    for (int i = 0; i < program->ops.count; i++) {
+        bs_op op = ops[i];
+        if (kept > 0 && is_norm_of(&op, &ops[kept - 1], unit_device)) {
+            const bs_op *add = &ops[--kept];
+            op.out[1] = add->out[0];
+            op.in[0] = add->in[0];
+            op.in[3] = add->in[1];
+            op.settings.dropout = add->settings.dropout;
+            op.settings.site = add->settings.site;
+        }
+        ops[kept++] = op;
+    }
+    program->ops.count = kept;
+}
+
 bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_request *request,
                           const bool *narrow_units, const int *unit_device) {
     BS_TRY(copy_ops(program, &graph->list, request));
@@ -63,7 +89,9 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
         BS_TRY(fuse_head(program));
     if (narrow_units && graph->options.dtype != BS_FLOAT32)
         BS_TRY(bs_narrow_activations(program, graph, narrow_units, request->results));
-    if (!request->backward) return BS_OK;
-    BS_TRY(bs_append_gradient_ops(program, graph));
-    return graph->options.recomputes ? bs_recompute_blocks(program, graph, unit_device) : BS_OK;
+    if (request->backward) BS_TRY(bs_append_gradient_ops(program, graph));
+    if (request->backward && graph->options.recomputes)
+        BS_TRY(bs_recompute_blocks(program, graph, unit_device));
+    if (unit_device) fuse_residuals(program, unit_device);
+    return BS_OK;
 }

@@ -141,6 +141,19 @@ def test_dropout_add(rig, half):
         assert_rounded(y, x * kept + addend, out)
 
 
+def test_a_norm_reads_its_residual_sum_as_stored(rig, half):
+    sequences, gain = split_in_sequences(SHAPE[0]), rig.normal(1, SHAPE[1])
+    kept = sequences.all_dropout(DROPOUT, SHAPE[1])
+    for y_type, sum_type, *types in each_alone(half, 4):
+        (x, addend), stored = zip(*(draw(rig, t) for t in types), strict=True)
+        outputs = [blank(rig, y_type), blank(rig, sum_type)]
+        inputs = [stored[0], gain, None, stored[1]]
+        y, total = rig.run("norm", outputs, inputs, {"epsilon": 0.5, **DROPOUT}, sequences)
+        assert_rounded(total, x * kept + addend, sum_type)
+        total = total.astype(np.float64)
+        assert_rounded(y, gain * total / np.sqrt((total**2).mean(1, keepdims=True) + 0.5), y_type)
+
+
 def test_a_store_rounds_to_even_and_hides_no_overflow(rig, half):
     """Numbers from all over the type's range, and the float32 numbers at and beside each tie."""
     bits = np.arange(0, 2**16, 7, dtype=np.uint32)

@@ -200,6 +200,20 @@ def test_dropout_add(rig, rows, width, dropout):
     assert_close(y, x * kept + addend, 1e-6)
 
 
+@pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize("added", [False, True], ids=["", "added"])
+@pytest.mark.parametrize("shape", [(1, 1), (5, 37), (70, 264)])
+def test_a_norm_that_first_adds_the_residual(rig, shape, added, centered):
+    (x, addend), (gain, bias) = rig.normal(2, *shape), rig.normal(2, 1, shape[1])
+    sequences, settings = split_in_sequences(shape[0]), {"epsilon": 0.5, "centered": centered}
+    inputs = [x, gain, bias, addend if added else None]
+    y, total = rig.run("norm", [shape, shape], inputs, settings | DROPOUT, sequences)
+    expected = x * sequences.all_dropout(DROPOUT, shape[1]) + added * addend
+    assert_close(total, expected, 1e-6)
+    expected -= centered * expected.mean(1, keepdims=True)
+    assert_close(y, gain * expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.5) + bias)
+
+
 def test_dropout_keeps_the_right_share_with_no_pattern(rig):
     sequences = Sequences((100, 100))
     (y,) = rig.run("dropout_add", [(200, 512)], [np.ones((200, 512))], DROPOUT, sequences)

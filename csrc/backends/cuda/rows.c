@@ -44,13 +44,16 @@ bs_status bs_cuda_embed_backward(const bs_cuda_engine *engine, const bs_launch *
 }
 
 bs_status bs_cuda_norm(const bs_cuda_engine *engine, const bs_launch *launch) {
-    const bs_matrix x = launch->in[0];
+    const bs_matrix x = launch->in[0], sum = launch->out[1];
     const bs_norm_arguments arguments = {
         .out = bs_typed(launch->out[0]),
-        .x = bs_typed(x),
+        .x = bs_typed(sum.data ? sum : x),
+        .update = bs_typed(sum.data ? x : (bs_matrix){0}),
+        .addend = bs_typed(launch->in[3]),
+        .mask = token_dropout(engine, launch),
         .gain = launch->in[1].data,
         .bias = launch->in[2].data,
-        .extent = BS_EXTENT(x, launch->out[0], launch->in[1], launch->in[2]),
+        .extent = BS_EXTENT(x, launch->out[0], sum, launch->in[1], launch->in[2], launch->in[3]),
         .epsilon = (float)launch->settings.epsilon,
     };
     const bs_grid grid = bs_grid_for(x.rows, BS_BLOCK_WARPS);

@@ -19,8 +19,8 @@ def test_launches_and_bytes_of_a_step(simulator):
 
     products = 4 * layers + 1
     assert (step["products"], token["products"]) == (3 * products, products)
-    # Two norms, two residuals, an activation, a cache write and attention; and no bias.
-    assert token["kernels"] <= 7 * layers + 5 + 3  # the last are the search's
+    # Two norms with their residuals, an activation, a cache write and attention; and no bias.
+    assert token["kernels"] <= 5 * layers + 4 + 3  # the last are the search's
     # The 40 tensors make two batches. The one with the table of words takes two passes to sum.
     assert update["kernels"] == 2 + 3
     weight_bytes = 4 * (12 * layers * width + words) * width

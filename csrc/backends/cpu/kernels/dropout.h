@@ -34,21 +34,26 @@ INLINE vec dropout_factors(mask_row row, int64_t column) {
     return vec_keep(random >= row.dropout.threshold, vec_all(row.dropout.scale));
 }
 
+/* One row of y = dropout(x) + addend, where the addend may be absent. */
+INLINE void dropout_add_row(const bs_matrix *y, const bs_matrix *x, const bs_matrix *addend,
+                            int64_t row, mask_row kept) {
+    float *sum = bs_row(y, row);
+    const float *terms = bs_row(x, row), *more = bs_row(addend, row);
+    const int64_t width = y->width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec value = vec_load(terms + i, width - i) * dropout_factors(kept, i);
+        if (more) value += vec_load(more + i, width - i);
+        vec_store(sum + i, value, width - i);
+    }
+}
+
 static void dropout_add(const bs_share *share) {
     const bs_launch *launch = share->launch;
     const bs_dropout dropout = launch_dropout(launch);
-    const int64_t width = launch->out[0].width;
     const bs_range rows = bs_share_range(share, launch->out[0].rows, 1);
-    for (int64_t row = rows.first; row < rows.end; row++) {
-        float *y = bs_row(&launch->out[0], row);
-        const float *x = bs_row(&launch->in[0], row), *addend = bs_row(&launch->in[1], row);
-        const mask_row kept = token_mask(dropout, launch, row, 0);
-        for (int64_t i = 0; i < width; i += LANES) {
-            vec value = vec_load(x + i, width - i) * dropout_factors(kept, i);
-            if (addend) value += vec_load(addend + i, width - i);
-            vec_store(y + i, value, width - i);
-        }
-    }
+    for (int64_t row = rows.first; row < rows.end; row++)
+        dropout_add_row(&launch->out[0], &launch->in[0], &launch->in[1], row,
+                        token_mask(dropout, launch, row, 0));
 }
 
 #endif

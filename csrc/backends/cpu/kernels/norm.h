@@ -3,6 +3,7 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_NORM_H
 #define BS_BACKENDS_CPU_KERNELS_NORM_H
 
+#include "backends/cpu/kernels/dropout.h"
 #include "backends/cpu/kernels/vector.h"
 #include "backends/cpu/share.h"
 
@@ -49,11 +50,16 @@ INLINE void norm_rows(const bs_share *share, bool centered) {
     const bs_launch *launch = share->launch;
     const float *gain = bs_row(&launch->in[1], 0), *bias = bs_row(&launch->in[2], 0);
     const int64_t width = launch->out[0].width;
+    const bs_matrix *sum = &launch->out[1], *source = sum->data ? sum : &launch->in[0];
+    const bs_dropout dropout = launch_dropout(launch);
     const bs_range rows = bs_share_range(share, launch->out[0].rows, 1);
     for (int64_t row = rows.first; row < rows.end; row++) {
+        if (sum->data)
+            dropout_add_row(sum, &launch->in[0], &launch->in[3], row,
+                            token_mask(dropout, launch, row, 0));
         float *y = bs_row(&launch->out[0], row);
         const norm_row x =
-            measure_row(bs_row(&launch->in[0], row), width, launch->settings.epsilon, centered);
+            measure_row(bs_row(source, row), width, launch->settings.epsilon, centered);
         for (int64_t i = 0; i < width; i += LANES)
             vec_store(y + i, deviations(x, i) * x.inverse * vec_load(gain + i, width - i),
                       width - i);

@@ -102,6 +102,8 @@ typedef struct {
 typedef struct {
     bs_rows out; /* y or dx */
     bs_rows x, dy, addend;
+    bs_rows update; /* or absent; forward first sets x = dropout(update) + addend */
+    bs_token_dropout mask;
     const float *gain, *bias;
     bs_row_center *row_centers; /* [rows] or null; backward sets it */
     float *row_scales;          /* likewise, to 1 / sqrt(mean of x² + epsilon) */

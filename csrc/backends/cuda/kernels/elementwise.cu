@@ -49,12 +49,6 @@ BS_DEVICE_FUNCTION ActivatedGroup<n> activate_group(const Group<n> &x, int activ
     }
 }
 
-template <int n>
-BS_DEVICE_FUNCTION Group<n> dropped(const Group<n> &x, const RowMask &mask, Place<n> place) {
-    if (mask.dropout.threshold == 0) return x;
-    return place.make([&](int i) { return x.at[i] * mask.factor(place.column + i); });
-}
-
 BS_KERNEL(BS_BLOCK) bs_activate(const bs_activate_arguments a) {
     for_each_span(a.extent, [&](const Stretch &span) {
         const RowMask mask = token_mask(a.mask, span.row);
@@ -94,15 +88,8 @@ BS_KERNEL(BS_BLOCK, 3) bs_activate_backward(const bs_activate_arguments a) {
 BS_KERNEL(BS_BLOCK) bs_dropout_add(const bs_dropout_add_arguments a) {
     for_each_span(a.extent, [&](const Stretch &span) {
         const RowMask mask = token_mask(a.mask, span.row);
-        span.by_warp<BS_GROUP>([&](auto place) {
-            const auto stored_addend = fetch(a.addend, place);
-            auto y = dropped(load(a.x, place), mask, place);
-            if (a.addend.data) {
-                const auto addend = widen(stored_addend);
-                place.each([&](int i) { y.at[i] += addend.at[i]; });
-            }
-            store(a.y, place, y);
-        });
+        span.by_warp<BS_GROUP>(
+            [&](auto place) { store(a.y, place, dropout_add(a.x, a.addend, mask, place)); });
     });
 }
 

@@ -128,6 +128,25 @@ BS_DEVICE_FUNCTION void store_one(const bs_rows &matrix, long long row, long lon
     store(matrix, Place<1>{row, column}, {{value}});
 }
 
+template <int n>
+BS_DEVICE_FUNCTION Group<n> dropped(const Group<n> &x, const RowMask &mask, Place<n> place) {
+    if (mask.dropout.threshold == 0) return x;
+    return place.make([&](int i) { return x.at[i] * mask.factor(place.column + i); });
+}
+
+/* The addend may be absent. */
+template <int n>
+BS_DEVICE_FUNCTION Group<n> dropout_add(const bs_rows &x, const bs_rows &addend,
+                                        const RowMask &mask, Place<n> place) {
+    const auto stored_addend = fetch(addend, place);
+    auto sum = dropped(load(x, place), mask, place);
+    if (addend.data) {
+        const auto more = widen(stored_addend);
+        place.each([&](int i) { sum.at[i] += more.at[i]; });
+    }
+    return sum;
+}
+
 /* Columns [first, end) of a row. `first` is a multiple of every size of group. */
 struct Stretch {
     long long row, first, end;

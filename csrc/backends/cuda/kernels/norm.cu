@@ -34,9 +34,17 @@ BS_DEVICE_FUNCTION float inverse_root_mean(float lane_squares, const bs_norm_arg
     return 1.0F / sqrtf(row_mean(lane_squares, a) + a.epsilon);
 }
 
+/* A lane reads back only what it stored itself, so the lanes need not wait for each other. */
+BS_DEVICE_FUNCTION void add_residual(const Stretch &row, const bs_norm_arguments &a) {
+    const RowMask mask = token_mask(a.mask, row.row);
+    row.by_warp<BS_WIDE_GROUP>(
+        [&](auto place) { store(a.x, place, dropout_add(a.update, a.addend, mask, place)); });
+}
+
 template <bool centered> BS_DEVICE_FUNCTION void norm_rows(const bs_norm_arguments &a) {
     for_each_by_warp(a.extent.rows, [&](long long index) {
         const Stretch row = whole_row(a.extent, index);
+        if (a.update.data) add_residual(row, a);
         const bs_row_center center = find_center<centered>(row, a);
         float squares = 0;
         row.by_warp<BS_WIDE_GROUP>([&](auto place) {
