@@ -21,6 +21,7 @@ import train
 GROUPS = {
     "train": train.full,
     "ragged": train.ragged,
+    "bfloat16": train.bfloat16,
     "gpt2": train.gpt2,
     "modules": modules.rows,
     "replicas": replicas.rows,
@@ -51,7 +52,8 @@ def line(row: Row) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=list(GROUPS))
+    usual = [name for name in GROUPS if name != "bfloat16"]  # which few processors have
+    parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=usual)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="also race torch.compile (slow)")
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"))

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -90,16 +91,32 @@ class Ours:
         self.optimizer.zero_grad()
 
 
+class OursInBfloat16(Ours):
+    """Its loss is checked in float32, like the others'. Spreading again then takes the setting."""
+
+    def prepare(self) -> float:
+        loss = super().prepare()
+        os.environ["BLOCKSPREAD_BFLOAT16"] = "1"
+        self.model.spread_on_devices(["cpu", "cpu"])
+        rounded = float(self.model.eval().forward(**self.batch, return_logits=False).loss)
+        if abs(rounded - loss) > 1e-2 * loss:
+            raise SystemExit(f"the loss is {rounded} in bfloat16, and {loss} in float32")
+        self.model.train()
+        return loss
+
+
 class Transformers:
     """On all the cores, with its default attention, no cache, and fused AdamW."""
 
-    def __init__(self, folder: Path, batch: Batch, compiled: bool = False) -> None:
+    def __init__(
+        self, folder: Path, batch: Batch, compiled: bool = False, autocast: bool = False
+    ) -> None:
         import torch
         from transformers import GPT2LMHeadModel, T5ForConditionalGeneration, logging
 
         logging.set_verbosity_error()
         logging.disable_progress_bar()
-        self.torch, self.compiled = torch, compiled
+        self.torch, self.compiled, self.autocast = torch, compiled, autocast
         kind = T5ForConditionalGeneration if "attention_mask" in batch else GPT2LMHeadModel
         self.load = partial(kind.from_pretrained, folder)
         self.batch = {name: torch.from_numpy(array) for name, array in batch.items()}
@@ -113,7 +130,9 @@ class Transformers:
         return loss
 
     def step(self) -> None:
-        self.model(**self.batch, use_cache=False).loss.backward()
+        with self.torch.autocast("cpu", self.torch.bfloat16, enabled=self.autocast):
+            loss = self.model(**self.batch, use_cache=False).loss
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
 
@@ -147,6 +166,15 @@ def full(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         "ours, one stage at a time": (naive, 1.75, None),
     }
     return _rows("Train", folder, batch, product_flops(batch), peers, options)
+
+
+def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    """It means something only on a processor that has such instructions."""
+    batch = make_batch(LENGTH)
+    sides = OursInBfloat16, Ours, partial(Transformers, autocast=True)
+    ours, exact, theirs = race([partial(side, folder, batch) for side in sides], options.rounds)
+    yield Row("Train, bfloat16 products", "ours in float32", compare(ours, exact))
+    yield Row("Train, bfloat16 products", "transformers with autocast", compare(ours, theirs))
 
 
 def ragged(folder: Path, options: argparse.Namespace) -> Iterator[Row]:

@@ -186,13 +186,13 @@ static double rounded_element(const bs_matrix *matrix, bool transposed, int64_t 
     return from_bfloat16(to_bfloat16(vec_load_as(matrix->data, index, 1, matrix->dtype)))[0];
 }
 
-static void check_product_in_bfloat16(const bs_isa *isa, bs_product p) {
+static void check_product_in_bfloat16(bs_multiplier *multiplier, bs_product p) {
     const int64_t floats = bs_packed_floats(&p), elements = p.c.rows * p.c.width;
     float *space = malloc((size_t)(floats + elements) * sizeof *space), *c = space;
     REQUIRE(space);
     for (int64_t i = 0; i < floats + elements; i++) space[i] = i < elements ? 1 : NAN;
     p.c.data = c;
-    isa->multiply_in_bfloat16(&p, space + elements);
+    multiplier(&p, space + elements);
     for (int64_t i = 0; i < elements; i += 7) {
         double sum = 0;
         for (int64_t k = 0; k < bs_product_depth(&p); k++)
@@ -204,12 +204,13 @@ static void check_product_in_bfloat16(const bs_isa *isa, bs_product p) {
 }
 
 static void products_in_bfloat16_are_those_of_the_rounded_factors(void) {
-    static const int64_t sizes[][3] = {{17, 17, 17}, {53, 83, 205}, {535, 66, 33}};
+    static const int64_t sizes[][3] = {{17, 17, 17}, {53, 83, 205}, {535, 66, 33}, {33, 40, 401}};
     static const bs_dtype dtypes[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16};
     make_inputs();
     REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(0), true) == BS_OK);
     if (bs_bfloat16_chosen()) printf("comparing %s with bfloat16\n", bs_isa_chosen()->name);
-    for (int test = 0; test < 9; test++) {
+    if (bs_amx_multiplier()) printf("comparing AMX\n");
+    for (int test = 0; test < 3 * BS_COUNT_OF(sizes); test++) {
         const int64_t m = sizes[test / 3][0], n = sizes[test / 3][1], k = sizes[test / 3][2];
         const bs_matrix b = weight_of_type(dtypes[(test + test / 3) % 3]);
         bs_product p = {.c = bs_matrix_make(NULL, m, n, BS_FLOAT32),
@@ -219,8 +220,10 @@ static void products_in_bfloat16_are_those_of_the_rounded_factors(void) {
                         .scale = 0.5F};
         p.a = bs_matrix_make(inputs[0], p.a_transposed ? k : m, p.a_transposed ? m : k, BS_FLOAT32);
         p.b = bs_matrix_make(b.data, p.b_transposed ? n : k, p.b_transposed ? k : n, b.dtype);
-        check_product_in_bfloat16(&sixteen_lanes, p);
-        if (bs_bfloat16_chosen()) check_product_in_bfloat16(bs_isa_chosen(), p);
+        check_product_in_bfloat16(sixteen_lanes.multiply_in_bfloat16, p);
+        if (bs_bfloat16_chosen())
+            check_product_in_bfloat16(bs_isa_chosen()->multiply_in_bfloat16, p);
+        if (bs_amx_multiplier()) check_product_in_bfloat16(bs_amx_multiplier(), p);
     }
 }
 

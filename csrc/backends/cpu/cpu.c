@@ -25,7 +25,7 @@ typedef struct {
     const bs_isa *isa;
     bs_team *team;
     int threads;
-    bool in_bfloat16;
+    bs_multiplier *in_bfloat16;
 } cpu_engine;
 
 typedef struct {
@@ -37,7 +37,7 @@ static bs_status cpu_open(bs_engine **engine, const bs_engine_options *options) 
     cpu_engine *cpu;
     BS_TRY(BS_NEW(cpu, 1));
     *cpu = (cpu_engine){.isa = bs_isa_chosen(), .threads = options->core_count};
-    cpu->in_bfloat16 = bs_bfloat16_chosen() && cpu->isa->multiply_in_bfloat16;
+    cpu->in_bfloat16 = bs_bfloat16_chosen();
     const bs_status status = bs_team_start(&cpu->team, options->cores, options->core_count);
     if (status == BS_OK)
         *engine = (bs_engine *)cpu;

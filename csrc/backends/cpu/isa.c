@@ -18,7 +18,7 @@ static bool has_f16c(void) {
 #endif
 
 static _Atomic(const bs_isa *) chosen;
-static atomic_bool rounds;
+static _Atomic(bs_multiplier *) rounding;
 
 bool bs_cpu_has_bfloat16(void) {
 #ifdef __x86_64__
@@ -32,8 +32,14 @@ bool bs_cpu_has_bfloat16(void) {
 #endif
 }
 
-bool bs_bfloat16_chosen(void) {
-    return atomic_load(&rounds);
+bs_multiplier *bs_bfloat16_chosen(void) {
+    return atomic_load(&rounding);
+}
+
+static bs_multiplier *best_in_bfloat16(const bs_isa *isa) {
+    if (!isa->multiply_in_bfloat16 || !bs_cpu_has_bfloat16()) return NULL;
+    bs_multiplier *on_tiles = bs_amx_multiplier();
+    return on_tiles ? on_tiles : isa->multiply_in_bfloat16;
 }
 
 /* The index-th set that this processor has, best first. */
@@ -65,7 +71,7 @@ bs_status bs_cpu_choose_instruction_set(const char *name, bool bfloat16) {
     for (int i = 0; supported(i); i++) {
         if (strcmp(supported(i)->name, name) != 0) continue;
         atomic_store(&chosen, supported(i));
-        atomic_store(&rounds, bfloat16 && bs_cpu_has_bfloat16());
+        atomic_store(&rounding, bfloat16 ? best_in_bfloat16(supported(i)) : NULL);
         return BS_OK;
     }
     return bs_fail(BS_DEVICE, "this processor has no instruction set named \"%s\"", name);

@@ -9,17 +9,10 @@
 #define ISA_SYMBOL bs_isa_avx512
 #define ISA_NAME "avx512"
 #define ISA_FLOPS 90e9
-#define LANES 16
-#define TILE_VECTORS 4
-#define NATIVE_FMA(a, b, c) _mm512_fmadd_ps(a, b, c)
-#define NATIVE_SQRT(x) _mm512_sqrt_ps(x)
-#define NATIVE_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
-#define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))
-#define NATIVE_TO_FLOAT16(x) _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
-#define NATIVE_REPEAT_FOUR(from) _mm512_broadcast_f32x4(_mm_loadu_ps(from))
 #define NATIVE_DOT_PAIRS(a, b, sum) dot_pairs((__m512i)(a), (__m512i)(b), sum)
 
 BS_BEGIN_TARGET("avx512f")
+#include "backends/cpu/avx512.h"
 
 /* Not the intrinsic, whose target would let the compiler use AVX512-BF16 in every kernel. */
 static inline __attribute__((always_inline)) __m512 dot_pairs(__m512i a, __m512i b, __m512 sum) {

@@ -6,11 +6,11 @@
 
 /* c [m, n] = scale * a [m, k] b [k, n], or with `adds`, +=. A factor may be stored transposed, and
  * b may have 16 bits. */
-typedef struct {
+struct bs_product {
     bs_matrix c, a, b;
     bool a_transposed, b_transposed, adds;
     float scale;
-} bs_product;
+};
 
 static inline int64_t bs_product_depth(const bs_product *p) {
     return p->a_transposed ? p->a.rows : p->a.width;
@@ -19,15 +19,16 @@ static inline int64_t bs_product_depth(const bs_product *p) {
 /* kernels/packed.h works on blocks of a, and groups of b's columns, of at most these sizes. */
 enum { BS_PACKED_ROWS = 528, BS_PACKED_DEPTH = 192, BS_PACKED_COLUMNS = 64 };
 
-/* Its scratch holds one of each, with room for rounding up to AVX2's tiles. */
+/* Its scratch holds one of each, with room for rounding up to any tiles. In bfloat16, twice the
+ * depth fits. */
 static inline int64_t bs_packed_right_floats(const bs_product *p) {
-    const int64_t columns = bs_round_up(bs_min(p->c.width, BS_PACKED_COLUMNS), 16);
-    return bs_round_up(bs_min(bs_product_depth(p), BS_PACKED_DEPTH), 8) * columns;
+    const int64_t columns = bs_round_up(bs_min(p->c.width, BS_PACKED_COLUMNS), 32);
+    return bs_round_up(bs_min(bs_product_depth(p), BS_PACKED_DEPTH), 16) * columns;
 }
 
 static inline int64_t bs_packed_floats(const bs_product *p) {
-    const int64_t depth = bs_min(bs_product_depth(p), BS_PACKED_DEPTH) + 10;
-    return bs_packed_right_floats(p) + depth * (bs_min(p->c.rows, BS_PACKED_ROWS) + 6);
+    const int64_t depth = bs_min(bs_product_depth(p), BS_PACKED_DEPTH) + 18;
+    return bs_packed_right_floats(p) + depth * (bs_min(p->c.rows, BS_PACKED_ROWS) + 31);
 }
 
 #endif

@@ -126,7 +126,7 @@ static void multiply(const bs_share *share) {
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
     const bs_product p = part_of(&whole, own, (bs_range){0, bs_product_depth(&whole)});
     if (share->in_bfloat16 && is_worth_packing(&whole))
-        share->isa->multiply_in_bfloat16(&p, bs_share_scratch(share, share->thread));
+        share->in_bfloat16(&p, bs_share_scratch(share, share->thread));
     else if (share->isa->multiply && !blas_does_all && is_worth_packing(&whole))
         share->isa->multiply(&p, bs_share_scratch(share, share->thread));
     else if (p.b.dtype == BS_FLOAT32)

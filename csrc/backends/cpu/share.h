@@ -6,11 +6,15 @@
 #include "graph/ops.h"
 
 typedef struct bs_isa bs_isa;
+typedef struct bs_product bs_product;
+
+/* Does a product on this thread, with bs_packed_floats of scratch. */
+typedef void bs_multiplier(const bs_product *product, float *scratch);
 
 typedef struct {
     const bs_launch *launch;
     const bs_isa *isa;
-    bool in_bfloat16; /* large products round their factors */
+    bs_multiplier *in_bfloat16; /* if large products round their factors */
     int thread, threads;
     int64_t scratch_floats; /* each thread's part of the launch's scratch */
 } bs_share;

@@ -89,14 +89,21 @@ static void gather_rows(const head_view *view, int64_t to, int operand, int64_t 
 /* Copies this head's keys or values transposed, and pads them with zeros to whole vectors. */
 static void gather_across(const head_view *view, int64_t to, int operand) {
     const bs_matrix *matrix = &view->launch->in[operand];
+    const int64_t size = view->at.size, pitch = view->at.key_pitch;
     for (int64_t key = 0; key < view->keys; key += LANES) {
         const float *from = bs_row(matrix, view->first_key + key) + view->key_column;
         const int64_t count = bs_min(LANES, view->keys - key);
-        for (int64_t i = 0; i < view->at.size; i++) {
-            float *copy = view->scratch + to + i * view->at.key_pitch + key;
-            vec_store(copy, (vec){0}, LANES);
-            for (int64_t lane = 0; lane < count; lane++)
-                copy[lane] = from[lane * matrix->stride + i];
+        for (int64_t first = 0; first < size; first += LANES) {
+            vec block[LANES];
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++)
+                block[i] = i < count ? vec_load(from + i * matrix->stride + first, size - first)
+                                     : (vec){0};
+            vec_transpose(block);
+            float *copy = view->scratch + to + first * pitch + key;
+#pragma GCC unroll 16
+            for (int i = 0; i < LANES; i++)
+                if (first + i < size) vec_store(copy + i * pitch, block[i], LANES);
         }
     }
 }

@@ -11,10 +11,10 @@
 #define BS_BACKENDS_CPU_KERNELS_PACKED_H
 
 #include "backends/cpu/kernels/narrow.h"
-#include "backends/cpu/kernels/product.h"
-#include "backends/cpu/packed_product.h"
+#include "backends/cpu/kernels/parts.h"
 
-enum { PANEL = TILE_VECTORS * LANES, CACHE_LINE = 64 };
+/* The tile of c whose sums stay in three quarters of the registers. */
+enum { PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES, PANEL_ROWS = 3 * TILE_VECTORS };
 
 /* A panel has `pitch` values of i for each k, with zeros beyond the source's last i. Packing
  * writes whole vectors, so it has room to spare. */
@@ -48,7 +48,7 @@ INLINE void pack_columns(float *to, bs_matrix from, const int pitch, const bs_dt
                 block[i] = first + i < pitch && first + i < from.rows
                                ? vec_load_as(from.data, (first + i) * from.stride + k, left, dtype)
                                : (vec){0};
-            NATIVE_TRANSPOSE(block);
+            vec_transpose(block);
 #pragma GCC unroll 16
             for (int i = 0; i < LANES; i++)
                 vec_store(to + (k + i) * pitch + first, block[i], first ? pitch - first : LANES);
@@ -65,37 +65,11 @@ INLINE void pack(float *to, bs_matrix from, bool by_rows, const int pitch, const
 }
 
 static void pack_left(float *to, bs_matrix from, bool by_rows) {
-    pack(to, from, by_rows, TILE_ROWS, BS_FLOAT32);
+    pack(to, from, by_rows, PANEL_ROWS, BS_FLOAT32);
 }
 
 static void pack_right(float *to, bs_matrix from, bool by_rows) {
     WITH_CONSTANT_DTYPE(from.dtype, pack, to, from, by_rows, PANEL);
-}
-
-/* Walks through a matrix's cache lines. */
-typedef struct {
-    const char *row;
-    int64_t rows_left, row_bytes, stride, at, each;
-} prefetcher;
-
-/* It is to be through in so many `turns`. */
-INLINE prefetcher prefetcher_for(bs_matrix matrix, int64_t turns) {
-    const int64_t element = matrix.dtype == BS_FLOAT32 ? 4 : 2, bytes = matrix.width * element;
-    return (prefetcher){.row = matrix.data,
-                        .rows_left = matrix.rows,
-                        .row_bytes = bytes,
-                        .stride = matrix.stride * element,
-                        .each = bs_divide_up(matrix.rows * bs_divide_up(bytes, CACHE_LINE), turns)};
-}
-
-INLINE void prefetch_some(prefetcher *p) {
-    for (int64_t i = 0; i < p->each && p->rows_left > 0; i++) {
-        __builtin_prefetch(p->row + p->at, 0, 2);
-        p->at += CACHE_LINE;
-        if (p->at < p->row_bytes) continue;
-        p->at = 0;
-        p->row += --p->rows_left ? p->stride : 0;
-    }
 }
 
 typedef struct {
@@ -107,26 +81,26 @@ typedef struct {
 } packed_tile;
 
 INLINE void multiply_tile(packed_tile t, const int rows, int64_t stored_rows) {
-    vec sums[TILE_ROWS][TILE_VECTORS] = {0};
+    vec sums[PANEL_ROWS][PANEL_VECTORS] = {0};
     for (int64_t i = 0; i < stored_rows; i++) {
         __builtin_prefetch(t.c + i * t.stride, 1);
         __builtin_prefetch(t.c + i * t.stride + bs_min(t.columns, PANEL) - 1, 1);
     }
 #pragma GCC unroll 4
     for (int64_t k = 0; k < t.depth; k++) {
-#pragma GCC unroll 6
+#pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
-            const vec left = vec_all(t.a[k * TILE_ROWS + i]);
+            const vec left = vec_all(t.a[k * PANEL_ROWS + i]);
 #pragma GCC unroll 4
-            for (int64_t j = 0; j < TILE_VECTORS; j++)
+            for (int64_t j = 0; j < PANEL_VECTORS; j++)
                 sums[i][j] =
                     vec_fma(left, vec_load(t.b + k * PANEL + j * LANES, LANES), sums[i][j]);
         }
     }
-#pragma GCC unroll 6
+#pragma GCC unroll 12
     for (int i = 0; i < rows; i++) {
 #pragma GCC unroll 4
-        for (int64_t j = 0; j < TILE_VECTORS; j++) {
+        for (int64_t j = 0; j < PANEL_VECTORS; j++) {
             const int64_t left = t.columns - j * LANES;
             if (i >= stored_rows || left <= 0) continue;
             float *to = t.c + i * t.stride + j * LANES;
@@ -139,65 +113,35 @@ INLINE void multiply_tile(packed_tile t, const int rows, int64_t stored_rows) {
 /* Inlined into its caller's loops, it could lose a register that the sums need. */
 static __attribute__((noinline)) void multiply_panel(packed_tile t, int64_t rows,
                                                      prefetcher ahead[2]) {
-    for (; rows > 0; rows -= TILE_ROWS) {
+    for (; rows > 0; rows -= PANEL_ROWS) {
         prefetch_some(&ahead[0]);
         prefetch_some(&ahead[1]);
-        if (rows > 4)
-            multiply_tile(t, TILE_ROWS, bs_min(rows, TILE_ROWS));
+        if (rows > bs_min(8, PANEL_ROWS - 2))
+            multiply_tile(t, PANEL_ROWS, bs_min(rows, PANEL_ROWS));
+        else if (rows > 4)
+            multiply_tile(t, PANEL_ROWS - 4, rows);
         else
             multiply_tile(t, 4, rows);
-        t.a += panel_floats(t.depth, TILE_ROWS);
-        t.c += rows > TILE_ROWS ? TILE_ROWS * t.stride : 0;
+        t.a += panel_floats(t.depth, PANEL_ROWS);
+        t.c += rows > PANEL_ROWS ? PANEL_ROWS * t.stride : 0;
     }
-}
-
-/* A place in the walk: blocks of rows, within each the depth, and within that groups of columns. */
-typedef struct {
-    bs_range rows, depth, columns;
-} packed_part;
-
-/* The range after `last` in [0, count), cut evenly into some of at most `most`; after the end, the
- * first again. */
-INLINE bs_range next_range(bs_range last, int64_t count, int64_t most, int64_t unit) {
-    const int64_t first = last.end == count ? 0 : last.end, left = count - first;
-    const int64_t size = bs_round_up(bs_divide_up(left, bs_divide_up(left, most)), unit);
-    return (bs_range){first, bs_min(first + size, count)};
-}
-
-INLINE packed_part next_block(const bs_product *p, packed_part at) {
-    at.depth = next_range(at.depth, bs_product_depth(p), BS_PACKED_DEPTH, LANES);
-    if (at.depth.first == 0) at.rows = next_range(at.rows, p->c.rows, BS_PACKED_ROWS, TILE_ROWS);
-    return at;
-}
-
-INLINE packed_part next_part(const bs_product *p, packed_part at) {
-    at.columns = next_range(at.columns, p->c.width, BS_PACKED_COLUMNS, PANEL);
-    return at.columns.first == 0 ? next_block(p, at) : at;
-}
-
-INLINE bs_matrix left_of(const bs_product *p, packed_part at) {
-    return bs_matrix_tile(&p->a, p->a_transposed ? (bs_tile){at.depth, at.rows}
-                                                 : (bs_tile){at.rows, at.depth});
-}
-
-INLINE bs_matrix right_of(const bs_product *p, packed_part at) {
-    return bs_matrix_tile(&p->b, p->b_transposed ? (bs_tile){at.columns, at.depth}
-                                                 : (bs_tile){at.depth, at.columns});
 }
 
 static void multiply_packed(const bs_product *p, float *scratch) {
     float *right = scratch, *left = scratch + bs_packed_right_floats(p);
+    const part_shape shape = {
+        {BS_PACKED_ROWS, PANEL_ROWS}, {BS_PACKED_DEPTH, LANES}, {BS_PACKED_COLUMNS, PANEL}};
     prefetcher ahead[2] = {0};
-    packed_part at = next_part(p, (packed_part){0});
+    packed_part at = next_part(p, (packed_part){0}, shape);
     do {
         const int64_t rows = at.rows.end - at.rows.first, depth = at.depth.end - at.depth.first;
-        const int64_t tiles = bs_divide_up(rows, TILE_ROWS);
+        const int64_t tiles = bs_divide_up(rows, PANEL_ROWS);
         if (at.columns.first == 0) {
             pack_left(left, left_of(p, at), p->a_transposed);
-            ahead[0] = prefetcher_for(left_of(p, next_block(p, at)),
+            ahead[0] = prefetcher_for(left_of(p, next_block(p, at, shape)),
                                       tiles * bs_divide_up(p->c.width, PANEL));
         }
-        const packed_part next = next_part(p, at);
+        const packed_part next = next_part(p, at, shape);
         const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){at.rows, at.columns});
         pack_right(right, right_of(p, at), !p->b_transposed);
         ahead[1] = prefetcher_for(right_of(p, next), tiles * bs_divide_up(c.width, PANEL));

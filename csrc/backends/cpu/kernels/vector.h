@@ -1,8 +1,8 @@
 /* The vector type that the kernels are written over.
  *
  * It is the compiler's own, so +, -, *, / and comparisons work as written. The including file sets
- * LANES, and may name its instructions for the two things that C cannot spell: NATIVE_FMA and
- * NATIVE_SQRT. */
+ * LANES, and may name its instructions for what C cannot spell: NATIVE_FMA, NATIVE_SQRT and
+ * NATIVE_TRANSPOSE. */
 #ifndef BS_BACKENDS_CPU_KERNELS_VECTOR_H
 #define BS_BACKENDS_CPU_KERNELS_VECTOR_H
 
@@ -66,6 +66,20 @@ INLINE vec vec_sqrt(vec x) {
 #else
     for (int lane = 0; lane < LANES; lane++) x[lane] = sqrtf(x[lane]);
     return x;
+#endif
+}
+
+INLINE void vec_transpose(vec rows[LANES]) {
+#ifdef NATIVE_TRANSPOSE
+    NATIVE_TRANSPOSE(rows);
+#else
+    for (int i = 0; i < LANES; i++) {
+        for (int j = 0; j < i; j++) {
+            const float below = rows[i][j];
+            rows[i][j] = rows[j][i];
+            rows[j][i] = below;
+        }
+    }
 #endif
 }
 

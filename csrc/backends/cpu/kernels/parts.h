@@ -1,0 +1,77 @@
+/* How a large product is cut into parts that stay in the caches, and the next part prefetched. */
+#ifndef BS_BACKENDS_CPU_KERNELS_PARTS_H
+#define BS_BACKENDS_CPU_KERNELS_PARTS_H
+
+#include "backends/cpu/kernels/vector.h"
+#include "backends/cpu/packed_product.h"
+
+enum { CACHE_LINE = 64 };
+
+/* A place in the walk: blocks of rows, within each the depth, and within that groups of columns. */
+typedef struct {
+    bs_range rows, depth, columns;
+} packed_part;
+
+typedef struct {
+    int64_t most, unit;
+} part_side;
+
+typedef struct {
+    part_side rows, depth, columns;
+} part_shape;
+
+/* The range after `last` in [0, count), which is cut evenly; after the end, the first again. */
+INLINE bs_range next_range(bs_range last, int64_t count, part_side side) {
+    const int64_t first = last.end == count ? 0 : last.end, left = count - first;
+    const int64_t size = bs_round_up(bs_divide_up(left, bs_divide_up(left, side.most)), side.unit);
+    return (bs_range){first, bs_min(first + size, count)};
+}
+
+INLINE packed_part next_block(const bs_product *p, packed_part at, part_shape shape) {
+    at.depth = next_range(at.depth, bs_product_depth(p), shape.depth);
+    if (at.depth.first == 0) at.rows = next_range(at.rows, p->c.rows, shape.rows);
+    return at;
+}
+
+INLINE packed_part next_part(const bs_product *p, packed_part at, part_shape shape) {
+    at.columns = next_range(at.columns, p->c.width, shape.columns);
+    return at.columns.first == 0 ? next_block(p, at, shape) : at;
+}
+
+INLINE bs_matrix left_of(const bs_product *p, packed_part at) {
+    return bs_matrix_tile(&p->a, p->a_transposed ? (bs_tile){at.depth, at.rows}
+                                                 : (bs_tile){at.rows, at.depth});
+}
+
+INLINE bs_matrix right_of(const bs_product *p, packed_part at) {
+    return bs_matrix_tile(&p->b, p->b_transposed ? (bs_tile){at.columns, at.depth}
+                                                 : (bs_tile){at.depth, at.columns});
+}
+
+/* Walks through a matrix's cache lines. */
+typedef struct {
+    const char *row;
+    int64_t rows_left, row_bytes, stride, at, each;
+} prefetcher;
+
+/* It is to be through in so many `turns`. */
+INLINE prefetcher prefetcher_for(bs_matrix matrix, int64_t turns) {
+    const int64_t element = matrix.dtype == BS_FLOAT32 ? 4 : 2, bytes = matrix.width * element;
+    return (prefetcher){.row = matrix.data,
+                        .rows_left = matrix.rows,
+                        .row_bytes = bytes,
+                        .stride = matrix.stride * element,
+                        .each = bs_divide_up(matrix.rows * bs_divide_up(bytes, CACHE_LINE), turns)};
+}
+
+INLINE void prefetch_some(prefetcher *p) {
+    for (int64_t i = 0; i < p->each && p->rows_left > 0; i++) {
+        __builtin_prefetch(p->row + p->at, 0, 2);
+        p->at += CACHE_LINE;
+        if (p->at < p->row_bytes) continue;
+        p->at = 0;
+        p->row += --p->rows_left ? p->stride : 0;
+    }
+}
+
+#endif
