@@ -1,6 +1,7 @@
 #include "pipeline/schedule.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/sizes.h"
 
@@ -10,11 +11,18 @@
 typedef struct {
     const bs_schedule *schedule;
     bs_schedule_kind kind;
+    const double *patience;
     int *done;        /* [stages, phases] micro-batches finished, always in order */
     double *finished; /* [stages, phases, micro-batches] when */
     double free_at[BS_MAX_DEVICES];
     int working; /* devices that have a stage */
 } playing;
+
+/* For each phase, the share of its own time by which a pass gives way to more urgent work: a
+ * forward pass feeds another device, and nothing waits for weight gradients. With none, a hair's
+ * difference in the estimates can cost a tenth of a zero-bubble step. No row is always the best. */
+static const double PATIENCES[][BS_PHASE_COUNT] = {
+    {0}, {0, 0, 0.4}, {0, 0.05, 0.05}, {0, 0.1, 0.4}};
 
 static int *done(const playing *play, bs_pass pass) {
     return &play->done[pass.stage * BS_PHASE_COUNT + (int)pass.phase];
@@ -61,28 +69,46 @@ static double earliest_start(const playing *play, bs_pass pass) {
     return fmax(device_free, *finished(play, before, micro_batch));
 }
 
-/* Ties go to a forward pass, which feeds another device, last to weight gradients, and then to the
- * older micro-batch. */
+/* Ties go to the earlier phase, and then to the older micro-batch. */
 static double choose_next(bs_pass *next, const playing *play) {
     double soonest = INFINITY;
     for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++) {
         for (int stage = 0; stage < play->schedule->stage_count; stage++) {
             const bs_pass pass = {stage, phase};
-            const double start = earliest_start(play, pass);
-            const bool older = !isinf(start) && start == soonest && phase == next->phase &&
+            const double turn =
+                earliest_start(play, pass) +
+                play->patience[phase] * play->schedule->stages[stage].seconds[phase];
+            const bool older = !isinf(turn) && turn == soonest && phase == next->phase &&
                                *done(play, pass) < *done(play, *next);
-            if (start < soonest || older) {
-                soonest = start;
+            if (turn < soonest || older) {
+                soonest = turn;
                 *next = pass;
             }
         }
     }
-    return soonest;
+    return isinf(soonest) ? soonest : earliest_start(play, *next);
+}
+
+/* Appends the passes to `lists` unless that is NULL, and sets when the last one ends. */
+static bs_status play_through(double *end, bs_action_list *lists, playing play) {
+    const bs_schedule *schedule = play.schedule;
+    memset(play.done, 0, (size_t)schedule->stage_count * BS_PHASE_COUNT * sizeof *play.done);
+    for (*end = 0;;) {
+        bs_pass pass = {0};
+        const double start = choose_next(&pass, &play);
+        if (isinf(start)) return BS_OK;
+        const bs_stage *stage = &schedule->stages[pass.stage];
+        const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++,
+                                  start + stage->seconds[pass.phase]};
+        *finished(&play, pass, action.micro_batch) = play.free_at[stage->device] = action.ends_at;
+        *end = fmax(*end, action.ends_at);
+        if (lists) BS_TRY(BS_APPEND(lists[stage->device], action));
+    }
 }
 
 bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
     bs_status status = BS_OK;
-    playing play = {.schedule = schedule, .kind = kind};
+    playing play = {.schedule = schedule, .kind = kind, .patience = PATIENCES[0]};
     uint64_t working = 0;
     for (int i = 0; i < schedule->stage_count; i++)
         working |= UINT64_C(1) << schedule->stages[i].device;
@@ -90,17 +116,15 @@ bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
     const int64_t passes = (int64_t)schedule->stage_count * BS_PHASE_COUNT;
     BS_TRY_OR_CLEAN(BS_NEW(play.done, passes));
     BS_TRY_OR_CLEAN(BS_NEW(play.finished, passes * schedule->micro_batches));
-    for (;;) {
-        bs_pass pass = {0};
-        const double start = choose_next(&pass, &play);
-        if (isinf(start)) break;
-        const bs_stage *stage = &schedule->stages[pass.stage];
-        play.free_at[stage->device] = start + stage->seconds[pass.phase];
-        const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++,
-                                  play.free_at[stage->device]};
-        *finished(&play, pass, action.micro_batch) = play.free_at[stage->device];
-        BS_TRY_OR_CLEAN(BS_APPEND(schedule->actions[stage->device], action));
+    double end, soonest = INFINITY;
+    for (int i = 0; kind == BS_ZERO_BUBBLE && i < BS_COUNT_OF(PATIENCES); i++) {
+        playing trial = play;
+        trial.patience = PATIENCES[i];
+        BS_TRY_OR_CLEAN(play_through(&end, NULL, trial));
+        if (end < soonest) play.patience = trial.patience;
+        soonest = fmin(soonest, end);
     }
+    status = play_through(&end, schedule->actions, play);
 cleanup:
     free(play.done);
     free(play.finished);

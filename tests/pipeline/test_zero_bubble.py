@@ -48,6 +48,13 @@ def test_auto_defers_when_that_is_faster_and_fits():
     assert plan(1).schedule == "1f1b"
 
 
+def test_a_near_tie_does_not_start_weight_gradients_before_urgent_work():
+    work = bs.Workload(32, 512, micro_batches=16, schedule="zero-bubble")
+    deep = {**LLAMA, "num_hidden_layers": 32}
+    options = {"max_memory": "800GiB", "dtype": "bfloat16", "device_map": "even"}
+    assert bs.plan(deep, [0, 1], workload=work, **options).idle_share < 1 / 17  # 1F1B's, at best
+
+
 @pytest.mark.parametrize("name", HALVES)
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_a_block_in_two_halves(devices, name, recomputes):
@@ -98,8 +105,9 @@ def test_a_v_gives_the_same_step(devices, name):
 def test_auto_folds_a_training_workload_and_so_keeps_one_copy_of_a_tied_head():
     deep = {**LLAMA, "num_hidden_layers": 32}
     options = {"devices": range(4), "max_memory": "80GiB", "dtype": "bfloat16"}
-    folded = bs.plan(deep, workload=WORK, **options)
-    chain = bs.plan(deep, workload=dataclasses.replace(WORK, max_new_tokens=1), **options)
+    work = dataclasses.replace(WORK, micro_batches=4)  # or their idle shares would not compare
+    folded = bs.plan(deep, workload=work, **options)
+    chain = bs.plan(deep, workload=dataclasses.replace(work, max_new_tokens=1), **options)
     assert (folded.device_map["lm_head"], chain.device_map["lm_head"]) == ("cuda:0", "cuda:3")
     assert folded.idle_share < 0.7 * chain.idle_share
     assert sum(folded.weight_bytes.values()) < sum(chain.weight_bytes.values())
