@@ -27,9 +27,10 @@ ODD = [
     Shape(2, 2, "cpu", 1, devices=2),
 ]
 # Epsilon is large, because Adam turns the noise in a gradient that should be zero into real steps.
+# At a larger rate of SGD, the tagger's curve moves by 5e-5 with the instruction set alone.
 OPTIMIZERS = {
     "adamw": lambda model: bs.AdamW(model, lr=1e-2, eps=1e-4, max_grad_norm=1.0),
-    "sgd": lambda model: bs.SGD(model, lr=0.05, momentum=0.9, weight_decay=0.01),
+    "sgd": lambda model: bs.SGD(model, lr=0.02, momentum=0.9, weight_decay=0.01),
     "adafactor": lambda model: bs.Adafactor(model, beta1=0.5, max_grad_norm=1.0),
 }
 CHANGES = {

@@ -239,6 +239,8 @@ def test_each_micro_batch_has_its_own_masks_and_checkpoints_inside_blocks_keep_t
         bs.spread_on_devices(nn.Sequential(*(Inner(0.3) for _ in range(4))), ["cpu"] * 4),
         [],
     )
+    for weight in module.parameters():  # so that autograd adds the gradients up in both runs
+        weight.register_hook(lambda gradient: gradient)
     for saving in (False, True):  # noqa: B007
         torch.manual_seed(0)
         outputs = []
