@@ -69,6 +69,15 @@ EXPORTED void simulated_fail_call(const char *name, int64_t after) {
     world().faults.successes_before_failure[std::string(plain_name(name))] = after;
 }
 
+EXPORTED void simulated_fail_any_call(int64_t after) {
+    simulated_fail_call(any_call, after);
+}
+
+EXPORTED const char *simulated_failed_call() {
+    const Guard guard(world().lock);
+    return world().faults.failed_call;
+}
+
 EXPORTED void simulated_fail_nccl_work(int64_t after) {
     simulated_fail_call(nccl_work, after);
 }

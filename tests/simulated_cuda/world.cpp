@@ -104,7 +104,9 @@ Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) 
     world().call_counts[std::string(plain_name(name))]++;
     result = check_needs(needs);
     if (result == success) result = check_beside_captures(plain_name(name));
-    if (result != success || !failure_is_due(plain_name(name))) return;
+    if (result != success || !(failure_is_due(plain_name(name)) || failure_is_due(any_call)))
+        return;
+    world().faults.failed_call = name;
     result = explain(failure, "an injected failure");
     /* A real wait fails only once the card has stopped, so nothing is left running after it. */
     if (plain_name(name).find("Synchronize") != std::string_view::npos) finish_all_streams();

@@ -82,6 +82,7 @@ struct Faults {
     int64_t graph_node_bytes = 0;
     int nccl_version = 22809;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
+    const char *failed_call = nullptr; /* the latest whose failure was injected */
 };
 
 struct World {
@@ -112,6 +113,7 @@ Result explain(Result result, std::string reason);
 /* Counts down to a planned failure of a function, or of `nccl_work`: a group that starts to run. */
 bool failure_is_due(std::string_view name);
 constexpr char nccl_work[] = "NCCL's work";
+constexpr char any_call[] = "any call"; /* or of whichever function is called then */
 
 /* Counts a copy, a fill or a product that the current call has queued, and the bytes it moves. */
 void count_bytes(size_t bytes);
