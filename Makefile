@@ -61,16 +61,40 @@ format: $(VENV)/.has-lint ## Format the Python and the C
 
 SANITIZED := BUILD=build/sanitize EXTENSION=build/sanitize/python/blockspread/_core.so \
 	OPTIMIZE="-O1 -g -fno-omit-frame-pointer -fsanitize=address,undefined -fno-sanitize-recover=all"
+COPY_PACKAGE = mkdir -p $(1)/python/blockspread && \
+	tar -C python --exclude='*.so' --exclude=__pycache__ -c blockspread | tar -C $(1)/python -x
+
+.PHONY: sanitize-memory sanitize-threads sanitize-python-threads
+sanitize: ## Run the tests under ASan and UBSan, and the threaded ones under ThreadSanitizer
+	@$(MAKE) sanitize-threads && $(MAKE) sanitize-memory && $(MAKE) sanitize-python-threads
 
 # The interpreter and PyTorch leak by design, so only the C tests look for leaks.
-sanitize: $(VENV)/.has-test ## Run the C tests and the Python tests under ASan and UBSan
-	mkdir -p build/sanitize/python/blockspread
-	tar -C python --exclude='*.so' --exclude=__pycache__ -c blockspread | tar -C build/sanitize/python -x
+sanitize-memory: $(VENV)/.has-test
+	@$(call COPY_PACKAGE,build/sanitize)
 	@$(MAKE) $(SANITIZED) build c-tests
 	PYTHONPATH=$(CURDIR)/build/sanitize/python PYTHONMALLOC=malloc \
 	ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=5 \
 	LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 --capture=sys -m "not hub and not unsanitized" $(ARGS)
+
+THREADED := BUILD=build/threads EXTENSION=build/threads/python/blockspread/_core.so \
+	OPTIMIZE="-O1 -g1 -fsanitize=thread"
+# Older versions of the sanitizer cannot start under a recent kernel's address randomisation.
+WATCHING_THREADS = TSAN_OPTIONS=halt_on_error=1 $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
+# Only the plain kernels run. The others split their work alike, and would double the build's time.
+$(addprefix build/threads/csrc/backends/cpu/,amx.o isa_avx2.o isa_avx512.o isa_neon.o): override OPTIMIZE := -O0
+
+sanitize-threads: ## Run the core's threads under ThreadSanitizer; the quick part of sanitize
+	@$(MAKE) -s -j$(JOBS) $(THREADED) build/threads/tests/c/test_threads
+	$(WATCHING_THREADS) build/threads/tests/c/test_threads
+
+sanitize-python-threads: $(VENV)/.has-test
+	@$(call COPY_PACKAGE,build/threads)
+	@$(MAKE) $(THREADED) build
+	PYTHONPATH=$(CURDIR)/build/threads/python BLOCKSPREAD_ISA=plain $(WATCHING_THREADS) \
+	env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	$(PY) -m pytest --capture=sys -m "not unsanitized" tests/lifetime/test_threads.py
 
 test-neon: ## Cross-compile the C tests for Arm, and run them under qemu
 	@$(MAKE) BUILD=build/arm CC=aarch64-linux-gnu-gcc WERROR=-Werror \

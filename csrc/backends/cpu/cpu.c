@@ -13,7 +13,13 @@
 #include "base/heap.h"
 
 /* An op whose operands are all smaller than this is not worth waking the other threads for. */
+#ifdef __SANITIZE_THREAD__
+enum {
+    SMALLEST_SHARED_OPERAND = 1
+}; /* so that tiny models show the sanitizer every kernel's split */
+#else
 enum { SMALLEST_SHARED_OPERAND = 8192 };
+#endif
 
 /* Up to this many rows, our own linear kernel beats the BLAS. */
 enum { MOST_FEW_ROWS = 16 };

@@ -1,0 +1,185 @@
+/* Everything in the core that threads share. `make sanitize-threads` runs it under ThreadSanitizer,
+ * which is what notices a missing lock; without that, it checks the answers. */
+#include <unistd.h>
+
+#include "backends/cpu/team.h"
+#include "generate/decoder.h"
+#include "tiny_model.h"
+
+enum { WORKERS = 4, ROUNDS = 50 };
+
+/* Runs `body` on two threads at once. */
+static void run_twice(void *(*body)(void *), void *first, void *second) {
+    pthread_t other;
+    REQUIRE(bs_thread_start(&other, body, second) == BS_OK);
+    body(first);
+    pthread_join(other, NULL);
+}
+
+/* Each task waits for the one before it, and adds to what that wrote. */
+typedef struct {
+    bs_worker *workers[WORKERS];
+    bool done[WORKERS];
+    int sum;
+    int failing; /* the task that fails in place of signalling, or -1 */
+} relay;
+
+static bs_status pass_on(bs_crew *crew, void *context, int index) {
+    relay *race = context;
+    if (index > 0) BS_TRY(bs_crew_await(crew, &race->done[index - 1]));
+    if (index == race->failing) return bs_fail(BS_DEVICE, "dropped by %d", index);
+    race->sum += index;
+    bs_crew_signal(crew, &race->done[index]);
+    return BS_OK;
+}
+
+static void *run_relays(void *context) {
+    relay *race = context;
+    for (int round = 0; round < ROUNDS; round++) {
+        memset(race->done, 0, sizeof race->done);
+        race->sum = 0;
+        race->failing = round % (WORKERS + 1) - 1;
+        const bs_status status = bs_crew_run(race->workers, WORKERS, pass_on, race, NULL);
+        if (race->failing < 0)
+            CHECK(status == BS_OK && race->sum == WORKERS * (WORKERS - 1) / 2);
+        else
+            CHECK(status == BS_DEVICE && strstr(bs_message(), "dropped"));
+    }
+    return NULL;
+}
+
+static void crews_share_workers_in_any_order_and_the_first_error_wakes_all(void) {
+    bs_worker workers[WORKERS];
+    relay up, down;
+    for (int i = 0; i < WORKERS; i++) {
+        REQUIRE(bs_worker_start(&workers[i]) == BS_OK);
+        up.workers[i] = down.workers[WORKERS - 1 - i] = &workers[i];
+    }
+    run_twice(run_relays, &up, &down);
+    for (int i = 0; i < WORKERS; i++) bs_worker_stop(&workers[i]);
+}
+
+typedef struct {
+    int before[WORKERS], after[WORKERS];
+    int slow; /* the thread that makes the others fall asleep, if there is one of that number */
+} ring;
+
+static void take_neighbours(void *context, int thread) {
+    ring *values = context;
+    if (thread == values->slow) usleep(1000);
+    values->after[thread] = values->before[(thread + 1) % WORKERS] + 1;
+}
+
+static void *lead_a_team(void *unused) {
+    static const int cores[WORKERS] = {0, 1, 0, 1};
+    bs_team *team;
+    if (!CHECK(bs_team_start(&team, cores, WORKERS) == BS_OK)) return unused;
+    ring values = {0};
+    for (int round = 0; round < ROUNDS; round++) {
+        values.slow = round % (2 * WORKERS);
+        bs_team_run(team, take_neighbours, &values);
+        memcpy(values.before, values.after, sizeof values.before);
+    }
+    bs_team_stop(team);
+    for (int i = 0; i < WORKERS; i++) CHECK(values.before[i] == ROUNDS);
+    return unused;
+}
+
+static void a_team_sees_the_last_round_whether_it_spun_or_slept(void) {
+    run_twice(lead_a_team, NULL, NULL);
+}
+
+typedef struct {
+    bs_device *device;
+    bs_buffer *shared; /* one reference, which the thread lets go of */
+    int index;
+} borrower;
+
+static void *borrow_and_allocate(void *context) {
+    const borrower *self = context;
+    for (int round = 0; round < ROUNDS; round++) {
+        bs_buffer *own = NULL, *adopted = NULL;
+        CHECK(bs_device_allocate(&own, self->device, 64, "a test") == BS_OK);
+        CHECK(bs_device_adopt(&adopted, self->device, self->shared, "a test") == BS_OK);
+        ((int *)self->shared->data)[self->index] = round;
+        bs_device_release(self->device, &adopted);
+        bs_device_release(self->device, &own);
+    }
+    bs_buffer_release(self->shared);
+    return NULL;
+}
+
+static void threads_share_a_buffer_and_an_account(void) {
+    tiny_model model = {0};
+    bs_buffer *shared;
+    set_up(-1);
+    if (CHECK(open_model(&model, 1) == BS_OK &&
+              bs_buffer_create(&shared, model.devices[0]->memory, BS_DEVICE_MEMORY, 64) == BS_OK))
+        run_twice(borrow_and_allocate, &(borrower){model.devices[0], shared, 0},
+                  &(borrower){model.devices[0], bs_buffer_retain(shared), 1});
+    close_model(&model);
+}
+
+static void *train_on_all_devices(void *losses) {
+    CHECK(train(losses, DEVICES) == BS_OK);
+    return NULL;
+}
+
+static void two_models_train_and_generate_at_once(void) {
+    double first[STEPS + 1] = {0}, second[STEPS + 1] = {0};
+    set_up(-1);
+    run_twice(train_on_all_devices, first, second);
+    for (int step = 0; step <= STEPS; step++) CHECK(first[step] > 0 && first[step] == second[step]);
+}
+
+static atomic_int ops_left; /* before one fails */
+static bool dawdles;
+
+/* The count is relaxed, or it would order the threads and so hide their races. */
+static bs_status run_op_or_not(bs_engine *engine, const bs_launch *launch) {
+    if (dawdles) usleep(10 * 1000);
+    if (atomic_fetch_sub_explicit(&ops_left, 1, memory_order_relaxed) == 0)
+        return bs_fail(BS_DEVICE, "injected");
+    return run_op(engine, launch);
+}
+
+static bool yes(void *unused) {
+    (void)unused;
+    return true;
+}
+
+/* By an op's failure after so many, or with -1 by an interrupt. */
+static void check_stops(bs_spread *spread, int ops) {
+    dawdles = ops < 0;
+    const bs_interrupt *interrupt = dawdles ? &(bs_interrupt){.requested = yes} : NULL;
+    const bs_status expected = dawdles ? BS_INTERRUPTED : BS_DEVICE;
+    double loss;
+    ops_left = ops;
+    CHECK(take_step(&loss, spread, true, NULL, interrupt) == expected);
+    ops_left = ops;
+    CHECK(generate(spread, 3, interrupt) == expected);
+    dawdles = false;
+    ops_left = -1;
+    CHECK(bs_gradients_clear(spread) == BS_OK);
+}
+
+static void errors_and_interrupts_stop_steps_and_generation_on_every_thread(void) {
+    tiny_model model = {0};
+    double before = 0, after = 1;
+    set_up(-1);
+    backend.run = run_op_or_not;
+    ops_left = -1;
+    if (CHECK(open_model(&model, DEVICES) == BS_OK &&
+              take_step(&before, model.spread, true, NULL, NULL) == BS_OK)) {
+        int groups;
+        CHECK(bs_decoder_prepare(&groups, model.spread) == BS_OK && groups > 1);
+        for (int ops = -1; ops < 170; ops += 19) check_stops(model.spread, ops);
+        CHECK(take_step(&after, model.spread, true, NULL, NULL) == BS_OK && after == before);
+    }
+    close_model(&model);
+}
+
+RUN_TESTS("threads", crews_share_workers_in_any_order_and_the_first_error_wakes_all,
+          a_team_sees_the_last_round_whether_it_spun_or_slept,
+          threads_share_a_buffer_and_an_account, two_models_train_and_generate_at_once,
+          errors_and_interrupts_stop_steps_and_generation_on_every_thread)

@@ -1,0 +1,267 @@
+/* A tiny T5 that trains and generates through the C core alone. */
+#ifndef BS_TESTS_TINY_MODEL_H
+#define BS_TESTS_TINY_MODEL_H
+
+#include <stdatomic.h>
+#include <string.h>
+
+#include "backends/cpu/cpu.h"
+#include "check.h"
+#include "generate/generate.h"
+#include "models/models.h"
+#include "pipeline/access.h"
+#include "pipeline/move.h"
+#include "pipeline/step.h"
+#include "placement/placement.h"
+#include "train/gradients.h"
+#include "train/optimizer.h"
+
+enum { DEVICES = 3, WORDS = 23, ROWS = 4, LENGTH = 5, STEPS = 8, MOST_WEIGHTS = 96 };
+
+/* The CPU back end with three plain loops for a BLAS, which only Python knows where to find. */
+static bs_backend backend;
+
+static float *at(const bs_matrix *matrix, int64_t row, int64_t column) {
+    return (float *)matrix->data + row * matrix->stride + column;
+}
+
+static bs_status run_op(bs_engine *engine, const bs_launch *launch) {
+    const bs_op_kind kind = launch->kind;
+    if (kind < BS_OP_LINEAR || kind > BS_OP_LINEAR_BACKWARD_WEIGHT)
+        return bs_cpu_backend.run(engine, launch);
+    const bs_matrix *c = &launch->out[0], *a = &launch->in[0], *b = &launch->in[1];
+    const bool turned = kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    const bool adds = turned || launch->settings.adds;
+    for (int64_t i = 0; i < c->rows; i++) {
+        for (int64_t j = 0; j < c->width; j++) {
+            double sum = 0;
+            for (int64_t k = 0; k < (turned ? a->rows : a->width); k++)
+                sum += (double)*(turned ? at(a, k, i) : at(a, i, k)) *
+                       *(kind == BS_OP_LINEAR ? at(b, j, k) : at(b, k, j));
+            *at(c, i, j) = (float)(launch->settings.scale * sum) + (adds ? *at(c, i, j) : 0);
+        }
+    }
+    return BS_OK;
+}
+
+static bs_status need_nothing(bs_engine *engine) {
+    (void)engine;
+    return BS_OK;
+}
+
+static atomic_int allocations_left;
+
+static bs_status allocate(void **data, int ordinal, bs_memory_kind kind, int64_t bytes) {
+    if (atomic_fetch_sub(&allocations_left, 1) == 0) return bs_fail(BS_OUT_OF_MEMORY, "injected");
+    return bs_cpu_backend.allocate(data, ordinal, kind, bytes);
+}
+
+static bs_tuning adapt_and_freeze_queries(void *context, const char *name) {
+    (void)context;
+    return strstr(name, ".q.weight") ? (bs_tuning){true, 2, 1, 0} : (bs_tuning){0};
+}
+
+static bs_status build_graph(bs_graph **graph, bool tuned) {
+    static const bs_setting settings[] = {{"vocab_size", WORDS},
+                                          {"d_model", 6},
+                                          {"d_kv", 3},
+                                          {"d_ff", 7},
+                                          {"num_heads", 2},
+                                          {"num_layers", 2},
+                                          {"num_decoder_layers", 1},
+                                          {"activation", BS_SILU},
+                                          {"is_gated_act", 1},
+                                          {"dropout_rate", 0.1},
+                                          {"layer_norm_epsilon", 1e-6},
+                                          {"scale_decoder_outputs", 1},
+                                          {"relative_attention_num_buckets", 4},
+                                          {"relative_attention_max_distance", 4}};
+    static const bs_tie ties[] = {{"encoder.embed_tokens.weight", "shared.weight"},
+                                  {"decoder.embed_tokens.weight", "shared.weight"},
+                                  {"lm_head.weight", "shared.weight"}};
+    return bs_model_build(
+        graph, &(bs_model_description){.family = "t5",
+                                       .options.recomputes = tuned,
+                                       .tunings.find = tuned ? adapt_and_freeze_queries : NULL,
+                                       .settings = settings,
+                                       .setting_count = BS_COUNT_OF(settings),
+                                       .ties = ties,
+                                       .tie_count = BS_COUNT_OF(ties)});
+}
+
+/* All of them, or those that have no origin. */
+static bs_status write_weights(bs_spread *spread, const int *origins) {
+    BS_TRY(bs_plane_allocate(spread, BS_PLANE_WEIGHTS));
+    for (int i = 0; i < spread->graph->weights.count; i++) {
+        const bs_weight *weight = &spread->graph->weights.items[i];
+        const int64_t count =
+            weight->rows * spread->graph->parameters.items[weight->parameter].width;
+        for (int64_t j = 0; j < count && (!origins || origins[i] < 0); j++) {
+            const float value =
+                (float)(bs_random_fold((unsigned)i, (uint64_t)j) % 1000) / 1000 - 0.5F;
+            BS_TRY(bs_piece_write(spread, (bs_piece){BS_PLANE_WEIGHTS, weight, j, 1},
+                                  strstr(weight->name, "lora_B") ? &(float){0} : &value));
+        }
+    }
+    return BS_OK;
+}
+
+/* Replaces the spread with one of another graph. */
+static bs_status change_graph(bs_spread **spread, const bs_graph *graph) {
+    bs_status status = BS_OK;
+    bs_spread *old = *spread, *made = NULL;
+    int origins[MOST_WEIGHTS];
+    for (int i = 0; i < graph->weights.count; i++) {
+        origins[i] = old->graph->weights.count - 1;
+        while (origins[i] >= 0 && strcmp(old->graph->weights.items[origins[i]].name,
+                                         graph->weights.items[i].name) != 0)
+            origins[i]--;
+    }
+    BS_TRY(bs_spread_create(&made, graph, old->devices, old->device_count, old->unit_device, false,
+                            NULL));
+    BS_TRY_OR_CLEAN(bs_planes_move(made, &(bs_missing_list){0}, old, origins));
+    BS_TRY_OR_CLEAN(write_weights(made, origins));
+    *spread = made;
+    made = old;
+cleanup:
+    bs_spread_free(made);
+    return status;
+}
+
+static bs_status take_step(double *loss, bs_spread *spread, bool backward, bs_trace *traces,
+                           const bs_interrupt *interrupt) {
+    int64_t ids[ROWS * LENGTH], labels[ROWS * LENGTH];
+    uint8_t mask[ROWS * LENGTH];
+    for (int i = 0; i < ROWS * LENGTH; i++) {
+        mask[i] = i % LENGTH <= i / LENGTH;
+        ids[i] = i * 7 % WORDS;
+        labels[i] = mask[i] ? i * 5 % WORDS : BS_IGNORED_LABEL;
+    }
+    const bs_padded_batch batch = {.rows = ROWS,
+                                   .length = {LENGTH, LENGTH},
+                                   .ids = {ids, ids},
+                                   .mask = {mask, mask},
+                                   .labels = labels};
+    const bs_step_options options = {
+        .request = {{true, !backward, !backward, !backward}, .dropout = true, .backward = backward},
+        .schedule = BS_1F1B,
+        .micro_batches = 3,
+        .gradient_scale = 0.1,
+        .interrupt = interrupt,
+        .traces = traces};
+    float losses[ROWS * LENGTH] = {0};
+    bs_buffer *buffers[MOST_WEIGHTS] = {0};
+    bs_step_results results = {.losses = losses, .buffers = buffers};
+    const bs_status status = bs_step_run(&results, spread, &batch, &options);
+    for (int i = 0; i < MOST_WEIGHTS; i++) bs_buffer_release(results.buffers[i]);
+    *loss = 0;
+    for (int i = 0; i < ROWS * LENGTH; i++) *loss += losses[i];
+    return status;
+}
+
+/* One beam means sampling. */
+static bs_status generate(bs_spread *spread, int beams, const bs_interrupt *interrupt) {
+    static const int64_t source[] = {1, 2, 3, 4, 5, 6}, start[] = {0, 0, 0};
+    const bs_padded_batch prompts = {.rows = 3, .length = {2, 1}, .ids = {source, start}};
+    const bs_generation options = {.beams = beams,
+                                   .returned = 2,
+                                   .max_length = LENGTH,
+                                   .repetition_penalty = 1.1,
+                                   .forced_first = -1,
+                                   .forced_last = 7,
+                                   .sample = beams == 1,
+                                   .temperature = 1,
+                                   .top_p = 0.9,
+                                   .top_k = 5,
+                                   .interrupt = interrupt};
+    int64_t sequences[6][LENGTH] = {0};
+    int length;
+    BS_TRY(bs_generate(sequences[0], &length, spread, &prompts, &options));
+    for (int row = 0; row < 6; row++) CHECK(length == LENGTH && sequences[row][LENGTH - 1] == 7);
+    return BS_OK;
+}
+
+typedef struct {
+    bs_device *devices[DEVICES];
+    bs_graph *graph;
+    bs_spread *spread;
+} tiny_model;
+
+/* `model` starts zeroed, and is closed even after a failure. Each device has two threads. */
+static bs_status open_model(tiny_model *model, int device_count) {
+    static const int cores[] = {0, 0};
+    bs_device_budget budgets[DEVICES];
+    int placement[MOST_WEIGHTS];
+    for (int i = 0; i < device_count; i++) {
+        budgets[i] =
+            (bs_device_budget){.flops = 1e9, .bytes_per_second = 1e9, .capacity = BS_SIZE_LIMIT};
+        BS_TRY(bs_device_open(&model->devices[i], "cpu",
+                              &(bs_engine_options){{&backend, -1}, cores, 2}, BS_SIZE_LIMIT));
+    }
+    BS_TRY(build_graph(&model->graph, false));
+    BS_TRY(bs_place_units(placement, model->graph, budgets, device_count, BS_BALANCE_TIME, NULL));
+    BS_TRY(bs_spread_create(&model->spread, model->graph, model->devices, device_count, placement,
+                            false, NULL));
+    return write_weights(model->spread, NULL);
+}
+
+static void close_model(tiny_model *model) {
+    bs_spread_free(model->spread);
+    for (int i = 0; i < DEVICES; i++) {
+        CHECK(!model->devices[i] || model->devices[i]->held == 0);
+        bs_device_close(model->devices[i]);
+    }
+    bs_graph_free(model->graph);
+}
+
+/* Sets the loss before each of STEPS updates, and after the last. */
+static bs_status train(double *losses, int device_count) {
+    static const double decay[MOST_WEIGHTS] = {0};
+    bs_status status = BS_OK;
+    tiny_model model = {0};
+    bs_graph *tuned = NULL;
+    bs_trace traces[DEVICES] = {0};
+    BS_TRY_OR_CLEAN(open_model(&model, device_count));
+    BS_TRY_OR_CLEAN(build_graph(&tuned, true));
+
+    int64_t steps = 0;
+    bs_optimizer adamw = {.kind = BS_OP_ADAMW,
+                          .settings = {.step_size = 0.05,
+                                       .gradient_scale = 1,
+                                       .beta1 = 0.9,
+                                       .beta2 = 0.99,
+                                       .epsilon = 1e-6},
+                          .steps = &steps,
+                          .max_norm = 1,
+                          .weight_decay = decay};
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.mean_plane, model.spread, false));
+    BS_TRY_OR_CLEAN(bs_plane_add(&adamw.square_plane, model.spread, false));
+    for (int step = 0; step < STEPS; step++) {
+        double norm;
+        if (step == STEPS / 2) BS_TRY_OR_CLEAN(change_graph(&model.spread, tuned));
+        BS_TRY_OR_CLEAN(take_step(&losses[step], model.spread, true, NULL, NULL));
+        BS_TRY_OR_CLEAN(bs_optimizer_step(&norm, model.spread, &adamw));
+        BS_TRY_OR_CLEAN(bs_gradients_clear(model.spread));
+    }
+    BS_TRY_OR_CLEAN(generate(model.spread, 1, NULL));
+    BS_TRY_OR_CLEAN(generate(model.spread, 3, NULL));
+    status = take_step(&losses[STEPS], model.spread, false, traces, NULL);
+cleanup:
+    for (int i = 0; i < DEVICES; i++) bs_trace_free(&traces[i]);
+    close_model(&model);
+    bs_graph_free(tuned);
+    return status;
+}
+
+static void set_up(int allocations) {
+#ifdef __SANITIZE_THREAD__
+    CHECK(bs_cpu_choose_instruction_set("plain", false) == BS_OK); /* the set that it watches */
+#endif
+    backend = bs_cpu_backend;
+    backend.run = run_op;
+    backend.prepare = need_nothing;
+    backend.allocate = allocate;
+    atomic_store(&allocations_left, allocations);
+}
+
+#endif
