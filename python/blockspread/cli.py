@@ -149,7 +149,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     print(f"blockspread: warning: {message}", file=sys.stderr)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="blockspread", description="Spread a transformer over devices, and keep them all busy."
     )
@@ -169,7 +169,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     _add_generate_flags(commands.choices["generate"])
     _add_plan_flags(commands.choices["plan"])
     flags.add_flags(commands.choices["finetune"])
-    options, unknown = parser.parse_known_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options, unknown = make_parser().parse_known_args(arguments)
     if unknown:
         nearest = suggestion(unknown[0].partition("=")[0], options.command._option_string_actions)
         options.command.error(f"unrecognized arguments: {' '.join(unknown)}.{nearest}")

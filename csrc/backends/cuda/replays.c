@@ -186,7 +186,9 @@ static void keep(bs_cuda_replays *self, bs_launch_list list, uint64_t hash) {
         return;
     }
     replay entry = {.hash = hash, .step = self->step, .count = list.count};
-    if (fill(&entry, list) == BS_OK && BS_APPEND(self->kept, entry) == BS_OK) {
+    bs_status status = fill(&entry, list);
+    if (status == BS_OK) status = BS_APPEND(self->kept, entry);
+    if (status == BS_OK) {
         self->launch_count += list.count;
     } else {
         free(entry.launches);

@@ -23,7 +23,8 @@ typedef struct {
 /* The range after `last` in [0, count), which is cut evenly; after the end, the first again. */
 INLINE bs_range next_range(bs_range last, int64_t count, part_side side) {
     const int64_t first = last.end == count ? 0 : last.end, left = count - first;
-    const int64_t size = bs_round_up(bs_divide_up(left, bs_divide_up(left, side.most)), side.unit);
+    const int64_t ranges = bs_max(1, bs_divide_up(left, side.most));
+    const int64_t size = bs_round_up(bs_divide_up(left, ranges), side.unit);
     return (bs_range){first, bs_min(first + size, count)};
 }
 
