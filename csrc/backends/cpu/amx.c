@@ -33,7 +33,11 @@ enum { STRIP = 2 * LANES, STEP = 2 * LANES, STEP_VECTORS = 2 * LANES };
 
 INLINE vec load_at(const bs_matrix *from, int64_t row, int64_t column, const bs_dtype dtype) {
     if (row >= from->rows || column >= from->width) return (vec){0};
-    return vec_load_as(from->data, row * from->stride + column, from->width - column, dtype);
+    const int64_t index = row * from->stride + column, left = from->width - column;
+    if (dtype == BS_FLOAT32) return vec_load((const float *)from->data + index, left);
+    const halves stored = (halves)_mm512_castsi512_si256(_mm512_maskz_loadu_epi16(
+        FIRST_LANES(bs_min(left, LANES)), element_address(from->data, index, dtype)));
+    return dtype == BS_FLOAT16 ? from_float16(stored) : from_bfloat16(stored);
 }
 
 INLINE __m512i round_both(vec low, vec high) {
@@ -45,7 +49,7 @@ INLINE void pack_tile(vec *to, const bs_matrix *from, int64_t row, int64_t colum
                       const bool by_rows, const bool is_left, const bs_dtype dtype) {
     const __m512i interleaved = (__m512i)(lane_numbers() | (lane_numbers() + LANES) << 16);
     vec tile[LANES];
-#pragma GCC unroll 16
+#pragma GCC unroll 2
     for (int64_t i = 0; i < LANES; i++) {
         if (by_rows)
             tile[i] = (vec)_mm512_permutexvar_epi16(

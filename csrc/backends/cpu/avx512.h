@@ -12,6 +12,9 @@
 #define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))
 #define NATIVE_TO_FLOAT16(x) _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
 #define NATIVE_REPEAT_FOUR(from) _mm512_broadcast_f32x4(_mm_loadu_ps(from))
+#define FIRST_LANES(count) ((count) > 0 ? (1U << (count)) - 1 : 0)
+#define NATIVE_LOAD_PART(from, count, filler) _mm512_mask_loadu_ps(filler, FIRST_LANES(count), from)
+#define NATIVE_STORE_PART(to, count, value) _mm512_mask_storeu_ps(to, FIRST_LANES(count), value)
 #define NATIVE_TRANSPOSE(rows) transpose_sixteen((__m512 *)(rows))
 
 /* Interleaves single elements, then pairs, and then twice groups of four. */

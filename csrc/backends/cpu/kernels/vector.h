@@ -1,8 +1,7 @@
 /* The vector type that the kernels are written over.
  *
  * It is the compiler's own, so +, -, *, / and comparisons work as written. The including file sets
- * LANES, and may name its instructions for what C cannot spell: NATIVE_FMA, NATIVE_SQRT and
- * NATIVE_TRANSPOSE. */
+ * LANES, and may name its instructions for what C cannot spell, as the NATIVE_ macros below. */
 #ifndef BS_BACKENDS_CPU_KERNELS_VECTOR_H
 #define BS_BACKENDS_CPU_KERNELS_VECTOR_H
 
@@ -34,9 +33,13 @@ INLINE vec vec_load_or(const float *from, int64_t left, float filler) {
         memcpy(&whole, from, sizeof whole);
         return whole;
     }
+#ifdef NATIVE_LOAD_PART
+    return NATIVE_LOAD_PART(from, left, vec_all(filler));
+#else
     vec part = vec_all(filler);
     for (int lane = 0; lane < left; lane++) part[lane] = from[lane];
     return part;
+#endif
 }
 
 INLINE vec vec_load(const float *from, int64_t left) {
@@ -48,7 +51,11 @@ INLINE void vec_store(float *to, vec value, int64_t left) {
     if (__builtin_expect(left >= LANES, 1))
         memcpy(to, &value, sizeof value);
     else
+#ifdef NATIVE_STORE_PART
+        NATIVE_STORE_PART(to, left, value);
+#else
         for (int lane = 0; lane < left; lane++) to[lane] = value[lane];
+#endif
 }
 
 /* a * b + c */
