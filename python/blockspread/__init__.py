@@ -7,6 +7,9 @@
 (1, 5, 32128)
 """
 
+import importlib as _importlib
+import typing as _typing
+
 from ._api import (
     forward,
     forward_backward,
@@ -18,7 +21,6 @@ from ._api import (
     spread_on_devices,
 )
 from ._devices import devices
-from ._fit import FitResult, fit
 from ._losses import cross_entropy, linear_cross_entropy
 from ._mesh import Mesh
 from ._model import Model
@@ -28,9 +30,7 @@ from ._placed import Block
 from ._plan import Plan
 from ._planning import plan
 from ._rates import lr_schedule
-from ._saving.checkpoint import load_checkpoint, save_checkpoint
 from ._tensor import Tensor, transfer
-from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
 from ._trace import Event, Trace, trace
 from ._workload import Workload
 from .errors import (
@@ -44,6 +44,18 @@ from .errors import (
     SaveError,
     Warning,
 )
+
+if _typing.TYPE_CHECKING:
+    from ._fit import FitResult, fit
+    from ._saving.checkpoint import load_checkpoint, save_checkpoint
+    from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
+
+# Imported at first use, which keeps `import blockspread` quick.
+_LATER = {
+    **dict.fromkeys(["FitResult", "fit"], "._fit"),
+    **dict.fromkeys(["load_checkpoint", "save_checkpoint"], "._saving.checkpoint"),
+    **dict.fromkeys(["TextStreamer", "Tokenizer", "load_tokenizer"], "._tokenizer"),
+}
 
 __version__ = "0.1.0"
 
@@ -97,8 +109,12 @@ __all__ = [
 
 def __getattr__(name: str) -> object:
     """`bs.torch` works without an import of its own, and only then imports PyTorch."""
-    if name != "torch":
+    if name == "torch":
+        return _importlib.import_module(".torch", __name__)
+    if name not in _LATER:
         raise AttributeError(f"module 'blockspread' has no attribute {name!r}")
-    import importlib
+    return getattr(_importlib.import_module(_LATER[name], __name__), name)
 
-    return importlib.import_module(".torch", __name__)
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LATER})

@@ -1,7 +1,6 @@
 """Sets the CPU back end up: its BLAS, and its instruction set."""
 
 import functools
-import importlib.metadata
 import importlib.util
 import os
 from pathlib import Path
@@ -19,6 +18,8 @@ def _openblas() -> Path | None:
 
 
 def _mkl() -> Path | None:
+    import importlib.metadata  # slow to import
+
     try:
         files = importlib.metadata.files("mkl") or []
     except importlib.metadata.PackageNotFoundError:

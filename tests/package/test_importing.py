@@ -1,0 +1,52 @@
+"""Importing is light, and the order of imports does not matter."""
+
+import pytest
+
+import blockspread as bs
+from support import models, processes
+
+
+def test_importing_loads_no_other_large_library_and_starts_no_thread():
+    output = processes.script("""
+        import os, sys, numpy
+        threads = os.listdir("/proc/self/task")
+        import blockspread
+        print(os.listdir("/proc/self/task") == threads, *sys.modules)
+    """).split()
+    assert output[0] == "True"
+    slow = ["torch", "huggingface_hub", "tokenizers", "tqdm", "cuda", "mpi4py", "scipy_openblas32"]
+    assert not {*slow, "importlib.metadata", "blockspread._fit"} & set(output)
+
+
+def test_every_public_name_is_there_and_is_listed():
+    assert all(getattr(bs, name).__name__ == name for name in bs.__all__)
+    assert set(bs.__all__) <= set(dir(bs))
+
+
+OURS = f"""
+import blockspread as bs
+def ours():
+    with bs.init({models.config(d_model=64)}).spread_on_devices(["cpu"]) as model:
+        return float(model([range(40)], labels=[range(40)]).loss)
+first = ours()
+"""
+THEIRS = """
+import numpy as np, scipy.linalg, torch
+def theirs():
+    x = np.full((200, 200), 2, np.float32)
+    products = x @ x, scipy.linalg.blas.sgemm(1, x, x), torch.tensor(x) @ torch.tensor(x)
+    return [float(each[7, 7]) for each in products]
+theirs()
+"""
+
+
+@pytest.mark.unsanitized
+@pytest.mark.parametrize("code", [OURS + THEIRS, THEIRS + OURS], ids=["ours first", "ours last"])
+def test_beside_pytorch_and_scipy_which_each_bring_a_blas(code):
+    output = processes.script(
+        code + "print(ours() == first, first, *theirs())", BLOCKSPREAD_BLAS="openblas"
+    ).split()
+    with bs.init(models.config(d_model=64)).spread_on_devices(["cpu"]) as model:
+        expected = float(model([range(40)], labels=[range(40)]).loss)
+    assert output[0] == "True"
+    assert list(map(float, output[1:])) == pytest.approx([expected, 800, 800, 800], rel=1e-5)
