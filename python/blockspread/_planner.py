@@ -110,7 +110,7 @@ class Planner:
             self.room,
             seconds=[load[0] for load in loads],
             memory=found.memory,
-            summary=f"{workload.describe(self._has_source)}, in {self.blueprint.recipe.dtype}"
+            summary=f"{workload._describe(self._has_source)}, in {self.blueprint.recipe.dtype}"
             + _replicas(self.blueprint),
         )
         plan = dataclasses.replace(plan, host_bytes=found.host_bytes)
@@ -164,7 +164,7 @@ class Planner:
         return self.blueprint.family.task == "seq2seq"
 
     def _for_core(self, workload: Workload) -> ForCore:
-        return workload.for_core(self._has_source)
+        return workload._for_core(self._has_source)
 
     def _check(self, workload: Workload) -> None:
         family = self.blueprint.family

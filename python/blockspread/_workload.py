@@ -61,7 +61,7 @@ class Workload:
         if int(self.batch_size) * int(self.num_beams) * int(longest) > _MOST_TOKENS:
             raise ValueError(f"a workload's batch may have at most {_MOST_TOKENS:,} tokens")
 
-    def for_core(self, has_source: bool) -> ForCore:
+    def _for_core(self, has_source: bool) -> ForCore:
         op, has_mean = OPTIMIZERS[self.optimizer] if self.optimizer else (None, False)
         lengths = (
             (self.seq_len, self.target_len or self.seq_len) if has_source else (0, self.seq_len)
@@ -70,7 +70,7 @@ class Workload:
         step = (op, has_mean, parts, SCHEDULES[self.schedule])
         return (self.batch_size, *lengths, *step, self.max_new_tokens, self.num_beams)
 
-    def describe(self, has_source: bool) -> str:
+    def _describe(self, has_source: bool) -> str:
         name = (self.optimizer or "").capitalize().replace("Adamw", "AdamW").replace("Sgd", "SGD")
         target = f" source and {self.target_len or self.seq_len} target" * (
             has_source and bool(self.optimizer or not self.max_new_tokens)

@@ -103,7 +103,7 @@ def test_one_process_needs_no_mpi():
         model = bs.init({"model_type": "gpt2", "n_layer": 1, "n_embd": 12, "vocab_size": 9})
         model.spread_on_devices(["cpu"], mesh=mesh, zero=3)
         model.forward_backward([[1, 2]], labels=[[1, 2]])
-        print(mesh.size, mesh.sum(3), "mpi4py" in sys.modules)
+        print(mesh.size, mesh.sum(bs.transfer(3, "cpu")), "mpi4py" in sys.modules)
         sys.modules["mpi4py"] = None
         try:
             bs.Mesh(data=2)

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .._arguments import integer, number
+from .._tensor import Tensor
 from ..errors import DeviceError
 from . import neighbours
 
@@ -137,11 +138,11 @@ class Mesh:
             return self._meet("mesh.gather", own=value)[: self.data]
 
     def sum(self, value: Any) -> Any:
-        """A number or an array, added up over the replicas.
+        """A number, an array or a `Tensor`, added up over the replicas.
 
         >>> labels = mesh.sum(own_label_count)
         """
-        return sum(self.gather(value))
+        return sum(self.gather(value.numpy() if isinstance(value, Tensor) else value))
 
     # The rest is private. For one process, it costs nothing.
 
