@@ -22,7 +22,7 @@ PYTHON_INCLUDES = $(shell $(PY) -c 'import numpy, sysconfig; \
 COMPILE = $(CC) $(C_FLAGS) $(WERROR) $(OPTIMIZE) -fno-math-errno -fvisibility=hidden -fPIC -MMD -MP
 LIBRARIES := -lm -ldl -lpthread
 
-.PHONY: help demo test test-gpu bench bench-gpu lint format sanitize test-neon test-install build c-tests clean
+.PHONY: help demo test test-thorough test-gpu bench bench-gpu lint lint-python lint-c format sanitize test-neon test-install build c-tests clean
 .SECONDARY:
 
 help: ## List these commands
@@ -33,6 +33,9 @@ demo: build ## Spread Flan-T5-small over the devices, and time a naive and a pip
 
 test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
 	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+
+test-thorough: ## The same, with the fault sweeps, soaks and fuzzers at their full size
+	@BLOCKSPREAD_TEST_THOROUGH=1 $(MAKE) test
 
 test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)
@@ -47,12 +50,18 @@ bench-gpu: ## Time one GPU beside transformers, and write build/bench-gpu.json; 
 	HF_HUB_OFFLINE=1 PYTHONPATH=$(PYTHONPATH):$(CURDIR)/build/wheels \
 	$(GPU_PYTHON) benchmarks/gpu.py --json build/bench-gpu.json $(ARGS)
 
-lint: $(VENV)/.has-lint ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
+lint: lint-python lint-c ## Run ruff, mypy, clang-format, clang-tidy, and the compiler's warnings
+
+lint-python: $(VENV)/.has-lint
 	$(PY) -m ruff check
 	$(PY) -m ruff format --check
 	$(PY) -m mypy
+
+# A folder of its own, since an object that is up to date would not show its warnings again.
+LINT_BUILD ?= build/lint
+lint-c: $(VENV)/.has-lint
 	@$(VENV)/bin/clang-format --dry-run --Werror $(FORMATTED)
-	@$(MAKE) -s -k -j$(JOBS) BUILD=build/lint WERROR=-Werror tidy
+	@$(MAKE) -s -k -j$(JOBS) BUILD=$(LINT_BUILD) WERROR=-Werror tidy
 
 format: $(VENV)/.has-lint ## Format the Python and the C
 	$(PY) -m ruff check --fix-only --quiet
@@ -97,13 +106,11 @@ sanitize-python-threads: $(VENV)/.has-test
 	$(PY) -m pytest --capture=sys -m "not unsanitized" tests/lifetime/test_threads.py
 
 test-neon: ## Cross-compile the C tests for Arm, and run them under qemu
-	@$(MAKE) BUILD=build/arm CC=aarch64-linux-gnu-gcc WERROR=-Werror \
+	@$(MAKE) BUILD=build/arm CC=aarch64-linux-gnu-gcc OPTIMIZE=-O3 WERROR=-Werror \
 		RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" c-tests
 
-test-install: ## Install the package into a new environment, and train a tiny model there
-	rm -rf build/install && $(PYTHON) -m venv build/install
-	PYTHONPATH= build/install/bin/pip install --quiet .
-	cd build/install && PYTHONPATH= bin/blockspread devices && PYTHONPATH= bin/python ../../examples/train_tiny.py
+test-install: ## Build an sdist and from it a wheel, and run the demo in a new environment
+	@PYTHON="$(PYTHON)" tests/check_install.sh $(ARGS)
 
 build: $(VENV)/.has-base ## Build the extension in place
 	@$(MAKE) -s -j$(JOBS) $(EXTENSION)
@@ -129,7 +136,7 @@ $(VENV)/.has-base: pyproject.toml | $(PY)
 
 $(VENV)/.has-%: $(VENV)/.has-base
 	@echo "Installing the $* tools into $(VENV)"
-	@$(PY) -m pip install --quiet --group $*
+	@$(PY) -m pip install --quiet --no-compile --group $*
 	@touch $@
 
 # The C.

@@ -29,6 +29,10 @@ def pytest_report_header(config):
     return f"GPUs: {'real' if config.getoption('--gpu') else 'simulated'}"
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all of PyTorch and transformers
+
+
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         left_out = [item for item in items if item.get_closest_marker("simulated")]

@@ -50,8 +50,10 @@ def test_devices_says_why_cuda_is_unavailable(tmp_path):
 @pytest.mark.unsanitized
 @pytest.mark.simulated
 def test_the_demo_without_a_hub_or_a_gpu_says_so_and_carries_on(tmp_path):
-    result = command(
-        "demo", HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path), SIMULATED_CUDA_DEVICES="0"
+    """On eight rows. `make test-install` runs it at its full size."""
+    code = "from blockspread import _demo, cli; _demo._REPEATS = 1; exit(cli.main(['demo']))"
+    result = processes.run(
+        "-c", code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path), SIMULATED_CUDA_DEVICES="0"
     )
     assert result.returncode == 0, result.stderr
     for words in ("two CPU devices", "seeded random model", "lm_head", "naive: ", "pipelined: "):
