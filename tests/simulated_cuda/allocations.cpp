@@ -16,6 +16,8 @@ namespace {
 
 constexpr char poison = '\xff'; /* NaN as any float, and -1 as an index */
 constexpr size_t widest_load = 16;
+/* An allocation this large starts as untouched zeros, so that a test of 64-bit indices is cheap. */
+constexpr size_t smallest_sparse = size_t{4} << 30;
 
 size_t round_up(size_t size, size_t unit) {
     return (size + unit - 1) / unit * unit;
@@ -100,11 +102,12 @@ Allocation::Allocation(Device *owner, size_t size) : device(owner), bytes(size) 
     if (mapped == MAP_FAILED) return;
     mapping = static_cast<char *>(mapped);
     mapping_bytes = inner + 2 * page;
-    if (mmap(mapping + page, inner, PROT_READ | PROT_WRITE, flags | MAP_FIXED | MAP_POPULATE, -1,
-             0) == MAP_FAILED) {
+    const bool sparse = bytes >= smallest_sparse;
+    const int backing = MAP_FIXED | (sparse ? MAP_NORESERVE : MAP_POPULATE);
+    if (mmap(mapping + page, inner, PROT_READ | PROT_WRITE, flags | backing, -1, 0) == MAP_FAILED)
         return;
-    }
-    memset(mapping + page, poison, inner);
+    memset(mapping + page, poison, sparse ? page : inner);
+    if (sparse) memset(mapping + inner, poison, page); /* the margins are in these two pages */
     storage = mapping + page + inner - round_up(bytes, widest_load);
 }
 

@@ -27,6 +27,8 @@ from .courier import Courier, pause_after
 _EXIT = "exit"
 # Most notes fit, with their length, in a slot of this size, and so take one exchange.
 _SLOT_BYTES, _ALARM_BYTES, _LONGEST_GRACE = 512, 2048, 10.0
+# Before version 4, MPI counts elements in an int.
+_LARGEST_JOIN = 1 << 28
 
 _Error = TypeVar("_Error", bound=BaseException)
 
@@ -215,6 +217,16 @@ class World:
         self, array: NDArray[np.float32], parts: Sequence[tuple[int, int]], *, only_first: bool
     ) -> None:
         """Fills in the others' parts, each a start and a count. It follows a meeting at once."""
+        for first in range(0, len(array), _LARGEST_JOIN):
+            window = array[first : first + _LARGEST_JOIN]
+            spans = [
+                np.clip([at - first, at + count - first], 0, len(window)) for at, count in parts
+            ]
+            self._join(window, [(int(start), int(end - start)) for start, end in spans], only_first)
+
+    def _join(
+        self, array: NDArray[np.float32], parts: Sequence[tuple[int, int]], only_first: bool
+    ) -> None:
         starts, counts = zip(*parts, strict=True)
         whole = [array, counts, starts, self.mpi.FLOAT]
         with self.calling_mpi:

@@ -1,0 +1,182 @@
+"""Elements beyond the 2³¹st are found. Only a few pages are touched; see test_whole_tensors."""
+
+import io
+import os
+import pickle
+import threading
+import types
+
+import numpy as np
+import pytest
+import torch
+
+import blockspread as bs
+from blockspread import _core, _devices, _exchange
+from blockspread._checkpoints.pytorch_file import open_pytorch
+from blockspread._checkpoints.safetensors_file import open_safetensors
+from blockspread._mesh import world
+from support import sparse
+from support.rig import Matrix, Rig, Sequences, assert_close
+
+pytestmark = pytest.mark.unsanitized
+
+
+class FarMatrix(Matrix):
+    """Its rows lie so far apart that the last starts beyond element 2³²."""
+
+    def __init__(self, card, values, dtype):
+        near = Matrix(None, values.astype("f4"), 0, None if dtype == "float32" else dtype).raw
+        rows, width = self._shape = values.shape
+        stride = -(-(2**32) // (rows - 1) // 8) * 8 + 8
+        self._device = None if card is None else _devices.shared_device(card)
+        if card is None:
+            whole = _core.wrap(sparse.zeros(rows * stride, near.array().dtype), dtype)
+        else:
+            whole = self._device.empty([rows * stride], dtype)
+        self.raw = whole.view(0, (rows, width), (stride, 1))
+        self._rows = [whole.view(row * stride, [width], [1]) for row in range(rows)]
+        for row, target in enumerate(self._rows):
+            _core.copy(target, self._device, near.view(row * width, [width], [1]), None, False)
+
+    def read(self):
+        return np.array([_exchange.to_float32(row) for row in self._rows])
+
+
+class FarRig(Rig):
+    def put(self, values, gap=3, dtype=None):
+        if isinstance(values, np.ndarray) and values.ndim == 2 and len(values) > 3:
+            return FarMatrix(self._card, values, dtype or "float32")
+        return super().put(values, gap, dtype)
+
+
+def run_every_op(rig):
+    """Those that take gaps between rows. Products are run both thin and large enough to pack."""
+    found, tokens = [], 20
+    x, y, z, weight = rig.normal(4, tokens, 32)
+    ids, sequences = np.arange(tokens)[::-1], Sequences((tokens - 3, 3))
+    for dtype in ("float32", "bfloat16"):
+        stored = rig.put(weight, dtype=dtype)
+        found += rig.run("embed", [x.shape], [stored, ids], {"scale": 1})
+        found += rig.run("convert", [rig.put(0 * x, dtype=dtype)], [x])
+        for rows in (1, 4, tokens):
+            found += rig.run("linear", [(rows, tokens)], [x[:rows], stored], {"scale": 1})
+            dy = y[:rows, :tokens]
+            found += rig.run("linear_backward_input", [(rows, 32)], [dy, stored], {"scale": 1})
+    found += rig.run(
+        "linear_backward_weight", [z, x[:1, :tokens]], [y[:, :tokens], x], {"scale": 1}
+    )
+    found += rig.run("embed_backward", [z], [x, ids, ids], {"scale": 1})
+    found += rig.run("norm", [x.shape], [x, y[:1], z[:1]], {"centered": True})
+    found += rig.run("norm_backward", [x.shape, y[:1]], [y, x, z[:1], z])
+    found += rig.run("activate", [x.shape], [x, y], {"activation": 3})
+    found += rig.run("activate_backward", [x.shape, x.shape], [z, x, y], {"activation": 3})
+    found += rig.run("dropout_add", [x.shape], [x, y], {"dropout": 0.3}, sequences)
+    found += rig.run("rotary", [x.shape], [x, ids, y[0, :8]], {"heads": 2})
+    loss = {"scale": 1, "gradient_scale": 1}
+    found += rig.run("cross_entropy", [(tokens, 1), x.shape], [x, ids], loss)
+    found += rig.run("head_loss", [(tokens, 1), x.shape, z], [x, weight, None, ids], loss)
+    heads = {"heads": 2, "scale": 0.3}, sequences, sequences
+    mixed = rig.run("attention", [x.shape, (tokens, 2)], [x, y, z], *heads)
+    inputs = [x, y, z, None, None, *mixed, weight]
+    found += mixed + rig.run("attention_backward", [x.shape] * 3, inputs, *heads)
+    found += rig.run("cache_write", [z], [x, ids])
+    cached = heads[0], Sequences((1, 1)), sequences
+    return found + rig.run("cached_attention", [(2, 16)], [x[:2, :16], y, ids], *cached)
+
+
+@pytest.mark.parametrize(
+    "back_end", [*_core.instruction_sets(), pytest.param("cuda", marks=pytest.mark.simulated)]
+)
+def test_ops_on_rows_that_lie_far_apart(simulator, back_end):
+    card = 0 if back_end == "cuda" else None
+    device = _devices.shared_device(card, for_ops=True)
+    if card is None:
+        _core.choose_instruction_set(back_end, False)
+        device = _core.Device("cpu", False, -1, (min(os.sched_getaffinity(0)),) * 2)
+    else:
+        simulator.limit_memory(card, 2**40)
+    near, far = run_every_op(Rig(device, card)), run_every_op(FarRig(device, card))
+    for expected, found in zip(near, far, strict=True):
+        assert_close(found, expected)
+
+
+def assert_ends_with_last_rows(stored):
+    assert stored.shape == (sparse.WORDS, sparse.WIDTH)
+    (piece,) = stored.pieces(sparse.WORDS - 8)
+    np.testing.assert_array_equal(piece.reshape(8, -1), sparse.last_rows())
+
+
+def test_the_end_of_a_safetensors_file(tmp_path):
+    path = sparse.write_table(tmp_path / "model.safetensors")
+    stored = open_safetensors(path)[sparse.TABLE]
+    path.unlink()
+    assert_ends_with_last_rows(stored)
+
+
+def test_the_end_of_a_bin(tmp_path):
+    """It is a small table's file, with its sizes changed and a hole before its rows."""
+    rows, saved, path = 12345, io.BytesIO(), tmp_path / "pytorch_model.bin"
+    table = torch.zeros(rows, sparse.WIDTH, dtype=torch.bfloat16)
+    table[-8:] = torch.from_numpy(sparse.last_rows())
+    torch.save({"a": table}, saved, _use_new_zipfile_serialization=False)
+    start, count = saved.getvalue()[: -8 - 2 * table.numel()], sparse.WORDS * sparse.WIDTH
+    for old, new in [(table.numel(), count), (rows, sparse.WORDS)]:
+        start = start.replace(pickle.dumps(old, 2)[2:-1], pickle.dumps(new, 2)[2:-1])
+    with path.open("wb") as file:
+        file.write(start + count.to_bytes(8, "little"))
+        file.seek(2**32, 1)
+        file.write(saved.getvalue()[-16 * sparse.WIDTH :])
+    stored = open_pytorch(path)["a"]
+    path.unlink()
+    assert_ends_with_last_rows(stored)
+
+
+def test_dlpack_in_and_out():
+    array = sparse.zeros(2**32 + 2, np.uint8)
+    array[[1, -1]] = 7, 9
+    assert bs.transfer(torch.from_numpy(array)[1 :: 2**32], "cpu").tolist() == [7, 9]
+    whole = _core.from_capsule(array.__dlpack__())
+    assert (whole.shape, whole.array()[-1]) == (array.shape, 9)
+
+    ours = _devices.shared_device(None).empty([2**31 + 1], "uint8")
+    ours.array()[-1] = 5
+    exported = torch.from_dlpack(bs.Tensor(ours, "cpu:0"))
+    assert (exported.shape, exported[-1]) == (ours.shape, 5)
+
+
+@pytest.mark.simulated
+def test_a_model_holds_plans_and_looks_up_its_last_rows():
+    config = {"model_type": "t5", "d_model": sparse.WIDTH, "d_ff": 8, "d_kv": 4, "num_layers": 1}
+    options = {"task": "encoder", "dtype": "bfloat16"}
+    states = []
+    for words in (8, sparse.WORDS):
+        config["vocab_size"] = words
+        with sparse.spread_with_last_rows(config, "shared.weight", [0], **options) as model:
+            states.append(model([[words - 1, words - 8]]).last_hidden_state.numpy())
+            planned = model.plan.memory["cuda:0"]["weights"]
+            assert 0 < planned - 2 * words * sparse.WIDTH < 2**20
+    np.testing.assert_array_equal(*states)
+
+
+def test_a_mesh_joins_a_tensor_in_pieces_that_mpi_3_can_count():
+    size, covered = 2**31 + 5, [[], []]
+    array = sparse.zeros(size, np.float32)
+
+    def gather(in_place, message):
+        window, counts, starts, _ = message
+        first = (window.ctypes.data - array.ctypes.data) // 4
+        for spans, start, count in zip(covered, starts, counts, strict=True):
+            assert 0 <= start <= start + count <= len(window) < 2**31
+            spans += [(first + start, first + start + count)] * bool(count)
+
+    stand_in = object.__new__(world.World)
+    stand_in.mpi = types.SimpleNamespace(FLOAT=None, IN_PLACE=None)
+    stand_in.comm, stand_in.calling_mpi = (
+        types.SimpleNamespace(Iallgatherv=gather),
+        threading.Lock(),
+    )
+    stand_in._wait = lambda request, what: None
+    stand_in.join(array, [(0, 2**30 + 1), (2**30 + 1, 2**30 + 4)], only_first=False)
+    edges = [edge for spans in covered for span in spans for edge in span]
+    assert (edges[0], covered[1][0][0], edges[-1]) == (0, 2**30 + 1, size)
+    assert edges[1:-1:2] == edges[2::2]

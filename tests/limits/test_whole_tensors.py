@@ -1,0 +1,147 @@
+"""Work that goes over every one of more than 2³¹ elements, on the CPU."""
+
+import ctypes
+import json
+import mmap
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+import blockspread as bs
+from blockspread import _core, _devices, _planes
+from blockspread._checkpoints.safetensors_file import open_safetensors
+from support import sparse
+from support.rig import assert_close
+from support.sparse import GPT2, TABLE, WIDTH, WORDS
+
+pytestmark = pytest.mark.unsanitized
+
+COUNT, IDS = WORDS * WIDTH, np.array([[7, 0, 3, 5]])
+
+
+def folded():
+    """Of `COUNT` floats. The first 2³¹ go round and round the same 64 MiB; the rest are apart."""
+    array, turn = sparse.zeros(COUNT, np.float32), 2**26
+    descriptor = os.memfd_create("folded")
+    os.ftruncate(descriptor, turn)
+    flags = mmap.MAP_SHARED | 0x10  # MAP_FIXED
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    for start in range(array.ctypes.data, array.ctypes.data + 2**33, turn):
+        place = ctypes.c_void_p(start), ctypes.c_size_t(turn)
+        assert ctypes.CDLL(None).mmap(*place, access, flags, descriptor, ctypes.c_long(0)) != -1
+    os.close(descriptor)
+    return array
+
+
+def small_twin():
+    """Its table is the last rows alone."""
+    return sparse.spread_with_last_rows({**GPT2, "vocab_size": 8}, TABLE, ["cpu"], dtype="bfloat16")
+
+
+def expected_loss(logits):
+    """Every other word's row is zeros, and so is its logit."""
+    logits = logits[0, :-1].astype(np.float64)
+    sums = np.exp(logits).sum(1) + WORDS - 8
+    return np.mean(np.log(sums) - logits[range(3), IDS[0, 1:]])
+
+
+def test_a_model_is_loaded_run_and_saved(tmp_path, monkeypatch):
+    twin = small_twin()
+    others = {k: v for k, v in twin.state_dict().items() if k not in (TABLE, "lm_head.weight")}
+    (tmp_path / "config.json").write_text(json.dumps(GPT2))
+    sparse.write_table(tmp_path / "model.safetensors", others)
+    try:
+        with (
+            bs.load(tmp_path, dtype="bfloat16").freeze_embeds().spread_on_devices(["cpu"]) as model
+        ):
+            ids, expected = IDS + WORDS - 8, twin(IDS).logits.numpy()
+            logits = model(ids).logits.numpy()
+            assert_close(logits[..., -8:], expected)
+            assert not logits[..., :-8].any()
+            loss = model.forward_backward(ids, labels=ids).loss
+            assert float(loss) == pytest.approx(expected_loss(expected), rel=1e-4)
+            assert model.generate(ids, max_new_tokens=1).tolist()[0][-1] == logits[0, -1].argmax()
+
+            empty = np.empty  # a float32 copy would take 8 GiB more
+            monkeypatch.setattr(
+                _planes.np, "empty", lambda n, *more: folded() if n == COUNT else empty(n, *more)
+            )
+            model.save_pretrained(tmp_path / "saved", dtype="bfloat16", max_shard_size="9GB")
+        saved = open_safetensors(tmp_path / "saved" / "model.safetensors")[TABLE]
+        tail = np.concatenate(list(saved.pieces(WORDS - 9))).reshape(9, WIDTH)
+        np.testing.assert_array_equal(tail, [np.zeros(WIDTH), *sparse.last_rows()])
+    finally:
+        shutil.rmtree(tmp_path)
+
+
+def test_a_tied_table_gets_its_gradient():
+    """Against the slope of the loss, in the direction of the last rows' gradient."""
+    ids, gradient = IDS + WORDS - 8, np.empty((8, WIDTH), np.float32)
+    with sparse.spread_with_last_rows(GPT2, TABLE, ["cpu"]) as model:
+        model.forward_backward(ids, labels=ids)
+        core, number = model._spread.core, model._blueprint.numbers[TABLE]
+        core.sum_gradients()
+        core.read(_planes.GRADIENTS, number, 2**31, gradient)
+        losses, norm = [], np.linalg.norm(gradient)
+        for step in (0.01, -0.01):
+            core.write(_planes.WEIGHTS, number, 2**31, sparse.last_rows() + step / norm * gradient)
+            losses.append(float(model(ids, labels=ids, return_logits=False).loss))
+    assert (losses[0] - losses[1]) / 0.02 == pytest.approx(norm, rel=0.01)
+
+
+def as_table(array):
+    return _core.wrap(array.reshape(-1, WIDTH), "float32")
+
+
+@pytest.fixture
+def gradient():
+    values = sparse.zeros(COUNT, np.float32)
+    values[2**31 :] = sparse.last_rows().ravel()
+    return values
+
+
+def test_the_norm_of_a_gradient(gradient):
+    total = np.zeros((1, 1))
+    outputs = (_core.wrap(total, "float64"),)
+    _devices.shared_device(None).run("sum_squares", outputs, (as_table(gradient),), {})
+    assert total.item() == np.square(sparse.last_rows()).sum()
+
+
+@pytest.mark.parametrize("op", ["sgd", "adamw", "adafactor"])
+def test_an_update_of_the_last_rows_is_as_if_they_were_alone(gradient, op):
+    settings = {"step_size": 0.2, "gradient_scale": 0.5, "epsilon": 1e-30, "decay": 1}
+    settings |= {"beta1": 0.5, "beta2": 0.5, "square_correction": 1, "clip_threshold": 1e9}
+    found = []
+    for make, values in [
+        (folded, gradient),
+        (lambda: np.zeros(8 * WIDTH, "f4"), gradient[2**31 :]),
+    ]:
+        state = [make() for _ in range(2 if op == "sgd" else 3)]
+        _devices.shared_device(None).run(
+            op, tuple(map(as_table, state)), (as_table(values),), settings
+        )
+        found.append(np.array([each[-8 * WIDTH :] for each in state]))
+    assert found[1][0].any()
+    assert_close(*found)
+
+
+def test_factored_adafactor(gradient):
+    weight, squares = folded(), np.zeros((1, WORDS + WIDTH), np.float32)
+    settings = {"step_size": 1, "gradient_scale": 1, "epsilon": 1e-30, "clip_threshold": 1e9}
+    outputs = as_table(weight), None, _core.wrap(squares, "float32")
+    device = _devices.shared_device(None)
+    device.run("adafactor", outputs, (as_table(gradient),), {**settings, "factored": True})
+    g = sparse.last_rows().astype(np.float64)
+    rows, columns = np.square(g).mean(1, keepdims=True), np.square(g).sum(0) / WORDS
+    assert_close(weight[2**31 :], -g / np.sqrt(rows / (rows.sum() / WORDS) * columns))
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda:0"])
+def test_a_transfer(device):
+    source = sparse.zeros(2**31 + 2, np.uint8)
+    source[[0, 2**31 - 1, -1]] = 1, 2, 3
+    back = np.from_dlpack(bs.transfer(source, device).to("cpu"))
+    assert back[[0, 2**31 - 1, -1]].tolist() == [1, 2, 3]
+    assert np.count_nonzero(back) == 3

@@ -1,0 +1,61 @@
+"""Arrays and files of over 2³¹ elements that take almost no memory or disk."""
+
+import json
+import math
+import mmap
+
+import numpy as np
+
+import blockspread as bs
+from blockspread._checkpoints.stored import Stored
+
+_NO_RESERVE = 0x4000  # MAP_NORESERVE, which Python names only from 3.13
+
+# The last 8 rows of its table start at element 2³¹.
+WORDS, WIDTH = 2**23 + 8, 256
+TABLE = "transformer.wte.weight"
+GPT2 = {"model_type": "gpt2", "vocab_size": WORDS, "n_embd": WIDTH, "n_head": 2, "n_layer": 1}
+GPT2 |= {"n_inner": 8, "n_positions": 8}
+
+
+def zeros(count, dtype):
+    """A page takes memory only once it is written."""
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, flags), dtype)
+
+
+def last_rows():
+    """Numbers that bfloat16 holds exactly."""
+    return np.random.default_rng(0).integers(-8, 9, (8, WIDTH)).astype(np.float32) / 16
+
+
+def write_table(path, others=None):
+    """A safetensors file with a bfloat16 `TABLE`, which is a hole but for its `last_rows`."""
+    header, data = {}, b""
+    for name, array in (others or {}).items():
+        span = [len(data), len(data := data + array.tobytes())]
+        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
+    span = [len(data), len(data) + 2 * WORDS * WIDTH]
+    header[TABLE] = {"dtype": "BF16", "shape": [WORDS, WIDTH], "data_offsets": span}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text + data)
+        file.seek(2**32, 1)
+        file.write((last_rows().view(np.uint32) >> 16).astype(np.uint16).tobytes())
+    return path
+
+
+class _Unwritten(Stored):
+    def pieces(self, first=0, end=None):
+        return iter(())
+
+
+def spread_with_last_rows(config, table, devices, **options):
+    """A fresh model of which the table is untouched memory, but for its `last_rows`."""
+    model = bs.init(config, **options)
+    shape = model._blueprint.shapes[table]
+    model._blueprint.sources[table] = _Unwritten(shape, "float32", None, lasts=False)
+    model.spread_on_devices(devices)
+    first = math.prod(shape) - last_rows().size
+    model._spread.core.write(0, model._blueprint.numbers[table], first, last_rows())
+    return model
