@@ -8,6 +8,7 @@ from typing import Any
 from ._arguments import float_type, integer
 from ._checkpoints import blueprint, stored
 from ._checkpoints.repository import Repository
+from ._devices import check_early
 from ._families import Family, read_config
 from ._model import Model
 from ._output import Output
@@ -84,7 +85,9 @@ def load(
         )
     repository, name = Repository(source, revision), os.fspath(source)
     family = read_config(repository.config() if config is None else config, task, num_labels)
-    return Model(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
+    model = Model(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
+    repository.prefetch("generation_config.json")
+    return model
 
 
 def init(
@@ -123,6 +126,8 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
 
         return _spreading.spread(model, devices, **options)
     if not isinstance(model, Model):
+        if options.get("mesh") is None:  # a mesh checks later, so that all its processes raise
+            check_early(devices)
         model = load(model, **{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
     return model.spread_on_devices(devices, **options)
 

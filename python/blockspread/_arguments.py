@@ -26,11 +26,22 @@ def number(name: str, value: Any, *, below: float = math.inf, most: float = math
     """A finite number that is not negative."""
     if not isinstance(value, numbers.Real) or isinstance(value, bool):
         raise TypeError(f"{name} must be a number, not {value!r}")
-    if not (0 <= float(value) < below and float(value) <= most):
+    try:
+        size = float(value)
+    except OverflowError:
+        size = math.inf
+    if not (0 <= size < below and size <= most):
         upper = f"below {below}" if below < most else f"at most {most}"
         upper = "finite" if math.isinf(min(below, most)) else upper
         raise ValueError(f"{name} must be at least 0 and {upper}, not {value}")
-    return float(value)
+    return size
+
+
+def flag(name: str, value: Any) -> bool:
+    """None is False. Text is refused, since "false" would count as true."""
+    if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+        raise TypeError(f"{name} must be true or false, not {value!r}")
+    return bool(value)
 
 
 def choice(name: str, value: object, choices: Sequence[str]) -> str:

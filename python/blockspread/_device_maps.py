@@ -53,7 +53,7 @@ def own_devices(device_map: Mapping[Any, Any]) -> tuple[list[DeviceName], dict[A
     meaning = {}
     for device in device_map if by_index else device_map.values():
         name = unlisted_device(device, "device_map")
-        meaning[device] = DeviceName(name.kind, name.index or 0, name.copy)
+        meaning[device] = DeviceName(name.kind, name.index or 0, name.copy, name.process)
     used = sorted(
         {*meaning.values()}, key=lambda name: (name.card is None, name.index, name.copy or 0)
     )

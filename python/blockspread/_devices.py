@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,8 @@ from ._sizes import UNLIMITED
 from .errors import DeviceError
 
 _NAME = re.compile(r"(cpu|cuda)(?::([0-9]{1,6})(?:#([0-9]{1,6}))?)?(?:@([0-9]{1,6}))?")
+# Kinds of device that PyTorch or JAX has.
+_LACKED = {"xla", "tpu", "mps", "metal", "xpu", "hpu", "npu", "mtia", "hip", "rocm", "vulkan"}
 _setting_up = threading.RLock()
 
 
@@ -44,11 +46,21 @@ class DeviceName:
         return same_place and self.copy in (None, other.copy)
 
 
+def lacked_kind(kind: str, what: str) -> ValueError:
+    return ValueError(
+        f"blockspread has no back end for {kind} devices, so it cannot use {what}; it runs on "
+        'CPUs ("cpu") and NVIDIA GPUs ("cuda:N")'
+    )
+
+
 def parse(device: Any) -> DeviceName:
     """Reads "cpu", "cpu:N", "cuda", "cuda:N", an integer or a torch.device."""
     if not (is_integer(device) or isinstance(device, str | DeviceName) or hasattr(device, "type")):
         raise TypeError(f"a device is a string, an integer or a torch.device, not {device!r}")
-    match = _NAME.fullmatch(f"cuda:{device}" if is_integer(device) else str(device).strip().lower())
+    text = f"cuda:{device}" if is_integer(device) else str(device).strip().lower()
+    match = _NAME.fullmatch(text)
+    if (kind := text.partition(":")[0]) in _LACKED:
+        raise lacked_kind(kind, repr(device))
     if match is None or (match[1] == "cpu" and match[3]):
         raise ValueError(
             f'unknown device {device!r}: expected "cpu", "cpu:N", "cuda:N" or a GPU\'s number'
@@ -107,7 +119,10 @@ def name_all(listed: Any) -> list[DeviceName]:
     if listed is None:
         listed = devices()
     if isinstance(listed, str):
-        listed = [int(entry) if entry.strip().isdecimal() else entry for entry in listed.split(",")]
+        listed = [
+            int(entry.strip()) if entry.strip().isdecimal() else entry
+            for entry in listed.split(",")
+        ]
     if not isinstance(listed, Iterable):
         listed = [listed]
     names = [parse(device) for device in itertools.islice(listed, _core.MAX_DEVICES + 1)]
@@ -131,11 +146,17 @@ def name_all(listed: Any) -> list[DeviceName]:
     return full
 
 
+def check_early(listed: Any) -> None:
+    """For a call that downloads before it needs its devices. It uses up no iterator."""
+    if listed is not None and not isinstance(listed, Iterator):
+        name_all(listed)
+
+
 def _open_card(name: DeviceName, card: int, limit: int) -> _core.Device:
     count, _, reason = _driver()
     if count == 0:
         raise DeviceError(f"{name} is not available: {reason}")
-    if card >= count:
+    if not 0 <= card < count:
         raise DeviceError(f"there is no {name}: the visible GPUs are {', '.join(devices())}")
     return _core.Device(str(name), True, card, (), limit)
 

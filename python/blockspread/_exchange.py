@@ -11,12 +11,13 @@ from numpy.typing import NDArray
 
 from . import _core
 from ._arguments import choice
-from ._devices import shared_device
+from ._devices import lacked_kind, shared_device
 from .errors import warn
 
 # The types that NumPy lacks, and the unsigned integers that carry their bits.
 RAW_TYPES = {"bfloat16": np.uint16, "float8_e4m3fn": np.uint8, "float8_e5m2": np.uint8}
 DLPACK_CPU, DLPACK_CUDA, _DLPACK_CUDA_MANAGED = 1, 2, 13
+_DLPACK_LACKED = {7: "vulkan", 8: "mps", 10: "rocm", 14: "xpu"}
 
 
 def is_float(tensor: _core.Tensor) -> bool:
@@ -44,6 +45,8 @@ def _from_dlpack(producer: Any) -> _core.Tensor:
         # DLPack refuses a tensor that needs a gradient, and loses a pending negation.
         producer = producer.detach().resolve_neg()
     kind, card = producer.__dlpack_device__()
+    if kind in _DLPACK_LACKED:
+        raise lacked_kind(_DLPACK_LACKED[kind], f"a tensor of DLPack device type {int(kind)}")
     if kind not in (DLPACK_CUDA, _DLPACK_CUDA_MANAGED):
         return _core.from_capsule(_capsule(producer))
 

@@ -1,7 +1,6 @@
 """Checks a call of `generate`, and hands it to the core."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from numpy.typing import NDArray
 
 from . import _core, _generation_settings, _inputs
 from ._families import Family
+from ._limits import TOKENS
 from ._mesh import Mesh, batches
 
 
@@ -45,7 +45,7 @@ def _read_prompts(
         labels=None,
         decoder_input_ids=decoder_input_ids,
     )
-    pad = settings["pad_token_id"]
+    pad = _generation_settings.pad_id(settings)
     if (
         family.task == "causal-lm"
         and mask is None
@@ -91,6 +91,14 @@ class Generation:
         self._options = _generation_settings.for_core(
             settings, family.config["vocab_size"], width, room
         )
+        options = self._options
+        sequences = len(self._batch.target_ids) * max(options["beams"], options["returned"])
+        if sequences * options["max_length"] > TOKENS:
+            raise ValueError(
+                f"{sequences} sequences of {options['max_length']} tokens are too many to generate "
+                f"at once: the most is {TOKENS:,} tokens. Lower max_new_tokens, num_beams, "
+                "num_return_sequences or the number of prompts"
+            )
         self._filler = _generation_settings.filler(settings)
         self._streamer = streamer
         if streamer is not None and self._options["beams"] > 1:
@@ -113,10 +121,6 @@ class Generation:
     def run(self, spread: _core.Spread, mesh: Mesh, same: Mapping[str, Any]) -> NDArray[np.int64]:
         prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
         shape = len(prompts), self._options["max_length"]
-        if math.prod(shape) > 2**30:
-            raise ValueError(
-                f"{shape[0]} sequences of {shape[1]} tokens are too many to generate at once"
-            )
         sequences, streamer = np.full(shape, self._filler, np.int64), self._streamer
 
         def on_token(length: int) -> None:

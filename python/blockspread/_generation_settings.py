@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ._arguments import integer, number, suggestion
+from ._arguments import flag, integer, number, suggestion
+from ._limits import BEAMS, TOKENS
 
 _DEFAULTS: dict[str, Any] = {
     "max_new_tokens": None,
@@ -106,12 +107,17 @@ def end_ids(settings: Mapping[str, Any]) -> list[int]:
     return [integer("eos_token_id", each, 0, _LONGEST) for each in listed]
 
 
+def pad_id(settings: Mapping[str, Any]) -> int | None:
+    pad = settings["pad_token_id"]
+    return None if pad is None else integer("pad_token_id", pad, -_LONGEST, _LONGEST)
+
+
 def filler(settings: Mapping[str, Any]) -> int:
     """What follows a sequence's end. For beams, transformers takes a pad id of 0 to be unset."""
-    pad, ends = settings["pad_token_id"], end_ids(settings)
+    pad, ends = pad_id(settings), end_ids(settings)
     if ends and (pad is None or (pad == 0 and settings["num_beams"] > 1)):
         return ends[0]
-    return integer("pad_token_id", pad or 0, -_LONGEST, _LONGEST)
+    return pad or 0
 
 
 def _max_length(settings: Mapping[str, Any], prompt: int, room: int) -> int:
@@ -146,9 +152,9 @@ def for_core(
     settings: Mapping[str, Any], vocabulary: int, prompt: int, room: int
 ) -> dict[str, Any]:
     """`prompt` is its padded length, and `room` the most new tokens that have a position."""
-    beams = integer("num_beams", settings["num_beams"], 1, 2**12)
-    returned = integer("num_return_sequences", settings["num_return_sequences"], 1, 2**20)
-    sample, stopping = bool(settings["do_sample"]), settings["early_stopping"]
+    beams = integer("num_beams", settings["num_beams"], 1, BEAMS)
+    returned = integer("num_return_sequences", settings["num_return_sequences"], 1, TOKENS)
+    sample, stopping = flag("do_sample", settings["do_sample"]), settings["early_stopping"]
     if sample and beams > 1:
         raise ValueError("do_sample=True with num_beams above 1 is not supported; pass num_beams=1")
     if not sample and returned > beams:

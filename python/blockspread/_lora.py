@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from ._arguments import integer, listing, number
 from ._checkpoints.blueprint import Adapter, Blueprint
 from ._checkpoints.stored import Stored, in_memory, normal
+from ._limits import LORA_RANK
 from ._planes import Planes
 from ._signals import uninterrupted
 from .errors import warn
 
-MOST_RANK = 2**16
 _TASK_TYPES = {
     "seq2seq": "SEQ_2_SEQ_LM",
     "causal-lm": "CAUSAL_LM",
@@ -83,7 +83,7 @@ def make_config(
     return {
         "peft_type": "LORA",
         "task_type": _TASK_TYPES[family.task],
-        "r": integer("r", rank, 1, MOST_RANK),
+        "r": integer("r", rank, 1, LORA_RANK),
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": number("lora_dropout", dropout, below=1),
         "target_modules": targets

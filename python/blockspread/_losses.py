@@ -8,6 +8,7 @@ import numpy as np
 
 from . import _core, _exchange, _inputs
 from ._devices import shared_device
+from ._limits import WORDS
 from ._tensor import Tensor, borrow, device_of, transfer
 
 
@@ -22,6 +23,10 @@ def _borrow_floats(value: Any, name: str) -> _core.Tensor:
         raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
     if not tensor.shape or tensor.shape[-1] == 0:
         raise ValueError(f"{name} needs a last axis that is not empty; its shape is {tensor.shape}")
+    if tensor.shape[-1] > WORDS:
+        raise ValueError(
+            f"{name} may have a last axis of at most {WORDS:,}; its shape is {tensor.shape}"
+        )
     return tensor
 
 
@@ -34,6 +39,8 @@ def _operand(tensor: _core.Tensor, card: int | None) -> _core.Tensor:
 
 def read_labels(value: Any, shape: tuple[int, ...], words: int, ignore_index: int) -> Any:
     """The labels as an int32 column, with -1 for those that are ignored."""
+    if words > WORDS:
+        raise ValueError(f"a loss may have at most {WORDS:,} classes, not {words:,}")
     labels = _inputs.read_ids(value, "labels")
     _inputs.check_shape("labels", labels.shape, "the input's leading axes", shape)
     ignored = labels == _inputs.read_ignore_index(ignore_index)

@@ -105,9 +105,7 @@ class PlacedModel:
     @functools.cached_property
     def generation_config(self) -> dict[str, Any]:
         """The model's own settings for `generate`, from generation_config.json or its config."""
-        own = (
-            self._repository.optional_object("generation_config.json") if self._repository else None
-        )
+        own = self._repository.generation_config() if self._repository else None
         return from_model_config(self.config) if own is None else own
 
     # Placement

@@ -84,7 +84,8 @@ class Plan:
 
 def check_device_map(device_map: Any) -> None:
     strategies = [*BALANCES, "even"]
-    if not isinstance(device_map, Mapping) and device_map not in strategies:
+    is_named = isinstance(device_map, str) and device_map in strategies
+    if not is_named and not isinstance(device_map, Mapping):
         raise PlacementError(
             f"device_map must be {', '.join(map(repr, strategies))} or a dict, not {device_map!r}"
         )

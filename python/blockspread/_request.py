@@ -7,6 +7,7 @@ from typing import Any
 from . import _budgets, _device_maps, _devices, _exchange, _plan
 from ._arguments import choice, integer, is_integer
 from ._devices import DeviceName
+from ._limits import REPLICAS
 from ._mesh import ALONE, Mesh, setup
 from ._workload import Workload
 
@@ -74,7 +75,7 @@ def read_mesh(mesh: Any) -> Mesh:
 
 def read_sharding(data_parallel: Any, zero: Any) -> dict[str, int]:
     """As a `Recipe`'s fields. One replica has nothing to share out."""
-    count, stage = integer("data_parallel", data_parallel, 1, 2**20), integer("zero", zero, 0, 3)
+    count, stage = integer("data_parallel", data_parallel, 1, REPLICAS), integer("zero", zero, 0, 3)
     return {"data_parallel": count, "zero": stage if count > 1 else 0}
 
 

@@ -5,14 +5,14 @@ import re
 
 from ._arguments import integer
 
-_SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?))?B?\s*", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(?:([KMGT])(I?))?B?", re.IGNORECASE | re.ASCII)
 UNLIMITED = 2**60
 
 
 def parse_size(name: str, size: object) -> int:
     """Bytes, from a count or a string such as "20GiB" (2**30 each) or "20GB" (10**9 each)."""
     if isinstance(size, str):
-        match = _SIZE.fullmatch(size)
+        match = _SIZE.fullmatch(size.strip())
         if match is None:
             raise ValueError(f'{name} must be bytes or a size such as "20GiB", not {size!r}')
         amount, prefix, binary = match.groups()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ._arguments import choice, integer
+from ._limits import BEAMS, LORA_RANK, TOKENS
 
 # The numbers are those of bs_schedule_kind.
 SCHEDULES = {"auto": -1, "naive": 0, "gpipe": 1, "1f1b": 2, "zero-bubble": 3}
@@ -14,7 +15,6 @@ OPTIMIZERS = {
     "sgd": ("sgd", False),
     "sgd-momentum": ("sgd", True),
 }
-_MOST_TOKENS = 2**26
 
 ForCore = tuple[int, int, int, str | None, bool, int, int, int, int]
 
@@ -45,12 +45,17 @@ class Workload:
     num_beams: int = 1
 
     def __post_init__(self) -> None:
-        for name in ("batch_size", "seq_len", "num_beams"):
-            integer(name, getattr(self, name), 1, _MOST_TOKENS)
-        for name in ("target_len", "micro_batches", "lora_rank"):
+        for name in ("batch_size", "seq_len"):
+            integer(name, getattr(self, name), 1, TOKENS)
+        for name, most in {
+            "target_len": TOKENS,
+            "micro_batches": TOKENS,
+            "lora_rank": LORA_RANK,
+        }.items():
             if getattr(self, name) is not None:
-                integer(name, getattr(self, name), 1, _MOST_TOKENS)
-        integer("max_new_tokens", self.max_new_tokens, 0, _MOST_TOKENS)
+                integer(name, getattr(self, name), 1, most)
+        integer("num_beams", self.num_beams, 1, BEAMS)
+        integer("max_new_tokens", self.max_new_tokens, 0, TOKENS)
         for name in ("gradient_checkpointing", "freeze_embeds"):
             if (value := getattr(self, name)) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -58,8 +63,8 @@ class Workload:
         if self.optimizer is not None:
             choice("optimizer", self.optimizer, list(OPTIMIZERS))
         longest = max(self.seq_len, self.target_len or 0) + self.max_new_tokens
-        if int(self.batch_size) * int(self.num_beams) * int(longest) > _MOST_TOKENS:
-            raise ValueError(f"a workload's batch may have at most {_MOST_TOKENS:,} tokens")
+        if int(self.batch_size) * int(self.num_beams) * int(longest) > TOKENS:
+            raise ValueError(f"a workload's batch may have at most {TOKENS:,} tokens")
 
     def _for_core(self, has_source: bool) -> ForCore:
         op, has_mean = OPTIMIZERS[self.optimizer] if self.optimizer else (None, False)

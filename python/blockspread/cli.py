@@ -63,6 +63,7 @@ _GENERATE_FLAGS = {
 
 
 def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    _devices.check_early(options.devices)
     model, tokenizer = load(options.model), load_tokenizer(options.model)
     given = {key: getattr(options, key) for key in (*_GENERATE_FLAGS, "do_sample")}
     settings = {key: value for key, value in given.items() if value is not None}

@@ -200,7 +200,7 @@ def test_half_an_example_is_left_out_with_a_warning(read):
         ({"t.csv": "a"}, {"encoding": "klingon"}, "'klingon' is not a text encoding"),
         ({"t.csv.gz": gzip.compress(b"a,b")[:-5]}, {}, "t.csv.gz could not be read"),
         ({"t.jsonl": '["a", "b"]\n{"source": "a"\n["c", "d"]'}, {}, "line 2: .* not valid JSON"),
-        ({"t.jsonl": "[" * 100_000}, {}, "line 1: this JSON cannot be read"),
+        ({"t.jsonl": "[" * 100_000}, {}, "line 1: this JSON is nested more than 100"),
         ({"t.jsonl": '["a", "b"]\n\n{"source": "a"}'}, {}, "line 3: found 'source'"),
         ({"t.json": '[["a", "b"], ["a", ["b"]]]'}, {}, "item 2: the target must be text, not list"),
         ({"t.jsonl": '["a", "\\ud83d"]'}, {}, "line 1: the target .* half of a character"),

@@ -184,7 +184,7 @@ def test_auto_leaves_a_slow_device_idle_and_says_so():
 @pytest.mark.parametrize(
     ("listed", "error", "message"),
     [
-        (["cpu", "tpu"], ValueError, "unknown device 'tpu'"),
+        (["cpu", "gpu"], ValueError, "unknown device 'gpu'"),
         (["cuda:x"], ValueError, "unknown device 'cuda:x'"),
         ([-1], ValueError, "unknown device -1"),
         ([1.5], TypeError, "a device is a string"),

@@ -1,10 +1,11 @@
 """A model before it is on any device: its config, its graph, and where each weight comes from."""
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
-from .. import _core
+from .. import _core, _limits
 from .._arguments import listing
 from .._families import Family
 from ..errors import CheckpointError, warn
@@ -76,6 +77,10 @@ class Blueprint:
         self.shapes = {
             name: shape[::-1] if family.is_transposed(name) else shape for name, shape, _ in weights
         }
+        if (count := sum(map(math.prod, self.shapes.values()))) > _limits.PARAMETERS:
+            raise CheckpointError(
+                f"the model would have {count:,} parameters; the most is {_limits.PARAMETERS:,}"
+            )
         self.numbers = {name: number for number, name in enumerate(self.shapes)}
         self.uses = {name: use for name, _, use in weights}
         untrained = {*recipe.frozen, *family.buffers}
@@ -126,6 +131,10 @@ def _is_weight(tensor: Stored) -> bool:
     return "float" in tensor.dtype and len(tensor.shape) > 0
 
 
+def _is_table(tensor: Stored) -> bool:
+    return _is_weight(tensor) and len(tensor.shape) == 2 and all(tensor.shape)
+
+
 def _check_head(family: Family, stored: Collection[str], origin: str) -> None:
     """A model with its own head needs two tables. Tying one in silence would be another model."""
     if not family.has_own_head or not stored or (_HEAD in stored and len(stored) > 1):
@@ -146,7 +155,7 @@ def _find_ties(family: Family, tensors: dict[str, Stored], origin: str) -> list[
         return []
     stored = [name for name in (family.embedding, *family.tied_names) if name in tensors]
     _check_head(family, stored, origin)
-    if not stored or not all(_is_weight(tensors[name]) for name in stored):
+    if not stored or not all(_is_table(tensors[name]) for name in stored):
         return [name for name in family.tied_names if name not in stored]
     embedding = tensors[family.embedding] = tensors[stored[0]]
     return [

@@ -9,8 +9,8 @@ import pickletools
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, cast
 
-# A tensor takes about 35 instructions and 150 bytes, so these allow some 50,000 in a file.
-MOST_BYTES, _MOST_INSTRUCTIONS = 1 << 25, 1 << 21
+from .._limits import PICKLE_BYTES, PICKLE_INSTRUCTIONS
+
 _LONGEST_VALUE = 1 << 16
 
 _LITERALS = {
@@ -35,7 +35,7 @@ class _Bounded:
     """A stream that ends early, so that a damaged length cannot ask for gigabytes."""
 
     def __init__(self, stream: BinaryIO) -> None:
-        self._stream, self._left = stream, MOST_BYTES
+        self._stream, self._left = stream, PICKLE_BYTES
 
     def read(self, count: int) -> bytes:
         if count > min(self._left, _LONGEST_VALUE):
@@ -145,8 +145,8 @@ def read_pickle(
     instructions = pickletools.genops(cast(BinaryIO, _Bounded(stream)))
     try:
         for count, (instruction, argument, _) in enumerate(instructions):
-            if count == _MOST_INSTRUCTIONS:
-                raise ValueError(f"it has more than {_MOST_INSTRUCTIONS} instructions")
+            if count == PICKLE_INSTRUCTIONS:
+                raise ValueError(f"it has more than {PICKLE_INSTRUCTIONS} instructions")
             machine.step(instruction.name, argument)
         return machine.stack.pop()
     except LookupError as error:

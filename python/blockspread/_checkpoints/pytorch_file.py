@@ -16,9 +16,10 @@ from typing import BinaryIO
 import numpy as np
 
 from .. import _core
+from .._limits import PICKLE_BYTES
 from ..errors import CheckpointError
 from .open_file import OpenFile
-from .pickle_data import MOST_BYTES, Refusal, damaged
+from .pickle_data import Refusal, damaged
 from .pytorch_pickle import Pickles, View
 from .stored import Stored
 from .strided import StridedRows
@@ -53,8 +54,8 @@ def _member_start(file: OpenFile, member: zipfile.ZipInfo) -> int:
 
 def _member_bytes(file: OpenFile, member: zipfile.ZipInfo) -> bytes:
     start = _member_start(file, member)
-    if member.file_size > MOST_BYTES:
-        raise damaged(f"{member.filename!r} is longer than {MOST_BYTES} bytes")
+    if member.file_size > PICKLE_BYTES:
+        raise damaged(f"{member.filename!r} is longer than {PICKLE_BYTES} bytes")
     data: bytes = file.read(start, member.file_size, np.uint8).tobytes()
     # PyTorch can be told to leave the checksums out.
     if member.CRC not in (0, zlib.crc32(data)):

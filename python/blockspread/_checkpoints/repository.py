@@ -1,5 +1,6 @@
 """A model's files, in a folder or on the hub."""
 
+import contextlib
 import json
 import os
 from collections.abc import Callable
@@ -7,8 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from .._arguments import listing
-from ..errors import CheckpointError, HubUnreachableError
+from .._limits import JSON_BYTES, NESTING, check_nesting
+from .._sizes import format_size
+from ..errors import CheckpointError, HubUnreachableError, warn
 from .folders import current
+from .hub import Hub
 from .pytorch_file import open_pytorch
 from .safetensors_file import open_safetensors
 from .stored import Stored
@@ -33,9 +37,10 @@ class Repository:
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
         self._name = os.fspath(source)
-        self._revision = revision
+        self._hub = Hub(self._name, revision)
         path = Path(os.path.expanduser(self._name))
-        self._folder = path if os.path.isdir(path) else None
+        # Some files are read much later, perhaps from another working directory.
+        self._folder = path.absolute() if os.path.isdir(path) else None
         if os.path.isfile(path):
             raise CheckpointError(
                 f"{path} is a file; pass the folder that holds it and config.json"
@@ -44,31 +49,10 @@ class Repository:
         if self._folder is None and is_path:
             raise CheckpointError(f"there is no folder {path}")
 
-    def _download(self, name: str) -> Path | None:
-        # Imported here, because it takes several times as long as the rest of blockspread.
-        from huggingface_hub import errors, hf_hub_download
-
-        try:
-            return Path(hf_hub_download(self._name, name, revision=self._revision))
-        except errors.LocalEntryNotFoundError as error:
-            raise HubUnreachableError(
-                f"{self._name} is not a folder, its {name} is not in the local cache, and the hub "
-                f"could not be reached ({error.__cause__ or error})"
-            ) from error
-        except errors.EntryNotFoundError:
-            return None
-        except (errors.HfHubHTTPError, errors.HFValidationError) as error:
-            raise CheckpointError(
-                f"{self._name!r} is neither a folder nor a model that the hub lets us read: {error}"
-            ) from error
-        except Exception as error:
-            # A full disk, or a broken transfer, whose type depends on the hub's HTTP library.
-            raise CheckpointError(f"could not download {name} of {self._name}: {error}") from error
-
     def find(self, name: str) -> Path | None:
         """The file's path, after downloading it if need be; None if there is no such file."""
         if self._folder is None:
-            return self._download(name)
+            return self._hub.fetch(name)
         return current(self._folder, name)
 
     def find_optional(self, name: str) -> Path | None:
@@ -84,16 +68,30 @@ class Repository:
             raise CheckpointError(f"{self._name} is incomplete: it has no {name}")
         return path
 
-    def optional_object(self, name: str) -> dict[str, Any] | None:
-        path = self.find_optional(name)
+    def prefetch(self, name: str) -> None:
+        """For a file that is read later, perhaps offline. Any failure is left until then."""
+        with contextlib.suppress(CheckpointError):
+            self.find(name)
+
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """The source and the revision that give these same files again."""
+        return (str(self._folder), None) if self._folder else (self._name, self._hub.revision)
+
+    def generation_config(self) -> dict[str, Any] | None:
+        try:
+            path = self.find("generation_config.json")
+        except HubUnreachableError as error:
+            warn(f"{error}. If it has one, it is left out, and config.json's settings apply")
+            return None
         return None if path is None else read_object(path)
 
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
-        if path is None and (lora := self.optional_object("adapter_config.json")):
+        if path is None and (lora := self.find_optional("adapter_config.json")):
             raise CheckpointError(
                 f"{self._name} holds only an adapter; load its base model "
-                f"({lora.get('base_model_name_or_path')}), and then call load_adapter"
+                f"({read_object(lora).get('base_model_name_or_path')}), and then call load_adapter"
             )
         return read_object(path or self.require("config.json"))
 
@@ -121,40 +119,42 @@ class Repository:
         A PyTorch file's names say nothing, since it lists a tied weight under all of them.
         """
         try:
-            index = self.optional_object("model.safetensors.index.json")
-            if index is not None:
-                return list(index.get("weight_map") or ()) or None
-            path = self._at_hand("model.safetensors")
+            if index := self.find_optional("model.safetensors.index.json"):
+                return list(_weight_map(index)) or None
+            path = (self.find if self._folder else self._hub.cached)("model.safetensors")
             return None if path is None else list(open_safetensors(path))
         except CheckpointError:
             return None
 
-    def _at_hand(self, name: str) -> Path | None:
-        if self._folder is not None:
-            return self.find(name)
-        from huggingface_hub import try_to_load_from_cache
-
-        cached = try_to_load_from_cache(self._name, name, revision=self._revision)
-        return Path(cached) if isinstance(cached, str) else None
-
     def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
-        shards = read_object(index).get("weight_map")
-        if not isinstance(shards, dict):
-            raise CheckpointError(f"{index} has no weight_map")
-        for shard in shards.values():
-            if not isinstance(shard, str) or os.path.basename(shard) != shard:
-                raise CheckpointError(f"{index} names {shard!r}, which is not a file in its folder")
+        shards = _weight_map(index)
         files = {shard: open_file(self.require(shard)) for shard in sorted({*shards.values()})}
         if absent := [f"{name} ({at})" for name, at in shards.items() if name not in files[at]]:
             raise CheckpointError(f"{index} lists tensors that its shards lack: {listing(absent)}")
         return {name: files[shard][name] for name, shard in shards.items()}
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def _weight_map(index: Path) -> dict[str, str]:
+    """Only the names are checked, since in the hub's cache every file is a link to elsewhere."""
+    shards = read_object(index).get("weight_map")
+    if not isinstance(shards, dict):
+        raise CheckpointError(f"{index} has no weight_map")
+    for shard in shards.values():
+        if not isinstance(shard, str) or shard in ("", ".", "..") or {"/", "\\"} & set(shard):
+            raise CheckpointError(f"{index} names {shard!r}, which is not a file in its folder")
+    return shards
+
+
+def read_object(path: Path, most_bytes: int = JSON_BYTES) -> dict[str, Any]:
     try:
+        if (size := path.stat().st_size) > most_bytes:
+            raise ValueError(f"it has {format_size(size)}; the most is {format_size(most_bytes)}")
         contents = json.loads(path.read_bytes())
+        check_nesting("it", contents)
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{path} could not be read as JSON: {error}") from error
+        deep = isinstance(error, RecursionError)
+        cause = f"it is nested more than {NESTING} levels deep" if deep else error
+        raise CheckpointError(f"{path} could not be read as JSON: {cause}") from error
     if not isinstance(contents, dict):
         raise CheckpointError(f"{path} holds a JSON {type(contents).__name__}, not an object")
     return contents

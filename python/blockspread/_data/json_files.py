@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from .._limits import NESTING
 from .examples import Layout, Record
 from .files import read_text, suffix_of
 
@@ -27,7 +28,11 @@ def _values(path: Path, text: str) -> Iterator[Record]:
                 f"{path}, line {line}: this is not valid JSON "
                 f"({error.msg.removesuffix(' at')} at {place})"
             ) from error
-        except (RecursionError, ValueError) as error:
+        except RecursionError as error:
+            raise ValueError(
+                f"{path}, line {line}: this JSON is nested more than {NESTING} levels deep"
+            ) from error
+        except ValueError as error:
             raise ValueError(f"{path}, line {line}: this JSON cannot be read: {error}") from error
         yield Record(f"{path}, line {line}", value)
 

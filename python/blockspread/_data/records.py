@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from .._arguments import is_integer
 from .._inputs import IGNORED, check_shape, read_ids
+from .._limits import check_nesting
 from .columns import Columns, choose_columns
 from .examples import Example, Layout, Pair, Record, Tagged, Text, Tokenized
 
@@ -51,7 +52,10 @@ def _items(value: Any, name: str) -> list[Any]:
         if re.fullmatch(r"""\s*\[(['"].*['"]|-?\d+(, *-?\d+)*)\]\s*""", value):
             if re.search(r"""['"]\s+['"]""", value) and "," not in value:
                 raise ValueError(f"{name} is a list with no commas between its items")
-            with contextlib.suppress(ValueError, SyntaxError):
+            # The last two are how Python's parser says that an expression is too deep.
+            with contextlib.suppress(
+                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+            ):
                 return list(ast.literal_eval(value.strip()))
         return value.split()
     items = value.tolist() if hasattr(value, "tolist") else value
@@ -111,6 +115,7 @@ class Interpreter:
     def example(self, record: Record) -> Example | None:
         """None for a record with nothing to learn."""
         try:
+            check_nesting("the example", record.value)
             return None if _is_empty(record.value) else self._interpret(*record)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{record.where}: {error}") from error

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._arguments import choice, integer
+from .._limits import CLASSES, check_nesting
 from ..errors import CheckpointError
 from .bart import Bart
 from .family import Family
@@ -29,6 +30,10 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
         config = config.to_dict()
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict or have to_dict(), not {type(config).__name__}")
+    try:
+        check_nesting("the config", dict(config))
+    except ValueError as error:
+        raise CheckpointError(str(error)) from error
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in _BY_MODEL_TYPE:
         found = "has no model_type" if model_type is None else f"has the model_type {model_type!r}"
@@ -45,7 +50,11 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
     if num_labels is not None:
         if task != "token-classification":
             raise ValueError(f'num_labels is for task="token-classification", not {task!r}')
-        config = {**config, "id2label": None, "num_labels": integer("num_labels", num_labels, 1)}
+        config = {
+            **config,
+            "id2label": None,
+            "num_labels": integer("num_labels", num_labels, 1, CLASSES),
+        }
     try:
         return family(config, task)
     except (TypeError, ValueError) as error:

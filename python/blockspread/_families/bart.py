@@ -2,7 +2,8 @@
 
 from types import MappingProxyType
 
-from .family import HEADS, LAYERS, WIDTH, WORDS, Family
+from .._limits import HEADS, LAYERS, WIDTH, WORDS
+from .family import Family
 
 _STACKS = ("encoder", "decoder")
 _STACK_DEFAULTS = {"layers": 12, "attention_heads": 16, "ffn_dim": 4096}

@@ -5,7 +5,8 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
-from .._arguments import choice, integer, number
+from .._arguments import choice, flag, integer, number
+from .._limits import NUMBER
 
 # transformers' names for the activations, and their numbers in csrc/graph/ops.h.
 _ACTIVATIONS = {
@@ -20,9 +21,6 @@ _ACTIVATIONS = {
 
 # How transformers' classes start, where that is not the capitalised model_type.
 _CLASS_STEMS = {"mt5": "MT5", "gpt2": "GPT2"}
-
-# The most of each kind of size; far above any published model's.
-WORDS, WIDTH, LAYERS, HEADS = 2**26, 2**24, 512, 2**12
 
 
 class Family(abc.ABC):
@@ -58,6 +56,7 @@ class Family(abc.ABC):
         self.config = dict(config)
         # The numbers that the builder reads.
         self.settings: dict[str, float] = {}
+        flag("tie_word_embeddings", self.config.get("tie_word_embeddings"))
         self._read_config()
         if task == "causal-lm" and self.config.get("is_causal") is False:
             raise ValueError("is_causal is False, which blockspread does not compute")
@@ -122,11 +121,13 @@ class Family(abc.ABC):
         for key, most in limits.items():
             self.settings[key] = self.config[key] = integer(key, self.config[key], 1, most)
 
-    def _read_numbers(self, *keys: str, below: float = float("inf")) -> None:
-        self.settings |= {key: number(key, self.config[key], below=below) for key in keys}
+    def _read_numbers(self, *keys: str, below: float = math.inf) -> None:
+        self.settings |= {
+            key: number(key, self.config[key], below=below, most=NUMBER) for key in keys
+        }
 
     def _read_flags(self, *keys: str) -> None:
-        self.settings |= {key: bool(self.config[key]) for key in keys}
+        self.settings |= {key: flag(key, self.config[key]) for key in keys}
 
     def _read_activation(self, key: str, name: Any) -> None:
         self.settings["activation"] = _ACTIVATIONS[choice(key, name, list(_ACTIVATIONS))]

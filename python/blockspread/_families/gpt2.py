@@ -2,7 +2,8 @@
 
 from types import MappingProxyType
 
-from .family import HEADS, LAYERS, WIDTH, WORDS, Family
+from .._limits import HEADS, LAYERS, WIDTH, WORDS
+from .family import Family
 
 _DEFAULTS = {
     "vocab_size": 50257,

@@ -4,8 +4,9 @@ from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from .._arguments import choice, number
-from .family import HEADS, LAYERS, WIDTH, WORDS, Family
+from .._arguments import choice, flag, number
+from .._limits import HEADS, LAYERS, NUMBER, POSITIONS, WIDTH, WORDS
+from .family import Family
 
 _DEFAULTS = {
     "vocab_size": 32000,
@@ -61,19 +62,21 @@ class Llama(Family):
         self._read_activation("hidden_act", config["hidden_act"])
         self._read_rotary()
 
-        biased = variant == "llama" and bool(config.get("attention_bias"))
+        biased = variant == "llama" and flag("attention_bias", config.get("attention_bias"))
         self.settings |= {
             "qkv_bias": biased or variant == "qwen2",
             "output_bias": biased,
-            "mlp_bias": variant == "llama" and bool(config.get("mlp_bias")),
+            "mlp_bias": variant == "llama" and flag("mlp_bias", config.get("mlp_bias")),
             "padding_id": self._token_id("pad_token_id")
             if config.get("pad_token_id") != -1
             else -1,
         }
         # A window changes nothing for a sequence that fits in it.
-        windowed = variant == "mistral" or (variant == "qwen2" and config.get("use_sliding_window"))
+        windowed = variant == "mistral" or (
+            variant == "qwen2" and flag("use_sliding_window", config.get("use_sliding_window"))
+        )
         if windowed and config["sliding_window"] is not None:
-            self._read_sizes(sliding_window=2**31)
+            self._read_sizes(sliding_window=POSITIONS)
             self.window = config["sliding_window"]
         self.weightless = {"model.rotary_emb": "model.layers.0"}
 
@@ -89,12 +92,12 @@ class Llama(Family):
             raise ValueError("a partial_rotary_factor is set, which blockspread does not compute")
 
         def positive(key: str, default: Any = None) -> float:
-            value = number(key, rope.get(key, default))
-            if value == 0:
-                raise ValueError(f"{key} must be positive")
+            value = number(key, rope.get(key, default), most=NUMBER)
+            if value < 1 / NUMBER:
+                raise ValueError(f"{key} must be positive, not {value}")
             return value
 
-        self._read_sizes(max_position_embeddings=2**31)
+        self._read_sizes(max_position_embeddings=POSITIONS)
         # With linear scaling, configs often keep the length from before it was stretched.
         stretch = max(1.0, positive("factor")) if kind == "linear" else 1
         self.positions = int(config["max_position_embeddings"] * stretch)

@@ -1,11 +1,12 @@
 """T5, T5 v1.1, Flan-T5 and mT5: whole, the encoder alone, or the encoder classifying tokens."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from .._arguments import integer
-from .family import HEADS, LAYERS, WIDTH, WORDS, Family
+from .._arguments import flag, integer
+from .._limits import CLASSES, DISTANCE, HEADS, LAYERS, WIDTH, WORDS
+from .family import Family
 
 _DEFAULTS = {
     "vocab_size": 32128,
@@ -41,6 +42,16 @@ _ALIASES = {
 _UNUSED_TABLE = "decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"
 
 
+def _count_classes(id2label: Any) -> int:
+    if not id2label:
+        return 0
+    if not isinstance(id2label, Mapping) or not all(
+        str(index).isdecimal() and isinstance(label, str | int) for index, label in id2label.items()
+    ):
+        raise ValueError("id2label must map each class's number to its name")
+    return len(id2label)
+
+
 class T5(Family):
     tasks = MappingProxyType(
         {
@@ -61,7 +72,7 @@ class T5(Family):
         self._read_sizes(vocab_size=WORDS, d_model=WIDTH, d_ff=WIDTH, d_kv=HEADS, num_heads=HEADS)
         self._read_sizes(num_layers=LAYERS, num_decoder_layers=LAYERS)
         buckets, distance = "relative_attention_num_buckets", "relative_attention_max_distance"
-        self._read_sizes(**{buckets: 2**12, distance: 2**20})
+        self._read_sizes(**{buckets: HEADS, distance: DISTANCE})
         integer(distance, config[distance], integer(buckets, config[buckets], 4) // 2 + 1)
         self._token_id("pad_token_id")
         self._token_id("decoder_start_token_id")
@@ -75,7 +86,7 @@ class T5(Family):
         self._read_activation(key, config.setdefault("dense_act_fn", implied))
         config.setdefault("is_gated_act", projection.startswith("gated-"))
         scaled = config.get("scale_decoder_outputs", config.get("tie_word_embeddings") is not False)
-        config["scale_decoder_outputs"] = bool(scaled) and not multilingual
+        config["scale_decoder_outputs"] = flag("scale_decoder_outputs", scaled) and not multilingual
         self._read_flags("is_gated_act", "scale_decoder_outputs")
         self._name_modules()
 
@@ -85,10 +96,9 @@ class T5(Family):
         self.settings["num_labels"] = 0
         if self.task == "token-classification":
             self.prefix = "transformer."
-            self.config["num_labels"] = len(self.config.get("id2label") or ()) or self.config.get(
-                "num_labels", 2
-            )
-            self._read_sizes(num_labels=WORDS)
+            named = _count_classes(self.config.get("id2label"))
+            self.config["num_labels"] = named or self.config.get("num_labels", 2)
+            self._read_sizes(num_labels=CLASSES)
         stacks = [self.prefix + stack for stack in ("encoder", "decoder")[: 1 + whole]]
         lookups = tuple(f"{stack}.embed_tokens" for stack in stacks)
         self.embedding = f"{self.prefix}shared.weight"

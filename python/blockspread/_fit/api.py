@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import _inputs
+from .. import _devices, _inputs
 from .._mesh import Mesh
 from .._model import Model
 from .._saving.checkpoint import load_checkpoint
@@ -107,6 +107,7 @@ def _fit(
 ) -> FitResult:
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function, not {type(callback).__name__}")
+    _devices.check_early(settings.devices)
     if settings.predict_with_generate:
         import_sacrebleu()
     resumed = find_resumed(settings)

@@ -64,7 +64,7 @@ def find_tokenizer(model: Any, options: Options, *, needed: bool) -> Tokenizer |
     elif model._repository is None:
         raise ValueError(f"a model that was not loaded from files has no tokenizer; {advice}")
     else:
-        source, revision = model._repository._name, model._repository._revision
+        source, revision = model._repository.origin
     try:
         return load_tokenizer(source, revision=revision)
     except CheckpointError as error:

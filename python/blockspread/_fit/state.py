@@ -10,6 +10,7 @@ from typing import Any
 
 from .._checkpoints.folders import current
 from .._checkpoints.repository import read_object
+from .._limits import MANIFEST_BYTES
 from ..errors import CheckpointError, warn
 from .options import SPECS, Options
 
@@ -87,7 +88,8 @@ def to_json(value: Any) -> str:
 
 def read_state(checkpoint: Path) -> State:
     """It reads no weights."""
-    extra = read_object(current(checkpoint, MANIFEST) or checkpoint / MANIFEST).get("extra")
+    path = current(checkpoint, MANIFEST) or checkpoint / MANIFEST
+    extra = read_object(path, MANIFEST_BYTES).get("extra")
     saved = extra.get("fit") if isinstance(extra, dict) else None
     if not isinstance(saved, dict):
         raise CheckpointError(f"{checkpoint} was not saved by fit, so it has no place in the data")

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _lora
-from .._arguments import integer, listing, number
+from .._arguments import integer, listing, number, strings
 from .._checkpoints import folders
 from .._checkpoints.blueprint import Adapter, Blueprint, check_shapes
 from .._checkpoints.repository import Repository, read_object
 from .._checkpoints.safetensors_file import Outgoing, write_safetensors
 from .._checkpoints.stored import Stored
+from .._limits import LORA_RANK, NUMBER
 from ..errors import CheckpointError, warn
 
 _CONFIG, _PREFIX = "adapter_config.json", "base_model.model."
@@ -65,14 +66,23 @@ def _check_is_plain(config: Mapping[str, Any]) -> None:
 
 def _for_module(config: Mapping[str, Any], key: str, patterns: str, module: str) -> Any:
     """A setting, or its value under the first pattern that the module's name ends with."""
-    special = dict(config.get(patterns) or {}).items()
-    matching = (value for pattern, value in special if re.fullmatch(rf"(.*\.)?({pattern})", module))
-    return next(matching, config.get(key, 8))
+    special = config.get(patterns) or {}
+    if not isinstance(special, dict):
+        raise ValueError(f"its {patterns} must map modules to values, not be {special!r}")
+    for pattern, value in special.items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", module):
+                return value
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{pattern!r} in its {patterns} is not a pattern: {error}") from error
+    return config.get(key, 8)
 
 
 def _describe(config: Mapping[str, Any], module: str) -> Adapter:
-    rank = integer("r", _for_module(config, "r", "rank_pattern", module), 1, _lora.MOST_RANK)
-    alpha = number("lora_alpha", _for_module(config, "lora_alpha", "alpha_pattern", module))
+    rank = integer("r", _for_module(config, "r", "rank_pattern", module), 1, LORA_RANK)
+    alpha = number(
+        "lora_alpha", _for_module(config, "lora_alpha", "alpha_pattern", module), most=NUMBER
+    )
     return _lora.describe(config, rank, alpha)
 
 
@@ -86,7 +96,7 @@ def _adapted(
         for name, use in blueprint.uses.items()
         if use == "projection" and any(factor in tensors for factor in _lora.factors_of(name))
     }
-    modules = config.get("modules_to_save") or ()
+    modules = strings("each of modules_to_save", config.get("modules_to_save") or ())
     whole = [name for name in tensors if any(f".{module}." in f".{name}" for module in modules)]
     _lora.check_untied(blueprint, whole)
     if config.get("bias", "none") != "none":
@@ -103,7 +113,7 @@ def load(source: str | os.PathLike[str], revision: str | None, blueprint: Bluepr
     }
     try:
         new = _adapted(config, tensors, blueprint)
-    except (TypeError, ValueError, re.error) as error:
+    except (TypeError, ValueError) as error:
         raise CheckpointError(f"the adapter in {origin} cannot be used: {error}") from error
 
     tensors = {new.ties.get(name, name): tensor for name, tensor in tensors.items()}

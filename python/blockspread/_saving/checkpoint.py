@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .. import _lora
-from .._arguments import integer, listing, number
+from .._arguments import integer, listing, number, strings
 from .._checkpoints import folders
 from .._checkpoints.blueprint import Adapter, Blueprint, check_shapes
 from .._checkpoints.repository import read_object
 from .._checkpoints.safetensors_file import Outgoing, open_safetensors, write_safetensors
 from .._checkpoints.stored import Stored
+from .._limits import LORA_RANK, MANIFEST_BYTES, NUMBER, check_nesting
 from .._model import Model
 from .._optimizers import Optimizer
 from .._planes import WEIGHTS
@@ -118,6 +118,7 @@ def save_checkpoint(
     mesh = model._mesh
     with mesh._together("save_checkpoint"), model._on_devices() as spread:
         try:
+            check_nesting("it", {"extra": dict(extra or {})})  # as it will be read
             extra = json.loads(json.dumps(dict(extra or {})))
         except (TypeError, ValueError) as error:
             raise TypeError(f"extra must be a dict that JSON can hold: {error}") from error
@@ -163,7 +164,7 @@ class _Saved:
     def __init__(self, folder: Path, model: Model, optimizer: Optimizer | None) -> None:
         self._folder = folder
         path = self._find(_MANIFEST)
-        manifest = read_object(path)
+        manifest = read_object(path, MANIFEST_BYTES)
         if manifest.get("format") != _FORMAT:
             raise CheckpointError(f"{path} is not a blockspread checkpoint")
         if manifest.get("version") not in range(1, _VERSION + 1):
@@ -200,22 +201,22 @@ class _Saved:
 
     def _read_model(self, saved: Mapping[str, Any], model: Model) -> None:
         self.dropout = [integer(key, saved["dropout"][key], 0) for key in ("seed", "steps")]
-        self.scale = number("the loss scale", saved["loss_scale"]["scale"])
+        self.scale = number("the loss scale", saved["loss_scale"]["scale"], most=NUMBER)
         self.good_steps = integer("good_steps", saved["loss_scale"]["good_steps"], 0)
         self.has_scale = saved["dtype"] == "float16" and self.scale > 0
         adapters = {
             name: Adapter(
-                integer("rank", each["rank"], 1, _lora.MOST_RANK),
-                number("scale", each["scale"]),
+                integer("rank", each["rank"], 1, LORA_RANK),
+                number("scale", each["scale"], most=NUMBER),
                 number("dropout", each["dropout"], below=1),
             )
             for name, each in saved["adapters"].items()
         }
         self.blueprint: Blueprint = model._blueprint.changed(
-            frozen=frozenset(saved["frozen"]),
+            frozen=frozenset(strings("a frozen weight", saved["frozen"])),
             adapters=adapters,
             adapter_config=dict(saved["adapter_config"]),
-            beside_adapter=frozenset(saved["beside_adapter"]),
+            beside_adapter=frozenset(strings("a weight's name", saved["beside_adapter"])),
         )
         self.weights = self._tensors(_WEIGHTS)
         complaint = f"the checkpoint in {self._folder} is of another model"

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._arguments import integer
 from .._checkpoints.repository import Repository, read_object
+from .._limits import CLASSES
 from ..errors import CheckpointError
 
 _END_OF_TEXT = "<|endoftext|>"
@@ -81,7 +83,7 @@ class Settings:
 
     def _update(self, options: dict[str, Any]) -> None:
         self.options.update(options)
-        self.sentinel_count = int(self.options.get("extra_ids") or 0)
+        self.sentinel_count = integer("extra_ids", self.options.get("extra_ids") or 0, 0, CLASSES)
         entries = self.options.get("added_tokens_decoder", {})
         self.numbered = [_token(entries[id], int(id)) for id in sorted(entries, key=int)]
         named = {role: self.options.get(f"{role}_token") for role in _ROLES}

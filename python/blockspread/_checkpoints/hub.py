@@ -1,0 +1,76 @@
+"""Fetches a model's files through huggingface_hub, whose token, cache and offline switch apply.
+
+That library is imported only when needed: it takes several times as long as all of blockspread.
+"""
+
+import time
+from pathlib import Path
+
+from ..errors import CheckpointError, HubUnreachableError
+
+# The library retries a lost hub for half a minute, for each of a dozen optional files.
+_SECONDS_BEFORE_ASKING_AGAIN = 60
+
+
+class Hub:
+    """One model. The first file fixes the commit, so a branch that moves cannot mix two models."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        self._name, self.revision = name, revision
+        self._is_pinned = False
+        self._outage: tuple[float, str] | None = None  # when the hub was last lost, and how
+
+    def _look_in_cache(self, file: str) -> object:
+        """A path; None if the cache does not know; anything else if it knows that there is none."""
+        from huggingface_hub import try_to_load_from_cache
+
+        return try_to_load_from_cache(self._name, file, revision=self.revision)
+
+    def cached(self, file: str) -> Path | None:
+        found = self._look_in_cache(file)
+        return Path(found) if isinstance(found, str) else None
+
+    def fetch(self, file: str) -> Path | None:
+        """None if the model has no such file."""
+        is_lost = self._outage and time.monotonic() < self._outage[0] + _SECONDS_BEFORE_ASKING_AGAIN
+        if (self._is_pinned or is_lost) and self._look_in_cache(file) is not None:
+            return self.cached(file)
+        if is_lost:
+            raise self._unreachable(file)
+        path = self._download(file)
+        if path is not None and path.parent.parent.name == "snapshots":
+            self.revision, self._is_pinned = path.parent.name, True
+        return path
+
+    def _unreachable(self, file: str) -> HubUnreachableError:
+        return HubUnreachableError(
+            f"{self._name} is not a folder, its {file} is not in the local cache, and the hub "
+            f"could not be reached ({self._outage and self._outage[1]})"
+        )
+
+    def _download(self, file: str) -> Path | None:
+        from huggingface_hub import errors, hf_hub_download
+
+        name = self._name
+        try:
+            return Path(hf_hub_download(name, file, revision=self.revision))
+        except errors.LocalEntryNotFoundError as error:
+            self._outage = time.monotonic(), str(error.__cause__ or error)
+            raise self._unreachable(file) from error
+        except errors.EntryNotFoundError:
+            return None
+        except errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{name} is gated: ask for access on its page of the hub, and set HF_TOKEN to a "
+                f"token of that account ({error})"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise CheckpointError(f"{name} has no revision {self.revision!r} ({error})") from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise CheckpointError(
+                f"{name!r} is neither a folder nor a model that the hub lets us read; a private "
+                f"one needs HF_TOKEN ({error})"
+            ) from error
+        except Exception as error:
+            # A full disk, or a broken transfer, whose type depends on the hub's HTTP library.
+            raise CheckpointError(f"could not download {file} of {name}: {error}") from error
