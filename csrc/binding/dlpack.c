@@ -9,6 +9,7 @@
 #include "binding/dlpack_abi.h"
 
 static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
+static const int64_t ADDRESSES = INT64_C(1) << 56; /* the most that a process can have */
 
 static const uint8_t type_codes[BS_DTYPE_COUNT] = {
     [BS_FLOAT32] = BS_DL_FLOAT,
@@ -43,6 +44,17 @@ static void delete_unless_taken(PyObject *capsule) {
     PyErr_Restore(type, value, traceback);
 }
 
+/* The bytes between the view's lowest and highest elements, up to BS_SIZE_LIMIT. */
+static int64_t reach(const bs_view *view) {
+    int64_t elements = 0;
+    for (int axis = 0; axis < view->rank; axis++) {
+        const int64_t stride = bs_max(view->strides[axis], -BS_SIZE_LIMIT);
+        elements =
+            bs_size_add(elements, bs_size_multiply(view->shape[axis] - 1, bs_max(stride, -stride)));
+    }
+    return bs_size_multiply(elements, bs_dtype_bytes(view->dtype));
+}
+
 static bs_status read_shape(bs_view *view, const bs_dl_tensor *tensor) {
     view->rank = tensor->rank;
     if (view->rank < 0 || view->rank > BS_MAX_RANK || (view->rank && !tensor->shape))
@@ -56,9 +68,11 @@ static bs_status read_shape(bs_view *view, const bs_dl_tensor *tensor) {
     if (bytes >= BS_SIZE_LIMIT || (bytes && !tensor->data))
         return bs_fail(BS_INVALID, "the tensor has a shape, but no memory to match it");
     if (bytes == 0) return BS_OK;
-    view->data = (char *)tensor->data + tensor->byte_offset;
     for (int axis = 0; tensor->strides && axis < view->rank; axis++)
         if (view->shape[axis] > 1) view->strides[axis] = tensor->strides[axis];
+    if (tensor->byte_offset >= (uint64_t)ADDRESSES || reach(view) >= ADDRESSES)
+        return bs_fail(BS_INVALID, "the tensor's offset or strides reach beyond any memory");
+    view->data = (char *)tensor->data + tensor->byte_offset;
     return BS_OK;
 }
 

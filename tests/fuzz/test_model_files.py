@@ -1,0 +1,187 @@
+"""A model's damaged files give a model that works, or one of our errors."""
+
+import io
+import json
+import pickletools
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+import blockspread as bs
+from blockspread import _generation_settings
+from blockspread._checkpoints.pytorch_file import open_pytorch
+from blockspread._saving import checkpoint
+from support import families, models
+from support.fuzzing import INTEGERS, damaged_json, rounds
+
+pytestmark = pytest.mark.unsanitized
+
+IDS = np.array([[1, 2, 1]])
+GPT2 = {"model_type": "gpt2", "vocab_size": 9, "n_embd": 4, "n_head": 2, "n_layer": 1}
+GPT2 |= {"n_positions": 16, "bos_token_id": 0, "eos_token_id": 0}
+CONFIG_KEYS = [
+    *("architectures", "dtype", "torch_dtype", "tie_word_embeddings", "id2label", "num_labels"),
+    *("hidden_size", "head_dim", "num_hidden_layers", "rope_scaling", "rope_theta", "is_causal"),
+    *("sliding_window", "use_sliding_window", "pad_token_id", "eos_token_id", "max_length"),
+    *("dense_act_fn", "is_gated_act", "quantization_config", "force_bos_token_to_be_generated"),
+]
+
+
+def fuzzed(path, count, keys=(), **additions):
+    """Rewrites a JSON file for each round, and yields what it now holds."""
+    original = json.loads(path.read_text()) | additions
+    for chance in rounds(count):
+        document = damaged_json(chance, original, keys)
+        path.write_text(json.dumps(document))
+        yield document
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "bart", "llama 3", "llama with biases", "qwen2", "t5", "t5 tagger"]
+)
+def test_configs(outcomes, name):
+    task = "token-classification" if name == "t5 tagger" else None
+    original = bs.init({**families.FAMILIES[name][1], "vocab_size": 9}, task=task).config
+    original |= {"id2label": {"0": "a", "1": "b", "2": "c"}} if task else {}
+    for chance in rounds(15):
+        config, model = damaged_json(chance, original, CONFIG_KEYS), None
+        with outcomes.of(config, bs.CheckpointError, bs.PlacementError):
+            model = bs.init(config, task=task, dtype="auto")
+            family = model._blueprint.family
+            json.dumps(family.saved_config(model._blueprint.ties))
+        if model is None:
+            continue
+        with outcomes.of(config, ValueError, TypeError, bs.OutOfMemoryError), model:
+            # A size that falls back to its default makes a model too large for a test.
+            if sum(map(np.prod, model._blueprint.shapes.values())) > 10**5:
+                bs.plan(config, ["cpu"], task=task, max_memory="1GiB")
+                continue
+            model.spread_on_devices(["cpu"]).forward_backward(IDS, labels=IDS)
+            if not task:
+                model.generate(IDS, max_new_tokens=2)
+    outcomes.check()
+
+
+@pytest.mark.parametrize("config", [GPT2, models.config(num_layers=1)], ids=["gpt2", "t5"])
+def test_generation_configs(outcomes, config):
+    model = bs.init(config).spread_on_devices(["cpu"])
+    keys = [*_generation_settings._DEFAULTS, "typical_p", "bad_words_ids", "_from_model_config"]
+    for chance in rounds(80):
+        search = chance.choice([{}, {"num_beams": 2}, {"do_sample": True, "top_p": 0.9}])
+        original = {"max_length": 6, "decoder_start_token_id": 0, "eos_token_id": [2, 3], **search}
+        model.generation_config = settings = damaged_json(chance, original, keys * 3)
+        with outcomes.of(settings, ValueError, TypeError):
+            ids = model.generate(IDS).numpy()
+            ordinary = ids[
+                ids != _generation_settings.filler(_generation_settings.merge(settings, {}))
+            ]
+            assert ((ordinary >= 0) & (ordinary < config["vocab_size"])).all()
+    outcomes.check()
+
+
+def test_adapter_configs(outcomes, tmp_path):
+    model = bs.init(GPT2).spread_on_devices(["cpu"])
+    model.add_lora(r=2)
+    model.save_adapter(tmp_path)
+    keys = ["use_rslora", "modules_to_save", "bias", "lora_dropout", "init_lora_weights"]
+    patterns = {"rank_pattern": {"c_attn": 2}, "alpha_pattern": {"h.0.attn.c_attn": 4}}
+    for config in fuzzed(tmp_path / "adapter_config.json", 40, keys, **patterns):
+        with outcomes.of(config, bs.CheckpointError, says=str(tmp_path)):
+            model.load_adapter(tmp_path)
+            model.train().forward_backward(IDS, labels=IDS)
+    outcomes.check()
+
+
+@pytest.mark.parametrize("in_parts", [False, True], ids=["whole", "in parts"])
+def test_checkpoint_manifests(outcomes, tmp_path, in_parts):
+    model = bs.init(GPT2, dtype="float16").spread_on_devices(["cpu"]).train()
+    model.add_lora(r=2)
+    optimizer = bs.AdamW(model)
+    model.forward_backward(IDS, labels=IDS)
+    optimizer.step()
+    bs.save_checkpoint(tmp_path, model, optimizer, extra={"epoch": 1})
+    additions = split_in_parts(tmp_path) if in_parts else {}
+    for manifest in fuzzed(tmp_path / "checkpoint.json", 40, **additions):
+        with outcomes.of(manifest, bs.CheckpointError, says=str(tmp_path)):
+            bs.load_checkpoint(tmp_path, model, optimizer)
+            model.forward_backward(IDS, labels=IDS)
+            optimizer.step()
+            json.dumps(checkpoint._describe_model(model))
+    outcomes.check()
+
+
+def split_in_parts(folder):
+    """Rewrites the tensors as one process of a mesh would, and returns the manifest's changes."""
+    weights = load_file(folder / "weights.safetensors")
+    tensors = {f"weights.{name}": each for name, each in weights.items()}
+    tensors |= load_file(folder / "optimizer.safetensors")
+    flat = {f"{name}@0": each.ravel() for name, each in tensors.items()}
+    save_file(flat, folder / "part-00000-of-00001.safetensors")
+    shapes = {name: list(each.shape) for name, each in tensors.items()}
+    return {"version": 2, "parts": {"count": 1, "shapes": shapes, "transposed": []}}
+
+
+def test_shard_indexes(outcomes, tmp_path):
+    model = bs.init(models.config(num_layers=1, num_decoder_layers=1)).spread_on_devices(["cpu"])
+    model.save_pretrained(tmp_path, max_shard_size="20KB")
+    for index in fuzzed(tmp_path / "model.safetensors.index.json", 15):
+        with outcomes.of(index, bs.CheckpointError, says=str(tmp_path)):
+            bs.plan(tmp_path, ["cpu"], max_memory="1GiB", workload=bs.Workload(1, 1))
+            with bs.spread_on_devices(tmp_path, ["cpu"]) as loaded:
+                assert models.same_bits(loaded.state_dict(), model.state_dict())
+    outcomes.check()
+
+
+def test_safetensors_headers(outcomes, tmp_path):
+    bs.init(GPT2).spread_on_devices(["cpu"]).save_pretrained(tmp_path)
+    path = tmp_path / "model.safetensors"
+    whole = path.read_bytes()
+    end = 8 + int.from_bytes(whole[:8], "little")
+    for chance in rounds(100):
+        entries = json.loads(whole[8:end])
+        if chance.random() < 0.4:
+            entries = damaged_json(chance, entries)
+        else:  # the bytes still add up, so the library's own check passes
+            name = chance.choice(sorted(entries.keys() - {"__metadata__"}))
+            entry = entries.pop(name)
+            count = int(np.prod(entry["shape"]))
+            forms = [("F32", [count, *[1] * 40]), ("I32", entry["shape"]), ("BF16", [2, count])]
+            entry["dtype"], entry["shape"] = chance.choice([*forms, ("F32", entry["shape"])])
+            entries[chance.choice([name, name.partition(".")[2], "lm_head.weight", ""])] = entry
+        header = json.dumps(entries).encode()
+        path.write_bytes(len(header).to_bytes(8, "little") + header + whole[end:])
+        with outcomes.of(header, bs.CheckpointError, says=str(tmp_path)):
+            bs.spread_on_devices(tmp_path, ["cpu"]).close()
+    outcomes.check()
+
+
+def test_the_instructions_of_a_bin(outcomes, tmp_path):
+    """Whole instructions change, under a right checksum, so the damage reaches the stand-ins."""
+    values, saved, path = torch.arange(12.0), io.BytesIO(), tmp_path / "pytorch_model.bin"
+    torch.save({"a": values.view(3, 4).t(), "b": torch.nn.Parameter(values[2:])}, saved)
+    with zipfile.ZipFile(saved) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    (name,) = (name for name in members if name.endswith("data.pkl"))
+    starts = [at for _, _, at in pickletools.genops(members[name])]
+    original = [members[name][a:b] for a, b in zip(starts, [*starts[1:], None], strict=True)]
+    numbers = [b"\x8a\x09" + n.to_bytes(9, "little", signed=True) for n in INTEGERS[:-1]]
+    others = [b"N", b"]", b"}", b")", b"(", b"t", b"R", b"Q", b"b", b"G" + struct.pack(">d", 1)]
+    for chance in rounds(150):
+        instructions = list(original)
+        for _ in range(chance.choice([1, 1, 2, 3])):
+            at = chance.randrange(len(instructions))
+            is_number = instructions[at][:1] == b"K"
+            new = chance.choice(numbers if is_number else [b"", *original, *others, *numbers])
+            instructions[at : at + (is_number or chance.random() < 0.7)] = [new]
+        with zipfile.ZipFile(path, "w") as archive:
+            for member, data in {**members, name: b"".join(instructions)}.items():
+                archive.writestr(member, data)
+        with outcomes.of(instructions, bs.CheckpointError, says=str(path)):
+            for tensor in open_pytorch(path).values():
+                for piece in tensor.pieces() if tensor.shape else ():
+                    assert np.isin(piece, values.numpy()).all()
+    outcomes.check()
