@@ -136,6 +136,10 @@ def test_another_run_cannot_be_resumed(fit, tmp_path):
     for extra, message in [
         ({"fit": {**state, "version": 2}}, "has version 2 of fit's state"),
         ({"fit": {**state, "step": None}}, "damaged: fit's 'step'"),
+        ({"fit": {**state, "step": -1}}, "damaged: fit's 'step'"),
+        ({"fit": {**state, "history": [1]}}, "damaged: fit's 'history'"),
+        ({"fit": {**state, "losses": [None]}}, "damaged: fit's 'losses'"),
+        ({"fit": {**state, "data": {}}}, "damaged: fit's 'data'"),
         ({}, "was not saved by fit"),
     ]:
         path.write_text(json.dumps({**stored, "extra": extra}))

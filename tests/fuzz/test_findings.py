@@ -1,4 +1,4 @@
-"""What once crashed, hung, was misread or gave a stranger's error, each as a plain case."""
+"""Odd inputs that a reader could crash on, hang on or misread, each as a plain case."""
 
 import json
 
@@ -87,6 +87,17 @@ def test_a_plan_passes_over_a_damaged_index(tmp_path, weight_map):
     (tmp_path / "config.json").write_text(json.dumps(models.config()))
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     assert "the config alone" in str(bs.plan(tmp_path, ["cpu"], max_memory="1GiB"))
+
+
+def test_a_config_and_an_index_that_were_saved_on_windows(tmp_path):
+    model = bs.init(LLAMA).spread_on_devices(["cpu"])
+    model.save_pretrained(tmp_path, max_shard_size=400)
+    for name in ("config.json", "model.safetensors.index.json"):
+        text = (tmp_path / name).read_text()
+        (tmp_path / name).write_text(text, "utf-8-sig", newline="\r\n")
+    assert models.same_bits(
+        bs.spread_on_devices(tmp_path, ["cpu"]).state_dict(), model.state_dict()
+    )
 
 
 def test_tables_of_endless_empty_rows_are_not_compared():

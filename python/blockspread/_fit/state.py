@@ -86,6 +86,17 @@ def to_json(value: Any) -> str:
     return json.dumps(for_json(value), indent=2, allow_nan=False)
 
 
+def _is_sound(name: str, value: Any) -> bool:
+    """Whether a field of the right type also holds what a run needs."""
+    if name == "history":
+        return all(isinstance(entry, dict) and "step" in entry for entry in value)
+    if name in ("losses", "norms"):
+        return all(isinstance(each, float) for each in value)
+    if name == "data":
+        return "rows" in value
+    return not isinstance(value, int) or 0 <= value < 2**63
+
+
 def read_state(checkpoint: Path) -> State:
     """It reads no weights."""
     path = current(checkpoint, MANIFEST) or checkpoint / MANIFEST
@@ -100,7 +111,10 @@ def read_state(checkpoint: Path) -> State:
         )
     blank = State({}, {}, 0)
     for each in dataclasses.fields(State):
-        if not isinstance(saved.get(each.name), type(getattr(blank, each.name))):
+        value = saved.get(each.name)
+        if not isinstance(value, type(getattr(blank, each.name))) or not _is_sound(
+            each.name, value
+        ):
             raise CheckpointError(
                 f"{checkpoint} is damaged: fit's {each.name!r} is missing or wrong"
             )
