@@ -273,6 +273,7 @@ Result ncclCommInitRankConfig(bs_nccl_communicator *handle, int rank_count, bs_n
     made->rank_count = rank_count;
     made->implicit_order = setting("NCCL_LAUNCH_ORDER_IMPLICIT", 0) == 1;
     made->may_share_device = setting("NCCL_MULTI_RANK_GPU_ENABLE", 0) == 1;
+    made->connects_lazily = setting("NCCL_RUNTIME_CONNECT", 1) != 0;
     made->idle_polls = static_cast<int>(world().random() % 2);
 
     Member &self = made->self();

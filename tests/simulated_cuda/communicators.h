@@ -41,9 +41,11 @@ struct Communicator {
     Device *device = nullptr;
     int rank = 0, rank_count = 0;
     bool implicit_order = false, may_share_device = false; /* the environment, as it was at first */
+    bool connects_lazily = true;                           /* likewise */
     bool shares_device = false;                            /* with another of its ranks */
     Ranks remote = 0;                                      /* the ranks in other processes */
 
+    bool has_run_collective = false;
     bool starting = true, aborted = false;
     Result error = success;
     const void *open_group = nullptr;   /* the group that a thread is adding its operations to */

@@ -169,7 +169,10 @@ Result check_types(unsigned a_type, unsigned b_type, unsigned c_type, unsigned c
     REQUIRE(tf32 ? a_type == BS_CUDA_R_32F : compute_type == BS_CUBLAS_COMPUTE_32F,
             status_not_supported, "type %u is not modelled with compute type %u", a_type,
             compute_type);
-    return success;
+    if (current_device()->architecture >= 80) return success;
+    REQUIRE(!tf32, status_not_supported, "a card before sm_80 has no TF32");
+    /* Some such cards do take bfloat16, but nothing promises it. */
+    return a_type == BS_CUDA_R_16BF ? Result{status_not_supported} : Result{success};
 }
 
 /* cuBLASLt's descriptors live in the caller's memory. A mark shows that one has been initialised.
@@ -277,6 +280,14 @@ const char *cublasGetStatusName(Result result) {
     case status_not_supported: return "CUBLAS_STATUS_NOT_SUPPORTED";
     default: return "CUBLAS_STATUS_EXECUTION_FAILED";
     }
+}
+
+/* The major version, the minor one or the patch level. Only Python asks. */
+EXPORTED Result cublasGetProperty(unsigned part, int *value) {
+    ENTER(Needs::nothing, status_execution_failed);
+    REQUIRE(part < 3, status_invalid_value, "there is no property %u", part);
+    *value = part == 0 ? 13 : 0;
+    return success;
 }
 
 Result cublasCreate_v2(bs_cublas_handle *handle) {

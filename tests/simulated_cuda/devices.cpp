@@ -69,7 +69,10 @@ Result cuInit(unsigned flags) {
     REQUIRE(flags == 0, invalid_value, "the flags must be 0");
     auto &devices = world().devices;
     const int count = devices.empty() ? setting("SIMULATED_CUDA_DEVICES", 4) : 0;
-    for (int ordinal = 0; ordinal < count; ordinal++) devices.emplace_back().ordinal = ordinal;
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        devices.emplace_back().ordinal = ordinal;
+        devices.back().architecture = setting("SIMULATED_CUDA_ARCHITECTURE", 80);
+    }
     return devices.empty() ? Result{BS_CUDA_ERROR_NO_DEVICE} : Result{success};
 }
 
@@ -100,7 +103,7 @@ Result cuDeviceGetName(char *name, int bytes, int handle) {
     return success;
 }
 
-/* The figures are those of an A100. */
+/* The rates are those of an A100. */
 Result cuDeviceGetAttribute(int *value, unsigned attribute, int handle) {
     ENTER(Needs::driver);
     Device *device = nullptr;
@@ -110,8 +113,8 @@ Result cuDeviceGetAttribute(int *value, unsigned attribute, int handle) {
     case BS_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 108; break;
     case BS_CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 1215000; break;
     case BS_CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
-    case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = architecture / 10; break;
-    case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = architecture % 10; break;
+    case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = device->architecture / 10; break;
+    case BS_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = device->architecture % 10; break;
     default: violate("attribute %u is not modelled", attribute); return not_supported;
     }
     return success;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "allocations.h"
 #include "exchanges.h"
 
 using namespace simulated;
@@ -101,6 +102,13 @@ Result add_to_group(Group &group, const Arguments &given) {
     Operation operation = {};
     operation.label = given.label;
     TRY(make_operation(operation, *own, given.source, given.target));
+
+    /* NCCL picks an algorithm by kind and size, and by default connects each at its first use. So
+     * no first collective can stand for the later ones. */
+    if (given.label.is_collective()) {
+        if (own->connects_lazily && own->has_run_collective) check_other_cards();
+        own->has_run_collective = true;
+    }
 
     if (!own->open_group) {
         own->open_group = &group;

@@ -27,6 +27,8 @@ namespace {
 
 enum : Result { invalid_program = 4, compilation_failed = 6, internal_error = 11 };
 
+constexpr int oldest_architecture = 75; /* as in CUDA 13 */
+
 struct Program {
     std::map<std::string, std::string> sources;
     std::string log, cubin;
@@ -152,6 +154,7 @@ Result nvrtcCompileProgram(bs_nvrtc_program handle, int count, const char *const
         }
     }
     REQUIRE(!target.empty(), BS_NVRTC_ERROR_INVALID_OPTION, "only sm_ targets give a cubin");
+    if (std::stoi(target) < oldest_architecture) return BS_NVRTC_ERROR_INVALID_OPTION;
     return compile(*program, target);
 }
 

@@ -56,11 +56,11 @@ enum : Result {
     unknown_error = 999,
 };
 
-constexpr int architecture = 80;
 constexpr int64_t default_capacity = int64_t{16} << 30;
 
 struct Device {
     int ordinal = 0;
+    int architecture = 0; /* 80 for sm_80 */
     bool retained = false;
     int64_t capacity = default_capacity, allocated = 0, peak = 0;
     std::set<int> peers;     /* the devices that it may access */

@@ -4,6 +4,8 @@
 #include "backends/cuda/ops.h"
 #include "backends/cuda/plans.h"
 
+enum { FIRST_WITH_NEW_TYPES = 80 }; /* the architecture that brought TF32 and bfloat16 */
+
 /* With a workspace of its own, cuBLAS allocates nothing during a step, and gives the same bits
  * whatever other streams are doing. */
 static bs_status open_products(bs_cuda_engine *engine) {
@@ -71,7 +73,15 @@ static bs_status call_cublas(const bs_cuda_engine *engine, bs_product p) {
     }
     bool queued = false;
     if (engine->takes[BS_PLANNED_PRODUCTS]) BS_TRY(bs_cuda_multiply_by_plan(&queued, engine, &p));
-    return queued ? BS_OK : multiply_plainly(engine, p);
+    const bs_status status = queued ? BS_OK : multiply_plainly(engine, p);
+    const int architecture = engine->card->architecture;
+    if (status != BS_DEVICE || p.left.dtype != BS_BFLOAT16 || architecture >= FIRST_WITH_NEW_TYPES)
+        return status;
+    /* It is not refused beforehand, since cuBLAS emulates it on some of these cards. */
+    return bs_fail(status,
+                   "%s. This GPU (sm_%d) is too old for bfloat16; use dtype=\"float16\" or "
+                   "\"float32\"",
+                   bs_message(), architecture);
 }
 
 /* Columns [first, first + count) of the matrix, or of its transpose. */
@@ -102,7 +112,8 @@ static bs_status multiply(const bs_cuda_engine *engine, const bs_op_settings *se
                           bs_product p, dimension cut) {
     enum { FEWEST_TO_CUT = 4096, FEWEST_TOKENS = 64 };
     p.scale = (float)settings->scale;
-    p.tf32 = (settings->reduced_precision || engine->tf32) && p.left.dtype == BS_FLOAT32;
+    p.tf32 = (settings->reduced_precision || engine->tf32) && p.left.dtype == BS_FLOAT32 &&
+             engine->card->architecture >= FIRST_WITH_NEW_TYPES;
     const bs_matrix cut_matrix = cut == COLUMNS ? p.out : p.left;
     const int64_t rest = cut_matrix.width % BS_WIDE_GROUP, whole = cut_matrix.width - rest;
     if (rest == 0 || whole < FEWEST_TO_CUT || cut_matrix.rows < FEWEST_TOKENS ||

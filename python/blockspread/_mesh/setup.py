@@ -120,6 +120,8 @@ def _new_ids(mesh: Mesh, own_count: int, has_stage_wires: bool) -> list[bytes]:
     """The first member of each group makes its id."""
     # Without it, NCCL may deadlock where a card has two communicators.
     os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
+    # Or it connects each algorithm at its first use, and so allocates in the middle of a step.
+    os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     _core.load_nccl(os.fsencode(_cuda.nccl_path()))
     makes = [has_stage_wires and mesh.pipeline_rank == 0]
     makes += [mesh.data > 1 and mesh.data_rank == 0] * own_count

@@ -10,6 +10,7 @@ from backends.cuda.cubin import read_kernels
 from backends.cuda.harness import DEVICE, CallError, Cubin
 from blockspread import _cuda
 from simulated_cuda import ROOT
+from support.effort import THOROUGH
 
 
 @pytest.fixture
@@ -21,7 +22,7 @@ def with_real_libraries(new_backend, monkeypatch):
     return backend
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, *([75] if THOROUGH else [])])
 @pytest.mark.unsanitized
 def test_nvrtc_compiles_every_kernel_without_warnings_or_spills(with_real_libraries, architecture):
     cubin, log = with_real_libraries.compile(architecture)
@@ -35,7 +36,7 @@ def test_nvrtc_compiles_every_kernel_without_warnings_or_spills(with_real_librar
     kernels = read_kernels(cubin)
     assert set(kernels) == expected
 
-    for name, kernel in kernels.items():
+    for name, kernel in kernels.items() if architecture >= 80 else []:
         assert (kernel.tensor_instructions > 0) == name.startswith("tensor_attention"), name
         assert 0 < kernel.registers <= 255, name
         if name.startswith(("tensor_attention", "split_attention", "many_", "search_")):
@@ -45,6 +46,11 @@ def test_nvrtc_compiles_every_kernel_without_warnings_or_spills(with_real_librar
 def test_a_card_that_nvrtc_does_not_know_is_named(with_real_libraries):
     with pytest.raises(CallError, match=r"NVRTC \d+\.\d+ does not support this GPU \(sm_20\)"):
         with_real_libraries.compile(20)
+
+
+def test_a_card_that_cuda_13_dropped_is_sent_to_cuda_12(start_backend):
+    with pytest.raises(CallError, match=r"NVRTC 13.0 .*sm_70.*blockspread\[cuda12\]"):
+        start_backend().compile(70)
 
 
 @pytest.fixture

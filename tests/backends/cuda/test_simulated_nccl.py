@@ -37,6 +37,7 @@ def simulator():
 def cuda(private_cuda, monkeypatch):
     monkeypatch.delenv("NCCL_LAUNCH_ORDER_IMPLICIT", raising=False)
     monkeypatch.delenv("NCCL_MULTI_RANK_GPU_ENABLE", raising=False)
+    monkeypatch.setenv("NCCL_RUNTIME_CONNECT", "0")
     return private_cuda
 
 
@@ -156,6 +157,15 @@ def test_two_busy_communicators_of_a_device_need_the_implicit_order(cuda):
     assert cuda.take_violations() == []
     issue({a: [a.all_reduce()]})
     assert "NCCL_LAUNCH_ORDER_IMPLICIT" in complaint(cuda)
+
+
+def test_by_default_a_later_collective_may_still_connect_and_allocate(cuda, monkeypatch):
+    monkeypatch.delenv("NCCL_RUNTIME_CONNECT")
+    a, b = start(cuda, [0, 1], connect=True)
+    issue({a: [a.all_reduce()]})
+    assert cuda.take_violations() == []
+    issue({b: [b.all_reduce()]})
+    assert "can deadlock with the NCCL work outstanding on device 0" in complaint(cuda)
 
 
 def test_a_device_holds_two_ranks_only_on_request(cuda, monkeypatch):
