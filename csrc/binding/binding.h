@@ -125,7 +125,7 @@ PyObject *bs_py_widen(PyObject *module, PyObject *tensor);
 PyObject *bs_py_narrow(PyObject *module, PyObject *arguments);
 PyObject *bs_py_copy(PyObject *module, PyObject *arguments);
 PyObject *bs_py_from_capsule(PyObject *module, PyObject *capsule);
-PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned);
+PyObject *bs_py_to_capsule(PyObject *self, PyObject *arguments);
 
 /* device.c, launch.c */
 

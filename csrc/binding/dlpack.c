@@ -151,7 +151,9 @@ static void delete_legacy(bs_dl_legacy *managed) {
     release_export(managed->context);
 }
 
-PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned) {
+PyObject *bs_py_to_capsule(PyObject *self, PyObject *arguments) {
+    int versioned, copied;
+    if (!PyArg_ParseTuple(arguments, "pp", &versioned, &copied)) return NULL;
     const bs_py_tensor *source = (bs_py_tensor *)self;
     if (!source->buffer)
         return PyErr_Format(PyExc_BufferError, "a borrowed tensor cannot be exported");
@@ -163,7 +165,8 @@ PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned) {
 
     bs_view *view = &all->view;
     const bool on_host = view->memory.backend->is_host;
-    const bs_dl_tensor tensor = {.data = view->data,
+    bs_view compact = *view;
+    const bs_dl_tensor tensor = {.data = bs_view_make_compact(&compact) ? view->data : NULL,
                                  .device_type = on_host ? BS_DL_CPU : BS_DL_CUDA,
                                  .device_id = on_host ? 0 : view->memory.ordinal,
                                  .rank = view->rank,
@@ -172,12 +175,14 @@ PyObject *bs_py_to_capsule(PyObject *self, PyObject *versioned) {
                                  .lanes = 1,
                                  .shape = view->shape,
                                  .strides = view->strides};
-    all->versioned = (bs_dl_versioned){
-        .major = BS_DL_MAJOR, .context = all, .deleter = delete_versioned, .tensor = tensor};
+    all->versioned = (bs_dl_versioned){.major = BS_DL_MAJOR,
+                                       .context = all,
+                                       .deleter = delete_versioned,
+                                       .flags = copied ? BS_DL_IS_COPIED : 0,
+                                       .tensor = tensor};
     all->legacy = (bs_dl_legacy){.tensor = tensor, .context = all, .deleter = delete_legacy};
-    PyObject *capsule = Py_IsTrue(versioned)
-                            ? PyCapsule_New(&all->versioned, VERSIONED, delete_unless_taken)
-                            : PyCapsule_New(&all->legacy, LEGACY, delete_unless_taken);
+    PyObject *capsule = versioned ? PyCapsule_New(&all->versioned, VERSIONED, delete_unless_taken)
+                                  : PyCapsule_New(&all->legacy, LEGACY, delete_unless_taken);
     if (!capsule) release_export(all);
     return capsule;
 }

@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { BS_DL_MAJOR = 1 };
+enum { BS_DL_MAJOR = 1, BS_DL_IS_COPIED = 2 };
 
 enum { BS_DL_CPU = 1, BS_DL_CUDA = 2, BS_DL_CUDA_HOST = 3, BS_DL_CUDA_MANAGED = 13 };
 

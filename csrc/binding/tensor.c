@@ -196,7 +196,7 @@ static PyGetSetDef properties[] = {
 static PyMethodDef methods[] = {
     {"array", tensor_array, METH_NOARGS, NULL},
     {"view", tensor_view, METH_VARARGS, NULL},
-    {"to_capsule", bs_py_to_capsule, METH_O, NULL},
+    {"to_capsule", bs_py_to_capsule, METH_VARARGS, NULL},
     {0},
 };
 

@@ -112,7 +112,7 @@ class Tensor:
     def view(self, offset: int, shape: Sequence[int], strides: Sequence[int], /) -> Tensor:
         """Other elements of the same memory. Bounds are not checked."""
 
-    def to_capsule(self, versioned: bool, /) -> object: ...
+    def to_capsule(self, versioned: bool, copied: bool, /) -> object: ...
 
 @final
 class Device:

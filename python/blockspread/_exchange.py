@@ -44,7 +44,13 @@ def _from_dlpack(producer: Any) -> _core.Tensor:
     if is_torch:
         # DLPack refuses a tensor that needs a gradient, and loses a pending negation.
         producer = producer.detach().resolve_neg()
-    kind, card = producer.__dlpack_device__()
+    try:
+        kind, card = producer.__dlpack_device__()
+    except BufferError:
+        if not hasattr(producer, "__array__"):
+            raise
+        array = np.asarray(producer)  # which gathers an array that JAX has on several devices
+        return _from_numpy(array, array.dtype.name)
     if kind in _DLPACK_LACKED:
         raise lacked_kind(_DLPACK_LACKED[kind], f"a tensor of DLPack device type {int(kind)}")
     if kind not in (DLPACK_CUDA, _DLPACK_CUDA_MANAGED):

@@ -106,7 +106,7 @@ class Tensor:
         if moved and copy is False:
             raise BufferError(f"the tensor is on {self.device}, and copy=False forbids moving it")
         raw = _exchange.copy_to(self._raw, target) if copy or moved else self._raw
-        return raw.to_capsule(max_version is not None and max_version[0] >= 1)
+        return raw.to_capsule(max_version is not None and max_version[0] >= 1, raw is not self._raw)
 
 
 def _rebuild(bits: NDArray[Any], dtype: str, device: str) -> Tensor:

@@ -1,5 +1,6 @@
 """Tensors come in from any library, and go out to any."""
 
+import ctypes
 import gc
 import pickle
 import sys
@@ -88,6 +89,21 @@ def test_exports_share_memory_unless_a_copy_is_asked_for():
     assert torch.from_dlpack(on_card.__dlpack__(dl_device=(1, 0))).tolist() == [1, 2]
     with pytest.raises(BufferError, match="copy=False"):
         on_card.__dlpack__(dl_device=(1, 0), copy=False)
+
+
+def test_a_capsule_says_if_it_is_a_copy_and_has_no_address_if_empty():
+    def flags_and_address(tensor, **options):
+        capsule = tensor.__dlpack__(max_version=(1, 0), **options)
+        pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        start = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+        flags, address = (ctypes.c_uint64 * 5).from_address(start)[3:]
+        return flags, bool(address)
+
+    tensor = bs.transfer([1.0], "cuda:0")
+    assert flags_and_address(tensor) == (0, True)
+    assert flags_and_address(tensor, copy=True) == (2, True)
+    assert flags_and_address(tensor, dl_device=(1, 0)) == (2, True)
+    assert flags_and_address(bs.transfer(np.ones((2, 0)), "cuda:0")) == (0, False)
 
 
 def test_each_import_is_released_once_and_a_capsule_serves_once():
