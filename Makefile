@@ -158,8 +158,9 @@ $(BUILD)/tests/c/test_vector_widths.%: C_FLAGS += -Wno-psabi
 $(EXTENSION): $(C_SOURCES:%.c=$(BUILD)/%.o)
 	$(CC) $(OPTIMIZE) -shared $^ $(LIBRARIES) -o $@.tmp && mv $@.tmp $@
 
+# With -rdynamic, a test can offer its own functions as the BLAS.
 $(BUILD)/tests/c/%: $(BUILD)/tests/c/%.o $(CORE_SOURCES:%.c=$(BUILD)/%.o)
-	$(CC) $(OPTIMIZE) $^ $(LIBRARIES) -o $@
+	$(CC) $(OPTIMIZE) -rdynamic $^ $(LIBRARIES) -o $@
 
 # The linters for C, and for the simulator's C++. Kernels are checked as the simulator compiles them.
 
