@@ -2,7 +2,8 @@
 # `make test-gpu`: the tests on real cards, and then the kernels under compute-sanitizer.
 #
 # It uses no network. It runs in $VENV if that exists, else in $PYTHON. Packages that this
-# interpreter lacks may be brought as wheels: WHEELS=folder installs them under build/.
+# interpreter lacks may be brought as wheels: WHEELS=folder installs them under build/. The
+# exchanges with CuPy and JAX are skipped where those are missing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -22,10 +23,10 @@ if missing := [name for name in needed if not importlib.util.find_spec(name)]:
 PYTHON
 
 make -s -j"$(nproc)" PY="$python" python/blockspread/_core.so
-"$python" -m blockspread devices
+status=0
+"$python" -m blockspread devices --check || status=1
 workers=()
 if "$python" -c "import xdist" 2>/dev/null; then workers=(-n auto --maxprocesses 10); fi
-status=0
 "$python" -m pytest --gpu "${workers[@]}" -m "not hub" --ignore tests/backends/cuda/test_compilation.py "$@" || status=1
 
 if ! command -v compute-sanitizer >/dev/null; then

@@ -28,18 +28,21 @@ def _mkl() -> Path | None:
     return min((path.resolve() for path in paths if path.exists()), default=None)
 
 
+BLAS_FINDERS = {"mkl": _mkl, "openblas": _openblas}
+BLAS_PACKAGES = {"mkl": "mkl", "openblas": "scipy-openblas32"}
+
+
 @functools.cache
 def load_blas() -> str:
     """Loads what BLOCKSPREAD_BLAS names, else MKL if installed, else OpenBLAS. Returns which."""
-    finders = {"mkl": _mkl, "openblas": _openblas}
     wanted = os.environ.get("BLOCKSPREAD_BLAS", "").lower()
-    if wanted and wanted not in finders:
+    if wanted and wanted not in BLAS_FINDERS:
         raise DeviceError(f'BLOCKSPREAD_BLAS must be "mkl" or "openblas", not {wanted!r}')
-    for name in [wanted] if wanted else finders:
-        if path := finders[name]():
+    for name in [wanted] if wanted else BLAS_FINDERS:
+        if path := BLAS_FINDERS[name]():
             _load_without_thread_pool(path, all_products=bool(wanted) or name == "mkl")
             return name
-    package = "mkl" if wanted == "mkl" else "scipy-openblas32"
+    package = BLAS_PACKAGES[wanted or "openblas"]
     raise DeviceError(f"the CPU back end found no BLAS library; run: pip install {package}")
 
 

@@ -8,6 +8,7 @@ from blockspread.errors import DeviceError
 
 _DRIVER = "libcuda.so.1"
 _SUPPORTED_MAJORS = (12, 13)
+_TITLES = {"cublas": "cuBLAS", "nvrtc": "NVRTC"}
 
 
 def _chosen_folder() -> Path | None:
@@ -21,12 +22,15 @@ def driver_path() -> str:
     return str(folder / _DRIVER) if folder else _DRIVER
 
 
-def library_paths(driver_version: int) -> tuple[str, str]:
-    """cuBLAS and NVRTC, for a driver that supports CUDA ``1000 * major + 10 * minor``."""
+def library_path(name: str, driver_version: int) -> str:
+    """Of "cublas" or "nvrtc", for a driver that supports CUDA ``1000 * major + 10 * minor``."""
     if folder := _chosen_folder():
-        return str(folder / "libcublas.so"), str(folder / "libnvrtc.so")
-    driver_major = driver_version // 1000
-    return _find("cublas", "cuBLAS", driver_major), _find("nvrtc", "NVRTC", driver_major)
+        return str(folder / f"lib{name}.so")
+    return _find(name, _TITLES[name], driver_version // 1000)
+
+
+def library_paths(driver_version: int) -> tuple[str, str]:
+    return library_path("cublas", driver_version), library_path("nvrtc", driver_version)
 
 
 def nccl_path() -> str:

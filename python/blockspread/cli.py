@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import json
 import os
 import sys
@@ -10,13 +11,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import __version__, _cpu, _demo, _devices, _topology
+from . import __version__, _demo, _devices
 from ._api import load
 from ._arguments import suggestion
+from ._check import listing, report
 from ._checkpoints.repository import read_object
 from ._fit import fit, flags
 from ._planning import plan
-from ._sizes import format_size
 from ._tokenizer import TextStreamer, load_tokenizer
 from ._workload import OPTIMIZERS, SCHEDULES, Workload
 from .errors import Error
@@ -24,22 +25,10 @@ from .errors import Error
 
 def _list_devices(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     devices = options.devices
-    problem = _devices.why_no_cuda()
-    if devices is None:
-        devices = ["cpu"] * len(_topology.nodes())
-        devices = devices if problem else [*_devices.devices(), *devices]
-    names = _devices.name_all(devices)
-    opened = _devices.open_all(names)
-    rows = []
-    for name, device in zip(names, opened, strict=True):
-        model, total, free = device.describe()[:3]
-        if name.card is None:
-            model, free = f"{model}, {_cpu.load_blas()}", _topology.available_memory() or free
-        rows.append({"name": str(name), "model": model, "total_bytes": total, "free_bytes": free})
-        say(f"{name!s:<9} {model}; {format_size(free)} free of {format_size(total)}")
-    if problem:
-        say(f"CUDA is unavailable: {problem}")
-    return {"devices": rows, "cuda_unavailable": problem}
+    if devices is None:  # a card that lacks its libraries is a failure of the check
+        devices = listing.everything(cards_too=options.check or not _devices.why_no_cuda())
+    run = report.run if options.check else listing.run
+    return run(_devices.name_all(devices), say)
 
 
 def _run_demo(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
@@ -167,6 +156,9 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_argument("--devices", help="for example cpu,cpu or 0,1")
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         command.set_defaults(function=function, command=command)
+    commands.choices["devices"].add_argument(
+        "--check", action="store_true", help="try every op and transfer, and print a report"
+    )
     _add_generate_flags(commands.choices["generate"])
     _add_plan_flags(commands.choices["plan"])
     flags.add_flags(commands.choices["finetune"])
@@ -179,10 +171,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         nearest = suggestion(unknown[0].partition("=")[0], options.command._option_string_actions)
         options.command.error(f"unrecognized arguments: {' '.join(unknown)}.{nearest}")
 
+    say = (lambda line: None) if options.json else functools.partial(print, flush=True)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
-            result = options.function(options, (lambda line: None) if options.json else print)
+            result = options.function(options, say)
     except (Error, OSError, ValueError) as error:
         print(f"blockspread: {error}", file=sys.stderr)
         return 1
@@ -190,4 +183,4 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     if options.json and result is not None:
         print(json.dumps(result, indent=2))
-    return 0
+    return 1 if result and result.get("failures") else 0

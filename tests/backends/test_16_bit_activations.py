@@ -6,7 +6,10 @@ Inputs are numbers that their type holds exactly, so an output may be off by its
 import numpy as np
 import pytest
 
-from backends.test_ops import ACTIVATIONS, LOSS, cross_entropy, slope, split_in_sequences
+from blockspread._check import references
+from blockspread._check.cases import LOSS
+from blockspread._check.references import ACTIVATIONS, slope
+from blockspread._check.rig import split_in_sequences
 from support.rig import DROPOUT, NARROW, assert_close, rounded
 
 pytestmark = [
@@ -48,8 +51,7 @@ def test_embed_and_its_gradient(rig, half):
 
     (dy, stored), order = draw(rig, half), np.argsort(ids, kind="stable")
     (d_table,) = rig.run("embed_backward", [table], [stored, ids, order], {"scale": 2.7})
-    np.add.at(table, ids, 2.7 * dy)
-    assert_close(d_table, table)
+    assert_close(d_table, references.embed_backward(table, dy, ids, {"scale": 2.7}))
 
 
 @pytest.mark.parametrize("narrow_weight", [False, True], ids=["float32 weight", ""])
@@ -99,17 +101,14 @@ def test_norm_and_its_gradients(rig, half, centered, shape):
     settings = {"epsilon": 0.5, "centered": centered}
     for out, *types in each_alone(half, 4):
         (x, dy, addend), stored = zip(*(draw(rig, t, shape) for t in types), strict=True)
-        deviations = x - centered * x.mean(1, keepdims=True)
-        rms = np.sqrt((deviations**2).mean(1, keepdims=True) + 0.5)
-        normed = deviations / rms
         (y,) = rig.run("norm", [blank(rig, out, shape)], [stored[0], gain, bias], settings)
-        assert_rounded(y, gain * normed + bias, out)
+        assert_rounded(y, gain * references.normed(x, settings) + bias, out)
 
         outputs, inputs = [blank(rig, out, shape), gain, bias], [*stored[1::-1], gain, stored[2]]
         dx, d_gain, d_bias = rig.run("norm_backward", outputs, inputs, settings)
-        expected = (dy * gain - normed * (dy * gain * normed).mean(1, keepdims=True)) / rms
-        assert_rounded(dx, expected - centered * expected.mean(1, keepdims=True) + addend, out)
-        assert_close(d_gain, gain + (dy * normed).sum(0))
+        expected = references.norm_backward(dy, x, gain, settings)
+        assert_rounded(dx, expected[0] + addend, out)
+        assert_close(d_gain, gain + expected[1])
         assert_close(d_bias, bias + dy.sum(0))
 
 
@@ -150,8 +149,7 @@ def test_a_norm_reads_its_residual_sum_as_stored(rig, half):
         inputs = [stored[0], gain, None, stored[1]]
         y, total = rig.run("norm", outputs, inputs, {"epsilon": 0.5, **DROPOUT}, sequences)
         assert_rounded(total, x * kept + addend, sum_type)
-        total = total.astype(np.float64)
-        assert_rounded(y, gain * total / np.sqrt((total**2).mean(1, keepdims=True) + 0.5), y_type)
+        assert_rounded(y, gain * references.normed(np.float64(total), {"epsilon": 0.5}), y_type)
 
 
 def test_a_store_rounds_to_even_and_hides_no_overflow(rig, half):
@@ -174,11 +172,7 @@ def test_rotary(rig, half):
         x, stored = draw(rig, x_type, (5, 55))
         inputs = [stored, positions, frequencies]
         (y,) = rig.run("rotary", [blank(rig, y_type, x.shape)], inputs, {"heads": 3})
-        pairs = x[:, :48].reshape(5, 3, 2, 8)
-        turn = np.exp(1j * np.outer(positions, frequencies))[:, None]
-        turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * turn
-        x[:, :48] = np.stack([turned.real, turned.imag], axis=2).reshape(5, 48)
-        assert_rounded(y, x, y_type)
+        assert_rounded(y, references.rotary(x, positions, frequencies, {"heads": 3}), y_type)
 
 
 def test_cache_write(rig, half):
@@ -192,11 +186,11 @@ def test_cache_write(rig, half):
 def test_cross_entropy(rig, half):
     logits, labels = rig.normal(4, 1203, scale=4), np.array([0, -100, 1202, 515])
     weights = rig.normal(4) ** 2
-    losses, gradient = cross_entropy(logits, labels, weights, 0.1, 0.01)
+    losses, gradient = references.cross_entropy(logits, labels, weights, LOSS)
     outputs = [(4,), blank(rig, half, logits.shape)]
     found = rig.run("cross_entropy", outputs, [logits, labels, weights], LOSS)
     assert_close(found[0], losses)
-    assert_rounded(found[1], 0.25 * gradient, half)
+    assert_rounded(found[1], gradient, half)
 
 
 def test_products_with_a_large_odd_vocabulary(rig, half):

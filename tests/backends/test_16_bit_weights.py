@@ -48,7 +48,9 @@ def test_narrowing_takes_ties_to_even_and_clamps_nothing(rig, dtype):
     special = np.float32([0, 1e-45, np.finfo(np.float32).max, np.inf, np.nan])
     x = np.concatenate([ties, np.nextafter(ties, 0), np.nextafter(ties, np.inf), special])
     x = np.stack([x, -x])
-    assert_same_numbers(convert(rig, x, "float32", dtype), rounded(x, dtype))
+    expected = torch.from_numpy(x).to(getattr(torch, dtype)).float().numpy()
+    assert_same_numbers(convert(rig, x, "float32", dtype), expected)
+    assert_same_numbers(rounded(x, dtype), expected)  # which the other tests rely on
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 19), (71, 133)])

@@ -3,43 +3,11 @@
 import numpy as np
 import pytest
 
+from blockspread._check import references
 from support.rig import DROPOUT, NARROW, Sequences, assert_close, rounded
 
 BUCKETS = 6
 TOLERANCES = {"float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
-
-
-def expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings):
-    """y, log_sum, dq, dk, dv and d_bias, one head of one sequence at a time."""
-    heads, scale = settings["heads"], settings["scale"]
-    y, dq, dk, dv = np.zeros_like(q), np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
-    log_sum, d_bias = np.zeros((len(q), heads)), np.zeros((BUCKETS, heads))
-    size, reach = q.shape[1] // heads, len(buckets) // 2
-    group = q.shape[1] // k.shape[1]
-    for sequence, length in enumerate(queries.lengths):
-        i, j = np.ogrid[:length, : keys.lengths[sequence]]
-        allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
-        blind = ~allowed.any(1, keepdims=True)
-        bucket = buckets[np.clip(j - i, -reach, reach) + reach]
-        for head in range(heads if length else 0):
-            own = queries.span(sequence), slice(head * size, (head + 1) * size)
-            other = keys.span(sequence), slice(head // group * size, (head // group + 1) * size)
-            scores = scale * q[own] @ k[other].T + bias[bucket, head]
-            scores = np.where(blind, 0, np.where(allowed, scores, -np.inf))
-            total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
-            p = np.exp(scores - total)
-            if not settings["blind_sees_all"]:
-                p, total = p * ~blind, total * ~blind
-            kept = queries.dropout(settings, sequence, p.shape[1], head)
-            y[own], log_sum[own[0], head] = (p * kept) @ v[other], total[:, 0]
-
-            dp = dy[own] @ v[other].T * kept
-            ds = p * (dp - (p * dp).sum(1, keepdims=True))
-            dq[own] = scale * ds @ k[other]
-            dk[other] += scale * ds.T @ q[own]
-            dv[other] += (p * kept).T @ dy[own]
-            np.add.at(d_bias[:, head], bucket, ds * ~blind)
-    return y, log_sum, dq, dk, dv, d_bias
 
 
 def check(
@@ -66,7 +34,7 @@ def check(
     buckets = rig.random.integers(0, BUCKETS, 2 * reach + 1)
     settings = {"heads": heads, "scale": 0.4, "causal": causal, "blind_sees_all": blind_sees_all}
     settings |= dropout or {}
-    expected = expected_attention(q, k, v, bias, buckets, dy, queries, keys, settings)
+    expected = references.attention((q, k, v, bias, buckets), dy, queries, keys, settings)
 
     def put(*matrices):
         return [rig.put(values, dtype=dtype) for values in matrices]

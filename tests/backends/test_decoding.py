@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from blockspread._check import references
 from support.rig import NARROW, Sequences, assert_close, rounded
 
 
@@ -32,24 +33,12 @@ def check_cached_attention(rig, heads, groups, size, biased, dtype="float32", ke
     bias, buckets = rig.normal(6, heads) * biased, rig.random.integers(0, 6, 19)
     y, *inputs = (rig.put(values, dtype=dtype) for values in (q * np.nan, q, cache))
     inputs += [places, *([bias, buckets] if biased else [])]
-    (y,) = rig.run(
-        "cached_attention",
-        [y],
-        inputs,
-        {"heads": heads, "scale": 0.2},
-        Sequences((1,) * len(keys.lengths)),
-        keys,
-    )
+    settings, queries = {"heads": heads, "scale": 0.2}, Sequences((1,) * len(keys.lengths))
+    (y,) = rig.run("cached_attention", [y], inputs, settings, queries, keys)
 
-    for sequence, length in enumerate(keys.lengths):
-        seen = keys.visible[keys.span(sequence)]
-        rows = cache[places[keys.span(sequence)][seen]].reshape(-1, 2, groups, size)
-        k, v = rows.repeat(heads // groups, axis=2).transpose(1, 2, 0, 3)
-        distances = np.maximum(np.arange(1 - length, 1), -9)[seen]
-        scores = 0.2 * np.einsum("hd,hjd->hj", q[sequence].reshape(heads, size), k)
-        weights = np.exp(scores + bias[buckets[distances + 9]].T)
-        expected = np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v)
-        assert_close(y[sequence], expected, {"float16": 5e-4, "bfloat16": 4e-3}.get(dtype, 2e-5))
+    expected = references.cached_attention((q, cache, places, bias, buckets), keys, settings)
+    for ours, theirs in zip(y, expected, strict=True):
+        assert_close(ours, theirs, {"float16": 5e-4, "bfloat16": 4e-3}.get(dtype, 2e-5))
     return y
 
 

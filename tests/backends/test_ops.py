@@ -5,15 +5,15 @@ import math
 import numpy as np
 import pytest
 
+from blockspread._check import references
+from blockspread._check.cases import LOSS
+from blockspread._check.references import ACTIVATIONS, slope
+from blockspread._check.rig import split_in_sequences
 from support.rig import DROPOUT, Sequences, assert_close
 
 # The last is large enough for a CPU device to share it among its threads.
 SHAPES = pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 19), (3, 64), (71, 133)])
 WITH_DROPOUT = pytest.mark.parametrize("dropout", [{}, DROPOUT], ids=["", "dropout"])
-
-
-def split_in_sequences(rows):
-    return Sequences((rows // 3, 0, rows - rows // 3))
 
 
 def test_a_wrong_setting_is_refused(rig):
@@ -34,9 +34,7 @@ def test_embed_and_its_gradient(rig, rows, width, scale, skips_padding):
 
     order = np.argsort(ids, kind="stable")
     (after,) = rig.run("embed_backward", [before], [dy, ids, order], settings)
-    counted = (ids != ids[-1]) | (not skips_padding)
-    np.add.at(before, ids[counted], scale * dy[counted])
-    assert_close(after, before)
+    assert_close(after, references.embed_backward(before, dy, ids, settings))
 
 
 @pytest.mark.parametrize("biased", [False, True])
@@ -88,19 +86,16 @@ def test_a_bias_learns_beside_a_frozen_weight(rig, rows, width):
 def check_norm(rig, x, *, centered, gain_learns=True, biased=True, added=True):
     dy, (gain, bias, before) = rig.normal(*x.shape), rig.normal(3, 1, x.shape[1])
     addend, settings = rig.normal(*x.shape), {"epsilon": 0.5, "centered": centered}
-    deviations = x - centered * x.mean(1, keepdims=True)
-    rms = np.sqrt((deviations**2).mean(1, keepdims=True) + 0.5)
-    normed = deviations / rms
     (y,) = rig.run("norm", [x.shape], [x, gain, bias if biased else None], settings)
-    assert_close(y, gain * normed + biased * bias)
+    assert_close(y, gain * references.normed(x, settings) + biased * bias)
 
     outputs = [x.shape, before if gain_learns else None, bias if biased else None]
     inputs = [dy, x, gain, addend if added else None]
     dx, d_gain, d_bias = rig.run("norm_backward", outputs, inputs, settings)
-    expected = (dy * gain - normed * (dy * gain * normed).mean(1, keepdims=True)) / rms
-    assert_close(dx, expected - centered * expected.mean(1, keepdims=True) + added * addend)
+    expected = references.norm_backward(dy, x, gain, settings)
+    assert_close(dx, expected[0] + added * addend)
     if gain_learns:
-        assert_close(d_gain, before + (dy * normed).sum(0))
+        assert_close(d_gain, before + expected[1])
     if biased:
         assert_close(d_bias, bias + dy.sum(0))
 
@@ -132,27 +127,12 @@ def test_rotary(rig, rows, heads, half, copied, inverse):
     settings = {"heads": heads, "inverse": inverse}
     (y,) = rig.run("rotary", [x.shape], [x, positions, frequencies], settings)
 
-    angles = np.outer(positions.astype(np.float32), frequencies).astype(np.float64)
-    rotated = 2 * heads * half
-    pairs = x[:, :rotated].reshape(rows, heads, 2, half)
-    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * np.exp(
-        angles[:, None] * (-1j if inverse else 1j)
-    )
-    assert_close(y[:, :rotated], np.stack([turned.real, turned.imag], axis=2), 1e-6)
+    rotated, expected = 2 * heads * half, references.rotary(x, positions, frequencies, settings)
+    assert_close(y[:, :rotated], expected[:, :rotated], 1e-6)
     np.testing.assert_array_equal(y[:, rotated:], x[:, rotated:])
 
 
-ACTIVATIONS = [
-    lambda x: np.maximum(x, 0),
-    lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
-    lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
-    lambda x: x * (1 + np.tanh(x / 2)) / 2,
-]
 EACH_ACTIVATION = pytest.mark.parametrize("kind", range(4), ids=["relu", "erf", "tanh", "silu"])
-
-
-def slope(function, x):
-    return (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
 
 
 @EACH_ACTIVATION
@@ -210,8 +190,7 @@ def test_a_norm_that_first_adds_the_residual(rig, shape, added, centered):
     y, total = rig.run("norm", [shape, shape], inputs, settings | DROPOUT, sequences)
     expected = x * sequences.all_dropout(DROPOUT, shape[1]) + added * addend
     assert_close(total, expected, 1e-6)
-    expected -= centered * expected.mean(1, keepdims=True)
-    assert_close(y, gain * expected / np.sqrt((expected**2).mean(1, keepdims=True) + 0.5) + bias)
+    assert_close(y, gain * references.normed(expected, settings) + bias)
 
 
 def test_dropout_keeps_the_right_share_with_no_pattern(rig):
@@ -223,21 +202,6 @@ def test_dropout_keeps_the_right_share_with_no_pattern(rig):
         assert abs((centred * np.roll(centred, shift, axis)).mean()) < 0.003
 
 
-def cross_entropy(logits, labels, weights, smoothing, z_loss):
-    counted = (labels >= 0)[:, None] * weights[:, None]
-    target = smoothing / logits.shape[1] + (1 - smoothing) * (
-        np.arange(logits.shape[1]) == labels[:, None]
-    )
-    log_sum = np.logaddexp.reduce(logits, axis=1, keepdims=True)
-    losses = log_sum - (target * logits).sum(1, keepdims=True) + z_loss * log_sum**2
-    return counted * losses, counted * (
-        (1 + 2 * z_loss * log_sum) * np.exp(logits - log_sum) - target
-    )
-
-
-LOSS = {"label_smoothing": 0.1, "z_loss": 0.01, "gradient_scale": 0.25}
-
-
 @pytest.mark.parametrize(("rows", "words"), [(1, 1), (5, 19), (7, 2501)])
 @pytest.mark.parametrize("plain", [False, True])
 def test_cross_entropy(rig, rows, words, plain):
@@ -245,7 +209,7 @@ def test_cross_entropy(rig, rows, words, plain):
     labels[1::3] = -100 if words > 100 else -1
     weights = np.ones(rows) if plain else rig.normal(rows) ** 2
     settings = {"gradient_scale": 0.25} if plain else LOSS
-    losses, gradient = cross_entropy(logits, labels, weights, *((0, 0) if plain else (0.1, 0.01)))
+    losses, gradient = references.cross_entropy(logits, labels, weights, settings)
     logits[labels < 0] = np.nan
     others = [labels, None if plain else weights]
 
@@ -254,7 +218,7 @@ def test_cross_entropy(rig, rows, words, plain):
     in_place = rig.put(logits)
     found, d_logits = rig.run("cross_entropy", [(rows,), in_place], [in_place, *others], settings)
     assert_close(found, losses)
-    assert_close(d_logits, 0.25 * gradient)
+    assert_close(d_logits, gradient)
 
 
 def test_cross_entropy_takes_huge_and_masked_logits(rig):
@@ -270,13 +234,12 @@ def test_cross_entropy_takes_huge_and_masked_logits(rig):
 def test_head_loss(rig, rows):
     x, weight, bias = rig.normal(rows, 7), rig.normal(21, 7), rig.normal(1, 21)
     labels, weights = rig.random.integers(-1, 21, rows), rig.normal(rows) ** 2
-    losses, d_logits = cross_entropy(0.5 * x @ weight.T + bias, labels, weights, 0.1, 0.01)
-    outputs, inputs = [(rows,), x.shape, weight, bias], [x, weight, bias, labels, weights]
-    found = rig.run("head_loss", outputs, inputs, {"scale": 0.5, **LOSS})
-    assert_close(found[0], losses)
-    assert_close(found[1], 0.125 * d_logits @ weight)
-    assert_close(found[2], weight + 0.125 * d_logits.T @ x)
-    assert_close(found[3], bias + 0.25 * d_logits.sum(0))
+    outputs, inputs = [(rows,), x.shape, weight, bias], (x, weight, bias, labels, weights)
+    settings = {"scale": 0.5, **LOSS}
+    found = rig.run("head_loss", outputs, inputs, settings)
+    expected = references.head_loss(inputs, settings)
+    for ours, theirs, before in zip(found, expected, [0, 0, weight, bias], strict=True):
+        assert_close(ours, before + theirs)
 
 
 @SHAPES

@@ -5,21 +5,19 @@ import pytest
 import torch
 from transformers.optimization import Adafactor
 
+from blockspread._check import references
+from blockspread._check.cases import UPDATE
 from support.rig import NARROW, assert_close, rounded
 
 # The last is large enough for a CPU device to share it among its threads.
 SHAPES = pytest.mark.parametrize("shape", [(1, 1), (5, 19), (3, 64), (71, 133)], ids=str)
 
-ADAMW = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, "decay": 0.95, "step_size": 0.2}
-ADAMW |= {"square_correction": 1.5, "gradient_scale": 0.5}
-
 
 @SHAPES
 def test_adamw(rig, shape):
     weight, mean, root, gradient = rig.normal(4, *shape)
-    found = rig.run("adamw", [weight, mean, root**2], [gradient], ADAMW, gap=0)
-    mean, square = 0.8 * mean + 0.2 * gradient / 2, 0.9 * root**2 + 0.1 * (gradient / 2) ** 2
-    expected = [0.95 * weight - 0.2 * mean / (np.sqrt(square) * 1.5 + 0.01), mean, square]
+    found = rig.run("adamw", [weight, mean, root**2], [gradient], UPDATE, gap=0)
+    expected = references.adamw([weight, mean, root**2], gradient, UPDATE)
     for ours, theirs in zip(found, expected, strict=True):
         assert_close(ours, theirs, 2e-6)
 
@@ -114,7 +112,7 @@ def test_adafactor_loses_nothing_down_a_long_column(rig):
 def test_the_copy_is_the_new_weight_rounded(rig, op, factored, dtype):
     weight, mean, root, gradient = rig.normal(4, 71, 133)
     squares = None if op == "sgd" else np.ones((1, 71 + 133)) if factored else root**2
-    settings = {**ADAMW, "clip_threshold": 1, "factored": factored}
+    settings = {**UPDATE, "clip_threshold": 1, "factored": factored}
     alone, *_ = rig.run(op, [weight, mean, squares], [gradient], settings, gap=0)
     outputs = [weight, mean, squares, rig.put(weight * np.nan, 0, dtype)]
     weight, _, _, copy = rig.run(op, outputs, [gradient], settings, gap=0)

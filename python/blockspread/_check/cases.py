@@ -1,0 +1,256 @@
+"""One launch of each op, of any size and type, with the outputs that it should give.
+
+No case takes its inputs from another op, so a faulty op spoils only its own line of the report.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from . import references
+from .rig import DROPOUT, Array, Matrix, Rig, Sequences, Settings, rounded, split_in_sequences
+
+LOSS = {"label_smoothing": 0.1, "z_loss": 0.01, "gradient_scale": 0.25}
+UPDATE: Settings = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, "decay": 0.95, "step_size": 0.2}
+UPDATE |= {"square_correction": 1.5, "gradient_scale": 0.5}
+_SCALE, _NORM = {"scale": 0.7}, {"epsilon": 0.5, "centered": True}
+_WORDS, _BUCKETS = 40, 6
+
+
+@dataclass
+class Case:
+    outputs: Sequence[Any]  # these two as Rig.run takes them
+    inputs: Sequence[Any]
+    expected: Sequence[Array]
+    settings: Settings = field(default_factory=dict)
+    sequences: Sequence[Sequences] = ()
+    roundings: int = 1  # to 16 bits, on the way to an output, where activations have 16 bits
+    gap: int = 3
+
+    @property
+    def is_narrow(self) -> bool:
+        return any(isinstance(m, Matrix) and m.narrow for m in (*self.outputs, *self.inputs))
+
+
+class Source:
+    """Draws a case's operands. Weights have `dtype`, and on a card so do activations."""
+
+    def __init__(self, rig: Rig, rows: int, width: int, dtype: str) -> None:
+        self.rig, self.rows, self.width, self.weight_type = rig, rows, width, dtype
+        self.activation_type = "float32" if rig.card is None else dtype
+        self.sequences = split_in_sequences(rows)
+
+    def _draw(self, dtype: str, shape: Sequence[int]) -> tuple[Array, Any]:
+        values = rounded(self.rig.normal(*(shape or (self.rows, self.width))), dtype)
+        return values, self.rig.put(values, dtype=dtype)
+
+    def activation(self, *shape: int) -> tuple[Array, Any]:
+        """Numbers that the type holds exactly, and the same on the device."""
+        return self._draw(self.activation_type, shape)
+
+    def weight(self, *shape: int) -> tuple[Array, Any]:
+        return self._draw(self.weight_type, shape)
+
+    def blank(self, like: Array) -> Any:
+        return self.rig.put(like * np.nan, dtype=self.activation_type)
+
+    def integers(self, end: int, count: int = 0) -> Array:
+        return self.rig.random.integers(0, end, count or self.rows)
+
+
+CASES: dict[str, Callable[[Source], Case]] = {}
+
+
+def _case(make: Callable[[Source], Case]) -> Callable[[Source], Case]:
+    CASES[make.__name__] = make
+    return make
+
+
+@_case
+def embed(s: Source) -> Case:
+    (table, stored), ids = s.weight(_WORDS, s.width), s.integers(_WORDS)
+    return Case([s.blank(table[ids])], [stored, ids], [0.7 * table[ids]], _SCALE)
+
+
+@_case
+def embed_backward(s: Source) -> Case:
+    (dy, stored), ids, before = s.activation(), s.integers(_WORDS), s.rig.normal(_WORDS, s.width)
+    after = references.embed_backward(before, dy, ids, _SCALE)
+    return Case([before], [stored, ids, np.argsort(ids, kind="stable")], [after], _SCALE)
+
+
+@_case
+def linear(s: Source) -> Case:
+    (x, stored_x), (weight, stored) = s.activation(), s.weight(_WORDS, s.width)
+    bias = rounded(s.rig.normal(1, _WORDS), s.activation_type)
+    y = 0.7 * x @ weight.T + bias
+    return Case([s.blank(y)], [stored_x, stored, bias], [y], _SCALE, roundings=2)
+
+
+@_case
+def linear_backward_input(s: Source) -> Case:
+    (dy, stored_dy), (weight, stored) = s.activation(), s.weight(s.width, _WORDS)
+    dx = 0.7 * dy @ weight
+    return Case([s.blank(dx)], [stored_dy, stored], [dx], _SCALE)
+
+
+@_case
+def linear_backward_weight(s: Source) -> Case:
+    (dy, stored_dy), (x, stored_x) = s.activation(), s.activation(s.rows, _WORDS)
+    weight, bias = s.rig.normal(s.width, _WORDS), s.rig.normal(1, s.width)
+    expected = [weight + 0.7 * dy.T @ x, bias + dy.sum(0)]
+    return Case([weight, bias], [stored_dy, stored_x], expected, _SCALE, roundings=0)
+
+
+@_case
+def norm(s: Source) -> Case:
+    (x, stored), (addend, gain) = s.activation(), s.rig.normal(2, s.rows, s.width)
+    gain, bias = gain[:1], gain[-1:]
+    total = x * s.sequences.all_dropout(DROPOUT, s.width) + addend
+    expected = [gain * references.normed(total, _NORM) + bias, total]
+    inputs = [stored, gain, bias, addend]
+    return Case([s.blank(x), x.shape], inputs, expected, _NORM | DROPOUT, [s.sequences])
+
+
+@_case
+def norm_backward(s: Source) -> Case:
+    (dy, stored_dy), (x, stored_x), gain = s.activation(), s.activation(), s.rig.normal(1, s.width)
+    expected = references.norm_backward(dy, x, gain, _NORM)
+    return Case([s.blank(x), 0 * gain, 0 * gain], [stored_dy, stored_x, gain], expected, _NORM)
+
+
+def _activation(s: Source) -> tuple[Settings, Callable[[Array], Array], Array]:
+    """The sizes choose among the functions."""
+    kind = s.rows % len(references.ACTIVATIONS)
+    kept = s.sequences.all_dropout(DROPOUT, s.width)
+    return {"activation": kind, **DROPOUT}, references.ACTIVATIONS[kind], kept
+
+
+@_case
+def activate(s: Source) -> Case:
+    (x, gate), inputs = zip(s.activation(), s.activation(), strict=True)
+    settings, function, kept = _activation(s)
+    return Case([s.blank(x)], inputs, [function(x) * gate * kept], settings, [s.sequences])
+
+
+@_case
+def activate_backward(s: Source) -> Case:
+    (dy, x, gate), inputs = zip(s.activation(), s.activation(), s.activation(), strict=True)
+    settings, function, kept = _activation(s)
+    expected = [dy * kept * references.slope(function, x) * gate, dy * kept * function(x)]
+    return Case([s.blank(x), s.blank(x)], inputs, expected, settings, [s.sequences])
+
+
+@_case
+def dropout_add(s: Source) -> Case:
+    (x, addend), inputs = zip(s.activation(), s.activation(), strict=True)
+    y = x * s.sequences.all_dropout(DROPOUT, s.width) + addend
+    return Case([s.blank(y)], inputs, [y], DROPOUT, [s.sequences])
+
+
+@_case
+def convert(s: Source) -> Case:
+    x = s.rig.normal(s.rows, s.width)
+    return Case([s.weight()[1]], [x], [rounded(x, s.weight_type)], roundings=0)
+
+
+@_case
+def rotary(s: Source) -> Case:
+    (x, stored), positions, settings = s.activation(), s.integers(5000), {"heads": 2}
+    frequencies = np.float32(0.5) ** np.arange(s.width // 4, dtype=np.float32)
+    y = references.rotary(x, positions, frequencies, settings)
+    return Case([s.blank(y)], [stored, positions, frequencies], [y], settings)
+
+
+def _attention(s: Source) -> tuple[Case, Case]:
+    """Two heads share their keys, and one key is hidden."""
+    size, sequences = s.width // 2, [s.sequences] * 2
+    drawn = [s.activation(s.rows, heads * size) for heads in (2, 1, 1, 2)]
+    (q, k, v, dy), stored = zip(*drawn, strict=True)
+    bias, buckets = s.rig.normal(_BUCKETS, 2), s.integers(_BUCKETS, 19)
+    s.sequences.visible[-1] = False
+    settings = {"heads": 2, "scale": 0.2, "causal": s.rows % 2 == 0, **DROPOUT}
+    y, log_sum, *gradients = references.attention(
+        (q, k, v, bias, buckets), dy, s.sequences, s.sequences, settings
+    )
+    inputs = [*stored[:3], bias, buckets]
+    forward = Case([s.blank(y), log_sum.shape], inputs, [y, log_sum], settings, sequences, 3)
+    inputs = [*inputs, s.rig.put(y, dtype=s.activation_type), log_sum, stored[3]]
+    outputs = [s.blank(q), s.blank(k), s.blank(v), 0 * bias]
+    return forward, Case(outputs, inputs, gradients, settings, sequences, 9)
+
+
+@_case
+def attention(s: Source) -> Case:
+    return _attention(s)[0]
+
+
+@_case
+def attention_backward(s: Source) -> Case:
+    return _attention(s)[1]
+
+
+@_case
+def cache_write(s: Source) -> Case:
+    (cache, stored_cache), (x, stored) = s.activation(2 * s.rows, s.width), s.activation()
+    places = s.rig.random.permutation(len(cache))[: s.rows]
+    cache[places] = x
+    return Case([stored_cache], [stored, places], [cache], roundings=0)
+
+
+@_case
+def cached_attention(s: Source) -> Case:
+    width, keys = s.width // 2 * 2, Sequences((8 * s.rows, 3))
+    (q, cache), stored = zip(s.activation(2, width), s.activation(_WORDS, width), strict=True)
+    rest = s.integers(_WORDS, keys.tokens), s.rig.normal(_BUCKETS, 2), s.integers(_BUCKETS, 19)
+    settings = {"heads": 2, "scale": 0.2}
+    y = references.cached_attention((q, cache, *rest), keys, settings)
+    return Case([s.blank(y)], [*stored, *rest], [y], settings, [Sequences((1, 1)), keys])
+
+
+@_case
+def cross_entropy(s: Source) -> Case:
+    logits, labels = s.rig.normal(s.rows, s.width, scale=4), s.integers(s.width + 1) - 1
+    weights = np.abs(s.rig.normal(s.rows))
+    expected = references.cross_entropy(logits, labels, weights, LOSS)
+    return Case([(s.rows,), s.blank(logits)], [logits, labels, weights], expected, LOSS)
+
+
+@_case
+def head_loss(s: Source) -> Case:
+    (x, weight), stored = zip(s.activation(), s.weight(_WORDS, s.width), strict=True)
+    rest = s.rig.normal(1, _WORDS), s.integers(_WORDS), np.abs(s.rig.normal(s.rows))
+    settings = {"scale": 0.125, **LOSS}
+    outputs = [(s.rows,), s.blank(x), 0 * weight, 0 * rest[0]]
+    expected = references.head_loss((x, weight, *rest), settings)
+    return Case(outputs, [*stored, *rest], expected, settings, roundings=3)
+
+
+@_case
+def sum_squares(s: Source) -> Case:
+    x = s.rig.normal(s.rows, s.width)
+    return Case([s.rig.put([np.nan], dtype=np.float64)], [x], [(x**2).sum()], gap=0)
+
+
+def _update(s: Source, reference: Callable[..., list[Array]], *squares: Array) -> Case:
+    weight, mean, gradient = s.rig.normal(3, s.rows, s.width)
+    settings = UPDATE | {"weight_decay": 0.1, "clip_threshold": 0.7, "factored": True}
+    state = [weight, mean, *squares]
+    return Case(state, [gradient], reference(state, gradient, settings), settings, gap=0)
+
+
+@_case
+def adamw(s: Source) -> Case:
+    return _update(s, references.adamw, np.abs(s.rig.normal(s.rows, s.width)))
+
+
+@_case
+def sgd(s: Source) -> Case:
+    return _update(s, references.sgd)
+
+
+@_case
+def adafactor(s: Source) -> Case:
+    return _update(s, references.adafactor, np.abs(s.rig.normal(1, s.rows + s.width)))

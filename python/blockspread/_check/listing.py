@@ -1,0 +1,33 @@
+"""``blockspread devices`` without the checks: which devices there are, and what each is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .. import _core, _cpu, _devices, _topology
+from .._devices import DeviceName
+from .._sizes import format_size
+
+
+def everything(cards_too: bool) -> list[str]:
+    cards = [name for name in _devices.devices() if cards_too and name.startswith("cuda")]
+    return cards + _devices.cpu_devices()
+
+
+def describe(name: DeviceName, device: _core.Device) -> tuple[dict[str, Any], str]:
+    """For a script, and for a reader."""
+    model, total, free = device.describe()[:3]
+    if name.card is None:
+        model, free = f"{model}, {_cpu.load_blas()}", _topology.available_memory() or free
+    row = {"name": str(name), "model": model, "total_bytes": total, "free_bytes": free}
+    return row, f"{model}; {format_size(free)} free of {format_size(total)}"
+
+
+def run(names: Sequence[DeviceName], say: Callable[[str], None]) -> dict[str, Any]:
+    rows = []
+    for name, device in zip(names, _devices.open_all(names), strict=True):
+        row, description = describe(name, device)
+        rows.append(row)
+        say(f"{name!s:<9} {description}")
+    if problem := _devices.why_no_cuda():
+        say(f"CUDA is unavailable: {problem}")
+    return {"devices": rows, "cuda_unavailable": problem}

@@ -1,0 +1,162 @@
+"""The ops of csrc/graph/ops.h in float64 NumPy, but for those that are one expression.
+
+Each takes the op's settings by their own names, and changes none of its arguments.
+"""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from .rig import Array, Sequences, Settings
+
+# In the order of bs_activation.
+ACTIVATIONS: list[Callable[[Array], Array]] = [
+    lambda x: np.maximum(x, 0),
+    lambda x: x * (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2,
+    lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    lambda x: x * (1 + np.tanh(x / 2)) / 2,
+]
+
+
+def slope(function: Callable[[Array], Array], x: Array) -> Array:
+    return (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+
+
+def embed_backward(d_table: Array, dy: Array, ids: Array, settings: Settings) -> Array:
+    counted = (ids != settings.get("padding_id")) | (not settings.get("skips_padding"))
+    d_table = d_table.copy()
+    np.add.at(d_table, ids[counted], settings["scale"] * dy[counted])
+    return d_table
+
+
+def _center(x: Array, settings: Settings) -> Array:
+    return x - x.mean(1, keepdims=True) if settings.get("centered") else x
+
+
+def _spread(x: Array, settings: Settings) -> Array:
+    squares: Array = (_center(x, settings) ** 2).mean(1, keepdims=True) + settings["epsilon"]
+    return np.sqrt(squares)
+
+
+def normed(x: Array, settings: Settings) -> Array:
+    """A norm, before its gain and bias."""
+    return _center(x, settings) / _spread(x, settings)
+
+
+def norm_backward(dy: Array, x: Array, gain: Array, settings: Settings) -> tuple[Array, ...]:
+    """The gradients of x, the gain and the bias."""
+    unit = normed(x, settings)
+    dx = (dy * gain - unit * (dy * gain * unit).mean(1, keepdims=True)) / _spread(x, settings)
+    return _center(dx, settings), (dy * unit).sum(0), dy.sum(0)
+
+
+def rotary(x: Array, positions: Array, frequencies: Array, settings: Settings) -> Array:
+    angles = np.outer(np.float32(positions), np.float32(frequencies)).astype(np.float64)
+    turns = np.exp(angles[:, None] * (-1j if settings.get("inverse") else 1j))
+    width = 2 * settings["heads"] * len(frequencies)
+    pairs = x[:, :width].reshape(len(x), settings["heads"], 2, -1)
+    turned = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * turns
+    return np.hstack([np.stack([turned.real, turned.imag], 2).reshape(-1, width), x[:, width:]])
+
+
+def attention(
+    inputs: tuple[Array, ...], dy: Array, queries: Sequences, keys: Sequences, settings: Settings
+) -> tuple[Array, ...]:
+    """y, log_sum, dq, dk, dv and d_bias, one head of one sequence at a time."""
+    q, k, v, bias, buckets = inputs
+    heads, scale = settings["heads"], settings["scale"]
+    y, dq, dk, dv = np.zeros_like(q), np.zeros_like(q), np.zeros_like(k), np.zeros_like(v)
+    log_sum, d_bias = np.zeros((len(q), heads)), np.zeros_like(bias)
+    size, reach = q.shape[1] // heads, len(buckets) // 2
+    group = q.shape[1] // k.shape[1]
+    for sequence, length in enumerate(queries.lengths):
+        i, j = np.ogrid[:length, : keys.lengths[sequence]]
+        allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
+        blind = ~allowed.any(1, keepdims=True)
+        bucket = buckets[np.clip(j - i, -reach, reach) + reach]
+        for head in range(heads if length else 0):
+            own = queries.span(sequence), slice(head * size, (head + 1) * size)
+            other = keys.span(sequence), slice(head // group * size, (head // group + 1) * size)
+            scores = scale * q[own] @ k[other].T + bias[bucket, head]
+            scores = np.where(blind, 0, np.where(allowed, scores, -np.inf))
+            total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
+            p = np.exp(scores - total)
+            if not settings.get("blind_sees_all"):
+                p, total = p * ~blind, total * ~blind
+            kept = queries.dropout(settings, sequence, p.shape[1], head)
+            y[own], log_sum[own[0], head] = (p * kept) @ v[other], total[:, 0]
+
+            dp = dy[own] @ v[other].T * kept
+            ds = p * (dp - (p * dp).sum(1, keepdims=True))
+            dq[own] = scale * ds @ k[other]
+            dk[other] += scale * ds.T @ q[own]
+            dv[other] += (p * kept).T @ dy[own]
+            np.add.at(d_bias[:, head], bucket, ds * ~blind)
+    return y, log_sum, dq, dk, dv, d_bias
+
+
+def cached_attention(inputs: tuple[Array, ...], keys: Sequences, settings: Settings) -> Array:
+    q, cache, places, bias, buckets = inputs
+    heads, reach, y = settings["heads"], len(buckets) // 2, np.zeros_like(q)
+    size = q.shape[1] // heads
+    groups = cache.shape[1] // size // 2
+    for sequence, length in enumerate(keys.lengths):
+        seen = keys.visible[keys.span(sequence)]
+        rows = cache[places[keys.span(sequence)][seen]].reshape(-1, 2, groups, size)
+        k, v = rows.repeat(heads // groups, axis=2).transpose(1, 2, 0, 3)
+        distances = np.maximum(np.arange(1 - length, 1), -reach)[seen]
+        scores = settings["scale"] * np.einsum("hd,hjd->hj", q[sequence].reshape(heads, size), k)
+        weights = np.exp(scores + bias[buckets[distances + reach]].T)
+        y[sequence] = np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v).ravel()
+    return y
+
+
+def cross_entropy(
+    logits: Array, labels: Array, weights: Array, settings: Settings
+) -> tuple[Array, Array]:
+    """The losses, and their scaled gradient."""
+    smoothing, z_loss = settings.get("label_smoothing", 0), settings.get("z_loss", 0)
+    counted, words = (labels >= 0)[:, None] * weights[:, None], logits.shape[1]
+    target = smoothing / words + (1 - smoothing) * (np.arange(words) == labels[:, None])
+    log_sum = np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    losses = log_sum - (target * logits).sum(1, keepdims=True) + z_loss * log_sum**2
+    gradient = (1 + 2 * z_loss * log_sum) * np.exp(logits - log_sum) - target
+    return counted * losses, settings["gradient_scale"] * counted * gradient
+
+
+def head_loss(inputs: tuple[Array, ...], settings: Settings) -> tuple[Array, ...]:
+    """The losses, and the gradients of x, the weight and the bias."""
+    (x, weight, bias, labels, weights), scale = inputs, settings["scale"]
+    losses, d_logits = cross_entropy(scale * x @ weight.T + bias, labels, weights, settings)
+    return losses, scale * d_logits @ weight, scale * d_logits.T @ x, d_logits.sum(0)
+
+
+def _average(old: Array, new: Array, beta: float) -> Array:
+    return beta * old + (1 - beta) * new
+
+
+def adamw(state: list[Array], gradient: Array, s: Settings) -> list[Array]:
+    (weight, mean, squares), g = state, s["gradient_scale"] * gradient
+    mean, squares = _average(mean, g, s["beta1"]), _average(squares, g**2, s["beta2"])
+    update = mean / (np.sqrt(squares) * s["square_correction"] + s["epsilon"])
+    return [s["decay"] * weight - s["step_size"] * update, mean, squares]
+
+
+def sgd(state: list[Array], gradient: Array, s: Settings) -> list[Array]:
+    """With momentum, but not Nesterov's."""
+    weight, mean = state
+    mean = s["beta1"] * mean + s["gradient_scale"] * gradient + s["weight_decay"] * weight
+    return [weight - s["step_size"] * mean, mean]
+
+
+def adafactor(state: list[Array], gradient: Array, s: Settings) -> list[Array]:
+    """Factored, with a mean, and not scaled by the weight."""
+    (weight, mean, squares), g = state, s["gradient_scale"] * gradient
+    new = g**2 + s["epsilon"]
+    squares = _average(squares, np.concatenate([new.mean(1), new.mean(0)]), s["beta2"])
+    rows, columns = np.split(squares[0], [len(g)])
+    update = g / np.sqrt(np.outer(rows / rows.mean(), columns))
+    update *= s["step_size"] / max(1, np.sqrt((update**2).mean()) / s["clip_threshold"])
+    mean = _average(mean, update, s["beta1"])
+    return [weight * (1 - s["weight_decay"] * s["step_size"]) - mean, mean, squares]
