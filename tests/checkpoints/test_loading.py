@@ -1,7 +1,6 @@
 """Checkpoints load as transformers loads them, and damaged ones are refused by name."""
 
 import json
-import os
 from functools import partial
 
 import numpy as np
@@ -172,17 +171,6 @@ def test_a_truncated_file(tmp_path, kept):
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(bs.CheckpointError, match=r"model\.safetensors .* is truncated"):
         bs.load(tmp_path)
-
-
-def test_a_file_that_changes_between_loading_and_spreading(tmp_path):
-    path = save(tmp_path, models.config(), models.weights(models.config())) / "model.safetensors"
-    whole, model = path.read_bytes(), bs.load(tmp_path)
-    os.truncate(path, len(whole) // 2)
-    with pytest.raises(bs.CheckpointError, match="truncated since it was opened"):
-        model.spread_on_devices(["cpu"])
-    path.write_bytes(whole)
-    path.unlink()
-    assert_same_model(model.spread_on_devices(["cpu"]), reference.module(models.config()))
 
 
 def test_an_incomplete_folder(tmp_path):

@@ -21,13 +21,18 @@ class _Stream(io.BufferedReader):
 
 
 class OpenFile:
-    """Stays open until its weights have been read, so replacing the file meanwhile is harmless."""
+    """Stays open until its weights have been read, so replacing the file meanwhile is harmless.
+
+    Writing into it is not, and makes every later read fail.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.size = os.fstat(self._descriptor).st_size
+        # Not at exit, when another handler may yet read the weights.
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        status = os.fstat(self._descriptor)
+        self.size, self._modified = status.st_size, status.st_mtime_ns
 
     def stream(self) -> BinaryIO:
         """The same file, for a parser. Closing the stream leaves the file open."""
@@ -39,9 +44,15 @@ class OpenFile:
         while len(rest):
             try:
                 done = os.preadv(self._descriptor, [rest], offset)
+                # Afterwards, since a write changes the date before it changes any byte.
+                status = os.fstat(self._descriptor)
             except OSError as error:
                 raise CheckpointError(f"could not read {self.path}: {error}") from error
-            if done == 0:
-                raise CheckpointError(f"{self.path} has been truncated since it was opened")
+            is_shorter = done == 0 or status.st_size < self.size
+            if is_shorter or (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+                raise CheckpointError(
+                    f"{self.path} has been {'truncated' if is_shorter else 'rewritten'} since it "
+                    "was opened; load it again"
+                )
             rest, offset = rest[done:], offset + done
         return array
