@@ -5,7 +5,13 @@
 
 enum { POLL_NANOSECONDS = 50 * 1000 * 1000, NANOSECONDS = 1000 * 1000 * 1000 };
 
+/* Longer than any op. A device that has hung must not keep the process from ending. */
+enum { ENDING_MILLISECONDS = 30 * 1000 };
+
 static pthread_mutex_t submitting = PTHREAD_MUTEX_INITIALIZER;
+
+static atomic_int crews_at_work;
+static atomic_bool ending;
 
 static void before_fork(void) {
     pthread_mutex_lock(&submitting);
@@ -15,9 +21,14 @@ static void after_fork(void) {
     pthread_mutex_unlock(&submitting);
 }
 
+static void after_fork_in_child(void) {
+    atomic_store(&crews_at_work, 0);
+    after_fork();
+}
+
 /* Otherwise a child could inherit the lock from a thread that it does not have. */
 __attribute__((constructor)) static void watch_forks(void) {
-    pthread_atfork(before_fork, after_fork, after_fork);
+    pthread_atfork(before_fork, after_fork, after_fork_in_child);
 }
 
 struct bs_crew {
@@ -62,8 +73,12 @@ static void wait_a_little(bs_crew *crew) {
     pthread_cond_timedwait(&crew->finished, &crew->lock, &until);
 }
 
-bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
-                      const bs_interrupt *interrupt) {
+static bs_status refuse_while_ending(void) {
+    return atomic_load(&ending) ? bs_fail(BS_INTERRUPTED, "the process is ending") : BS_OK;
+}
+
+static bs_status run_crew(bs_worker *const *workers, int count, bs_task task, void *context,
+                          const bs_interrupt *interrupt) {
     bs_crew crew = {.lock = PTHREAD_MUTEX_INITIALIZER,
                     .changed = PTHREAD_COND_INITIALIZER,
                     .finished = PTHREAD_COND_INITIALIZER,
@@ -83,6 +98,7 @@ bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *
     pthread_mutex_lock(&crew.lock);
     while (crew.running > 0) {
         wait_a_little(&crew);
+        if (refuse_while_ending() != BS_OK) stop_locked(&crew, BS_INTERRUPTED);
         if (crew.running == 0 || !interrupt || atomic_load(&crew.stopped)) continue;
         pthread_mutex_unlock(&crew.lock);
         const bool requested = interrupt->requested(interrupt->context);
@@ -91,6 +107,22 @@ bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *
     }
     pthread_mutex_unlock(&crew.lock);
     return bs_error_raise(&crew.error);
+}
+
+/* Counted first and refused second: bs_crews_end does the reverse, so one sees the other. */
+bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
+                      const bs_interrupt *interrupt) {
+    atomic_fetch_add(&crews_at_work, 1);
+    bs_status status = refuse_while_ending();
+    if (status == BS_OK) status = run_crew(workers, count, task, context, interrupt);
+    atomic_fetch_sub(&crews_at_work, 1);
+    return status;
+}
+
+void bs_crews_end(void) {
+    atomic_store(&ending, true);
+    for (int waited = 0; waited < ENDING_MILLISECONDS && atomic_load(&crews_at_work) > 0; waited++)
+        nanosleep(&(struct timespec){.tv_nsec = NANOSECONDS / 1000}, NULL);
 }
 
 bs_status bs_crew_check(bs_crew *crew) {

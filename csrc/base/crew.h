@@ -27,6 +27,10 @@ typedef struct {
 bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
                       const bs_interrupt *interrupt);
 
+/* Stops every crew, waits for them, and refuses new ones. It comes before exit(), in which the BLAS
+ * and CUDA's libraries free what a task of another thread's crew would still be using. */
+void bs_crews_end(void);
+
 /* Fails if the crew has been stopped. Long tasks call it between pieces of work. */
 bs_status bs_crew_check(bs_crew *crew);
 

@@ -81,6 +81,7 @@ static int add_type(PyTypeObject **type, PyObject *module, PyType_Spec *spec) {
 
 static int module_exec(PyObject *module) {
     bs_py_state *state = PyModule_GetState(module);
+    (void)Py_AtExit(bs_crews_end); /* after all of Python's own handlers, which may use a model */
     const bool failed = _import_array() < 0 ||
                         add_type(&state->tensor_type, module, &bs_py_tensor_spec) < 0 ||
                         add_type(&state->device_type, module, &bs_py_device_spec) < 0 ||
