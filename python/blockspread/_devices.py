@@ -178,16 +178,19 @@ def core_groups(names: Sequence[DeviceName]) -> dict[DeviceName, _topology.CoreG
 def open_all(names: Sequence[DeviceName], limits: Sequence[int] = ()) -> tuple[_core.Device, ...]:
     """Opens a model's own devices."""
     groups, opened = core_groups(names), []
-    with _setting_up:
-        for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
-            if name.card is None:
-                _cpu.choose_instruction_set()
-                group = groups[name]
-                opened.append(_core.Device(str(name), False, group.node, group.cores, limit))
-            else:
-                opened.append(_open_card(name, name.card, limit))
-            _load_libraries(name)
-    return tuple(opened)
+    try:
+        with _setting_up:
+            for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
+                if name.card is None:
+                    _cpu.choose_instruction_set()
+                    group = groups[name]
+                    opened.append(_core.Device(str(name), False, group.node, group.cores, limit))
+                else:
+                    opened.append(_open_card(name, name.card, limit))
+                _load_libraries(name)
+        return tuple(opened)
+    finally:
+        opened.clear()  # or a traceback would keep them open
 
 
 @functools.cache

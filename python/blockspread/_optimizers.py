@@ -86,10 +86,12 @@ class Optimizer:
         # The core counts an update as it makes it, so that Ctrl-C cannot come between the two.
         self._steps = np.zeros(1, np.int64)
         self._options, self._parts = {}, {}
-        model._optimizers.add(self)
         self._number = next(model._optimizer_numbers)
         self._planes: dict[str, int] = {}
-        weakref.finalize(self, _abandon, model._abandoned_planes, self._planes)
+        # Not at exit, when another handler may yet save the state.
+        weakref.finalize(self, _abandon, model._abandoned_planes, self._planes).atexit = False
+        with model._lock:
+            model._optimizers.add(self)
 
     @property
     def steps(self) -> int:

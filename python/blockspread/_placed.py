@@ -1,8 +1,9 @@
 """The part of `Model` that knows where it is, and holds its weights there."""
 
 import contextlib
-import functools
 import itertools
+import os
+import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -26,12 +27,25 @@ from ._signals import uninterrupted
 from ._sizes import format_size
 from ._spread import Spread
 from ._workload import Workload
-from .errors import OutOfMemoryError
+from .errors import CheckpointError, DeviceError, OutOfMemoryError
 
 if TYPE_CHECKING:
     from typing_extensions import Self
 
-_live_models: "weakref.WeakSet[PlacedModel]" = weakref.WeakSet()
+_models: "weakref.WeakValueDictionary[int, PlacedModel]" = weakref.WeakValueDictionary()
+
+
+def _live_models() -> "list[PlacedModel]":
+    """`valuerefs` takes them all at once. A loop would fail if another thread made one."""
+    return [model for reference in _models.valuerefs() if (model := reference()) is not None]
+
+
+def _reclaim_locks() -> None:
+    for model in _live_models():
+        model._reclaim_lock()
+
+
+os.register_at_fork(after_in_child=_reclaim_locks)
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,9 @@ class PlacedModel:
         self._name = name
         self._spread: Spread | None = None
         self._closed = False
-        self._lock = threading.RLock()
+        self._own_lock = threading.RLock()
+        # Whether a thread that no longer runs has left the spread in mid-call.
+        self._stranded = False
         self._loss_scale = LossScale.for_dtype(blueprint.recipe.dtype)
         # The state of optimizers that are gone. A finalizer cannot take the lock, so it waits here.
         self._abandoned_planes: list[int] = []
@@ -59,7 +75,12 @@ class PlacedModel:
         self._optimizer_numbers = itertools.count(1)
         # The latest step's, for advice if memory runs out.
         self._latest_work: dict[str, Any] = {}
-        _live_models.add(self)
+        self._generation_config: dict[str, Any] | None = None
+        if repository and repository.is_folder:
+            # Now, since the folder may be saved over. A damaged file is reported when it is used.
+            with contextlib.suppress(CheckpointError):
+                self._generation_config = self._read_generation_config()
+        _models[id(self)] = self
 
     def __repr__(self) -> str:
         state = "closed" if self._closed else "not spread yet"
@@ -102,9 +123,18 @@ class PlacedModel:
         """What the loss is multiplied by in float16's backward pass; otherwise 1."""
         return self._loss_scale.scale
 
-    @functools.cached_property
+    @property
     def generation_config(self) -> dict[str, Any]:
         """The model's own settings for `generate`, from generation_config.json or its config."""
+        if self._generation_config is None:
+            self._generation_config = self._read_generation_config()
+        return self._generation_config
+
+    @generation_config.setter
+    def generation_config(self, settings: dict[str, Any]) -> None:
+        self._generation_config = settings
+
+    def _read_generation_config(self) -> dict[str, Any]:
         own = self._repository.generation_config() if self._repository else None
         return from_model_config(self.config) if own is None else own
 
@@ -185,9 +215,12 @@ class PlacedModel:
             return {str(name): device.peak_bytes for name, device in pairs}
 
     def close(self) -> None:
-        """Frees the devices at once. Results stay valid; the model cannot be used again."""
+        """Frees the devices at once. Results stay valid; the model cannot be used again.
+
+        It waits for a call that another thread has begun.
+        """
         with self._lock:
-            if self._spread:
+            if self._spread and not self._stranded:
                 self._spread.close()
             self._spread, self._closed = None, True
             self._blueprint.sources, self._blueprint.unrounded = {}, {}
@@ -229,6 +262,19 @@ class PlacedModel:
     # The rest is private, though the optimizers and saving use it too.
 
     @property
+    def _lock(self) -> contextlib.AbstractContextManager[bool]:
+        if sys.is_finalizing():
+            self._reclaim_lock()
+        return self._own_lock
+
+    def _reclaim_lock(self) -> None:
+        """For when no other thread will run again: after a fork, and as the interpreter ends."""
+        if self._own_lock.acquire(blocking=False):
+            self._own_lock.release()
+        else:
+            self._own_lock, self._stranded = threading.RLock(), self._spread is not None
+
+    @property
     def _mesh(self) -> Mesh:
         return self._spread.request.mesh if self._spread else ALONE
 
@@ -241,6 +287,11 @@ class PlacedModel:
         with self._lock:
             if self._closed:
                 raise ValueError("the model is closed")
+            if self._stranded:
+                raise DeviceError(
+                    "another thread was using the model when this process was forked or began to "
+                    'exit; load the model in the child, or start children with "spawn"'
+                )
             while self._spread and self._abandoned_planes:
                 self._spread.planes.free_state(self._abandoned_planes.pop())
             try:
@@ -286,7 +337,7 @@ class PlacedModel:
     def _other_models(self) -> str:
         others = [
             f"{model!r} holds {format_size(sum(spread.held_bytes().values()))}"
-            for model in list(_live_models)
+            for model in _live_models()
             if model is not self and (spread := model._spread)
         ]
         if not others:

@@ -2,12 +2,10 @@
 
 import collections
 import contextlib
-import gc
 import itertools
-from collections.abc import Iterator
 from typing import Any
 
-from . import _budgets, _core, _devices, _exchange, _plan
+from . import _budgets, _core, _devices, _exchange, _garbage, _plan
 from ._checkpoints.blueprint import Blueprint
 from ._devices import DeviceName
 from ._mesh import setup
@@ -38,6 +36,14 @@ class Spread:
         alone = old.planes if old and old.request.mesh.size == 1 else None
         setup.check_alike(mesh, blueprint, options, alone)
         self.devices = _devices.open_all(self.names, request.limits)
+        try:
+            self._place(blueprint, old)
+        except BaseException:
+            self.close()  # now, and not when the traceback lets go of us
+            raise
+
+    def _place(self, blueprint: Blueprint, old: "Spread | None") -> None:
+        request, mesh = self.request, self.request.mesh
         held, rivals = old.held_bytes() if old else {}, request.seating.rivals
         room = _budgets.measured(self.names, self.devices, request.limits, held, rivals)
         self.room = setup.agree_on_room(mesh, room)
@@ -65,17 +71,13 @@ class Spread:
             mesh=setup.for_core(mesh, request.seating, self.room),
         )
         self.planes: Planes = Planes(self.core, blueprint, mesh, self.identity)
-        try:
-            if before is None:
-                self._check_routes(request.transport)
-            if old:
-                self.planes.take_over(old.planes)
-            self.core.allocate(WEIGHTS)
-            self.planes.write(blueprint.sources)
-            self.connect()
-        except BaseException:
-            self.close()  # now, and not when the traceback lets go of us
-            raise
+        if before is None:
+            self._check_routes(request.transport)
+        if old:
+            self.planes.take_over(old.planes)
+        self.core.allocate(WEIGHTS)
+        self.planes.write(blueprint.sources)
+        self.connect()
 
     def connect(self) -> None:
         """Opens the wires that it needs, also after a failure has cut them."""
@@ -85,19 +87,11 @@ class Spread:
                 request.mesh, self.core, request.names, len(self.names), request.transport
             )
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> contextlib.AbstractContextManager[None]:
         """Freeing a card's memory beside NCCL's work can deadlock, so no garbage is collected."""
         request = self.request
         uses_nccl = request.is_wired and setup.uses_nccl(request.names, request.transport)
-        pauses = uses_nccl and gc.isenabled()
-        if pauses:
-            gc.disable()
-        try:
-            yield
-        finally:
-            if pauses:
-                gc.enable()
+        return _garbage.uncollected() if uses_nccl else contextlib.nullcontext()
 
     def _check_routes(self, transport: str) -> None:
         for source, target, broken in self.core.indirect_routes():
@@ -114,7 +108,7 @@ class Spread:
     def held_bytes(self) -> dict[int | None, int]:
         """For each card, and for the host (None)."""
         held: collections.Counter[int | None] = collections.Counter()
-        for name, device in zip(self.names, self.devices, strict=True):
+        for name, device in zip(self.names, self.devices, strict=False):  # closed, it has none
             held[name.card] += device.held_bytes
         return held
 
@@ -126,11 +120,13 @@ class Spread:
 
     def deliver_from_host(self, array: Any) -> Tensor:
         """A small array, on the output device. It opens no device that we do not have."""
-        device = self.devices[self.output_index - self.request.seating.own.start]
-        raw = device.empty(array.shape, array.dtype.name)
-        _core.copy(raw, device, _core.wrap(array, array.dtype.name), None, False)
+        # The device is in no variable, by which a traceback would keep it open.
+        index = self.output_index - self.request.seating.own.start
+        raw = self.devices[index].empty(array.shape, array.dtype.name)
+        _core.copy(raw, self.devices[index], _core.wrap(array, array.dtype.name), None, False)
         return self.deliver(raw)
 
     def close(self) -> None:
-        self.core.close()
+        if hasattr(self, "core"):
+            self.core.close()
         self.devices = ()

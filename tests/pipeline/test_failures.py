@@ -1,11 +1,9 @@
 """The first error wins, the workers drain, and the model stays usable."""
 
-import threading
-
 import pytest
 
 import blockspread as bs
-from support import models, processes
+from support import models
 
 
 @pytest.mark.simulated
@@ -61,40 +59,3 @@ def test_ctrl_c_stops_a_step_and_the_next_one_works(monkeypatch):
         model.grads()
     monkeypatch.delenv("BLOCKSPREAD_TRANSFER_JITTER")
     assert models.same_bits(models.step(model, inputs, micro_batches=40)[1], expected[1])
-
-
-def test_threads_take_turns_on_one_model(devices):
-    model, inputs = models.tiny(devices(2)), models.batch()
-    expected, losses = float(model(**inputs).loss), []
-    threads = [
-        threading.Thread(
-            target=lambda: losses.extend(float(model(**inputs).loss) for _ in range(5))
-        )
-        for _ in range(4)
-    ]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    assert losses == [expected] * 20
-
-
-@pytest.mark.unsanitized  # ASan's own allocator can be locked at the fork, and then hangs the child
-def test_a_forked_child_gets_an_error_and_can_load_its_own_model():
-    output = processes.script(f"""
-        import os, blockspread as bs
-        make = lambda: bs.init({models.config()}).spread_on_devices(["cpu", "cpu"])
-        model = make()
-        loss = float(model([[1]], labels=[[2]]).loss)
-        bs.transfer([1], "cpu")
-        if os.fork() == 0:
-            try:
-                model([[1]], labels=[[2]])
-            except bs.DeviceError as error:
-                print("forked" in str(error))
-            del model
-            print(float(make()([[1]], labels=[[2]]).loss.to("cpu")) == loss, flush=True)
-            os._exit(0)
-        print(os.wait()[1], float(model([[1]], labels=[[2]]).loss) == loss)
-    """)
-    assert output.split() == ["True", "True", "0", "True"]

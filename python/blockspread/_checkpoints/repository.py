@@ -49,6 +49,10 @@ class Repository:
         if self._folder is None and is_path:
             raise CheckpointError(f"there is no folder {path}")
 
+    @property
+    def is_folder(self) -> bool:
+        return self._folder is not None
+
     def find(self, name: str) -> Path | None:
         """The file's path, after downloading it if need be; None if there is no such file."""
         if self._folder is None:

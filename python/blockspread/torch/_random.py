@@ -11,6 +11,7 @@ turn on, so no other op or thread pays for it.
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -136,6 +137,14 @@ class _StateFunctions:
 
 
 allowing_own_streams = _StateFunctions()
+
+
+def _forget_parent() -> None:
+    global _lending
+    _lending, allowing_own_streams._lock = threading.RLock(), threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_parent)
 
 
 @contextlib.contextmanager

@@ -314,7 +314,8 @@ def run(
         step.counts = _batches.given_weights(loss_weight, step.parts, batch.rows)
     if num_items_in_batch is not None:
         step.total = number("num_items_in_batch", torch.as_tensor(num_items_in_batch).item())
-    loss = step.run(schedule)
+    with _threads.step_lock(layout):
+        loss = step.run(schedule)
     if step.coupling and count > 1:
         warn(
             f"{type(module).__name__} cannot be split by rows: {step.coupling} depends on the "

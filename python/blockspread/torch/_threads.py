@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
+import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import torch
@@ -10,7 +12,16 @@ from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_m
 from torch.utils import _python_dispatch
 
 from .._signals import uninterrupted
+from ._hooks import Layout
 from ._turns import Stopped, Timetable
+
+_step_locks: "weakref.WeakKeyDictionary[Layout, threading.RLock]" = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_step_locks.clear)
+
+
+def step_lock(layout: Layout) -> contextlib.AbstractContextManager[bool]:
+    """Steps of one module take turns, since each has the weights' gradients on loan."""
+    return _step_locks.setdefault(layout, threading.RLock())
 
 
 class CallerState:

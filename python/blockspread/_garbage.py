@@ -1,0 +1,38 @@
+"""Holding the garbage collector back while any thread needs that."""
+
+import contextlib
+import gc
+import os
+import threading
+from collections.abc import Iterator
+
+_lock = threading.RLock()
+# Empty if the collector is on, or if someone else turned it off.
+_holders: set[object] = set()
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    holder = object()
+    try:
+        with _lock:
+            if _holders or gc.isenabled():
+                _holders.add(holder)
+                gc.disable()
+        yield
+    finally:
+        with _lock:
+            if _holders == {holder}:
+                gc.enable()
+            _holders.discard(holder)
+
+
+def _forget_parent() -> None:
+    global _lock
+    _lock = threading.RLock()
+    if _holders:
+        _holders.clear()
+        gc.enable()
+
+
+os.register_at_fork(after_in_child=_forget_parent)

@@ -1,0 +1,51 @@
+"""What this process holds and uses, by the kernel's and the C library's own counters."""
+
+import ctypes
+import os
+import time
+from pathlib import Path
+
+
+class _Heap(ctypes.Structure):
+    """glibc's mallinfo2."""
+
+    _fields_ = [("counts", ctypes.c_size_t * 10)]
+
+
+_read_heap = ctypes.CDLL(None).mallinfo2
+_read_heap.restype = _Heap
+
+
+def heap_bytes():
+    """In use from malloc."""
+    counts = _read_heap().counts
+    return counts[4] + counts[7]
+
+
+def resident_bytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+
+def threads():
+    return set(os.listdir("/proc/self/task"))
+
+
+def eventually(condition):
+    """For what the kernel shows a moment late, such as the end of a thread that has been joined."""
+    for _ in range(1000):
+        if condition():
+            return True
+        time.sleep(0.01)
+    return False
+
+
+def open_files():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def activity(thread):
+    """Its state, its ticks on a processor, and how often it has left one."""
+    task = Path("/proc/self/task", thread)
+    fields = (task / "stat").read_text().rpartition(")")[2].split()
+    switches = [line for line in (task / "status").read_text().splitlines() if "ctxt" in line]
+    return fields[0], fields[11:13], switches
