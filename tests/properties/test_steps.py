@@ -1,0 +1,99 @@
+"""Any family, shape, mask, input layout, map and schedule gives transformers' step."""
+
+import numpy as np
+import pytest
+import torch
+
+import blockspread as bs
+from support import families, models, reference
+from support.effort import THOROUGH
+from support.models import assert_step_matches, relative_error
+
+NAMES = [name for name in families.FAMILIES if name != "t5 encoder"]
+SCHEDULES = ("auto", "naive", "gpipe", "1f1b", "zero-bubble")
+
+
+def pick(random, choices):
+    return choices[random.integers(len(choices))]
+
+
+def draw_mask(random, shape):
+    """Each row is whole, padded on either side or both, full of holes, or empty."""
+    places = np.arange(shape[1])
+
+    def row():
+        first, last = np.sort(random.integers(shape[1], size=2))
+        left, right, holes = places >= first, places <= last, random.random(shape[1]) < 0.6
+        return pick(random, [places >= 0, left, right, left & right, holes, holes, places < 0])
+
+    return np.array([row() for _ in range(shape[0])], np.int64)
+
+
+def draw_batch(random, name):
+    kind = families.FAMILIES[name][0]
+    rows, source, target = random.integers([1, 2, 1], [6, 20, 20])
+    inputs = {"input_ids": random.integers(models.WORDS, size=(rows, source))}
+    inputs["attention_mask"] = draw_mask(random, (rows, source))
+    shape = (rows, target if "Seq2Seq" in kind else source)
+    if "Seq2Seq" in kind and random.random() < 0.7:
+        inputs["decoder_attention_mask"] = draw_mask(random, shape)
+    if "Causal" in kind and random.random() < 0.5:
+        inputs["position_ids"] = random.integers(40, size=shape).cumsum(1).clip(max=39)
+    scored = draw_mask(random, shape)  # whether or not those positions are masked
+    scored[random.integers(rows), -1] = 1
+    classes = 5 if name == "t5 tagger" else models.WORDS
+    inputs["labels"] = np.where(scored, random.integers(classes, size=shape), -100)
+    return inputs
+
+
+def disguise(random, name, array):
+    """The same numbers in another type and layout, from another library or on a GPU."""
+    types = ["int8", "int16", "int32", "int64"]
+    types += ["uint8", "uint16", "uint64"] * (name != "labels") + ["bool"] * ("mask" in name)
+    steps = [pick(random, [1, 2, -1, -3]) for _ in array.shape]
+    size = np.abs(steps) * array.shape
+    around = np.full(size, 99, pick(random, types), order=pick(random, "CF"))
+    view = around[:: steps[0], :: steps[1]]
+    view[...] = array
+    forms = [lambda: view, view.tolist, lambda: bs.transfer(view, bs.devices()[0])]
+    return pick(random, forms + [lambda: torch.from_numpy(view)] * 2 * (min(steps) > 0))()
+
+
+def draw_map(random, model, count):
+    """A named one, or a device for every unit, with cuts inside blocks."""
+    if random.random() < 0.3:
+        return pick(random, ["auto", "even", "balanced", "sequential", "v"])
+    units = [
+        name
+        for name, kind in model._blueprint.graph.units()
+        if kind != "half" or random.random() < 0.5
+    ]
+    placed = random.integers(count, size=len(units))
+    return dict(zip(units, pick(random, [placed, np.sort(placed)]).tolist(), strict=True))
+
+
+@pytest.mark.parametrize("seed", range(15 * len(NAMES)) if THOROUGH else range(0, len(NAMES), 2))
+def test_a_random_step(gpus, seed):
+    random, name = np.random.default_rng(seed), NAMES[seed % len(NAMES)]
+    module = families.module(name)
+    task = "token-classification" if name == "t5 tagger" else None
+    model = bs.load(module.state_dict(), config=module.config, task=task)
+    listed = [pick(random, ["cpu", "cpu", *gpus(2)]) for _ in range(random.integers(2, 5))]
+    with models.ignoring_spare_devices():
+        model.spread_on_devices(listed, device_map=draw_map(random, model, len(listed)))
+        if random.random() < 0.3:
+            model.gradient_checkpointing_enable()
+
+    for schedule in random.permutation(SCHEDULES)[:2]:
+        inputs = draw_batch(random, name)
+        given = {key: disguise(random, key, array) for key, array in inputs.items()}
+        given["micro_batches"] = pick(random, [None, 1, 2, 3, 7])
+        # PyTorch's fused kernel rebuilds a fully masked row's probabilities wrongly going backward.
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            expected = reference.step(module, inputs)
+        assert_step_matches(models.step(model, given, schedule=str(schedule)), expected)
+
+    logits, expected = model(**given).logits.numpy(), reference.forward(module, inputs).logits
+    key = "decoder_attention_mask" if model.task == "seq2seq" else "attention_mask"
+    kept = inputs.get(key, np.ones(logits.shape[:2])).astype(bool)
+    assert relative_error(logits[kept], expected[kept]) < 1e-4
