@@ -5,7 +5,7 @@
 #include "base/heap.h"
 #include "base/sizes.h"
 
-enum { BOUNCE_BYTES = 32 << 20 };
+enum { BOUNCE_BYTES = 32 << 20, SPARE_BYTES = 8 << 10 };
 
 bs_status bs_route_find(bs_route *route, bs_device *from, bs_device *to) {
     *route = (bs_route){0};
@@ -14,18 +14,20 @@ bs_status bs_route_find(bs_route *route, bs_device *from, bs_device *to) {
     return from->backend->connect(&route->direct, &route->broken, from->engine, to->engine);
 }
 
+/* An update's new weights travel this way, so a lack of memory only slows it down. */
 static bs_status copy_through_host(bs_place to, bs_place from, int64_t bytes) {
     bs_status status = BS_OK;
-    char *bounce;
-    BS_TRY(BS_NEW(bounce, bs_min(bytes, BOUNCE_BYTES)));
-    for (int64_t done = 0; done < bytes; done += BOUNCE_BYTES) {
-        const int64_t piece = bs_min(BOUNCE_BYTES, bytes - done);
+    char spare[SPARE_BYTES], *large = bs_heap_allocate(bs_min(bytes, BOUNCE_BYTES), 1);
+    char *bounce = large ? large : spare;
+    const int64_t room = large ? BOUNCE_BYTES : SPARE_BYTES;
+    for (int64_t done = 0; done < bytes; done += room) {
+        const int64_t piece = bs_min(room, bytes - done);
         BS_TRY_OR_CLEAN(
             bs_download(bounce, (bs_place){from.device, (char *)from.data + done}, piece));
         BS_TRY_OR_CLEAN(bs_upload((bs_place){to.device, (char *)to.data + done}, bounce, piece));
     }
 cleanup:
-    free(bounce);
+    free(large);
     return status;
 }
 

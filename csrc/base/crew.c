@@ -54,10 +54,17 @@ static void stop_locked(bs_crew *crew, bs_status status) {
     pthread_cond_broadcast(&crew->changed);
 }
 
+static bool is_stopped(void *crew) {
+    return atomic_load(&((bs_crew *)crew)->stopped);
+}
+
 static void run_member(bs_job *job) {
     const crew_member *member = (const crew_member *)job;
     bs_crew *crew = member->crew;
+    const bs_interrupt stop = {is_stopped, crew};
+    bs_interrupt_watch(&stop);
     const bs_status status = crew->task(crew, crew->context, member->index);
+    bs_interrupt_watch(NULL);
     pthread_mutex_lock(&crew->lock);
     if (status != BS_OK) stop_locked(crew, status);
     if (--crew->running == 0) pthread_cond_signal(&crew->finished);

@@ -7,7 +7,7 @@
 
 #include <stdbool.h>
 
-#include "base/status.h"
+#include "base/interrupt.h"
 #include "base/thread.h"
 
 enum { BS_MAX_DEVICES = 64 };
@@ -17,13 +17,8 @@ typedef struct bs_crew bs_crew;
 /* Runs on worker `index`. */
 typedef bs_status (*bs_task)(bs_crew *crew, void *context, int index);
 
-/* Asked by the waiting caller about twenty times a second. True stops the crew. */
-typedef struct {
-    bool (*requested)(void *context);
-    void *context;
-} bs_interrupt;
-
-/* Runs `task` on each of at most BS_MAX_DEVICES workers, and waits. `interrupt` may be NULL. */
+/* Runs `task` on each of at most BS_MAX_DEVICES workers, and waits. `interrupt` may be NULL.
+ * The caller asks it about twenty times a second, and stops the crew if it is requested. */
 bs_status bs_crew_run(bs_worker *const *workers, int count, bs_task task, void *context,
                       const bs_interrupt *interrupt);
 

@@ -51,11 +51,11 @@ bs_status bs_py_warn_of_fallbacks(bs_status status);
 void bs_py_free(PyObject *object);
 
 /* A stretch of work without the GIL. On the main thread its `interrupt` runs Python's signal
- * handlers, so that Ctrl-C gets through. */
+ * handlers, so that Ctrl-C gets through, and the thread watches it meanwhile. */
 typedef struct {
     PyThreadState *thread;
     bs_interrupt watch;
-    const bs_interrupt *interrupt;
+    const bs_interrupt *interrupt, *outer;
 } bs_py_unlocked;
 
 void bs_py_unlock(bs_py_unlocked *unlocked);
@@ -67,6 +67,15 @@ void bs_py_lock(bs_py_unlocked *unlocked);
         PyThreadState *thread_ = PyEval_SaveThread();                                              \
         (status) = (call);                                                                         \
         PyEval_RestoreThread(thread_);                                                             \
+    } while (0)
+
+/* The same for a call that Ctrl-C may stop. */
+#define BS_PY_INTERRUPTIBLY(status, call)                                                          \
+    do {                                                                                           \
+        bs_py_unlocked unlocked_;                                                                  \
+        bs_py_unlock(&unlocked_);                                                                  \
+        (status) = (call);                                                                         \
+        bs_py_lock(&unlocked_);                                                                    \
     } while (0)
 
 /* Reads a sequence of at most `most` integers, and returns how many, or -1 with an exception. */
@@ -195,7 +204,9 @@ PyObject *bs_py_spread_write(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_refine(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_portions(PyObject *self, PyObject *arguments);
 PyObject *bs_py_spread_allocate(PyObject *self, PyObject *number);
-PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *factored);
+PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_tear(PyObject *self, PyObject *arguments);
+PyObject *bs_py_spread_additions(PyObject *self, PyObject *unused);
 PyObject *bs_py_spread_free_plane(PyObject *self, PyObject *number);
 PyObject *bs_py_spread_updates(PyObject *self, PyObject *arguments);
 

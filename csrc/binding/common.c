@@ -53,6 +53,7 @@ void bs_py_free(PyObject *object) {
 
 static bool signal_handler_raised(void *context) {
     bs_py_unlocked *unlocked = context;
+    if (PyGILState_Check()) return PyErr_CheckSignals() < 0; /* in a call that a callback made */
     PyEval_RestoreThread(unlocked->thread);
     const bool raised = PyErr_CheckSignals() < 0;
     unlocked->thread = PyEval_SaveThread();
@@ -64,10 +65,12 @@ static bool signal_handler_raised(void *context) {
 void bs_py_unlock(bs_py_unlocked *unlocked) {
     unlocked->watch = (bs_interrupt){.requested = signal_handler_raised, .context = unlocked};
     unlocked->interrupt = syscall(SYS_gettid) == getpid() ? &unlocked->watch : NULL;
+    unlocked->outer = bs_interrupt_watch(unlocked->interrupt);
     unlocked->thread = PyEval_SaveThread();
 }
 
 void bs_py_lock(bs_py_unlocked *unlocked) {
+    bs_interrupt_watch(unlocked->outer);
     PyEval_RestoreThread(unlocked->thread);
 }
 

@@ -38,7 +38,7 @@ static bs_status place_table(int *devices, unit_table *table, PyObject *tuple, b
     cutting.units = table->units;
     cutting.unit_count = table->count;
     bs_status status;
-    BS_PY_WITHOUT_GIL(status, bs_cut_rows(devices, &cutting));
+    BS_PY_INTERRUPTIBLY(status, bs_cut_rows(devices, &cutting));
     return status;
 }
 

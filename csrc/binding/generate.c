@@ -81,7 +81,6 @@ PyObject *bs_py_spread_generate(PyObject *self, PyObject *arguments, PyObject *k
     bs_status status;
     if (is_sound(&o, &prompts, sequences, spread)) {
         bs_py_unlock(&stream.unlocked);
-        o.interrupt = stream.unlocked.interrupt;
         status = bs_generate(PyArray_DATA(sequences), &length, spread, &prompts, &o);
         bs_py_lock(&stream.unlocked);
     } else {

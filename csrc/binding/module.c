@@ -79,9 +79,15 @@ static int add_type(PyTypeObject **type, PyObject *module, PyType_Spec *spec) {
     return *type ? PyModule_AddType(module, *type) : -1;
 }
 
+/* Runs after all of Python's own exit handlers, which may use a model. */
+static void stop_threads(void) {
+    bs_crews_end();
+    bs_cuda_finish_compiling();
+}
+
 static int module_exec(PyObject *module) {
     bs_py_state *state = PyModule_GetState(module);
-    (void)Py_AtExit(bs_crews_end); /* after all of Python's own handlers, which may use a model */
+    (void)Py_AtExit(stop_threads);
     const bool failed = _import_array() < 0 ||
                         add_type(&state->tensor_type, module, &bs_py_tensor_spec) < 0 ||
                         add_type(&state->device_type, module, &bs_py_device_spec) < 0 ||

@@ -29,7 +29,7 @@ PyObject *bs_py_spread_take_over(PyObject *self, PyObject *arguments) {
     bs_status status = BS_INVALID;
     bs_missing_list missing = {0};
     if (to)
-        BS_PY_WITHOUT_GIL(status, move_planes(to, &missing, from, PyArray_DATA(origins), count));
+        BS_PY_INTERRUPTIBLY(status, move_planes(to, &missing, from, PyArray_DATA(origins), count));
     bs_py_spread_leave(old);
     if (to) bs_py_spread_leave(self);
     PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
@@ -112,18 +112,40 @@ PyObject *bs_py_spread_allocate(PyObject *self, PyObject *number) {
     if (!spread) return NULL;
     bs_status status = bs_fail(BS_INVALID, "expected the weights or the masters");
     if (plane == BS_PLANE_WEIGHTS || plane == BS_PLANE_MASTERS)
-        BS_PY_WITHOUT_GIL(status, bs_plane_allocate(spread, plane));
+        BS_PY_INTERRUPTIBLY(status, bs_plane_allocate(spread, plane));
     return bs_py_spread_leave_with(self, status);
 }
 
-PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *factored) {
+PyObject *bs_py_spread_add_plane(PyObject *self, PyObject *arguments) {
+    int plane, factored;
+    if (!PyArg_ParseTuple(arguments, "ip", &plane, &factored)) return NULL;
     bs_spread *spread = bs_py_spread_enter(self);
     if (!spread) return NULL;
+    bs_status status = bs_fail(BS_INVALID, "plane %d is taken", plane);
+    if (plane >= BS_FIRST_STATE_PLANE && !bs_plane_exists(spread, plane))
+        BS_PY_INTERRUPTIBLY(status, bs_plane_make(spread, plane, factored));
+    return bs_py_spread_leave_with(self, status);
+}
+
+PyObject *bs_py_spread_tear(PyObject *self, PyObject *arguments) {
     int plane;
-    bs_status status;
-    BS_PY_WITHOUT_GIL(status, bs_plane_add(&plane, spread, factored == Py_True));
+    const char *call;
+    if (!PyArg_ParseTuple(arguments, "is", &plane, &call)) return NULL;
+    bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
+    if (plane == BS_PLANE_GRADIENTS)
+        spread->gradients_torn = true;
+    else
+        bs_plane_tear(spread, plane, call);
+    return bs_py_spread_leave_with(self, BS_OK);
+}
+
+PyObject *bs_py_spread_additions(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const bs_spread *spread = bs_py_spread_enter(self);
+    if (!spread) return NULL;
     bs_py_spread_leave(self);
-    return status == BS_OK ? PyLong_FromLong(plane) : bs_py_raise(status);
+    return PyLong_FromLongLong(spread->additions);
 }
 
 PyObject *bs_py_spread_free_plane(PyObject *self, PyObject *number) {

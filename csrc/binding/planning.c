@@ -76,8 +76,8 @@ PyObject *bs_py_graph_place(PyObject *self, PyObject *arguments) {
     if (count < 0) return NULL;
     bs_status status = BS_NEW(devices, graph->units.count);
     if (status == BS_OK)
-        BS_PY_WITHOUT_GIL(status, bs_place_units(devices, graph, budgets, count, balance,
-                                                 for_placement(&workload)));
+        BS_PY_INTERRUPTIBLY(status, bs_place_units(devices, graph, budgets, count, balance,
+                                                   for_placement(&workload)));
     PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
     for (int unit = 0; list && unit < graph->units.count; unit++)
         bs_py_append(&list, PyLong_FromLong(devices[unit]));
@@ -125,9 +125,9 @@ PyObject *bs_py_graph_forecast(PyObject *self, PyObject *arguments) {
     if (!read_placed(&placed, self, arguments, "O!OO&i")) return NULL;
     bs_forecast forecast;
     bs_status status;
-    BS_PY_WITHOUT_GIL(status, bs_forecast_make(&forecast, graph_of(self), placed.unit_device,
-                                               placed.budgets, placed.count, &placed.workload,
-                                               placed.output_device));
+    BS_PY_INTERRUPTIBLY(status, bs_forecast_make(&forecast, graph_of(self), placed.unit_device,
+                                                 placed.budgets, placed.count, &placed.workload,
+                                                 placed.output_device));
     free(placed.unit_device);
     PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
     for (int i = 0; list && i < placed.count; i++) {

@@ -73,8 +73,8 @@ static bs_status run_update(const trial *t, bs_optimizer optimizer) {
 
 /* The prompts, and then the last token, which has the longest history. */
 static bs_status open_on_host(bs_decoder *decoder, const trial *t, const bs_padded_batch *prompts) {
-    BS_TRY(bs_decoder_open(decoder, t->spread, prompts, t->workload->beams, t->workload->new_tokens,
-                           NULL));
+    BS_TRY(
+        bs_decoder_open(decoder, t->spread, prompts, t->workload->beams, t->workload->new_tokens));
     bs_continuation *live;
     BS_TRY(BS_NEW(live, decoder->slots));
     for (int slot = 0; slot < decoder->slots; slot++) live[slot] = (bs_continuation){slot, slot, 0};
@@ -87,7 +87,7 @@ static bs_status open_on_host(bs_decoder *decoder, const trial *t, const bs_padd
 static bs_status open_on_cards(bs_ahead_group *group, const trial *t,
                                const bs_padded_batch *prompts, const bs_generation *options,
                                const bs_search_cards *cards) {
-    BS_TRY(bs_ahead_open(group, NULL, t->spread, prompts, 0, options, cards, NULL));
+    BS_TRY(bs_ahead_open(group, NULL, t->spread, prompts, 0, options, cards));
     return bs_ahead_plan(group, t->workload->new_tokens - 1);
 }
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "backends/cuda/cuda.h"
-#include "base/clock.h"
 #include "base/sizes.h"
 #include "pipeline/mesh.h"
 
@@ -13,8 +12,6 @@ enum { SMALLEST_BUCKET = 512 };
 
 /* With fewer steps to go, a smaller batch would not repay planning it. */
 enum { FEWEST_STEPS_TO_SHRINK = 4 };
-
-static const double SECONDS_BETWEEN_INTERRUPTS = 0.05;
 
 bs_status bs_ahead_find_cards(bs_search_cards *cards, bs_spread *spread, int beams) {
     const bs_batch_rules *rules = &spread->graph->rules;
@@ -42,12 +39,11 @@ bs_status bs_ahead_find_cards(bs_search_cards *cards, bs_spread *spread, int bea
 
 bs_status bs_ahead_open(bs_ahead_group *group, int64_t *sequences, const bs_spread *spread,
                         const bs_padded_batch *prompts, int64_t first_row,
-                        const bs_generation *options, const bs_search_cards *cards,
-                        const bs_interrupt *interrupt) {
+                        const bs_generation *options, const bs_search_cards *cards) {
     bs_card_search *search = &group->search;
     BS_TRY(bs_card_search_open(search, sequences, prompts, first_row, options, cards));
     return bs_decoder_open(&group->decoder, spread, prompts, search->slots_per_row,
-                           search->most_steps, interrupt);
+                           search->most_steps);
 }
 
 static int64_t length_at(const bs_ahead_group *group, int step) {
@@ -72,7 +68,6 @@ typedef struct {
     int count;
     int needed[BS_MAX_DEVICES]; /* [groups] sequences, as far as the host knows */
     int queued, read;           /* steps */
-    double asked_at;            /* when the interrupt last was */
     bs_worker *workers[BS_MAX_DEVICES];
     int cards[BS_MAX_DEVICES], card_count; /* whose workers those are */
 } running;
@@ -104,8 +99,7 @@ static bs_status queue_on_card(bs_crew *crew, void *context, int index) {
 
 /* The workers are done when the step is queued. The prefill has prepared their engines. */
 static bs_status queue_step(running *run) {
-    BS_TRY(bs_crew_run(run->workers, run->card_count, queue_on_card, run,
-                       run->groups->search.options->interrupt));
+    BS_TRY(bs_crew_run(run->workers, run->card_count, queue_on_card, run, bs_interrupt_watched()));
     run->queued++;
     for (int i = 0; i < run->count; i++) {
         if (!run->needed[i]) continue;
@@ -121,14 +115,6 @@ static bool is_over(const running *run) {
     return true;
 }
 
-/* Asking may wait for the interpreter's lock for longer than the queued steps last. */
-static bool is_interrupted(running *run, const bs_interrupt *interrupt) {
-    const double now = bs_clock_seconds();
-    if (!interrupt || now - run->asked_at < SECONDS_BETWEEN_INTERRUPTS) return false;
-    run->asked_at = now;
-    return interrupt->requested(interrupt->context);
-}
-
 static bs_status read_until(running *run, int steps) {
     const bs_generation *options = run->groups->search.options;
     while (run->read < steps && !is_over(run)) {
@@ -138,9 +124,9 @@ static bs_status read_until(running *run, int steps) {
             run->needed[i] = bs_card_search_needed(&run->groups[i].search);
         }
         run->read++;
-        if (is_interrupted(run, options->interrupt) ||
-            (options->on_token &&
-             !options->on_token(options->context, (int)length_at(run->groups, run->read))))
+        BS_TRY(bs_interrupt_check());
+        if (options->on_token &&
+            !options->on_token(options->context, (int)length_at(run->groups, run->read)))
             return bs_fail(BS_INTERRUPTED, "interrupted");
     }
     return BS_OK;

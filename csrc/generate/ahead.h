@@ -27,8 +27,7 @@ bs_status bs_ahead_find_cards(bs_search_cards *cards, bs_spread *spread, int bea
  * closed even after a failure. The other arguments are bs_card_search_open's. */
 bs_status bs_ahead_open(bs_ahead_group *group, int64_t *sequences, const bs_spread *spread,
                         const bs_padded_batch *prompts, int64_t first_row,
-                        const bs_generation *options, const bs_search_cards *cards,
-                        const bs_interrupt *interrupt);
+                        const bs_generation *options, const bs_search_cards *cards);
 
 /* Plans the steps from this one on, and gets their memory. The cards are drained. */
 bs_status bs_ahead_plan(bs_ahead_group *group, int step);

@@ -102,7 +102,7 @@ static bs_step_options complete(bs_padded_batch *batch, const bs_decoder *d,
                              .micro_batches = request->cache == BS_DECODE,
                              .logits = d->logits_on_device,
                              .caches = d->caches.items,
-                             .interrupt = d->interrupt};
+                             .interrupt = bs_interrupt_watched()};
 }
 
 static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
@@ -136,11 +136,9 @@ static bs_status prefill(bs_decoder *d) {
 }
 
 bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
-                          const bs_padded_batch *prompts, int slots_per_row, int most_steps,
-                          const bs_interrupt *interrupt) {
+                          const bs_padded_batch *prompts, int slots_per_row, int most_steps) {
     *decoder = (bs_decoder){.spread = *spread,
                             .prompts = prompts,
-                            .interrupt = interrupt,
                             .slots_per_row = slots_per_row,
                             .most_steps = most_steps,
                             .slots = prompts->rows * slots_per_row,

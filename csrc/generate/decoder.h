@@ -17,7 +17,6 @@ typedef struct {
 typedef struct {
     bs_spread spread; /* the model's, but with working memory of its own */
     const bs_padded_batch *prompts;
-    const bs_interrupt *interrupt;
     int slots_per_row, most_steps, steps;
     int64_t slots, pitch; /* `pitch` is the longest that a history can get */
     BS_LIST(bs_buffer *) caches;
@@ -55,8 +54,7 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_spread *spread);
 /* Allocates the caches, and runs the source and each prompt but for its last token. `decoder`
  * starts zeroed, and is closed even after a failure. */
 bs_status bs_decoder_open(bs_decoder *decoder, const bs_spread *spread,
-                          const bs_padded_batch *prompts, int slots_per_row, int most_steps,
-                          const bs_interrupt *interrupt);
+                          const bs_padded_batch *prompts, int slots_per_row, int most_steps);
 
 /* With a count of 0 it only keeps other replicas company. */
 bs_status bs_decoder_step(bs_decoder *decoder, const bs_continuation *live, int count);

@@ -39,17 +39,17 @@ static void split_rows(generating *all, int64_t *sequences, const bs_padded_batc
 }
 
 static bs_status search_on_host(bs_crew *crew, void *context, int index) {
+    (void)crew;
     generating *all = context;
     const bs_generation *options = all->options;
     row_group *group = &all->groups[index];
     bs_status status = BS_OK;
     bs_search search = {0};
     bs_decoder decoder = {0};
-    const bs_interrupt *interrupt = crew ? NULL : options->interrupt;
     BS_TRY_OR_CLEAN(bs_search_open(&search, group->sequences, &group->prompts, group->first_row,
                                    options, all->spread->graph->rules.classes));
     BS_TRY_OR_CLEAN(bs_decoder_open(&decoder, all->spread, &group->prompts, search.slots_per_row,
-                                    options->max_length - search.length, interrupt));
+                                    options->max_length - search.length));
     for (;;) {
         double live = search.live_count;
         if (bs_mesh_takes_all(all->spread, false))
@@ -58,9 +58,8 @@ static bs_status search_on_host(bs_crew *crew, void *context, int index) {
         BS_TRY_OR_CLEAN(bs_decoder_step(&decoder, search.live, search.live_count));
         if (search.live_count == 0) continue;
         BS_TRY_OR_CLEAN(bs_search_advance(&search, decoder.logits));
-        if (crew) BS_TRY_OR_CLEAN(bs_crew_check(crew));
-        if ((interrupt && interrupt->requested(interrupt->context)) ||
-            (options->on_token && !options->on_token(options->context, search.length)))
+        BS_TRY_OR_CLEAN(bs_interrupt_check());
+        if (options->on_token && !options->on_token(options->context, search.length))
             BS_TRY_OR_CLEAN(bs_fail(BS_INTERRUPTED, "interrupted"));
     }
     group->longest = search.longest;
@@ -80,18 +79,18 @@ static bs_status run_groups(generating *all, bs_task task) {
         workers[started] = &threads[started];
         BS_TRY_OR_CLEAN(bs_worker_start(workers[started]));
     }
-    status = bs_crew_run(workers, all->count, task, all, all->options->interrupt);
+    status = bs_crew_run(workers, all->count, task, all, bs_interrupt_watched());
 cleanup:
     while (started > 0) bs_worker_stop(workers[--started]);
     return status;
 }
 
 static bs_status open_on_cards(bs_crew *crew, void *context, int index) {
+    (void)crew;
     const generating *all = context;
     const row_group *group = &all->groups[index];
     return bs_ahead_open(&all->on_cards[index], group->sequences, all->spread, &group->prompts,
-                         group->first_row, all->options, &all->cards,
-                         crew ? NULL : all->options->interrupt);
+                         group->first_row, all->options, &all->cards);
 }
 
 static bs_status search_on_cards(generating *all) {
@@ -119,7 +118,8 @@ bs_status bs_generate(int64_t *sequences, int *length, bs_spread *spread,
 
     bool uses_cards = false;
     BS_TRY(bs_ahead_find_cards(&all.cards, spread, options->beams));
-    if (all.cards.count) BS_TRY(bs_search_trial_hold(&uses_cards, &all.cards, options->interrupt));
+    if (all.cards.count)
+        BS_TRY(bs_search_trial_hold(&uses_cards, &all.cards, bs_interrupt_watched()));
     BS_TRY(uses_cards ? search_on_cards(&all) : run_groups(&all, search_on_host));
     *length = 0;
     for (int i = 0; i < all.count; i++) *length = (int)bs_max(*length, all.groups[i].longest);

@@ -35,7 +35,6 @@ typedef struct {
      * returns false to stop. Only with one beam. */
     bool (*on_token)(void *context, int length);
     void *context;
-    const bs_interrupt *interrupt;
 } bs_generation;
 
 /* The target side of `prompts` is the prompt; `max_length` is beyond it. `sequences` is

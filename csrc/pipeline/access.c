@@ -5,6 +5,8 @@
 
 #include "base/sizes.h"
 
+enum { SPARE_ELEMENTS = 4096 };
+
 static int owner_of(const bs_spread *spread, const bs_weight *weight) {
     return spread->owner[weight->parameter];
 }
@@ -72,6 +74,7 @@ static bs_status check(const bs_spread *spread, bs_piece piece) {
 
 bs_status bs_piece_read(float *values, const bs_spread *spread, bs_piece piece) {
     BS_TRY(check(spread, piece));
+    BS_TRY(bs_plane_check_whole(spread, piece.plane));
     const bs_portion share = bs_piece_answered(spread, piece.plane, piece.weight);
     if (piece.first < share.first || piece.first + piece.count > share.first + share.count)
         return bs_fail(BS_INVALID, "another process has that part of %s", piece.weight->name);
@@ -117,11 +120,18 @@ bs_status bs_piece_write(bs_spread *spread, bs_piece piece, const float *values)
     if (dtype == BS_FLOAT32) return write_copies(spread, piece, values);
     if (dtype == BS_FLOAT16) BS_TRY(check_float16(piece, values));
 
-    uint16_t *narrow;
-    BS_TRY(BS_NEW(narrow, piece.count));
-    bs_convert_to_16_bits(narrow, values, dtype, piece.count);
-    const bs_status status = write_copies(spread, piece, narrow);
-    free(narrow);
+    /* Other pieces may have been written, so without room for all of this one it goes in parts. */
+    uint16_t spare[SPARE_ELEMENTS], *whole = bs_heap_allocate(piece.count, sizeof *whole);
+    uint16_t *narrow = whole ? whole : spare;
+    bs_status status = BS_OK;
+    bs_piece part = piece;
+    for (int64_t done = 0; done < piece.count && status == BS_OK; done += part.count) {
+        part.first = piece.first + done;
+        part.count = whole ? piece.count : bs_min(SPARE_ELEMENTS, piece.count - done);
+        bs_convert_to_16_bits(narrow, values + done, dtype, part.count);
+        status = write_copies(spread, part, narrow);
+    }
+    free(whole);
     return status == BS_OK ? write_master(spread, piece, values) : status;
 }
 

@@ -121,7 +121,10 @@ static bs_status compute(bs_lane *lane) {
                                           .stage = pass.stage,
                                           .micro_batch = lane->action->micro_batch,
                                           .queue = BS_QUEUE_COMPUTE}));
-    for (bs_run run = {0}; bs_next_run(&run, step->staged, pass);) BS_TRY(compute_run(lane, run));
+    for (bs_run run = {0}; bs_next_run(&run, step->staged, pass);) {
+        BS_TRY(compute_run(lane, run));
+        BS_TRY(bs_pacing_after(lane, pass, run));
+    }
     BS_TRY(bs_issuer_flush(&lane->issuer));
     return bs_trace_end(trace);
 }
@@ -153,6 +156,7 @@ bs_status bs_execute(bs_crew *crew, void *context, int device) {
                     .issuer = {.device = target, .crew = crew, .values = values},
                     .bucket = {.spread = step->spread, .device = device}};
     const bs_status status = walk(&lane, actions);
+    bs_pacing_close(&lane);
     free(lane.issuer.held.items);
     free(lane.bucket.parcels.items);
     return status;

@@ -103,6 +103,7 @@ static bs_status move_part(const moving *m, int replica) {
 static bs_status move_plane(const moving *m) {
     const bs_plane *old = &m->from->planes.items[m->plane];
     BS_TRY(bs_plane_open(m->to, m->plane, old->factored));
+    bs_plane_tear(m->to, m->plane, old->torn_by);
     for (int replica = 0; replica < m->to->replicas.count; replica++) BS_TRY(move_part(m, replica));
     for (int i = 0; i < m->to->graph->weights.count; i++) {
         const bs_weight *weight = &m->to->graph->weights.items[i], *origin = origin_of(m, i);

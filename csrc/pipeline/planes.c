@@ -1,5 +1,7 @@
 #include "pipeline/planes.h"
 
+#include <stdio.h>
+
 #include "base/sizes.h"
 
 const char *bs_plane_purpose(int plane) {
@@ -105,14 +107,14 @@ static bs_status widen_weight(const bs_spread *spread, int replica, const bs_wei
     if (!widen.out[0].data) return BS_OK;
     bs_device *device = holder_of(spread, BS_PLANE_MASTERS, replica);
     const bs_place source = {holder_of(spread, BS_PLANE_WEIGHTS, replica), widen.in[0].data};
-    if (source.device == device) return bs_device_run_once(device, &widen, NULL);
+    if (source.device == device) return bs_device_run_once(device, &widen, bs_interrupt_watched());
 
     bs_buffer *near;
     BS_TRY(bs_buffer_create(&near, device->memory, BS_DEVICE_MEMORY, bs_matrix_bytes(widen.in[0])));
     widen.in[0].data = near->data;
     bs_status status =
         bs_transfer((bs_place){device, near->data}, source, near->bytes, (bs_route){0});
-    if (status == BS_OK) status = bs_device_run_once(device, &widen, NULL);
+    if (status == BS_OK) status = bs_device_run_once(device, &widen, bs_interrupt_watched());
     bs_buffer_release(near);
     return status;
 }
@@ -140,6 +142,7 @@ bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica) {
     const int64_t bytes = bs_plane_bytes(spread, plane, replica);
     if (bytes == 0 || !bs_spread_is_own(spread, spread->replicas.items[replica].device))
         return BS_OK;
+    BS_TRY(bs_interrupt_check());
     BS_TRY(allocate_part(spread, plane, replica, bytes));
     const bs_place place = bs_plane_place(spread, plane, replica);
     const void *constant = parameter_of(spread, replica)->constant;
@@ -159,7 +162,7 @@ bs_status bs_plane_open(bs_spread *spread, int plane, bool factored) {
     return status;
 }
 
-static bs_status make_plane(bs_spread *spread, int plane, bool factored) {
+bs_status bs_plane_make(bs_spread *spread, int plane, bool factored) {
     bs_status status = bs_plane_open(spread, plane, factored);
     for (int replica = 0; replica < spread->replicas.count && status == BS_OK; replica++)
         status = bs_plane_make_part(spread, plane, replica);
@@ -168,12 +171,28 @@ static bs_status make_plane(bs_spread *spread, int plane, bool factored) {
 }
 
 bs_status bs_plane_allocate(bs_spread *spread, int plane) {
-    return bs_plane_exists(spread, plane) ? BS_OK : make_plane(spread, plane, false);
+    return bs_plane_exists(spread, plane) ? BS_OK : bs_plane_make(spread, plane, false);
 }
 
 bs_status bs_plane_add(int *plane, bs_spread *spread, bool factored) {
     for (*plane = BS_FIRST_STATE_PLANE; bs_plane_exists(spread, *plane);) ++*plane;
-    return make_plane(spread, *plane, factored);
+    return bs_plane_make(spread, *plane, factored);
+}
+
+void bs_plane_tear(bs_spread *spread, int plane, const char *call) {
+    if (!bs_plane_exists(spread, plane)) return;
+    bs_plane *torn = &spread->planes.items[plane];
+    (void)snprintf(torn->torn_by, sizeof torn->torn_by, "%s", call);
+}
+
+bs_status bs_plane_check_whole(const bs_spread *spread, int plane) {
+    if (!bs_plane_exists(spread, plane) || !spread->planes.items[plane].torn_by[0]) return BS_OK;
+    const bool is_state = plane >= BS_FIRST_STATE_PLANE;
+    return bs_fail(BS_INVALID, "%s part old and part new, because %s stopped half way; %s",
+                   is_state ? "the optimizer's state is" : "the model's weights are",
+                   spread->planes.items[plane].torn_by,
+                   is_state ? "give the optimizer to load_checkpoint(), or make a new one"
+                            : "call load_checkpoint(), or load the model again");
 }
 
 void bs_plane_free(bs_spread *spread, int plane) {

@@ -15,7 +15,9 @@ static inline bool bs_plane_exists(const bs_spread *spread, int plane) {
  * plane does not exist. */
 bs_status bs_plane_allocate(bs_spread *spread, int plane);
 
-/* The same for a new plane of optimizer state, whose number it returns. */
+/* The same for a plane of optimizer state that does not exist, and for one whose number it returns.
+ */
+bs_status bs_plane_make(bs_spread *spread, int plane, bool factored);
 bs_status bs_plane_add(int *plane, bs_spread *spread, bool factored);
 
 void bs_plane_free(bs_spread *spread, int plane);
@@ -23,6 +25,13 @@ void bs_plane_free(bs_spread *spread, int plane);
 /* The two halves of allocating: a plane without buffers, and then one replica's. */
 bs_status bs_plane_open(bs_spread *spread, int plane, bool factored);
 bs_status bs_plane_make_part(bs_spread *spread, int plane, int replica);
+
+/* Marks the weights, with their masters, or an optimizer's state as half written by `call`, or with
+ * "" as whole again. A writer does the first before it starts, so that no failure can skip it. */
+void bs_plane_tear(bs_spread *spread, int plane, const char *call);
+
+/* Fails with BS_INVALID if it is marked so. A plane that does not exist is whole. */
+bs_status bs_plane_check_whole(const bs_spread *spread, int plane);
 
 /* What a plane is for, in an error. */
 const char *bs_plane_purpose(int plane);

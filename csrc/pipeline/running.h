@@ -73,6 +73,12 @@ typedef struct {
     int ticket;
 } bs_summing;
 
+/* How far a card's worker is ahead of it. */
+typedef struct {
+    bs_event *marks[2]; /* the latest, and the one before; NULL until then */
+    double seconds;     /* queued since the latest */
+} bs_pacing;
+
 /* One device's way through its actions. */
 typedef struct {
     const bs_step *step;
@@ -86,6 +92,7 @@ typedef struct {
     int next_ticket;
     bs_summing summing[2];
     int end; /* which of those is the running unit's */
+    bs_pacing pacing;
 } bs_lane;
 
 /* executor.c: the task that runs one device's actions. Its context is the step, whose batch is
@@ -104,6 +111,10 @@ bs_status bs_order_queues(const bs_step *step, int index, bs_queue first, bs_que
 
 /* streaming.c: comes before each of a device's runs, in order. */
 bs_status bs_weights_fetch(bs_lane *lane, bs_run run);
+
+/* pacing.c: these come after each run, and after the last or a failure. */
+bs_status bs_pacing_after(bs_lane *lane, bs_pass pass, bs_run run);
+void bs_pacing_close(const bs_lane *lane);
 
 /* reduction.c: these come before and after each run, and after the last. */
 bs_status bs_reduction_before(bs_lane *lane, bs_run run);

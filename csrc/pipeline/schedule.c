@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/interrupt.h"
 #include "base/sizes.h"
 
 /* The order comes from playing the step forward in estimated time, always starting the pass that
@@ -97,6 +98,7 @@ static bs_status play_through(double *end, bs_action_list *lists, playing play) 
         bs_pass pass = {0};
         const double start = choose_next(&pass, &play);
         if (isinf(start)) return BS_OK;
+        if (pass.stage == 0) BS_TRY(bs_interrupt_check());
         const bs_stage *stage = &schedule->stages[pass.stage];
         const bs_action action = {(bs_action_kind)pass.phase, pass.stage, (*done(&play, pass))++,
                                   start + stage->seconds[pass.phase]};

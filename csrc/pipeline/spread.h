@@ -25,6 +25,7 @@ typedef struct {
     bs_buffer **buffers; /* [replicas], NULL where the plane has nothing; NULL for a free plane */
     int64_t *updates;    /* [weights] for optimizer state: how many have gone into it */
     bool factored;       /* a matrix has a number for each row and each column, not each element */
+    char torn_by[32];    /* the call that stopped half way through writing it; or empty */
 } bs_plane;
 
 enum { BS_PLANE_WEIGHTS, BS_PLANE_GRADIENTS, BS_PLANE_MASTERS, BS_FIRST_STATE_PLANE };
@@ -69,6 +70,7 @@ typedef struct {
     int *owner;         /* [parameters] a replica */
     BS_LIST(bs_plane) planes;
     bool gradients_torn; /* a step stopped half way through adding to them */
+    int64_t additions;   /* the steps that have begun to add to them */
 
     BS_LIST(bs_staged *) programs;     /* one for each kind of request seen so far */
     bs_buffer *arenas[BS_MAX_DEVICES]; /* a step's working memory, kept for the next */

@@ -61,7 +61,7 @@ static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice ch
     return bs_layout_make(&step->layout, step->spread, step->staged, &step->batch, step->kept);
 }
 
-static void explain(bs_text *text, const bs_step *step) {
+static bs_status explain(bs_text *text, const bs_step *step) {
     bs_text_add(text, "# Ops\n");
     bs_staged_format(text, step->staged, step->spread->graph);
     bs_text_add(text, "\n# Schedule (stage or link . micro-batch), estimated at %.3g s\n",
@@ -69,6 +69,8 @@ static void explain(bs_text *text, const bs_step *step) {
     bs_schedule_format(text, &step->schedule, NULL);
     bs_text_add(text, "\n# Working memory\n");
     bs_layout_format(text, &step->layout, step->spread);
+    return text->incomplete ? bs_fail(BS_OUT_OF_MEMORY, "the host is out of memory for the text")
+                            : BS_OK;
 }
 
 static bs_status reserve_arenas(bs_step *step) {
@@ -230,6 +232,7 @@ static bs_status execute(bs_step_results *results, bs_step *step) {
     BS_TRY(bs_messages_open(step));
     BS_TRY(BS_NEW(step->last_additions, spread->replicas.count));
     BS_TRY(agree(step, NULL, 0));
+    spread->additions += backward;
     bs_status status = backward ? mark_gradients(step) : BS_OK;
     if (status == BS_OK) status = bs_mesh_run(spread, upload_and_execute, step, options->interrupt);
     if (status == BS_OK) status = bs_results_share(step);
@@ -265,6 +268,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
     bs_status status = BS_OK;
     bs_step step = {.spread = spread, .options = options};
     BS_TRY_OR_CLEAN(bs_device_check_process(spread->devices[0]));
+    BS_TRY_OR_CLEAN(bs_plane_check_whole(spread, BS_PLANE_WEIGHTS));
     if (options->request.backward) BS_TRY_OR_CLEAN(check_can_train(spread->graph));
     if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &spread->graph->rules));
     BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches, false));
@@ -273,10 +277,7 @@ bs_status bs_step_run(bs_step_results *results, bs_spread *spread, const bs_padd
 
     BS_TRY_OR_CLEAN(plan_best(&step, padded));
     if (options->report) report(options->report, &step);
-    if (options->explanation)
-        explain(options->explanation, &step);
-    else
-        status = execute(results, &step);
+    status = options->explanation ? explain(options->explanation, &step) : execute(results, &step);
 cleanup:
     close_step(&step);
     return status;

@@ -20,13 +20,15 @@ bs_status bs_trace_begin(bs_trace *trace, bs_device *device, bs_trace_span span)
     if (!trace) return BS_OK;
     BS_TRY(bs_trace_start(trace, device));
     BS_TRY(BS_APPEND(trace->spans, span));
-    return mark(&trace->spans.items[trace->spans.count - 1].events[0], device, span.queue);
+    bs_event **events = trace->spans.items[trace->spans.count - 1].events;
+    BS_TRY(device->backend->create_event(&events[1], device->engine, true));
+    return mark(&events[0], device, span.queue);
 }
 
 bs_status bs_trace_end(bs_trace *trace) {
     if (!trace) return BS_OK;
-    bs_trace_span *span = &trace->spans.items[trace->spans.count - 1];
-    return mark(&span->events[1], trace->device, span->queue);
+    const bs_trace_span *span = &trace->spans.items[trace->spans.count - 1];
+    return trace->device->backend->record(trace->device->engine, span->queue, span->events[1]);
 }
 
 bs_status bs_trace_finish(bs_trace *trace) {

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/heap.h"
+#include "base/interrupt.h"
 
 /* Loads this close count as equal, so that rounding does not decide a tie. */
 static const double TIE = 1e-9;
@@ -17,13 +18,14 @@ typedef struct {
 } table;
 
 /* With no `bound`, a split's score is its heaviest load. With one, it is the sum of the squared
- * loads, none of which may pass the bound. Returns the best score. */
-static double solve(const table *t, const double *bound) {
+ * loads, none of which may pass the bound. */
+static bs_status solve(const table *t, const double *bound) {
     const int64_t pitch = t->items + 1;
     for (int end = 0; end <= t->items; end++) t->best[end] = end ? INFINITY : 0;
     for (int device = 0; device < t->devices; device++) {
         const double *before = t->best + device * pitch;
         for (int end = 0; end <= t->items; end++) {
+            BS_TRY(bs_interrupt_check());
             double best = before[end]; /* this device gets nothing */
             int start = end;
             for (int first = end; first-- > 0;) {
@@ -41,7 +43,7 @@ static double solve(const table *t, const double *bound) {
             t->start[(device + 1) * pitch + end] = start;
         }
     }
-    return t->best[t->devices * pitch + t->items];
+    return BS_OK;
 }
 
 bs_status bs_partition(int *ends, double *heaviest, int items, int devices, bs_run_load load,
@@ -52,9 +54,10 @@ bs_status bs_partition(int *ends, double *heaviest, int items, int devices, bs_r
     BS_TRY_OR_CLEAN(BS_NEW(t.best, (devices + 1) * pitch));
     BS_TRY_OR_CLEAN(BS_NEW(t.start, (devices + 1) * pitch));
 
-    *heaviest = solve(&t, NULL);
+    BS_TRY_OR_CLEAN(solve(&t, NULL));
+    *heaviest = t.best[devices * pitch + items];
     if (isinf(*heaviest)) goto cleanup;
-    solve(&t, &(double){*heaviest * (1 + TIE)});
+    BS_TRY_OR_CLEAN(solve(&t, &(double){*heaviest * (1 + TIE)}));
     for (int device = devices, end = items; device-- > 0;) {
         ends[device] = end;
         end = t.start[(device + 1) * pitch + end];

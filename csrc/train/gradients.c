@@ -40,6 +40,7 @@ static bs_status add_all_rows(bs_spread *spread, int owner, int replica) {
                             bs_plane_spot(spread, BS_PLANE_GRADIENTS, replica), bytes));
     addition add = {spread->devices[to], bs_plane_place(spread, BS_PLANE_GRADIENTS, owner).data,
                     (float *)arrived, bytes / (int64_t)sizeof(float)};
+    spread->gradients_torn = true;
     return bs_devices_run(&add.device, 1, issue_addition, &add, NULL);
 }
 
@@ -94,6 +95,7 @@ static bs_status add_touched_rows(bs_spread *spread, int owner, int replica) {
     BS_TRY_OR_CLEAN(bs_mesh_transfer(spread, (bs_spot){to, spread->arenas[to], arrived.rows.data},
                                      (bs_spot){from, spread->arenas[from], sent.rows.data},
                                      bs_matrix_bytes(sent.rows)));
+    spread->gradients_torn = true;
     status = bs_device_run_once(spread->devices[to], &scatter, NULL);
 cleanup:
     free(indices);
@@ -113,6 +115,7 @@ static bs_status clear_replica(bs_spread *spread, int index) {
     return BS_OK;
 }
 
+/* An addition leaves the gradients torn, until the part is in one place only. */
 static bs_status sum_copies(bs_spread *spread) {
     const bool torn = spread->gradients_torn;
     for (int index = 0; index < spread->replicas.count; index++) {
@@ -120,7 +123,6 @@ static bs_status sum_copies(bs_spread *spread) {
         if (replica->is_owner || !replica->dirty) continue;
         const int owner = spread->owner[replica->parameter];
         const bs_device *device = spread->devices[replica->device];
-        spread->gradients_torn = true; /* until the part is in one place only */
         BS_TRY(replica->touched ? add_touched_rows(spread, owner, index)
                                 : add_all_rows(spread, owner, index));
         BS_TRY(clear_replica(spread, index));
@@ -150,6 +152,8 @@ static bs_status clear_own(bs_crew *crew, void *context, int device) {
 }
 
 bs_status bs_gradients_clear(bs_spread *spread) {
+    /* A loop often starts with it, and preparing a card would keep Ctrl-C waiting. */
+    if (!spread->gradients_torn && !bs_gradients_present(spread)) return BS_OK;
     bs_status status = bs_mesh_run(spread, clear_own, spread, NULL);
     for (int device = 0; device < spread->device_count && status == BS_OK; device++)
         if (!bs_spread_is_own(spread, device)) status = clear_own(NULL, spread, device);

@@ -148,18 +148,18 @@ static bs_status update_weights(const updating *u, bs_crew *crew, bs_bucket *buc
     return BS_OK;
 }
 
+static bs_trace *trace_of(const updating *u, int device) {
+    return u->optimizer->traces && bs_spread_is_own(u->spread, device)
+               ? &u->optimizer->traces[device]
+               : NULL;
+}
+
 static bs_status update_own(bs_crew *crew, void *context, int device) {
     const updating *u = context;
-    bs_device *target = u->spread->devices[device];
-    bs_trace *trace = u->optimizer->traces ? &u->optimizer->traces[device] : NULL;
-    BS_TRY(bs_trace_begin(
-        trace, target,
-        (bs_trace_span){
-            .kind = "optimizer", .stage = -1, .micro_batch = -1, .queue = BS_QUEUE_COMPUTE}));
     bs_bucket bucket = {.spread = u->spread, .device = device};
     const bs_status status = update_weights(u, crew, &bucket);
     free(bucket.parcels.items);
-    return status == BS_OK ? bs_trace_end(trace) : status;
+    return status == BS_OK ? bs_trace_end(trace_of(u, device)) : status;
 }
 
 /* Copying, rather than updating each copy, keeps them identical even where a CPU and a GPU would
@@ -192,27 +192,60 @@ static bs_status check_state(const bs_spread *spread, const bs_optimizer *optimi
     return bs_fail(BS_INVALID, "the optimizer's state is not this model's");
 }
 
-static bs_status update_all(updating *u) {
+/* All that needs memory, in a process on its own. */
+static bs_status prepare(updating *u) {
     bs_spread *spread = u->spread;
-    const bs_optimizer *optimizer = u->optimizer;
+    const bs_trace_span span = {
+        .kind = "optimizer", .stage = -1, .micro_batch = -1, .queue = BS_QUEUE_COMPUTE};
     BS_TRY(bs_plane_allocate(spread, BS_PLANE_MASTERS));
-    for (int device = 0; device < spread->device_count; device++)
+    for (int device = 0; device < spread->device_count; device++) {
         if (!bs_spread_is_idle(spread, device)) BS_TRY(reserve_scratch(u, device));
-    BS_TRY(bs_mesh_agree(spread, NULL, 0, false));
-    ++*optimizer->steps;
+        BS_TRY(bs_trace_begin(trace_of(u, device), spread->devices[device], span));
+    }
+    return BS_OK;
+}
+
+static void tear_planes(const updating *u, const char *call) {
+    bs_plane_tear(u->spread, BS_PLANE_WEIGHTS, call);
+    bs_plane_tear(u->spread, u->optimizer->mean_plane, call);
+    bs_plane_tear(u->spread, u->optimizer->square_plane, call);
+}
+
+static bs_status write_update(updating *u) {
+    bs_spread *spread = u->spread;
+    tear_planes(u, "optimizer.step()");
     BS_TRY(bs_mesh_run(spread, update_own, u, NULL));
+    BS_TRY(bs_mesh_settle(spread, refresh_copies(spread)));
+    tear_planes(u, "");
+    ++*u->optimizer->steps;
     for (int i = 0; i < spread->graph->weights.count; i++) {
         int64_t *updates = updates_of(u, i);
         if (updates) *updates += is_updated(spread, &spread->graph->weights.items[i]);
     }
-    BS_TRY(bs_mesh_settle(spread, refresh_copies(spread)));
-    for (int device = 0; optimizer->traces && device < spread->device_count; device++)
-        BS_TRY(bs_trace_finish(&optimizer->traces[device]));
     return BS_OK;
+}
+
+static bs_status update_all(updating *u) {
+    BS_TRY(prepare(u));
+    BS_TRY(bs_mesh_agree(u->spread, NULL, 0, false));
+    bs_status status = write_update(u);
+    if (status != BS_OK)
+        return bs_fail(status,
+                       "%s. The update had begun, so the model cannot be used until "
+                       "load_checkpoint() has restored it",
+                       bs_message());
+    for (int device = 0; device < u->spread->device_count && status == BS_OK; device++)
+        status = bs_trace_finish(trace_of(u, device));
+    return status == BS_OK
+               ? BS_OK
+               : bs_fail(status, "the update was made, but not its trace: %s", bs_message());
 }
 
 bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer *optimizer) {
     BS_TRY(check_state(spread, optimizer));
+    BS_TRY(bs_plane_check_whole(spread, BS_PLANE_WEIGHTS));
+    BS_TRY(bs_plane_check_whole(spread, optimizer->mean_plane));
+    BS_TRY(bs_plane_check_whole(spread, optimizer->square_plane));
     BS_TRY(bs_gradients_check_whole(spread));
     BS_TRY(bs_gradients_sum(spread));
     BS_TRY(bs_gradients_norm(norm, spread));

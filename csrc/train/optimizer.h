@@ -27,8 +27,8 @@ typedef struct {
 } bs_optimizer;
 
 /* Sets `*norm` to the gradient's norm before clipping. If that is not finite, nothing is updated.
- * It cannot be interrupted, and allocates before it starts, so the weights never hold half an
- * update. */
+ * It cannot be interrupted, and allocates before it starts. If a device or another process fails
+ * after that, the weights and the state are left torn: see bs_plane_tear. */
 bs_status bs_optimizer_step(double *norm, bs_spread *spread, const bs_optimizer *optimizer);
 
 #endif

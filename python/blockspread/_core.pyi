@@ -248,8 +248,17 @@ class Spread:
     def has_gradients(self) -> bool: ...
     def sum_gradients(self) -> None: ...
     def allocate(self, plane: int, /) -> None: ...
-    def add_plane(self, factored: bool, /) -> int:
+    def add_plane(self, plane: int, factored: bool, /) -> None:
         """Allocates zeros for each trained weight, as optimizer state."""
+
+    def tear(self, plane: int, call: str, /) -> None:
+        """Has a plane refused as half written by `call`, or with "" accepted again.
+
+        The gradients are accepted again only after `zero_grad`.
+        """
+
+    def additions(self) -> int:
+        """How many steps have begun to add to the gradients."""
 
     def updates(self, plane: int, counts: NDArray[np.int64], writes: bool, /) -> None:
         """Reads or writes how many updates have gone into each weight's part of a plane."""

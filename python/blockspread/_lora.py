@@ -41,12 +41,15 @@ def own_weights(blueprint: Blueprint) -> list[str]:
     return [name for name in blueprint.shapes if name not in factors]
 
 
+def _save_with_adapter(blueprint: Blueprint, names: Iterable[str]) -> None:
+    whole = blueprint.recipe.beside_adapter.union(names)
+    blueprint.recipe = dataclasses.replace(blueprint.recipe, beside_adapter=whole)
+
+
 def note_update(blueprint: Blueprint) -> None:
     """What is trained beside an adapter is saved with it from now on, even if it is then frozen."""
-    recipe = blueprint.recipe
-    if recipe.adapters:
-        whole = recipe.beside_adapter.union(set(own_weights(blueprint)) & set(blueprint.trained))
-        blueprint.recipe = dataclasses.replace(recipe, beside_adapter=whole)
+    if blueprint.recipe.adapters:
+        _save_with_adapter(blueprint, set(own_weights(blueprint)) & set(blueprint.trained))
 
 
 def _names(argument: str, value: Any) -> list[str]:
@@ -218,9 +221,17 @@ def merged(
     return weight
 
 
-def merge_in_place(blueprint: Blueprint, planes: Planes) -> None:
-    """Zeroes each B as its term moves into the weight, so it may stop between any two."""
-    for name in blueprint.recipe.adapters:
+def merge_in_place(blueprint: Blueprint, planes: Planes) -> Blueprint:
+    """Returns the blueprint for the merged model.
+
+    It zeroes each B as its term moves into the weight, which is then saved with the adapter. So it
+    may stop between any two, and be called again.
+    """
+    adapted = blueprint.recipe.adapters
+    for name in adapted:
         b, weight = factors_of(name)[1], in_memory(merged(blueprint, name, planes.read), name)
-        with uninterrupted():
+        with uninterrupted(), planes.overwriting("merge_adapter"):
             planes.write({name: weight, b: _zeros(blueprint.shapes[b])})
+            _save_with_adapter(blueprint, [name])
+    bare = without_adapters(blueprint)
+    return bare.updated(beside_adapter=bare.recipe.beside_adapter.difference(adapted))

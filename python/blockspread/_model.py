@@ -305,7 +305,12 @@ class Model(TunableModel):
             if backward and not self._blueprint.trained:
                 raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
             work = self._describe_work(batch, micro_batches, schedule, backward)
-            with self._on_devices() as spread, self._advising(spread, **work), spread.running():
+            with (
+                self._on_devices() as spread,
+                spread.planes.adding_a_batch(),
+                self._advising(spread, **work),
+                spread.running(),
+            ):
                 mesh, has_gradients = self._mesh, spread.core.has_gradients()
                 same = {name: arguments[name] for name in _SAME_IN_ALL} | loss.settings()
                 same |= spread.identity
@@ -333,13 +338,13 @@ class Model(TunableModel):
                     first_sample=whole.rows_before,
                     leaves_results=spread.request.leaves_results and not states,
                 )
-                self._dropout_steps += self._training
                 _trace.record([str(name) for name in spread.names], spans)
                 total = None
                 if count is not None:
                     losses = np.roll(losses, shift, 1)
                     losses = batches.join_losses(mesh, losses, each=loss.reduction == "none")
                     total = spread.deliver_from_host(loss.reduce(losses, scale))
-                return make_output(
-                    total, count, [(kind, spread.deliver(raw)) for kind, raw in results]
-                )
+                delivered = [(kind, spread.deliver(raw)) for kind, raw in results]
+                output = make_output(total, count, delivered)
+            self._dropout_steps += self._training
+            return output

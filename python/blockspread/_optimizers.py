@@ -12,8 +12,9 @@ from . import _lora, _trace
 from ._arguments import number, strings
 from ._checkpoints.blueprint import Blueprint
 from ._model import Model
+from ._signals import uninterrupted
 from ._spread import Spread
-from .errors import OutOfMemoryError, warn
+from .errors import warn
 
 Rate = float | Callable[[int], float]
 
@@ -107,7 +108,9 @@ class Optimizer:
         """Updates the weights, and returns the gradients' norm before clipping.
 
         With no gradients it does nothing. If they are not finite it warns and skips the update,
-        and in float16 lowers the model's `loss_scale`.
+        and in float16 lowers the model's `loss_scale`. Ctrl-C waits for an update that has begun,
+        and `steps` tells whether it was made. If a device fails in the middle of one, the model is
+        refused until `load_checkpoint` has restored it.
         """
         model, mesh = self._model, self._model._mesh
         work = model._latest_work | {"optimizer": self._workload_name}
@@ -131,20 +134,21 @@ class Optimizer:
             _lora.note_update(model._blueprint)
             settings = {"gradient_scale": 1.0, **self._settings, "step_size": rate}
             settings["gradient_scale"] /= model._loss_scale.in_gradients
-            norm, spans = spread.core.update(
-                op=self._op,
-                settings=settings,
-                max_norm=self._max_norm,
-                weight_decay=self._decay_of(model._blueprint),
-                steps=self._steps,
-                planes=(self._planes.get("mean", -1), self._planes.get("squares", -1)),
-                trace=_trace.is_tracing(),
-                **self._options,
-            )
-            model._loss_scale.adjust(math.isfinite(norm))
+            with uninterrupted():
+                norm, spans = spread.core.update(
+                    op=self._op,
+                    settings=settings,
+                    max_norm=self._max_norm,
+                    weight_decay=self._decay_of(model._blueprint),
+                    steps=self._steps,
+                    planes=(self._planes.get("mean", -1), self._planes.get("squares", -1)),
+                    trace=_trace.is_tracing(),
+                    **self._options,
+                )
+                model._loss_scale.adjust(math.isfinite(norm))
+                self.skipped_steps += not math.isfinite(norm)
             _trace.record([str(name) for name in spread.names], spans)
         if not math.isfinite(norm):
-            self.skipped_steps += 1
             rescaled = f", and the loss scale lowered to {model.loss_scale:g}"
             warn(
                 f"the gradients' norm is {norm}, so this update was skipped"
@@ -173,21 +177,22 @@ class Optimizer:
         self._allocate(spread)
 
     def _allocate(self, spread: Spread) -> None:
-        """If it does not fit in every process, none stays, so a smaller optimizer has its room."""
-        if not (absent := [part for part in self._parts if part not in self._planes]):
+        """Unless all of it is made in every process, none stays, and a smaller one has its room."""
+        if self._planes or not self._parts:
             return
         try:
             with spread.request.mesh._together("making the optimizer's state"):
-                for part in absent:
-                    label = f"{part} {self._number}"
-                    self._planes[part] = spread.planes.add_state(label, self._parts[part])
-        except OutOfMemoryError:
+                for part, factored in self._parts.items():
+                    plane = self._planes[part] = spread.planes.free_number()
+                    spread.planes.add_state(plane, f"{part} {self._number}", factored)
+        except BaseException:
             self._release(spread)
             raise
 
     def _release(self, spread: Spread) -> None:
-        while self._planes:
-            spread.planes.free_state(self._planes.popitem()[1])
+        with uninterrupted():
+            while self._planes:
+                spread.planes.free_state(self._planes.popitem()[1])
 
     def _state_shapes(self, blueprint: Blueprint, part: str) -> dict[str, tuple[int, ...]]:
         shapes = {name: blueprint.shapes[name] for name in blueprint.trained}

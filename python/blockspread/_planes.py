@@ -1,8 +1,9 @@
 """A model's numbers on its devices, by transformers' names and in transformers' layouts."""
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +12,7 @@ from . import _core
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.stored import Stored
 from ._mesh import Mesh
-from .errors import CheckpointError, OutOfMemoryError
+from .errors import CheckpointError
 
 # The core's numbers for its planes. Those of an optimizer's state follow.
 WEIGHTS, GRADIENTS, MASTERS = 0, 1, 2
@@ -50,15 +51,44 @@ class Planes:
                 whole = old._collect(planes[label], origins[number], count)
                 self._core.write(planes[label], number, 0, whole)
 
-    def add_state(self, label: str, factored: bool) -> int:
-        """A plane for an optimizer. Its label is the same in every process."""
-        plane = self._core.add_plane(factored)
+    def free_number(self) -> int:
+        return next(plane for plane in itertools.count() if plane not in self._labels)
+
+    def add_state(self, plane: int, label: str, factored: bool) -> None:
+        """For an optimizer, which notes the number first, so that Ctrl-C cannot lose the plane.
+
+        The label is the same in every process.
+        """
         self._labels[plane] = label
-        return plane
+        self._core.add_plane(plane, factored)
 
     def free_state(self, plane: int) -> None:
-        self._labels.pop(plane, None)
         self._core.free_plane(plane)
+        self._labels.pop(plane, None)
+
+    @contextlib.contextmanager
+    def overwriting(self, call: str, states: Iterable[int] = ()) -> Iterator[None]:
+        """The weights and those planes are refused, until all processes have got to the end."""
+        planes = [WEIGHTS, *states]
+        for plane in planes:
+            self._core.tear(plane, f"{call}()")
+        yield
+        self._mesh._meet(call)
+        for plane in reversed(planes):
+            self._core.tear(plane, "")
+
+    @contextlib.contextmanager
+    def adding_a_batch(self) -> Iterator[None]:
+        """Whoever gets an exception will run the batch again, so it must not count already."""
+        additions = self._core.additions()
+        try:
+            yield
+        except GeneratorExit:  # Ctrl-C came as a whole step left the block, perhaps long ago
+            raise
+        except BaseException:
+            if self._core.additions() != additions:
+                self._core.tear(GRADIENTS, "")
+            raise
 
     def is_transposed(self, name: str, shape: tuple[int, ...]) -> bool:
         """Whether the core's rows are the columns of that shape."""
@@ -136,20 +166,24 @@ class Planes:
             if plane == WEIGHTS:
                 self._blueprint.unrounded.pop(name, None)
 
+    def allocate_masters(self) -> None:
+        """They start as the weights."""
+        if not self.has_masters:
+            try:
+                with self._mesh._together("making the masters"):
+                    self._core.allocate(MASTERS)
+            except BaseException:  # all of a mesh have them, or none
+                self._core.free_plane(MASTERS)
+                raise
+            self.has_masters = True
+
     def add_masters(self) -> None:
         """Gives each trained weight of 16 bits a float32 master, with its source's own digits.
 
         Masters that started from the rounded weights would all lie half a step from the next
         number, so the first small updates would change nothing that is computed.
         """
-        if not self.has_masters:
-            try:
-                with self._mesh._together("making the masters"):
-                    self._core.allocate(MASTERS)
-            except OutOfMemoryError:  # all of a mesh have them, or none
-                self._core.free_plane(MASTERS)
-                raise
-            self.has_masters = True
+        self.allocate_masters()
         unrounded = self._blueprint.unrounded
         for name in self._blueprint.trained if unrounded else ():
             if name in unrounded:

@@ -156,8 +156,7 @@ class TunableModel(PlacedModel):
         """
         with self._on_devices() as spread, self._mesh._together("merge_adapter"):
             self._check_has_adapter("merge")
-            _lora.merge_in_place(self._blueprint, spread.planes)
-            self._become(_lora.without_adapters(self._blueprint))
+            self._become(_lora.merge_in_place(self._blueprint, spread.planes))
         return self
 
     # The vocabulary, and saving

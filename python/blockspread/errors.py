@@ -23,7 +23,7 @@ class HubUnreachableError(CheckpointError):
 
 
 class SaveError(CheckpointError, OSError):
-    """Files could not be written. What was saved there before is still whole."""
+    """Files could not be written. The folder holds the old save or the new one, whole."""
 
 
 class DeviceError(Error, RuntimeError):

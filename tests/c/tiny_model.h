@@ -172,11 +172,13 @@ static bs_status generate(bs_spread *spread, int beams, const bs_interrupt *inte
                                    .sample = beams == 1,
                                    .temperature = 1,
                                    .top_p = 0.9,
-                                   .top_k = 5,
-                                   .interrupt = interrupt};
+                                   .top_k = 5};
     int64_t sequences[6][LENGTH] = {0};
     int length;
-    BS_TRY(bs_generate(sequences[0], &length, spread, &prompts, &options));
+    bs_interrupt_watch(interrupt);
+    const bs_status status = bs_generate(sequences[0], &length, spread, &prompts, &options);
+    bs_interrupt_watch(NULL);
+    BS_TRY(status);
     for (int row = 0; row < 6; row++) CHECK(length == LENGTH && sequences[row][LENGTH - 1] == 7);
     return BS_OK;
 }

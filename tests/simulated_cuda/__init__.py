@@ -131,13 +131,15 @@ class Controls:
         self._call("fail_call", self._function(name), ctypes.c_int64(after))
 
     def fail_any_call(self, after: int = 0) -> None:
-        """The same for whichever function is called after that many calls of all of them."""
+        """The same for whichever function is called then.
+
+        Calls that releasing needs are left out, since their failure could only be a leak.
+        """
         self._call("fail_any_call", ctypes.c_int64(after))
 
-    def failed_call(self) -> str | None:
-        """The function that was last made to fail, if any has been since `reset`."""
-        name = self._call("failed_call", result=ctypes.c_char_p)
-        return name and name.decode()
+    def calls_before_failure(self) -> int:
+        """What is left of that count, or -1 once the call has failed."""
+        return self._call("calls_before_failure", result=ctypes.c_int64)
 
     def fail_nccl_work(self, after: int = 0) -> None:
         """Fails one NCCL group as it starts to run, after that many others in this process.

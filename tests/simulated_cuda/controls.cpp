@@ -73,9 +73,11 @@ EXPORTED void simulated_fail_any_call(int64_t after) {
     simulated_fail_call(any_call, after);
 }
 
-EXPORTED const char *simulated_failed_call() {
+EXPORTED int64_t simulated_calls_before_failure() {
     const Guard guard(world().lock);
-    return world().faults.failed_call;
+    const auto &planned = world().faults.successes_before_failure;
+    const auto found = planned.find(any_call);
+    return found == planned.end() ? -1 : found->second;
 }
 
 EXPORTED void simulated_fail_nccl_work(int64_t after) {

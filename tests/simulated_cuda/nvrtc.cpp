@@ -77,7 +77,9 @@ Result compile(Program &program, const std::string &target) {
         files::create_directories(path.parent_path(), error);
         std::ofstream(path) << text;
     }
+    world().lock.unlock(); /* the real one keeps no other thread from the driver */
     run_script(folder);
+    world().lock.lock();
 
     std::ostringstream log;
     log << std::ifstream(folder + "/log").rdbuf();

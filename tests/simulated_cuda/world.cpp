@@ -88,6 +88,13 @@ uintptr_t next_handle() {
 
 namespace {
 
+bool is_for_releasing(std::string_view name) {
+    for (const char *part : {"Free", "Destroy", "Unload", "Abort", "CtxPush", "CtxPop"}) {
+        if (name.find(part) != std::string_view::npos) return true;
+    }
+    return false;
+}
+
 Result check_needs(Needs needs) {
     if (needs == Needs::nothing) return success;
     REQUIRE(!forked, BS_CUDA_ERROR_NOT_INITIALIZED, "called in a child forked after cuInit");
@@ -104,9 +111,9 @@ Call::Call(const char *name, Needs needs, Result failure) : guard(world().lock) 
     world().call_counts[std::string(plain_name(name))]++;
     result = check_needs(needs);
     if (result == success) result = check_beside_captures(plain_name(name));
-    if (result != success || !(failure_is_due(plain_name(name)) || failure_is_due(any_call)))
+    if (result != success) return;
+    if (!failure_is_due(plain_name(name)) && (is_for_releasing(name) || !failure_is_due(any_call)))
         return;
-    world().faults.failed_call = name;
     result = explain(failure, "an injected failure");
     /* A real wait fails only once the card has stopped, so nothing is left running after it. */
     if (plain_name(name).find("Synchronize") != std::string_view::npos) finish_all_streams();

@@ -82,7 +82,6 @@ struct Faults {
     int64_t graph_node_bytes = 0;
     int nccl_version = 22809;
     std::map<std::string, int64_t, std::less<>> successes_before_failure;
-    const char *failed_call = nullptr; /* the latest whose failure was injected */
 };
 
 struct World {

@@ -156,13 +156,15 @@ static bs_status cpu_run(bs_engine *engine, const bs_launch *launch) {
                             .isa = cpu->isa,
                             .in_bfloat16 = cpu->in_bfloat16,
                             .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
-                            .scratch_floats = thread_scratch_floats(kernel, launch)};
+                            .scratch_floats = thread_scratch_floats(kernel, launch),
+                            .interrupt = bs_interrupt_watched()};
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {
         if (share.threads == 1)
             kernel->phases[i](&share);
         else
             bs_team_run(cpu->team, run_share, &(shared_phase){kernel->phases[i], share});
     }
+    if (bs_share_is_stopped(&share)) return bs_fail(BS_INTERRUPTED, "stopped");
     if (kernel->finish) kernel->finish(&share);
     return BS_OK;
 }

@@ -13,6 +13,9 @@ enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 }; /* CBLAS's constant
  * packs the other factor again for each panel, so narrower panels would cost more. */
 enum { PANEL_COLUMNS = 512, PANEL_DEPTH = 256 };
 
+/* A thread can stop only between pieces. At 25 GFLOP/s, one takes a third of a second. */
+static const int64_t MOST_TERMS_IN_A_PIECE = INT64_C(1) << 32;
+
 typedef void (*sgemm_function)(int layout, int a_form, int b_form, int m, int n, int k, float alpha,
                                const float *a, int a_stride, const float *b, int b_stride,
                                float beta, float *c, int c_stride);
@@ -120,19 +123,53 @@ static bs_tile own_tile(const bs_share *share, const bs_matrix *c) {
     return own;
 }
 
+static void multiply_piece(const bs_share *share, const bs_product *p, bool packs) {
+    if (share->in_bfloat16 && packs)
+        share->in_bfloat16(p, bs_share_scratch(share, share->thread));
+    else if (share->isa->multiply && !blas_does_all && packs)
+        share->isa->multiply(p, bs_share_scratch(share, share->thread));
+    else if (p->b.dtype == BS_FLOAT32)
+        call_blas(p);
+    else
+        multiply_by_panels(share, p);
+}
+
+typedef struct {
+    int64_t rows, columns, depth;
+} piece_size;
+
+/* Halving the longest side keeps the pieces near cubes, which pack the least for their work. */
+static piece_size size_pieces(const bs_product *p) {
+    piece_size size = {p->c.rows, p->c.width, bs_product_depth(p)};
+    while (bs_size_multiply(size.rows * size.columns, size.depth) > MOST_TERMS_IN_A_PIECE) {
+        int64_t *longest = size.rows > size.columns ? &size.rows : &size.columns;
+        if (size.depth > *longest) longest = &size.depth;
+        *longest = bs_round_up(bs_divide_up(*longest, 2), 64);
+    }
+    return size;
+}
+
+static bs_range piece_from(int64_t first, int64_t most, int64_t end) {
+    return (bs_range){first, bs_min(first + most, end)};
+}
+
 static void multiply(const bs_share *share) {
     const bs_product whole = product_of(share->launch);
     const bs_tile own = own_tile(share, &whole.c);
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
-    const bs_product p = part_of(&whole, own, (bs_range){0, bs_product_depth(&whole)});
-    if (share->in_bfloat16 && is_worth_packing(&whole))
-        share->in_bfloat16(&p, bs_share_scratch(share, share->thread));
-    else if (share->isa->multiply && !blas_does_all && is_worth_packing(&whole))
-        share->isa->multiply(&p, bs_share_scratch(share, share->thread));
-    else if (p.b.dtype == BS_FLOAT32)
-        call_blas(&p);
-    else
-        multiply_by_panels(share, &p);
+    const int64_t depth = bs_product_depth(&whole);
+    const bs_product p = part_of(&whole, own, (bs_range){0, depth});
+    const piece_size size = size_pieces(&p);
+    for (int64_t row = 0; row < p.c.rows; row += size.rows) {
+        for (int64_t column = 0; column < p.c.width; column += size.columns) {
+            const bs_tile tile = {piece_from(row, size.rows, p.c.rows),
+                                  piece_from(column, size.columns, p.c.width)};
+            for (int64_t k = 0; k < depth && !bs_share_is_stopped(share); k += size.depth) {
+                const bs_product piece = part_of(&p, tile, piece_from(k, size.depth, depth));
+                multiply_piece(share, &piece, is_worth_packing(&whole));
+            }
+        }
+    }
 }
 
 static void linear(const bs_share *share) {

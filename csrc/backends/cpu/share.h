@@ -2,6 +2,7 @@
 #ifndef BS_BACKENDS_CPU_SHARE_H
 #define BS_BACKENDS_CPU_SHARE_H
 
+#include "base/interrupt.h"
 #include "base/sizes.h"
 #include "graph/ops.h"
 
@@ -16,8 +17,15 @@ typedef struct {
     const bs_isa *isa;
     bs_multiplier *in_bfloat16; /* if large products round their factors */
     int thread, threads;
-    int64_t scratch_floats; /* each thread's part of the launch's scratch */
+    int64_t scratch_floats;        /* each thread's part of the launch's scratch */
+    const bs_interrupt *interrupt; /* or NULL */
 } bs_share;
+
+/* An op whose time grows faster than its operands asks this between pieces of its work, and then
+ * leaves the rest undone. */
+static inline bool bs_share_is_stopped(const bs_share *share) {
+    return share->interrupt && share->interrupt->requested(share->interrupt->context);
+}
 
 typedef struct {
     int64_t first, end;

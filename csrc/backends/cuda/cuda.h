@@ -19,6 +19,10 @@ int bs_cuda_driver_version(void);
 bs_status bs_cuda_load_libraries(const char *cublas_path, const char *nvrtc_path,
                                  const char *cache_folder);
 
+/* Waits for kernels that an interrupted call has left compiling. It comes before the process exits,
+ * which would take NVRTC's state from under that thread. */
+void bs_cuda_finish_compiling(void);
+
 /* Sets `*ordinal` to the card that owns `data`, which may be managed memory. */
 bs_status bs_cuda_pointer_ordinal(int *ordinal, const void *data);
 

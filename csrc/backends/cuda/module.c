@@ -1,9 +1,13 @@
 #include "backends/cuda/module.h"
 
-#include <pthread.h>
+#include <errno.h>
+#include <time.h>
 
 #include "backends/cuda/compile.h"
+#include "backends/cuda/cuda.h"
 #include "base/heap.h"
+#include "base/interrupt.h"
+#include "base/thread.h"
 
 typedef struct {
     const bs_card *card;
@@ -14,6 +18,61 @@ typedef struct {
 /* Held while compiling: the other devices' workers are waiting for the same result. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static BS_LIST(loaded_module) modules;
+
+/* NVRTC takes half a minute and cannot be stopped, so it has a thread of its own. A worker that is
+ * interrupted leaves it running, and the next one takes its result. */
+static struct {
+    bool has_thread;
+    pthread_t thread;
+    int architecture;
+    bs_cubin cubin;
+    bs_error error;
+} compilation;
+
+static void *compile_and_keep(void *unused) {
+    bs_text log = {0};
+    const bs_status status = bs_cuda_compile(&compilation.cubin, &log, compilation.architecture);
+    free(log.data);
+    bs_error_keep_first(&compilation.error, status);
+    if (status == BS_OK)
+        bs_cuda_cache_write(bs_cuda_cache_entry(compilation.architecture), compilation.cubin);
+    return unused;
+}
+
+static bs_status wait_a_little(void) {
+    nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+    return bs_interrupt_check();
+}
+
+static bs_status join_compilation(void) {
+    while (pthread_tryjoin_np(compilation.thread, NULL) == EBUSY) BS_TRY(wait_a_little());
+    compilation.has_thread = false;
+    return BS_OK;
+}
+
+static bs_status compile(bs_cubin *cubin, int architecture) {
+    if (compilation.has_thread && compilation.architecture != architecture) {
+        BS_TRY(join_compilation());
+        free(compilation.cubin.data);
+    }
+    if (!compilation.has_thread) {
+        compilation.architecture = architecture;
+        compilation.cubin = (bs_cubin){0};
+        compilation.error.status = BS_OK;
+        BS_TRY(bs_thread_start(&compilation.thread, compile_and_keep, NULL));
+        compilation.has_thread = true;
+    }
+    BS_TRY(join_compilation());
+    *cubin = compilation.cubin;
+    return bs_error_raise(&compilation.error);
+}
+
+void bs_cuda_finish_compiling(void) {
+    if (bs_cuda_forked()) return;
+    pthread_mutex_lock(&lock);
+    if (compilation.has_thread && join_compilation() == BS_OK) free(compilation.cubin.data);
+    pthread_mutex_unlock(&lock);
+}
 
 /* Asking for each function also loads it now, rather than in the middle of a step. */
 static bs_status find_functions(bs_kernels *kernels, const bs_card *card, bs_cu_module module) {
@@ -34,21 +93,16 @@ static bs_status load(bs_kernels *kernels, const bs_card *card, bs_cubin cubin) 
 }
 
 static bs_status load_new_architecture(bs_kernels *kernels, const bs_card *card) {
-    const bs_cache_entry entry = bs_cuda_cache_entry(card->architecture);
     bs_cubin cubin = {0};
-    if (bs_cuda_cache_read(&cubin, entry)) {
+    if (bs_cuda_cache_read(&cubin, bs_cuda_cache_entry(card->architecture))) {
         const bs_status status = load(kernels, card, cubin);
         if (status != BS_OK) free(cubin.data);
         /* An entry that the driver refuses is replaced, or it would fail every later run too. */
         if (status != BS_DEVICE) return status;
     }
 
-    bs_text log = {0};
-    bs_status status = bs_cuda_compile(&cubin, &log, card->architecture);
-    free(log.data);
-    if (status != BS_OK) return status;
-    bs_cuda_cache_write(entry, cubin);
-    status = load(kernels, card, cubin);
+    BS_TRY(compile(&cubin, card->architecture));
+    const bs_status status = load(kernels, card, cubin);
     if (status != BS_OK) free(cubin.data);
     return status;
 }
@@ -67,7 +121,7 @@ static bs_status find_or_load(bs_kernels *kernels, const bs_card *card) {
 }
 
 bs_status bs_cuda_load_kernels(bs_kernels *kernels, const bs_card *card) {
-    pthread_mutex_lock(&lock);
+    while (pthread_mutex_trylock(&lock) == EBUSY) BS_TRY(wait_a_little());
     const bs_status status = find_or_load(kernels, card);
     pthread_mutex_unlock(&lock);
     return status;

@@ -6,11 +6,14 @@ If the process dies during the moves, `current` reads through, and the next save
 """
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import threading
+import weakref
+from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,11 @@ from ..errors import SaveError
 _PARTIAL, _COMPLETE = ".blockspread-partial", ".blockspread-complete"
 # An empty file with this ending stands for the removal of the file without it.
 _REMOVED = ".removed"
+_NOT_IN_PLACE = (
+    ". The new files are whole, and blockspread reads them, but they may not be in place for "
+    "other libraries; save again"
+)
+_this_thread = threading.local()
 
 
 def current(folder: Path, name: str) -> Path | None:
@@ -39,17 +47,26 @@ def write_object(path: Path, contents: Any) -> None:
 
 
 def flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = None
     try:
+        with uninterrupted():
+            descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+    except OSError as error:
         # Some file systems cannot flush a folder.
-        with contextlib.suppress(*[OSError] * path.is_dir()):
-            os.fsync(descriptor)
+        if (
+            descriptor is None
+            or not path.is_dir()
+            or error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT)
+        ):
+            raise
     finally:
-        os.close(descriptor)
+        if descriptor is not None:
+            os.close(descriptor)
 
 
-def save_error(folder: Path, error: OSError) -> SaveError:
-    failure = SaveError(f"could not save to {folder}: {error}")
+def save_error(folder: Path, error: OSError, outcome: str = "") -> SaveError:
+    failure = SaveError(f"could not save to {folder}: {error}{outcome}")
     failure.errno = error.errno
     return failure
 
@@ -71,54 +88,60 @@ def _move_into_place(folder: Path) -> None:
     shutil.rmtree(complete)
 
 
-@contextlib.contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with contextlib.suppress(OSError):  # a file system without locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # closing would leave it to a child forked meanwhile
-            fcntl.flock(descriptor, fcntl.LOCK_UN)
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _staged(folder: Path, is_ours: Callable[[str], object]) -> Iterator[Path]:
+def _commit(folder: Path, is_ours: Callable[[str], object]) -> None:
     partial = folder / _PARTIAL
-    _move_into_place(folder)
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir()
-    try:
-        yield partial
-        written = set(os.listdir(partial))
-        for name in os.listdir(folder):
-            if name in written and (folder / name).is_dir():
-                raise IsADirectoryError(f"{folder / name} is a folder")
-            if is_ours(name) and name not in written and not (folder / name).is_dir():
-                (partial / (name + _REMOVED)).touch()
-        for path in (*partial.iterdir(), partial):
-            flush(path)
-        with uninterrupted():
-            os.rename(partial, folder / _COMPLETE)
+    written = set(os.listdir(partial))
+    for name in os.listdir(folder):
+        if name in written and (folder / name).is_dir():
+            raise IsADirectoryError(f"{folder / name} is a folder")
+        if is_ours(name) and name not in written and not (folder / name).is_dir():
+            (partial / (name + _REMOVED)).touch()
+    for path in (*partial.iterdir(), partial):
+        flush(path)
+    with uninterrupted():
+        os.rename(partial, folder / _COMPLETE)
+        try:
             flush(folder)
             _move_into_place(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+        except OSError as error:
+            raise save_error(folder, error, _NOT_IN_PLACE) from error
 
 
-@contextlib.contextmanager
-def replacing(
-    directory: str | os.PathLike[str], is_ours: Callable[[str], object]
-) -> Iterator[Path]:
-    """Gives a folder to write the new files to. Old files that are ours and not among them go."""
-    folder = Path(directory).expanduser()
+def _save(folder: Path, is_ours: Callable[[str], object]) -> Generator[Path, None, None]:
+    partial, descriptor = folder / _PARTIAL, None
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _only_writer(folder), _staged(folder, is_ours) as partial:
+        with uninterrupted():
+            descriptor = os.open(folder, os.O_RDONLY)
+        with contextlib.suppress(OSError):  # a file system without locks
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        _move_into_place(folder)
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
             yield partial
+            _commit(folder, is_ours)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         if isinstance(error, SaveError):
             raise
         raise save_error(folder, error) from error
+    finally:
+        if descriptor is not None:
+            with contextlib.suppress(OSError):  # closing would leave it to a child forked meanwhile
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+            os.close(descriptor)
+
+
+def replacing(
+    directory: str | os.PathLike[str], is_ours: Callable[[str], object]
+) -> contextlib.AbstractContextManager[Path]:
+    """Gives a folder to write the new files to. Old files that are ours and not among them go."""
+    # Ctrl-C at the very end of a `with` block skips its exit. That save then has the lock for as
+    # long as a notebook keeps the traceback, and this one would wait for it for ever.
+    if hasattr(_this_thread, "save") and (earlier := _this_thread.save()):
+        earlier.close()
+    save = _save(Path(directory).expanduser(), is_ours)
+    _this_thread.save = weakref.ref(save)
+    return contextlib.contextmanager(lambda: save)()

@@ -21,7 +21,6 @@ from .._limits import LORA_RANK, MANIFEST_BYTES, NUMBER, check_nesting
 from .._model import Model
 from .._optimizers import Optimizer
 from .._planes import WEIGHTS
-from .._signals import uninterrupted
 from .._spread import Spread
 from ..errors import CheckpointError, warn
 from . import parts
@@ -30,6 +29,7 @@ from .pretrained import with_masters
 # One process writes whole tensors, as version 1. Several write parts, as version 2.
 _FORMAT, _VERSION = "blockspread-checkpoint", 2
 _MANIFEST, _WEIGHTS, _STATE = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
+_LOADING = "load_checkpoint"
 
 
 def _check_arguments(model: Any, optimizer: Any) -> None:
@@ -258,8 +258,26 @@ class _Saved:
         _report_changes("optimizer", saved["settings"], optimizer._recorded_settings())
 
 
+def _reshape_and_restore(saved: _Saved, model: Model, optimizer: Optimizer | None) -> None:
+    """The checkpoint's adapters and frozen weights, without the rest, are half a load."""
+    old, new = model._blueprint, saved.blueprint
+    added = [name for name, shape in new.shapes.items() if old.shapes.get(name) != shape]
+    new.sources |= {name: saved.weights[name] for name in added}
+    try:
+        if new.recipe != old.recipe:
+            model._become(new)
+        with model._on_devices() as spread:
+            _restore(saved, model, optimizer, spread)
+    except BaseException:
+        if model._spread is None:
+            model._blueprint = old
+        elif new.recipe != old.recipe and model._blueprint is not old:
+            model._spread.core.tear(WEIGHTS, f"{_LOADING}()")
+        raise
+
+
 def _restore(saved: _Saved, model: Model, optimizer: Optimizer | None, spread: Spread) -> None:
-    """All that can run out of memory comes before the first write."""
+    """All that takes memory on a device comes before the first write."""
     blueprint = model._blueprint
     # A weight that is thawed later must get the master that it would have without the break.
     still_unrounded = {
@@ -268,11 +286,10 @@ def _restore(saved: _Saved, model: Model, optimizer: Optimizer | None, spread: S
         if name in blueprint.recipe.frozen
     }
     if any(saved.weights[name].dtype != blueprint.dtype_of(name) for name in blueprint.trained):
-        blueprint.unrounded = {}
-        spread.planes.add_masters()
+        spread.planes.allocate_masters()
     if optimizer is not None and saved.state:
         optimizer._allocate(spread)
-    with uninterrupted():
+    with spread.planes.overwriting(_LOADING, optimizer._planes.values() if optimizer else ()):
         spread.core.zero_grad()
         spread.planes.write(saved.weights)
         blueprint.unrounded = still_unrounded
@@ -296,22 +313,17 @@ def load_checkpoint(
 
     The model is of the same shape, on any devices or mesh and in any type. On the same devices,
     training goes on bit for bit. The optimizer is of the same kind, and keeps its own settings. A
-    checkpoint that does not fit is refused before anything changes. Call ``model.train()`` without
-    a seed afterwards, since a seed restarts dropout's masks.
+    checkpoint that does not fit is refused before anything changes. After a load that stops half
+    way, the model is refused until another is complete. Call ``model.train()`` without a seed
+    afterwards, since a seed restarts dropout's masks.
 
     >>> epoch = bs.load_checkpoint("run", model, optimizer)["epoch"]
     """
     _check_arguments(model, optimizer)
-    with model._mesh._together("load_checkpoint"), model._locked():
+    with model._mesh._together(_LOADING), model._locked():
         saved = _Saved(Path(directory).expanduser(), model, optimizer)
         steps = optimizer and saved.steps
         same = {"the checkpoint's dropout state": saved.dropout, "its steps": steps}
-        model._mesh._meet("load_checkpoint", same)
-        old, new = model._blueprint, saved.blueprint
-        if new.recipe != old.recipe:
-            added = [name for name, shape in new.shapes.items() if old.shapes.get(name) != shape]
-            new.sources |= {name: saved.weights[name] for name in added}
-            model._become(new)
-        with model._on_devices() as spread:
-            _restore(saved, model, optimizer, spread)
+        model._mesh._meet(_LOADING, same)
+        _reshape_and_restore(saved, model, optimizer)
     return saved.extra

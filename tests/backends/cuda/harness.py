@@ -30,7 +30,8 @@ def build_backend(library):
     """Builds the back end by itself, with every function exported."""
     csrc = simulated_cuda.ROOT / "csrc"
     sources = [*(csrc / "backends/cuda").glob("*.c"), csrc / "graph/ops.c"]
-    sources += [csrc / f"base/{name}.c" for name in ("dtype", "heap", "status", "text")]
+    base = ("dtype", "heap", "interrupt", "status", "text", "thread")
+    sources += [csrc / f"base/{name}.c" for name in base]
     flags = ["-std=c11", "-D_GNU_SOURCE", "-Icsrc", "-O1", "-fPIC", "-shared", "-Wl,-Bsymbolic"]
     compiler = os.environ.get("CC", "cc")
     simulated_cuda.run_tool(compiler, *flags, *sources, "-pthread", "-ldl", "-lm", "-o", library)

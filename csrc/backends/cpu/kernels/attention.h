@@ -35,6 +35,7 @@ static void attend(const head_view *shared_view) {
     for (int64_t query = 0; query < view->skipped; query++)
         bs_row(&view->launch->out[1], view->first_query + query)[view->head] = 0;
     for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
+        if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
         float sums[QUERY_TILE];
         for (int64_t i = 0; i < part.count; i++)
@@ -99,6 +100,7 @@ static void attend_backward(const head_view *shared_view) {
     memset(view->scratch + at->d_distance, 0, (size_t)at->distances * sizeof(float));
 
     for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
+        if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
         gather_rows(view, at->dy, IN_DY, view->first_query + first, part.count, 1);
         dot_with_keys(view, part, at->d_scores, at->dy, at->values_across);

@@ -60,6 +60,7 @@ static int64_t attention_scratch(const bs_launch *launch) {
 }
 
 typedef struct {
+    const bs_share *share;
     const bs_launch *launch;
     head_layout at;
     float *scratch;
@@ -227,7 +228,8 @@ static void weigh_rows(const head_view *view, strip part, int64_t weights, int64
 }
 
 static head_view thread_view(const bs_share *share, int thread) {
-    return (head_view){.launch = share->launch,
+    return (head_view){.share = share,
+                       .launch = share->launch,
                        .at = lay_out_head(share->launch),
                        .scratch = bs_share_scratch(share, thread),
                        .dropout = launch_dropout(share->launch)};
@@ -238,7 +240,8 @@ static head_view thread_view(const bs_share *share, int thread) {
 static void for_own_runs(const bs_share *share, int runs, void (*work)(const head_view *view)) {
     head_view view = thread_view(share, share->thread);
     const int64_t count = group_count(share->launch) * runs;
-    for (int64_t run = share->thread; run < count; run += share->threads) {
+    for (int64_t run = share->thread; run < count && !bs_share_is_stopped(share);
+         run += share->threads) {
         find_run(&view, run, runs);
         open_keys(&view);
         work(&view);

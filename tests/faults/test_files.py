@@ -1,0 +1,99 @@
+"""Whichever call to the file system fails, a save leaves the old files or the new ones."""
+
+import errno
+import os
+import shutil
+
+import pytest
+
+import blockspread as bs
+from blockspread._checkpoints import folders
+from support import injection
+from support.scenes import CALLS, Scene
+
+SAVES = {
+    "checkpoint": lambda scene, to: bs.save_checkpoint(to, scene.model, scene.optimizer),
+    "adapter": lambda scene, to: scene.model.save_adapter(to),
+    "model": lambda scene, to: scene.model.save_pretrained(to, max_shard_size="3KB"),
+}
+
+
+def contents(folder):
+    """As blockspread reads it."""
+    paths = {path.name: folders.current(folder, path.name) for path in folder.rglob("*.*")}
+    return {
+        name: path.read_bytes()
+        for name, path in paths.items()
+        if path and path.suffix != ".removed"
+    }
+
+
+@pytest.fixture(params=SAVES)
+def saves(request, folder, tmp_path):
+    """The folder with an old save, a call that saves anew, and the contents before and after."""
+    scene, old = Scene(folder, "cpu", CALLS["save_pretrained"]), tmp_path / "old"
+    SAVES[request.param](scene, old)
+    scene.step()
+
+    def save(to):
+        SAVES[request.param](scene, to)
+
+    def fresh():
+        shutil.rmtree(tmp_path / "new", ignore_errors=True)
+        return shutil.copytree(old, tmp_path / "new")
+
+    save(new := fresh())
+    assert contents(old) != contents(new)
+    return fresh, save, contents(old), contents(new)
+
+
+def count_chances(fault, save, to):
+    with fault(-1) as tally:
+        save(to)
+    return tally.chances
+
+
+def assert_the_next_save_tidies_up(save, to):
+    save(to)
+    assert not [name for name in os.listdir(to) if name.startswith(".")]
+
+
+def test_a_full_disk_at_each_call(saves):
+    (fresh, save, old, new), outcomes = saves, set()
+    chances = count_chances(injection.failed_file_call, save, fresh())
+    descriptors = len(os.listdir("/proc/self/fd"))
+    for after in injection.choose(chances, 16, seed=0):
+        to, outcome = fresh(), "saved"
+        try:
+            with injection.failed_file_call(after):
+                save(to)
+        except bs.SaveError as error:
+            outcome = "not in place" if "new files are whole" in str(error) else "not saved"
+            assert (error.errno, str(to) in str(error)) == (errno.ENOSPC, True)  # noqa: PT017
+        assert contents(to) == (old if outcome == "not saved" else new), after
+        assert len(os.listdir("/proc/self/fd")) <= descriptors
+        assert_the_next_save_tidies_up(save, to)
+        outcomes.add(outcome)
+    assert outcomes >= {"not saved", "not in place"}
+
+
+@pytest.mark.parametrize(("number", "is_reported"), [(errno.EIO, True), (errno.EINVAL, False)])
+def test_a_folder_that_is_not_flushed(tmp_path, monkeypatch, number, is_reported):
+    def refuse(_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(os, "fsync", refuse)
+    if is_reported:
+        with pytest.raises(OSError, match="Input/output"):
+            folders.flush(tmp_path)
+    else:
+        folders.flush(tmp_path)
+
+
+def test_a_save_that_ctrl_c_has_left_suspended_does_not_keep_the_folder_locked(tmp_path):
+    suspended = folders.replacing(tmp_path, bool)
+    suspended.__enter__()  # as when the signal comes at the start of its __exit__
+    with folders.replacing(tmp_path, bool) as partial:
+        (partial / "new").touch()
+        del suspended
+    assert os.listdir(tmp_path) == ["new"]

@@ -1,0 +1,172 @@
+/* Stands between one loaded library and the C library's allocator and threads, to count what it
+ * holds and to fail one call. It rewrites that library's table of imports, so the library under
+ * test is the one that ships, and nothing else in the process is touched. See injection.py. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <link.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+enum { ALLOCATIONS, THREADS, KIND_COUNT };
+
+static _Atomic int64_t calls[KIND_COUNT], due[KIND_COUNT] = {-1, -1}, live_threads;
+static atomic_bool interrupts;
+
+/* The signal goes to the process, as a terminal's does. The pause is longer than the core leaves
+ * between two looks for one. */
+static bool fails(int kind) {
+    if (calls[kind]++ != due[kind]) return false;
+    if (!interrupts) return true;
+    kill(getpid(), SIGINT);
+    usleep(60 * 1000);
+    return false;
+}
+
+/* Only what was allocated under the hooks is listed, so older objects may die at any time. */
+enum { MOST_BLOCKS = 1 << 16 };
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static uintptr_t blocks[MOST_BLOCKS];
+static int block_count;
+
+static void *note(void *block) {
+    pthread_mutex_lock(&lock);
+    if (block_count == MOST_BLOCKS) abort();
+    if (block) blocks[block_count++] = (uintptr_t)block;
+    pthread_mutex_unlock(&lock);
+    return block;
+}
+
+/* Drops the block that starts there, or makes it start at `rest`. */
+static void forget(const void *start, const void *rest) {
+    pthread_mutex_lock(&lock);
+    for (int i = start ? block_count : 0; i-- > 0;) {
+        if (blocks[i] != (uintptr_t)start) continue;
+        blocks[i] = rest ? (uintptr_t)rest : blocks[--block_count];
+        break;
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+static void *hooked_malloc(size_t bytes) {
+    return fails(ALLOCATIONS) ? NULL : note(malloc(bytes));
+}
+
+static void *hooked_calloc(size_t count, size_t bytes) {
+    return fails(ALLOCATIONS) ? NULL : note(calloc(count, bytes));
+}
+
+static void *hooked_realloc(void *block, size_t bytes) {
+    if (fails(ALLOCATIONS)) return NULL;
+    forget(block, NULL);
+    return note(realloc(block, bytes));
+}
+
+static int hooked_posix_memalign(void **block, size_t alignment, size_t bytes) {
+    const int error = fails(ALLOCATIONS) ? ENOMEM : posix_memalign(block, alignment, bytes);
+    if (!error) note(*block);
+    return error;
+}
+
+static void hooked_free(void *block) {
+    forget(block, NULL);
+    free(block);
+}
+
+/* A mapping may be trimmed at its front straight away, to align it. */
+static _Thread_local struct {
+    char *start;
+    size_t bytes;
+} latest;
+
+static void *hooked_mmap(void *at, size_t bytes, int access, int flags, int file, off_t offset) {
+    void *start = fails(ALLOCATIONS) ? MAP_FAILED : mmap(at, bytes, access, flags, file, offset);
+    if (start == MAP_FAILED) return start;
+    latest.start = start;
+    latest.bytes = bytes;
+    return note(start);
+}
+
+static int hooked_munmap(void *start, size_t bytes) {
+    const bool trims = start == latest.start && bytes < latest.bytes;
+    forget(start, trims ? latest.start + bytes : NULL);
+    latest.start = NULL;
+    return munmap(start, bytes);
+}
+
+static int hooked_pthread_create(pthread_t *thread, const pthread_attr_t *attributes,
+                                 void *(*body)(void *), void *argument) {
+    const int error = fails(THREADS) ? EAGAIN : pthread_create(thread, attributes, body, argument);
+    live_threads += !error;
+    return error;
+}
+
+static int hooked_pthread_join(pthread_t thread, void **result) {
+    live_threads--;
+    return pthread_join(thread, result);
+}
+
+#define HOOK(name) {#name, (void *)hooked_##name, (void *)(name)}
+static const struct {
+    const char *name;
+    void *hook, *original;
+} hooks[] = {HOOK(malloc), HOOK(calloc), HOOK(realloc),        HOOK(posix_memalign), HOOK(free),
+             HOOK(mmap),   HOOK(munmap), HOOK(pthread_create), HOOK(pthread_join)};
+
+/* glibc makes the dynamic section's addresses absolute as it loads, and musl does not. */
+static uintptr_t entry_of(const struct link_map *library, int tag, bool is_address) {
+    for (const ElfW(Dyn) *entry = library->l_ld; entry->d_tag != DT_NULL; entry++) {
+        const uintptr_t value = entry->d_un.d_ptr;
+        if (entry->d_tag == tag)
+            return is_address && value < library->l_addr ? library->l_addr + value : value;
+    }
+    return 0;
+}
+
+static int rewrite(const struct link_map *library, int table_tag, int size_tag, bool on) {
+    const ElfW(Sym) *symbols = (const ElfW(Sym) *)entry_of(library, DT_SYMTAB, true);
+    const char *names = (const char *)entry_of(library, DT_STRTAB, true);
+    const ElfW(Rela) *table = (const ElfW(Rela) *)entry_of(library, table_tag, true);
+    const uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    int count = 0;
+    for (size_t i = 0; i < entry_of(library, size_tag, false) / sizeof *table; i++) {
+        const char *name = names + symbols[ELF64_R_SYM(table[i].r_info)].st_name;
+        const uintptr_t slot = library->l_addr + table[i].r_offset;
+        for (size_t j = 0; j < sizeof hooks / sizeof *hooks; j++) {
+            if (strcmp(name, hooks[j].name) != 0) continue;
+            if (mprotect((void *)(slot - slot % page), page, PROT_READ | PROT_WRITE) != 0) abort();
+            *(void **)slot = on ? hooks[j].hook : hooks[j].original;
+            count++;
+        }
+    }
+    return count;
+}
+
+/* `handle` is dlopen's. Returns how many imports were rewritten. */
+int hook(void *handle, bool on) {
+    struct link_map *library;
+    if (dlinfo(handle, RTLD_DI_LINKMAP, (void *)&library) != 0) return 0;
+    block_count = 0;
+    return rewrite(library, DT_JMPREL, DT_PLTRELSZ, on) + rewrite(library, DT_RELA, DT_RELASZ, on);
+}
+
+/* Counts from 0 again, and at call number `after` fails, or presses Ctrl-C. -1 does neither. */
+void plan(int kind, int64_t after, bool presses_ctrl_c) {
+    calls[kind] = 0;
+    due[kind] = after;
+    interrupts = presses_ctrl_c;
+}
+
+int64_t call_count(int kind) {
+    return calls[kind];
+}
+
+int64_t live_count(int kind) {
+    return kind == THREADS ? live_threads : block_count;
+}

@@ -1,0 +1,176 @@
+"""Faults that strike at the n-th chance, and a count of what the process holds.
+
+Each kind of fault is a context manager that takes `after`, the chances to let pass, or -1 for all
+of them. It gives a `Tally`, which is complete once the block has ended.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import errno
+import functools
+import gc
+import io
+import os
+import random
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import blockspread as bs
+import simulated_cuda
+from support.effort import THOROUGH
+
+_ALLOCATIONS, _THREADS = range(2)
+
+
+@dataclasses.dataclass
+class Tally:
+    after: int
+    chances: int = 0
+
+    @property
+    def struck(self):
+        return 0 <= self.after < self.chances
+
+    def is_due(self):
+        self.chances += 1
+        return self.chances == self.after + 1
+
+
+@functools.cache
+def _hooks():
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_name("hooks.c"), Path(folder, "hooks.so")
+        flags = ("-std=c11", "-D_GNU_SOURCE", "-O1", "-shared", "-fPIC", "-pthread")
+        simulated_cuda.run_tool(os.environ.get("CC", "cc"), *flags, source, "-ldl", "-o", built)
+        library = ctypes.CDLL(str(built))
+    library.hook.argtypes = ctypes.c_void_p, ctypes.c_bool
+    library.plan.argtypes = ctypes.c_int, ctypes.c_int64, ctypes.c_bool
+    library.call_count.restype = library.live_count.restype = ctypes.c_int64
+    return library
+
+
+@contextlib.contextmanager
+def hooked():
+    """The core's allocations and threads can be failed and counted only inside this."""
+    core = ctypes.CDLL(bs._core.__file__)._handle
+    gc.freeze()  # so that nothing older is freed meanwhile, and collections have little to look at
+    assert _hooks().hook(core, True) > 0
+    try:
+        yield
+    finally:
+        _hooks().hook(core, False)
+        gc.unfreeze()
+
+
+def holdings(simulator):
+    gc.collect()
+    held = {
+        "allocations": _hooks().live_count(_ALLOCATIONS),
+        "threads": _hooks().live_count(_THREADS),
+        "descriptors": len(os.listdir("/proc/self/fd")),
+    }
+    if simulator:
+        held["card bytes"] = sum(map(simulator.allocated_bytes, range(4)))
+        held["streams and events"] = simulator.live_streams_and_events()
+        held["graphs"] = simulator.live_graphs()
+        held["communicators"] = simulator.live_communicators()
+    return held
+
+
+def choose(chances, sample, seed):
+    """Which of the chances to strike at: all, or in the default run a few from end to end."""
+    if THOROUGH or chances <= sample:
+        return range(chances)
+    draw = random.Random(seed).randrange
+    return [draw(chances * i // sample, chances * (i + 1) // sample) for i in range(sample)]
+
+
+@contextlib.contextmanager
+def _in_the_core(kind, presses_ctrl_c, after):
+    tally = Tally(after)
+    _hooks().plan(kind, after, presses_ctrl_c)
+    try:
+        yield tally
+    finally:
+        tally.chances = _hooks().call_count(kind)
+        _hooks().plan(kind, -1, False)
+
+
+failed_allocation = functools.partial(_in_the_core, _ALLOCATIONS, False)
+failed_thread = functools.partial(_in_the_core, _THREADS, False)
+ctrl_c_at_an_allocation = functools.partial(_in_the_core, _ALLOCATIONS, True)
+
+
+@contextlib.contextmanager
+def failed_call(simulator, after):
+    """Of the simulated driver, cuBLAS, NVRTC or NCCL."""
+    tally, never = Tally(after), 2**62
+    simulator.fail_any_call(never if after < 0 else after)
+    try:
+        yield tally
+    finally:
+        left = simulator.calls_before_failure()
+        tally.chances = (never if after < 0 else after) - left
+        simulator.reset()
+
+
+@contextlib.contextmanager
+def ctrl_c_in_python(after):
+    """Where the interpreter runs handlers: as a function starts, and as a call to C returns."""
+    tally, files = Tally(after), (os.path.dirname(bs.__file__), contextlib.__file__)
+
+    def watch(frame, event, _):
+        is_entry = event == "call" and not frame.f_code.co_flags & 0x20  # not a generator
+        if not (is_entry or event == "c_return") or not frame.f_code.co_filename.startswith(files):
+            return
+        if _is_under_the_package(frame, files[0]) and tally.is_due():
+            signal.raise_signal(signal.SIGINT)
+
+    sys.setprofile(watch)
+    try:
+        yield tally
+    finally:
+        sys.setprofile(None)
+
+
+def _is_under_the_package(frame, package):
+    while frame and frame.f_code.co_filename == contextlib.__file__:
+        frame = frame.f_back
+    return frame and frame.f_code.co_filename.startswith(package)
+
+
+@contextlib.contextmanager
+def failed_file_call(after):
+    """The disk fills up. Every write is also short, as a write may be."""
+    tally, real_open = Tally(after), Path.open
+
+    def failing(function):
+        def call(*arguments, **options):
+            if tally.is_due():
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            return function(*arguments, **options)
+
+        return call
+
+    class File(io.FileIO):
+        @failing
+        def write(self, data):
+            return super().write(memoryview(data).cast("B")[:3001])
+
+    def open_path(path, mode="r", buffering=-1, *arguments, **options):
+        if "w" not in mode:
+            return real_open(path, mode, buffering, *arguments, **options)
+        raw = failing(File)(path, "w")
+        file = io.BufferedWriter(raw) if buffering else raw
+        return file if "b" in mode else io.TextIOWrapper(file)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("open", "mkdir", "fsync", "rename", "replace", "unlink", "rmdir"):
+            patch.setattr(os, name, failing(getattr(os, name)))
+        patch.setattr(Path, "open", open_path)
+        yield tally
