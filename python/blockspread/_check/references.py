@@ -20,7 +20,8 @@ ACTIVATIONS: list[Callable[[Array], Array]] = [
 
 
 def slope(function: Callable[[Array], Array], x: Array) -> Array:
-    return (function(x + 1e-6) - function(x - 1e-6)) / 2e-6
+    rise: Array = function(x + 1e-6) - function(x - 1e-6)
+    return rise / 2e-6
 
 
 def embed_backward(d_table: Array, dy: Array, ids: Array, settings: Settings) -> Array:
