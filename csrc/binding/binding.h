@@ -24,11 +24,11 @@
 #include "placement/rows.h"
 
 typedef struct {
-    PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type, *post_type;
+    PyTypeObject *tensor_type, *device_type, *graph_type, *spread_type, *post_type, *scope_type;
 } bs_py_state;
 
 extern PyType_Spec bs_py_tensor_spec, bs_py_device_spec, bs_py_graph_spec, bs_py_spread_spec,
-    bs_py_post_spec;
+    bs_py_post_spec, bs_py_scope_spec;
 
 /* None of the types can be subclassed, so an object's own type leads to the module. */
 static inline bs_py_state *bs_py_state_of(PyObject *object) {
@@ -60,6 +60,11 @@ typedef struct {
 
 void bs_py_unlock(bs_py_unlocked *unlocked);
 void bs_py_lock(bs_py_unlocked *unlocked);
+
+/* Takes the GIL for a moment within such a stretch. The Python that runs may call the core, which
+ * must not then ask for the GIL again, so the thread watches nothing until it leaves. */
+const bs_interrupt *bs_py_enter_python(bs_py_unlocked *unlocked);
+void bs_py_leave_python(bs_py_unlocked *unlocked, const bs_interrupt *watched);
 
 /* Sets `status` to the result of `call`, which is made without the GIL. */
 #define BS_PY_WITHOUT_GIL(status, call)                                                            \

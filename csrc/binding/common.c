@@ -51,12 +51,21 @@ void bs_py_free(PyObject *object) {
     Py_DECREF(type);
 }
 
+const bs_interrupt *bs_py_enter_python(bs_py_unlocked *unlocked) {
+    PyEval_RestoreThread(unlocked->thread);
+    return bs_interrupt_watch(NULL);
+}
+
+void bs_py_leave_python(bs_py_unlocked *unlocked, const bs_interrupt *watched) {
+    bs_interrupt_watch(watched);
+    unlocked->thread = PyEval_SaveThread();
+}
+
 static bool signal_handler_raised(void *context) {
     bs_py_unlocked *unlocked = context;
-    if (PyGILState_Check()) return PyErr_CheckSignals() < 0; /* in a call that a callback made */
-    PyEval_RestoreThread(unlocked->thread);
+    const bs_interrupt *watched = bs_py_enter_python(unlocked);
     const bool raised = PyErr_CheckSignals() < 0;
-    unlocked->thread = PyEval_SaveThread();
+    bs_py_leave_python(unlocked, watched);
     return raised;
 }
 

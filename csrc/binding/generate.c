@@ -11,11 +11,11 @@ typedef struct {
 
 static bool call_back(void *context, int length) {
     streaming *stream = context;
-    PyEval_RestoreThread(stream->unlocked.thread);
+    const bs_interrupt *watched = bs_py_enter_python(&stream->unlocked);
     PyObject *result = PyObject_CallFunction(stream->callback, "i", length);
     const bool succeeded = result != NULL;
     Py_XDECREF(result);
-    stream->unlocked.thread = PyEval_SaveThread();
+    bs_py_leave_python(&stream->unlocked, watched);
     return succeeded;
 }
 

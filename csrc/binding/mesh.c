@@ -6,6 +6,7 @@
 /* It runs on the thread that called us, so an exception stays pending until that call returns. */
 static bs_status agree(void *context, double *values, int count, bool sums) {
     const PyGILState_STATE state = PyGILState_Ensure();
+    const bs_interrupt *watched = bs_interrupt_watch(NULL); /* as in bs_py_enter_python */
     PyObject *own = PyList_New(0);
     for (int i = 0; i < count; i++) bs_py_append(&own, PyFloat_FromDouble(values[i]));
     PyObject *all = own ? PyObject_CallFunction(context, "Ni", own, (int)sums) : NULL;
@@ -16,6 +17,7 @@ static bs_status agree(void *context, double *values, int count, bool sums) {
     }
     Py_XDECREF(all);
     const bool failed = PyErr_Occurred() != NULL;
+    bs_interrupt_watch(watched);
     PyGILState_Release(state);
     return failed ? bs_fail(BS_DEVICE, "the processes could not agree") : BS_OK;
 }

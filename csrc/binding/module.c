@@ -94,6 +94,7 @@ static int module_exec(PyObject *module) {
                         add_type(&state->graph_type, module, &bs_py_graph_spec) < 0 ||
                         add_type(&state->spread_type, module, &bs_py_spread_spec) < 0 ||
                         add_type(&state->post_type, module, &bs_py_post_spec) < 0 ||
+                        add_type(&state->scope_type, module, &bs_py_scope_spec) < 0 ||
                         PyModule_AddIntConstant(module, "MAX_DEVICES", BS_MAX_DEVICES) < 0;
     return failed ? -1 : 0;
 }
@@ -105,6 +106,7 @@ static int module_traverse(PyObject *module, visitproc visit, void *arg) {
     Py_VISIT(state->graph_type);
     Py_VISIT(state->spread_type);
     Py_VISIT(state->post_type);
+    Py_VISIT(state->scope_type);
     return 0;
 }
 
@@ -115,6 +117,7 @@ static int module_clear(PyObject *module) {
     Py_CLEAR(state->graph_type);
     Py_CLEAR(state->spread_type);
     Py_CLEAR(state->post_type);
+    Py_CLEAR(state->scope_type);
     return 0;
 }
 

@@ -1,12 +1,14 @@
 """The C core. It trusts this package to have checked users' arguments."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, final
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Generic, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
 
 MAX_DEVICES: int
+
+_T = TypeVar("_T")
 
 # Device, kind, stage, micro-batch (-1 where they do not apply), start, end.
 _Span = tuple[str, str, int, int, float, float]
@@ -310,3 +312,11 @@ class Spread:
         warmup_init: bool = ...,
     ) -> tuple[float, list[_Span]]:
         """Returns the gradient's norm. If that is finite, it updates and adds 1 to steps[0]."""
+
+@final
+class Scope(Generic[_T]):
+    """Enters by running a generator to its one `yield`, and exits by running it to its end."""
+
+    def __new__(cls, generator: Iterator[_T]) -> Scope[_T]: ...
+    def __enter__(self) -> _T: ...
+    def __exit__(self, *exception: object) -> bool | None: ...

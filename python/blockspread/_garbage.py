@@ -1,17 +1,18 @@
 """Holding the garbage collector back while any thread needs that."""
 
-import contextlib
 import gc
 import os
 import threading
 from collections.abc import Iterator
+
+from ._signals import scope
 
 _lock = threading.RLock()
 # Empty if the collector is on, or if someone else turned it off.
 _holders: set[object] = set()
 
 
-@contextlib.contextmanager
+@scope
 def uncollected() -> Iterator[None]:
     holder = object()
     try:

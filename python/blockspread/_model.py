@@ -263,12 +263,12 @@ class Model(TunableModel):
     ) -> dict[str, Any]:
         """As a `Workload`'s fields."""
         rows, length = batch.target_ids.shape
-        kinds = (optimizer._workload_name for optimizer in self._optimizers)
+        kinds = [optimizer._workload_name for optimizer in self._optimizers] or ["adamw"]
         work = {
             "batch_size": rows,
             "seq_len": length if batch.source_ids is None else batch.source_ids.shape[1],
             "target_len": length,
-            "optimizer": next(kinds, "adamw") if backward else None,
+            "optimizer": kinds[0] if backward else None,
             "micro_batches": micro_batches,
             "schedule": schedule,
         }

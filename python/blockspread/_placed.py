@@ -23,7 +23,7 @@ from ._plan import Plan
 from ._planes import GRADIENTS
 from ._planner import Planner
 from ._request import Request, read_mesh, read_offload, read_sharding
-from ._signals import uninterrupted
+from ._signals import scope, uninterrupted
 from ._sizes import format_size
 from ._spread import Spread
 from ._workload import Workload
@@ -282,7 +282,7 @@ class PlacedModel:
         """A move to or from a mesh takes all of its processes."""
         return other if other.size > 1 else self._mesh
 
-    @contextlib.contextmanager
+    @scope
     def _locked(self) -> Iterator[None]:
         with self._lock:
             if self._closed:
@@ -300,13 +300,13 @@ class PlacedModel:
                 error.args = (f"{error}{self._other_models()}",)
                 raise
 
-    @contextlib.contextmanager
+    @scope
     def _changing(self, call: str) -> Iterator[None]:
         """Under the lock. In a mesh, what raises in one process raises in all."""
         with self._locked(), self._mesh._together(call):
             yield
 
-    @contextlib.contextmanager
+    @scope
     def _on_devices(self) -> Iterator[Spread]:
         with self._lock:
             if self._spread is None:
@@ -317,7 +317,7 @@ class PlacedModel:
                     self._spread.connect()
                 yield self._spread
 
-    @contextlib.contextmanager
+    @scope
     def _advising(self, spread: Spread, **workload: Any) -> Iterator[None]:
         """Adds what would help to an error that says that memory has run out."""
         try:

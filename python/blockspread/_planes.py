@@ -12,6 +12,7 @@ from . import _core
 from ._checkpoints.blueprint import Blueprint
 from ._checkpoints.stored import Stored
 from ._mesh import Mesh
+from ._signals import scope
 from .errors import CheckpointError
 
 # The core's numbers for its planes. Those of an optimizer's state follow.
@@ -66,7 +67,7 @@ class Planes:
         self._core.free_plane(plane)
         self._labels.pop(plane, None)
 
-    @contextlib.contextmanager
+    @scope
     def overwriting(self, call: str, states: Iterable[int] = ()) -> Iterator[None]:
         """The weights and those planes are refused, until all processes have got to the end."""
         planes = [WEIGHTS, *states]
@@ -77,7 +78,7 @@ class Planes:
         for plane in reversed(planes):
             self._core.tear(plane, "")
 
-    @contextlib.contextmanager
+    @scope
     def adding_a_batch(self) -> Iterator[None]:
         """Whoever gets an exception will run the batch again, so it must not count already."""
         additions = self._core.additions()

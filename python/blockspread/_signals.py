@@ -1,12 +1,29 @@
-"""Holding Ctrl-C back over a short stretch that must not be left half done."""
+"""Keeping Ctrl-C from leaving things half done."""
 
-import contextlib
+import functools
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import ParamSpec, TypeVar
+
+from . import _core
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
-@contextlib.contextmanager
+def scope(function: Callable[_P, Iterator[_T]]) -> Callable[_P, AbstractContextManager[_T]]:
+    """`contextlib.contextmanager`, except that Ctrl-C cannot leave the generator suspended."""
+
+    @functools.wraps(function)
+    def begin(*arguments: _P.args, **options: _P.kwargs) -> AbstractContextManager[_T]:
+        return _core.Scope(function(*arguments, **options))
+
+    return begin
+
+
+@scope
 def uninterrupted() -> Iterator[None]:
     """A Ctrl-C that comes inside is handled on the way out."""
     handler = signal.getsignal(signal.SIGINT)

@@ -1,6 +1,5 @@
 """Records what each device does."""
 
-import contextlib
 import contextvars
 import json
 import os
@@ -9,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import _display
+from ._signals import scope
 
 # The kinds that run beside computing, and the thread that each has in a saved trace.
 _COPIES = {"send": 1, "receive": 2}
@@ -100,7 +100,7 @@ class Trace:
         return _display.timeline_svg({"": self})
 
 
-@contextlib.contextmanager
+@scope
 def trace() -> Iterator[Trace]:
     """Records the steps that this thread runs inside the block.
 

@@ -4,6 +4,7 @@ import hashlib
 import http.server
 import json
 import threading
+import time
 
 import pytest
 from huggingface_hub import constants, file_download
@@ -127,14 +128,28 @@ def test_what_was_loaded_once_needs_one_request_or_none(hub, versions, monkeypat
     assert hub.asked == ["config.json"]
 
 
-def test_generation_settings_that_cannot_be_had_are_not_dropped_in_silence(hub, tmp_path):
-    hub.failures["HEAD", "generation_config.json"] = 403
+@pytest.mark.parametrize(("status", "is_lost"), [(403, False), (503, True)])
+def test_generation_settings_that_cannot_be_had_are_not_dropped_in_silence(
+    hub, tmp_path, monkeypatch, status, is_lost
+):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # between the library's retries
+    hub.failures["HEAD", "generation_config.json"] = status
     model = bs.load(NAME)
-    with pytest.warns(bs.Warning, match="(?s)generation_config.json is not in.*403.*left out"):
+    with pytest.warns(bs.Warning, match=f"(?s)generation_config.json is not.*{status}.*left out"):
         assert "num_beams" not in model.generation_config
     hub.asked.clear()
     model.save_pretrained(tmp_path / "saved")
-    assert hub.asked == []  # a hub that is lost would be tried for minutes
+    assert (hub.asked == []) == is_lost  # a hub that is lost would be tried for minutes
+    assert (tmp_path / "saved" / "vocab.json").exists() != is_lost
+
+
+def test_a_mirror_that_gives_no_error_codes(hub, tmp_path):
+    for file in ("generation_config.json", "model.safetensors", "tokenizer.json"):
+        hub.failures["HEAD", file] = 404
+    model = bs.load(NAME)
+    assert model.generation_config["decoder_start_token_id"] == 0
+    model.save_pretrained(tmp_path / "saved")
+    assert (tmp_path / "saved" / "vocab.json").read_text() == OLD
 
 
 def test_a_model_without_generation_settings_is_known_to_have_none(hub, monkeypatch):

@@ -184,6 +184,7 @@ def test_a_file_that_changes_after_it_is_opened(save):
     with pytest.raises(bs.CheckpointError, match="truncated since it was opened"):
         values(tensor)
     path.write_bytes(whole)
+    tensor = open_pytorch(path)["a"]
     path.unlink()
     np.testing.assert_array_equal(values(tensor), noise(100, 100).t())
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 import time
 
@@ -10,7 +11,7 @@ import pytest
 
 import blockspread as bs
 import simulated_cuda
-from blockspread import _core, _devices
+from blockspread import _core, _devices, _signals
 from blockspread._checkpoints.open_file import OpenFile
 from support import injection, models, processes
 from support.scenes import BATCH, CALLS, CONFIG, Scene
@@ -209,3 +210,56 @@ def test_the_first_compilation_goes_on_for_the_next_call(tmp_path):
         TMPDIR=str(tmp_path),
     )
     assert (output, len(list(tmp_path.glob("*.cubin")))) == ("0", 1)
+
+
+def test_no_moment_of_ctrl_c_leaves_the_model_locked(folder):
+    """A notebook keeps the traceback, and so any generator that was left suspended."""
+    model = Scene(folder, "cpu", CALLS["forward"]).model
+    with injection.ctrl_c_in_python(-1) as tally:
+        model.peak_bytes()
+    assert tally.chances > 5
+    for after in range(tally.chances):
+        with pytest.raises(KeyboardInterrupt) as kept, injection.ctrl_c_in_python(after):
+            model.peak_bytes()
+        assert not model._own_lock._is_owned(), kept.traceback[-2]
+
+
+@pytest.mark.parametrize("error", [None, KeyError((1, 2)), StopIteration(), ValueError()])
+@pytest.mark.parametrize("handling", ["pass on", "swallow", "replace"])
+def test_a_scope_ends_as_contextlib_would_end_it(error, handling):
+    def generator(events):
+        try:
+            yield "value"
+        except Exception as caught:
+            if handling == "replace":
+                raise RuntimeError("another") from caught.__cause__
+            if handling == "pass on":
+                raise
+        finally:
+            events.append("ended")
+
+    def outcome(decorator):
+        events = []
+        try:
+            with decorator(generator)(events) as value:
+                events.append(value)
+                if error:
+                    raise error.with_traceback(None)
+        except Exception as caught:
+            events += [repr(caught), caught is error and caught.__traceback__.tb_next]
+        return events
+
+    assert outcome(_signals.scope) == outcome(contextlib.contextmanager)
+
+
+def test_polling_for_it_in_a_process_that_has_had_a_subinterpreter():
+    """Python can then no longer tell whether a thread holds the GIL."""
+    name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"
+    output = processes.script(f"""
+        import time, types, {name} as interpreters, blockspread as bs
+        interpreters.destroy(interpreters.create())
+        slow = types.SimpleNamespace(put=lambda ids: time.sleep(0.06), end=lambda: None)
+        model = bs.init({CONFIG}).spread_on_devices(["cpu"])
+        print(model.generate([[1]], max_new_tokens=4, eos_token_id=[], streamer=slow).shape)
+        """)
+    assert output == "(1, 5)"

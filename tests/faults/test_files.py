@@ -88,12 +88,3 @@ def test_a_folder_that_is_not_flushed(tmp_path, monkeypatch, number, is_reported
             folders.flush(tmp_path)
     else:
         folders.flush(tmp_path)
-
-
-def test_a_save_that_ctrl_c_has_left_suspended_does_not_keep_the_folder_locked(tmp_path):
-    suspended = folders.replacing(tmp_path, bool)
-    suspended.__enter__()  # as when the signal comes at the start of its __exit__
-    with folders.replacing(tmp_path, bool) as partial:
-        (partial / "new").touch()
-        del suspended
-    assert os.listdir(tmp_path) == ["new"]

@@ -99,3 +99,16 @@ def test_saving_over_the_folder_that_a_model_came_from(devices, tmp_path, shard_
     assert models.same_bits(waiting.spread_on_devices(devices(2)).state_dict(), first)
     assert json.loads((tmp_path / "generation_config.json").read_text())["num_beams"] == 3
     assert waiting.generation_config.get("num_beams") != 3
+
+
+@pytest.mark.parametrize("now", [None, "another model's"])
+def test_a_tokenizer_that_changes_after_loading_is_not_saved_in_silence(tmp_path, now):
+    bs.init(models.config()).save_pretrained(source := tmp_path / "source")
+    (source / "vocab.json").write_text("its own")
+    model = bs.load(source)
+    model.save_pretrained(source)
+    model.save_pretrained(tmp_path / "before")
+    assert (tmp_path / "before/vocab.json").read_text() == "its own"
+    (source / "vocab.json").write_text(now) if now else (source / "vocab.json").unlink()
+    with pytest.warns(bs.Warning, match="vocab.json in .*source changed or went away"):
+        model.save_pretrained(tmp_path / "after")

@@ -12,11 +12,12 @@ import torch
 
 import blockspread as bs
 from blockspread import _core, _devices, _exchange
+from blockspread._check.rig import Matrix
 from blockspread._checkpoints.pytorch_file import open_pytorch
 from blockspread._checkpoints.safetensors_file import open_safetensors
 from blockspread._mesh import world
 from support import sparse
-from support.rig import Matrix, Rig, Sequences, assert_close
+from support.rig import Rig, Sequences, assert_close
 
 pytestmark = pytest.mark.unsanitized
 
@@ -25,7 +26,8 @@ class FarMatrix(Matrix):
     """Its rows lie so far apart that the last starts beyond element 2³²."""
 
     def __init__(self, card, values, dtype):
-        near = Matrix(None, values.astype("f4"), 0, None if dtype == "float32" else dtype).raw
+        self.narrow = None if dtype == "float32" else dtype
+        near = Matrix(None, values.astype("f4"), 0, self.narrow, False).raw
         rows, width = self._shape = values.shape
         stride = -(-(2**32) // (rows - 1) // 8) * 8 + 8
         self._device = None if card is None else _devices.shared_device(card)
@@ -45,7 +47,7 @@ class FarMatrix(Matrix):
 class FarRig(Rig):
     def put(self, values, gap=3, dtype=None):
         if isinstance(values, np.ndarray) and values.ndim == 2 and len(values) > 3:
-            return FarMatrix(self._card, values, dtype or "float32")
+            return FarMatrix(self.card, values, dtype or "float32")
         return super().put(values, gap, dtype)
 
 

@@ -331,8 +331,30 @@ def test_a_failure_comes_out_and_the_next_step_works(apart, fault, kind, backwar
         torch.overrides._get_current_function_mode_stack(),
     ) == before
     handle.remove()
-    module.zero_grad()
+    assert all(weight.grad is None for weight in module.parameters())
     assert_step_matches(pipelined_step(module, inputs), plain_step(plain, inputs))
+
+
+def test_a_failure_keeps_earlier_gradients_or_says_that_they_are_gone():
+    module, inputs = spread("t5", ["cpu"] * 2)[0], architectures.batch("t5")
+    earlier = pipelined_step(module, inputs)
+    with module.lm_head.register_forward_hook(fail_here), pytest.raises(ZeroDivisionError):
+        bs.forward_backward(module, **inputs)
+    assert models.same_bits(gradients(module), earlier[1])
+    module.encoder.final_layer_norm.weight.register_hook(fail_here)
+    with pytest.warns(bs.Warning, match="from before it were"), pytest.raises(ZeroDivisionError):
+        bs.forward_backward(module, **inputs)
+    assert all(weight.grad is None for weight in module.parameters())
+
+
+def test_ctrl_c_stops_a_backward_pass_at_the_next_block():
+    module, reached = spread("gpt2", ["cpu"])[0], []
+    first, *_, last = module.transformer.h
+    last.ln_1.weight.register_hook(press_ctrl_c)
+    first.ln_1.weight.register_hook(reached.append)
+    with pytest.raises(KeyboardInterrupt):
+        bs.forward_backward(module, **architectures.batch("gpt2"))
+    assert not reached
 
 
 def test_mistakes_are_named():

@@ -225,6 +225,7 @@ class Sweep:
             except self.errors as caught:
                 error = caught  # as a notebook does, keep it and its frames
                 assert tally.struck
+                assert not (scene.model and scene.model._own_lock._is_owned())
                 assert isinstance(error, KeyboardInterrupt) or len(str(error)) > 20
                 result = call() if self._recover(scene, error) else self._result
             assert is_close(result, self._result)

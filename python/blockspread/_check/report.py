@@ -1,6 +1,5 @@
 """Runs the checks and tells of each as it ends, so that a hang or a crash loses none before it."""
 
-import contextlib
 import dataclasses
 import itertools
 import warnings
@@ -9,13 +8,14 @@ from typing import Any
 
 from .. import _core, _devices, _exchange, errors
 from .._devices import DeviceName
+from .._signals import scope
 from . import ops, software, transfers
 from .listing import describe
 
 Say = Callable[[str], None]
 
 
-@contextlib.contextmanager
+@scope
 def _noting(failures: list[str]) -> Iterator[None]:
     try:
         yield

@@ -11,13 +11,11 @@ import fcntl
 import json
 import os
 import shutil
-import threading
-import weakref
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from .._signals import uninterrupted
+from .._signals import scope, uninterrupted
 from ..errors import SaveError
 
 _PARTIAL, _COMPLETE = ".blockspread-partial", ".blockspread-complete"
@@ -27,7 +25,6 @@ _NOT_IN_PLACE = (
     ". The new files are whole, and blockspread reads them, but they may not be in place for "
     "other libraries; save again"
 )
-_this_thread = threading.local()
 
 
 def current(folder: Path, name: str) -> Path | None:
@@ -107,7 +104,12 @@ def _commit(folder: Path, is_ours: Callable[[str], object]) -> None:
             raise save_error(folder, error, _NOT_IN_PLACE) from error
 
 
-def _save(folder: Path, is_ours: Callable[[str], object]) -> Generator[Path, None, None]:
+@scope
+def replacing(
+    directory: str | os.PathLike[str], is_ours: Callable[[str], object]
+) -> Iterator[Path]:
+    """Gives a folder to write the new files to. Old files that are ours and not among them go."""
+    folder = Path(directory).expanduser()
     partial, descriptor = folder / _PARTIAL, None
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -132,16 +134,3 @@ def _save(folder: Path, is_ours: Callable[[str], object]) -> Generator[Path, Non
             with contextlib.suppress(OSError):  # closing would leave it to a child forked meanwhile
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
             os.close(descriptor)
-
-
-def replacing(
-    directory: str | os.PathLike[str], is_ours: Callable[[str], object]
-) -> contextlib.AbstractContextManager[Path]:
-    """Gives a folder to write the new files to. Old files that are ours and not among them go."""
-    # Ctrl-C at the very end of a `with` block skips its exit. That save then has the lock for as
-    # long as a notebook keeps the traceback, and this one would wait for it for ever.
-    if hasattr(_this_thread, "save") and (earlier := _this_thread.save()):
-        earlier.close()
-    save = _save(Path(directory).expanduser(), is_ours)
-    _this_thread.save = weakref.ref(save)
-    return contextlib.contextmanager(lambda: save)()

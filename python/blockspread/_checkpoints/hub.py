@@ -3,7 +3,9 @@
 That library is imported only when needed: it takes several times as long as all of blockspread.
 """
 
+import math
 import time
+from http import HTTPStatus
 from pathlib import Path
 
 from ..errors import CheckpointError, HubUnreachableError
@@ -18,7 +20,7 @@ class Hub:
     def __init__(self, name: str, revision: str | None) -> None:
         self._name, self.revision = name, revision
         self._is_pinned = False
-        self._outage: tuple[float, str] | None = None  # when the hub was last lost, and how
+        self._outage = (-math.inf, "")  # when the hub was last lost, and how
 
     def _look_in_cache(self, file: str) -> object:
         """A path; None if the cache does not know; anything else if it knows that there is none."""
@@ -32,20 +34,21 @@ class Hub:
 
     def fetch(self, file: str) -> Path | None:
         """None if the model has no such file."""
-        is_lost = self._outage and time.monotonic() < self._outage[0] + _SECONDS_BEFORE_ASKING_AGAIN
+        when, cause = self._outage
+        is_lost = time.monotonic() < when + _SECONDS_BEFORE_ASKING_AGAIN
         if (self._is_pinned or is_lost) and self._look_in_cache(file) is not None:
             return self.cached(file)
         if is_lost:
-            raise self._unreachable(file)
+            raise self._unreachable(file, cause)
         path = self._download(file)
         if path is not None and path.parent.parent.name == "snapshots":
             self.revision, self._is_pinned = path.parent.name, True
         return path
 
-    def _unreachable(self, file: str) -> HubUnreachableError:
+    def _unreachable(self, file: str, cause: str) -> HubUnreachableError:
         return HubUnreachableError(
             f"{self._name} is not a folder, its {file} is not in the local cache, and the hub "
-            f"could not be reached ({self._outage and self._outage[1]})"
+            f"could not be reached ({cause})"
         )
 
     def _download(self, file: str) -> Path | None:
@@ -55,8 +58,15 @@ class Hub:
         try:
             return Path(hf_hub_download(name, file, revision=self.revision))
         except errors.LocalEntryNotFoundError as error:
-            self._outage = time.monotonic(), str(error.__cause__ or error)
-            raise self._unreachable(file) from error
+            # A mirror may answer without the hub's own error codes, which the library takes for
+            # no answer. It says nothing about the other files.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == HTTPStatus.NOT_FOUND and self._is_pinned:
+                return None
+            cause = str(error.__cause__ or error)
+            if status not in (HTTPStatus.NOT_FOUND, HTTPStatus.FORBIDDEN):
+                self._outage = time.monotonic(), cause
+            raise self._unreachable(file, cause) from error
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError as error:

@@ -30,6 +30,17 @@ _ADAPTER_FILES: dict[str, _Opener] = {
     "adapter_model.safetensors": open_safetensors,
     "adapter_model.bin": open_pytorch,
 }
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "spiece.model",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "chat_template.jinja",
+)
 
 
 class Repository:
@@ -48,6 +59,7 @@ class Repository:
         is_path = not isinstance(source, str) or source.startswith(("/", ".", "~"))
         if self._folder is None and is_path:
             raise CheckpointError(f"there is no folder {path}")
+        self._first_sizes = self._tokenizer_sizes()
 
     @property
     def is_folder(self) -> bool:
@@ -89,6 +101,31 @@ class Repository:
             warn(f"{error}. If it has one, it is left out, and config.json's settings apply")
             return None
         return None if path is None else read_object(path)
+
+    def _tokenizer_sizes(self) -> dict[str, int]:
+        """In a folder. Not dates, which change whenever the model is saved over its source."""
+        sizes = {}
+        for name in TOKENIZER_FILES:
+            with contextlib.suppress(OSError):
+                if self._folder and (path := current(self._folder, name)):
+                    sizes[name] = path.stat().st_size
+        return sizes
+
+    def tokenizer_files(self) -> dict[str, Path]:
+        """To save beside the weights, which must not be lost for want of these."""
+        if changed := sorted(dict(self._first_sizes.items() - self._tokenizer_sizes().items())):
+            warn(
+                f"the tokenizer's {listing(changed)} in {self._name} changed or went away after "
+                "loading; what is there now is saved with the model. Pass tokenizer= to choose"
+            )
+        files = {}
+        for name in TOKENIZER_FILES:
+            try:
+                if path := self.find_optional(name):
+                    files[name] = path
+            except CheckpointError as error:
+                warn(f"the model is saved without the tokenizer's {name}: {error}")
+        return files
 
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")

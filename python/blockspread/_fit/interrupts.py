@@ -1,6 +1,5 @@
 """Lets Ctrl-C, or a scheduler's SIGTERM, stop a run only where a checkpoint can be made."""
 
-import contextlib
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from .._mesh import ALONE, Mesh
+from .._signals import scope
 
 
 class Interrupts:
@@ -49,7 +49,7 @@ class Interrupts:
         self._handlers[number](number, frame)
         self._holding = False  # the program's own handler chose to carry on
 
-    @contextlib.contextmanager
+    @scope
     def held(self) -> Iterator[None]:
         self._holding = True
         yield

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+from .._signals import scope
 from .options import Options
 
 _Item = TypeVar("_Item")
@@ -31,7 +32,7 @@ class Progress:
             with contextlib.suppress(OSError):
                 print(line, file=sys.stderr, flush=True)
 
-    @contextlib.contextmanager
+    @scope
     def training(self, step: int, total: int) -> Iterator[None]:
         self._total, self._first, self._started = total, step, time.monotonic()
         if self._has_bars:

@@ -21,6 +21,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
+from .._signals import scope
 from ..errors import DeviceError, MismatchError, OutOfMemoryError
 from .courier import Courier, pause_after
 
@@ -191,7 +192,7 @@ class World:
             raise known_to_all(error) from None
         return [note.own for note in notes]
 
-    @contextlib.contextmanager
+    @scope
     def together(self, call: str) -> Iterator[None]:
         """If the block raises in any process, it raises in all."""
         self.check()

@@ -20,6 +20,7 @@ from .._checkpoints.safetensors_file import Outgoing, open_safetensors, write_sa
 from .._checkpoints.stored import Stored
 from .._mesh import Mesh
 from .._planes import Planes
+from .._signals import scope
 from ..errors import CheckpointError, SaveError
 
 FILES = re.compile(r"part-\d{5,}-of-\d{5,}\.safetensors")
@@ -59,7 +60,7 @@ def _write_own(path: Path, planes: Planes, entries: Mapping[str, Entry]) -> None
         raise folders.save_error(path.parent.parent, error) from error
 
 
-@contextlib.contextmanager
+@scope
 def written(
     directory: Any,
     is_ours: Callable[[str], object],

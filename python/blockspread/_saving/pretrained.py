@@ -13,25 +13,14 @@ import numpy as np
 from .. import _core, _lora
 from .._arguments import float_type
 from .._checkpoints import folders
-from .._checkpoints.repository import Repository
+from .._checkpoints.repository import TOKENIZER_FILES, Repository
 from .._checkpoints.safetensors_file import Outgoing, write_safetensors
 from .._placed import PlacedModel
 from .._sizes import parse_size
-from ..errors import CheckpointError, warn
+from ..errors import warn
 
 _MODEL_FILES = re.compile(
     r"model(-\d{5}-of-\d{5}(-b)?)?\.safetensors|model\.safetensors\.index\.json|generation_config\.json"
-)
-_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "spiece.model",
-    "tokenizer.model",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.jinja",
 )
 
 
@@ -96,18 +85,6 @@ def _write_weights(partial: Path, tensors: Mapping[str, Outgoing], most_bytes: i
     folders.write_object(partial / "model.safetensors.index.json", index)
 
 
-def _tokenizer_files(repository: Repository | None) -> dict[str, Path]:
-    """Losing the hub must not lose the weights."""
-    files = {}
-    for name in _TOKENIZER_FILES if repository else ():
-        try:
-            if repository and (path := repository.find_optional(name)):
-                files[name] = path
-        except CheckpointError as error:
-            warn(f"the model is saved without the tokenizer's {name}: {error}")
-    return files
-
-
 def save(
     directory: str | os.PathLike[str],
     model: PlacedModel,
@@ -133,10 +110,11 @@ def save(
     copied: dict[str, Path] = {}
 
     def is_ours(name: str) -> bool:
-        return bool(_MODEL_FILES.fullmatch(name) or (copied and name in _TOKENIZER_FILES))
+        return bool(_MODEL_FILES.fullmatch(name) or (copied and name in TOKENIZER_FILES))
 
     with folders.replacing(directory, is_ours) as partial:
-        copied = _tokenizer_files((model if tokenizer is None else tokenizer)._repository)
+        source = (model if tokenizer is None else tokenizer)._repository
+        copied = source.tokenizer_files() if source else {}
         for name, path in copied.items():
             shutil.copyfile(path, partial / name)
         folders.write_object(partial / "config.json", dict(sorted(config.items())))

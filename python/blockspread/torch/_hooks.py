@@ -15,6 +15,7 @@ import torch
 
 from .._devices import DeviceName
 from .._plan import Plan
+from .._signals import scope
 from . import _random
 from ._blocks import containers_of
 from ._nested import Lent, as_tensor, replaced, tensors_in
@@ -72,7 +73,7 @@ class Call:
         self.router = Router(layout.transport, layout.devices[0])
         self.routes = len(set(layout.devices)) > 1
 
-    @contextlib.contextmanager
+    @scope
     def in_progress(self) -> Iterator["Call"]:
         before, _current.call = _current.call, self
         try:
@@ -161,7 +162,7 @@ class StandIn:
         lent.finish()
         return result
 
-    @contextlib.contextmanager
+    @scope
     def _on_card(self, device: torch.device, args: tuple[Any, ...]) -> Iterator[None]:
         """Checkpointing rewinds the host's generator and those of its arguments' devices. At a
         stage's first block this card is not among them, so its dropout must follow the host's."""

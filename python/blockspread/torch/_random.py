@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 
+from .._signals import scope
 from ._nested import tensors_in
 
 _KEY_NAME = "CustomRNGKeyId"
@@ -38,7 +39,7 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-@contextlib.contextmanager
+@scope
 def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     is_card = device.type == "cuda"
     index = torch.cuda.current_device() if is_card and device.index is None else device.index
@@ -147,7 +148,7 @@ def _forget_parent() -> None:
 os.register_at_fork(after_in_child=_forget_parent)
 
 
-@contextlib.contextmanager
+@scope
 def own_stream(seed: int) -> Iterator[None]:
     """For the calling thread, within `allowing_own_streams`."""
     _own.generator = torch.Generator("cpu").manual_seed(seed)

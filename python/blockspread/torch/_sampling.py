@@ -1,7 +1,6 @@
 """Runs a sample batch through a spread module, to learn its units' order, time and activations."""
 
 import collections
-import contextlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .._budgets import Budget
+from .._signals import scope
 from ._hooks import Call, Layout, Place
 from ._nested import replaced, tensors_in
 from ._survey import Survey
@@ -62,7 +62,7 @@ class _Run(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@contextlib.contextmanager
+@scope
 def _without_a_trace(root: torch.nn.Module, layout: Layout) -> Iterator[None]:
     """Running statistics and random generators end as they began."""
     kept = [

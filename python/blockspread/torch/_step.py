@@ -13,7 +13,6 @@ from torch import nn
 from .. import _trace
 from .._arguments import choice, integer, listing, number
 from .._output import Output
-from .._signals import uninterrupted
 from .._workload import SCHEDULES
 from ..errors import warn
 from . import _batches, _random, _spreading, _threads
@@ -243,7 +242,7 @@ class _Step:
         with self._state.adopted():
             for stage, phase, index in actions:
                 taker.begin_turn((stage, phase, index))
-                self._sums.catch_up(stage, index)
+                self._sums.catch_up(stage, index, timetable)
                 taker.end_turn()
 
     def run(self, schedule: str) -> torch.Tensor:
@@ -260,12 +259,12 @@ class _Step:
                 for each in timetable.deferred
             ),
         ]
-        try:
-            with _random.allowing_own_streams, _uncompiled(self._module):
-                _threads.run_all(tasks, timetable)
-        finally:
-            with uninterrupted():
-                self._sums.hand_back()
+        with (
+            self._sums.all_or_none(self._module),
+            _random.allowing_own_streams,
+            _uncompiled(self._module),
+        ):
+            _threads.run_all(tasks, timetable)
         _trace.record([str(name) for name in layout.names], timetable.spans)
         if pairs := [(given, leaf.grad) for given, leaf in self._inputs if leaf.grad is not None]:
             torch.autograd.backward(*zip(*pairs, strict=True))

@@ -7,7 +7,6 @@ A sum is kept out of `.grad` until the step ends, since autograd may add to that
 thread. It belongs to one device, whose actions have a fixed order, so it needs no lock.
 """
 
-import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,6 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from .._signals import scope, uninterrupted
+from ..errors import warn
 from ._turns import Taker, Timetable
 
 
@@ -45,17 +46,18 @@ class Sums:
         self.deferred: dict[tuple[int, int], list[_Term]] = {}
         self._weights: dict[int, nn.Parameter] = {}
         self._sums: dict[tuple[int, int], Tensor] = {}
-        self._lock, self._may_borrow = threading.Lock(), True
+        self._lock, self._backward_began = threading.Lock(), False
 
     def expect(self, weight: nn.Parameter, device: int) -> None:
         with self._lock:
             self._weights[id(weight)] = weight
-            if self._may_borrow and weight.grad is not None and weight.grad.layout == torch.strided:
-                self._sums[id(weight), device], weight.grad = weight.grad, None
+            own = weight.grad
+            if own is not None and own.layout == torch.strided and not self._backward_began:
+                self._sums[id(weight), device], weight.grad = own, None
 
     def begin_backward(self) -> None:
         with self._lock:
-            self._may_borrow = False
+            self._backward_began = True
 
     def of(self, weight: nn.Parameter, device: int) -> Tensor:
         if (key := (id(weight), device)) not in self._sums:
@@ -63,13 +65,30 @@ class Sums:
         return self._sums[key]
 
     @torch.no_grad()
-    def catch_up(self, stage: int, micro_batch: int) -> None:
+    def catch_up(self, stage: int, micro_batch: int, timetable: Timetable) -> None:
         products = self.deferred.pop((stage, micro_batch), [])[::-1]
         while products:
+            timetable.check()
             products.pop().add()
 
+    @scope
+    def all_or_none(self, module: nn.Module) -> Iterator[None]:
+        """Round the step. PyTorch's optimizers would take half a batch, so a failure clears it."""
+        had_some = any(weight.grad is not None for weight in module.parameters())
+        is_whole = False
+        try:
+            yield
+            is_whole = True
+        finally:
+            with uninterrupted():
+                self._hand_back()
+                if is_partial := self._backward_began and not is_whole:
+                    module.zero_grad()
+            if is_partial and had_some:
+                warn("the step stopped half way, so the gradients from before it were cleared too")
+
     @torch.no_grad()
-    def hand_back(self) -> None:
+    def _hand_back(self) -> None:
         self.deferred.clear()
         for key in sorted(self._sums):
             weight, total = self._weights[key[0]], self._sums.pop(key)
@@ -165,7 +184,7 @@ class Summing(TorchFunctionMode):
         self._sums, self._turns, self._timetable = sums, turns, timetable
         self._is_backward = False
 
-    @contextlib.contextmanager
+    @scope
     def backward(self) -> Iterator[None]:
         """Outside it, a gradient is one that the model's own code has asked autograd for."""
         self._sums.begin_backward()

@@ -11,7 +11,7 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch
 
-from .._signals import uninterrupted
+from .._signals import scope, uninterrupted
 from ._hooks import Layout
 from ._turns import Stopped, Timetable
 
@@ -40,7 +40,7 @@ class CallerState:
         self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
         self._saving = torch._C._autograd._top_saved_tensors_default_hooks(True)
 
-    @contextlib.contextmanager
+    @scope
     def adopted(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for stream in self._streams:
@@ -59,7 +59,7 @@ class CallerState:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             yield
 
-    @contextlib.contextmanager
+    @scope
     def autocast(self) -> Iterator[None]:
         """For the forward pass. Its cache would join the micro-batches' graphs, so it is off."""
         before = torch.is_autocast_cache_enabled()

@@ -157,13 +157,21 @@ class Traveller(Taker):
         self._is_past_a_block = self._is_past_a_block or place.name in self._block_names
         if not self._is_past_a_block:
             return
-        if place.stage is None or place.stage <= self._turn or is_recomputing():
+        if is_recomputing():
+            return
+        computed = [tensor for tensor in tensors_in(inputs) if tensor.grad_fn is not None]
+        if place.stage is None or place.stage <= self._turn:
+            # So that a backward pass too stops at the next block, after Ctrl-C or a failure.
+            for tensor in computed[:1]:
+                tensor.register_hook(self._check)
             return
         back = functools.partial(self._on_gradient, 2 * self._stage_count - 1 - self._turn)
-        for tensor in tensors_in(inputs):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(back)
+        for tensor in computed:
+            tensor.register_hook(back)
         self._go_to(place.stage)
+
+    def _check(self, gradient: torch.Tensor) -> None:
+        self._timetable.check()
 
     def _on_gradient(self, turn: int, gradient: torch.Tensor) -> None:
         if self._turn >= self._stage_count:  # and not a gradient that the forward pass asks for
