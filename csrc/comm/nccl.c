@@ -186,6 +186,9 @@ static void cut(bs_wire *wire) {
     if (!self->communicator || !bs_cuda_enter_quietly(self->card)) return;
     nccl.ncclCommAbort(self->communicator);
     self->communicator = NULL;
+    /* Our stream still has to run out, and no one may wait for it until every wire is cut. */
+    if (bs_driver.cuEventRecord(self->computed, self->stream) == BS_CUDA_SUCCESS)
+        bs_driver.cuStreamWaitEvent(compute_stream(self), self->computed, 0);
     bs_cuda_leave_quietly();
     forget_tickets(self);
 }

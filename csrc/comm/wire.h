@@ -38,7 +38,8 @@ typedef struct {
     bs_status (*await)(bs_wire *wire, bs_crew *crew, int ticket);
     /* Blocks until all are done, and it is safe to wait for the device. */
     bs_status (*finish)(bs_wire *wire, bs_crew *crew);
-    /* Gives up what is under way, so that the device's queues drain. The wire is then of no use. */
+    /* Gives up what is under way, so that the device's queues drain; the parcels' memory is in use
+     * until they have. The wire is then of no use. */
     void (*cut)(bs_wire *wire);
     void (*close)(bs_wire *wire);
 } bs_wire_calls;

@@ -80,8 +80,13 @@ bs_status bs_mesh_transfer(const bs_spread *spread, bs_spot to, bs_spot from, in
     int ticket;
     bs_status status = wire->calls->start(&ticket, wire, NULL, &parcel, 1);
     if (status == BS_OK) status = wire->calls->finish(wire, NULL);
-    if (status != BS_OK) cut_wires(spread, own.device);
-    return status;
+    if (status == BS_OK) return BS_OK;
+
+    bs_error error = {.status = BS_OK};
+    bs_error_keep_first(&error, status);
+    cut_wires(spread, own.device);
+    bs_error_keep_first(&error, wire->device->backend->synchronize(wire->device->engine));
+    return bs_error_raise(&error);
 }
 
 typedef struct {
