@@ -338,9 +338,11 @@ def test_a_failure_comes_out_and_the_next_step_works(apart, fault, kind, backwar
 def test_a_failure_keeps_earlier_gradients_or_says_that_they_are_gone():
     module, inputs = spread("t5", ["cpu"] * 2)[0], architectures.batch("t5")
     earlier = pipelined_step(module, inputs)
+    bs.forward_backward(module, **inputs)
     with module.lm_head.register_forward_hook(fail_here), pytest.raises(ZeroDivisionError):
         bs.forward_backward(module, **inputs)
     assert models.same_bits(gradients(module), earlier[1])
+    bs.forward_backward(module, **inputs)
     module.encoder.final_layer_norm.weight.register_hook(fail_here)
     with pytest.warns(bs.Warning, match="from before it were"), pytest.raises(ZeroDivisionError):
         bs.forward_backward(module, **inputs)
