@@ -6,6 +6,8 @@
  * factor. */
 #include "backends/cpu/isa.h"
 
+#include <stddef.h>
+
 #if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
 #include <cpuid.h>
 #include <immintrin.h>
