@@ -19,9 +19,12 @@ TYPES = [each for each in vars(bs._core).values() if isinstance(each, type)]
 
 
 def measure(simulator):
-    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    watched, references = (*WATCHED, *TYPES), sys.getrefcount
     gc.collect()
     gc.freeze()  # so that the next collection looks only at what is new
+    # An empty slot of the cache of attributes holds None, so none is looked up before the count.
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    counts = list(map(references, watched))
     return {
         "heap": resources.heap_bytes(),
         "resident": resources.resident_bytes(),
@@ -30,7 +33,7 @@ def measure(simulator):
         "files": resources.open_files(),
         "bytes on cards": sum(map(simulator.allocated_bytes, range(4))) if simulator else 0,
         "streams and events": simulator.live_streams_and_events() if simulator else 0,
-        **{f"references to {each}": sys.getrefcount(each) for each in (*WATCHED, *TYPES)},
+        **{f"references to {each}": count for each, count in zip(watched, counts, strict=True)},
     }
 
 
