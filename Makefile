@@ -34,8 +34,9 @@ demo: build ## Spread Flan-T5-small over the devices, and time a naive and a pip
 test: $(VENV)/.has-test build c-tests ## Run the tests; CUDA is simulated
 	$(PY) -m pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
 
+# A whole sweep takes longer than a test that is thought to hang.
 test-thorough: ## The same, with the fault sweeps, soaks and fuzzers at their full size
-	@BLOCKSPREAD_TEST_THOROUGH=1 $(MAKE) test
+	@BLOCKSPREAD_TEST_THOROUGH=1 PYTEST_ADDOPTS="-o faulthandler_timeout=1800" $(MAKE) test
 
 test-gpu: ## Run the same tests on real GPUs, and compute-sanitizer; needs no network
 	@PYTHON="$(PYTHON)" VENV="$(VENV)" tests/run_on_gpu.sh $(ARGS)

@@ -1,6 +1,7 @@
 """Checkpoints load as transformers loads them, and damaged ones are refused by name."""
 
 import json
+import os
 from functools import partial
 
 import numpy as np
@@ -170,6 +171,14 @@ def test_a_truncated_file(tmp_path, kept):
     path = save(tmp_path, models.config(), models.weights(models.config())) / "model.safetensors"
     path.write_bytes(path.read_bytes()[:kept])
     with pytest.raises(bs.CheckpointError, match=r"model\.safetensors .* is truncated"):
+        bs.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "pytorch_model.bin"])
+def test_a_pipe_in_place_of_the_weights(tmp_path, name):
+    (tmp_path / "config.json").write_text(json.dumps(models.config()))
+    os.mkfifo(tmp_path / name)
+    with pytest.raises(bs.CheckpointError, match=name):
         bs.load(tmp_path)
 
 

@@ -14,7 +14,7 @@ from support import injection
 from support.effort import THOROUGH
 from support.scenes import CALLS, Sweep
 
-WITHOUT_ALLOCATIONS = ("zero_grad", "save_pretrained", "save_checkpoint")
+WITHOUT_ALLOCATIONS = ("read", "zero_grad", "save_pretrained", "save_checkpoint")
 OVERWRITING = ("merge_adapter", "load_checkpoint", "load_adapted_checkpoint")
 ON_DEVICES = [call for call in CALLS if call not in ("load", "explain")]
 
@@ -35,7 +35,7 @@ def cases(usual, thorough=()):
 @cases(
     {"cpus": [call for call in CALLS if call not in WITHOUT_ALLOCATIONS]},
     {
-        "cards": ["spread", "forward_backward", "step", "generate"],
+        "cards": ["spread", "forward_backward", "read", "step", "generate"],
         "nccl": ["spread", "forward_backward"],
         "offloaded": ["step", "move", "merge_adapter", "load_checkpoint", "save_pretrained"],
     },

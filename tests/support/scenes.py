@@ -52,10 +52,14 @@ class Scene:
         self.model.spread_on_devices(**self._options | {"device_map": "sequential"})
 
     def forward(self):
-        return self.model(**BATCH, micro_batches=2).logits.numpy()
+        self._logits = self.model(**BATCH, micro_batches=2).logits
+        return self._logits
+
+    def read(self):
+        return self._logits.numpy()
 
     def forward_backward(self):
-        return float(self.model.forward_backward(**BATCH, micro_batches=2).loss)
+        return self.model.forward_backward(**BATCH, micro_batches=2).loss
 
     def explain(self):
         return len(self.model.explain(**BATCH, micro_batches=2, schedule="1f1b"))
@@ -71,7 +75,7 @@ class Scene:
         self.optimizer.zero_grad()
 
     def generate(self):
-        return self.model.generate(**PROMPTS, num_beams=2).numpy()
+        return self.model.generate(**PROMPTS, num_beams=2)
 
     def add_lora(self):
         self.model.add_lora(r=2, target_modules=["q"])
@@ -148,6 +152,7 @@ CALLS = {
     "load": (),
     "spread": ("load",),
     "forward": _SPREAD,
+    "read": (*_SPREAD, "forward"),
     "forward_backward": (*_SPREAD, "forward_backward"),
     "explain": _SPREAD,
     "zero_grad": (*_SPREAD, *_STEPPED[:2]),
@@ -208,7 +213,8 @@ class Sweep:
             self._before = scene.numbers()
             if scene.optimizer:
                 bs.save_checkpoint(self.folder / "before", scene.model, scene.optimizer)
-            self._result = getattr(scene, self.call)()
+            result = getattr(scene, self.call)()
+            self._result = result.numpy() if isinstance(result, bs.Tensor) else result
             self._after, self._saved = scene.numbers(), scene.saved()
             self._later = scene.carry_on()
         # By now the process has done what it does only once.
@@ -240,6 +246,8 @@ class Sweep:
         was_late = isinstance(error, KeyboardInterrupt) or "the update was made" in str(error)
         if was_late and is_close(found, self._after) and not is_close(found, self._before):
             return False
+        if was_late and self.call == "forward" and scene.model._dropout_steps:
+            return False  # it was whole, and another would draw new masks
         if found and found["weights"] is None:
             assert self.may_tear
             _assert_is_refused(scene)

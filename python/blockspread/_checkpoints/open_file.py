@@ -8,6 +8,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from .._signals import uninterrupted
 from ..errors import CheckpointError
 
 # More than any table of contents. A parser that asks for more has believed a damaged length.
@@ -28,9 +29,11 @@ class OpenFile:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        # Not at exit, when another handler may yet read the weights.
-        weakref.finalize(self, os.close, self._descriptor).atexit = False
+        with uninterrupted():
+            # Opening a pipe would otherwise wait for a writer.
+            self._descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+            # Not at exit, when another handler may yet read the weights.
+            weakref.finalize(self, os.close, self._descriptor).atexit = False
         status = os.fstat(self._descriptor)
         self.size, self._modified = status.st_size, status.st_mtime_ns
 
