@@ -23,9 +23,11 @@ def uncollected() -> Iterator[None]:
         yield
     finally:
         with _lock:
-            if _holders == {holder}:
-                gc.enable()
-            _holders.discard(holder)
+            try:
+                if _holders == {holder}:
+                    gc.enable()
+            finally:  # also after Ctrl-C, or nobody would be the last holder again
+                _holders.discard(holder)
 
 
 def _forget_parent() -> None:

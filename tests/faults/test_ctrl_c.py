@@ -1,6 +1,7 @@
 """Ctrl-C gets through to each kind of long work, which is then left undone."""
 
 import contextlib
+import gc
 import signal
 import sys
 import threading
@@ -263,3 +264,19 @@ def test_polling_for_it_in_a_process_that_has_had_a_subinterpreter():
         print(model.generate([[1]], max_new_tokens=4, eos_token_id=[], streamer=slow).shape)
         """)
     assert output == "(1, 5)"
+
+
+def test_the_garbage_collector_comes_back_on():
+    def hold(after):
+        with injection.ctrl_c_in_python(after) as tally, bs._garbage.uncollected():
+            pass
+        return tally.chances
+
+    chances = hold(-1)
+    assert chances > 0
+    for after in range(chances):
+        with pytest.raises(KeyboardInterrupt):
+            hold(after)
+        assert gc.isenabled()
+        hold(-1)
+        assert gc.isenabled()

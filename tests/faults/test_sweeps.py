@@ -74,3 +74,9 @@ def test_ctrl_c_in_the_python(folder, simulator, layout, call):
     fault, errors = injection.ctrl_c_in_python, (KeyboardInterrupt,)
     sweep = Sweep(folder, simulator, layout, call, fault, errors, may_tear="load_" in call)
     assert sweep.run(sample=4)
+
+
+@pytest.mark.parametrize(("call", "chances"), [("load", 1000), ("save_pretrained", 30)])
+def test_ctrl_c_leaves_no_file_open_or_locked(folder, call, chances):
+    fault, errors = injection.ctrl_c_in_python, (KeyboardInterrupt,)
+    assert Sweep(folder, None, "cpu", call, fault, errors, may_tear=False).run(chances, last=True)

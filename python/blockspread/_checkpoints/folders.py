@@ -130,7 +130,12 @@ def replacing(
             raise
         raise save_error(folder, error) from error
     finally:
+        # This calls no function of Python's, at whose start Ctrl-C would leave the folder locked.
         if descriptor is not None:
-            with contextlib.suppress(OSError):  # closing would leave it to a child forked meanwhile
+            try:
+                # Closing alone would leave the lock to a child forked meanwhile.
                 fcntl.flock(descriptor, fcntl.LOCK_UN)
-            os.close(descriptor)
+            except OSError:
+                pass
+            finally:
+                os.close(descriptor)
