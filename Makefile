@@ -103,7 +103,8 @@ sanitize-python-threads: $(VENV)/.has-test
 	@$(call COPY_PACKAGE,build/threads)
 	@$(MAKE) $(THREADED) build
 	PYTHONPATH=$(CURDIR)/build/threads/python BLOCKSPREAD_ISA=plain $(WATCHING_THREADS) \
-	env LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so) $$($(CC) -print-file-name=libstdc++.so)" \
+	env TSAN_OPTIONS=halt_on_error=1:suppressions=$(CURDIR)/tests/lifetime/thread_sanitizer.supp \
+	LD_PRELOAD="$$($(CC) -print-file-name=libtsan.so) $$($(CC) -print-file-name=libstdc++.so)" \
 	$(PY) -m pytest --capture=sys -m "not unsanitized" tests/lifetime/test_threads.py
 
 test-neon: ## Cross-compile the C tests for Arm, and run them under qemu
