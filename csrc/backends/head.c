@@ -31,6 +31,7 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
     const bs_matrix x = bs_matrix_rows(head->in[0], first, rows), weight = head->in[1];
     const bs_matrix labels = bs_matrix_rows(head->in[3], first, rows);
     const bs_matrix label_weights = bs_matrix_rows(head->in[4], first, rows);
+    const bs_matrix targets = bs_matrix_rows(head->in[5], first, rows);
     const bs_matrix losses = bs_matrix_rows(head->out[0], first, rows);
     const bs_matrix dx = bs_matrix_rows(head->out[1], first, rows), d_weight = head->out[2];
     bs_matrix logits = bs_matrix_make(logits_data, rows, weight.rows, BS_FLOAT32);
@@ -44,9 +45,11 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
     int count = 0;
     launches[count++] =
         (bs_launch){.kind = BS_OP_LINEAR, .out = {logits}, .in = {x, weight, head->in[2]}};
-    launches[count++] = (bs_launch){.kind = BS_OP_CROSS_ENTROPY,
+    if (head->settings.cap > 0)
+        launches[count++] = (bs_launch){.kind = BS_OP_ACTIVATE, .out = {logits}, .in = {logits}};
+    launches[count++] = (bs_launch){.kind = targets.data ? BS_OP_TARGET_LOSS : BS_OP_CROSS_ENTROPY,
                                     .out = {losses, d_logits},
-                                    .in = {logits, labels, label_weights}};
+                                    .in = {logits, labels, label_weights, targets}};
     if (dx.data)
         launches[count++] =
             (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .out = {dx}, .in = {d_logits, weight}};
@@ -56,6 +59,7 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
                                         .in = {d_logits, d_weight.data ? x : (bs_matrix){0}}};
     for (int i = 0; i < count; i++) {
         launches[i].settings = head->settings;
+        launches[i].settings.activation = BS_TANH;
         launches[i].settings.overwrites &= first == 0;
     }
     return count;

@@ -30,11 +30,8 @@ static const constant CONFIG_LIMITS[] = {
 };
 
 static const constant ACTIVATIONS[] = {
-    {"RELU", BS_RELU},
-    {"GELU_ERF", BS_GELU_ERF},
-    {"GELU_TANH", BS_GELU_TANH},
-    {"SILU", BS_SILU},
-    {0},
+    {"RELU", BS_RELU}, {"GELU_ERF", BS_GELU_ERF}, {"GELU_TANH", BS_GELU_TANH},
+    {"SILU", BS_SILU}, {"TANH", BS_TANH},         {0},
 };
 
 static const constant BALANCES[] = {

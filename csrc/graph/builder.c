@@ -233,8 +233,11 @@ bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand norm_weight, bs
 
 bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_operand frequencies, int heads) {
     const bs_operand positions = input(builder, value_of(builder, x).side, BS_INPUT_POSITIONS);
-    const bs_op op = {
-        .kind = BS_OP_ROTARY, .in = {x, positions, frequencies}, .settings.heads = heads};
+    const bs_op op = {.kind = BS_OP_ROTARY,
+                      .in = {x, positions, frequencies},
+                      .settings = {.heads = heads,
+                                   .scale = 1,
+                                   .head_size = 2 * (int)value_of(builder, frequencies).rows}};
     return emit(builder, op, x, x.width);
 }
 

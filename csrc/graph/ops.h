@@ -41,7 +41,44 @@ typedef enum {
      * in:  dy^ [T, N], x? [T, K] of dy's type (there if d_weight is) */
     BS_OP_LINEAR_BACKWARD_WEIGHT,
 
-    /* RMS norm; or layer norm, if `centered` first takes each row's mean off x.
+    /* The three GEMMs for a mixture of E experts, whose weights are stacked. Expert e has rows
+     * [e * N, (e + 1) * N) of the weight, and takes rows [offsets[e], offsets[e + 1]) of x, y and
+     * their gradients. The offsets rise from 0 to R, and an expert may have no rows. Types, `adds`
+     * and `overwrites` are as above.
+     *
+     * out: y^ [R, N] = scale * x weightᵀ, or +=
+     * in:  x^ [R, K], weight~ [E*N, K], offsets [E + 1, 1] int32 */
+    BS_OP_GROUPED_LINEAR,
+    /* out: dx^ [R, K] = scale * dy weight        in: dy^ [R, N], weight~ [E*N, K], offsets */
+    BS_OP_GROUPED_LINEAR_BACKWARD_INPUT,
+    /* out: d_weight [E*N, K] += scale * dyᵀ x, or =
+     * in:  dy^ [R, N], x [R, K] of dy's type, offsets */
+    BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT,
+
+    /* Sends each token to the k experts with its highest logits, the best first, and the lower
+     * index first among equals. Whatever the logits hold, the k are different experts. The T*k
+     * pairs of token and expert are sorted by expert and then by token, which gives each a row.
+     *
+     * out: gates [T, k] = softmax(logits) at those experts, over their sum if it `normalizes`;
+     *      rows [T, k] int32 = each pair's row; tokens [T*k, 1] int32 = each row's token;
+     *      offsets [E + 1, 1] int32 = each expert's first row
+     * in:  logits [T, E], with k <= E <= BS_MAX_EXPERTS and k <= BS_MAX_ACTIVE_EXPERTS */
+    BS_OP_ROUTE,
+    /* With `balance`, each visible token also adds Σ_e balance[e] * softmax(logits)[e] to the loss.
+     * out: d_logits [T, E] =        in: d_gates [T, k], logits [T, E], balance? [E, 1] */
+    BS_OP_ROUTE_BACKWARD,
+
+    /* out: y^ [T, W] = Σ_j gates[t, j] * x[rows[t, j]], in order of j; a negative row adds nothing
+     * in:  x^ [R, W], rows [T, k] int32 below R, gates? [T, k], inverse?
+     * `inverse` lists the rows of y that read each row of x. A back end ignores it: without gates,
+     * the gradient is this op with the two lists exchanged. */
+    BS_OP_GATHER,
+    /* The gradient of a GATHER with gates, in which `rows` names each row of x once.
+     * out: dx^ [R, W] =, d_gates [T, k] =        in: dy^ [T, W], x^ [R, W], rows, gates */
+    BS_OP_GATHER_BACKWARD,
+
+    /* RMS norm; or layer norm, if `centered` first takes each row's mean off x. In all the norms,
+     * `weight` stands for `weight_offset` plus the operand.
      * With a `sum` it starts with DROPOUT_ADD, and the sum as stored then stands for x.
      * out: y^ [T, W] = weight * x / sqrt(row mean of x² + epsilon) + bias, sum?^ [T, W] =
      * in:  x^ [T, W], weight [1, W], bias? [1, W], addend?^ [T, W] */
@@ -50,7 +87,16 @@ typedef enum {
      * in:  dy^ [T, W], x^ [T, W], weight [1, W], addend?^ [T, W] */
     BS_OP_NORM_BACKWARD,
 
-    /* out: y^ [T, W] = dropout(activation(x) * gate)
+    /* An RMS norm over each head of queries and keys. A row starts with `heads` heads of Dq
+     * elements, then has `key_heads` heads of Dk, and the other columns are copied. A head may be
+     * as wide as a whole row of NORM. out: y^ [T, W] =        in: x^ [T, W], q_weight [1, Dq],
+     * k_weight [1, Dk] */
+    BS_OP_QK_NORM,
+    /* out: dx^ [T, W] =, d_q_weight? [1, Dq] +=, d_k_weight? [1, Dk] +=
+     * in:  dy^ [T, W], x^ [T, W], q_weight, k_weight */
+    BS_OP_QK_NORM_BACKWARD,
+
+    /* out: y^ [T, W] = dropout(activation(x) * gate); it may be the same memory as x
      * in:  x^ [T, W], gate? [T, W] of x's type */
     BS_OP_ACTIVATE,
     /* out: dx [T, W] =, d_gate? [T, W] = (there if the gate is), of x's type
@@ -64,11 +110,20 @@ typedef enum {
     /* out: y~ [T, W] = x        in: x~ [T, W] */
     BS_OP_CONVERT,
 
-    /* Rotates the first `heads` heads of D elements in each row, and copies the other columns.
-     * Elements i and i + D/2 of a head, (a, b), become (a cos - b sin, b cos + a sin) at the angle
-     * positions[t] * frequencies[i], a float32 product. `inverse` negates the angle, which gives
-     * the gradient.
-     * out: y^ [T, W] =        in: x^ [T, W], positions [T, 1] int32, frequencies [D/2, 1] */
+    /* out: y^ [T, W] = scale * x; but 0 for a token that is not visible, if it `zeroes_masked`
+     * in:  x^ [T, W] */
+    BS_OP_SCALE,
+
+    /* Reads each row as [heads, P, head_size], and writes it as [P, heads, head_size]. That parts
+     * Q, K and V that a checkpoint groups by head. With P for `heads`, it is its own gradient.
+     * out: y^ [T, W] =        in: x^ [T, W] */
+    BS_OP_REGROUP,
+
+    /* Rotates the first 2F of `head_size` elements in each of a row's first `heads` heads, and
+     * copies the other columns. Elements i and i + F of a head, (a, b), become
+     * scale * (a cos - b sin, b cos + a sin) at the angle positions[t] * frequencies[i], a float32
+     * product. `inverse` negates the angle, which gives the gradient.
+     * out: y^ [T, W] =        in: x^ [T, W], positions [T, 1] int32, frequencies [F, 1] */
     BS_OP_ROTARY,
 
     /* Attention of each sequence of `queries` (T tokens) to the same sequence of `keys` (S tokens),
@@ -77,6 +132,10 @@ typedef enum {
      *
      *   score(i, j) = scale * q[i]·k[j] + bias[buckets[clamp(j - i, -R, R) + R], head]
      *   y[i]        = Σ_j dropout(softmax_j(score)) v[j]
+     *
+     * A `cap` c turns each score into c * tanh(score / c). A `window` w, which needs `causal`,
+     * hides the keys with j <= i - w, and they cost no time. Each is off if it is 0, and neither
+     * comes with a bias or `masked_row_sees_all`.
      *
      * i and j count from the sequence's start. The softmax is over the visible keys, and with
      * `causal` only those with j <= i. A query with no such key is a fully masked row, and follows
@@ -98,10 +157,11 @@ typedef enum {
     BS_OP_ATTENTION_BACKWARD,
 
     /* out: cache [R, W] of x's type, whose rows places[t] = x[t]
-     * in:  x^ [T, W], places [T, 1] int32, all different */
+     * in:  x^ [T, W], places [T, 1] int32, all different; a negative one stores nothing */
     BS_OP_CACHE_WRITE,
     /* ATTENTION for one query in each sequence, which stands at the last of its keys and sees at
-     * least one. A key's row of the cache holds its k and then its v. There is no dropout.
+     * least one. A key's row of the cache holds its k and then its v. There is no dropout,
+     * and no window: the caller lists only the keys inside it.
      * The keys may be fewer than S and than `longest`, so that a launch can serve as they grow.
      * out: y [T, H*D] =, of the type that q and the cache share
      * in:  q^ [T, H*D], cache [R, 2*G*D], places [S, 1] int32 (each key's row), bias?, buckets? */
@@ -110,15 +170,23 @@ typedef enum {
     /* With L = log Σ exp(logits[t]) and e = label_smoothing, a label in [0, V) costs
      *   weights[t] * (L - (1 - e) * logits[t, label] - e * mean(logits[t]) + z_loss * L²).
      * A negative label costs 0 and has a zero gradient, whatever its logits hold. Logits of -inf
-     * are allowed when e is 0.
+     * are allowed when e is 0. With a `cap` c, the logits are BS_TANH's output, and the gradient is
+     * for its input: each element is also multiplied by 1 - (logit / c)².
      *
      * out: losses [T, 1] =, d_logits?^ [T, V] = gradient_scale * the gradient; may be `logits`
      * in:  logits [T, V], labels [T, 1] int32, weights? [T, 1] */
     BS_OP_CROSS_ENTROPY,
-    /* LINEAR, CROSS_ENTROPY and their gradients, a chunk of rows at a time. No back end sees it:
-     * backends/head.c issues it as those ops. `overwrites` is as for LINEAR_BACKWARD_WEIGHT.
+    /* Like CROSS_ENTROPY, but each logit z has a target y. A row whose label is not negative costs
+     * weights[t] times the mean of (z - y)²; or if `binary`, of log(1 + exp(z)) - y * z.
+     * out: losses [T, 1] =, d_logits?^ [T, V] = gradient_scale * the gradient; may be `logits`
+     * in:  logits [T, V], labels [T, 1] int32, weights? [T, 1], targets [T, V] */
+    BS_OP_TARGET_LOSS,
+    /* LINEAR, BS_TANH if there is a `cap`, CROSS_ENTROPY or with targets TARGET_LOSS, and their
+     * gradients, a chunk of rows at a time. No back end sees it: backends/head.c issues it as those
+     * ops. `overwrites` is as for LINEAR_BACKWARD_WEIGHT.
      * out: losses [T, 1] =, dx? [T, K] = of x's type, d_weight? [V, K] +=, d_bias? [1, V] +=
-     * in:  x^ [T, K], weight~ [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1] */
+     * in:  x^ [T, K], weight~ [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1],
+     *      targets? [T, V] */
     BS_OP_HEAD_LOSS,
 
     /* out: sum [1, 1] float64 = Σ x², finite if x is        in: x [N, W] with no gaps */
@@ -158,14 +226,24 @@ typedef enum {
 
 enum { BS_MAX_OUTPUTS = 4, BS_MAX_INPUTS = 8, BS_MAX_OPERANDS = BS_MAX_OUTPUTS + BS_MAX_INPUTS };
 
-typedef enum { BS_RELU, BS_GELU_ERF, BS_GELU_TANH, BS_SILU, BS_ACTIVATION_COUNT } bs_activation;
+enum { BS_MAX_EXPERTS = 1024, BS_MAX_ACTIVE_EXPERTS = 32 };
+
+typedef enum {
+    BS_RELU,
+    BS_GELU_ERF,
+    BS_GELU_TANH,
+    BS_SILU,
+    BS_TANH, /* cap * tanh(x / cap) */
+    BS_ACTIVATION_COUNT
+} bs_activation;
 
 /* The scalars of an op. Each op reads the fields that its formula names. */
 typedef struct {
-    double scale, epsilon;
+    double scale, epsilon, cap, weight_offset;
     bs_activation activation;
-    int heads;
+    int heads, key_heads, head_size, window;
     bool causal, masked_row_sees_all, centered, inverse, skips_padding;
+    bool zeroes_masked, normalizes, binary;
     bool adds, overwrites, reduced_precision;
     int padding_id;
     int chunk_rows; /* of HEAD_LOSS, at most; 0 leaves it to the back end */
@@ -204,7 +282,7 @@ typedef struct {
     bs_op_kind kind;
     bs_op_settings settings;
     bs_matrix out[BS_MAX_OUTPUTS], in[BS_MAX_INPUTS]; /* in the order listed above */
-    bs_sequences queries; /* the op's own tokens; read by attention, and by any op with dropout */
+    bs_sequences queries; /* the op's own tokens; read by any op with dropout or visibility */
     bs_sequences keys;    /* attention only */
     void *scratch;        /* the bytes that the back end asked for; aligned, uninitialized */
 } bs_launch;

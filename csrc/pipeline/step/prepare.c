@@ -13,7 +13,8 @@ typedef struct {
 /* Values start at aligned addresses, so an operand is as aligned as its first column is. */
 static bs_launch launch_like(const bs_op_list *program, const bs_op *op) {
     static _Alignas(BS_ALIGNMENT) char anywhere[BS_ALIGNMENT];
-    const bs_micro_batch size = {.rows = 1, .tokens = {2, 2, 2}, .longest = {2, 2, 2}};
+    bs_micro_batch size = {.rows = 1};
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) size.tokens[side] = size.longest[side] = 2;
     bs_launch launch = bs_launch_shapes(program, op, &size);
     for (int i = 0; i < BS_MAX_OPERANDS; i++) {
         bs_matrix *matrix = bs_launch_operand(&launch, i);
@@ -29,8 +30,7 @@ static bs_status prepare_own_ops(const bs_placed_model *placed, const bs_op_list
     BS_TRY(BS_NEW(launches, program->ops.count));
     int count = 0;
     for (const bs_op *op = program->ops.items; op < program->ops.items + program->ops.count; op++)
-        if (placed->unit_device[op->unit] == device && op->kind != BS_OP_HEAD_LOSS)
-            launches[count++] = launch_like(program, op);
+        if (placed->unit_device[op->unit] == device) launches[count++] = launch_like(program, op);
     const bs_status status = bs_device_prepare_ops(placed->devices[device], launches, count);
     free(launches);
     return status;

@@ -139,7 +139,17 @@ FLOAT16, BFLOAT16 = 2, 3
 class Module(ctypes.Structure):
     """A kernel source file and the compile-time options of one of its variants."""
 
-    _members = ("head_size", "tile", "type", "biased", "dropout", "centered", "activation")
+    _members = (
+        "head_size",
+        "tile",
+        "type",
+        "biased",
+        "dropout",
+        "windowed",
+        "capped",
+        "centered",
+        "activation",
+    )
     _fields_ = tuple((name, c_int) for name in ("source", *_members))
 
     def __init__(self, name, **variant):

@@ -44,6 +44,7 @@ typedef struct {
     int head_size;             /* attention: the largest head size, 64, 128 or 256 */
     int tile;                  /* attention: the queries or keys that a block owns */
     int type, biased, dropout; /* attention on tensor cores */
+    int windowed, capped;      /* likewise */
     int centered;              /* the norms */
     int activation;
 } bs_variant;
@@ -263,6 +264,8 @@ typedef struct {
     int block_heads; /* query heads that a block takes in turn: one, or a divisor of a group */
     int share_rows;  /* if blocks split a group, the rows of each block's partial dk and dv */
     float scale;
+    int window; /* 0 if there is none */
+    float cap;  /* likewise */
 } bs_attention_arguments;
 
 /* The grid is [sequences, heads]; or for the split-key kernel, [sequences, heads, splits]. */
@@ -279,7 +282,7 @@ typedef struct {
     long long values;                    /* the column of the cache at which v starts */
     int heads, head_size, group, radius; /* `group` query heads share a head of keys */
     int aligned; /* q and the cache are aligned, and BS_WIDE_GROUP divides head_size */
-    float scale;
+    float scale, cap;
 } bs_cached_attention_arguments;
 
 /* X(name, arguments, source): the kernel bs_<name> is in <source>.cu. */
