@@ -3,7 +3,7 @@
 
 _Static_assert(BS_KERNEL_RELU == (int)BS_RELU && BS_KERNEL_GELU_ERF == (int)BS_GELU_ERF &&
                    BS_KERNEL_GELU_TANH == (int)BS_GELU_TANH && BS_KERNEL_SILU == (int)BS_SILU &&
-                   BS_ACTIVATION_COUNT == 4,
+                   BS_ACTIVATION_COUNT == 5,
                "the kernels know every activation by its number");
 
 bs_token_dropout bs_cuda_token_dropout(const bs_cuda_context *context, const bs_launch *launch) {
