@@ -11,6 +11,7 @@ from blockspread._commands.check import references
 from blockspread._commands.check.cases import LOSS
 from blockspread._commands.check.harness import split_in_sequences
 from blockspread._commands.check.references import ACTIVATIONS, slope
+from blockspread._core import Activation
 from support.harness import DROPOUT, HALF_DTYPES, assert_close, rounded
 
 pytestmark = [
@@ -208,13 +209,89 @@ def test_a_store_rounds_to_even_and_hides_no_overflow(harness, half):
     np.testing.assert_array_equal(back, y)
 
 
-def test_rotary(harness, half):
+@pytest.mark.parametrize(("size", "scale"), [(16, 1), (24, 1.2)])
+def test_rotary(harness, half, size, scale):
     positions, frequencies = np.arange(5) * 9, np.float32(0.5) ** np.arange(8)
+    settings = {"heads": 3, "head_size": size, "scale": scale}
     for y_type, x_type in each_alone(half, 2):
-        x, stored = draw(harness, x_type, (5, 55))
+        x, stored = draw(harness, x_type, (5, 3 * size + 7))
         inputs = [stored, positions, frequencies]
-        (y,) = harness.run("rotary", [blank(harness, y_type, x.shape)], inputs, {"heads": 3})
-        assert_rounded(y, references.rotary(x, positions, frequencies, {"heads": 3}), y_type)
+        (y,) = harness.run("rotary", [blank(harness, y_type, x.shape)], inputs, settings)
+        assert_rounded(y, references.rotary(x, positions, frequencies, settings), y_type)
+
+
+def test_scale_regroup_and_tanh(harness, half):
+    regroup, tanh = {"heads": 2, "head_size": 24}, {"activation": Activation.TANH, "cap": 1.5}
+    for y_type, x_type in each_alone(half, 2):
+        x, stored = draw(harness, x_type, (5, 144))
+        for op, settings, expected in [
+            ("scale", {"scale": 0.7}, 0.7 * x),
+            ("regroup", regroup, references.regroup(x, regroup)),
+            ("activate", tanh, references.capped(x, tanh)),
+        ]:
+            (y,) = harness.run(op, [blank(harness, y_type, x.shape)], [stored], settings)
+            assert_rounded(y, expected, y_type)
+
+
+@pytest.mark.parametrize("size", [21, 64])
+def test_qk_norm_and_its_gradients(harness, half, size):
+    shape, weights = (7, 4 * size), list(harness.normal(2, 1, size))
+    settings = {"epsilon": 0.5, "weight_offset": 1, "heads": 2, "key_heads": 1}
+    for out, *types in each_alone(half, 3):
+        (dy, x), stored = zip(*(draw(harness, t, shape) for t in types), strict=True)
+        expected = references.qk_norm((x, *weights), dy, settings)
+        (y,) = harness.run("qk_norm", [blank(harness, out, shape)], [stored[1], *weights], settings)
+        assert_rounded(y, expected[0], out)
+        outputs = [blank(harness, out, shape), *weights]
+        dx, *sums = harness.run("qk_norm_backward", outputs, [*stored, *weights], settings)
+        assert_rounded(dx, expected[1], out)
+        for ours, theirs, before in zip(sums, expected[2:], weights, strict=True):
+            assert_close(ours, before + theirs)
+
+
+def test_gather_and_its_gradients(harness, half):
+    gates = harness.normal(SHAPE[0], 2)
+    rows = harness.random.permutation(gates.size).reshape(gates.shape)
+    for out, dy_type, x_type in each_alone(half, 3):
+        dy, stored_dy = draw(harness, dy_type)
+        x, stored_x = draw(harness, x_type, (gates.size, SHAPE[1]))
+        (y,) = harness.run("gather", [blank(harness, out)], [stored_x, rows, gates])
+        assert_rounded(y, references.gather(x, rows, gates), out)
+        outputs = [blank(harness, out, x.shape), gates.shape]
+        dx, d_gates = harness.run("gather_backward", outputs, [stored_dy, stored_x, rows, gates])
+        expected = references.gather_backward(dy, x, rows, gates)
+        assert_rounded(dx, expected[0], out)
+        assert_close(d_gates, expected[1])
+
+
+@pytest.mark.parametrize(
+    ("half_weight", "half_output"), [(True, True), (True, False), (False, True)]
+)
+@pytest.mark.parametrize(
+    ("counts", "inner", "outer"), [((0, 1, 1), 19, 7), ((70, 0, 3, 17), 72, 40)]
+)
+def test_grouped_gemms(harness, half, half_weight, half_output, counts, inner, outer):
+    out, offsets, scale = (
+        half if half_output else "float32",
+        np.cumsum([0, *counts]),
+        {"scale": 0.5},
+    )
+    x, stored_x = draw(harness, half, (sum(counts), inner))
+    dy, stored_dy = draw(harness, half, (sum(counts), outer))
+    weight, stored = draw(harness, half if half_weight else "float32", (len(counts) * outer, inner))
+    y, dx, d_weight = references.grouped_linear(x, rounded(weight, half), dy, offsets)
+
+    outputs, inputs = [blank(harness, out, y.shape)], [stored_x, stored, offsets]
+    assert_rounded(*harness.run("grouped_linear", outputs, inputs, scale), y / 2, out)
+    before, sums = draw(harness, out, y.shape)
+    (found,) = harness.run("grouped_linear", [sums], inputs, {"adds": True, **scale})
+    assert_rounded(found, before + y / 2, out)
+    outputs, inputs = [blank(harness, out, x.shape)], [stored_dy, stored, offsets]
+    (found,) = harness.run("grouped_linear_backward_input", outputs, inputs, scale)
+    assert_rounded(found, dx / 2, out)
+    inputs = [stored_dy, stored_x, offsets]
+    (found,) = harness.run("grouped_linear_backward_weight", [weight], inputs, scale)
+    assert_close(found, weight + d_weight / 2)
 
 
 def test_cache_write(harness, half):
@@ -233,6 +310,20 @@ def test_cross_entropy(harness, half):
     found = harness.run("cross_entropy", outputs, [logits, labels, weights], LOSS)
     assert_close(found[0], losses)
     assert_rounded(found[1], gradient, half)
+
+
+def test_capped_cross_entropy_and_target_loss(harness, half):
+    settings = {**LOSS, "cap": 5, "binary": True}
+    logits = rounded(references.capped(harness.normal(4, 77, scale=4), settings), "float32")
+    inputs = logits, np.array([0, -100, 76, 5]), harness.normal(4) ** 2
+    targets = harness.normal(*logits.shape)
+    for op, given, (losses, gradient) in [
+        ("cross_entropy", inputs, references.cross_entropy(*inputs, settings)),
+        ("target_loss", (*inputs, targets), references.target_loss((*inputs, targets), settings)),
+    ]:
+        found = harness.run(op, [(4,), blank(harness, half, logits.shape)], given, settings)
+        assert_close(found[0], losses)
+        assert_rounded(found[1], gradient, half)
 
 
 def test_gemms_with_a_large_odd_vocabulary(harness, half):

@@ -26,6 +26,8 @@ def check(
     dtype="float32",
     reach=9,
     key_scale=1,
+    window=0,
+    cap=0,
 ):
     """Runs attention and its backward op, and compares both with the reference."""
     width = heads * size
@@ -42,6 +44,8 @@ def check(
         "scale": 0.4,
         "causal": causal,
         "masked_row_sees_all": masked_row_sees_all,
+        "window": window,
+        "cap": cap,
     }
     settings |= dropout or {}
     expected = references.attention((q, k, v, bias, buckets), dy, queries, keys, settings)
@@ -117,6 +121,73 @@ def test_fewer_causal_queries_than_masked_keys(harness):
     check(harness, queries, keys, 2, 9, causal=True)
 
 
+def check_window(harness, sequences, heads, size, window, **options):
+    options |= {"causal": True, "biased": False, "window": window}
+    return check(harness, sequences, sequences, heads, size, **options)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "size", "window"),
+    [
+        ((7, 0, 2), 5, 3),
+        ((9,), 5, 9),
+        ((9,), 5, 2**31 - 1),
+        ((133, 16), 9, 16),
+        ((150,), 9, 49),
+        ((200,), 4, 65),
+        ((70,), 256, 20),
+    ],
+)
+def test_a_window(harness, lengths, size, window):
+    check_window(harness, Sequences(lengths), 2, size, window, group=2, dropout=DROPOUT)
+
+
+def test_a_window_of_one_returns_the_values(harness):
+    sequences, (q, k, v) = Sequences((70, 3)), harness.normal(3, 73, 10)
+    both = {"heads": 2, "scale": 0.4, "causal": True, "window": 1}, sequences, sequences
+    y, log_sum = harness.run("attention", [q.shape, (73, 2)], [q, k, v], *both)
+    assert_close(y, v, 1e-6)
+    inputs = [q, k, v, None, None, y, log_sum, q]
+    dq, dk, dv = harness.run("attention_backward", [q.shape] * 3, inputs, *both)
+    np.testing.assert_allclose([dq, dk, dv], [0 * q, 0 * q, q], atol=2e-5)
+
+
+@pytest.mark.parametrize("cap", [0, 1.5])
+def test_a_window_that_holds_no_visible_key_is_a_fully_masked_row(harness, cap):
+    sequences = Sequences((170, 6, 20))
+    sequences.visible = harness.random.random(sequences.tokens) < 0.7
+    sequences.visible[np.r_[:3, 30:140, 170:176, 186:196]] = False
+    y, dq, *_ = check_window(harness, sequences, 2, 9, 5, cap=cap, dropout=DROPOUT)
+    assert not np.any([y[34:140], dq[34:140]])
+
+
+def test_a_window_may_lie_beyond_the_last_key(harness):
+    queries, keys = Sequences((140, 4)), Sequences((9, 7))
+    check(harness, queries, keys, 2, 9, causal=True, biased=False, window=4)
+
+
+def test_keys_far_outside_the_window_are_never_read(harness):
+    """A NaN that was multiplied by a weight of 0 would show."""
+    sequences, (q, k, v) = Sequences((300,)), harness.normal(3, 300, 4)
+    k[:8] = v[:8] = np.nan
+    both = {"heads": 1, "scale": 0.4, "causal": True, "window": 8}, sequences, sequences
+    y, log_sum = harness.run("attention", [q.shape, (300, 1)], [q, k, v], *both)
+    inputs = [q, k, v, None, None, y, log_sum, q]
+    dq, *_ = harness.run("attention_backward", [q.shape] * 3, inputs, *both)
+    assert np.isnan(y[:8]).all()
+    assert np.isfinite([y[256:], dq[256:]]).all()
+
+
+@pytest.mark.parametrize(
+    ("causal", "cap", "query_scale"), [(False, 1.5, 1), (True, 50, 1), (True, 5, 20)]
+)
+def test_capped_scores(harness, causal, cap, query_scale):
+    sequences = Sequences((70, 0, 9))
+    sequences.visible[[0, 11, 75]] = False
+    options = {"causal": causal, "cap": cap, "query_scale": query_scale, "dropout": DROPOUT}
+    check(harness, sequences, sequences, 2, 20, biased=False, group=2, **options)
+
+
 def test_scores_far_apart(harness):
     sequences = Sequences((37,))
     check(harness, sequences, sequences, 2, 16, query_scale=60)
@@ -127,3 +198,11 @@ def test_scores_far_apart(harness):
 def test_16_bits_in_rows_that_are_not_aligned(harness, dtype):
     sequences = Sequences((70, 0, 9))
     check(harness, sequences, sequences, 2, 16, causal=True, dropout=DROPOUT, group=2, dtype=dtype)
+
+
+@pytest.mark.parametrize("harness", ["cuda", "cuda-aligned"], indirect=True)
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+def test_a_window_and_a_cap_in_16_bits(harness, dtype):
+    sequences = Sequences((150, 0, 9))
+    sequences.visible[40:70] = False
+    check_window(harness, sequences, 2, 16, 20, cap=2.5, group=2, dropout=DROPOUT, dtype=dtype)

@@ -46,7 +46,8 @@ def test_every_op_passes_in_every_type_that_it_takes(check, monkeypatch):
         assert report["versions"][part]["path"].startswith("/"), part
 
     every_op = set(re.findall(r'\] = "(\w+)"', (ROOT / "csrc/graph/ops.c").read_text()))
-    every_op.add("linear_large_input")
+    every_op |= {"linear_large_input", "tanh", "tanh_backward"}
+    every_op |= {"windowed_attention", "windowed_attention_backward"}
     gpu, cpu = (
         {
             kind: {each["op"] for each in device["ops"] if each["dtype"] == kind}
@@ -55,9 +56,16 @@ def test_every_op_passes_in_every_type_that_it_takes(check, monkeypatch):
         for device in report["devices"]
     )
     assert gpu["float32"] == cpu["float32"] == every_op
-    assert every_op - gpu["float16"] == {"sum_squares", "adamw", "sgd", "adafactor"}
+    assert every_op - gpu["float16"] == {
+        "route",
+        "route_backward",
+        "sum_squares",
+        "adamw",
+        "sgd",
+        "adafactor",
+    }
     assert cpu["bfloat16"] == {"embed", "convert", "head_loss"} | {
-        op for op in every_op if op.startswith("linear") and op != "linear_backward_weight"
+        op for op in every_op if "linear" in op and not op.endswith("backward_weight")
     }
     assert [(each["source"], each["target"]) for each in report["transfers"]] == [
         ("cuda:0", "cpu:0"),

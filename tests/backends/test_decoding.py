@@ -21,12 +21,13 @@ def test_cache_write(harness, width):
         harness.normal(17, width),
         harness.random.permutation(40)[:17],
     )
+    places[[0, 5, 6]] = -1, -1, -3  # these store nothing
     (found,) = harness.run("cache_write", [cache], [x, places])
-    cache[places] = x
+    cache[places[places >= 0]] = x[places >= 0]
     np.testing.assert_array_equal(found, cache)
 
 
-def check_cached_attention(harness, heads, groups, size, biased, dtype="float32", keys=None):
+def check_cached_attention(harness, heads, groups, size, biased, dtype="float32", keys=None, cap=0):
     if keys is None:
         keys = Sequences((1, 290, 12))
         keys.visible[[1, 50, 295]] = False
@@ -40,7 +41,8 @@ def check_cached_attention(harness, heads, groups, size, biased, dtype="float32"
     bias, buckets = harness.normal(6, heads) * biased, harness.random.integers(0, 6, 19)
     y, *inputs = (harness.put(values, dtype=dtype) for values in (q * np.nan, q, cache))
     inputs += [places, *([bias, buckets] if biased else [])]
-    settings, queries = {"heads": heads, "scale": 0.2}, Sequences((1,) * len(keys.lengths))
+    settings = {"heads": heads, "scale": 0.2, "cap": cap}
+    queries = Sequences((1,) * len(keys.lengths))
     (y,) = harness.run("cached_attention", [y], inputs, settings, queries, keys)
 
     expected = references.cached_attention((q, cache, places, bias, buckets), keys, settings)
@@ -57,7 +59,13 @@ def test_cached_attention(harness, heads, groups, size, biased):
     check_cached_attention(harness, heads, groups, size, biased)
 
 
+@pytest.mark.parametrize(("heads", "groups", "size"), [(6, 2, 33), (2, 1, 256)])
+def test_cached_attention_with_a_cap(harness, heads, groups, size):
+    check_cached_attention(harness, heads, groups, size, False, cap=1.5)
+
+
 @pytest.mark.parametrize("harness", ["cuda", "cuda-aligned"], indirect=True)
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 def test_cached_attention_in_16_bits(harness, dtype):
     check_cached_attention(harness, 4, 2, 40, True, dtype)
+    check_cached_attention(harness, 4, 2, 40, False, dtype, cap=1.5)

@@ -1,4 +1,4 @@
-"""All ops except attention and the optimizers', against float64 NumPy, on every back end."""
+"""The ops that have no file of their own, against float64 NumPy, on every back end."""
 
 import math
 
@@ -9,7 +9,8 @@ from blockspread._commands.check import references
 from blockspread._commands.check.cases import LOSS
 from blockspread._commands.check.harness import split_in_sequences
 from blockspread._commands.check.references import ACTIVATIONS, slope
-from support.harness import DROPOUT, Sequences, assert_close
+from blockspread._core import Activation
+from support.harness import DROPOUT, Sequences, assert_close, rounded
 
 pytestmark = pytest.mark.smoke
 
@@ -102,11 +103,12 @@ def test_a_bias_learns_beside_a_frozen_weight(harness, rows, width):
     assert_close(after, before + dy.sum(0))
 
 
-def check_norm(harness, x, *, centered, norm_weight_learns=True, biased=True, added=True):
+def check_norm(harness, x, *, centered, norm_weight_learns=True, biased=True, added=True, offset=0):
     dy, (norm_weight, bias, before) = harness.normal(*x.shape), harness.normal(3, 1, x.shape[1])
     addend, settings = harness.normal(*x.shape), {"epsilon": 0.5, "centered": centered}
+    settings["weight_offset"] = offset
     (y,) = harness.run("norm", [x.shape], [x, norm_weight, bias if biased else None], settings)
-    assert_close(y, norm_weight * references.normed(x, settings) + biased * bias)
+    assert_close(y, (offset + norm_weight) * references.normed(x, settings) + biased * bias)
 
     outputs = [x.shape, before if norm_weight_learns else None, bias if biased else None]
     inputs = [dy, x, norm_weight, addend if added else None]
@@ -135,22 +137,90 @@ def test_layer_norm_loses_nothing_to_a_large_mean(harness):
     check_norm(harness, x.astype(np.float32).astype(np.float64), centered=True)
 
 
+@pytest.mark.parametrize("centered", [False, True], ids=["rms", "layer"])
+@pytest.mark.parametrize("shape", [(5, 19), (67, 136)])
+def test_a_norm_whose_weight_has_an_offset(harness, shape, centered):
+    check_norm(harness, harness.normal(*shape, scale=3), centered=centered, offset=1.5)
+
+
+# The last normalizes the whole of q and of k, as OLMo 2 does.
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "copied", "offset"),
+    [
+        (1, (1, 1), (1, 1), 0, 0),
+        (5, (3, 5), (2, 5), 10, 1),
+        (37, (4, 64), (2, 64), 128, 0),
+        (9, (2, 256), (1, 256), 256, 1),
+        (7, (1, 1100), (1, 275), 3, 0),
+    ],
+)
+def test_qk_norm_and_its_gradients(harness, rows, queries, keys, copied, offset):
+    """`queries` and `keys` give the number and size of the heads."""
+    end = math.prod(queries) + math.prod(keys)
+    x, dy = harness.normal(2, rows, end + copied, scale=3)
+    weights = [harness.normal(1, size) for _, size in (queries, keys)]
+    settings = {"epsilon": 0.5, "weight_offset": offset, "heads": queries[0], "key_heads": keys[0]}
+    expected = references.qk_norm((x, *weights), dy, settings)
+    (y,) = harness.run("qk_norm", [x.shape], [x, *weights], settings)
+    dx, *sums = harness.run("qk_norm_backward", [x.shape, *weights], [dy, x, *weights], settings)
+    for ours, theirs, before in zip([y, dx, *sums], expected, [0, 0, *weights], strict=True):
+        assert_close(ours, before + theirs)
+    np.testing.assert_array_equal([y[:, end:], dx[:, end:]], [x[:, end:], dy[:, end:]])
+
+    for learning in ([None, None], [weights[0], None], [None, weights[1]]):
+        found = harness.run("qk_norm_backward", [x.shape, *learning], [dy, x, *weights], settings)
+        for ours, theirs in zip(found, [dx, *sums], strict=True):
+            if ours is not None:
+                assert_close(ours, theirs)
+
+
+@SHAPES
+def test_scale(harness, rows, width):
+    x, sequences = harness.normal(rows, width), split_in_sequences(rows)
+    sequences.visible[1::3] = False
+    assert_close(*harness.run("scale", [x.shape], [x], {"scale": -0.7}), -0.7 * x, 1e-6)
+    expected, settings = -0.5 * x * sequences.visible[:, None], {"zeroes_masked": True}
+    x[~sequences.visible] = np.nan
+    (y,) = harness.run("scale", [x.shape], [x], {"scale": -0.5, **settings}, sequences)
+    np.testing.assert_array_equal(y, expected)
+
+
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 1), (5, 2, 3, 7), (23, 5, 3, 24), (2, 2, 3, 256)])
+def test_regroup_and_its_gradient(harness, sizes):
+    rows, heads, parts, size = sizes
+    x, settings = harness.normal(rows, heads * parts * size), {"heads": heads, "head_size": size}
+    (y,) = harness.run("regroup", [x.shape], [x], settings)
+    np.testing.assert_array_equal(y, references.regroup(x, settings))
+    (back,) = harness.run("regroup", [x.shape], [y], {**settings, "heads": parts})
+    np.testing.assert_array_equal(back, x)
+
+
 @pytest.mark.parametrize("inverse", [False, True], ids=["", "inverse"])
 @pytest.mark.parametrize(
-    ("rows", "heads", "half", "copied"),
-    [(1, 1, 1, 0), (5, 3, 5, 7), (3, 2, 64, 0), (71, 3, 37, 41), (2, 3, 136, 24)],
+    ("rows", "heads", "half", "size", "copied", "scale"),
+    [
+        (1, 1, 1, 2, 0, 1),
+        (5, 3, 5, 10, 7, 1),
+        (3, 2, 64, 128, 0, 1.2),
+        (71, 3, 37, 74, 41, 1),
+        (2, 3, 136, 272, 24, 1),
+        (5, 3, 3, 11, 7, 1.2),
+        (23, 5, 8, 64, 64, 0.8),
+        (3, 2, 4, 24, 0, 1),
+    ],
 )
-def test_rotary(harness, rows, heads, half, copied, inverse):
-    x = harness.normal(rows, 2 * heads * half + copied)
+def test_rotary(harness, rows, heads, half, size, copied, scale, inverse):
+    x = harness.normal(rows, heads * size + copied)
     positions = harness.random.integers(0, 50, rows)
     positions[::2] = harness.random.integers(110_000, 3_000_000, len(positions[::2]))
     frequencies = (10000 ** -(np.arange(half) / half)).astype(np.float32)
-    settings = {"heads": heads, "inverse": inverse}
+    settings = {"heads": heads, "head_size": size, "scale": scale, "inverse": inverse}
     (y,) = harness.run("rotary", [x.shape], [x, positions, frequencies], settings)
 
-    rotated, expected = 2 * heads * half, references.rotary(x, positions, frequencies, settings)
-    assert_close(y[:, :rotated], expected[:, :rotated], 1e-6)
-    np.testing.assert_array_equal(y[:, rotated:], x[:, rotated:])
+    assert_close(y, references.rotary(x, positions, frequencies, settings), 1e-6)
+    columns = np.arange(x.shape[1])
+    unchanged = (columns >= heads * size) | (columns % size >= 2 * half)
+    np.testing.assert_array_equal(y[:, unchanged], x[:, unchanged])
 
 
 EACH_ACTIVATION = pytest.mark.parametrize("kind", range(4), ids=["relu", "erf", "tanh", "silu"])
@@ -183,6 +253,18 @@ def test_activations_stay_finite_far_out_and_pass_nan_on(harness, kind):
     np.testing.assert_allclose(y, np.maximum(x, 0), rtol=1e-6, atol=1e-6)
     dx, _ = harness.run("activate_backward", [x.shape, None], [x * 0 + 1, x], {"activation": kind})
     np.testing.assert_allclose(dx[:, :-1], x[:, :-1] > 0, atol=1e-6)
+
+
+@pytest.mark.parametrize("cap", [1, 30])
+def test_tanh_is_accurate_at_every_size_and_works_in_place(harness, cap):
+    sizes = rounded(np.geomspace(1e-6, 1e4, 4200), "float32")
+    x = np.array([[*sizes, 0, np.inf, np.nan], [*-sizes, 0, -np.inf, np.nan]])
+    settings, dy = {"activation": Activation.TANH, "cap": cap}, harness.normal(*x.shape)
+    in_place, expected = harness.put(x), references.capped(x, settings)
+    (y,) = harness.run("activate", [in_place], [in_place], settings)
+    np.testing.assert_allclose(y, expected, rtol=2e-6)
+    dx, _ = harness.run("activate_backward", [x.shape, None], [dy, x], settings)
+    assert_close(dx[:, :-1], (dy * references.cap_slope(expected, settings))[:, :-1], 2e-6)
 
 
 @SHAPES
@@ -224,15 +306,16 @@ def test_dropout_keeps_the_right_fraction_with_no_pattern(harness):
 
 
 @pytest.mark.parametrize(("rows", "vocab_size"), [(1, 1), (5, 19), (7, 2501)])
-@pytest.mark.parametrize("plain", [False, True])
-def test_cross_entropy(harness, rows, vocab_size, plain):
+@pytest.mark.parametrize(("plain", "cap"), [(False, 0), (True, 0), (False, 5)])
+def test_cross_entropy(harness, rows, vocab_size, plain, cap):
     logits, labels = (
         harness.normal(rows, vocab_size, scale=4),
         harness.random.integers(0, vocab_size, rows),
     )
     labels[1::3] = -100 if vocab_size > 100 else -1
     weights = np.ones(rows) if plain else harness.normal(rows) ** 2
-    settings = {"gradient_scale": 0.25} if plain else LOSS
+    settings = {"gradient_scale": 0.25} if plain else {**LOSS, "cap": cap}
+    logits = rounded(references.capped(logits, settings), "float32")
     losses, gradient = references.cross_entropy(logits, labels, weights, settings)
     logits[labels < 0] = np.nan
     others = [labels, None if plain else weights]
@@ -256,12 +339,46 @@ def test_cross_entropy_takes_huge_and_masked_logits(harness):
     assert_close(gradient, [[-share, share, 0], [0.5, 0, -0.5]], 1e-3)
 
 
-@pytest.mark.parametrize("rows", [3, 2100], ids=["one chunk", "several"])
-def test_head_loss(harness, rows):
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (5, 3), (7, 1301)])
+@pytest.mark.parametrize("binary", [False, True], ids=["squares", "binary"])
+@pytest.mark.parametrize("weighted", [False, True], ids=["", "weighted"])
+def test_target_loss(harness, rows, width, binary, weighted):
+    logits = harness.normal(rows, width, scale=4)
+    targets, labels = rounded(harness.random.random(logits.shape), "float32"), np.zeros(rows, int)
+    labels[1::3] = -100
+    weights = harness.normal(rows) ** 2 if weighted else np.ones(rows)
+    settings = {"gradient_scale": 0.25, "binary": binary}
+    losses, gradient = references.target_loss((logits, labels, weights, targets), settings)
+    logits[labels < 0] = targets[labels < 0] = np.nan
+    others, in_place = [labels, weights if weighted else None, targets], harness.put(logits)
+
+    found, _ = harness.run("target_loss", [(rows,), None], [logits, *others], settings)
+    assert_close(found, losses)
+    found, d_logits = harness.run("target_loss", [(rows,), in_place], [in_place, *others], settings)
+    assert_close(found, losses)
+    assert_close(d_logits, gradient)
+
+
+def test_the_binary_loss_takes_huge_logits(harness):
+    inputs = [[[9000.0, -9000.0, 9000.0, -9000.0]], [0], None, [[1.0, 0.0, 0.0, 1.0]]]
+    settings = {"gradient_scale": 1, "binary": True}
+    loss, gradient = harness.run("target_loss", [(1,), (1, 4)], inputs, settings)
+    assert_close(loss, 4500)
+    assert_close(gradient, [[0, 0, 0.25, -0.25]])
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(3, {}), (2100, {}), (300, {"cap": 2}), (300, {"binary": False}), (3, {"binary": True})],
+    ids=["one chunk", "several", "capped", "squares", "binary"],
+)
+def test_head_loss(harness, rows, options):
     x, weight, bias = harness.normal(rows, 7), harness.normal(21, 7), harness.normal(1, 21)
     labels, weights = harness.random.integers(-1, 21, rows), harness.normal(rows) ** 2
     outputs, inputs = [(rows,), x.shape, weight, bias], (x, weight, bias, labels, weights)
-    settings = {"scale": 0.5, **LOSS}
+    if "binary" in options:
+        inputs += (harness.normal(rows, 21),)
+    settings = {"scale": 0.5, **LOSS, **options}
     found = harness.run("head_loss", outputs, inputs, settings)
     expected = references.head_loss(inputs, settings)
     for ours, theirs, before in zip(found, expected, [0, 0, weight, bias], strict=True):

@@ -74,7 +74,9 @@ def run_every_op(harness):
     found += harness.run("activate", [x.shape], [x, y], {"activation": 3})
     found += harness.run("activate_backward", [x.shape, x.shape], [z, x, y], {"activation": 3})
     found += harness.run("dropout_add", [x.shape], [x, y], {"dropout": 0.3}, sequences)
-    found += harness.run("rotary", [x.shape], [x, ids, y[0, :8]], {"heads": 2})
+    found += harness.run(
+        "rotary", [x.shape], [x, ids, y[0, :4]], {"heads": 2, "head_size": 12, "scale": 1}
+    )
     loss = {"scale": 1, "gradient_scale": 1}
     found += harness.run("cross_entropy", [(tokens, 1), x.shape], [x, ids], loss)
     found += harness.run("head_loss", [(tokens, 1), x.shape, z], [x, weight, None, ids], loss)

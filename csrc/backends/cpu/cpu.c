@@ -21,9 +21,6 @@ enum { SMALLEST_SHARED_OPERAND = 1 };
 enum { SMALLEST_SHARED_OPERAND = 8192 };
 #endif
 
-/* Up to this many rows, our own linear kernel beats the BLAS. */
-enum { MOST_FEW_ROWS = 16 };
-
 /* The rough bandwidth of one core in the kernels other than GEMMs. */
 static const double CORE_BYTES_PER_SECOND = 10e9;
 
@@ -104,7 +101,7 @@ static bs_status cpu_clear(bs_device_context *context, void *data, int64_t bytes
 
 static const bs_cpu_kernel *find_kernel(const cpu_context *cpu, const bs_launch *launch) {
     const bs_cpu_kernel *gemm = bs_gemm_kernel(launch->kind);
-    const bool few = launch->kind == BS_OP_LINEAR && launch->in[0].rows <= MOST_FEW_ROWS;
+    const bool few = launch->kind == BS_OP_LINEAR && launch->in[0].rows <= BS_MOST_FEW_ROWS;
     return gemm && !few ? gemm : &cpu->isa->kernels[launch->kind];
 }
 
@@ -122,7 +119,7 @@ static int64_t cpu_scratch_bytes(const bs_device_context *context, const bs_laun
     int64_t floats = thread_scratch_floats(find_kernel(cpu, launch), launch);
     if (launch->kind == BS_OP_LINEAR) { /* a smaller micro-batch may take the other kernel */
         bs_launch few = *launch;
-        few.in[0].rows = bs_min(few.in[0].rows, MOST_FEW_ROWS);
+        few.in[0].rows = bs_min(few.in[0].rows, BS_MOST_FEW_ROWS);
         floats = bs_max(floats, thread_scratch_floats(find_kernel(cpu, &few), &few));
     }
     return bs_size_multiply(floats, cpu->threads * (int64_t)sizeof(float));

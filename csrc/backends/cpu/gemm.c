@@ -14,6 +14,10 @@ enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 }; /* CBLAS's constant
  * more. */
 enum { PANEL_COLUMNS = 512, PANEL_DEPTH = 256 };
 
+/* Moving an expert's weight through memory takes about as long as multiplying it by this many rows.
+ * Threads that share an expert cut its weight at multiples of the unit. */
+enum { ROWS_OF_WEIGHT_TRAFFIC = 16, EXPERT_UNIT = 32 };
+
 /* A thread can be interrupted only between pieces. At 25 GFLOP/s, a piece takes a third of a
  * second. */
 static const int64_t MOST_TERMS_IN_A_PIECE = INT64_C(1) << 32;
@@ -158,12 +162,11 @@ static bs_range piece_from(int64_t first, int64_t most, int64_t end) {
     return (bs_range){first, bs_min(first + most, end)};
 }
 
-static void multiply(const bs_share *share) {
-    const bs_gemm whole = gemm_of(share->launch);
-    const bs_tile own = own_tile(share, &whole.c);
+/* Computes one tile of a GEMM on this thread. */
+static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile own) {
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
-    const int64_t depth = bs_gemm_depth(&whole);
-    const bs_gemm p = part_of(&whole, own, (bs_range){0, depth});
+    const int64_t depth = bs_gemm_depth(whole);
+    const bs_gemm p = part_of(whole, own, (bs_range){0, depth});
     const piece_size size = size_pieces(&p);
     for (int64_t row = 0; row < p.c.rows; row += size.rows) {
         for (int64_t column = 0; column < p.c.width; column += size.columns) {
@@ -171,10 +174,15 @@ static void multiply(const bs_share *share) {
                                   piece_from(column, size.columns, p.c.width)};
             for (int64_t k = 0; k < depth && !bs_share_is_stopped(share); k += size.depth) {
                 const bs_gemm piece = part_of(&p, tile, piece_from(k, size.depth, depth));
-                multiply_piece(share, &piece, is_worth_packing(&whole));
+                multiply_piece(share, &piece, is_worth_packing(whole));
             }
         }
     }
+}
+
+static void multiply(const bs_share *share) {
+    const bs_gemm whole = gemm_of(share->launch);
+    multiply_tile(share, &whole, own_tile(share, &whole.c));
 }
 
 static void linear(const bs_share *share) {
@@ -203,12 +211,95 @@ static void linear_backward_weight(const bs_share *share) {
     }
 }
 
+/* The linear op that one expert of a grouped op runs on `rows`. */
+static bs_launch expert_launch(const bs_launch *grouped, int64_t expert, bs_range rows) {
+    const bool is_weight = grouped->kind == BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT;
+    const bs_matrix stacked = is_weight ? grouped->out[0] : grouped->in[1];
+    const int64_t height = stacked.rows / (grouped->in[2].rows - 1), count = rows.end - rows.first;
+    const bs_matrix weight = bs_matrix_rows(stacked, expert * height, height);
+    return (bs_launch){
+        .kind = is_weight                               ? BS_OP_LINEAR_BACKWARD_WEIGHT
+                : grouped->kind == BS_OP_GROUPED_LINEAR ? BS_OP_LINEAR
+                                                        : BS_OP_LINEAR_BACKWARD_INPUT,
+        .settings = grouped->settings,
+        .out = {is_weight ? weight : bs_matrix_rows(grouped->out[0], rows.first, count)},
+        .in = {bs_matrix_rows(grouped->in[0], rows.first, count),
+               is_weight ? bs_matrix_rows(grouped->in[1], rows.first, count) : weight}};
+}
+
+/* One expert may get all the rows, or only a few. */
+static int64_t grouped_scratch(const bs_launch *launch) {
+    const int64_t rows = launch->in[0].rows;
+    const bs_launch all = expert_launch(launch, 0, (bs_range){0, rows});
+    if (all.kind != BS_OP_LINEAR) return gemm_scratch(&all);
+    const bs_launch few = expert_launch(launch, 0, (bs_range){0, bs_min(rows, BS_MOST_FEW_ROWS)});
+    return bs_max(gemm_scratch(&all), bs_isa_chosen()->kernels[BS_OP_LINEAR].scratch_floats(&few));
+}
+
+static bs_range rows_of(const bs_launch *grouped, int64_t expert) {
+    return (bs_range){bs_integer(&grouped->in[2], expert), bs_integer(&grouped->in[2], expert + 1)};
+}
+
+/* An expert's time, in rows of arithmetic. An expert with no rows is touched only to zero its
+ * gradient. */
+static int64_t cost_of(const bs_launch *grouped, int64_t expert) {
+    const bs_range rows = rows_of(grouped, expert);
+    const bool zeroes =
+        grouped->kind == BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT && grouped->settings.overwrites;
+    return rows.first < rows.end || zeroes ? rows.end - rows.first + ROWS_OF_WEIGHT_TRAFFIC : 0;
+}
+
+/* Runs the fraction `part / cost` of one expert's op on this thread. The op is cut along the
+ * weight, so that no two threads read the same weights. */
+static void run_expert(const bs_share *share, bs_launch op, bs_range part, int64_t cost) {
+    const bs_gemm p = gemm_of(&op);
+    const bool is_weight = op.kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    const int64_t side = is_weight ? p.c.rows : p.c.width, units = bs_divide_up(side, EXPERT_UNIT);
+    const bs_range own = {bs_min(side, units * part.first / cost * EXPERT_UNIT),
+                          bs_min(side, units * part.end / cost * EXPERT_UNIT)};
+    const bs_tile tile = is_weight ? (bs_tile){own, {0, p.c.width}} : (bs_tile){{0, p.c.rows}, own};
+    if (own.first == own.end) return;
+    if (op.in[0].rows == 0) {
+        for (int64_t row = own.first; row < own.end; row++)
+            memset(bs_row(&p.c, row), 0, (size_t)p.c.width * sizeof(float));
+    } else if (op.kind == BS_OP_LINEAR && op.in[0].rows <= BS_MOST_FEW_ROWS) {
+        op.out[0] = bs_matrix_tile(&p.c, tile);
+        op.in[1] = bs_matrix_rows(p.b, own.first, own.end - own.first);
+        op.scratch = bs_share_scratch(share, share->thread);
+        share->isa->kernels[BS_OP_LINEAR].phases[0](&(bs_share){.launch = &op, .threads = 1});
+    } else {
+        multiply_tile(share, &p, tile);
+    }
+}
+
+/* The experts' costs are laid end to end, and each thread takes an equal stretch. So most experts
+ * run whole on one thread, yet a single busy expert is shared by all the threads. */
+static void multiply_groups(const bs_share *share) {
+    const bs_launch *launch = share->launch;
+    const int64_t experts = launch->in[2].rows - 1;
+    int64_t total = 0;
+    for (int64_t expert = 0; expert < experts; expert++) total += cost_of(launch, expert);
+    const bs_range own = bs_share_range(share, total, 1);
+    for (int64_t expert = 0, start = 0; expert < experts && start < own.end; expert++) {
+        const int64_t cost = cost_of(launch, expert);
+        const bs_range part = {bs_max(0, own.first - start), bs_min(cost, own.end - start)};
+        if (part.first < part.end && !bs_share_is_stopped(share))
+            run_expert(share, expert_launch(launch, expert, rows_of(launch, expert)), part, cost);
+        start += cost;
+    }
+}
+
 const bs_cpu_kernel *bs_gemm_kernel(bs_op_kind kind) {
     static const bs_cpu_kernel kernels[BS_OP_COUNT] = {
         [BS_OP_LINEAR] = {.phases = {linear}, .scratch_floats = gemm_scratch},
         [BS_OP_LINEAR_BACKWARD_INPUT] = {.phases = {multiply}, .scratch_floats = gemm_scratch},
         [BS_OP_LINEAR_BACKWARD_WEIGHT] = {.phases = {linear_backward_weight},
                                           .scratch_floats = gemm_scratch},
+        [BS_OP_GROUPED_LINEAR] = {{multiply_groups}, .scratch_floats = grouped_scratch},
+        [BS_OP_GROUPED_LINEAR_BACKWARD_INPUT] = {{multiply_groups},
+                                                 .scratch_floats = grouped_scratch},
+        [BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT] = {{multiply_groups},
+                                                  .scratch_floats = grouped_scratch},
     };
     return kernels[kind].phases[0] ? &kernels[kind] : NULL;
 }

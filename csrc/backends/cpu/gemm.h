@@ -5,6 +5,9 @@
 
 #include "backends/cpu/share.h"
 
+/* Up to this many rows, our own linear kernel beats the BLAS. */
+enum { BS_MOST_FEW_ROWS = 16 };
+
 bool bs_blas_is_loaded(void);
 
 /* The kernel for a linear op, or NULL for any other. */

@@ -66,9 +66,14 @@ static inline bs_matrix bs_matrix_tile(const bs_matrix *matrix, bs_tile tile) {
                        .dtype = matrix->dtype};
 }
 
+/* Row `row` of an int32 operand that is present. */
+static inline int32_t *bs_integer_row(const bs_matrix *matrix, int64_t row) {
+    return (int32_t *)matrix->data + row * matrix->stride;
+}
+
 /* Element `row` of an int32 column. */
 static inline int32_t bs_integer(const bs_matrix *column, int64_t row) {
-    return ((const int32_t *)column->data)[row * column->stride];
+    return *bs_integer_row(column, row);
 }
 
 enum { BS_MOST_PHASES = 3 };

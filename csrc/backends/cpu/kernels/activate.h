@@ -27,8 +27,14 @@ INLINE activated sigmoid_weighted(vec x, vec u, vec u_slope) {
     return (activated){x * s, vec_fma(x * s * (1.0F - s), u_slope, s)};
 }
 
+/* cap * tanh(x / cap) */
+INLINE activated soft_cap(vec x, float cap) {
+    const vec t = vec_tanh(x * (1 / cap));
+    return (activated){cap * t, vec_fma(-t, t, vec_all(1))};
+}
+
 /* The compiler drops whichever of value and slope the caller does not use. */
-INLINE activated activation(bs_activation kind, vec x) {
+INLINE activated activation(bs_activation kind, vec x, float cap) {
     const float linear = 1.595769122F, cubic = 0.044715F * linear; /* (1 + tanh u)/2 = sigmoid 2u */
     switch (kind) {
     case BS_RELU: return (activated){vec_keep(~(x < 0), x), vec_keep(x > 0, vec_all(1))};
@@ -36,6 +42,7 @@ INLINE activated activation(bs_activation kind, vec x) {
     case BS_GELU_TANH:
         return sigmoid_weighted(x, x * vec_fma(x * x, vec_all(cubic), vec_all(linear)),
                                 vec_fma(x * x, vec_all(3 * cubic), vec_all(linear)));
+    case BS_TANH: return soft_cap(x, cap);
     default: return sigmoid_weighted(x, x, vec_all(1));
     }
 }
@@ -43,6 +50,7 @@ INLINE activated activation(bs_activation kind, vec x) {
 static void activate(const bs_share *share) {
     const bs_launch *launch = share->launch;
     const bs_activation kind = launch->settings.activation;
+    const float cap = (float)launch->settings.cap;
     const bs_dropout dropout = launch_dropout(launch);
     const int64_t width = launch->out[0].width;
     const bs_range rows = bs_share_range(share, launch->out[0].rows, 1);
@@ -51,7 +59,7 @@ static void activate(const bs_share *share) {
         const float *x = bs_row(&launch->in[0], row), *gate = bs_row(&launch->in[1], row);
         const mask_row kept = token_mask(dropout, launch, row, 0);
         for (int64_t i = 0; i < width; i += LANES) {
-            vec value = activation(kind, vec_load(x + i, width - i)).value;
+            vec value = activation(kind, vec_load(x + i, width - i), cap).value;
             if (gate) value *= vec_load(gate + i, width - i);
             vec_store(y + i, value * dropout_factors(kept, i), width - i);
         }
@@ -61,6 +69,7 @@ static void activate(const bs_share *share) {
 static void activate_backward(const bs_share *share) {
     const bs_launch *launch = share->launch;
     const bs_activation kind = launch->settings.activation;
+    const float cap = (float)launch->settings.cap;
     const bs_dropout dropout = launch_dropout(launch);
     const int64_t width = launch->out[0].width;
     const bs_range rows = bs_share_range(share, launch->out[0].rows, 1);
@@ -70,7 +79,7 @@ static void activate_backward(const bs_share *share) {
         const float *gate = bs_row(&launch->in[2], row);
         const mask_row kept = token_mask(dropout, launch, row, 0);
         for (int64_t i = 0; i < width; i += LANES) {
-            const activated at = activation(kind, vec_load(x + i, width - i));
+            const activated at = activation(kind, vec_load(x + i, width - i), cap);
             vec incoming = vec_load(dy + i, width - i) * dropout_factors(kept, i);
             if (gate) {
                 vec_store(d_gate + i, incoming * at.value, width - i);

@@ -5,26 +5,30 @@
 
 #include "backends/cpu/kernels/attention_head.h"
 
-/* Turns one query's dot products into unnormalised softmax weights, and returns their sum. */
-INLINE float softmax_row(const head_view *view, float *scores, int64_t query, int64_t columns) {
+/* Turns one query's dot products into unnormalised softmax weights, and returns the factor that
+ * normalises them. A window may hold only masked keys, and then the weights and the factor are 0.
+ */
+INLINE float softmax_row(const head_view *view, strip part, int64_t row) {
+    const int64_t query = part.first + row;
+    float *scores = view->scratch + view->at.scores + row * view->at.key_pitch;
     vec largest = vec_all(-INFINITY);
-    for (int64_t key = 0; key < columns; key += LANES) {
-        const vec score = finish_scores(view, scores, query, key);
+    for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
+        const vec score = finish_scores(view, scores, query, key).value;
         vec_store(scores + key, score, LANES);
         largest = vec_max(score, largest);
     }
-    const float shift = vec_largest(largest);
+    const float best = vec_largest(largest), shift = best == -INFINITY ? 0 : best;
     const int64_t token = view->first_query + query;
     const mask_row kept = token_mask(view->dropout, view->launch, token, view->head);
     vec sums = {0};
-    for (int64_t key = 0; key < columns; key += LANES) {
+    for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
         const vec weight = vec_exp(vec_load(scores + key, LANES) - shift);
         sums += weight;
         vec_store(scores + key, weight * dropout_factors(kept, key), LANES);
     }
     const float sum = vec_sum(sums);
-    bs_row(&view->launch->out[1], token)[view->head] = shift + logf(sum);
-    return sum;
+    bs_row(&view->launch->out[1], token)[view->head] = sum == 0 ? 0 : shift + logf(sum);
+    return sum == 0 ? 0 : 1.0F / sum;
 }
 
 static void attend(const head_view *shared_view) {
@@ -37,14 +41,12 @@ static void attend(const head_view *shared_view) {
     for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
         if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
-        float sums[QUERY_TILE];
-        for (int64_t i = 0; i < part.count; i++)
-            sums[i] = softmax_row(view, view->scratch + at->scores + i * at->key_pitch, first + i,
-                                  part.columns);
+        float factors[QUERY_TILE];
+        for (int64_t i = 0; i < part.count; i++) factors[i] = softmax_row(view, part, i);
         weigh_rows(view, part, at->scores, at->values);
         for (int64_t i = 0; i < part.count; i++)
             scale_into(bs_row(&view->launch->out[0], view->first_query + first + i) + view->column,
-                       view->scratch + at->result + i * at->pitch, 1.0F / sums[i], at->size);
+                       view->scratch + at->result + i * at->pitch, factors[i], at->size);
     }
 }
 
@@ -54,7 +56,7 @@ static void attention(const bs_share *share) {
 }
 
 /* For one query, with p the probabilities and f the dropout factors: turns its q·k into p*f, and
- * its dy·v into the scores' gradient, p * (f * dy·v - dy·y). */
+ * its dy·v into the scores' gradient, p * (f * dy·v - dy·y), times the cap's slope. */
 INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row) {
     const head_layout *at = &view->at;
     const bs_launch *launch = view->launch;
@@ -65,28 +67,29 @@ INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row)
     const float mean = dot(view->scratch + at->dy + row * at->pitch,
                            bs_row(&launch->in[IN_Y], token) + view->column, at->size);
     const mask_row kept = token_mask(view->dropout, launch, token, view->head);
-    for (int64_t key = 0; key < part.columns; key += LANES) {
-        const vec p = vec_exp(finish_scores(view, scores, query, key) - log_sum);
-        const vec factors = dropout_factors(kept, key);
+    for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
+        const activated score = finish_scores(view, scores, query, key);
+        const vec p = vec_exp(score.value - log_sum), factors = dropout_factors(kept, key);
+        const vec d_score = p * (factors * vec_load(d_scores + key, LANES) - mean);
         vec_store(scores + key, p * factors, LANES);
-        vec_store(d_scores + key, p * (factors * vec_load(d_scores + key, LANES) - mean), LANES);
+        vec_store(d_scores + key, d_score * score.slope, LANES);
     }
-    if (launch->out[3].data && query >= view->fully_masked)
+    if (launch->out[3].data && query >= view->fully_masked) /* a bias comes with no window */
         add_to(view->scratch + at->d_distance + (view->queries - 1 - query), d_scores,
-               part.columns);
+               part.end_column);
 }
 
 /* sums [keys, size] += a strip of weights, transposed, times a strip of rows. */
 static void add_to_keys(const head_view *view, strip part, int64_t sums, int64_t weights,
                         int64_t rows) {
-    multiply((small_gemm){.c = view->scratch + sums,
+    multiply((small_gemm){.c = view->scratch + sums + part.keys.first * view->at.pitch,
                           .c_stride = view->at.pitch,
-                          .a = view->scratch + weights,
+                          .a = view->scratch + weights + part.keys.first,
                           .a_row_step = 1,
                           .a_depth_step = view->at.key_pitch,
                           .b = view->scratch + rows,
                           .b_stride = view->at.pitch,
-                          .rows = part.keys,
+                          .rows = part.keys.end - part.keys.first,
                           .columns = view->at.pitch,
                           .depth = part.count,
                           .add = true});

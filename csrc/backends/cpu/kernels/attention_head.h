@@ -1,13 +1,14 @@
 /* What the forward and backward attention kernels share: one head of one sequence, copied into a
  * thread's scratch in the shapes that the GEMMs need, and its scores a strip at a time.
  *
- * A strip is QUERY_TILE queries against all their keys, so memory is linear in length, and a row's
- * softmax needs no rescaling. A *group* is the query heads of one sequence that share their keys
- * and values, and a *run* is consecutive heads of a group that one thread takes together. */
+ * A strip is QUERY_TILE queries against all the keys that any of them can see, so memory is linear
+ * in length, and a row's softmax needs no rescaling. A *group* is the query heads of one sequence
+ * that share their keys and values, and a *run* is consecutive heads of a group that one thread
+ * takes together. */
 #ifndef BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 #define BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 
-#include "backends/cpu/kernels/dropout.h"
+#include "backends/cpu/kernels/activate.h"
 #include "backends/cpu/kernels/small_gemm.h"
 
 enum { QUERY_TILE = 48 };
@@ -65,6 +66,8 @@ typedef struct {
     head_layout at;
     float *scratch;
     bs_dropout dropout;
+    float cap;                      /* or 0 */
+    uint32_t window;                /* a causal query sees the keys at a distance below this */
     int head, end_head;             /* the current query head, and the end of the run */
     int64_t column, key_column;     /* where the head starts in a row of q, and of k or v */
     int64_t first_query, first_key; /* as rows of the operands */
@@ -169,24 +172,26 @@ static void open_head(head_view *view) {
                (size_t)view->at.size * sizeof(float));
 }
 
-/* Some consecutive queries, and the keys that any of them attends to. */
+/* Some consecutive queries, and the keys that any of them attends to. A row of scores is indexed
+ * by key, and holds nothing outside these keys. */
 typedef struct {
     int64_t first, count;
-    int64_t keys, columns; /* `columns` is `keys` padded to whole vectors */
+    bs_range keys;      /* they start at a whole vector */
+    int64_t end_column; /* the end of the keys, padded to a whole vector */
 } strip;
 
 /* Sets `dots` to the dot product of each row of a strip with each key or value. */
 static void dot_with_keys(const head_view *view, strip part, int64_t dots, int64_t rows,
                           int64_t transposed) {
-    multiply((small_gemm){.c = view->scratch + dots,
+    multiply((small_gemm){.c = view->scratch + dots + part.keys.first,
                           .c_stride = view->at.key_pitch,
                           .a = view->scratch + rows,
                           .a_row_step = view->at.pitch,
                           .a_depth_step = 1,
-                          .b = view->scratch + transposed,
+                          .b = view->scratch + transposed + part.keys.first,
                           .b_stride = view->at.key_pitch,
                           .rows = part.count,
-                          .columns = part.columns,
+                          .columns = part.end_column - part.keys.first,
                           .depth = view->at.size});
 }
 
@@ -196,46 +201,55 @@ static strip open_strip(const head_view *view, int64_t first) {
     const head_layout *at = &view->at;
     strip part = {.first = first, .count = bs_min(QUERY_TILE, view->queries - first)};
     const bool all_keys = !view->launch->settings.causal || first < view->fully_masked;
-    part.keys = all_keys ? view->keys : bs_min(view->keys, first + part.count);
-    part.columns = bs_round_up(part.keys, LANES);
+    part.keys.end = all_keys ? view->keys : bs_min(view->keys, first + part.count);
+    part.keys.first = bs_min(bs_max(0, first + 1 - view->window), part.keys.end) / LANES * LANES;
+    part.end_column = bs_round_up(part.keys.end, LANES);
     gather_rows(view, at->queries, IN_Q, view->first_query + first, part.count,
                 (float)view->launch->settings.scale);
     dot_with_keys(view, part, at->scores, at->queries, at->keys_transposed);
     return part;
 }
 
-/* The final scores of one query for LANES keys: -inf for the masked keys. */
-INLINE vec finish_scores(const head_view *view, const float *dots, int64_t query, int64_t key) {
+/* The final scores of one query for LANES keys, which are -inf for the masked keys, and their
+ * slopes with respect to the dot products. */
+INLINE activated finish_scores(const head_view *view, const float *dots, int64_t query,
+                               int64_t key) {
     const mask keys = lane_numbers() + (int32_t)key;
     if (query < view->fully_masked)
-        return vec_keep(keys >= (int32_t)view->keys, vec_all(-INFINITY));
+        return (activated){vec_keep(keys >= (int32_t)view->keys, vec_all(-INFINITY)), vec_all(1)};
     const float *bias = view->scratch + view->at.bias + (view->queries - 1 - query);
     mask masked = vec_load(view->scratch + view->at.masked + key, LANES) > 0;
-    if (view->launch->settings.causal) masked |= keys > (int32_t)query;
-    return vec_select(masked, vec_all(-INFINITY),
-                      vec_load(dots + key, LANES) + vec_load(bias + key, LANES));
+    /* The distance to a future key wraps around, and so exceeds every window. */
+    if (view->launch->settings.causal) masked |= (bits)((int32_t)query - keys) >= view->window;
+    activated score = {vec_load(dots + key, LANES) + vec_load(bias + key, LANES), vec_all(1)};
+    if (view->cap > 0) score = soft_cap(score.value, view->cap);
+    score.value = vec_select(masked, vec_all(-INFINITY), score.value);
+    return score;
 }
 
 /* Sets `result` to a strip of weights, one for each key, times rows of keys or values. */
 static void weigh_rows(const head_view *view, strip part, int64_t weights, int64_t rows) {
     multiply((small_gemm){.c = view->scratch + view->at.result,
                           .c_stride = view->at.pitch,
-                          .a = view->scratch + weights,
+                          .a = view->scratch + weights + part.keys.first,
                           .a_row_step = view->at.key_pitch,
                           .a_depth_step = 1,
-                          .b = view->scratch + rows,
+                          .b = view->scratch + rows + part.keys.first * view->at.pitch,
                           .b_stride = view->at.pitch,
                           .rows = part.count,
                           .columns = view->at.pitch,
-                          .depth = part.keys});
+                          .depth = part.keys.end - part.keys.first});
 }
 
 static head_view thread_view(const bs_share *share, int thread) {
+    const bs_op_settings *settings = &share->launch->settings;
     return (head_view){.share = share,
                        .launch = share->launch,
                        .at = lay_out_head(share->launch),
                        .scratch = bs_share_scratch(share, thread),
-                       .dropout = launch_dropout(share->launch)};
+                       .dropout = launch_dropout(share->launch),
+                       .cap = (float)settings->cap,
+                       .window = settings->window ? (uint32_t)settings->window : INT32_MAX};
 }
 
 /* Calls `work` on this thread's runs of heads; each group has `runs` runs. Runs are assigned

@@ -2,18 +2,31 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_CACHE_H
 #define BS_BACKENDS_CPU_KERNELS_CACHE_H
 
+#include "backends/cpu/kernels/activate.h"
 #include "backends/cpu/kernels/loss.h"
 
 static void cache_write(const bs_share *share) {
     const bs_matrix *from = &share->launch->in[0], *places = &share->launch->in[1];
     const bs_range rows = bs_share_range(share, from->rows, 1);
-    for (int64_t row = rows.first; row < rows.end; row++)
-        memcpy(bs_row(&share->launch->out[0], bs_integer(places, row)), bs_row(from, row),
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        const int32_t place = bs_integer(places, row);
+        if (place < 0) continue;
+        memcpy(bs_row(&share->launch->out[0], place), bs_row(from, row),
                (size_t)from->width * sizeof(float));
+    }
 }
 
 static int64_t cached_attention_scratch(const bs_launch *launch) {
     return launch->keys.longest;
+}
+
+/* A masked key keeps its score of -inf. */
+static void cap_scores(float *scores, const int32_t *visible, int64_t keys, float cap) {
+    for (int64_t key = 0; key < keys; key += LANES)
+        vec_store(scores + key, soft_cap(vec_load(scores + key, keys - key), cap).value,
+                  keys - key);
+    for (int64_t key = 0; key < keys; key++)
+        if (!visible[key]) scores[key] = -INFINITY;
 }
 
 static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequence,
@@ -34,6 +47,8 @@ static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequ
             scores[key] += bs_row(
                 bias, bs_integer(buckets, bs_max(0, key + 1 - keys + buckets->rows / 2)))[head];
     }
+    if (launch->settings.cap > 0)
+        cap_scores(scores, launch->keys.visible + first, keys, (float)launch->settings.cap);
     const float inverse = 1 / (float)sum_of_exps(scores, scores, row_largest(scores, keys), keys);
 
     float *y = bs_row(&launch->out[0], sequence) + head * size;
@@ -41,10 +56,7 @@ static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequ
     for (int64_t key = 0; key < keys; key++) {
         if (!launch->keys.visible[first + key]) continue;
         const float *v = bs_row(cache, bs_integer(places, first + key)) + values + column;
-        const vec weight = vec_all(scores[key] * inverse);
-        for (int64_t i = 0; i < size; i += LANES)
-            vec_store(y + i, vec_fma(weight, vec_load(v + i, size - i), vec_load(y + i, size - i)),
-                      size - i);
+        add_scaled_to(y, v, scores[key] * inverse, size);
     }
 }
 

@@ -12,7 +12,9 @@
 #include "backends/cpu/kernels/loss.h"
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/optimizer.h"
+#include "backends/cpu/kernels/rearrange.h"
 #include "backends/cpu/kernels/rotary.h"
+#include "backends/cpu/kernels/route.h"
 #include "backends/cpu/kernels/sum_squares.h"
 #ifdef NATIVE_TRANSPOSE
 #include "backends/cpu/kernels/packed.h"
@@ -35,12 +37,22 @@ const bs_isa ISA_SYMBOL = {
         [BS_OP_EMBED] = {.phases = {embed}},
         [BS_OP_EMBED_BACKWARD] = {.phases = {embed_backward}},
         [BS_OP_LINEAR] = {.phases = {linear_few_rows}, .scratch_floats = few_rows_scratch},
+        [BS_OP_ROUTE] = {.phases = {route}, .finish = route_finish},
+        [BS_OP_ROUTE_BACKWARD] = {.phases = {route_backward}},
+        [BS_OP_GATHER] = {.phases = {gather}},
+        [BS_OP_GATHER_BACKWARD] = {.phases = {gather_backward}},
         [BS_OP_NORM] = {.phases = {norm}},
-        [BS_OP_NORM_BACKWARD] = {{norm_backward}, norm_backward_finish, norm_backward_scratch},
+        [BS_OP_NORM_BACKWARD] = {{norm_backward}, add_norm_partial_sums, norm_backward_scratch},
+        [BS_OP_QK_NORM] = {.phases = {qk_norm}},
+        [BS_OP_QK_NORM_BACKWARD] = {{qk_norm_backward},
+                                    add_norm_partial_sums,
+                                    qk_norm_backward_scratch},
         [BS_OP_ACTIVATE] = {.phases = {activate}},
         [BS_OP_ACTIVATE_BACKWARD] = {.phases = {activate_backward}},
         [BS_OP_DROPOUT_ADD] = {.phases = {dropout_add}},
         [BS_OP_CONVERT] = {.phases = {convert}},
+        [BS_OP_SCALE] = {.phases = {scale_rows}},
+        [BS_OP_REGROUP] = {.phases = {regroup}},
         [BS_OP_ROTARY] = {.phases = {rotary}, .scratch_floats = rotary_scratch},
         [BS_OP_ATTENTION] = {.phases = {attention}, .scratch_floats = attention_scratch},
         [BS_OP_ATTENTION_BACKWARD] = {{attention_backward},
@@ -50,6 +62,7 @@ const bs_isa ISA_SYMBOL = {
         [BS_OP_CACHED_ATTENTION] = {.phases = {cached_attention},
                                     .scratch_floats = cached_attention_scratch},
         [BS_OP_CROSS_ENTROPY] = {.phases = {cross_entropy}},
+        [BS_OP_TARGET_LOSS] = {.phases = {target_loss}},
         [BS_OP_SUM_SQUARES] = {{sum_squares}, sum_squares_finish, sum_squares_scratch},
         [BS_OP_ADAMW] = {.phases = {adamw}},
         [BS_OP_SGD] = {.phases = {sgd}},

@@ -120,24 +120,44 @@ INLINE float vec_largest(vec x) {
     return largest;
 }
 
-/* e^x for x <= 88, to about 2e-7. It is exactly 0 below -87, and NaN for NaN. */
-INLINE vec vec_exp(vec x) {
+/* e^x = power * e^rest, where `power` is a power of two and |rest| <= ln 2 / 2. */
+typedef struct {
+    vec power, rest;
+} split_exp;
+
+INLINE split_exp split_exponent(vec x) {
     /* x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, left in the lowest bits. */
     const float rounder = 0x1.8p23F;
     const vec shifted = vec_fma(x, vec_all(1.44269504F), vec_all(rounder));
     const vec n = shifted - rounder;
     vec r = vec_fma(n, vec_all(-0x1.62e4p-1F), x); /* ln 2 in two parts; this product is exact */
     r = vec_fma(n, vec_all(-0x1.7f7d1cp-20F), r);
+    return (split_exp){.power = (vec)(((bits)shifted + 127U) << 23), .rest = r};
+}
 
+/* (e^r - 1) / r for the rest of a split_exp. */
+INLINE vec exp_series(vec r) {
     vec series = vec_fma(r, vec_all(1.0F / 720), vec_all(1.0F / 120));
     series = vec_fma(series, r, vec_all(1.0F / 24));
     series = vec_fma(series, r, vec_all(1.0F / 6));
     series = vec_fma(series, r, vec_all(0.5F));
-    series = vec_fma(series, r, vec_all(1));
-    series = vec_fma(series, r, vec_all(1));
+    return vec_fma(series, r, vec_all(1));
+}
 
-    const vec power = (vec)(((bits)shifted + 127U) << 23);
-    return vec_keep(~(x < -87.0F), series * power);
+/* e^x for x <= 88, to about 2e-7. It is exactly 0 below -87, and NaN for NaN. */
+INLINE vec vec_exp(vec x) {
+    const split_exp e = split_exponent(x);
+    return vec_keep(~(x < -87.0F), vec_fma(exp_series(e.rest), e.rest, vec_all(1)) * e.power);
+}
+
+/* tanh x = m / (m + 2), where m = e^2x - 1. No 1 is added to a small m and taken off again, so the
+ * error is relative, about 5e-7, and a large cap does not magnify it. */
+INLINE vec vec_tanh(vec x) {
+    const bits sign = (bits)x & 0x80000000U;
+    const vec size = (vec)((bits)x ^ sign);
+    const split_exp e = split_exponent(vec_select(size > 10.0F, vec_all(20), size + size));
+    const vec m = vec_fma(exp_series(e.rest) * e.rest, e.power, e.power - 1.0F);
+    return (vec)((bits)(m / (m + 2.0F)) | sign);
 }
 
 INLINE vec vec_sigmoid(vec x) {
@@ -156,6 +176,16 @@ INLINE float dot(const float *a, const float *b, int64_t count) {
 INLINE void add_to(float *to, const float *terms, int64_t count) {
     for (int64_t i = 0; i < count; i += LANES)
         vec_store(to + i, vec_load(to + i, count - i) + vec_load(terms + i, count - i), count - i);
+}
+
+/* to += factor * terms */
+INLINE void add_scaled_to(float *to, const float *terms, float factor, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const int64_t left = count - i;
+        vec_store(to + i,
+                  vec_fma(vec_all(factor), vec_load(terms + i, left), vec_load(to + i, left)),
+                  left);
+    }
 }
 
 /* to = factor * from */

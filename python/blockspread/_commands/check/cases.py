@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._core import Activation
 from . import references
 from .harness import (
     DROPOUT,
@@ -24,8 +25,10 @@ from .harness import (
 LOSS = {"label_smoothing": 0.1, "z_loss": 0.01, "gradient_scale": 0.25}
 UPDATE: Settings = {"beta1": 0.8, "beta2": 0.9, "epsilon": 0.01, "decay": 0.95, "step_size": 0.2}
 UPDATE |= {"square_correction": 1.5, "gradient_scale": 0.5}
-_SCALE, _NORM = {"scale": 0.7}, {"epsilon": 0.5, "centered": True}
-_VOCAB_SIZE, _BUCKETS = 40, 6
+_SCALE, _NORM = {"scale": 0.7}, {"epsilon": 0.5, "centered": True, "weight_offset": 1}
+_VOCAB_SIZE, _BUCKETS, _EXPERTS, _ACTIVE = 40, 6, 5, 3
+_CAP: Settings = {"cap": 2.5}
+_TANH: Settings = {"activation": Activation.TANH, **_CAP}
 
 
 @dataclass
@@ -128,12 +131,75 @@ def linear_backward_weight(s: Source) -> Case:
     return Case([weight, bias], [stored_dy, stored_x], expected, _SCALE, roundings=0)
 
 
+def _grouped(s: Source) -> tuple[Case, Case, Case]:
+    """The three GEMMs. One expert has no rows."""
+    offsets = np.array([0, 1, s.rows // 3, s.rows // 3, s.rows - 2, s.rows])
+    (x, stored_x), (dy, stored_dy) = s.activation(), s.activation(s.rows, _VOCAB_SIZE)
+    weight, stored = s.weight(_EXPERTS * _VOCAB_SIZE, s.width)
+    y, dx, d_weight = (0.7 * each for each in references.grouped_linear(x, weight, dy, offsets))
+    return (
+        Case([s.blank(y)], [stored_x, stored, offsets], [y], _SCALE),
+        Case([s.blank(dx)], [stored_dy, stored, offsets], [dx], _SCALE),
+        Case([weight], [stored_dy, stored_x, offsets], [weight + d_weight], _SCALE, roundings=0),
+    )
+
+
+@_case
+def grouped_linear(s: Source) -> Case:
+    return _grouped(s)[0]
+
+
+@_case
+def grouped_linear_backward_input(s: Source) -> Case:
+    return _grouped(s)[1]
+
+
+@_case
+def grouped_linear_backward_weight(s: Source) -> Case:
+    return _grouped(s)[2]
+
+
+@_case
+def route(s: Source) -> Case:
+    logits, settings = s.harness.normal(s.rows, s.width), {"normalizes": s.rows % 2}
+    gates, *integers = expected = references.route(logits, _ACTIVE, settings)
+    outputs = [gates.shape, *(np.full_like(each, -1) for each in integers)]
+    return Case(outputs, [logits], expected, settings)
+
+
+@_case
+def route_backward(s: Source) -> Case:
+    logits, d_gates = s.harness.normal(s.rows, s.width), s.harness.normal(s.rows, _ACTIVE)
+    balance, settings = s.harness.normal(s.width), {"normalizes": s.rows % 2}
+    s.sequences.visible[-1] = False
+    counted = np.outer(s.sequences.visible, balance)
+    d_logits = references.route_backward(d_gates, logits, counted, settings)
+    return Case([logits.shape], [d_gates, logits, balance], [d_logits], settings, [s.sequences])
+
+
+@_case
+def gather(s: Source) -> Case:
+    (x, stored), gates = s.activation(_VOCAB_SIZE, s.width), s.harness.normal(s.rows, _ACTIVE)
+    rows = s.integers(_VOCAB_SIZE + 1, gates.size).reshape(gates.shape) - 1
+    y = references.gather(x, rows, gates)
+    return Case([s.blank(y)], [stored, rows, gates], [y])
+
+
+@_case
+def gather_backward(s: Source) -> Case:
+    (dy, x), stored = zip(s.activation(), s.activation(_ACTIVE * s.rows, s.width), strict=True)
+    gates = s.harness.normal(s.rows, _ACTIVE)
+    rows = s.harness.random.permutation(len(x)).reshape(gates.shape)
+    expected = references.gather_backward(dy, x, rows, gates)
+    return Case([s.blank(x), gates.shape], [*stored, rows, gates], expected)
+
+
 @_case
 def norm(s: Source) -> Case:
     (x, stored), (addend, rows) = s.activation(), s.harness.normal(2, s.rows, s.width)
     norm_weight, bias = rows[:1], rows[-1:]
     total = x * s.sequences.all_dropout(DROPOUT, s.width) + addend
-    expected = [norm_weight * references.normed(total, _NORM) + bias, total]
+    expected = [(1 + norm_weight) * references.normed(total, _NORM) + bias, total]
     inputs = [stored, norm_weight, bias, addend]
     return Case([s.blank(x), x.shape], inputs, expected, _NORM | DROPOUT, [s.sequences])
 
@@ -152,6 +218,28 @@ def norm_backward(s: Source) -> Case:
         expected,
         _NORM,
     )
+
+
+def _qk_norm(s: Source) -> tuple[Case, Case]:
+    (x, stored_x), (dy, stored_dy) = s.activation(), s.activation()
+    weights = list(s.harness.normal(2, 1, s.width // 4))
+    settings = {"epsilon": 0.5, "weight_offset": 1, "heads": 2, "key_heads": 1}
+    y, *gradients = references.qk_norm((x, *weights), dy, settings)
+    outputs = [s.blank(x), *(0 * weight for weight in weights)]
+    return (
+        Case([s.blank(y)], [stored_x, *weights], [y], settings),
+        Case(outputs, [stored_dy, stored_x, *weights], gradients, settings),
+    )
+
+
+@_case
+def qk_norm(s: Source) -> Case:
+    return _qk_norm(s)[0]
+
+
+@_case
+def qk_norm_backward(s: Source) -> Case:
+    return _qk_norm(s)[1]
 
 
 def _activation(s: Source) -> tuple[Settings, Callable[[Array], Array], Array]:
@@ -177,6 +265,19 @@ def activate_backward(s: Source) -> Case:
 
 
 @_case
+def tanh(s: Source) -> Case:
+    x, stored = s.activation()
+    return Case([s.blank(x)], [stored], [references.capped(x, _CAP)], _TANH, op="activate")
+
+
+@_case
+def tanh_backward(s: Source) -> Case:
+    (dy, x), inputs = zip(s.activation(), s.activation(), strict=True)
+    dx = dy * references.cap_slope(references.capped(x, _CAP), _CAP)
+    return Case([s.blank(x)], inputs, [dx], _TANH, op="activate_backward")
+
+
+@_case
 def dropout_add(s: Source) -> Case:
     (x, addend), inputs = zip(s.activation(), s.activation(), strict=True)
     y = x * s.sequences.all_dropout(DROPOUT, s.width) + addend
@@ -190,14 +291,31 @@ def convert(s: Source) -> Case:
 
 
 @_case
+def scale(s: Source) -> Case:
+    x, stored = s.activation()
+    s.sequences.visible[::3] = False
+    y, settings = 0.7 * x * s.sequences.visible[:, None], {**_SCALE, "zeroes_masked": True}
+    return Case([s.blank(y)], [stored], [y], settings, [s.sequences])
+
+
+@_case
+def regroup(s: Source) -> Case:
+    settings = {"heads": 2, "head_size": s.width // 4}
+    x, stored = s.activation(s.rows, 6 * settings["head_size"])
+    return Case([s.blank(x)], [stored], [references.regroup(x, settings)], settings, roundings=0)
+
+
+@_case
 def rotary(s: Source) -> Case:
-    (x, stored), positions, settings = s.activation(), s.integers(5000), {"heads": 2}
-    frequencies = np.float32(0.5) ** np.arange(s.width // 4, dtype=np.float32)
+    """An odd row count rotates only half of each head."""
+    (x, stored), positions = s.activation(), s.integers(5000)
+    settings = {"heads": 2, "head_size": s.width // 4 * 2, **_SCALE}
+    frequencies = np.float32(0.5) ** np.arange(s.width // (8 if s.rows % 2 else 4), dtype="f4")
     y = references.rotary(x, positions, frequencies, settings)
     return Case([s.blank(y)], [stored, positions, frequencies], [y], settings)
 
 
-def _attention(s: Source) -> tuple[Case, Case]:
+def _attention(s: Source, *, windowed: bool = False) -> tuple[Case, Case]:
     """The forward and backward cases. Two heads share their keys, and one key is masked."""
     size, sequences = s.width // 2, [s.sequences] * 2
     drawn = [s.activation(s.rows, heads * size) for heads in (2, 1, 1, 2)]
@@ -205,14 +323,20 @@ def _attention(s: Source) -> tuple[Case, Case]:
     bias, buckets = s.harness.normal(_BUCKETS, 2), s.integers(_BUCKETS, 19)
     s.sequences.visible[-1] = False
     settings = {"heads": 2, "scale": 0.2, "causal": s.rows % 2 == 0, **DROPOUT}
+    if windowed:
+        settings |= {"causal": True, "window": s.rows // 3, **_CAP}
+        bias = 0 * bias
     y, log_sum, *gradients = references.attention(
         (q, k, v, bias, buckets), dy, s.sequences, s.sequences, settings
     )
-    inputs = [*stored[:3], bias, buckets]
-    forward = Case([s.blank(y), log_sum.shape], inputs, [y, log_sum], settings, sequences, 3)
+    inputs = [*stored[:3], *([None, None] if windowed else [bias, buckets])]
+    outputs = [s.blank(y), log_sum.shape]
+    forward = Case(outputs, inputs, [y, log_sum], settings, sequences, 3, op="attention")
     inputs = [*inputs, s.harness.put(y, dtype=s.activation_type), log_sum, stored[3]]
-    outputs = [s.blank(q), s.blank(k), s.blank(v), 0 * bias]
-    return forward, Case(outputs, inputs, gradients, settings, sequences, 9)
+    outputs = [s.blank(q), s.blank(k), s.blank(v), *([] if windowed else [0 * bias])]
+    gradients = gradients[: len(outputs)]
+    backward = Case(outputs, inputs, gradients, settings, sequences, 9, op="attention_backward")
+    return forward, backward
 
 
 @_case
@@ -226,10 +350,21 @@ def attention_backward(s: Source) -> Case:
 
 
 @_case
+def windowed_attention(s: Source) -> Case:
+    """It also has a cap, as in Gemma 2."""
+    return _attention(s, windowed=True)[0]
+
+
+@_case
+def windowed_attention_backward(s: Source) -> Case:
+    return _attention(s, windowed=True)[1]
+
+
+@_case
 def cache_write(s: Source) -> Case:
     (cache, stored_cache), (x, stored) = s.activation(2 * s.rows, s.width), s.activation()
     places = s.harness.random.permutation(len(cache))[: s.rows]
-    cache[places] = x
+    cache[places[1:]], places[0] = x[1:], -1
     return Case([stored_cache], [stored, places], [cache], roundings=0)
 
 
@@ -237,22 +372,31 @@ def cache_write(s: Source) -> Case:
 def cached_attention(s: Source) -> Case:
     width, keys = s.width // 2 * 2, Sequences((8 * s.rows, 3))
     (q, cache), stored = zip(s.activation(2, width), s.activation(_VOCAB_SIZE, width), strict=True)
-    rest = (
-        s.integers(_VOCAB_SIZE, keys.tokens),
-        s.harness.normal(_BUCKETS, 2),
-        s.integers(_BUCKETS, 19),
-    )
-    settings = {"heads": 2, "scale": 0.2}
-    y = references.cached_attention((q, cache, *rest), keys, settings)
-    return Case([s.blank(y)], [*stored, *rest], [y], settings, [Sequences((1, 1)), keys])
+    places, is_capped = s.integers(_VOCAB_SIZE, keys.tokens), s.rows % 2 == 1
+    bias = s.harness.normal(_BUCKETS, 2) * (not is_capped), s.integers(_BUCKETS, 19)
+    settings = {"heads": 2, "scale": 0.2, **(_CAP if is_capped else {})}
+    y = references.cached_attention((q, cache, places, *bias), keys, settings)
+    inputs = [*stored, places, *([] if is_capped else bias)]
+    return Case([s.blank(y)], inputs, [y], settings, [Sequences((1, 1)), keys])
 
 
 @_case
 def cross_entropy(s: Source) -> Case:
     logits, labels = s.harness.normal(s.rows, s.width, scale=4), s.integers(s.width + 1) - 1
     weights = np.abs(s.harness.normal(s.rows))
-    expected = references.cross_entropy(logits, labels, weights, LOSS)
-    return Case([(s.rows,), s.blank(logits)], [logits, labels, weights], expected, LOSS)
+    settings = LOSS | (_CAP if s.rows % 2 else {})
+    logits = rounded(references.capped(logits, settings), "float32")
+    expected = references.cross_entropy(logits, labels, weights, settings)
+    return Case([(s.rows,), s.blank(logits)], [logits, labels, weights], expected, settings)
+
+
+@_case
+def target_loss(s: Source) -> Case:
+    logits, targets = s.harness.normal(2, s.rows, s.width)
+    inputs = logits, s.integers(4) - 1, np.abs(s.harness.normal(s.rows)), targets
+    settings = {"gradient_scale": 0.25, "binary": s.rows % 2}
+    expected = references.target_loss(inputs, settings)
+    return Case([(s.rows,), s.blank(logits)], inputs, expected, settings)
 
 
 @_case

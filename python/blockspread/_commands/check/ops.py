@@ -34,7 +34,7 @@ def _limit(op: str, case: Case, source: Source) -> float:
     limit = _FLOAT32_LIMIT + case.roundings * _HALF_UNITS[source.activation_type]
     on_host = source.harness.gpu is None
     allowed = os.environ.get("BLOCKSPREAD_BFLOAT16" if on_host else "BLOCKSPREAD_TF32") == "1"
-    if allowed and op.startswith(("linear", "head")):
+    if allowed and op.startswith(("linear", "grouped", "head")):
         limit += 8 * _HALF_UNITS["bfloat16" if on_host else "float16"]
     return limit
 

@@ -3,6 +3,7 @@
 Each function takes the op's settings by their own names, and changes none of its arguments.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 
@@ -21,6 +22,18 @@ ACTIVATIONS: dict[int, Callable[[Array], Array]] = {
 }
 
 
+def capped(x: Array, settings: Settings) -> Array:
+    """`Activation.TANH`, and the cap on attention's scores. Without a cap, x is unchanged."""
+    cap: float = settings.get("cap", 0)
+    return cap * np.tanh(x / cap) if cap else x
+
+
+def cap_slope(y: Array, settings: Settings) -> Array:
+    """The slope of `capped`, where its value is y."""
+    cap: float = settings.get("cap", 0)
+    return 1 - (y / cap) ** 2 if cap else np.ones_like(y)
+
+
 def slope(function: Callable[[Array], Array], x: Array) -> Array:
     rise: Array = function(x + 1e-6) - function(x - 1e-6)
     return rise / 2e-6
@@ -31,6 +44,69 @@ def embed_backward(d_embedding: Array, dy: Array, ids: Array, settings: Settings
     d_embedding = d_embedding.copy()
     np.add.at(d_embedding, ids[counted], settings["scale"] * dy[counted])
     return d_embedding
+
+
+def grouped_linear(x: Array, weight: Array, dy: Array, offsets: Array) -> tuple[Array, ...]:
+    """Returns y, dx and d_weight, for a scale of 1."""
+    spans = [slice(*span) for span in itertools.pairwise(offsets)]
+    experts = list(zip(spans, np.split(weight, len(spans)), strict=True))
+    return (
+        np.vstack([x[rows] @ own.T for rows, own in experts]),
+        np.vstack([dy[rows] @ own for rows, own in experts]),
+        np.vstack([dy[rows].T @ x[rows] for rows in spans]),
+    )
+
+
+def _softmax(logits: Array) -> Array:
+    probabilities: Array = np.exp(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+    return probabilities
+
+
+def _best_experts(logits: Array, active: int) -> Array:
+    return np.argsort(-logits, axis=1, kind="stable")[:, :active]
+
+
+def sorted_pairs(experts: Array, count: int) -> tuple[Array, ...]:
+    """ROUTE's rows, tokens and offsets, where each token has chosen `experts` out of `count`."""
+    order = np.argsort(experts.ravel(), kind="stable")
+    offsets = np.searchsorted(experts.ravel()[order], np.arange(count + 1))
+    return np.argsort(order).reshape(experts.shape), order // experts.shape[1], offsets
+
+
+def route(logits: Array, active: int, settings: Settings) -> tuple[Array, ...]:
+    """Returns the gates, rows, tokens and offsets."""
+    experts = _best_experts(logits, active)
+    gates = np.take_along_axis(_softmax(logits), experts, 1)
+    if settings.get("normalizes"):
+        gates /= gates.sum(1, keepdims=True)
+    return gates, *sorted_pairs(experts, logits.shape[1])
+
+
+def route_backward(d_gates: Array, logits: Array, balance: Array, settings: Settings) -> Array:
+    """`balance` may have a row for each token, with zeros for the tokens that are not visible."""
+    p, experts = _softmax(logits), _best_experts(logits, d_gates.shape[1])
+    if settings.get("normalizes"):
+        chosen = np.take_along_axis(p, experts, 1)
+        total = chosen.sum(1, keepdims=True)
+        d_gates = d_gates / total - (d_gates * chosen).sum(1, keepdims=True) / total**2
+    dp = np.zeros_like(p)
+    np.put_along_axis(dp, experts, d_gates, 1)
+    dp += balance
+    d_logits: Array = p * (dp - (p * dp).sum(1, keepdims=True))
+    return d_logits
+
+
+def gather(x: Array, rows: Array, gates: Array | None = None) -> Array:
+    terms = x[np.maximum(rows, 0)] * (1 if gates is None else gates[:, :, None])
+    y: Array = np.where(rows[:, :, None] < 0, 0, terms).sum(1)
+    return y
+
+
+def gather_backward(dy: Array, x: Array, rows: Array, gates: Array) -> tuple[Array, Array]:
+    """The gradients of x and the gates."""
+    dx = np.zeros_like(x)
+    dx[rows] = gates[:, :, None] * dy[:, None]
+    return dx, (x[rows] * dy[:, None]).sum(2)
 
 
 def _center(x: Array, settings: Settings) -> Array:
@@ -49,20 +125,41 @@ def normed(x: Array, settings: Settings) -> Array:
 
 def norm_backward(dy: Array, x: Array, norm_weight: Array, settings: Settings) -> tuple[Array, ...]:
     """The gradients of x, the norm weight and the bias."""
-    unit = normed(x, settings)
+    unit, norm_weight = normed(x, settings), norm_weight + settings.get("weight_offset", 0)
     dx = (dy * norm_weight - unit * (dy * norm_weight * unit).mean(1, keepdims=True)) / _deviation(
         x, settings
     )
     return _center(dx, settings), (dy * unit).sum(0), dy.sum(0)
 
 
+def qk_norm(inputs: tuple[Array, ...], dy: Array, settings: Settings) -> tuple[Array, ...]:
+    """Returns y, dx, d_q_weight and d_k_weight."""
+    (x, *weights), counts = inputs, (settings["heads"], settings["key_heads"])
+    y, dx, d_weights, end = x.copy(), dy.copy(), [], 0
+    for count, weight in zip(counts, weights, strict=True):
+        columns = slice(end, end := end + count * weight.size)
+        heads, d_heads = (each[:, columns].reshape(-1, weight.size) for each in (x, dy))
+        result = (weight + settings.get("weight_offset", 0)) * normed(heads, settings)
+        d_heads, d_weight, _ = norm_backward(d_heads, heads, weight, settings)
+        y[:, columns], dx[:, columns] = result.reshape(len(x), -1), d_heads.reshape(len(x), -1)
+        d_weights.append(d_weight)
+    return y, dx, *d_weights
+
+
+def regroup(x: Array, settings: Settings) -> Array:
+    parts = x.reshape(len(x), settings["heads"], -1, settings["head_size"])
+    return parts.swapaxes(1, 2).reshape(x.shape)
+
+
 def rotary(x: Array, positions: Array, frequencies: Array, settings: Settings) -> Array:
     angles = np.outer(np.float32(positions), np.float32(frequencies)).astype(np.float64)
     rotations = np.exp(angles[:, None] * (-1j if settings.get("inverse") else 1j))
-    width = 2 * settings["heads"] * len(frequencies)
-    pairs = x[:, :width].reshape(len(x), settings["heads"], 2, -1)
-    rotated = (pairs[:, :, 0] + 1j * pairs[:, :, 1]) * rotations
-    return np.hstack([np.stack([rotated.real, rotated.imag], 2).reshape(-1, width), x[:, width:]])
+    starts = settings["head_size"] * np.arange(settings["heads"])
+    first = starts[:, None] + np.arange(len(frequencies))
+    second, y = first + len(frequencies), x.copy()
+    rotated = settings["scale"] * (x[:, first] + 1j * x[:, second]) * rotations
+    y[:, first], y[:, second] = rotated.real, rotated.imag
+    return y
 
 
 def attention(
@@ -78,12 +175,14 @@ def attention(
     for sequence, length in enumerate(queries.lengths):
         i, j = np.ogrid[:length, : keys.lengths[sequence]]
         allowed = keys.visible[keys.span(sequence)] & ((j <= i) | (not settings["causal"]))
+        allowed &= j > i - (settings.get("window") or length)
         fully_masked = ~allowed.any(1, keepdims=True)
         bucket = buckets[np.clip(j - i, -reach, reach) + reach]
         for head in range(heads if length else 0):
             own = queries.span(sequence), slice(head * size, (head + 1) * size)
             other = keys.span(sequence), slice(head // group * size, (head // group + 1) * size)
-            scores = scale * q[own] @ k[other].T + bias[bucket, head]
+            scores = capped(scale * q[own] @ k[other].T + bias[bucket, head], settings)
+            slopes = cap_slope(scores, settings)
             scores = np.where(fully_masked, 0, np.where(allowed, scores, -np.inf))
             total = np.logaddexp.reduce(scores, axis=1, keepdims=True)
             p = np.exp(scores - total)
@@ -93,7 +192,7 @@ def attention(
             y[own], log_sum[own[0], head] = (p * kept) @ v[other], total[:, 0]
 
             dp = dy[own] @ v[other].T * kept
-            ds = p * (dp - (p * dp).sum(1, keepdims=True))
+            ds = p * (dp - (p * dp).sum(1, keepdims=True)) * slopes
             dq[own] = scale * ds @ k[other]
             dk[other] += scale * ds.T @ q[own]
             dv[other] += (p * kept).T @ dy[own]
@@ -112,7 +211,7 @@ def cached_attention(inputs: tuple[Array, ...], keys: Sequences, settings: Setti
         k, v = rows.repeat(heads // groups, axis=2).transpose(1, 2, 0, 3)
         distances = np.maximum(np.arange(1 - length, 1), -reach)[seen]
         scores = settings["scale"] * np.einsum("hd,hjd->hj", q[sequence].reshape(heads, size), k)
-        weights = np.exp(scores + bias[buckets[distances + reach]].T)
+        weights = np.exp(capped(scores + bias[buckets[distances + reach]].T, settings))
         y[sequence] = np.einsum("hj,hjd->hd", weights / weights.sum(1, keepdims=True), v).ravel()
     return y
 
@@ -127,13 +226,30 @@ def cross_entropy(
     log_sum = np.logaddexp.reduce(logits, axis=1, keepdims=True)
     losses = log_sum - (target * logits).sum(1, keepdims=True) + z_loss * log_sum**2
     gradient = (1 + 2 * z_loss * log_sum) * np.exp(logits - log_sum) - target
+    gradient *= cap_slope(logits, settings)
     return counted * losses, settings["gradient_scale"] * counted * gradient
+
+
+def target_loss(inputs: tuple[Array, ...], settings: Settings) -> tuple[Array, Array]:
+    """The losses, and their scaled gradient."""
+    logits, labels, weights, targets = inputs
+    if settings.get("binary"):
+        losses = np.logaddexp(0, logits) - targets * logits
+        gradient = (1 + np.tanh(logits / 2)) / 2 - targets
+    else:
+        losses, gradient = (logits - targets) ** 2, 2 * (logits - targets)
+    counted = (labels >= 0)[:, None] * weights[:, None] / logits.shape[1]
+    return (counted * losses).sum(1), settings["gradient_scale"] * counted * gradient
 
 
 def head_loss(inputs: tuple[Array, ...], settings: Settings) -> tuple[Array, ...]:
     """The losses, and the gradients of x, the weight and the bias."""
-    (x, weight, bias, labels, weights), scale = inputs, settings["scale"]
-    losses, d_logits = cross_entropy(scale * x @ weight.T + bias, labels, weights, settings)
+    (x, weight, bias, labels, weights, *targets), scale = inputs, settings["scale"]
+    logits = capped(scale * x @ weight.T + bias, settings)
+    if targets:
+        losses, d_logits = target_loss((logits, labels, weights, *targets), settings)
+    else:
+        losses, d_logits = cross_entropy(logits, labels, weights, settings)
     return losses, scale * d_logits @ weight, scale * d_logits.T @ x, d_logits.sum(0)
 
 
