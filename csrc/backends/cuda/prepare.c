@@ -38,6 +38,13 @@ static bs_module module_of(const bs_cuda_context *context, const bs_launch *laun
     case BS_OP_EMBED_BACKWARD: return (bs_module){.source = BS_SOURCE_embed};
     case BS_OP_NORM: return (bs_module){BS_SOURCE_norm, bs_norm_variant(launch)};
     case BS_OP_NORM_BACKWARD: return (bs_module){BS_SOURCE_norm_backward, bs_norm_variant(launch)};
+    case BS_OP_QK_NORM: return (bs_module){.source = BS_SOURCE_qk_norm};
+    case BS_OP_QK_NORM_BACKWARD: return (bs_module){.source = BS_SOURCE_qk_norm_backward};
+    case BS_OP_GATHER:
+    case BS_OP_GATHER_BACKWARD: return (bs_module){.source = BS_SOURCE_gather};
+    case BS_OP_SCALE:
+    case BS_OP_REGROUP: return (bs_module){.source = BS_SOURCE_copies};
+    case BS_OP_TARGET_LOSS: return (bs_module){.source = BS_SOURCE_target_loss};
     case BS_OP_ACTIVATE:
     case BS_OP_ACTIVATE_BACKWARD:
         return (bs_module){BS_SOURCE_activate, bs_activate_variant(launch)};
@@ -52,6 +59,20 @@ static bs_module module_of(const bs_cuda_context *context, const bs_launch *laun
     case BS_OP_ADAFACTOR: return (bs_module){.source = BS_SOURCE_adafactor};
     default: return (bs_module){.source = BS_SOURCE_elementwise};
     }
+}
+
+/* A head runs as other ops, of which only a cap and a loss with targets have modules of their own.
+ */
+static bs_status include_for_head(module_list *list, const bs_launch *head) {
+    if (head->settings.cap > 0)
+        BS_TRY(include(list, (bs_module){BS_SOURCE_activate, {.activation = BS_KERNEL_TANH}}));
+    return head->in[5].data ? include(list, (bs_module){.source = BS_SOURCE_target_loss}) : BS_OK;
+}
+
+static bs_status include_for_op(module_list *list, const bs_cuda_context *context,
+                                const bs_launch *launch) {
+    if (launch->kind == BS_OP_HEAD_LOSS) return include_for_head(list, launch);
+    return include(list, module_of(context, launch));
 }
 
 bs_status bs_cuda_load_common_modules(bs_cuda_context *context) {
@@ -83,7 +104,7 @@ bs_status bs_cuda_prepare_ops(bs_device_context *context, const bs_launch *launc
     bs_status status;
     module_list list = {0};
     for (int i = 0; i < count; i++)
-        BS_TRY_OR_CLEAN(include(&list, module_of(bs_cuda_context_of(context), &launches[i])));
+        BS_TRY_OR_CLEAN(include_for_op(&list, bs_cuda_context_of(context), &launches[i]));
     status = bs_cuda_prepare_modules(context, list.items, list.count);
 cleanup:
     free(list.items);

@@ -44,7 +44,7 @@ def variants(source, architecture):
         return [{"head_size": size, "tile": 64} for size in HEAD_SIZES]
     if source.startswith("norm"):
         return [{"centered": 0}, {"centered": 1}]
-    return [{"activation": each} for each in range(4)] if source == "activate" else [{}]
+    return [{"activation": each} for each in range(5)] if source == "activate" else [{}]
 
 
 def most_stack_bytes(name, module, architecture):
@@ -55,7 +55,9 @@ def most_stack_bytes(name, module, architecture):
     """
     if name.startswith("tensor_attention"):
         return {80: 0, 90: 0, 120: 32}.get(architecture, 96) if module.head_size == 64 else 96
-    return 0 if name.startswith(("split_attention", "many_", "search_", "norm")) else None
+    return (
+        0 if name.startswith(("split_attention", "many_", "search_", "norm", "qk_norm")) else None
+    )
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)

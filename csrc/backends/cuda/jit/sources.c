@@ -20,6 +20,8 @@
     X(sweep_cuh, KERNELS "sweep.cuh")                                                              \
     X(distances_cuh, KERNELS "distances.cuh")                                                      \
     X(norm_cuh, KERNELS "norm.cuh")                                                                \
+    X(qk_norm_cuh, KERNELS "qk_norm.cuh")                                                          \
+    X(loss_cuh, KERNELS "loss.cuh")                                                                \
     X(updates_cuh, KERNELS "updates.cuh")                                                          \
     X(ranking_cuh, KERNELS "ranking.cuh")
 

@@ -16,14 +16,19 @@
     X(adafactor)                                                                                   \
     X(updates)                                                                                     \
     X(norm_backward)                                                                               \
+    X(qk_norm_backward)                                                                            \
     X(tensor_attention)                                                                            \
     X(attention)                                                                                   \
     X(search_scores)                                                                               \
     X(reductions)                                                                                  \
     X(activate)                                                                                    \
     X(norm)                                                                                        \
+    X(qk_norm)                                                                                     \
+    X(gather)                                                                                      \
     X(cross_entropy)                                                                               \
+    X(target_loss)                                                                                 \
     X(rotary)                                                                                      \
+    X(copies)                                                                                      \
     X(embed)                                                                                       \
     X(elementwise)
 
@@ -41,7 +46,7 @@ static inline bool bs_module_equal(bs_module a, bs_module b) {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 14 };
+enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 16 };
 
 /* The sources in their order, and then the headers. Each has the name that an #include gives. */
 extern const char *const bs_cuda_file_names[BS_CUDA_FILE_COUNT];

@@ -12,7 +12,7 @@ BS_DEVICE_FUNCTION Activated sigmoid_gated(float x, float u, float u_slope) {
 }
 
 /* The GELUs avoid 1 + erf and 1 + tanh, which lose every digit at very negative x. */
-BS_DEVICE_FUNCTION Activated activate(float x) {
+BS_DEVICE_FUNCTION Activated activate(float x, [[maybe_unused]] float cap) {
     constexpr int activation = variant.activation;
     if constexpr (activation == BS_KERNEL_RELU) {
         return {x < 0 ? 0.0F : x, x > 0 ? 1.0F : 0.0F};
@@ -23,6 +23,9 @@ BS_DEVICE_FUNCTION Activated activate(float x) {
     } else if constexpr (activation == BS_KERNEL_GELU_TANH) {
         constexpr float linear = 2 * 0.79788456F, cubic = linear * 0.044715F;
         return sigmoid_gated(x, x * (linear + cubic * x * x), linear + 3 * cubic * x * x);
+    } else if constexpr (activation == BS_KERNEL_TANH) {
+        const float squashed = tanhf(x * (1.0F / cap));
+        return {cap * squashed, 1.0F - squashed * squashed};
     } else {
         return sigmoid_gated(x, x, 1.0F);
     }
@@ -32,9 +35,9 @@ template <int n> struct ActivatedGroup {
     Activated at[n];
 };
 
-template <int n> BS_DEVICE_FUNCTION ActivatedGroup<n> activate_group(const Group<n> &x) {
+template <int n> BS_DEVICE_FUNCTION ActivatedGroup<n> activate_group(const Group<n> &x, float cap) {
     ActivatedGroup<n> result;
-    Place<n>{}.each([&](int i) { result.at[i] = activate(x.at[i]); });
+    Place<n>{}.each([&](int i) { result.at[i] = activate(x.at[i], cap); });
     return result;
 }
 
@@ -43,7 +46,7 @@ BS_KERNEL(BS_BLOCK) bs_activate(const bs_activate_arguments a) {
         const RowMask mask = token_mask(a.mask, span.row);
         span.by_warp<BS_WIDE_GROUP>([&](auto place) {
             const auto x = fetch(a.x, place), stored_gate = fetch(a.gate, place);
-            const auto activated = activate_group(to_float32(x));
+            const auto activated = activate_group(to_float32(x), a.cap);
             auto y = place.make([&](int i) { return activated.at[i].value; });
             if (a.gate.data) {
                 const auto gate = to_float32(stored_gate);
@@ -60,7 +63,7 @@ BS_KERNEL(BS_BLOCK, 3) bs_activate_backward(const bs_activate_arguments a) {
         span.by_warp<BS_WIDE_GROUP>([&](auto place) {
             const auto x = fetch(a.x, place), stored_gate = fetch(a.gate, place);
             auto dy = dropped(load(a.dy, place), mask, place);
-            const auto activated = activate_group(to_float32(x));
+            const auto activated = activate_group(to_float32(x), a.cap);
             if (a.gate.data) {
                 const auto gate = to_float32(stored_gate);
                 store(a.d_gate, place,

@@ -32,11 +32,14 @@ enum {
     BS_UPDATE_CHUNK = 8192, /* elements that a block updates, in a launch for many tensors */
 };
 
+/* QK_NORM gives a head of up to this size to a part of a warp, and a wider head to a block. */
+enum { BS_WIDEST_WARP_HEAD = 512 };
+
 /* bs_dtype, which kernels cannot include. */
 enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
 
 /* bs_activation, likewise. */
-enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU };
+enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU, BS_KERNEL_TANH };
 
 /* What a module is compiled for. Its kernels see these as constants, so what a model does not use
  * costs neither registers nor compile time. The members that a source does not read are 0. */
@@ -72,6 +75,11 @@ typedef struct {
     const int *data;
     long long stride;
 } bs_int_column;
+
+typedef struct {
+    int *data;
+    long long stride;
+} bs_int_rows;
 
 /* What changes from one launch of a CUDA graph to the next. A kernel that is given a pointer to
  * these uses them instead of the dropout key or the scale among its arguments. */
@@ -114,7 +122,7 @@ typedef struct {
     bs_token_dropout mask;
     const float *norm_weight, *bias;
     bs_extent extent;
-    float epsilon;
+    float epsilon, weight_offset;
 } bs_norm_arguments;
 
 /* Each pair holds the norm weight's entry and then the bias's. Both entries of an absent gradient
@@ -126,14 +134,34 @@ typedef struct {
     bs_rows shares[2]; /* [share_count, width] scratch: each block's partial sums */
     int share_count;
     bs_extent extent;
-    float epsilon;
+    float epsilon, weight_offset;
 } bs_norm_backward_arguments;
+
+/* The columns of the queries, or of the keys. */
+typedef struct {
+    bs_rows out, x, dy; /* `out` is y or dx */
+    const float *norm_weight;
+    bs_float_rows shares; /* [blocks, size] or absent: each block's sum of the weight's gradient */
+    int heads, size;
+    int lanes; /* threads that take a head: a power of two up to BS_WARP, or BS_BLOCK */
+    int blocks;
+    int aligned; /* every head of every operand starts on a multiple of 16 bytes */
+} bs_normed_heads;
+
+/* The grid has the queries' blocks, and then the keys'. */
+typedef struct {
+    bs_normed_heads queries, keys;
+    bs_rows rest_to, rest_from; /* the columns that are copied */
+    bs_extent rest;
+    float epsilon, weight_offset;
+} bs_qk_norm_arguments;
 
 typedef struct {
     bs_rows out; /* y or dx */
     bs_rows d_gate, x, gate, dy;
     bs_token_dropout mask;
     bs_extent extent;
+    float cap;
 } bs_activate_arguments;
 
 typedef struct {
@@ -141,6 +169,28 @@ typedef struct {
     bs_token_dropout mask;
     bs_extent extent;
 } bs_dropout_add_arguments;
+
+typedef struct {
+    bs_rows y, x;
+    const int *visible; /* null unless masked tokens become 0 */
+    bs_extent extent;
+    float scale;
+} bs_scale_arguments;
+
+typedef struct {
+    bs_rows y, x;
+    bs_extent extent; /* `aligned` also requires `head_size` to be a multiple of BS_WIDE_GROUP */
+    int heads, parts, head_size;
+} bs_regroup_arguments;
+
+typedef struct {
+    bs_rows tokens; /* y or dy */
+    bs_rows x, dx;
+    bs_int_rows rows;
+    bs_float_rows gates, d_gates;
+    bs_extent extent; /* of `tokens` */
+    int count;        /* rows of x for each token */
+} bs_gather_arguments;
 
 typedef struct {
     void *to;
@@ -166,11 +216,12 @@ typedef struct {
     bs_rows cache; /* or absent; row places[t] is set to y[t] from the column `first_cached` on */
     bs_float_rows frequencies;
     bs_int_column positions, places;
-    /* `aligned` also requires `first_cached` and `pairs` to be multiples of BS_WIDE_GROUP. */
+    /* `aligned` also requires the next three to be multiples of BS_WIDE_GROUP. */
     bs_extent extent;
-    long long first_cached;
+    long long first_cached, head_size;
     long long pairs; /* in a head */
     int heads, inverse;
+    float scale;
 } bs_rotary_arguments;
 
 /* A block takes one slab (a range of rows). A lane takes one column, or BS_GROUP if `grouped`. */
@@ -240,12 +291,14 @@ typedef struct {
 /* A block, of any whole number of warps, takes a row at a time. */
 typedef struct {
     bs_rows d_logits;
-    bs_float_rows losses, logits, weights;
+    bs_float_rows losses, logits, weights, targets;
     bs_int_column labels;
     bs_extent extent;
     const bs_step_scalars *step; /* or null */
     float label_smoothing, z_loss, gradient_scale;
-} bs_cross_entropy_arguments;
+    float inverse_cap; /* 0 if there is no cap */
+    int binary;
+} bs_loss_arguments;
 
 /* The grid is [sequences, heads / block_heads, tiles]: a block takes one tile of queries or of
  * keys. */
@@ -317,7 +370,14 @@ typedef struct {
     X(adafactor_factors, bs_adafactor_arguments, adafactor)                                        \
     X(adafactor_measure, bs_adafactor_arguments, adafactor)                                        \
     X(adafactor_apply, bs_adafactor_arguments, adafactor)                                          \
-    X(cross_entropy, bs_cross_entropy_arguments, cross_entropy)
+    X(qk_norm, bs_qk_norm_arguments, qk_norm)                                                      \
+    X(qk_norm_backward, bs_qk_norm_arguments, qk_norm_backward)                                    \
+    X(scale, bs_scale_arguments, copies)                                                           \
+    X(regroup, bs_regroup_arguments, copies)                                                       \
+    X(gather, bs_gather_arguments, gather)                                                         \
+    X(gather_backward, bs_gather_arguments, gather)                                                \
+    X(target_loss, bs_loss_arguments, target_loss)                                                 \
+    X(cross_entropy, bs_loss_arguments, cross_entropy)
 
 /* The same for the kernels whose sources read their bs_variant. */
 #define BS_VARIANT_KERNELS(X)                                                                      \

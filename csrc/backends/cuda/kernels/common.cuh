@@ -18,7 +18,7 @@ BS_ALL_KERNELS(BS_DECLARE_KERNEL)
 /* jit/compile.c defines BS_VARIANT. Tools that read one file by itself get the variant with the
  * most code. */
 #ifndef BS_VARIANT
-#define BS_VARIANT {64, BS_TILE, BS_KERNEL_FLOAT16, 1, 1, 1, BS_KERNEL_GELU_TANH}
+#define BS_VARIANT {64, BS_TILE, BS_KERNEL_FLOAT16, 1, 1, 1, 1, 1, BS_KERNEL_GELU_TANH}
 #endif
 constexpr bs_variant variant = BS_VARIANT;
 
@@ -34,6 +34,10 @@ template <class T> BS_DEVICE_FUNCTION T lesser(T a, T b) {
 }
 
 BS_DEVICE_FUNCTION float *row_of(bs_float_rows matrix, long long row) {
+    return matrix.data + row * matrix.stride;
+}
+
+BS_DEVICE_FUNCTION int *row_of(bs_int_rows matrix, long long row) {
     return matrix.data + row * matrix.stride;
 }
 

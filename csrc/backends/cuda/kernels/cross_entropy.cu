@@ -1,5 +1,5 @@
 /* Cross-entropy and its gradient, reading each row of logits twice. */
-#include "backends/cuda/kernels/groups.cuh"
+#include "backends/cuda/kernels/loss.cuh"
 
 struct RowSums {
     float largest;
@@ -34,7 +34,7 @@ BS_DEVICE_FUNCTION RowSums sum_row(const bs_rows &logits, const Stretch &row, fl
     return all;
 }
 
-BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_cross_entropy_arguments a) {
+BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_loss_arguments a) {
     __shared__ float by_warp[BS_LARGEST_BLOCK / BS_WARP];
     const float on_label = 1.0F - a.label_smoothing;
     const float on_each = a.label_smoothing / static_cast<float>(a.extent.width);
@@ -44,9 +44,7 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_cross_entropy_arguments a)
         const int label = item_of(a.labels, row);
         const Stretch whole = whole_row(a.extent, row);
         if (label < 0) {
-            if (thread_in_block() == 0) *row_of(a.losses, row) = 0;
-            if (!a.d_logits.data) continue;
-            whole.by_block<BS_WIDE_GROUP>([&](auto place) { store(a.d_logits, place, {}); });
+            ignore_row(a, whole);
             continue;
         }
 
@@ -73,7 +71,7 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_cross_entropy_arguments a)
         whole.by_block<BS_WIDE_GROUP>([&](auto place) {
             const auto group = load(logits, place);
             const int label_at = label - static_cast<int>(place.column);
-            store(a.d_logits, place, place.make([&](int i) {
+            store_gradient(a, place, group, place.make([&](int i) {
                 const float target = i == label_at ? on_label + on_each : on_each;
                 const float gradient =
                     on_softmax * exponential(group.at[i] - sums.largest) - target;

@@ -57,6 +57,10 @@ BS_DEVICE_FUNCTION bs_rows as_float32(const bs_rows &matrix) {
     return {matrix.data, matrix.stride, BS_KERNEL_FLOAT32};
 }
 
+BS_DEVICE_FUNCTION bs_rows present_if(bool present, const bs_rows &matrix) {
+    return {present ? matrix.data : nullptr, matrix.stride, matrix.type};
+}
+
 template <class Element, int n>
 BS_DEVICE_FUNCTION Element *address_of(const bs_rows &matrix, Place<n> place) {
     return static_cast<Element *>(matrix.data) + place.row * matrix.stride + place.column;

@@ -21,8 +21,8 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_norm(const bs_norm_arguments a) {
         });
         const float scale = inverse_root(row.mean(squares), a.epsilon);
         row.each([&](auto place) {
-            const auto norm_weight = load(repeated(a.norm_weight), place),
-                       bias = load(repeated(a.bias), place);
+            const auto bias = load(repeated(a.bias), place);
+            const auto norm_weight = load_norm_weight(a.norm_weight, a.weight_offset, place);
             const auto x = center.deviations(load(a.x, place));
             store(a.out, place, place.make([&](int i) {
                 return norm_weight.at[i] * (x.at[i] * scale) + bias.at[i];

@@ -54,6 +54,13 @@ template <class Row> BS_DEVICE_FUNCTION Center find_center(const Row &row, const
     return center;
 }
 
+template <int n>
+BS_DEVICE_FUNCTION Group<n> load_norm_weight(const float *norm_weight, float offset,
+                                             Place<n> place) {
+    const Group<n> stored = load(repeated(norm_weight), place);
+    return place.make([&](int i) { return offset + stored.at[i]; });
+}
+
 BS_DEVICE_FUNCTION float inverse_root(float mean_square, float epsilon) {
     return 1.0F / sqrtf(mean_square + epsilon);
 }

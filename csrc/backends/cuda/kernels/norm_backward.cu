@@ -19,7 +19,9 @@ BS_DEVICE_FUNCTION RowTerms differentiate_row(const bs_norm_backward_arguments &
     float squares = 0, along_x = 0, sum_g = 0;
     row.each([&](auto place) {
         const auto stored_x = fetch(a.x, place);
-        const auto norm_weight = load(repeated(a.norm_weight), place), dy = load(a.dy, place);
+        const auto stored_dy = fetch(a.dy, place);
+        const auto norm_weight = load_norm_weight(a.norm_weight, a.weight_offset, place);
+        const auto dy = to_float32(stored_dy);
         const auto x = center.deviations(to_float32(stored_x));
         place.each([&](int i) {
             const float g = norm_weight.at[i] * dy.at[i];
@@ -32,7 +34,9 @@ BS_DEVICE_FUNCTION RowTerms differentiate_row(const bs_norm_backward_arguments &
     const float pull = row.mean(along_x) * scale, mean_g = variant.centered ? row.mean(sum_g) : 0;
     row.each([&](auto place) {
         const auto stored_addend = fetch(a.addend, place), stored_x = fetch(a.x, place);
-        const auto norm_weight = load(repeated(a.norm_weight), place), dy = load(a.dy, place);
+        const auto stored_dy = fetch(a.dy, place);
+        const auto norm_weight = load_norm_weight(a.norm_weight, a.weight_offset, place);
+        const auto dy = to_float32(stored_dy);
         const auto x = center.deviations(to_float32(stored_x)), addend = to_float32(stored_addend);
         store(a.dx, place, place.make([&](int i) {
             const float g = norm_weight.at[i] * dy.at[i] - mean_g;

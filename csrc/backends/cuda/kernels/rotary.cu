@@ -2,7 +2,7 @@
  * sine once, and its threads then split all the heads. */
 #include "backends/cuda/kernels/groups.cuh"
 
-/* The angles of consecutive pairs of a head, in shared memory. */
+/* The angles of consecutive pairs of a head, times the scale, in shared memory. */
 struct Angles {
     static constexpr int most = 128;
     float sines[most], cosines[most];
@@ -18,13 +18,23 @@ struct RotaryRow {
         store(a.cache, Place<n>{cache_row, column - a.first_cached}, group);
     }
 
+    /* Copies the elements that follow the rotated pairs in each head. */
+    template <int n> BS_DEVICE_FUNCTION void copy_unrotated() const {
+        const unsigned groups = static_cast<unsigned>(a.head_size - 2 * a.pairs) / n;
+        for (unsigned item = threadIdx.x; item < a.heads * groups; item += blockDim.x) {
+            const unsigned own = item % groups * n;
+            const long long column = a.head_size * (item / groups) + 2 * a.pairs + own;
+            put(column, load(a.x, Place<n>{row, column}));
+        }
+    }
+
     template <int n>
     BS_DEVICE_FUNCTION void rotate(const Angles &angles, long long first, int count) const {
         const Place<n> all = {};
         const unsigned groups = count / n;
         for (unsigned item = threadIdx.x; item < a.heads * groups; item += blockDim.x) {
             const unsigned pair = item % groups * n;
-            const long long column = 2 * a.pairs * (item / groups) + first + pair;
+            const long long column = a.head_size * (item / groups) + first + pair;
             const Fetched<n> stored = fetch(a.x, Place<n>{row, column});
             const Group<n> right = load(a.x, Place<n>{row, column + a.pairs}),
                            left = to_float32(stored);
@@ -45,8 +55,8 @@ BS_DEVICE_FUNCTION void find_angles(Angles &angles, const bs_rotary_arguments &a
     for (int i = thread_in_block(); i < count; i += static_cast<int>(blockDim.x)) {
         float sine, cosine;
         sincosf(position * *row_of(a.frequencies, first + i), &sine, &cosine);
-        angles.sines[i] = a.inverse ? -sine : sine;
-        angles.cosines[i] = cosine;
+        angles.sines[i] = a.scale * (a.inverse ? -sine : sine);
+        angles.cosines[i] = a.scale * cosine;
     }
 }
 
@@ -54,8 +64,13 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_rotary(const bs_rotary_arguments a) {
     __shared__ Angles angles;
     for (long long index = blockIdx.x; index < a.extent.rows; index += gridDim.x) {
         const RotaryRow row = {a, index, a.cache.data ? item_of(a.places, index) : 0};
-        const Stretch rest = {index, 2 * a.pairs * a.heads, a.extent.width, a.extent.aligned != 0};
+        const Stretch rest = {index, a.head_size * a.heads, a.extent.width, a.extent.aligned != 0};
         rest.by_block<BS_WIDE_GROUP>([&](auto place) { row.put(place.column, load(a.x, place)); });
+        if (a.extent.aligned) {
+            row.copy_unrotated<BS_WIDE_GROUP>();
+        } else {
+            row.copy_unrotated<1>();
+        }
 
         for (long long first = 0; first < a.pairs; first += Angles::most) {
             const int count = static_cast<int>(lesser<long long>(Angles::most, a.pairs - first));

@@ -78,6 +78,10 @@ static inline bs_int_column bs_ints(bs_matrix matrix) {
     return (bs_int_column){matrix.data, matrix.stride};
 }
 
+static inline bs_int_rows bs_int_matrix(bs_matrix matrix) {
+    return (bs_int_rows){matrix.data, matrix.stride};
+}
+
 /* `arguments` points to the struct that BS_ALL_KERNELS lists for the kernel. */
 bs_status bs_cuda_launch(const bs_cuda_context *context, bs_kernel kernel, bs_variant variant,
                          bs_grid grid, void *arguments);

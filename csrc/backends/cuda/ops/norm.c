@@ -20,6 +20,7 @@ bs_status bs_cuda_norm(const bs_cuda_context *context, const bs_launch *launch) 
         .bias = launch->in[2].data,
         .extent = BS_EXTENT(x, launch->out[0], sum, launch->in[1], launch->in[2], launch->in[3]),
         .epsilon = (float)launch->settings.epsilon,
+        .weight_offset = (float)launch->settings.weight_offset,
     };
     const bs_grid grid = bs_grid_for_rows(x.rows, bs_divide_up(x.width, BS_WIDE_GROUP));
     return bs_launch_norm(context, bs_norm_variant(launch), grid, arguments);
@@ -61,6 +62,7 @@ bs_status bs_cuda_norm_backward(const bs_cuda_context *context, const bs_launch 
         .share_count = (int)count_shares(x),
         .extent = BS_EXTENT(x, launch->out[0], dy, launch->in[2], launch->in[3]),
         .epsilon = (float)launch->settings.epsilon,
+        .weight_offset = (float)launch->settings.weight_offset,
     };
     if (!d_norm_weight.data && !d_bias.data)
         return bs_launch_norm_backward(context, variant, bs_grid_for(x.rows, BS_BLOCK_WARPS),

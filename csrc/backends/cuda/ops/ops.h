@@ -15,7 +15,8 @@ typedef bs_status bs_cuda_joint_op(const bs_cuda_context *context, const bs_laun
 
 /* rows.c */
 bs_cuda_op bs_cuda_embed, bs_cuda_embed_backward, bs_cuda_activate, bs_cuda_activate_backward,
-    bs_cuda_dropout_add, bs_cuda_rotary, bs_cuda_cross_entropy, bs_cuda_convert;
+    bs_cuda_dropout_add, bs_cuda_rotary, bs_cuda_loss, bs_cuda_convert, bs_cuda_scale,
+    bs_cuda_regroup, bs_cuda_gather, bs_cuda_gather_backward;
 /* One launch for a rotary op and the cache write of its output's last columns. */
 bs_status bs_cuda_rotary_and_store(const bs_cuda_context *context, const bs_launch *rotary,
                                    const bs_launch *cache_write);
@@ -28,6 +29,10 @@ bs_status bs_cuda_convert_rows(const bs_cuda_context *context, bs_matrix to, bs_
 bs_cuda_op bs_cuda_norm, bs_cuda_norm_backward;
 bs_cuda_op_scratch bs_cuda_norm_backward_scratch;
 bs_variant bs_norm_variant(const bs_launch *launch);
+
+/* qk_norm.c */
+bs_cuda_op bs_cuda_qk_norm, bs_cuda_qk_norm_backward;
+bs_cuda_op_scratch bs_cuda_qk_norm_backward_scratch;
 
 /* updates.c */
 bs_cuda_op bs_cuda_adamw, bs_cuda_sgd, bs_cuda_adafactor;
