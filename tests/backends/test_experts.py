@@ -48,6 +48,13 @@ def test_grouped_gemms(harness, counts, inner, outer):
     check_grouped_gemms(harness, counts, inner, outer)
 
 
+@pytest.mark.parametrize(
+    ("counts", "inner", "outer"), [((17, 22, 36, 2, 96, 97), 64, 24), ((19, 0, 30), 544, 200)]
+)
+def test_grouped_gemms_whose_weights_a_cpu_reads_in_place(harness, counts, inner, outer):
+    check_grouped_gemms(harness, counts, inner, outer)
+
+
 @pytest.mark.parametrize("dtype", HALF_DTYPES)
 @pytest.mark.parametrize(
     ("counts", "inner", "outer"), [((1, 0, 1), 72, 40), ((5, 0, 35, 16), 67, 35)]

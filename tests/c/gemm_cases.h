@@ -59,4 +59,27 @@ static inline void check_gemm_function(const char *name, bs_gemm_function *gemm_
     }
 }
 
+/* The same for a multiply_in_quads, whose rows end at each place in a tile. */
+static inline void check_quads_function(bs_gemm_function *gemm_function) {
+    static const int64_t sizes[][3] = {{1, 8, 4},     {17, 8, 36},   {22, 24, 516},
+                                       {27, 16, 512}, {36, 40, 100}, {BS_MOST_THIN_ROWS, 8, 1028}};
+    for (int test = 0; test < 2 * BS_COUNT_OF(sizes); test++) {
+        const int64_t m = sizes[test / 2][0], n = sizes[test / 2][1], k = sizes[test / 2][2];
+        guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 3};
+        bs_gemm p = {.c = guarded_matrix(&pool, m, n, BS_FLOAT32, BLANK),
+                     .b_transposed = true,
+                     .adds = test % 2,
+                     .scale = 0.5F};
+        p.a = guarded_matrix(&pool, m, k, BS_FLOAT32, RANDOM);
+        p.b = guarded_matrix(&pool, n, k, BS_FLOAT32, RANDOM);
+        for (int64_t i = 0; p.adds && i < m * n; i++) bs_row(&p.c, i / n)[i % n] = 1;
+        bs_set_message("quads, case %d", test);
+        CHECK(bs_fits_quads(&p));
+        gemm_function(&p, guarded_scratch(&pool, bs_quads_floats(&p) * (int64_t)sizeof(float)));
+        CHECK(guards_are_intact(&pool, &p.c, 1));
+        check_sums(&p, false);
+        guarded_release(&pool);
+    }
+}
+
 #endif

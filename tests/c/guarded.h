@@ -38,6 +38,7 @@ static inline char *place_of(bs_matrix matrix, int64_t row, int64_t column) {
 }
 
 static inline double element_of(bs_matrix matrix, int64_t row, int64_t column) {
+    if (matrix.dtype == BS_INT32) return *(const int32_t *)place_of(matrix, row, column);
     float value;
     bs_convert_to_float32(&value, place_of(matrix, row, column), matrix.dtype, 1);
     return value;

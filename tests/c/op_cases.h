@@ -65,6 +65,10 @@ static inline bs_sequences case_sequences(op_case *c, int tokens, bool hides) {
                           .visible = guarded_column(&c->pool, visible, tokens).data};
 }
 
+static inline bs_matrix case_blank_integers(op_case *c, int64_t rows, int64_t width) {
+    return guarded_matrix(&c->pool, rows, width, BS_INT32, BLANK);
+}
+
 static inline void fill_lookup(op_case *c, bs_matrix *out, bs_matrix *in) {
     int32_t order[MOST_CASE_TOKENS], count = 0;
     in[1] = case_integers(c, c->rows, 0, c->third);
@@ -100,11 +104,83 @@ static inline void fill_gemm(op_case *c, bs_matrix *out, bs_matrix *in) {
         out[0] = (adds ? case_random : case_blank)(c, c->rows, is_forward ? outer : inner);
         return;
     }
+    c->launch.settings.dropout = 0;
     in[3] = case_integers(c, c->rows, -1, outer);
     out[0] = guarded_vector(&c->pool, c->rows, BLANK);
     out[1] = case_blank(c, c->rows, inner);
     out[2] = case_random(c, outer, inner);
     out[3] = only_if(!c->first, case_random(c, 1, outer));
+}
+
+/* The second of four experts has no rows, and the third has most of them. */
+static inline void fill_grouped_gemm(op_case *c, bs_matrix *out, bs_matrix *in) {
+    enum { EXPERTS = 4 };
+    const int64_t unit = c->first ? 32 : 1; /* whole tiles take other paths */
+    const int64_t inner = bs_round_up(c->second ? c->width : c->third, unit);
+    const int64_t outer = bs_round_up(c->second ? c->third : c->width, unit);
+    const int32_t rows = (int32_t)c->rows;
+    const int32_t offsets[EXPERTS + 1] = {0, rows / 4, rows / 4, rows - rows / 20, rows};
+    const bool is_forward = c->launch.kind == BS_OP_GROUPED_LINEAR;
+    in[0] = case_random(c, rows, is_forward ? inner : outer);
+    in[2] = guarded_column(&c->pool, offsets, EXPERTS + 1);
+    if (c->launch.kind == BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT) {
+        const bool overwrites = c->launch.settings.overwrites = rows % 2 == 0;
+        out[0] = (overwrites ? case_blank : case_random)(c, EXPERTS * outer, inner);
+        in[1] = case_random(c, rows, inner);
+        return;
+    }
+    const bool adds = c->launch.settings.adds = is_forward && c->second;
+    out[0] = (adds ? case_random : case_blank)(c, rows, is_forward ? outer : inner);
+    in[1] = case_weight(c, EXPERTS * outer, inner);
+}
+
+/* The width is the number of experts. */
+static inline void fill_route(op_case *c, bs_matrix *out, bs_matrix *in) {
+    const int64_t active = bs_min(bs_min(c->third, c->width), BS_MAX_ACTIVE_EXPERTS);
+    if (c->launch.kind == BS_OP_ROUTE) {
+        out[0] = case_blank(c, c->rows, active);
+        out[1] = case_blank_integers(c, c->rows, active);
+        out[2] = case_blank_integers(c, c->rows * active, 1);
+        out[3] = case_blank_integers(c, c->width + 1, 1);
+        in[0] = case_random(c, c->rows, c->width);
+        return;
+    }
+    c->launch.queries = case_sequences(c, (int)c->rows, true);
+    out[0] = case_blank(c, c->rows, c->width);
+    in[0] = case_random(c, c->rows, active);
+    in[1] = case_random(c, c->rows, c->width);
+    in[2] = only_if(c->first, case_random(c, c->width, 1));
+}
+
+/* The pairs name the rows of x backwards, and in the forward op every third names none. */
+static inline void fill_gather(op_case *c, bs_matrix *out, bs_matrix *in) {
+    const bool is_forward = c->launch.kind == BS_OP_GATHER;
+    const int64_t active = c->second ? 2 : 1, pairs = c->rows * active;
+    int32_t rows[2 * MOST_CASE_TOKENS];
+    for (int i = 0; i < pairs; i++)
+        rows[i] = is_forward && i % 3 == 2 ? -1 : (int32_t)pairs - 1 - i;
+    if (!is_forward) *in++ = case_random(c, c->rows, c->width);
+    in[0] = case_random(c, pairs, c->width);
+    in[1] = bs_matrix_make(guarded_column(&c->pool, rows, pairs).data, c->rows, active, BS_INT32);
+    in[2] = only_if(c->first || !is_forward, case_random(c, c->rows, active));
+    out[0] = case_blank(c, is_forward ? c->rows : pairs, c->width);
+    out[1] = only_if(!is_forward, case_blank(c, c->rows, active));
+}
+
+/* Two heads of queries as wide as the case, a head of keys of the third size, and the rest. */
+static inline void fill_qk_norm(op_case *c, bs_matrix *out, bs_matrix *in) {
+    const int64_t width = 2 * c->width + c->third + (c->first ? 5 : 0);
+    c->launch.settings.heads = 2;
+    c->launch.settings.key_heads = 1;
+    out[0] = case_blank(c, c->rows, width);
+    if (c->launch.kind == BS_OP_QK_NORM_BACKWARD) {
+        out[1] = only_if(c->second, case_random(c, 1, c->width));
+        out[2] = case_random(c, 1, c->third);
+        *in++ = case_random(c, c->rows, width);
+    }
+    in[0] = case_random(c, c->rows, width);
+    in[1] = case_random(c, 1, c->width);
+    in[2] = case_random(c, 1, c->third);
 }
 
 /* The backward op gets random y and log_sum, for which its formula is still defined. */
@@ -113,8 +189,11 @@ static inline void fill_attention(op_case *c, bs_matrix *out, bs_matrix *in) {
     const int64_t size = bs_divide_up(c->width, heads), width = heads * size;
     const int64_t key_width = width / (c->second ? 1 : 2);
     const int keys = (int)(c->first ? c->rows : c->third + 2);
-    in[3] = case_random(c, CASE_BUCKETS, heads);
-    in[4] = case_integers(c, 7, 0, CASE_BUCKETS);
+    const bool biased = c->second || c->third % 2 == 0; /* the others have a cap and a window */
+    c->launch.settings.cap = biased ? 0 : 1.5;
+    c->launch.settings.window = !biased && c->first ? (int)c->third / 4 + 1 : 0;
+    in[3] = only_if(biased, case_random(c, CASE_BUCKETS, heads));
+    in[4] = only_if(biased, case_integers(c, 7, 0, CASE_BUCKETS));
     if (c->launch.kind == BS_OP_CACHED_ATTENTION) {
         c->launch.keys = case_sequences(c, keys + 2, true);
         out[0] = case_blank(c, 2, width);
@@ -132,7 +211,7 @@ static inline void fill_attention(op_case *c, bs_matrix *out, bs_matrix *in) {
         return;
     }
     for (int i = 1; i < 3; i++) out[i] = case_blank(c, keys, key_width);
-    out[3] = case_random(c, CASE_BUCKETS, heads);
+    out[3] = only_if(biased, case_random(c, CASE_BUCKETS, heads));
     for (int i = 5; i < 8; i++) in[i] = case_random(c, c->rows, i == 6 ? heads : width);
 }
 
@@ -185,30 +264,45 @@ static inline void fill_rowwise(op_case *c, bs_matrix *out, bs_matrix *in) {
         else
             out[0] = guarded_matrix(&c->pool, rows, width, c->weight_type, BLANK);
         break;
+    case BS_OP_SCALE: c->launch.queries = case_sequences(c, (int)rows, true); break;
+    case BS_OP_REGROUP:
+        c->launch.settings.heads = 2;
+        c->launch.settings.head_size = (int)width;
+        out[0] = case_blank(c, rows, 6 * width);
+        in[0] = case_random(c, rows, 6 * width);
+        break;
     case BS_OP_ROTARY:
         c->launch.settings.heads = (int)bs_min(width / 2, 3);
+        c->launch.settings.head_size = (int)bs_max(2, width / 3);
         in[1] = case_integers(c, rows, 0, 5000);
-        in[2] = guarded_vector(&c->pool, bs_max(1, width / 6), POSITIVE);
+        in[2] = guarded_vector(&c->pool, bs_max(1, width / (c->first ? 6 : 15)), POSITIVE);
         break;
     case BS_OP_CACHE_WRITE:
-        for (int i = 0; i < rows; i++) places[i] = (int32_t)(2 * (rows - 1 - i));
+        for (int i = 0; i < rows; i++) places[i] = i == 1 ? -1 : (int32_t)(2 * (rows - 1 - i));
         out[0] = case_random(c, 2 * rows, width);
         in[1] = guarded_column(&c->pool, places, rows);
         break;
     case BS_OP_CROSS_ENTROPY:
+    case BS_OP_TARGET_LOSS:
         out[1] = only_if(!c->second, out[0]);
         out[0] = guarded_vector(&c->pool, rows, BLANK);
         in[1] = case_integers(c, rows, -1, width);
         in[2] = only_if(c->first, guarded_vector(&c->pool, rows, POSITIVE));
+        in[3] = only_if(c->launch.kind == BS_OP_TARGET_LOSS, case_random(c, rows, width));
         break;
     default: in[1] = only_if(width % 2, case_random(c, rows, width)); /* a gate, or an addend */
     }
 }
 
-static inline bs_op_settings case_settings(const op_case *c, int variant) {
+static inline bs_op_settings case_settings(const op_case *c, bs_activation activation) {
     return (bs_op_settings){.scale = 0.1,
                             .epsilon = 0.1,
-                            .activation = (bs_activation)variant,
+                            .cap = activation == BS_TANH ? 2.5 : 0,
+                            .weight_offset = c->first,
+                            .activation = activation,
+                            .zeroes_masked = c->first,
+                            .normalizes = c->second,
+                            .binary = c->first,
                             .causal = c->first,
                             .masked_row_sees_all = c->second,
                             .centered = c->second,
@@ -243,7 +337,7 @@ static inline void make_case(op_case *c, bs_op_kind kind, int number) {
                    .first = number % 2,
                    .second = number / 2 % 2,
                    .weight_type = types[number % 3]};
-    c->launch.settings = case_settings(c, number % 4);
+    c->launch.settings = case_settings(c, (bs_activation)(number / 2 % BS_ACTIVATION_COUNT));
     c->launch.queries = case_sequences(c, (int)c->rows, false);
     bs_matrix *out = c->launch.out, *in = c->launch.in;
     switch (kind) {
@@ -253,6 +347,15 @@ static inline void make_case(op_case *c, bs_op_kind kind, int number) {
     case BS_OP_LINEAR_BACKWARD_INPUT:
     case BS_OP_LINEAR_BACKWARD_WEIGHT:
     case BS_OP_HEAD_LOSS: fill_gemm(c, out, in); break;
+    case BS_OP_GROUPED_LINEAR:
+    case BS_OP_GROUPED_LINEAR_BACKWARD_INPUT:
+    case BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT: fill_grouped_gemm(c, out, in); break;
+    case BS_OP_ROUTE:
+    case BS_OP_ROUTE_BACKWARD: fill_route(c, out, in); break;
+    case BS_OP_GATHER:
+    case BS_OP_GATHER_BACKWARD: fill_gather(c, out, in); break;
+    case BS_OP_QK_NORM:
+    case BS_OP_QK_NORM_BACKWARD: fill_qk_norm(c, out, in); break;
     case BS_OP_ATTENTION:
     case BS_OP_ATTENTION_BACKWARD:
     case BS_OP_CACHED_ATTENTION: fill_attention(c, out, in); break;
@@ -271,7 +374,7 @@ static inline void check_same_outputs(const op_case *found, const op_case *expec
         const bs_matrix ours = found->launch.out[output], theirs = expected->launch.out[output];
         const int64_t count = ours.rows * ours.width;
         double largest = 1e-2, share = bs_dtype_bytes(ours.dtype) == 2 ? 0x1p-7 : 2e-5;
-        if (found->launch.kind == BS_OP_CONVERT) share = 0;
+        if (found->launch.kind == BS_OP_CONVERT || ours.dtype == BS_INT32) share = 0;
         for (int64_t i = 0; i < count; i++) {
             const double size = fabs(element_of(theirs, i / ours.width, i % ours.width));
             if (size > largest) largest = size;

@@ -9,6 +9,11 @@ static void gemms_in_float32_are_right(void) {
     check_gemm_function("packed", bs_isa_chosen()->multiply, false);
 }
 
+static void thin_gemms_are_right(void) {
+    SKIP_UNLESS(bs_isa_chosen()->multiply_in_quads, "this CPU has no kernel for thin GEMMs");
+    check_quads_function(bs_isa_chosen()->multiply_in_quads);
+}
+
 static void bfloat16_gemms_match_the_reference_on_rounded_factors(void) {
     const bs_isa *isa = bs_isa_chosen();
     SKIP_UNLESS(isa->multiply_in_bfloat16 && bs_cpu_has_bfloat16(),
@@ -18,4 +23,5 @@ static void bfloat16_gemms_match_the_reference_on_rounded_factors(void) {
     if (bs_amx_gemm()) check_gemm_function("AMX", bs_amx_gemm(), true);
 }
 
-RUN_TESTS("gemm", gemms_in_float32_are_right, bfloat16_gemms_match_the_reference_on_rounded_factors)
+RUN_TESTS("gemm", gemms_in_float32_are_right, thin_gemms_are_right,
+          bfloat16_gemms_match_the_reference_on_rounded_factors)

@@ -18,7 +18,7 @@ from blockspread._distributed import world
 from blockspread._io.pytorch_file import open_pytorch
 from blockspread._io.safetensors_file import open_safetensors
 from support import sparse
-from support.harness import OpHarness, Sequences, assert_close
+from support.harness import HALF_DTYPES, OpHarness, Sequences, assert_close
 
 pytestmark = pytest.mark.unsanitized
 
@@ -27,8 +27,9 @@ class FarMatrix(Matrix):
     """Its rows lie so far apart that the last starts beyond element 2³²."""
 
     def __init__(self, gpu, values, dtype):
-        self.half_dtype = None if dtype == "float32" else dtype
-        near = Matrix(None, values.astype("f4"), 0, self.half_dtype, False).raw
+        self.half_dtype = dtype if dtype in HALF_DTYPES else None
+        self._host_dtype = "i4" if dtype == "int32" else "f4"
+        near = Matrix(None, values.astype(self._host_dtype), 0, self.half_dtype, False).raw
         rows, width = self._shape = values.shape
         stride = -(-(2**32) // (rows - 1) // 8) * 8 + 8
         self._device = None if gpu is None else opening.shared_device(gpu)
@@ -42,14 +43,34 @@ class FarMatrix(Matrix):
             _core.copy(target, self._device, near.view(row * width, [width], [1]), None, False)
 
     def read(self):
-        return np.array([exchange.to_float32(row) for row in self._rows])
+        return np.array([exchange.to_numpy(row) for row in self._rows], self._host_dtype)
 
 
 class FarOpHarness(OpHarness):
     def put(self, values, gap=3, dtype=None):
         if isinstance(values, np.ndarray) and values.ndim == 2 and len(values) > 3:
-            return FarMatrix(self.gpu, values, dtype or "float32")
+            return FarMatrix(
+                self.gpu, values, dtype or ("int32" if values.dtype.kind == "i" else "float32")
+            )
         return super().put(values, gap, dtype)
+
+
+def run_experts(harness, x, dy):
+    """One expert has a few rows, and the other has enough for the packed kernels."""
+    (tokens, width), scale = x.shape, {"scale": 1}
+    weight, offsets = harness.normal(2 * width, width), np.array([0, 2, tokens])
+    found = harness.run("grouped_linear", [x.shape], [x, weight, offsets], scale)
+    found += harness.run("grouped_linear_backward_input", [x.shape], [dy, weight, offsets], scale)
+    found += harness.run("grouped_linear_backward_weight", [weight], [dy, x, offsets], scale)
+
+    integers = (np.full(shape, -1) for shape in [(tokens, 2), 2 * tokens, width + 1])
+    gates, rows, *_ = routing = harness.run("route", [(tokens, 2), *integers], [x])
+    found += routing + harness.run("route_backward", [x.shape], [dy[:, :2], x])
+    pairs = weight[: 2 * tokens]
+    found += harness.run("gather", [x.shape], [pairs, rows, gates])
+    return found + harness.run(
+        "gather_backward", [pairs.shape, gates.shape], [dy, pairs, rows, gates]
+    )
 
 
 def run_every_op(harness):
@@ -68,9 +89,15 @@ def run_every_op(harness):
     found += harness.run(
         "linear_backward_weight", [z, x[:1, :tokens]], [y[:, :tokens], x], {"scale": 1}
     )
+    found += run_experts(harness, x, y)
     found += harness.run("embed_backward", [z], [x, ids, ids], {"scale": 1})
     found += harness.run("norm", [x.shape], [x, y[:1], z[:1]], {"centered": True})
     found += harness.run("norm_backward", [x.shape, y[:1]], [y, x, z[:1], z])
+    by_head, weights = {"heads": 2, "key_heads": 1}, [y[:1, :8], z[:1, :8]]
+    found += harness.run("qk_norm", [x.shape], [x, *weights], by_head)
+    found += harness.run("qk_norm_backward", [x.shape, *weights], [y, x, *weights], by_head)
+    found += harness.run("scale", [x.shape], [x], {"scale": 2})
+    found += harness.run("regroup", [x.shape], [x], {"heads": 2, "head_size": 8})
     found += harness.run("activate", [x.shape], [x, y], {"activation": 3})
     found += harness.run("activate_backward", [x.shape, x.shape], [z, x, y], {"activation": 3})
     found += harness.run("dropout_add", [x.shape], [x, y], {"dropout": 0.3}, sequences)
@@ -79,6 +106,7 @@ def run_every_op(harness):
     )
     loss = {"scale": 1, "gradient_scale": 1}
     found += harness.run("cross_entropy", [(tokens, 1), x.shape], [x, ids], loss)
+    found += harness.run("target_loss", [(tokens, 1), x.shape], [x, ids, None, y], loss)
     found += harness.run("head_loss", [(tokens, 1), x.shape, z], [x, weight, None, ids], loss)
     heads = {"heads": 2, "scale": 0.3}, sequences, sequences
     mixed = harness.run("attention", [x.shape, (tokens, 2)], [x, y, z], *heads)

@@ -16,6 +16,14 @@
 #define NATIVE_LOAD_PART(from, count, filler) _mm512_mask_loadu_ps(filler, FIRST_LANES(count), from)
 #define NATIVE_STORE_PART(to, count, value) _mm512_mask_storeu_ps(to, FIRST_LANES(count), value)
 #define NATIVE_TRANSPOSE(rows) transpose_sixteen((__m512 *)(rows))
+#define NATIVE_SUM_QUADS(a, b, c, d) sum_quads(a, b, c, d)
+
+static inline __attribute__((always_inline)) __m512 sum_quads(__m512 a, __m512 b, __m512 c,
+                                                              __m512 d) {
+    const __m512 first = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+    const __m512 second = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
+    return _mm512_shuffle_ps(first, second, 0x44) + _mm512_shuffle_ps(first, second, 0xee);
+}
 
 /* Interleaves single elements, then pairs, and then twice groups of four. */
 static inline __attribute__((always_inline)) void transpose_sixteen(__m512 *rows) {

@@ -1,4 +1,5 @@
-/* Splits a linear op among threads, and sends each piece to our own GEMM kernels or to the BLAS. */
+/* Splits a linear op, plain or grouped, among threads, and sends each piece to our own GEMM kernels
+ * or to the BLAS. */
 #include "backends/cpu/gemm.h"
 
 #include <dlfcn.h>
@@ -107,18 +108,23 @@ static bs_gemm gemm_of(const bs_launch *launch) {
 }
 
 /* A thinner GEMM would be mostly padding. */
+enum { MOST_UNPACKED_SIDE = 16 };
+
 static bool is_worth_packing(const bs_gemm *p) {
-    return bs_min(bs_min(p->c.rows, p->c.width), bs_gemm_depth(p)) > 16;
+    return bs_min(bs_min(p->c.rows, p->c.width), bs_gemm_depth(p)) > MOST_UNPACKED_SIDE;
 }
 
 /* The scratch suffices for our kernels and for the BLAS, so a memory plan need not know which will
  * run. */
+static int64_t scratch_for(const bs_gemm *p, bool packs) {
+    const int64_t panel =
+        bs_min(bs_size_multiply(p->b.rows, p->b.width), (int64_t)PANEL_COLUMNS * PANEL_DEPTH);
+    return bs_max(packs ? bs_packed_floats(p) : 0, p->b.dtype == BS_FLOAT32 ? 0 : panel);
+}
+
 static int64_t gemm_scratch(const bs_launch *launch) {
     const bs_gemm p = gemm_of(launch);
-    const int64_t panel =
-        bs_min(bs_size_multiply(p.b.rows, p.b.width), (int64_t)PANEL_COLUMNS * PANEL_DEPTH);
-    return bs_max(is_worth_packing(&p) ? bs_packed_floats(&p) : 0,
-                  p.b.dtype == BS_FLOAT32 ? 0 : panel);
+    return scratch_for(&p, is_worth_packing(&p));
 }
 
 /* Each thread packs the whole of the operand that is not split, so split the longer side. */
@@ -163,7 +169,7 @@ static bs_range piece_from(int64_t first, int64_t most, int64_t end) {
 }
 
 /* Computes one tile of a GEMM on this thread. */
-static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile own) {
+static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile own, bool packs) {
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
     const int64_t depth = bs_gemm_depth(whole);
     const bs_gemm p = part_of(whole, own, (bs_range){0, depth});
@@ -174,7 +180,7 @@ static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile o
                                   piece_from(column, size.columns, p.c.width)};
             for (int64_t k = 0; k < depth && !bs_share_is_stopped(share); k += size.depth) {
                 const bs_gemm piece = part_of(&p, tile, piece_from(k, size.depth, depth));
-                multiply_piece(share, &piece, is_worth_packing(whole));
+                multiply_piece(share, &piece, packs);
             }
         }
     }
@@ -182,7 +188,7 @@ static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile o
 
 static void multiply(const bs_share *share) {
     const bs_gemm whole = gemm_of(share->launch);
-    multiply_tile(share, &whole, own_tile(share, &whole.c));
+    multiply_tile(share, &whole, own_tile(share, &whole.c), is_worth_packing(&whole));
 }
 
 static void linear(const bs_share *share) {
@@ -227,13 +233,22 @@ static bs_launch expert_launch(const bs_launch *grouped, int64_t expert, bs_rang
                is_weight ? bs_matrix_rows(grouped->in[1], rows.first, count) : weight}};
 }
 
+/* An expert's weight is never in cache, so our kernels' prefetching pays however few its rows. */
+static bool expert_packs(const bs_launch *op) {
+    const bs_matrix *weight = op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT ? &op->out[0] : &op->in[1];
+    return bs_min(weight->rows, weight->width) > MOST_UNPACKED_SIDE;
+}
+
 /* One expert may get all the rows, or only a few. */
 static int64_t grouped_scratch(const bs_launch *launch) {
     const int64_t rows = launch->in[0].rows;
     const bs_launch all = expert_launch(launch, 0, (bs_range){0, rows});
-    if (all.kind != BS_OP_LINEAR) return gemm_scratch(&all);
+    const bs_gemm p = gemm_of(&all);
+    const int64_t floats = scratch_for(&p, expert_packs(&all));
+    if (all.kind != BS_OP_LINEAR) return floats;
     const bs_launch few = expert_launch(launch, 0, (bs_range){0, bs_min(rows, BS_MOST_FEW_ROWS)});
-    return bs_max(gemm_scratch(&all), bs_isa_chosen()->kernels[BS_OP_LINEAR].scratch_floats(&few));
+    const int64_t few_floats = bs_isa_chosen()->kernels[BS_OP_LINEAR].scratch_floats(&few);
+    return bs_max(floats, bs_max(few_floats, rows > BS_MOST_FEW_ROWS ? bs_quads_floats(&p) : 0));
 }
 
 static bs_range rows_of(const bs_launch *grouped, int64_t expert) {
@@ -249,27 +264,47 @@ static int64_t cost_of(const bs_launch *grouped, int64_t expert) {
     return rows.first < rows.end || zeroes ? rows.end - rows.first + ROWS_OF_WEIGHT_TRAFFIC : 0;
 }
 
+/* AMX repays the rounding of a weight to bfloat16 as soon as a tile is full, but the vector unit
+ * only after several dozen rows. */
+static bool repays_bfloat16(const bs_share *share, int64_t rows) {
+    const bool on_vectors = share->in_bfloat16 == share->isa->multiply_in_bfloat16;
+    return rows > (on_vectors ? BS_MOST_THIN_ROWS / 2 : MOST_UNPACKED_SIDE);
+}
+
+static void multiply_expert_tile(bs_share share, const bs_launch *op, bs_tile tile) {
+    const bs_gemm p = gemm_of(op), part = part_of(&p, tile, (bs_range){0, bs_gemm_depth(&p)});
+    float *scratch = bs_share_scratch(&share, share.thread);
+    if (!repays_bfloat16(&share, op->in[0].rows)) share.in_bfloat16 = NULL;
+    if (op->kind == BS_OP_LINEAR && op->in[0].rows <= BS_MOST_FEW_ROWS) {
+        const bs_launch few = {.kind = BS_OP_LINEAR,
+                               .settings = op->settings,
+                               .out = {part.c},
+                               .in = {part.a, part.b},
+                               .scratch = scratch};
+        share.isa->kernels[BS_OP_LINEAR].phases[0](&(bs_share){.launch = &few, .threads = 1});
+    } else if (share.isa->multiply_in_quads && bs_fits_quads(&p) && !share.in_bfloat16 &&
+               !blas_does_all) {
+        share.isa->multiply_in_quads(&part, scratch);
+    } else {
+        multiply_tile(&share, &p, tile, expert_packs(op));
+    }
+}
+
 /* Runs the fraction `part / cost` of one expert's op on this thread. The op is cut along the
  * weight, so that no two threads read the same weights. */
-static void run_expert(const bs_share *share, bs_launch op, bs_range part, int64_t cost) {
-    const bs_gemm p = gemm_of(&op);
-    const bool is_weight = op.kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
-    const int64_t side = is_weight ? p.c.rows : p.c.width, units = bs_divide_up(side, EXPERT_UNIT);
+static void run_expert(const bs_share *share, const bs_launch *op, bs_range part, int64_t cost) {
+    const bs_matrix *c = &op->out[0];
+    const bool is_weight = op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT;
+    const int64_t side = is_weight ? c->rows : c->width, units = bs_divide_up(side, EXPERT_UNIT);
     const bs_range own = {bs_min(side, units * part.first / cost * EXPERT_UNIT),
                           bs_min(side, units * part.end / cost * EXPERT_UNIT)};
-    const bs_tile tile = is_weight ? (bs_tile){own, {0, p.c.width}} : (bs_tile){{0, p.c.rows}, own};
     if (own.first == own.end) return;
-    if (op.in[0].rows == 0) {
+    if (op->in[0].rows > 0)
+        multiply_expert_tile(
+            *share, op, is_weight ? (bs_tile){own, {0, c->width}} : (bs_tile){{0, c->rows}, own});
+    else
         for (int64_t row = own.first; row < own.end; row++)
-            memset(bs_row(&p.c, row), 0, (size_t)p.c.width * sizeof(float));
-    } else if (op.kind == BS_OP_LINEAR && op.in[0].rows <= BS_MOST_FEW_ROWS) {
-        op.out[0] = bs_matrix_tile(&p.c, tile);
-        op.in[1] = bs_matrix_rows(p.b, own.first, own.end - own.first);
-        op.scratch = bs_share_scratch(share, share->thread);
-        share->isa->kernels[BS_OP_LINEAR].phases[0](&(bs_share){.launch = &op, .threads = 1});
-    } else {
-        multiply_tile(share, &p, tile);
-    }
+            memset(bs_row(c, row), 0, (size_t)c->width * sizeof(float));
 }
 
 /* The experts' costs are laid end to end, and each thread takes an equal stretch. So most experts
@@ -283,9 +318,10 @@ static void multiply_groups(const bs_share *share) {
     for (int64_t expert = 0, start = 0; expert < experts && start < own.end; expert++) {
         const int64_t cost = cost_of(launch, expert);
         const bs_range part = {bs_max(0, own.first - start), bs_min(cost, own.end - start)};
-        if (part.first < part.end && !bs_share_is_stopped(share))
-            run_expert(share, expert_launch(launch, expert, rows_of(launch, expert)), part, cost);
         start += cost;
+        if (part.first >= part.end || bs_share_is_stopped(share)) continue;
+        const bs_launch op = expert_launch(launch, expert, rows_of(launch, expert));
+        run_expert(share, &op, part, cost);
     }
 }
 

@@ -1,5 +1,6 @@
-/* The three linear ops. Each of a device's threads computes its own slice of the result, with our
- * own kernel or a single-threaded CBLAS, so devices never share a thread pool. */
+/* The three linear ops and their grouped forms. Each of a device's threads computes its own slice
+ * of the result, with our own kernel or a single-threaded CBLAS, so devices never share a thread
+ * pool. */
 #ifndef BS_BACKENDS_CPU_GEMM_H
 #define BS_BACKENDS_CPU_GEMM_H
 

@@ -11,6 +11,8 @@ struct bs_isa {
     /* Copies between matrices of one shape, on this thread. Either may be half precision. */
     void (*convert)(bs_matrix to, bs_matrix from);
     bs_gemm_function *multiply; /* or NULL */
+    /* NULL, or a faster GEMM where bs_fits_quads. Its scratch holds bs_quads_floats. */
+    bs_gemm_function *multiply_in_quads;
     /* NULL, or a GEMM that rounds both operands to bfloat16. It needs bs_cpu_has_bfloat16(). */
     bs_gemm_function *multiply_in_bfloat16;
 };

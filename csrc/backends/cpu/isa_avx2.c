@@ -18,6 +18,7 @@
 #define NATIVE_TO_FLOAT16(x) _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
 #define NATIVE_TRANSPOSE(rows) transpose_eight((__m256 *)(rows))
 #define NATIVE_REPEAT_FOUR(from) _mm256_broadcast_ps((const __m128 *)(from))
+#define NATIVE_SUM_QUADS(a, b, c, d) _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d))
 
 BS_BEGIN_TARGET("avx2,fma,f16c")
 

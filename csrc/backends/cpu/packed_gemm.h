@@ -31,4 +31,18 @@ static inline int64_t bs_packed_floats(const bs_gemm *p) {
     return bs_packed_right_floats(p) + depth * (bs_min(p->c.rows, BS_PACKED_ROWS) + 31);
 }
 
+/* A GEMM with this few rows is *thin*: moving its weight costs much of its time. kernels/quads.h
+ * packs all such rows, at most BS_THIN_DEPTH of the depth at a time. */
+enum { BS_MOST_THIN_ROWS = 96, BS_THIN_DEPTH = 512 };
+
+static inline bool bs_fits_quads(const bs_gemm *p) {
+    return p->b_transposed && !p->a_transposed && p->b.dtype == BS_FLOAT32 &&
+           p->c.rows <= BS_MOST_THIN_ROWS && p->c.width % 8 == 0 && p->a.width % 4 == 0;
+}
+
+/* The scratch of kernels/quads.h, for up to this GEMM's rows. */
+static inline int64_t bs_quads_floats(const bs_gemm *p) {
+    return bs_round_up(bs_min(p->c.rows, BS_MOST_THIN_ROWS), 4) * bs_min(p->a.width, BS_THIN_DEPTH);
+}
+
 #endif

@@ -19,6 +19,9 @@
 #ifdef NATIVE_TRANSPOSE
 #include "backends/cpu/kernels/packed.h"
 #endif
+#ifdef NATIVE_SUM_QUADS
+#include "backends/cpu/kernels/quads.h"
+#endif
 #ifdef NATIVE_DOT_PAIRS
 #include "backends/cpu/kernels/pairs.h"
 #endif
@@ -29,6 +32,9 @@ const bs_isa ISA_SYMBOL = {
     .convert = convert_matrix,
 #ifdef NATIVE_TRANSPOSE
     .multiply = multiply_packed,
+#endif
+#ifdef NATIVE_SUM_QUADS
+    .multiply_in_quads = multiply_in_quads,
 #endif
 #ifdef NATIVE_DOT_PAIRS
     .multiply_in_bfloat16 = multiply_in_pairs,
