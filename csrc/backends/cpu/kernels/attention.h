@@ -8,12 +8,12 @@
 /* Turns one query's dot products into unnormalised softmax weights, and returns the factor that
  * normalises them. A window may hold only masked keys, and then the weights and the factor are 0.
  */
-INLINE float softmax_row(const head_view *view, strip part, int64_t row) {
+INLINE float softmax_row(const head_view *view, strip part, int64_t row, const bool capped) {
     const int64_t query = part.first + row;
     float *scores = view->scratch + view->at.scores + row * view->at.key_pitch;
     vec largest = vec_all(-INFINITY);
     for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
-        const vec score = finish_scores(view, scores, query, key).value;
+        const vec score = finish_scores(view, scores, query, key, capped).value;
         vec_store(scores + key, score, LANES);
         largest = vec_max(score, largest);
     }
@@ -42,7 +42,9 @@ static void attend(const head_view *shared_view) {
         if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
         float factors[QUERY_TILE];
-        for (int64_t i = 0; i < part.count; i++) factors[i] = softmax_row(view, part, i);
+        for (int64_t i = 0; i < part.count; i++)
+            factors[i] = view->cap > 0 ? softmax_row(view, part, i, true)
+                                       : softmax_row(view, part, i, false);
         weigh_rows(view, part, at->scores, at->values);
         for (int64_t i = 0; i < part.count; i++)
             scale_into(bs_row(&view->launch->out[0], view->first_query + first + i) + view->column,
@@ -57,7 +59,8 @@ static void attention(const bs_share *share) {
 
 /* For one query, with p the probabilities and f the dropout factors: turns its q·k into p*f, and
  * its dy·v into the scores' gradient, p * (f * dy·v - dy·y), times the cap's slope. */
-INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row) {
+INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row,
+                                 const bool capped) {
     const head_layout *at = &view->at;
     const bs_launch *launch = view->launch;
     const int64_t query = part.first + row, token = view->first_query + query;
@@ -68,7 +71,7 @@ INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row)
                            bs_row(&launch->in[IN_Y], token) + view->column, at->size);
     const mask_row kept = token_mask(view->dropout, launch, token, view->head);
     for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
-        const activated score = finish_scores(view, scores, query, key);
+        const activated score = finish_scores(view, scores, query, key, capped);
         const vec p = vec_exp(score.value - log_sum), factors = dropout_factors(kept, key);
         const vec d_score = p * (factors * vec_load(d_scores + key, LANES) - mean);
         vec_store(scores + key, p * factors, LANES);
@@ -107,7 +110,12 @@ static void attend_backward(const head_view *shared_view) {
         const strip part = open_strip(view, first);
         gather_rows(view, at->dy, IN_DY, view->first_query + first, part.count, 1);
         dot_with_keys(view, part, at->d_scores, at->dy, at->values_transposed);
-        for (int64_t row = 0; row < part.count; row++) softmax_row_backward(view, part, row);
+        for (int64_t row = 0; row < part.count; row++) {
+            if (view->cap > 0)
+                softmax_row_backward(view, part, row, true);
+            else
+                softmax_row_backward(view, part, row, false);
+        }
         add_to_keys(view, part, at->dv, at->scores, at->dy);
         add_to_keys(view, part, at->dk, at->d_scores, at->queries);
         weigh_rows(view, part, at->d_scores, at->keys);

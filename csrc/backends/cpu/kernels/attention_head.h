@@ -211,9 +211,9 @@ static strip open_strip(const head_view *view, int64_t first) {
 }
 
 /* The final scores of one query for LANES keys, which are -inf for the masked keys, and their
- * slopes with respect to the dot products. */
-INLINE activated finish_scores(const head_view *view, const float *dots, int64_t query,
-                               int64_t key) {
+ * slopes with respect to the dot products. `capped` is a constant, so other models pay nothing. */
+INLINE activated finish_scores(const head_view *view, const float *dots, int64_t query, int64_t key,
+                               const bool capped) {
     const mask keys = lane_numbers() + (int32_t)key;
     if (query < view->fully_masked)
         return (activated){vec_keep(keys >= (int32_t)view->keys, vec_all(-INFINITY)), vec_all(1)};
@@ -222,7 +222,7 @@ INLINE activated finish_scores(const head_view *view, const float *dots, int64_t
     /* The distance to a future key wraps around, and so exceeds every window. */
     if (view->launch->settings.causal) masked |= (bits)((int32_t)query - keys) >= view->window;
     activated score = {vec_load(dots + key, LANES) + vec_load(bias + key, LANES), vec_all(1)};
-    if (view->cap > 0) score = soft_cap(score.value, view->cap);
+    if (capped) score = soft_cap(score.value, view->cap);
     score.value = vec_select(masked, vec_all(-INFINITY), score.value);
     return score;
 }
