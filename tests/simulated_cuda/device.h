@@ -70,6 +70,10 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, unsigned distance) 
     return __shfl_sync(mask, value, threadIdx.x ^ distance);
 }
 
+template <class T> T __shfl_up_sync(unsigned mask, T value, unsigned distance) {
+    return __shfl_sync(mask, value, threadIdx.x - (threadIdx.x % 32 < distance ? 0 : distance));
+}
+
 static inline unsigned __ballot_sync(unsigned mask, int vote) {
     const simulated::Offer *votes = simulated::machine->exchange(mask, {vote != 0});
     unsigned ballot = 0;
@@ -79,6 +83,10 @@ static inline unsigned __ballot_sync(unsigned mask, int vote) {
 
 static inline int __ffs(int bits) {
     return __builtin_ffs(bits);
+}
+
+static inline int __popc(unsigned bits) {
+    return __builtin_popcount(bits);
 }
 
 static inline int __clzll(long long bits) {

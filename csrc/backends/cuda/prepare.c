@@ -40,6 +40,8 @@ static bs_module module_of(const bs_cuda_context *context, const bs_launch *laun
     case BS_OP_NORM_BACKWARD: return (bs_module){BS_SOURCE_norm_backward, bs_norm_variant(launch)};
     case BS_OP_QK_NORM: return (bs_module){.source = BS_SOURCE_qk_norm};
     case BS_OP_QK_NORM_BACKWARD: return (bs_module){.source = BS_SOURCE_qk_norm_backward};
+    case BS_OP_ROUTE:
+    case BS_OP_ROUTE_BACKWARD: return (bs_module){.source = BS_SOURCE_route};
     case BS_OP_GATHER:
     case BS_OP_GATHER_BACKWARD: return (bs_module){.source = BS_SOURCE_gather};
     case BS_OP_SCALE:
@@ -69,10 +71,24 @@ static bs_status include_for_head(module_list *list, const bs_launch *head) {
     return head->in[5].data ? include(list, (bs_module){.source = BS_SOURCE_target_loss}) : BS_OK;
 }
 
+static bs_status include_for_grouped_gemm(module_list *list, const bs_cuda_context *context,
+                                          const bs_launch *launch) {
+    bs_module fast[BS_MOST_FAST_GROUPED_MODULES];
+    for (int i = bs_fast_grouped_modules(fast, context, launch); i-- > 0;)
+        BS_TRY(include(list, fast[i]));
+    return include(list, (bs_module){.source = BS_SOURCE_grouped_gemm});
+}
+
 static bs_status include_for_op(module_list *list, const bs_cuda_context *context,
                                 const bs_launch *launch) {
-    if (launch->kind == BS_OP_HEAD_LOSS) return include_for_head(list, launch);
-    return include(list, module_of(context, launch));
+    switch (launch->kind) {
+    case BS_OP_HEAD_LOSS: return include_for_head(list, launch);
+    case BS_OP_GROUPED_LINEAR:
+    case BS_OP_GROUPED_LINEAR_BACKWARD_INPUT:
+    case BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT:
+        return include_for_grouped_gemm(list, context, launch);
+    default: return include(list, module_of(context, launch));
+    }
 }
 
 bs_status bs_cuda_load_common_modules(bs_cuda_context *context) {

@@ -42,6 +42,12 @@ def variants(source, architecture):
         return list(tensor_core_variants(source, architecture))
     if source.startswith("attention"):
         return [{"head_size": size, "tile": 64} for size in HEAD_SIZES]
+    if source == "tensor_grouped_gemm":
+        types = [FLOAT16, BFLOAT16] if architecture >= 80 else [FLOAT16]
+        chosen = types if THOROUGH else [types[ARCHITECTURES.index(architecture) % len(types)]]
+        return [{"head_size": 64, "tile": 256, "type": each} for each in chosen]
+    if source == "few_row_gemm":
+        return [{"type": each} for each in (0, FLOAT16, BFLOAT16)]
     if source.startswith("norm"):
         return [{"centered": 0}, {"centered": 1}]
     return [{"activation": each} for each in range(5)] if source == "activate" else [{}]
@@ -51,13 +57,15 @@ def most_stack_bytes(name, module, architecture):
     """The limit on register spills, or None for no limit.
 
     Head sizes above 64 use nearly all 255 registers, and on sm_75 copies use some too, so a few
-    values may be spilled. For sm_120, NVRTC 13.2 spills up to four even at head size 64.
+    values may be spilled. For sm_120, NVRTC 13.2 spills up to four even at head size 64. The plain
+    grouped GEMMs use all the 128 registers that let two blocks share a multiprocessor.
     """
     if name.startswith("tensor_attention"):
         return {80: 0, 90: 0, 120: 32}.get(architecture, 96) if module.head_size == 64 else 96
-    return (
-        0 if name.startswith(("split_attention", "many_", "search_", "norm", "qk_norm")) else None
-    )
+    if name.startswith("grouped_linear"):
+        return 32
+    spill_free = ("split_attention", "many_", "search_", "norm", "qk_norm", "gather", "route")
+    return 0 if name.startswith((*spill_free, "tensor_grouped", "few_row")) else None
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -76,7 +84,7 @@ def test_nvrtc_compiles_every_kernel_without_warnings(with_real_libraries, sourc
         assert set(kernels) == expected
 
         for name, kernel in kernels.items():
-            assert (kernel.tensor_instructions > 0) == name.startswith("tensor_attention"), name
+            assert (kernel.tensor_instructions > 0) == name.startswith("tensor_"), name
             assert 0 < kernel.registers <= 255, name
             if (most := most_stack_bytes(name, module, architecture)) is not None:
                 assert kernel.stack_bytes <= most, (name, module)

@@ -139,7 +139,8 @@ def test_rows_further_apart_than_32_bits_reach(device):
         ("activate", (), lambda x: (x,)),
         ("attention", (device.empty((3, 1), "float32"),), lambda x: (x, x, x)),
     ]:
-        compact, settings = device.empty((3, width), "float32"), {"scale": 1, "heads": 1}
+        compact = device.empty((3, width), "float32")
+        settings = {"scale": 1, "heads": 1, "head_size": 4}
         device.run(op, (compact, *outputs), inputs(put(device, values)), settings, tokens, tokens)
         device.run(op, (y, *outputs), inputs(x), settings, tokens, tokens)
         last_row = get(device, arena.view(2 * stride + width, (width,), (1,)))

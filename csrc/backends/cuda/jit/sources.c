@@ -22,6 +22,7 @@
     X(norm_cuh, KERNELS "norm.cuh")                                                                \
     X(qk_norm_cuh, KERNELS "qk_norm.cuh")                                                          \
     X(loss_cuh, KERNELS "loss.cuh")                                                                \
+    X(grouped_cuh, KERNELS "grouped.cuh")                                                          \
     X(updates_cuh, KERNELS "updates.cuh")                                                          \
     X(ranking_cuh, KERNELS "ranking.cuh")
 

@@ -11,6 +11,8 @@
 #define BS_SOURCES(X)                                                                              \
     X(attention_backward)                                                                          \
     X(tensor_attention_backward)                                                                   \
+    X(grouped_gemm)                                                                                \
+    X(tensor_grouped_gemm)                                                                         \
     X(search_choices)                                                                              \
     X(cache)                                                                                       \
     X(adafactor)                                                                                   \
@@ -23,6 +25,8 @@
     X(reductions)                                                                                  \
     X(activate)                                                                                    \
     X(norm)                                                                                        \
+    X(route)                                                                                       \
+    X(few_row_gemm)                                                                                \
     X(qk_norm)                                                                                     \
     X(gather)                                                                                      \
     X(cross_entropy)                                                                               \
@@ -46,7 +50,7 @@ static inline bool bs_module_equal(bs_module a, bs_module b) {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 16 };
+enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 17 };
 
 /* The sources in their order, and then the headers. Each has the name that an #include gives. */
 extern const char *const bs_cuda_file_names[BS_CUDA_FILE_COUNT];

@@ -35,6 +35,18 @@ enum {
 /* QK_NORM gives a head of up to this size to a part of a warp, and a wider head to a block. */
 enum { BS_WIDEST_WARP_HEAD = 512 };
 
+/* Sizes for a mixture of experts. */
+enum {
+    BS_KERNEL_MAX_EXPERTS = 1024,
+    BS_ROUTED_CHUNK =
+        BS_WARP,              /* tokens that a block routes; each has a warp, and a bit of a mask */
+    BS_GROUPED_TILE = 128,    /* rows, and columns, of the output that a block computes */
+    BS_TENSOR_WARP_TILE = 64, /* the same for a warp, on tensor cores */
+    BS_FEW_ROW_BLOCK = 128,   /* threads in a block of the few-row kernel */
+    BS_FEW_ROWS = 4,          /* the rows of its tile */
+    BS_FEW_ROW_COLUMNS = 16,  /* the columns of its tile */
+};
+
 /* bs_dtype, which kernels cannot include. */
 enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
 
@@ -46,7 +58,7 @@ enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU, 
 typedef struct {
     int head_size;             /* attention: the largest head size, 64, 128 or 256 */
     int tile;                  /* attention: the queries or keys that a block owns */
-    int type, biased, dropout; /* attention on tensor cores */
+    int type, biased, dropout; /* attention on tensor cores; `type` also for grouped GEMMs */
     int windowed, capped;      /* likewise */
     int centered;              /* the norms */
     int activation;
@@ -202,6 +214,34 @@ typedef struct {
 typedef struct {
     bs_vector_rounding vectors[BS_MOST_VECTORS];
 } bs_many_vectors;
+
+/* A *chunk* is BS_ROUTED_CHUNK tokens. With one chunk, there is no scratch. */
+typedef struct {
+    bs_float_rows logits, gates;
+    bs_int_rows rows, tokens, offsets;
+    unsigned *members; /* [chunks, experts] scratch: which of the chunk's tokens chose the expert */
+    int *earlier;      /* [chunks + 1, experts] scratch: how many tokens of earlier chunks did */
+    int token_count, chunks, experts, active, normalizes;
+} bs_route_arguments;
+
+typedef struct {
+    bs_float_rows d_logits, d_gates, logits, balance;
+    const int *visible; /* there if `balance` is */
+    int token_count, experts, active, normalizes;
+} bs_route_backward_arguments;
+
+/* `out`, `left` and `right` are the op's output and its first two inputs. The grid has a block for
+ * each row tile and column tile; see grouped.cuh. */
+typedef struct {
+    bs_rows out, left, right;
+    bs_int_column offsets;
+    int experts, inner, outer; /* E, K and N */
+    int row_tiles;             /* at least as many as the offsets call for */
+    int adds;
+    int rounds;  /* `right` is a float32 weight, to be rounded to the type of `left` */
+    int aligned; /* as in bs_extent */
+    float scale;
+} bs_grouped_arguments;
 
 /* A float32 matrix, and the powers of two that bring its rows into float16's range. */
 typedef struct {
@@ -376,6 +416,13 @@ typedef struct {
     X(regroup, bs_regroup_arguments, copies)                                                       \
     X(gather, bs_gather_arguments, gather)                                                         \
     X(gather_backward, bs_gather_arguments, gather)                                                \
+    X(route, bs_route_arguments, route)                                                            \
+    X(route_counts, bs_route_arguments, route)                                                     \
+    X(route_rows, bs_route_arguments, route)                                                       \
+    X(route_backward, bs_route_backward_arguments, route)                                          \
+    X(grouped_linear, bs_grouped_arguments, grouped_gemm)                                          \
+    X(grouped_linear_backward_input, bs_grouped_arguments, grouped_gemm)                           \
+    X(grouped_linear_backward_weight, bs_grouped_arguments, grouped_gemm)                          \
     X(target_loss, bs_loss_arguments, target_loss)                                                 \
     X(cross_entropy, bs_loss_arguments, cross_entropy)
 
@@ -386,6 +433,10 @@ typedef struct {
     X(norm_backward_sums, bs_norm_backward_arguments, norm_backward)                               \
     X(activate, bs_activate_arguments, activate)                                                   \
     X(activate_backward, bs_activate_arguments, activate)                                          \
+    X(few_row_linear, bs_grouped_arguments, few_row_gemm)                                          \
+    X(tensor_grouped_linear, bs_grouped_arguments, tensor_grouped_gemm)                            \
+    X(tensor_grouped_linear_backward_input, bs_grouped_arguments, tensor_grouped_gemm)             \
+    X(tensor_grouped_linear_backward_weight, bs_grouped_arguments, tensor_grouped_gemm)            \
     X(attention, bs_attention_arguments, attention)                                                \
     X(attention_backward_queries, bs_attention_arguments, attention_backward)                      \
     X(attention_backward_keys, bs_attention_arguments, attention_backward)                         \

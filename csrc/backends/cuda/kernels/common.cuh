@@ -117,6 +117,16 @@ BS_DEVICE_FUNCTION T reduce_lanes(T value, Combine combine) {
     return value;
 }
 
+/* The sum over this lane and the lanes below it. The whole warp calls it. */
+BS_DEVICE_FUNCTION int running_sum(int value) {
+#pragma unroll
+    for (int distance = 1; distance < BS_WARP; distance *= 2) {
+        const int below = __shfl_up_sync(all_lanes, value, distance);
+        if (lane_in_warp() >= distance) value += below;
+    }
+    return value;
+}
+
 /* Combines a value over the block, and acts as a barrier. `by_warp` is shared memory. */
 template <class T, class Combine>
 BS_DEVICE_FUNCTION T reduce_block(T value, Combine combine, T *by_warp) {

@@ -66,6 +66,19 @@ bool bs_cuda_scales_rows(const bs_launch *launch);
 bs_cuda_op bs_cuda_scaled_gemm;
 bs_cuda_op_scratch bs_cuda_scaled_gemm_scratch;
 
+/* route.c */
+bs_cuda_op bs_cuda_route, bs_cuda_route_backward;
+bs_cuda_op_scratch bs_cuda_route_scratch;
+
+/* grouped_gemm.c: one launcher for the three ops. */
+bs_cuda_op bs_cuda_grouped_gemm;
+bs_cuda_op_scratch bs_cuda_grouped_gemm_scratch;
+/* Lists the modules, besides the plain kernels', that the op may use with any number of rows.
+ * Returns how many there are. */
+enum { BS_MOST_FAST_GROUPED_MODULES = 2 };
+int bs_fast_grouped_modules(bs_module *modules, const bs_cuda_context *context,
+                            const bs_launch *launch);
+
 /* reductions.c */
 bs_cuda_op bs_cuda_sum_squares;
 bs_cuda_op_scratch bs_cuda_sum_squares_scratch;
