@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 from backends.test_attention import check
+from backends.test_experts import route
 from backends.test_ops import check_norm
 from blockspread import _core
+from blockspread._commands.check import references
 from blockspread._devices import opening
-from support.harness import Sequences
+from support.harness import Sequences, assert_close
 
 
 @pytest.fixture
@@ -68,6 +70,31 @@ def test_reductions_over_more_rows_than_one_pass_covers(device):
 def test_norms_whose_blocks_loop_over_rows_or_columns(new_harness, shape):
     harness = new_harness()
     check_norm(harness, harness.normal(*shape), centered=True)
+
+
+@pytest.mark.parametrize(("rows", "heads", "size"), [(107, 40, 136), (515, 1, 520)])
+def test_a_norm_by_head_whose_teams_each_sum_several_heads(new_harness, rows, heads, size):
+    harness, settings = new_harness(), {"epsilon": 0.5, "heads": heads, "key_heads": 1}
+    x, dy = harness.normal(2, rows, heads * size + 8)
+    weights = [harness.normal(1, size), harness.normal(1, 8)]
+    _, *expected = references.qk_norm((x, *weights), dy, settings)
+    found = harness.run("qk_norm_backward", [x.shape, *weights], [dy, x, *weights], settings)
+    for ours, theirs, before in zip(found, expected, [0, *weights], strict=True):
+        assert_close(ours, before + theirs)
+
+
+@pytest.mark.parametrize(("tokens", "launches"), [(32, 1), (33, 3), (32 * 17, 3)])
+def test_the_router_sorts_one_chunk_of_tokens_in_one_launch(
+    new_harness, simulator, tokens, launches
+):
+    harness = new_harness()
+    logits = harness.normal(tokens, 70)
+    logits[:, 33] += 9  # every bit of this expert's masks is set
+    before = simulator and simulator.launch_count("bs_route")
+    _, *found = route(harness, logits, 2, normalizes=False)
+    assert not simulator or simulator.launch_count("bs_route") - before == launches
+    for ours, theirs in zip(found, references.route(logits, 2, {})[1:], strict=True):
+        np.testing.assert_array_equal(ours, theirs)
 
 
 @pytest.mark.simulated
