@@ -11,7 +11,7 @@ from backends.cuda.harness import BFLOAT16, DEVICE, FAST_PATHS, FLOAT16, CallErr
 # The modules that have a fast path. A backward module also loads its forward module.
 MODULES = [
     Module("tensor_attention_backward", head_size=64, tile=64, type=BFLOAT16, biased=1, dropout=1),
-    Module("tensor_attention_backward", head_size=128, tile=64, type=FLOAT16),
+    Module("tensor_attention_backward", head_size=96, tile=64, type=FLOAT16, windowed=1, capped=1),
     Module("cache"),
     Module("updates"),
 ]
@@ -42,7 +42,8 @@ def test_every_fast_kernel_is_self_tested_once_for_each_gpu(prepare, private_cud
     assert private_cuda.launch_count("bs_tensor_attention") == 2 * 2 * (3 + 2)
     for kernel in ("tensor_attention_backward_queries", "tensor_attention_backward_keys"):
         assert private_cuda.launch_count(f"bs_{kernel}") == 2 * 2, kernel
-    for kernel in ("split_attention_merge", "many_adamw", "many_sgd"):
+    assert private_cuda.launch_count("bs_split_attention_merge") == 2 * 2  # with a bias or a cap
+    for kernel in ("many_adamw", "many_sgd"):
         assert private_cuda.launch_count(f"bs_{kernel}") == 2, kernel
     assert private_cuda.call_count("cublasLtMatmul") > 0
     assert private_cuda.call_count("cuGraphLaunch") == 2

@@ -28,6 +28,13 @@ def test_splits_whose_keys_are_all_hidden(new_harness, hidden):
     check_cached_attention(new_harness(), 2, 2, 8, True, keys=keys)
 
 
+@pytest.mark.parametrize("cap", [1.5, 1e6])
+def test_a_cap_leaves_hidden_keys_hidden(new_harness, cap):
+    keys = Sequences((800, 2))
+    keys.visible[250:520] = False
+    check_cached_attention(new_harness(), 2, 1, 16, False, keys=keys, cap=cap)
+
+
 def test_a_run_repeats_bit_for_bit(new_harness):
     """The simulator orders the blocks, warps and lanes differently each time."""
     keys = Sequences((1100, 40))

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from backends.test_attention import check
+from backends.test_attention import check, check_window
 from blockspread import _core
 from blockspread._devices import opening
 from support.harness import DROPOUT, HALF_DTYPES, OpHarness, Sequences, assert_close, rounded
@@ -110,6 +110,59 @@ def test_huge_scores_survive_fused_multiply_adds(harness, biased):
     assert_close(dv, np.eye(40)[winners].T @ dy, 2**-8)
 
 
+# Each variant takes the simulator seconds to compile, so the tests of windows share this one.
+WINDOWED = {"cap": 3, "dropout": DROPOUT, "dtype": "bfloat16"}
+
+
+@pytest.mark.parametrize("window", [2, 15, 17, 31, 32, 33, 34, 64, 66, 130, 2**31 - 1])
+def test_a_window_at_the_edges_of_steps_in_bfloat16(harness, window):
+    check_window(harness, Sequences((163, 0, 9)), 1, 8, window, **WINDOWED)
+
+
+def test_a_window_without_visible_keys_in_bfloat16(harness):
+    queries, keys = Sequences((170, 140)), Sequences((170, 9))
+    keys.visible[np.r_[:3, 30:140]] = False
+    y, dq, *_ = check(harness, queries, keys, 1, 8, causal=True, biased=False, window=5, **WINDOWED)
+    fully_masked = np.r_[:3, 34:140, 183:310]
+    assert not np.any([y[fully_masked], dq[fully_masked]])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tiles_outside_the_window_are_skipped_in_every_kernel(harness, dtype):
+    """A NaN that was multiplied by a weight of 0 would show. float32 takes the plain kernels."""
+    sequences, (q, k, v, dy) = Sequences((300,)), harness.normal(4, 300, 8)
+    k[0] = v[0] = dy[-1] = np.nan
+    settings = {"heads": 1, "scale": 0.4, "causal": True, "window": 8, "cap": 3} | DROPOUT
+
+    def put(*matrices):
+        return [harness.put(values, dtype=dtype) for values in matrices]
+
+    both = settings, sequences, sequences
+    y, log_sum = harness.run("attention", [*put(q), (300, 1)], put(q, k, v), *both)
+    inputs = [*put(q, k, v), None, None, *put(y), log_sum, *put(dy)]
+    gradients = harness.run("attention_backward", put(q, k, v), inputs, *both)
+    assert np.isnan([each[[0, -1]] for each in gradients]).any(axis=2).all()
+    assert np.isfinite([each[128:192] for each in (y, *gradients)]).all()
+
+
+@pytest.mark.parametrize(("cap", "query_scale"), [(1e6, 1), (50, 1), (6, 1), (2, 10)])
+def test_a_cap_on_small_and_large_scores_in_bfloat16(harness, cap, query_scale):
+    """log_sum is float32, so it shows a tanh that loses digits near 0."""
+    sequences = Sequences((70, 9))
+    sequences.visible[[0, 11, 75]] = False
+    options = {"cap": cap, "query_scale": query_scale, "dtype": "bfloat16"}
+    check(harness, sequences, sequences, 1, 16, biased=False, **options)
+
+
+@pytest.mark.parametrize(("size", "group", "cap"), [(256, 2, 0), (96, 1, 4)], ids=["256", "96"])
+def test_the_heads_of_gemma_and_phi_3_take_tensor_cores(harness, simulator, size, group, cap):
+    options = {"group": group, "cap": cap, "query_scale": 0.5, "dtype": "float16"}
+    check_window(harness, Sequences((12,)), group, size, 40, **options)  # runs the self-test
+    before = simulator and simulator.launch_count("bs_tensor_attention")
+    check_window(harness, Sequences((110,)), group, size, 40, **options)
+    assert not simulator or simulator.launch_count("bs_tensor_attention") - before == 3
+
+
 def test_other_heads_go_to_the_plain_kernels(harness):
     sequences = Sequences((9,))
     check(harness, sequences, sequences, 2, 12, dtype="bfloat16")
@@ -189,3 +242,11 @@ def test_long_sequences(harness, causal, dtype, size):
         reach=128,
         dtype=dtype,
     )
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("cap", [0, 50])
+@pytest.mark.parametrize("dtype", HALF_DTYPES)
+@pytest.mark.parametrize("size", [64, 96, 128, 256])
+def test_long_sequences_in_a_window(harness, cap, dtype, size):
+    check_window(harness, Sequences((1024, 517, 300)), 4, size, 200, group=2, cap=cap, dtype=dtype)

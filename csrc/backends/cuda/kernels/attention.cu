@@ -14,10 +14,11 @@ BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &ter
 #pragma unroll
     for (float &value : largest) value = minus_infinity();
 
-    for (int key_start = 0; key_start < head.key_count; key_start += BS_TILE) {
+    const int begin = head.window_start(query_start, BS_TILE);
+    for (int key_start = begin; key_start < head.key_count; key_start += BS_TILE) {
         if (!head.tiles_meet(query_start, key_start)) break;
         head.load_terms(terms, query_start, key_start);
-        Patch weights = multiply_transposed(tiles, q, head.keys(a.k, key_start));
+        Patch weights = head.products(tiles, q, head.keys(a.k, key_start));
 #pragma unroll
         for (int r = 0; r < patch; r++) {
             if (!warp_has_rows(q.rows)) break;
@@ -53,7 +54,8 @@ BS_DEVICE_FUNCTION void attention(const Head &head, Tiles &tiles, TileTerms &ter
     for (int r = 0; r < patch; r++) {
         const float total = reduce_lanes<row_threads>(sum[r], Add());
         if (patch_row(r) >= q.rows) continue;
-        const bool skipped = query_start + patch_row(r) < head.skipped_queries;
+        const bool skipped =
+            a.window ? total == 0 : query_start + patch_row(r) < head.skipped_queries;
         scale_row(y, r, skipped ? 0.0F : 1.0F / total);
         if (score_column(0) == 0) {
             head.log_sum(query_start + patch_row(r)) = skipped ? 0.0F : largest[r] + logf(total);

@@ -3,6 +3,8 @@
  *   d_score = p * (m * dy·v - y·dy)
  *   dq = scale * Σ d_score k        dk = scale * Σ d_score q        dv = Σ p m dy
  *
+ * A cap c also multiplies d_score by 1 - (score / c)².
+ *
  * dq sums over keys, dk and dv over the queries of every head in their group. Two kernels each
  * rebuild the scores, so that every sum stays in one thread's registers. That costs two more
  * matmuls than atomics would, and gives the same bits every time. */
@@ -70,11 +72,12 @@ BS_DEVICE_FUNCTION void attention_backward_queries(const Head &head, Tiles &tile
     }
 
     Patch dq[head_chunks] = {};
-    for (int key_start = 0; key_start < head.key_count; key_start += BS_TILE) {
+    const int begin = head.window_start(query_start, BS_TILE);
+    for (int key_start = begin; key_start < head.key_count; key_start += BS_TILE) {
         if (!head.tiles_meet(query_start, key_start)) break;
         head.load_terms(terms, query_start, key_start);
         const Slice k = head.keys(a.k, key_start);
-        const Patch dots = multiply_transposed(tiles, q, k);
+        const Patch dots = head.products(tiles, q, k);
         Patch d_scores = multiply_transposed(tiles, dy, head.keys(a.v, key_start));
 #pragma unroll
         for (int r = 0; r < patch; r++) {
@@ -88,6 +91,7 @@ BS_DEVICE_FUNCTION void attention_backward_queries(const Head &head, Tiles &tile
                 d_scores.at[r][c] = p * (mask.factor(key) * d_scores.at[r][c] - y_dot_dy[r]);
             }
         }
+        head.differentiate_cap(d_scores, dots);
         add_matmul(dq, tiles, d_scores, q.rows, k);
         if (a.bucket_partial) add_to_buckets(head, tiles.left, terms, query_start, key_start);
     }
@@ -100,12 +104,14 @@ BS_DEVICE_FUNCTION void add_to_keys(Patch (&dk)[head_chunks], Patch (&dv)[head_c
     const bs_attention_arguments &a = head.a;
     const int key_start = head.tile * BS_TILE;
     const Slice k = head.keys(a.k, key_start), v = head.keys(a.v, key_start);
-    for (int query_start = 0; query_start < head.query_count; query_start += BS_TILE) {
+    const int end = head.window_end(key_start + BS_TILE);
+    for (int query_start = head.first_meeting(key_start); query_start < end;
+         query_start += BS_TILE) {
         if (!head.tiles_meet(query_start, key_start)) continue;
         head.load_terms(terms, query_start, key_start);
         const Slice q = head.queries(a.q, query_start), dy = head.queries(a.dy, query_start);
-        Patch weights = multiply_transposed(tiles, k, q);
-        Patch d_scores = multiply_transposed(tiles, v, dy);
+        const Patch dots = head.products(tiles, k, q);
+        Patch weights = dots, d_scores = multiply_transposed(tiles, v, dy);
 #pragma unroll
         for (int c = 0; c < patch; c++) {
             if (!warp_has_rows(k.rows) || score_column(c) >= q.rows) break;
@@ -115,12 +121,13 @@ BS_DEVICE_FUNCTION void add_to_keys(Patch (&dk)[head_chunks], Patch (&dv)[head_c
 #pragma unroll
             for (int r = 0; r < patch; r++) {
                 const int key = key_start + patch_row(r);
-                const float p = expf(head.score(weights.at[r][c], terms, query, key) - log_sum);
+                const float p = expf(head.score(dots.at[r][c], terms, query, key) - log_sum);
                 const float factor = mask.factor(key);
                 weights.at[r][c] = p * factor;
                 d_scores.at[r][c] = p * (factor * d_scores.at[r][c] - y_dot_dy);
             }
         }
+        head.differentiate_cap(d_scores, dots);
         add_matmul(dv, tiles, weights, k.rows, dy);
         add_matmul(dk, tiles, d_scores, k.rows, q);
     }

@@ -4,7 +4,7 @@
 BS_KERNEL(BS_BLOCK) bs_cache_write(const bs_embed_arguments a) {
     for_each_place<BS_WIDE_GROUP>(a.extent, [&](auto place) {
         const int entry = item_of(a.ids, place.row);
-        store(a.indexed, place.in_row(entry), load(a.tokens, place));
+        if (entry >= 0) store(a.indexed, place.in_row(entry), load(a.tokens, place));
     });
 }
 
@@ -112,6 +112,19 @@ struct Weighing {
     float largest, total;
 };
 
+/* Caps this thread's scores, and returns the largest. */
+BS_DEVICE_FUNCTION float cap_scores(const CachedHead &head) {
+    float largest = minus_infinity();
+#pragma unroll 1
+    for (int key = head.begin + thread_in_block(); key < head.end; key += BS_BLOCK) {
+        if (head.row_of_key(key) < 0) continue;
+        float &score = head.scores[key];
+        score = head.a.cap * tanhf(score / head.a.cap);
+        largest = fmaxf(largest, score);
+    }
+    return largest;
+}
+
 /* Leaves the weights of the block's keys in `scores`. */
 template <int n> BS_DEVICE_FUNCTION Weighing weigh_keys(const CachedHead &head, float *by_warp) {
     float largest = minus_infinity();
@@ -119,6 +132,7 @@ template <int n> BS_DEVICE_FUNCTION Weighing weigh_keys(const CachedHead &head, 
         const float score = head.scores[key] = score_key<n>(head, key);
         largest = fmaxf(largest, score);
     }
+    if (head.a.cap > 0) largest = cap_scores(head);
     largest = reduce_block(largest, Larger(), by_warp);
 
     /* Every key of a split may be masked, and -inf minus -inf would be NaN. */

@@ -6,8 +6,9 @@
 
 static_assert(variant.tile == BS_TILE, "a warp has 16 rows");
 
-/* In shared memory: each warp's sums, by distance + radius. */
-using DistanceTable = float[BS_TILE / warp_rows][2 * BS_LARGEST_TENSOR_RADIUS + 1];
+/* In shared memory: each warp's sums, by distance + radius. Without a bias it takes no room. */
+using DistanceTable =
+    float[BS_TILE / warp_rows][variant.biased ? 2 * BS_LARGEST_TENSOR_RADIUS + 1 : 1];
 
 /* Sums an 8 × 8 square along its wrapped diagonals. A lane passes its two elements, and gets the
  * sum of its first element's diagonal. */

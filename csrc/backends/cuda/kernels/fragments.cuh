@@ -54,13 +54,20 @@ template <int columns> struct Accumulator {
     }
 };
 
+/* A lane's part of the 16 × 16 elements that one instruction takes. */
+using Fragment = Words<4>;
+
 /* The operand fragments of a warp's rows of a head, as pairs of half-precision numbers. */
 struct Operand {
-    unsigned at[bands][head_columns / 16][4];
+    Fragment at[bands][head_columns / 16];
 
     /* `square` counts along the row. */
     BS_DEVICE_FUNCTION unsigned &operator()(int row, int square) {
-        return at[row / 2][square / 2][square % 2 * 2 + row % 2];
+        return at[row / 2][square / 2].at[square % 2 * 2 + row % 2];
+    }
+
+    BS_DEVICE_FUNCTION Fragment fragment(int band, int step) const {
+        return at[band][step];
     }
 };
 
@@ -77,6 +84,29 @@ BS_DEVICE_FUNCTION Operand load_operand(const Slice &slice) {
     });
     return operand;
 }
+
+/* The registers cannot hold all the operands and sums of the largest heads. So a thread parks the
+ * first fragments of one operand in the shared memory that the sweep leaves over, which unlike a
+ * spill can never miss a cache. No other thread reads them, so they need no barrier. A kernel has
+ * one such operand at a time. */
+struct ParkedOperand {
+    static constexpr int parked_steps = head_columns < 256 ? 0 : variant.biased ? 3 : 7;
+    Operand rest;
+    Fragment *parked = nullptr;
+
+    BS_DEVICE_FUNCTION explicit ParkedOperand(const Operand &operand) : rest(operand) {
+        if constexpr (parked_steps > 0) {
+            __shared__ Fragment all_parked[(parked_steps ? parked_steps : 1) * BS_TENSOR_BLOCK];
+            parked = all_parked + threadIdx.x;
+            Place<parked_steps>{}.each(
+                [&](int step) { parked[step * BS_TENSOR_BLOCK] = operand.fragment(0, step); });
+        }
+    }
+
+    BS_DEVICE_FUNCTION Fragment fragment(int band, int step) const {
+        return step < parked_steps ? parked[step * BS_TENSOR_BLOCK] : rest.fragment(band, step);
+    }
+};
 
 /* Sets out's columns from `first` on to the sums, with row r of the lane times factor(r). `out` has
  * the variant's type, or float32 if `full_precision`. */
@@ -118,16 +148,21 @@ struct alignas(16) StreamedTile {
 
     /* The whole block starts to fill it, with zeros beyond the slice's edges. */
     BS_DEVICE_FUNCTION void request(const Slice &slice) {
-        constexpr unsigned row_parts = head_columns / BS_WIDE_GROUP;
+        /* A row's threads must divide the block, so they take a row of 96 in three turns. */
+        constexpr int span = head_columns & -head_columns;
+        constexpr unsigned row_parts = span / BS_WIDE_GROUP;
         constexpr int rows_at_once = BS_TENSOR_BLOCK / row_parts;
         const int own = static_cast<int>(threadIdx.x / row_parts);
-        const int column = static_cast<int>(threadIdx.x % row_parts * BS_WIDE_GROUP);
-        const int present = column < slice.width ? slice.rows - own : 0;
-        const short *from = address_of<short>(slice.matrix, Place<1>{own, column});
 #pragma unroll
-        for (int row = 0; row < rows; row += rows_at_once) {
-            copy_to_shared<16>(&at[own + row][column], from, row < present);
-            from += rows_at_once * slice.matrix.stride;
+        for (int first = 0; first < head_columns; first += span) {
+            const int column = first + static_cast<int>(threadIdx.x % row_parts * BS_WIDE_GROUP);
+            const int present = column < slice.width ? slice.rows - own : 0;
+            const short *from = address_of<short>(slice.matrix, Place<1>{own, column});
+#pragma unroll
+            for (int row = 0; row < rows; row += rows_at_once) {
+                copy_to_shared<16>(&at[own + row][column], from, row < present);
+                from += rows_at_once * slice.matrix.stride;
+            }
         }
     }
 };
@@ -145,50 +180,70 @@ BS_DEVICE_FUNCTION void multiply_add(float (&sums)[4], const unsigned (&a)[4], u
     }
 }
 
+/* A matmul over the largest heads tests the head's real size after every so many columns. That
+ * spares a smaller head the rest. It also keeps the compiler from starting more loads than there
+ * are registers for, which it would pay for with spills. */
+constexpr int untested_columns = head_columns < 256 ? head_columns : 64;
+
 /* Returns own otherᵀ, for `columns` rows of `other` from row `first` on. */
-template <int columns>
-BS_DEVICE_FUNCTION Accumulator<columns> dot_rows(const Operand &own, const StreamedTile &other,
-                                                 int first) {
+template <int columns, class Own>
+BS_DEVICE_FUNCTION Accumulator<columns> dot_rows(const Own &own, const StreamedTile &other,
+                                                 int first, int head_size) {
     const unsigned lane = threadIdx.x % BS_WARP;
     const unsigned row = first + lane % 8 + lane / 16 * 8, column = lane & 8;
     Accumulator<columns> sums = {};
 #pragma unroll
     for (int i = 0; i < head_columns / 16 * (columns / 16); i++) {
         const int k = i / (columns / 16), n = i % (columns / 16);
+        /* A head fills more than half of its class. */
+        const bool tested = n == 0 && 32 * k > head_columns && 16 * k % untested_columns == 0;
+        if (tested && 16 * k >= head_size) break;
         unsigned b[4];
         load_squares<false>(b, &other.at[row + 16 * n][column + 16 * k]);
         Place<bands>{}.each([&](int band) {
-            multiply_add(sums.at[band][2 * n], own.at[band][k], b[0], b[1]);
-            multiply_add(sums.at[band][2 * n + 1], own.at[band][k], b[2], b[3]);
+            const Fragment a = own.fragment(band, k);
+            multiply_add(sums.at[band][2 * n], a.at, b[0], b[1]);
+            multiply_add(sums.at[band][2 * n + 1], a.at, b[2], b[3]);
         });
     }
     return sums;
+}
+
+/* Rounds 16 columns of a band to half precision. */
+template <int columns>
+BS_DEVICE_FUNCTION Fragment to_fragment(Accumulator<columns> &values, int band, int step) {
+    Fragment fragment;
+    Place<4>{}.each([&](int i) {
+        const int row = 2 * band + i % 2, pair = 16 * step + i / 2 * 8;
+        fragment.at[i] = pack_half_pair(variant.type, values(row, pair), values(row, pair + 1));
+    });
+    return fragment;
 }
 
 /* sums += weights other, for `depth` rows of `other` from row `first` on, and its columns from
  * `first_column` on. The weights are rounded to half precision. */
 template <int depth, int columns>
 BS_DEVICE_FUNCTION void add_weighted_rows(Accumulator<columns> &sums, Accumulator<depth> &weights,
-                                          const StreamedTile &other, int first, int first_column) {
+                                          const StreamedTile &other, int first, int first_column,
+                                          int head_size) {
+    constexpr int steps = depth / 16, run = untested_columns / 16;
     const unsigned lane = threadIdx.x % BS_WARP;
     const unsigned row = first + lane % 16, column = first_column + lane / 16 * 8;
+    Fragment a[steps][bands];
+    Place<steps * bands>{}.each(
+        [&](int i) { a[i / bands][i % bands] = to_fragment(weights, i % bands, i / bands); });
 #pragma unroll
-    for (int k = 0; k < depth / 16; k++) {
-        unsigned a[bands][4];
-        Place<4 * bands>{}.each([&](int i) {
-            const int own = i / 4 * 2 + i % 2, pair = 16 * k + i / 2 % 2 * 8;
-            a[i / 4][i % 4] =
-                pack_half_pair(variant.type, weights(own, pair), weights(own, pair + 1));
-        });
-#pragma unroll
-        for (int n = 0; n < columns / 16; n++) {
+    for (int start = 0; start < columns / 16; start += run) {
+        if (start > 0 && first_column + 16 * start >= head_size) break;
+        Place<steps * run>{}.each([&](int i) {
+            const int k = i / run, n = start + i % run;
             unsigned b[4];
             load_squares<true>(b, &other.at[row + 16 * k][column + 16 * n]);
             Place<bands>{}.each([&](int band) {
-                multiply_add(sums.at[band][2 * n], a[band], b[0], b[1]);
-                multiply_add(sums.at[band][2 * n + 1], a[band], b[2], b[3]);
+                multiply_add(sums.at[band][2 * n], a[k][band].at, b[0], b[1]);
+                multiply_add(sums.at[band][2 * n + 1], a[k][band].at, b[2], b[3]);
             });
-        }
+        });
     }
 }
 

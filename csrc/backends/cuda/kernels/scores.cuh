@@ -5,12 +5,13 @@
 
 #include "backends/cuda/kernels/tiles.cuh"
 
-/* The bias depends on key - query alone, so it is constant along each diagonal of a tile. */
+/* The bias and the window depend on key - query alone, so they are constant along each diagonal of
+ * a tile. */
 constexpr int diagonals = 2 * BS_TILE - 1;
 
 /* What the scores of one tile need besides q and k, in shared memory. */
 struct TileTerms {
-    float bias[diagonals];
+    float bias[diagonals]; /* -inf outside the window */
     int bucket[diagonals];
     int visible[BS_TILE];
 };
@@ -29,7 +30,7 @@ struct Head {
     int first_query, query_count, first_key, key_count;
     /* The number of leading queries that see no key. With `masked_row_sees_all` they weigh all keys
      * equally and count as `masked_rows`. Otherwise they give zeros and count as `skipped_queries`.
-     * Every score of a skipped query is already -inf. */
+     * Every score of a skipped query is already -inf. A window can also skip later queries. */
     int masked_rows, skipped_queries;
 
     BS_DEVICE_FUNCTION explicit Head(const bs_attention_arguments &arguments) : a(arguments) {
@@ -47,7 +48,8 @@ struct Head {
         const int first_visible = a.first_visible[sequence];
         int seeing_none = a.causal ? first_visible : 0;
         if (first_visible >= key_count) seeing_none = query_count;
-        masked_rows = a.masked_row_sees_all ? seeing_none : 0;
+        const bool sees_all = a.masked_row_sees_all && !variant.windowed && !variant.capped;
+        masked_rows = sees_all ? seeing_none : 0;
         skipped_queries = seeing_none - masked_rows;
     }
 
@@ -100,7 +102,22 @@ struct Head {
         return row_mask(a.dropout, a.site, a.first_sample + sequence, query, index);
     }
 
-    /* Whether any query of one tile weighs any key of another. */
+    /* The start of the first run of `run` keys that the window of `query` reaches. */
+    BS_DEVICE_FUNCTION int window_start(int query, int run) const {
+        return a.window && query >= a.window ? (query - a.window + 1) & -run : 0;
+    }
+
+    /* The end of the queries whose windows reach a key before `key_end`. */
+    BS_DEVICE_FUNCTION int window_end(int key_end) const {
+        return a.window ? key_end + lesser(a.window - 1, query_count - key_end) : query_count;
+    }
+
+    /* The first query that may weigh a tile of keys. */
+    BS_DEVICE_FUNCTION int first_meeting(int key_start) const {
+        return a.causal && masked_rows == 0 ? key_start : 0;
+    }
+
+    /* Whether any query of one tile weighs any key of another, if there were no window. */
     BS_DEVICE_FUNCTION bool tiles_meet(int query_start, int key_start) const {
         return !a.causal || key_start <= query_start || query_start < masked_rows;
     }
@@ -109,9 +126,10 @@ struct Head {
     BS_DEVICE_FUNCTION void load_terms(TileTerms &terms, int query_start, int key_start) const {
         const int i = thread_in_block();
         if (i < diagonals) {
-            float bias = 0;
+            const int distance = key_start - query_start + i - (BS_TILE - 1);
+            float bias = a.window && distance <= -a.window ? minus_infinity() : 0.0F;
             if (a.bias.data) {
-                terms.bucket[i] = bucket(key_start - query_start + i - (BS_TILE - 1));
+                terms.bucket[i] = bucket(distance);
                 bias = row_of(a.bias, terms.bucket[i])[index];
             }
             terms.bias[i] = bias;
@@ -121,7 +139,25 @@ struct Head {
         }
     }
 
-    /* The score, given q·k; -inf for a pair that has no weight or does not exist. */
+    /* Returns own otherᵀ; or with a cap, the scores in units of the cap. */
+    BS_DEVICE_FUNCTION Patch products(Tiles &tiles, const Slice &own, const Slice &other) const {
+        Patch dots = multiply_transposed(tiles, own, other);
+        if (a.cap > 0) {
+            const float ratio = a.scale / a.cap;
+            for_each_in_patch([&](int r, int c) { dots.at[r][c] = tanhf(ratio * dots.at[r][c]); });
+        }
+        return dots;
+    }
+
+    /* Takes a gradient back through the cap, if there is one. `dots` came from products(). */
+    BS_DEVICE_FUNCTION void differentiate_cap(Patch &d_scores, const Patch &dots) const {
+        if (!(a.cap > 0)) return;
+        for_each_in_patch(
+            [&](int r, int c) { d_scores.at[r][c] *= 1 - dots.at[r][c] * dots.at[r][c]; });
+    }
+
+    /* The score, given an element of products(); -inf for a pair that has no weight or does not
+     * exist. */
     BS_DEVICE_FUNCTION float score(float product, const TileTerms &terms, int query,
                                    int key) const {
         if (query >= query_count || key >= key_count) return minus_infinity();
@@ -129,7 +165,7 @@ struct Head {
         const int row = place_in_tile(query), column = place_in_tile(key);
         if (!terms.visible[column] || (a.causal && key > query)) return minus_infinity();
         /* The explicit fmaf gives every kernel exactly the same score. */
-        return fmaf(a.scale, product, terms.bias[column - row + BS_TILE - 1]);
+        return fmaf(a.cap > 0 ? a.cap : a.scale, product, terms.bias[column - row + BS_TILE - 1]);
     }
 };
 

@@ -71,8 +71,10 @@ BS_DEVICE_FUNCTION unsigned low_bits(int count) {
     return count < 32 ? (1U << count) - 1 : ~0U;
 }
 
-/* Without a bias the dot products are left unscaled, and stand for scores in units of the scale. */
+/* Without a bias the dot products are left unscaled, and stand for scores in units of the scale.
+ * Capped scores are in units of the cap. */
 BS_DEVICE_FUNCTION float score_unit(const bs_attention_arguments &a) {
+    if (variant.capped) return a.cap;
     return variant.biased ? 1.0F : a.scale;
 }
 
@@ -80,7 +82,7 @@ BS_DEVICE_FUNCTION float score_unit(const bs_attention_arguments &a) {
  * subtraction of log_sum, it would be rounded differently from log_sum, and a score of 2e8 would be
  * off by enough to overflow. */
 BS_DEVICE_FUNCTION float true_score(float score, const bs_attention_arguments &a) {
-    return variant.biased ? score : __fmul_rn(score, a.scale);
+    return variant.biased ? score : __fmul_rn(score, score_unit(a));
 }
 
 template <int columns>
@@ -94,6 +96,26 @@ BS_DEVICE_FUNCTION void add_bias(Accumulator<columns> &scores, const bs_attentio
     });
 }
 
+/* tanh, to a relative error of 1e-6 and without a branch. The exponential form loses its digits
+ * near 0, where most scores are, so a series takes over there. The GPU's own instruction has only
+ * 11 bits. The explicit fmaf gives every kernel exactly the same score. */
+BS_DEVICE_FUNCTION float tanh_of_score(float x) {
+    const float square = x * x;
+    const float series = fmaf(fmaf(-17.0F / 315, square, 2.0F / 15), square, -1.0F / 3);
+    const float near = fmaf(x * square, series, x);
+    const float far = fmaf(-2.0F, quick_reciprocal(quick_exp2(2 * log2_e * x) + 1), 1.0F);
+    return square < 1.0F / 16 ? near : far;
+}
+
+template <int columns>
+BS_DEVICE_FUNCTION void apply_cap(Accumulator<columns> &scores, const bs_attention_arguments &a) {
+    if constexpr (!variant.capped) return;
+    const float ratio = a.scale * quick_reciprocal(a.cap);
+    scores.each([&](int row, int column) {
+        scores(row, column) = tanh_of_score(scores(row, column) * ratio);
+    });
+}
+
 /* For one row, a bit for each column. */
 struct Pairs {
     unsigned scored;       /* these keep their scores, */
@@ -103,11 +125,14 @@ struct Pairs {
 template <int columns, class Rule>
 BS_DEVICE_FUNCTION void mask_scores(Accumulator<columns> &scores, Rule pairs_of_row) {
     Pairs pairs[lane_rows];
-    for_each_row([&](int row) { pairs[row] = pairs_of_row(row); });
+    for_each_row([&](int row) {
+        const Pairs all = pairs_of_row(row);
+        pairs[row] = {all.scored >> column_in_square(), all.fully_masked >> column_in_square()};
+    });
     scores.each([&](int row, int column) {
         float &score = scores(row, column);
-        if (!(pairs[row].scored >> column_in_square() & 1U << column)) score = minus_infinity();
-        if (pairs[row].fully_masked >> column_in_square() & 1U << column) score = 0;
+        if (!(pairs[row].scored & 1U << column)) score = minus_infinity();
+        if (pairs[row].fully_masked & 1U << column) score = 0;
     });
 }
 
@@ -119,7 +144,7 @@ template <class Visit>
 BS_DEVICE_FUNCTION void sweep_keys(const Head &head, Stages &stages, Visit visit) {
     const bs_attention_arguments &a = head.a;
     const int tile_start = head.tile * variant.tile, warp_start = tile_start + first_warp_row();
-    const Operand q = load_operand(head.queries(a.q, tile_start));
+    const ParkedOperand q(load_operand(head.queries(a.q, tile_start)));
     const auto keys_met = [&](int start, int queries) {
         if (!a.causal || start < head.masked_rows) return head.key_count;
         return lesser(start + queries, head.key_count);
@@ -137,20 +162,27 @@ BS_DEVICE_FUNCTION void sweep_keys(const Head &head, Stages &stages, Visit visit
     };
     const auto score = [&](const Stage &stage, int first, int key) {
         if (key >= warp_end) return;
+        if (variant.windowed && warp_start - (key + keys_at_once - 1) >= a.window) return;
         const unsigned visible = __ballot_sync(all_lanes, stage.visible[first + lane_in_warp()]);
-        Accumulator<keys_at_once> scores = dot_rows<keys_at_once>(q, stage.scored, first);
+        Accumulator<keys_at_once> scores =
+            dot_rows<keys_at_once>(q, stage.scored, first, a.head_size);
         add_bias(scores, a, stage, first);
+        apply_cap(scores, a);
         if (visible != all_lanes || warp_start < head.masked_rows ||
-            (a.causal && key + keys_at_once - 1 > warp_start)) {
+            (a.causal && key + keys_at_once - 1 > warp_start) ||
+            (variant.windowed && warp_start + warp_rows - 1 - key >= a.window)) {
             mask_scores(scores, [&](int row) {
                 const int query = tile_start + own_row(row);
-                return Pairs{a.causal ? visible & low_bits(query + 1 - key) : visible,
+                const unsigned too_old =
+                    variant.windowed ? low_bits(query + 1 - key - a.window) : 0;
+                return Pairs{a.causal ? visible & low_bits(query + 1 - key) & ~too_old : visible,
                              query < head.masked_rows ? low_bits(head.key_count - key) : 0};
             });
         }
         visit(scores, stage, first, key);
     };
-    sweep<keys_at_once>(stages, 0, keys_met(tile_start, variant.tile), request, score);
+    const int begin = variant.windowed ? head.window_start(tile_start, keys_at_once) : 0;
+    sweep<keys_at_once>(stages, begin, keys_met(tile_start, variant.tile), request, score);
 }
 
 /* Causal work grows with the tile of queries. Starting the longest first shortens the tail. */

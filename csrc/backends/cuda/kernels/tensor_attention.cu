@@ -74,14 +74,14 @@ BS_KERNEL(BS_TENSOR_BLOCK, tensor_blocks) bs_tensor_attention(const bs_attention
             if (variant.dropout && !masks[row].keeps(key + column_in_square() + column))
                 weights(row, column) = 0;
         });
-        add_weighted_rows(y, weights, stage.weighted, first, 0);
+        add_weighted_rows(y, weights, stage.weighted, first, 0, a.head_size);
     };
     sweep_keys(head, stages, add);
 
     store_accumulator(head.queries(a.y, query_start), false, 0, y, [&](int row) {
         const int query = query_start + own_row(row);
         const float total = reduce_lanes<row_lanes>(softmax.sums[row], Add());
-        const bool skipped = query < head.skipped_queries;
+        const bool skipped = variant.windowed ? total == 0 : query < head.skipped_queries;
         if (query < head.query_count && column_in_square() == 0) {
             head.log_sum(query) =
                 skipped ? 0.0F : true_score(softmax.origins[row], a) + logf(total);

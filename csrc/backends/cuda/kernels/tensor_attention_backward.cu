@@ -42,6 +42,8 @@ BS_DEVICE_FUNCTION void differentiate(Accumulator<columns> &scores, Accumulator<
             !variant.dropout || RowMask{a.dropout, query.mask_key}.keeps(key(row, column));
         float &gradient = gradients(row, column);
         gradient = p * (kept ? gradient * dropout_scale - query.y_dot_dy : -query.y_dot_dy);
+        /* The slope of tanh is 1 - tanh². A masked score is -inf, and must not give NaN. */
+        if (variant.capped) gradient *= fmaxf(1 - scores(row, column) * scores(row, column), 0);
         scores(row, column) = kept ? p : 0;
     });
 }
@@ -81,15 +83,18 @@ bs_tensor_attention_backward_queries(const bs_attention_arguments a) {
         Accumulator<columns> dq = {};
         const auto add = [&](Accumulator<keys_at_once> &scores, const Stage &stage, int first,
                              int key) {
-            Accumulator<keys_at_once> d_scores = dot_rows<keys_at_once>(dy, stage.weighted, first);
+            Accumulator<keys_at_once> d_scores =
+                dot_rows<keys_at_once>(dy, stage.weighted, first, a.head_size);
             differentiate(
                 scores, d_scores, a, [&](int row, int) { return terms[row]; },
                 [&](int, int column) { return key + column_in_square() + column; });
-            add_weighted_rows(dq, d_scores, stage.scored, first, first_column);
+            add_weighted_rows(dq, d_scores, stage.scored, first, first_column, a.head_size);
             if (sums_distances && first_column == 0) distances.add(d_scores, key);
         };
         sweep_keys(head, stages, add);
-        store_accumulator(head.queries(a.dq, query_start), false, first_column, dq,
+        /* The head is found again, so that no register holds dq's address during the sweeps. */
+        const Head found = columns < head_columns ? Head(a) : head;
+        store_accumulator(found.queries(a.dq, query_start), false, first_column, dq,
                           [&](int) { return a.scale; });
     });
     if (sums_distances) distances.store();
@@ -100,7 +105,7 @@ constexpr int queries_at_once = 16; /* with 32, the registers would spill */
 /* For a block that owns keys: calls visit(scores, stage, first) for each run of queries that weigh
  * this warp's keys. The scores are transposed: a row is a key. `visible` has a bit for each row. */
 template <class Visit>
-BS_DEVICE_FUNCTION void sweep_queries(const Head &head, Stages &stages, const Operand &k,
+BS_DEVICE_FUNCTION void sweep_queries(const Head &head, Stages &stages, const ParkedOperand &k,
                                       unsigned visible, Visit visit) {
     const bs_attention_arguments &a = head.a;
     const int tile_start = head.tile * BS_TILE, warp_start = tile_start + first_warp_row();
@@ -117,12 +122,18 @@ BS_DEVICE_FUNCTION void sweep_queries(const Head &head, Stages &stages, const Op
         const bool any_masked_row = query < head.masked_rows;
         if (warp_start >= head.key_count) return;
         if (a.causal && !any_masked_row && query + queries_at_once <= warp_start) return;
-        Accumulator<queries_at_once> scores = dot_rows<queries_at_once>(k, stage.scored, first);
+        if (variant.windowed && query - (warp_start + warp_rows - 1) >= a.window) return;
+        Accumulator<queries_at_once> scores =
+            dot_rows<queries_at_once>(k, stage.scored, first, a.head_size);
         add_bias(scores, a, stage, first);
+        apply_cap(scores, a);
         if (visible != all_lanes || any_masked_row || query + queries_at_once > head.query_count ||
-            (a.causal && query < warp_start + warp_rows - 1)) {
+            (a.causal && query < warp_start + warp_rows - 1) ||
+            (variant.windowed && query + queries_at_once - 1 - warp_start >= a.window)) {
             mask_scores(scores, [&](int row) {
-                const unsigned present = low_bits(head.query_count - query);
+                const int end = variant.windowed ? head.window_end(tile_start + own_row(row) + 1)
+                                                 : head.query_count;
+                const unsigned present = low_bits(end - query);
                 const unsigned earlier = a.causal ? low_bits(tile_start + own_row(row) - query) : 0;
                 return Pairs{visible >> own_row(row) % warp_rows & 1 ? present & ~earlier : 0,
                              present & low_bits(head.masked_rows - query)};
@@ -130,8 +141,8 @@ BS_DEVICE_FUNCTION void sweep_queries(const Head &head, Stages &stages, const Op
         }
         visit(scores, stage, first);
     };
-    const int begin = a.causal && head.masked_rows == 0 ? tile_start : 0;
-    sweep<queries_at_once>(stages, begin, head.query_count, request, score);
+    const int end = variant.windowed ? head.window_end(tile_start + BS_TILE) : head.query_count;
+    sweep<queries_at_once>(stages, head.first_meeting(tile_start), end, request, score);
 }
 
 /* dk and dv for a tile of keys, from the block's query heads. */
@@ -142,7 +153,7 @@ bs_tensor_attention_backward_keys(const bs_attention_arguments a) {
     const Head first_head(a);
     const int key_start = first_head.tile * BS_TILE;
     if (key_start >= first_head.key_count) return;
-    const Operand k = load_operand(first_head.keys(a.k, key_start));
+    const ParkedOperand k(load_operand(first_head.keys(a.k, key_start)));
     const Operand v = load_operand(first_head.keys(a.v, key_start));
     /* Rows beyond the end are never stored, so they may as well be visible. */
     const int lane_key = key_start + first_warp_row() + lane_in_warp() % warp_rows;
@@ -153,21 +164,23 @@ bs_tensor_attention_backward_keys(const bs_attention_arguments a) {
         Accumulator<columns> dk = {}, dv = {};
         const auto add = [&](Accumulator<queries_at_once> &weights, const Stage &stage, int first) {
             Accumulator<queries_at_once> d_scores =
-                dot_rows<queries_at_once>(v, stage.weighted, first);
+                dot_rows<queries_at_once>(v, stage.weighted, first, a.head_size);
             differentiate(
                 weights, d_scores, a,
                 [&](int, int column) { return stage.queries[first + column_in_square() + column]; },
                 [&](int row, int) { return key_start + own_row(row); });
-            add_weighted_rows(dv, weights, stage.weighted, first, first_column);
-            add_weighted_rows(dk, d_scores, stage.scored, first, first_column);
+            add_weighted_rows(dv, weights, stage.weighted, first, first_column, a.head_size);
+            add_weighted_rows(dk, d_scores, stage.scored, first, first_column, a.head_size);
         };
 #pragma unroll 1
         for (Head head = first_head; head.index < first_head.index + a.block_heads; head.index++)
             sweep_queries(head, stages, k, visible, add);
+        /* The head is found again, so that no register holds these addresses during the sweeps. */
+        const Head head(a);
         const bool full_precision = a.dk.type == BS_KERNEL_FLOAT32;
-        store_accumulator(first_head.key_gradients(a.dk), full_precision, first_column, dk,
+        store_accumulator(head.key_gradients(a.dk), full_precision, first_column, dk,
                           [&](int) { return a.scale; });
-        store_accumulator(first_head.key_gradients(a.dv), full_precision, first_column, dv,
+        store_accumulator(head.key_gradients(a.dv), full_precision, first_column, dv,
                           [&](int) { return a.dropout.scale; });
     });
 }

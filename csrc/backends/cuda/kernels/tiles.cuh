@@ -24,6 +24,11 @@ struct Patch {
     float at[patch][patch];
 };
 
+/* Calls visit(r, c) for each element of a patch. */
+template <class Visit> BS_DEVICE_FUNCTION void for_each_in_patch(Visit visit) {
+    Place<patch * patch>{}.each([&](int i) { visit(i / patch, i % patch); });
+}
+
 /* One head of up to a tile of tokens, in global memory. */
 struct Slice {
     bs_rows matrix;
@@ -115,11 +120,9 @@ BS_DEVICE_FUNCTION void add_matmul(Patch (&sum)[chunks], Tiles &tiles, const Pat
         if (chunk * BS_TILE >= b.width) break;
         __syncthreads();
         if (chunk == 0) {
-#pragma unroll
-            for (int i = 0; i < patch * patch; i++) {
-                const int r = i / patch, c = i % patch;
+            for_each_in_patch([&](int r, int c) {
                 tiles.left[patch_row(r)][score_column(c)] = weights.at[r][c];
-            }
+            });
         }
         load_tile(tiles.right, b, chunk * BS_TILE);
         __syncthreads();

@@ -21,10 +21,13 @@ bs_module bs_plain_attention_module(int head_size, bool backward) {
                        {.head_size = size_class(head_size), .tile = BS_TILE}};
 }
 
-/* With twice the rows, a warp does twice the arithmetic for what it reads from shared memory. Only
+/* Tensor cores have a class for heads of 96, as Phi-3's, which would waste a quarter of the next.
+ *
+ * With twice the rows, a warp does twice the arithmetic for what it reads from shared memory. Only
  * the forward pass of small heads has the registers for that. */
 bs_module bs_tensor_attention_module(bs_variant variant, bool backward) {
-    variant.head_size = size_class(variant.head_size);
+    const int size = variant.head_size;
+    variant.head_size = size > 64 && size <= 96 ? 96 : size_class(size);
     variant.tile = !backward && variant.head_size == 64 ? 2 * BS_TILE : BS_TILE;
     return (bs_module){backward ? BS_SOURCE_tensor_attention_backward : BS_SOURCE_tensor_attention,
                        variant};
@@ -51,7 +54,9 @@ bs_module bs_best_attention_module(const bs_cuda_context *context, const bs_laun
     const bs_variant variant = {.head_size = head_size_of(launch),
                                 .type = (int)launch->in[0].dtype,
                                 .biased = launch->in[3].data != NULL,
-                                .dropout = launch->settings.dropout > 0};
+                                .dropout = launch->settings.dropout > 0,
+                                .windowed = launch->settings.window > 0,
+                                .capped = launch->settings.cap > 0};
     return bs_tensor_attention_module(variant, launch->kind != BS_OP_ATTENTION);
 }
 
@@ -123,6 +128,9 @@ static bs_attention_arguments common_arguments(const bs_cuda_context *context,
         .group_heads = group_heads(launch),
         .block_heads = 1,
         .scale = (float)settings->scale,
+        /* A longer window hides nothing more, and could overflow the kernels' arithmetic. */
+        .window = (int)bs_min(settings->window, launch->queries.longest),
+        .cap = (float)settings->cap,
     };
 }
 

@@ -45,6 +45,7 @@ bs_status bs_cuda_cached_attention(const bs_cuda_context *context, const bs_laun
         .radius = (int)(launch->in[4].rows / 2),
         .aligned = BS_ALL_ALIGNED(q, cache) && q.width / heads % BS_WIDE_GROUP == 0,
         .scale = (float)launch->settings.scale,
+        .cap = (float)launch->settings.cap,
     };
     enum { BUSY_BLOCKS = 1024 }; /* this many fill any GPU without splitting */
     const int64_t blocks = q.rows * heads;

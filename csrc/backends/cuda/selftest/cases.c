@@ -36,7 +36,8 @@ static bs_matrix make_buckets(bs_selftest *selftest) {
 }
 
 /* Two query heads share one key/value head. When the backward pass is tested, both runs use the
- * same forward kernel. */
+ * same forward kernel. The window's edge crosses several steps of a sweep, and the scores fall on
+ * both sides of the point where the cap's tanh changes its formula. */
 void bs_attention_selftest(bs_selftest *selftest) {
     enum { HEADS = 2, OTHER = 5 };
     const bs_variant variant = selftest->module.variant;
@@ -50,7 +51,9 @@ void bs_attention_selftest(bs_selftest *selftest) {
     const bs_matrix log_sum = bs_selftest_blank(selftest, tokens, HEADS, BS_FLOAT32);
     bs_launch launch = {.kind = BS_OP_ATTENTION,
                         .settings = {.scale = 0.25,
+                                     .cap = variant.capped ? 2 : 0,
                                      .heads = HEADS,
+                                     .window = variant.windowed ? 21 : 0,
                                      .causal = true,
                                      .dropout = variant.dropout / 4.0},
                         .out = {y, log_sum},
@@ -81,15 +84,20 @@ void bs_decoding_selftest(bs_selftest *selftest) {
         places[i] = (int32_t)(bs_random_fold(0, i) % ROWS);
     const bs_matrix q = random_matrix(selftest, 2, (int64_t)HEADS * HEAD_SIZE, BS_FLOAT16);
     selftest->tolerance = 1e-4;
-    bs_selftest_add(selftest,
-                    (bs_launch){.kind = BS_OP_CACHED_ATTENTION,
-                                .settings = {.scale = 1, .heads = HEADS},
-                                .out = {blank_like(selftest, q)},
-                                .in = {q, random_matrix(selftest, ROWS, 2 * q.width, q.dtype),
-                                       bs_selftest_column(selftest, places, BS_COUNT_OF(places)),
-                                       random_matrix(selftest, BUCKETS, HEADS, BS_FLOAT32),
-                                       make_buckets(selftest)},
-                                .keys = make_sequences(selftest, LONGEST, OTHER)});
+    bs_launch launch = {.kind = BS_OP_CACHED_ATTENTION,
+                        .settings = {.scale = 1, .heads = HEADS},
+                        .out = {blank_like(selftest, q)},
+                        .in = {q, random_matrix(selftest, ROWS, 2 * q.width, q.dtype),
+                               bs_selftest_column(selftest, places, BS_COUNT_OF(places)),
+                               random_matrix(selftest, BUCKETS, HEADS, BS_FLOAT32),
+                               make_buckets(selftest)},
+                        .keys = make_sequences(selftest, LONGEST, OTHER)};
+    bs_selftest_add(selftest, launch);
+
+    launch.settings.cap = 2;
+    launch.out[0] = blank_like(selftest, q);
+    launch.in[3] = launch.in[4] = (bs_matrix){0};
+    bs_selftest_add(selftest, launch);
 }
 
 static void add_gemms(bs_selftest *selftest, bs_dtype dtype) {
