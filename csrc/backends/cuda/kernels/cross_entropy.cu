@@ -71,11 +71,11 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_cross_entropy(const bs_loss_arguments a) {
         whole.by_block<BS_WIDE_GROUP>([&](auto place) {
             const auto group = load(logits, place);
             const int label_at = label - static_cast<int>(place.column);
-            store_gradient(a, place, group, place.make([&](int i) {
+            store(a.d_logits, place, place.make([&](int i) {
                 const float target = i == label_at ? on_label + on_each : on_each;
                 const float gradient =
                     on_softmax * exponential(group.at[i] - sums.largest) - target;
-                return gradient_scale * weight * gradient;
+                return through_cap(a, group.at[i], gradient_scale * weight * gradient);
             }));
         });
     }

@@ -41,6 +41,12 @@ BS_KERNEL(BS_FEW_ROW_BLOCK, 4) bs_few_row_linear(const bs_grouped_arguments a) {
     Weights next = fetch_weights(work, first_column, lane_in_warp() * lane_depth);
 #pragma unroll 1
     for (int depth = lane_in_warp() * lane_depth; depth < work.depth; depth += step_depth) {
+        /* The loads of x come first, so that they do not queue behind the next weights. */
+        Fetched<lane_depth> rows[BS_FEW_ROWS];
+        Place<BS_FEW_ROWS>{}.each([&](int row) {
+            rows[row] =
+                fetch(present_if(row < work.rows, work.left), Place<lane_depth>{row, depth});
+        });
         Group<lane_depth> weights[warp_columns];
         Place<warp_columns>{}.each([&](int i) {
             weights[i] = to_float32(next.at[i]);
@@ -49,7 +55,7 @@ BS_KERNEL(BS_FEW_ROW_BLOCK, 4) bs_few_row_linear(const bs_grouped_arguments a) {
         });
         next = fetch_weights(work, first_column, depth + step_depth);
         each_row([&](int row) {
-            const auto x = load(work.left, Place<lane_depth>{row, depth});
+            const auto x = to_float32(rows[row]);
             Place<lane_depth * warp_columns>{}.each([&](int i) {
                 const int column = i % warp_columns, k = i / warp_columns;
                 sums[row][column] += x.at[k] * weights[column].at[k];

@@ -11,16 +11,10 @@ BS_DEVICE_FUNCTION void ignore_row(const bs_loss_arguments &a, const Stretch &ro
     row.by_block<BS_WIDE_GROUP>([&](auto place) { store(a.d_logits, place, {}); });
 }
 
-template <int n>
-BS_DEVICE_FUNCTION void store_gradient(const bs_loss_arguments &a, Place<n> place,
-                                       const Group<n> &logits, Group<n> gradient) {
-    if (a.inverse_cap != 0) {
-        place.each([&](int i) {
-            const float squashed = logits.at[i] * a.inverse_cap;
-            gradient.at[i] *= 1.0F - squashed * squashed;
-        });
-    }
-    store(a.d_logits, place, gradient);
+/* Turns the gradient of a capped logit into the gradient of the cap's input. */
+BS_DEVICE_FUNCTION float through_cap(const bs_loss_arguments &a, float logit, float gradient) {
+    const float squashed = logit * a.inverse_cap;
+    return a.inverse_cap == 0 ? gradient : gradient * (1.0F - squashed * squashed);
 }
 
 #endif

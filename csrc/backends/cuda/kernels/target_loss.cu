@@ -33,11 +33,11 @@ BS_KERNEL(BS_LARGEST_BLOCK) bs_target_loss(const bs_loss_arguments a) {
         whole.by_block<BS_GROUP>([&](auto place) {
             const auto logits = load(repeated(row_of(a.logits, row)), place);
             const auto targets = load(repeated(row_of(a.targets, row)), place);
-            store_gradient(a, place, logits, place.make([&](int i) {
+            store(a.d_logits, place, place.make([&](int i) {
                 const Cost cost = a.binary ? binary_cost(logits.at[i], targets.at[i])
                                            : squared_cost(logits.at[i], targets.at[i]);
                 sum += cost.value;
-                return gradient_scale * on_each * cost.slope;
+                return through_cap(a, logits.at[i], gradient_scale * on_each * cost.slope);
             }));
         });
         sum = reduce_block(sum, Add(), by_warp);

@@ -119,9 +119,9 @@ template <Form form> struct Step {
         for (int band = 0; band < bands; band++) {
             if (band + 1 < bands) read_band(band + 1);
             Place<halves * pairs>{}.each([&](int i) {
-                const int k = i / pairs, n = i % pairs;
-                multiply_add(sums.at[band][2 * n], a[band % 2][k], b[k][n][0], b[k][n][1]);
-                multiply_add(sums.at[band][2 * n + 1], a[band % 2][k], b[k][n][2], b[k][n][3]);
+                const int k = i / pairs, n = i % pairs, square = 2 * n;
+                multiply_add(sums.at[band][square], a[band % 2][k], b[k][n][0], b[k][n][1]);
+                multiply_add(sums.at[band][square + 1], a[band % 2][k], b[k][n][2], b[k][n][3]);
             });
             if (band + 1 == used) break;
         }
