@@ -91,20 +91,21 @@ BS_DEVICE_FUNCTION Operand load_operand(const Slice &slice) {
  * one such operand at a time. */
 struct ParkedOperand {
     static constexpr int parked_steps = head_columns < 256 ? 0 : variant.biased ? 3 : 7;
+    using Row = Fragment[BS_TENSOR_BLOCK];
     Operand rest;
-    Fragment *parked = nullptr;
+    Row *parked = nullptr;
 
     BS_DEVICE_FUNCTION explicit ParkedOperand(const Operand &operand) : rest(operand) {
         if constexpr (parked_steps > 0) {
-            __shared__ Fragment all_parked[(parked_steps ? parked_steps : 1) * BS_TENSOR_BLOCK];
-            parked = all_parked + threadIdx.x;
+            __shared__ Row rows[parked_steps ? parked_steps : 1];
+            parked = rows;
             Place<parked_steps>{}.each(
-                [&](int step) { parked[step * BS_TENSOR_BLOCK] = operand.fragment(0, step); });
+                [&](int step) { parked[step][threadIdx.x] = operand.fragment(0, step); });
         }
     }
 
     BS_DEVICE_FUNCTION Fragment fragment(int band, int step) const {
-        return step < parked_steps ? parked[step * BS_TENSOR_BLOCK] : rest.fragment(band, step);
+        return step < parked_steps ? parked[step][threadIdx.x] : rest.fragment(band, step);
     }
 };
 
