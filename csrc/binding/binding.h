@@ -181,6 +181,7 @@ PyObject *bs_py_scalar(bs_field field);
 
 PyObject *bs_py_families(PyObject *module, PyObject *unused);
 PyObject *bs_py_read_model(PyObject *module, PyObject *arguments);
+PyObject *bs_py_fill_sinusoids(PyObject *module, PyObject *arguments);
 
 /* An "O&" converter from read_model's capsule to a borrowed bs_model pointer. */
 int bs_py_to_model(PyObject *capsule, void *model);
@@ -259,7 +260,8 @@ PyObject *bs_py_placed_model_is_disconnected(PyObject *self, PyObject *unused);
 PyObject *bs_py_load_nccl(PyObject *module, PyObject *argument);
 PyObject *bs_py_new_nccl_id(PyObject *module, PyObject *unused);
 
-/* An "O&" converter from a tuple of arrays to a zeroed bs_padded_batch. */
+/* An "O&" converter from a tuple of arrays to a zeroed bs_padded_batch, for a model that does
+ * not pool. */
 int bs_py_to_batch(PyObject *tuple, void *result);
 
 PyObject *bs_py_placed_model_generate(PyObject *self, PyObject *arguments, PyObject *keywords);

@@ -47,6 +47,13 @@ static const constant BEAM_STOPPINGS[] = {
     {0},
 };
 
+static const constant LOSSES[] = {
+    {"CROSS_ENTROPY", BS_CROSS_ENTROPY},
+    {"SQUARED_ERROR", BS_SQUARED_ERROR},
+    {"BINARY_CROSS_ENTROPY", BS_BINARY_CROSS_ENTROPY},
+    {0},
+};
+
 static const constant BUFFERS[] = {
     {"WEIGHTS", BS_BUFFER_WEIGHTS},
     {"GRADIENTS", BS_BUFFER_GRADIENTS},
@@ -90,9 +97,9 @@ static const struct {
     const char *name;
     const constant *members;
 } ENUMS[] = {
-    {"Activation", ACTIVATIONS}, {"Balance", BALANCES},   {"BeamStopping", BEAM_STOPPINGS},
-    {"Buffer", BUFFERS},         {"CommOp", COMM_OPS},    {"DeviceKind", DEVICE_KINDS},
-    {"Phase", PHASES},           {"Schedule", SCHEDULES},
+    {"Activation", ACTIVATIONS},  {"Balance", BALANCES}, {"BeamStopping", BEAM_STOPPINGS},
+    {"Buffer", BUFFERS},          {"Loss", LOSSES},      {"CommOp", COMM_OPS},
+    {"DeviceKind", DEVICE_KINDS}, {"Phase", PHASES},     {"Schedule", SCHEDULES},
 };
 
 /* Steals the reference to `value`, which may be NULL with an exception set. */

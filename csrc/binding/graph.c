@@ -91,15 +91,20 @@ static PyObject *graph_weights(PyObject *self, PyObject *unused) {
     static const char *const uses[] = {[BS_USE_OTHER] = "other",
                                        [BS_USE_EMBEDDING] = "embedding",
                                        [BS_USE_PROJECTION] = "projection",
+                                       [BS_USE_EXPERTS] = "experts",
                                        [BS_USE_HEAD] = "head"};
     const bs_graph *graph = graph_of(self);
     PyObject *list = PyList_New(0);
     for (int i = 0; list && i < graph->weights.count; i++) {
         const bs_weight *weight = &graph->weights.items[i];
         const bs_parameter *parameter = &graph->parameters.items[weight->parameter];
-        const int64_t shape[] = {weight->rows, parameter->width};
+        const bool is_stack = weight->experts > 0;
+        const int64_t shape[] = {weight->experts,
+                                 is_stack ? weight->rows / weight->experts : weight->rows,
+                                 parameter->width};
+        const int rank = weight->is_vector ? 1 : 2 + is_stack;
         bs_py_append(&list, Py_BuildValue("sNs", weight->name,
-                                          bs_py_integer_tuple(shape, weight->is_vector ? 1 : 2),
+                                          bs_py_integer_tuple(shape + !is_stack, rank),
                                           uses[parameter->use]));
     }
     return list;

@@ -79,6 +79,7 @@ static PyMethodDef functions[] = {
     {"load_nccl", bs_py_load_nccl, METH_O, NULL},
     {"new_nccl_id", bs_py_new_nccl_id, METH_NOARGS, NULL},
     {"families", bs_py_families, METH_NOARGS, NULL},
+    {"fill_sinusoids", bs_py_fill_sinusoids, METH_VARARGS, NULL},
     {"read_model", bs_py_read_model, METH_VARARGS, NULL},
     {"place_units", bs_py_place_units, METH_VARARGS, NULL},
     {"schedule_actions", bs_py_schedule_actions, METH_VARARGS, NULL},

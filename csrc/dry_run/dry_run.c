@@ -6,6 +6,7 @@
 #include "generate/async_decode.h"
 #include "pipeline/state/lifecycle.h"
 #include "pipeline/state/param_buffers.h"
+#include "pipeline/step/balance.h"
 #include "train/optimizer.h"
 
 typedef struct {
@@ -40,30 +41,42 @@ static bs_status allocate_param_buffers(dry_run *run, bs_optimizer *optimizer) {
     return BS_OK;
 }
 
-static bs_status run_step(const dry_run *run) {
-    const bool trains = bs_workload_trains(run->workload);
-    const bs_step_options options = {.request = {.results = {[BS_RESULT_LOSSES] = trains,
-                                                             [BS_RESULT_LOGITS] = !trains,
-                                                             [BS_RESULT_HIDDEN] = !trains,
-                                                             [BS_RESULT_ENCODER_HIDDEN] = !trains},
-                                                 .dropout = trains,
-                                                 .backward = trains},
-                                     .schedule = run->workload->schedule,
-                                     .chooses_schedule = run->workload->chooses_schedule,
-                                     .micro_batches = run->workload->micro_batches,
-                                     .output_device = run->output_device,
-                                     .report = &run->report->step};
+static bs_status run_pass(const dry_run *run, const bs_step_options *options) {
     bs_status status = BS_OK;
     const int count = run->placed->graph->results.count;
     bs_step_results results = {0};
     BS_TRY_OR_CLEAN(BS_NEW(results.losses, run->batch.rows * run->batch.length[BS_TARGET]));
     BS_TRY_OR_CLEAN(BS_NEW(results.buffers, count));
-    status = bs_step_run(&results, run->placed, &run->batch, &options);
+    status = bs_step_run(&results, run->placed, &run->batch, options);
     for (int i = 0; i < count; i++) bs_buffer_release(results.buffers[i]);
 cleanup:
     free(results.losses);
     free((void *)results.buffers);
     return status;
+}
+
+static bs_status run_step(const dry_run *run) {
+    const bs_batch_rules *rules = &run->placed->graph->rules;
+    const bool trains = bs_workload_trains(run->workload);
+    const bs_step_options options = {
+        .request = {.results = {[BS_RESULT_LOSSES] = trains,
+                                [BS_RESULT_LOGITS] = !trains,
+                                [BS_RESULT_HIDDEN] = !trains,
+                                [BS_RESULT_ENCODER_HIDDEN] = !trains,
+                                [BS_RESULT_ROUTER_LOGITS] = !trains && rules->balances},
+                    .dropout = trains,
+                    .backward = trains,
+                    .balances = trains && rules->balances},
+        .schedule = run->workload->schedule,
+        .chooses_schedule = run->workload->chooses_schedule,
+        .micro_batches = run->workload->micro_batches,
+        .output_device = run->output_device,
+        .report = &run->report->step};
+    if (!options.request.balances) return run_pass(run, &options);
+    /* From the second step on, the routing pass allocates its results beside the step's arena. */
+    const bs_step_options routing = bs_routing_pass_options(&options);
+    BS_TRY(run_pass(run, &options));
+    return run_pass(run, &routing);
 }
 
 static bs_status run_update(const dry_run *run, bs_optimizer optimizer) {
@@ -144,13 +157,27 @@ static bs_status make_batch(bs_padded_batch *batch, int64_t **ids, const bs_work
                             const bs_batch_rules *rules) {
     const int64_t count =
         bs_size_multiply(w->rows, bs_max(w->length[BS_SOURCE], w->length[BS_TARGET]));
-    BS_TRY(BS_NEW(*ids, bs_size_multiply(2, count)));
-    for (int64_t i = 0; i < count; i++) (*ids)[i] = i % rules->vocabulary;
-    *batch = (bs_padded_batch){
-        .rows = w->rows,
-        .length = {rules->has_source ? w->length[BS_SOURCE] : 0, w->length[BS_TARGET]},
-        .ids = {rules->has_source ? *ids : NULL, *ids},
-        .labels = bs_workload_trains(w) ? *ids + count : NULL};
+    BS_TRY(BS_NEW(*ids, bs_size_multiply(3, count)));
+    int64_t *source = *ids, *target = source + count, *labels = target + count;
+    const int64_t lengths[] = {rules->has_source ? w->length[BS_SOURCE] : 0, w->length[BS_TARGET]};
+    for (int64_t i = 0; i < count; i++) {
+        source[i] = i % bs_side_vocabulary(rules, BS_SOURCE);
+        target[i] = i % rules->vocabulary;
+    }
+    /* A classifier reads the last token of each row, so that none is dropped. */
+    for (int64_t row = 1; row <= w->rows; row++) {
+        int64_t *last = &target[row * lengths[BS_TARGET] - 1];
+        if (rules->pooling == BS_POOL_LAST && *last == rules->pad_id)
+            *last = (*last + 1) % rules->vocabulary;
+        if (rules->pooling == BS_POOL_LAST_EOS)
+            source[row * lengths[BS_SOURCE] - 1] = rules->eos_id;
+    }
+    const bool pools = rules->pooling != BS_NO_POOLING;
+    *batch =
+        (bs_padded_batch){.rows = w->rows,
+                          .length = {lengths[BS_SOURCE], lengths[BS_TARGET], [BS_POOLED] = pools},
+                          .ids = {rules->has_source ? source : NULL, target},
+                          .labels = bs_workload_trains(w) ? labels : NULL};
     return BS_OK;
 }
 

@@ -35,33 +35,40 @@ void bs_finish_graph(bs_builder *builder) {
     }
 }
 
+/* A stack with no name leaves a leading dot, which is dropped. */
+static void format_name(char *name, const char *format, va_list arguments) {
+    (void)vsnprintf(name, BS_NAME_BYTES, format, arguments);
+    if (*name == '.') memmove(name, name + 1, strlen(name));
+}
+
+void bs_name_weights_after(bs_builder *builder, const char *name_format, ...) {
+    va_list arguments;
+    va_start(arguments, name_format);
+    format_name(builder->prefix, name_format, arguments);
+    va_end(arguments);
+}
+
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...) {
     if (failed(builder)) return;
     bs_unit unit = {.kind = kind};
     va_list arguments;
     va_start(arguments, name_format);
-    (void)vsnprintf(unit.name, sizeof unit.name, name_format, arguments);
+    format_name(unit.name, name_format, arguments);
     va_end(arguments);
+    if (kind != BS_UNIT_MLP) memcpy(builder->prefix, unit.name, sizeof unit.name);
     builder->graph->list.status = BS_APPEND(builder->graph->units, unit);
 }
 
-static const char *weight_prefix(const bs_builder *builder) {
-    const bs_unit *unit = &builder->graph->units.items[builder->graph->units.count - 1];
-    return unit[unit->kind == BS_UNIT_MLP ? -1 : 0].name;
-}
-
 void bs_begin_mlp_unit(bs_builder *builder, const char *module) {
-    if (!failed(builder))
-        bs_begin_unit(builder, BS_UNIT_MLP, "%s.%s", weight_prefix(builder), module);
+    bs_begin_unit(builder, BS_UNIT_MLP, "%s.%s", builder->prefix, module);
 }
 
 /* Writes the name under which a weight of the current unit is kept. Returns whether it is tied. */
 static bool name_weight(char *name, bs_builder *builder, const char *module, const char *part,
                         const char *kind) {
     bs_graph *graph = builder->graph;
-    const char *unit = weight_prefix(builder);
-    if (snprintf(name, BS_NAME_BYTES, "%s%s%s%s.%s", unit, *module || *part ? "." : "", module,
-                 part, kind) >= BS_NAME_BYTES)
+    if (snprintf(name, BS_NAME_BYTES, "%s%s%s%s.%s", builder->prefix, *module || *part ? "." : "",
+                 module, part, kind) >= BS_NAME_BYTES)
         graph->list.status = bs_fail(BS_INTERNAL, "the name %s... is too long", name);
     for (const bs_tie *tie = builder->ties; tie < builder->ties + builder->tie_count; tie++) {
         if (strcmp(name, tie->alias) != 0 && strcmp(name, tie->target) != 0) continue;
@@ -125,24 +132,39 @@ bs_operand bs_matrix_weight(bs_builder *builder, const char *module, int64_t row
     return bs_stacked_matrices(builder, module, BS_PARTS({"", rows}), width);
 }
 
-bs_operand bs_buffer_row(bs_builder *builder, const char *name, int64_t width) {
+/* A parameter that is one weight. */
+static bs_operand add_weight(bs_builder *builder, bs_weight weight, int64_t width) {
     bs_graph *graph = builder->graph;
-    bs_weight weight = {.parameter = graph->parameters.count, .rows = 1, .frozen = true};
-    (void)snprintf(weight.name, sizeof weight.name, "%s", name);
+    weight.parameter = graph->parameters.count;
+    const bs_parameter parameter = {.rows = weight.rows,
+                                    .width = width,
+                                    .first_weight = graph->weights.count,
+                                    .weight_count = 1};
     if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
-    return add_parameter(
-        builder,
-        (bs_parameter){
-            .rows = 1, .width = width, .first_weight = graph->weights.count - 1, .weight_count = 1},
-        false);
+    return add_parameter(builder, parameter, false);
 }
 
-void *bs_constant_column(bs_operand *column, bs_builder *builder, int64_t rows, bs_dtype dtype) {
+bs_operand bs_expert_matrices(bs_builder *builder, const char *name, int64_t experts, int64_t rows,
+                              int64_t width) {
+    bs_weight weight = {.rows = experts * rows, .experts = experts};
+    name_weight(weight.name, builder, "", "", name);
+    weight.frozen = bs_tuning_of(builder, weight.name).frozen;
+    return add_weight(builder, weight, width);
+}
+
+bs_operand bs_buffer_matrix(bs_builder *builder, const char *name, int64_t rows, int64_t width) {
+    bs_weight weight = {.rows = rows, .frozen = true};
+    (void)snprintf(weight.name, sizeof weight.name, "%s", name);
+    return add_weight(builder, weight, width);
+}
+
+void *bs_constant(bs_operand *matrix, bs_builder *builder, int64_t rows, int64_t width,
+                  bs_dtype dtype) {
     bs_graph *graph = builder->graph;
-    *column =
-        add_parameter(builder, (bs_parameter){.rows = rows, .width = 1, .dtype = dtype}, false);
+    *matrix =
+        add_parameter(builder, (bs_parameter){.rows = rows, .width = width, .dtype = dtype}, false);
     if (failed(builder)) return NULL;
-    void *elements = bs_heap_allocate(rows, (size_t)bs_dtype_bytes(dtype));
+    void *elements = bs_heap_allocate(rows * width, (size_t)bs_dtype_bytes(dtype));
     graph->parameters.items[graph->parameters.count - 1].constant = elements;
     if (!elements) graph->list.status = BS_OUT_OF_MEMORY;
     return elements;
@@ -160,19 +182,17 @@ static bs_value value_of(const bs_builder *builder, bs_operand operand) {
 }
 
 static bs_operand input(bs_builder *builder, bs_side side, bs_input column) {
-    const bs_dtype dtype = column == BS_INPUT_LABEL_WEIGHTS ? BS_FLOAT32 : BS_INT32;
-    return bs_op_list_add_value(
-        &builder->graph->list,
-        (bs_value){
-            .role = BS_ROLE_INPUT, .index = (int)column, .side = side, .width = 1, .dtype = dtype});
+    return bs_op_list_add_input(&builder->graph->list, side, column);
 }
 
-/* Gives the op a new first output, on the side of `tokens`, and appends it. */
+/* Gives the op a new first output, with a row for each row of `tokens`, and appends it. */
 static bs_operand emit(bs_builder *builder, bs_op op, bs_operand tokens, int64_t width) {
     bs_graph *graph = builder->graph;
+    const bs_value like = value_of(builder, tokens);
     op.unit = graph->units.count - 1;
-    op.side = value_of(builder, tokens).side;
+    op.side = like.side;
     op.out[0] = bs_op_list_add_activation(&graph->list, op.side, width);
+    if (!failed(builder)) graph->list.values.items[op.out[0].value].repeats = like.repeats;
     if (op.settings.dropout > 0) op.settings.site = builder->sites++;
     bs_op_list_add_op(&graph->list, &op);
     return op.out[0];
@@ -182,7 +202,7 @@ static bs_operand emit(bs_builder *builder, bs_op op, bs_operand tokens, int64_t
 static void note_use(bs_builder *builder, bs_operand operand, bs_parameter_use use) {
     if (failed(builder)) return;
     bs_parameter *parameter = &builder->graph->parameters.items[value_of(builder, operand).index];
-    if (parameter->use == BS_USE_OTHER) parameter->use = use;
+    if (parameter->use == BS_USE_OTHER && !parameter->constant) parameter->use = use;
 }
 
 bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand embedding,
@@ -197,11 +217,8 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
 }
 
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
-                     double scale) {
-    if (failed(builder)) return BS_ABSENT;
-    const bs_graph *graph = builder->graph;
-    const bool in_head = graph->units.items[graph->units.count - 1].kind == BS_UNIT_HEAD;
-    note_use(builder, weight, in_head ? BS_USE_HEAD : BS_USE_PROJECTION);
+                     double scale, bs_parameter_use use) {
+    note_use(builder, weight, use);
     const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight, bias}, .settings.scale = scale};
     return emit(builder, op, x, value_of(builder, weight).rows);
 }
@@ -224,28 +241,56 @@ bs_operand bs_may_overflow(bs_builder *builder, bs_operand x) {
 }
 
 bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand norm_weight, bs_operand bias,
-                   double epsilon) {
+                   double epsilon, double weight_offset) {
     const bs_op op = {.kind = BS_OP_NORM,
                       .in = {x, norm_weight, bias},
-                      .settings = {.epsilon = epsilon, .centered = bias.value != 0}};
+                      .settings = {.epsilon = epsilon,
+                                   .weight_offset = weight_offset,
+                                   .centered = bias.value != 0}};
     return emit(builder, op, x, x.width);
 }
 
-bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_operand frequencies, int heads) {
+bs_operand bs_qk_norm(bs_builder *builder, bs_operand x, bs_operand q_weight, bs_operand k_weight,
+                      bs_op_settings settings) {
+    const bs_op op = {.kind = BS_OP_QK_NORM, .in = {x, q_weight, k_weight}, .settings = settings};
+    return emit(builder, op, x, x.width);
+}
+
+bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_rotation rotation, int heads,
+                     int head_size) {
     const bs_operand positions = input(builder, value_of(builder, x).side, BS_INPUT_POSITIONS);
-    const bs_op op = {.kind = BS_OP_ROTARY,
-                      .in = {x, positions, frequencies},
-                      .settings = {.heads = heads,
-                                   .scale = 1,
-                                   .head_size = 2 * (int)value_of(builder, frequencies).rows}};
+    const bs_op op = {
+        .kind = BS_OP_ROTARY,
+        .in = {x, positions, rotation.frequencies, rotation.long_frequencies},
+        .settings = {.heads = heads, .head_size = head_size, .scale = rotation.scale}};
+    return emit(builder, op, x, x.width);
+}
+
+bs_operand bs_regroup(bs_builder *builder, bs_operand x, int heads, int head_size) {
+    const bs_op op = {
+        .kind = BS_OP_REGROUP, .in = {x}, .settings = {.heads = heads, .head_size = head_size}};
     return emit(builder, op, x, x.width);
 }
 
 bs_operand bs_activate(bs_builder *builder, bs_operand x, bs_operand gate, bs_activation activation,
                        double dropout) {
-    const bs_op op = {.kind = BS_OP_ACTIVATE,
-                      .in = {x, gate},
-                      .settings = {.activation = activation, .dropout = dropout}};
+    const bs_op op = {
+        .kind = BS_OP_ACTIVATE,
+        .in = {x, gate},
+        .settings = {.activation = activation, .cap = activation == BS_TANH, .dropout = dropout}};
+    return emit(builder, op, x, x.width);
+}
+
+bs_operand bs_soft_cap(bs_builder *builder, bs_operand x, double cap) {
+    const bs_op op = {
+        .kind = BS_OP_ACTIVATE, .in = {x}, .settings = {.activation = BS_TANH, .cap = cap}};
+    return emit(builder, op, x, x.width);
+}
+
+bs_operand bs_scale(bs_builder *builder, bs_operand x, double scale, bool zeroes_masked) {
+    const bs_op op = {.kind = BS_OP_SCALE,
+                      .in = {x},
+                      .settings = {.scale = scale, .zeroes_masked = zeroes_masked}};
     return emit(builder, op, x, x.width);
 }
 
@@ -262,11 +307,66 @@ bs_operand bs_attention(bs_builder *builder, bs_attention_inputs inputs) {
                       .in = {inputs.q, inputs.k, inputs.v, inputs.bias, inputs.buckets},
                       .key_side = value_of(builder, inputs.k).side,
                       .settings = {.heads = inputs.heads,
+                                   .window = inputs.window,
+                                   .cap = inputs.cap,
                                    .causal = inputs.causal,
                                    .masked_row_sees_all = builder->graph->rules.masked_row_sees_all,
                                    .scale = inputs.scale,
                                    .dropout = inputs.dropout}};
     return emit(builder, op, inputs.q, inputs.q.width);
+}
+
+static bs_operand gather(bs_builder *builder, bs_operand x, bs_operand rows, bs_operand gates,
+                         bs_operand inverse) {
+    return emit(builder, (bs_op){.kind = BS_OP_GATHER, .in = {x, rows, gates, inverse}}, rows,
+                x.width);
+}
+
+bs_operand bs_pool(bs_builder *builder, bs_operand x) {
+    const bs_operand rows = input(builder, BS_POOLED, BS_INPUT_POOLED_ROWS);
+    return gather(builder, x, rows, BS_ABSENT, input(builder, BS_TARGET, BS_INPUT_POOLED_ROWS));
+}
+
+/* A new int32 activation, with the side and sizes of `shape`. */
+static bs_operand add_indices(bs_builder *builder, bs_value shape) {
+    shape.role = BS_ROLE_ACTIVATION;
+    shape.dtype = BS_INT32;
+    return bs_op_list_add_value(&builder->graph->list, shape);
+}
+
+bs_routing bs_route_tokens(bs_builder *builder, bs_operand logits, int active_experts,
+                           bool normalizes) {
+    const bs_side side = value_of(builder, logits).side;
+    bs_routing routing;
+    routing.rows = add_indices(builder, (bs_value){.side = side, .width = active_experts});
+    routing.tokens =
+        add_indices(builder, (bs_value){.side = side, .repeats = active_experts, .width = 1});
+    routing.offsets =
+        add_indices(builder, (bs_value){.side = side, .rows = logits.width + 1, .width = 1});
+    const bs_op op = {.kind = BS_OP_ROUTE,
+                      .out = {[1] = routing.rows, routing.tokens, routing.offsets},
+                      .in = {logits},
+                      .settings.normalizes = normalizes};
+    routing.gates = emit(builder, op, logits, active_experts);
+    return routing;
+}
+
+bs_operand bs_dispatch(bs_builder *builder, bs_operand x, const bs_routing *routing) {
+    return gather(builder, x, routing->tokens, BS_ABSENT, routing->rows);
+}
+
+bs_operand bs_grouped_linear(bs_builder *builder, bs_operand x, bs_operand weight,
+                             const bs_routing *routing) {
+    if (failed(builder)) return BS_ABSENT;
+    note_use(builder, weight, BS_USE_EXPERTS);
+    const int64_t experts = value_of(builder, routing->offsets).rows - 1;
+    const bs_op op = {
+        .kind = BS_OP_GROUPED_LINEAR, .in = {x, weight, routing->offsets}, .settings.scale = 1};
+    return emit(builder, op, x, value_of(builder, weight).rows / experts);
+}
+
+bs_operand bs_combine(bs_builder *builder, bs_operand x, const bs_routing *routing) {
+    return gather(builder, x, routing->rows, routing->gates, BS_ABSENT);
 }
 
 bs_operand bs_cross_entropy(bs_builder *builder, bs_operand logits) {

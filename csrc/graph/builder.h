@@ -32,7 +32,8 @@ typedef struct {
     bs_tunings tunings;
     const bs_tie *ties;
     int tie_count;
-    int sites; /* dropout sites so far */
+    int sites;                  /* dropout sites so far */
+    char prefix[BS_NAME_BYTES]; /* what the next weights' names start with */
 } bs_builder;
 
 bs_tuning bs_tuning_of(const bs_builder *builder, const char *name);
@@ -40,13 +41,17 @@ bs_tuning bs_tuning_of(const bs_builder *builder, const char *name);
 /* Ends the build: sets the large parameters' dtype, and decides which of them are offloaded. */
 void bs_finish_graph(bs_builder *builder);
 
-/* Starts a unit. The ops and weights that follow belong to it. */
+/* Starts a unit. The ops that follow belong to it, and the weights are named after it. */
 void bs_begin_unit(bs_builder *builder, bs_unit_kind kind, const char *name_format, ...)
     __attribute__((format(printf, 3, 4)));
 
 /* Starts the current block's MLP sub-layer, as the unit "<block>.<module>". Weights are still named
  * after the block. */
 void bs_begin_mlp_unit(bs_builder *builder, const char *module);
+
+/* Names the weights that follow after another module than their unit. */
+void bs_name_weights_after(bs_builder *builder, const char *name_format, ...)
+    __attribute__((format(printf, 2, 3)));
 
 /* One of the weights in a stacked parameter. */
 typedef struct {
@@ -70,12 +75,17 @@ bs_operand bs_joined_vectors(bs_builder *builder, const char *module, const bs_p
 /* The matrix "<unit>.<module>.weight", or "<unit>.weight" for an empty `module`. */
 bs_operand bs_matrix_weight(bs_builder *builder, const char *module, int64_t rows, int64_t width);
 
-/* The [1, width] tensor with exactly this name, which is saved but never trained. */
-bs_operand bs_buffer_row(bs_builder *builder, const char *name, int64_t width);
+/* The tensor "<unit>.<name>", of the shape [experts, rows, width]. */
+bs_operand bs_expert_matrices(bs_builder *builder, const char *name, int64_t experts, int64_t rows,
+                              int64_t width);
 
-/* A constant int32 or float32 column. Returns its elements, to be filled in, or NULL after a
- * failure. */
-void *bs_constant_column(bs_operand *column, bs_builder *builder, int64_t rows, bs_dtype dtype);
+/* The matrix with exactly this name, which is saved but never trained. */
+bs_operand bs_buffer_matrix(bs_builder *builder, const char *name, int64_t rows, int64_t width);
+
+/* A constant int32 or float32 matrix. Returns its elements, which are zeros to be filled in, or
+ * NULL after a failure. */
+void *bs_constant(bs_operand *matrix, bs_builder *builder, int64_t rows, int64_t width,
+                  bs_dtype dtype);
 
 static inline bs_operand bs_columns(bs_operand whole, int64_t first, int64_t width) {
     return (bs_operand){.value = whole.value, .column = whole.column + first, .width = width};
@@ -88,12 +98,14 @@ bs_operand bs_offer(bs_builder *builder, bs_result_kind kind, bs_operand value);
 
 #define BS_ABSENT ((bs_operand){0})
 
-/* Looks up the side's ids or positions. The row `padding_id` gets no gradient; -1 means none. */
+/* Looks up one of the side's columns, such as its ids. The row `padding_id` gets no gradient; -1
+ * means none. */
 bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand embedding,
                     double scale, int padding_id);
 
+/* `use` says what the weight is, unless an earlier op has said so. */
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
-                     double scale);
+                     double scale, bs_parameter_use use);
 
 /* Adds a LoRA adapter's term to `y`, the columns that a linear op has just made from `x`. Its
  * matrices A [rank, x.width] and B [y.width, rank] stay in float32. */
@@ -105,23 +117,63 @@ bs_operand bs_may_overflow(bs_builder *builder, bs_operand x);
 
 /* A layer norm if there is a bias, and otherwise an RMS norm. */
 bs_operand bs_norm(bs_builder *builder, bs_operand x, bs_operand norm_weight, bs_operand bias,
-                   double epsilon);
+                   double epsilon, double weight_offset);
 
-bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_operand frequencies, int heads);
+/* `settings` has heads, key_heads, epsilon and weight_offset. */
+bs_operand bs_qk_norm(bs_builder *builder, bs_operand x, bs_operand q_weight, bs_operand k_weight,
+                      bs_op_settings settings);
 
+/* A program reads `long_frequencies`, if there are any, for a batch that is not short. */
+typedef struct {
+    bs_operand frequencies, long_frequencies;
+    double scale;
+} bs_rotation;
+
+bs_operand bs_rotary(bs_builder *builder, bs_operand x, bs_rotation rotation, int heads,
+                     int head_size);
+
+bs_operand bs_regroup(bs_builder *builder, bs_operand x, int heads, int head_size);
+
+/* BS_TANH has a cap of 1. */
 bs_operand bs_activate(bs_builder *builder, bs_operand x, bs_operand gate, bs_activation activation,
                        double dropout);
+
+/* cap * tanh(x / cap) */
+bs_operand bs_soft_cap(bs_builder *builder, bs_operand x, double cap);
+
+bs_operand bs_scale(bs_builder *builder, bs_operand x, double scale, bool zeroes_masked);
 
 bs_operand bs_dropout_add(bs_builder *builder, bs_operand x, bs_operand addend, double dropout);
 
 typedef struct {
     bs_operand q, k, v, bias, buckets;
-    int heads;
+    int heads, window;
     bool causal;
-    double scale, dropout;
+    double scale, cap, dropout;
 } bs_attention_inputs;
 
 bs_operand bs_attention(bs_builder *builder, bs_attention_inputs inputs);
+
+/* The pooled side's rows of `x`. */
+bs_operand bs_pool(bs_builder *builder, bs_operand x);
+
+/* BS_OP_ROUTE's outputs. */
+typedef struct {
+    bs_operand gates, rows, tokens, offsets;
+} bs_routing;
+
+bs_routing bs_route_tokens(bs_builder *builder, bs_operand logits, int active_experts,
+                           bool normalizes);
+
+/* Gives each token a row for each of its experts, in the experts' order. */
+bs_operand bs_dispatch(bs_builder *builder, bs_operand x, const bs_routing *routing);
+
+/* Multiplies each dispatched row by its expert's matrix. */
+bs_operand bs_grouped_linear(bs_builder *builder, bs_operand x, bs_operand weight,
+                             const bs_routing *routing);
+
+/* Sums each token's dispatched rows, weighted by their gates. */
+bs_operand bs_combine(bs_builder *builder, bs_operand x, const bs_routing *routing);
 
 /* Each token's loss against the batch's labels. */
 bs_operand bs_cross_entropy(bs_builder *builder, bs_operand logits);

@@ -1,7 +1,8 @@
 /* The pass that turns a forward op list into generation's prefill and decode lists.
  *
  * Each attention op on the target side has a cache: a matrix with a token's keys and values in each
- * row. The batch lists each sequence's cache rows, so sequences can share rows without a copy. */
+ * row. The batch lists each sequence's cache rows, so sequences can share rows without a copy.
+ * The caches of layers with a sliding window are smaller, so they have their own lists. */
 #ifndef BS_GRAPH_CACHE_H
 #define BS_GRAPH_CACHE_H
 

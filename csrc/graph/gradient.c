@@ -6,6 +6,7 @@ typedef struct {
     const bs_graph *graph;
     bool *wanted;          /* for each forward value: whether it depends on a trained weight */
     bs_operand *gradients; /* for each forward value: the sum of its contributions so far */
+    bs_operand balance;    /* for the routers; absent without a balancing loss */
     bs_op forward;         /* the op being differentiated */
 } gradient_pass;
 
@@ -76,9 +77,10 @@ static void contribute(gradient_pass *pass, bs_operand x, bs_operand term) {
         *sum = typed_like(pass, term, x);
         return;
     }
-    const bs_value shape = bs_op_list_value(pass->list, x);
+    bs_value shape = bs_op_list_value(pass->list, x);
+    shape.dtype = BS_FLOAT32;
     const bs_op add = {.kind = BS_OP_DROPOUT_ADD,
-                       .out = {bs_op_list_add_activation(pass->list, shape.side, shape.width)},
+                       .out = {bs_op_list_add_value(pass->list, shape)},
                        .in = {term, *sum},
                        .unit = pass->forward.unit,
                        .phase = BS_BACKWARD,
@@ -137,16 +139,60 @@ static void emit_weight_gradients(gradient_pass *pass, bs_operand dy) {
     }
 }
 
-/* An op that adds to some columns of y takes those columns of y's gradient. */
+/* The gradient of a GEMM's output, in the type of its input. An op that adds to some columns of y
+ * takes those columns of y's gradient. */
+static bs_operand gemm_gradient(gradient_pass *pass, bs_operand dy) {
+    const bs_operand y = pass->forward.out[0];
+    pass->gradients[y.value] = typed_like(pass, dy, pass->forward.in[0]);
+    return (bs_operand){pass->gradients[y.value].value, y.column, y.width};
+}
+
+/* Emits an op whose first output is the gradient of the forward op's first input, if it is wanted.
+ */
+static void emit_for_input(gradient_pass *pass, bs_op op) {
+    const bs_operand x = pass->forward.in[0];
+    if (!pass->wanted[x.value]) return;
+    op.out[0] = new_like(pass, x);
+    emit(pass, op);
+    contribute(pass, x, op.out[0]);
+}
+
 static void linear_rule(gradient_pass *pass, bs_operand dy) {
-    const bs_operand *in = pass->forward.in, y = pass->forward.out[0];
-    pass->gradients[y.value] = typed_like(pass, dy, in[0]);
-    dy = (bs_operand){pass->gradients[y.value].value, y.column, y.width};
+    dy = gemm_gradient(pass, dy);
     emit_weight_gradients(pass, dy);
-    if (!pass->wanted[in[0].value]) return;
-    const bs_operand dx = new_like(pass, in[0]);
-    emit(pass, (bs_op){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .out = {dx}, .in = {dy, in[1]}});
-    contribute(pass, in[0], dx);
+    emit_for_input(pass,
+                   (bs_op){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .in = {dy, pass->forward.in[1]}});
+}
+
+static void grouped_linear_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand *in = pass->forward.in;
+    dy = gemm_gradient(pass, dy);
+    if (pass->wanted[in[1].value])
+        emit(pass, (bs_op){.kind = BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT,
+                           .out = {parameter_gradient(pass, in[1])},
+                           .in = {dy, in[0], in[2]}});
+    emit_for_input(pass,
+                   (bs_op){.kind = BS_OP_GROUPED_LINEAR_BACKWARD_INPUT, .in = {dy, in[1], in[2]}});
+}
+
+static void route_rule(gradient_pass *pass, bs_operand d_gates) {
+    emit_for_input(pass, (bs_op){.kind = BS_OP_ROUTE_BACKWARD,
+                                 .in = {d_gates, pass->forward.in[0], pass->balance}});
+}
+
+static void gather_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand x = pass->forward.in[0], rows = pass->forward.in[1];
+    const bs_operand gates = pass->forward.in[2], inverse = pass->forward.in[3];
+    if (!gates.value) {
+        emit_for_input(pass, (bs_op){.kind = BS_OP_GATHER, .in = {dy, inverse}});
+        return;
+    }
+    const bs_operand dx = new_like(pass, x);
+    const bs_operand d_gates = new_like(pass, gates);
+    emit(pass,
+         (bs_op){.kind = BS_OP_GATHER_BACKWARD, .out = {dx, d_gates}, .in = {dy, x, rows, gates}});
+    contribute(pass, x, dx);
+    contribute(pass, gates, d_gates);
 }
 
 static void convert_rule(gradient_pass *pass, bs_operand dy) {
@@ -162,6 +208,16 @@ static void norm_rule(gradient_pass *pass, bs_operand dy) {
                        .out = {dx, d_norm_weight, parameter_gradient(pass, in[2])},
                        .in = {dy, in[0], in[1], pass->gradients[in[0].value]}});
     if (pass->wanted[in[0].value]) pass->gradients[in[0].value] = dx;
+}
+
+static void qk_norm_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand *in = pass->forward.in;
+    bs_op op = {.kind = BS_OP_QK_NORM_BACKWARD,
+                .out = {new_like(pass, in[0])},
+                .in = {dy, in[0], in[1], in[2]}};
+    for (int i = 1; i <= 2; i++) op.out[i] = parameter_gradient(pass, in[i]);
+    emit(pass, op);
+    contribute(pass, in[0], op.out[0]);
 }
 
 static void activate_rule(gradient_pass *pass, bs_operand dy) {
@@ -180,12 +236,20 @@ static void dropout_add_rule(gradient_pass *pass, bs_operand dy) {
     contribute(pass, in[1], dy);
 }
 
+static void scale_rule(gradient_pass *pass, bs_operand dy) {
+    emit_for_input(pass, (bs_op){.kind = BS_OP_SCALE, .in = {dy}});
+}
+
+static void regroup_rule(gradient_pass *pass, bs_operand dy) {
+    bs_op_settings *settings = &pass->forward.settings;
+    settings->heads = (int)(dy.width / settings->heads / settings->head_size);
+    emit_for_input(pass, (bs_op){.kind = BS_OP_REGROUP, .in = {dy}});
+}
+
 static void rotary_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in;
-    const bs_operand dx = new_like(pass, in[0]);
     pass->forward.settings.inverse = true;
-    emit(pass, (bs_op){.kind = BS_OP_ROTARY, .out = {dx}, .in = {dy, in[1], in[2]}});
-    contribute(pass, in[0], dx);
+    emit_for_input(pass, (bs_op){.kind = BS_OP_ROTARY, .in = {dy, in[1], in[2]}});
 }
 
 static void attention_rule(gradient_pass *pass, bs_operand dy) {
@@ -209,10 +273,16 @@ static void start_at_head(gradient_pass *pass) {
 static void (*const rules[BS_OP_COUNT])(gradient_pass *pass, bs_operand dy) = {
     [BS_OP_EMBED] = embed_rule,
     [BS_OP_LINEAR] = linear_rule,
+    [BS_OP_GROUPED_LINEAR] = grouped_linear_rule,
+    [BS_OP_ROUTE] = route_rule,
+    [BS_OP_GATHER] = gather_rule,
     [BS_OP_NORM] = norm_rule,
+    [BS_OP_QK_NORM] = qk_norm_rule,
     [BS_OP_ACTIVATE] = activate_rule,
     [BS_OP_DROPOUT_ADD] = dropout_add_rule,
     [BS_OP_CONVERT] = convert_rule,
+    [BS_OP_SCALE] = scale_rule,
+    [BS_OP_REGROUP] = regroup_rule,
     [BS_OP_ROTARY] = rotary_rule,
     [BS_OP_ATTENTION] = attention_rule,
 };
@@ -246,9 +316,16 @@ static void walk_back(gradient_pass *pass) {
     }
 }
 
-bs_status bs_append_gradient_ops(bs_op_list *list, const bs_graph *graph) {
+bs_status bs_append_gradient_ops(bs_op_list *list, const bs_graph *graph, bool balances) {
     gradient_pass pass = {.list = list, .graph = graph};
-    list->status = BS_NEW(pass.gradients, list->values.count);
+    if (balances)
+        pass.balance = bs_op_list_add_value(list, (bs_value){.role = BS_ROLE_INPUT,
+                                                             .index = BS_INPUT_BALANCE,
+                                                             .side = BS_TARGET,
+                                                             .rows = graph->rules.experts,
+                                                             .width = 1,
+                                                             .dtype = BS_FLOAT32});
+    if (list->status == BS_OK) list->status = BS_NEW(pass.gradients, list->values.count);
     if (list->status == BS_OK) list->status = BS_NEW(pass.wanted, list->values.count);
     if (list->status == BS_OK) walk_back(&pass);
     free(pass.gradients);

@@ -32,7 +32,8 @@ static inline bool bs_is_in_block(bs_unit_kind kind) {
 typedef enum {
     BS_USE_OTHER,
     BS_USE_EMBEDDING,  /* token or position embeddings, and a head that is tied to them */
-    BS_USE_PROJECTION, /* a block's linear layers */
+    BS_USE_PROJECTION, /* a linear layer before the head */
+    BS_USE_EXPERTS,    /* the stacked matrices of a mixture's experts */
     BS_USE_HEAD,
 } bs_parameter_use;
 
@@ -52,8 +53,9 @@ typedef struct {
     char name[BS_NAME_BYTES];
     int parameter;
     int64_t first_row, rows;
-    bool is_vector; /* its shape is [rows]; the parameter is one column, which ops read as a row */
-    bool frozen;    /* it gets no gradient */
+    int64_t experts; /* if this is not 0, its shape is [experts, rows / experts, width] */
+    bool is_vector;  /* its shape is [rows]; the parameter is one column, which ops read as a row */
+    bool frozen;     /* it gets no gradient */
 } bs_weight;
 
 /* What a step can return. */
@@ -64,6 +66,7 @@ typedef enum {
     BS_RESULT_ENCODER_HIDDEN,
     BS_RESULT_STATES, /* one for each block: its input */
     BS_RESULT_ENCODER_STATES,
+    BS_RESULT_ROUTER_LOGITS, /* one for each block that has experts */
     BS_RESULT_KIND_COUNT
 } bs_result_kind;
 
@@ -72,17 +75,61 @@ typedef struct {
     int value;
 } bs_result;
 
+/* How a token's position is found, if the batch gives none. */
+typedef enum {
+    BS_COUNT_COLUMNS,  /* it is the token's column in the padded batch */
+    BS_COUNT_UNMASKED, /* it counts the unmasked tokens before it; a masked token is at -1 */
+    BS_COUNT_NON_PAD,  /* likewise, but the tokens with `pad_id` are those that do not count */
+} bs_position_rule;
+
+/* Which token of a row a sequence classifier reads. */
+typedef enum {
+    BS_NO_POOLING,
+    BS_POOL_FIRST,
+    BS_POOL_LAST,     /* the last whose id is not `pad_id` */
+    BS_POOL_LAST_EOS, /* the target's token in the column of the source's last `eos_id` */
+} bs_pooling;
+
 /* How the model interprets a batch. A model with one stack has only the target side. */
 typedef struct {
-    int64_t vocabulary;  /* ids are below this */
-    int64_t classes;     /* labels are below this; 0 if there is no loss */
+    int64_t vocabulary;        /* ids are below this */
+    int64_t source_vocabulary; /* unless they are the source's, and this is not 0 */
+    int64_t classes;           /* labels are below this; 0 if there is no loss */
+    /* Token types and languages are below these. The model reads neither if its count is 0. */
+    int64_t token_types, languages;
+    bool adds_only_given; /* a batch without them adds no embedding, rather than row 0 */
+    int pad_id, eos_id;   /* for the rules that name them; -1 if there is none */
+
+    bs_position_rule position_rule;
     int64_t positions;   /* positions are below this; 0 if they are not limited */
     int position_offset; /* added to each position to give its embedding row */
+    bool is_given_rows;  /* the batch's own positions have that offset already */
+    /* A batch with a position of at least this takes the long rotary frequencies; 0 if none does.
+     */
+    int64_t short_positions;
+    int64_t window; /* of the layers that have a sliding window; 0 if none has */
+
     bool has_source;
     bool causal;              /* on the target side */
     bool masked_row_sees_all; /* see BS_OP_ATTENTION */
     bool shifts_labels;       /* each position is scored against the next one's label */
+    bs_pooling pooling;
+
+    /* Of a mixture. The balancing loss is a part of every loss if the config `balances`. */
+    int experts, active_experts;
+    double balance_weight;
+    bool balances;
 } bs_batch_rules;
+
+/* The side that has the labels and the logits. */
+static inline bs_side bs_label_side(const bs_batch_rules *rules) {
+    return rules->pooling == BS_NO_POOLING ? BS_TARGET : BS_POOLED;
+}
+
+static inline int64_t bs_side_vocabulary(const bs_batch_rules *rules, bs_side side) {
+    return side == BS_SOURCE && rules->source_vocabulary ? rules->source_vocabulary
+                                                         : rules->vocabulary;
+}
 
 /* ZeRO's stages. Each stage also shards what the earlier stages shard. */
 typedef enum { BS_SHARDS_NOTHING, BS_SHARDS_STATE, BS_SHARDS_GRADIENTS, BS_SHARDS_WEIGHTS } bs_zero;

@@ -15,6 +15,15 @@ bs_operand bs_op_list_add_activation(bs_op_list *list, bs_side side, int64_t wid
         (bs_value){.role = BS_ROLE_ACTIVATION, .side = side, .width = width, .dtype = BS_FLOAT32});
 }
 
+bs_operand bs_op_list_add_input(bs_op_list *list, bs_side side, bs_input column) {
+    return bs_op_list_add_value(
+        list, (bs_value){.role = BS_ROLE_INPUT,
+                         .index = (int)column,
+                         .side = side,
+                         .width = 1,
+                         .dtype = column == BS_INPUT_LABEL_WEIGHTS ? BS_FLOAT32 : BS_INT32});
+}
+
 void bs_op_list_add_op(bs_op_list *list, const bs_op *op) {
     if (list->status == BS_OK) list->status = BS_APPEND(list->ops, *op);
 }
@@ -43,7 +52,10 @@ bs_operand bs_op_list_convert(bs_op_list *list, bs_operand x, bs_dtype dtype, co
 static void format_operands(bs_text *text, const bs_op_list *list, const bs_operand *operands,
                             int count) {
     static const char *const inputs[BS_INPUT_COUNT] = {
-        "ids", "id_order", "positions", "position_order", "labels", "label_weights", "cache_rows"};
+        "ids",         "id_order",         "positions", "position_order",
+        "token_types", "token_type_order", "languages", "language_order",
+        "labels",      "label_weights",    "targets",   "cache_rows",
+        "window_rows", "pooled_rows",      "balance"};
     const char *separator = "";
     for (const bs_operand *operand = operands; operand < operands + count; operand++) {
         if (!operand->value) continue;

@@ -10,21 +10,32 @@
 #include "graph/ops.h"
 
 /* The streams of packed tokens. A value has one row for each token of its side. While decoding, the
- * target is one token in each sequence, and the history is all of the sequence's tokens so far. */
-typedef enum { BS_SOURCE, BS_TARGET, BS_HISTORY, BS_SIDE_COUNT } bs_side;
+ * target is one token in each sequence, the history is all of the sequence's tokens so far, and the
+ * window is those that a sliding window still sees. The pooled side has the one token of each
+ * sequence that a classifier reads. */
+typedef enum { BS_SOURCE, BS_TARGET, BS_HISTORY, BS_WINDOW, BS_POOLED, BS_SIDE_COUNT } bs_side;
 
 /* BS_WEIGHTS has the ops that compute only weight gradients, if the schedule defers them. */
 typedef enum { BS_FORWARD, BS_BACKWARD, BS_WEIGHTS, BS_PHASE_COUNT } bs_phase;
 
-/* The columns that a batch supplies. */
+/* The columns that a batch supplies. Each column that an embedding looks up is followed by its
+ * order: the token indices, sorted by that column. */
 typedef enum {
     BS_INPUT_IDS,
-    BS_INPUT_ID_ORDER, /* token indices, sorted by id */
+    BS_INPUT_ID_ORDER,
     BS_INPUT_POSITIONS,
-    BS_INPUT_POSITION_ORDER, /* token indices, sorted by position */
+    BS_INPUT_POSITION_ORDER,
+    BS_INPUT_TOKEN_TYPES,
+    BS_INPUT_TOKEN_TYPE_ORDER,
+    BS_INPUT_LANGUAGES,
+    BS_INPUT_LANGUAGE_ORDER,
     BS_INPUT_LABELS,
     BS_INPUT_LABEL_WEIGHTS,
-    BS_INPUT_CACHE_ROWS, /* where each token's keys and values are kept */
+    BS_INPUT_TARGETS,     /* a float for each class */
+    BS_INPUT_CACHE_ROWS,  /* where each token's keys and values are kept */
+    BS_INPUT_WINDOW_ROWS, /* the same in a windowed layer's cache, or -1 if they are not needed */
+    BS_INPUT_POOLED_ROWS, /* the token's index on the other of the target and pooled sides, or -1 */
+    BS_INPUT_BALANCE,     /* BS_OP_ROUTE_BACKWARD's; it has a row for each expert, not each token */
     BS_INPUT_COUNT
 } bs_input;
 
@@ -40,12 +51,18 @@ typedef struct {
     bs_role role;
     int index;
     bs_side side; /* activations and inputs */
-    int64_t rows; /* parameters and their gradients */
+    int64_t rows; /* if they do not depend on the tokens, as a parameter's do not; otherwise 0 */
+    int repeats; /* the rows for each token, if there is one for each of its experts; otherwise 0 */
     int64_t width;
     bs_dtype dtype;
     int64_t first;     /* a gradient's offset among its parameter's trained elements */
     bool may_overflow; /* an activation that can exceed float16's range */
 } bs_value;
+
+/* How many rows a value has in a micro-batch with `tokens` tokens on its side. */
+static inline int64_t bs_value_rows(const bs_value *value, int64_t tokens) {
+    return value->rows ? value->rows : tokens * (value->repeats ? value->repeats : 1);
+}
 
 /* Columns [column, column + width) of a value. Values count from 1, so all zeros means absent. */
 typedef struct {
@@ -67,6 +84,23 @@ static inline bs_operand bs_op_operand(const bs_op *op, int index) {
     return index < BS_MAX_OUTPUTS ? op->out[index] : op->in[index - BS_MAX_OUTPUTS];
 }
 
+static inline bool bs_op_is_loss(const bs_op *op) {
+    return op->kind == BS_OP_CROSS_ENTROPY || op->kind == BS_OP_TARGET_LOSS ||
+           op->kind == BS_OP_HEAD_LOSS;
+}
+
+static inline bool bs_op_is_weight_gemm(const bs_op *op) {
+    return op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT ||
+           op->kind == BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT;
+}
+
+/* Whether `flags`, which has an entry for each value, is set for any of the op's outputs. */
+static inline bool bs_op_sets_any(const bs_op *op, const bool *flags) {
+    for (int i = 0; i < BS_MAX_OUTPUTS; i++)
+        if (op->out[i].value && flags[op->out[i].value]) return true;
+    return false;
+}
+
 /* Zero-initialise it. The first failure to append is kept in `status`, and later appends do
  * nothing, so that builders and passes check once, at their end. */
 typedef struct {
@@ -80,6 +114,9 @@ bs_operand bs_op_list_add_value(bs_op_list *list, bs_value value);
 
 /* A new float32 activation. */
 bs_operand bs_op_list_add_activation(bs_op_list *list, bs_side side, int64_t width);
+
+/* One of the batch's columns. */
+bs_operand bs_op_list_add_input(bs_op_list *list, bs_side side, bs_input column);
 
 /* Appends an op that converts the whole of an activation, in the unit and phase of `reader`. */
 bs_operand bs_op_list_convert(bs_op_list *list, bs_operand x, bs_dtype dtype, const bs_op *reader);

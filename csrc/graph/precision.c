@@ -9,7 +9,8 @@ typedef struct {
 } value_notes;
 
 static bool is_gemm(const bs_op *op) {
-    return op->kind == BS_OP_LINEAR || op->kind == BS_OP_HEAD_LOSS;
+    return op->kind == BS_OP_LINEAR || op->kind == BS_OP_GROUPED_LINEAR ||
+           op->kind == BS_OP_HEAD_LOSS;
 }
 
 /* Large magnitudes propagate through dropout and GEMMs, and stop at a norm. */
@@ -28,7 +29,7 @@ static void find_residual_stream(value_notes *notes, const bs_op_list *list, boo
         const bs_op *op = &list->ops.items[i];
         value_notes *out = &notes[op->out[0].value], *x = &notes[op->in[0].value];
         out->full_precision |= op->kind == BS_OP_EMBED;
-        if (op->kind != BS_OP_DROPOUT_ADD) continue;
+        if (op->kind != BS_OP_DROPOUT_ADD && op->kind != BS_OP_SCALE) continue;
         if (op->in[1].value) {
             out->full_precision = notes[op->in[1].value].full_precision = true;
             x->full_precision |= updates_too;
@@ -38,16 +39,19 @@ static void find_residual_stream(value_notes *notes, const bs_op_list *list, boo
     }
 }
 
+/* Whether an operand is a statistic, a loss, or logits that a router or a cap reads. */
+static bool needs_full_precision(const bs_op *op, int operand) {
+    if (op->kind == BS_OP_ROUTE) return true;
+    if (operand < BS_MAX_OUTPUTS) return operand > 0 || bs_op_is_loss(op);
+    return op->kind == BS_OP_ACTIVATE && op->settings.activation == BS_TANH;
+}
+
 static void choose_types(value_notes *notes, bs_op_list *list, const bool *half_precision_units,
                          bs_dtype half_precision) {
-    for (const bs_op *op = list->ops.items; op < list->ops.items + list->ops.count; op++) {
-        const bool is_loss = op->kind == BS_OP_CROSS_ENTROPY || op->kind == BS_OP_HEAD_LOSS;
-        for (int i = 0; i < BS_MAX_OPERANDS; i++) {
-            const bool is_statistic = i < BS_MAX_OUTPUTS && (i > 0 || is_loss);
+    for (const bs_op *op = list->ops.items; op < list->ops.items + list->ops.count; op++)
+        for (int i = 0; i < BS_MAX_OPERANDS; i++)
             notes[bs_op_operand(op, i).value].full_precision |=
-                is_statistic || !half_precision_units[op->unit];
-        }
-    }
+                needs_full_precision(op, i) || !half_precision_units[op->unit];
     for (int i = 1; i < list->values.count; i++) {
         bs_value *value = &list->values.items[i];
         if ((value->role == BS_ROLE_ACTIVATION || value->role == BS_ROLE_CACHE) &&

@@ -4,7 +4,7 @@
  *   - the residual stream, whose small updates bfloat16 would lose and whose magnitude
  *     float16 cannot hold;
  *   - in float16, what is added to that stream, and what the builder says may overflow;
- *   - statistics, losses, and results for the caller;
+ *   - statistics, losses, routers' logits and gates, and results for the caller;
  *   - whatever another kind of device sets or reads. */
 #ifndef BS_GRAPH_PRECISION_H
 #define BS_GRAPH_PRECISION_H

@@ -5,12 +5,42 @@
 #include "graph/precision.h"
 #include "graph/recompute.h"
 
+static bool looks_up_absent_input(const bs_op_list *program, const bs_op *op,
+                                  const bs_request *request) {
+    const int column = bs_op_list_value(program, op->in[1]).index;
+    return (column == BS_INPUT_TOKEN_TYPES && request->lacks_token_types) ||
+           (column == BS_INPUT_LANGUAGES && request->lacks_languages);
+}
+
+static void score_against_targets(bs_op *op, bs_op_list *program, bs_loss loss) {
+    op->kind = BS_OP_TARGET_LOSS;
+    op->settings.binary = loss == BS_BINARY_CROSS_ENTROPY;
+    op->in[3] = bs_op_list_add_value(program, (bs_value){.role = BS_ROLE_INPUT,
+                                                         .index = BS_INPUT_TARGETS,
+                                                         .side = op->side,
+                                                         .width = op->in[0].width,
+                                                         .dtype = BS_FLOAT32});
+}
+
+/* Makes the choices that the graph leaves to each request. */
+static void specialize(bs_op *op, bs_op_list *program, const bs_request *request) {
+    if (!request->dropout) op->settings.dropout = 0;
+    if (op->kind == BS_OP_EMBED && looks_up_absent_input(program, op, request))
+        op->settings.scale = 0;
+    if (op->kind == BS_OP_ROTARY && op->in[3].value) {
+        if (request->is_long) op->in[2] = op->in[3];
+        op->in[3] = (bs_operand){0};
+    }
+    if (op->kind == BS_OP_CROSS_ENTROPY && request->loss != BS_CROSS_ENTROPY)
+        score_against_targets(op, program, (bs_loss)request->loss);
+}
+
 static bs_status copy_ops(bs_op_list *program, const bs_op_list *all, const bs_request *request) {
     for (int value = 1; value < all->values.count; value++)
         bs_op_list_add_value(program, all->values.items[value]);
     for (int i = 0, caches = 0; i < all->ops.count; i++) {
         bs_op op = all->ops.items[i];
-        if (!request->dropout) op.settings.dropout = 0;
+        specialize(&op, program, request);
         if (request->cache != BS_WITHOUT_CACHE && bs_op_has_cache(&op))
             bs_append_cached_attention(program, &op, caches++, (bs_cache_use)request->cache);
         else
@@ -29,28 +59,32 @@ static bs_status drop_unneeded(bs_op_list *program, const bs_graph *graph,
     for (int i = program->ops.count; i-- > 0;) {
         const bs_op *op = &program->ops.items[i];
         needed[op->out[0].value] |= op->kind == BS_OP_CACHE_WRITE;
-        if (!needed[op->out[0].value]) continue;
+        if (!bs_op_sets_any(op, needed)) continue;
         for (int input = 0; input < BS_MAX_INPUTS; input++) needed[op->in[input].value] = true;
     }
     int kept = 0;
     for (int i = 0; i < program->ops.count; i++)
-        if (needed[program->ops.items[i].out[0].value])
+        if (bs_op_sets_any(&program->ops.items[i], needed))
             program->ops.items[kept++] = program->ops.items[i];
     program->ops.count = kept;
     free(needed);
     return BS_OK;
 }
 
-/* Turns the closing linear and cross-entropy into one op, which never builds all the logits. */
+/* Turns the closing linear, any cap and the loss into one op, which never builds all the logits. */
 static bs_status fuse_head(bs_op_list *program) {
-    bs_op *loss = &program->ops.items[program->ops.count - 1], *head = loss - 1;
-    if (program->ops.count < 2 || loss->kind != BS_OP_CROSS_ENTROPY || head->kind != BS_OP_LINEAR)
+    bs_op *ops = program->ops.items;
+    const bs_op *loss = &ops[program->ops.count - 1];
+    const bool is_capped = program->ops.count > 2 && loss[-1].kind == BS_OP_ACTIVATE;
+    const int head = program->ops.count - 2 - is_capped;
+    if (head < 0 || ops[head].kind != BS_OP_LINEAR || !bs_op_is_loss(loss))
         return bs_fail(BS_INTERNAL, "the model does not end with a head and its loss");
-    head->kind = BS_OP_HEAD_LOSS;
-    head->out[0] = loss->out[0];
-    head->in[3] = loss->in[1];
-    head->in[4] = loss->in[2];
-    program->ops.count--;
+    ops[head].kind = BS_OP_HEAD_LOSS;
+    ops[head].settings.cap = is_capped ? loss[-1].settings.cap : 0;
+    ops[head].settings.binary = loss->settings.binary;
+    ops[head].out[0] = loss->out[0];
+    for (int i = 1; i <= 3; i++) ops[head].in[2 + i] = loss->in[i];
+    program->ops.count = head + 1;
     return BS_OK;
 }
 
@@ -90,7 +124,7 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
         BS_TRY(fuse_head(program));
     if (half_precision_units && graph->options.dtype != BS_FLOAT32)
         BS_TRY(bs_use_half_activations(program, graph, half_precision_units, request->results));
-    if (request->backward) BS_TRY(bs_append_gradient_ops(program, graph));
+    if (request->backward) BS_TRY(bs_append_gradient_ops(program, graph, request->balances));
     if (request->backward && graph->options.recomputes)
         BS_TRY(bs_recompute_blocks(program, graph, unit_device));
     if (unit_device) fuse_residuals(program, unit_device);

@@ -7,12 +7,20 @@
 #include "graph/cache.h"
 #include "graph/graph.h"
 
+/* What the logits are scored against: a label, or a float target for each class. */
+typedef enum { BS_CROSS_ENTROPY, BS_SQUARED_ERROR, BS_BINARY_CROSS_ENTROPY, BS_LOSS_COUNT } bs_loss;
+
+/* Every member is one byte, so that requests compare as memory. */
 typedef struct {
     bool results[BS_RESULT_KIND_COUNT]; /* which are wanted */
     bool dropout;
     bool backward; /* needs the losses, and excludes every other result */
+    bool balances; /* the gradients include those of the routers' balancing loss */
     bool defers;   /* the weight-gradient GEMMs get their own passes */
-    uint8_t cache; /* a bs_cache_use, in one byte so that requests compare as memory */
+    bool is_long;  /* see `short_positions` in bs_batch_rules */
+    bool lacks_token_types, lacks_languages; /* their embeddings add nothing */
+    uint8_t loss;                            /* a bs_loss */
+    uint8_t cache;                           /* a bs_cache_use */
 } bs_request;
 
 /* Fills in an empty list. Free it with bs_op_list_free, even after a failure.

@@ -6,6 +6,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/random.h"
+
 static bs_field find(const bs_field *fields, int64_t count, const char *key) {
     for (int64_t i = 0; i < count; i++)
         if (strcmp(fields[i].key, key) == 0) return fields[i];
@@ -104,8 +106,23 @@ void bs_config_note(bs_config *config, bs_field field) {
     put(config, &config->settings, field);
 }
 
-void bs_config_edit_when_saved(bs_config *config, bs_config_edit edit) {
+void bs_config_note_more(bs_config *config, const char *key, double number) {
+    uint64_t bits;
+    memcpy(&bits, &number, sizeof bits);
+    const bs_field before = find(config->settings.items, config->settings.count, key);
+    bs_config_note(config, BS_INTEGER(key, bs_random_fold((uint64_t)before.number, bits) >> 32));
+}
+
+static void add_edit(bs_config *config, bs_config_edit edit) {
     if (config->status == BS_OK) config->status = BS_APPEND(config->edits, edit);
+}
+
+void bs_config_save(bs_config *config, bs_field field) {
+    add_edit(config, (bs_config_edit){.field = field});
+}
+
+void bs_config_save_copy(bs_config *config, const char *key, const char *copy_of) {
+    add_edit(config, (bs_config_edit){.field.key = key, .copy_of = copy_of});
 }
 
 /* The field, after its default has been filled in. */
@@ -169,6 +186,14 @@ bool bs_check_object(bs_config *config, bs_field field) {
     return require(config, field, field.kind == BS_FIELD_OBJECT, "a dict");
 }
 
+bool bs_check_layers(bs_config *config, bs_field field, int64_t count) {
+    const bool is_list = require(config, field, field.kind == BS_FIELD_LIST, "a list");
+    if (is_list && field.count < count)
+        bs_config_fail(config, "%s has %lld items, but there are %lld layers", field.key,
+                       (long long)field.count, (long long)count);
+    return is_list && field.count >= count;
+}
+
 int bs_check_choice(bs_config *config, bs_field field, const char *const *choices) {
     char listed[400] = "";
     for (int i = 0; choices[i]; i++) {
@@ -200,6 +225,13 @@ double bs_config_number(bs_config *config, const char *key, double fallback) {
     const double number = bs_check_number(config, get_or(config, BS_REAL(key, fallback)));
     bs_config_note(config, BS_REAL(key, number));
     return number;
+}
+
+double bs_config_divisor(bs_config *config, const char *key, double fallback) {
+    const double number = bs_config_number(config, key, fallback);
+    return require(config, bs_config_get(config, key), number >= 1 / BS_MAX_NUMBER, "positive")
+               ? number
+               : 1;
 }
 
 double bs_config_rate(bs_config *config, const char *key, double fallback) {

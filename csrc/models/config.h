@@ -58,6 +58,13 @@ typedef struct bs_field {
 /* A member of an object. It is absent if there is none, or if `object` is of another kind. */
 bs_field bs_field_member(bs_field object, const char *key);
 
+/* An item of a list, under the list's key. */
+static inline bs_field bs_field_item(bs_field list, int64_t index) {
+    bs_field item = list.items[index];
+    item.key = list.key;
+    return item;
+}
+
 /* Whether the field is neither absent nor null. */
 static inline bool bs_field_is_given(bs_field field) {
     return field.kind != BS_FIELD_ABSENT && field.kind != BS_FIELD_NULL;
@@ -119,6 +126,9 @@ int64_t bs_config_required_size(bs_config *config, const char *key, int64_t most
 /* A number from 0 to BS_MAX_NUMBER. */
 double bs_config_number(bs_config *config, const char *key, double fallback);
 
+/* Likewise, but not 0. */
+double bs_config_divisor(bs_config *config, const char *key, double fallback);
+
 /* A number that is at least 0 and below 1, such as a dropout rate. */
 double bs_config_rate(bs_config *config, const char *key, double fallback);
 
@@ -140,6 +150,9 @@ bool bs_check_flag(bs_config *config, bs_field field);
 const char *bs_check_text(bs_config *config, bs_field field);
 bool bs_check_object(bs_config *config, bs_field field);
 
+/* Whether the field is a list with an item for each of `count` layers, or more. */
+bool bs_check_layers(bs_config *config, bs_field field, int64_t count);
+
 /* The index of the field's text in `choices`, which ends with NULL. */
 int bs_check_choice(bs_config *config, bs_field field, const char *const *choices);
 
@@ -148,6 +161,9 @@ int bs_check_token_id(bs_config *config, bs_field field, int64_t vocabulary);
 
 /* Notes a scalar in `settings`. */
 void bs_config_note(bs_config *config, bs_field field);
+
+/* Adds a number to a checksum in `settings`, for a setting that is many numbers. */
+void bs_config_note_more(bs_config *config, const char *key, double number);
 
 /* The activation that a field names. It is noted as the setting "activation". */
 bs_activation bs_config_activation_of(bs_config *config, bs_field field);
@@ -164,6 +180,9 @@ void bs_config_refuse(bs_config *config, const char *key);
 /* Fails unless one size divides another. Both must have been read. */
 void bs_config_check_divides(bs_config *config, const char *part, const char *whole);
 
-void bs_config_edit_when_saved(bs_config *config, bs_config_edit edit);
+/* Edits for when the config is saved; see bs_config_edit. */
+
+void bs_config_save(bs_config *config, bs_field field);
+void bs_config_save_copy(bs_config *config, const char *key, const char *copy_of);
 
 #endif

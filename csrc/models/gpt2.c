@@ -4,15 +4,12 @@
 #include "models/family.h"
 
 static bs_operand build_block(bs_builder *builder, bs_stack *stack, int index, bs_operand x) {
-    bs_attention_layer attention = stack->attention;
+    const double scale = stack->attention.scale;
     if (bs_field_is_set(bs_config_get(stack->config, "scale_attn_by_inverse_layer_idx")))
-        attention.scale /= index + 1;
-    bs_operand normed = bs_build_norm(builder, &stack->norm, "ln_1", x);
-    x = bs_add_residual(builder, stack, x, bs_build_self_attention(builder, &attention, normed));
-
-    bs_begin_mlp_unit(builder, "mlp");
-    normed = bs_build_norm(builder, &stack->norm, "ln_2", x);
-    return bs_add_residual(builder, stack, x, bs_build_mlp(builder, &stack->mlp, normed));
+        stack->attention.scale /= index + 1;
+    x = bs_build_block(builder, stack, index, x);
+    stack->attention.scale = scale;
+    return x;
 }
 
 static void read_gpt2(bs_model *model, bs_config *config) {
@@ -23,6 +20,7 @@ static void read_gpt2(bs_model *model, bs_config *config) {
     bs_config_fill_absent(
         config, BS_FIELDS(BS_INTEGER("bos_token_id", 50256), BS_INTEGER("eos_token_id", 50256)));
     bs_config_refuse(config, "add_cross_attention");
+    model->refuses_token_types = true;
 
     model->rules.vocabulary = bs_config_size(config, "vocab_size", 50257, BS_MAX_VOCABULARY);
     model->rules.positions = bs_config_size(config, "n_positions", 1024, BS_MAX_VOCABULARY);
@@ -45,7 +43,8 @@ static void read_gpt2(bs_model *model, bs_config *config) {
         .blocks = "h",
         .block_count = bs_config_size(config, "n_layer", 12, BS_MAX_LAYERS),
         .build_block = build_block,
-        .norm = {BS_LAYER_NORM, bs_config_number(config, "layer_norm_epsilon", 1e-5)},
+        .norm = {.kind = BS_LAYER_NORM,
+                 .epsilon = bs_config_number(config, "layer_norm_epsilon", 1e-5)},
         .attention = {.module = "attn.",
                       .query = "c_attn",
                       .output = "c_proj",
@@ -62,10 +61,12 @@ static void read_gpt2(bs_model *model, bs_config *config) {
                 .size = bs_config_size(config, "n_inner", 4 * hidden_size, BS_MAX_WIDTH),
                 .activation = bs_config_activation(config, "activation_function", "gelu_new"),
                 .biased = true},
+        .around_attention.before = "ln_1",
+        .around_mlp.before = "ln_2",
+        .mlp_unit = "mlp",
         .residual_dropout = bs_config_rate(config, "resid_pdrop", 0.1),
         .final_norm = "ln_f",
     };
-    bs_read_lm_head(model, true);
 
     model->checkpoint = (bs_checkpoint_layout){
         .prefix = "transformer.",
@@ -73,6 +74,8 @@ static void read_gpt2(bs_model *model, bs_config *config) {
         .transposed = {"*.c_attn.weight", "*.c_proj.weight", "*.c_fc.weight"},
         .lora_targets = {"c_attn"},
     };
+    bs_read_decoder_head(model, true, "classifier");
+
     const double deviation = bs_config_number(config, "initializer_range", 0.02);
     bs_add_usual_init_rules(model, deviation);
     bs_add_init_rule(model, "*.ln_*.weight", 1, 0);
@@ -84,6 +87,8 @@ static void read_gpt2(bs_model *model, bs_config *config) {
 const bs_family bs_gpt2_family = {
     .model_type = "gpt2",
     .class_stem = "GPT2",
-    .class_endings = {[BS_CAUSAL_LM] = "LMHeadModel"},
+    .class_endings = {[BS_CAUSAL_LM] = "LMHeadModel",
+                      [BS_TOKEN_CLASSIFICATION] = "ForTokenClassification",
+                      [BS_SEQUENCE_CLASSIFICATION] = "ForSequenceClassification"},
     .read = read_gpt2,
 };

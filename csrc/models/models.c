@@ -8,11 +8,34 @@
 #define EACH_FAMILY(FAMILY)                                                                        \
     FAMILY(t5)                                                                                     \
     FAMILY(mt5)                                                                                    \
-    FAMILY(gpt2)                                                                                   \
+    FAMILY(umt5)                                                                                   \
     FAMILY(bart)                                                                                   \
+    FAMILY(mbart)                                                                                  \
+    FAMILY(marian)                                                                                 \
+    FAMILY(m2m_100)                                                                                \
+    FAMILY(pegasus)                                                                                \
+    FAMILY(gpt2)                                                                                   \
+    FAMILY(gpt_neox)                                                                               \
+    FAMILY(opt)                                                                                    \
     FAMILY(llama)                                                                                  \
     FAMILY(mistral)                                                                                \
-    FAMILY(qwen2)
+    FAMILY(qwen2)                                                                                  \
+    FAMILY(qwen3)                                                                                  \
+    FAMILY(gemma)                                                                                  \
+    FAMILY(gemma2)                                                                                 \
+    FAMILY(gemma3_text)                                                                            \
+    FAMILY(gemma3)                                                                                 \
+    FAMILY(phi3)                                                                                   \
+    FAMILY(olmo2)                                                                                  \
+    FAMILY(smollm3)                                                                                \
+    FAMILY(granite)                                                                                \
+    FAMILY(mixtral)                                                                                \
+    FAMILY(qwen3_moe)                                                                              \
+    FAMILY(bert)                                                                                   \
+    FAMILY(roberta)                                                                                \
+    FAMILY(xlm_roberta)                                                                            \
+    FAMILY(distilbert)                                                                             \
+    FAMILY(xlm)
 
 #define DECLARATION(name) extern const bs_family bs_##name##_family;
 EACH_FAMILY(DECLARATION)
@@ -20,18 +43,17 @@ EACH_FAMILY(DECLARATION)
 #define ADDRESS(name) &bs_##name##_family,
 const bs_family *const bs_families[] = {EACH_FAMILY(ADDRESS) NULL};
 
-static const struct {
-    const char *name;
-    bs_batch_rules rules;
-} TASKS[BS_MODEL_TASK_COUNT] = {
-    [BS_SEQ2SEQ] = {"seq2seq", {.has_source = true, .causal = true}},
-    [BS_CAUSAL_LM] = {"causal-lm", {.causal = true, .shifts_labels = true}},
-    [BS_ENCODER] = {.name = "encoder"},
-    [BS_TOKEN_CLASSIFICATION] = {.name = "token-classification"},
+static const char *const TASK_NAMES[BS_MODEL_TASK_COUNT] = {
+    [BS_SEQ2SEQ] = "seq2seq",
+    [BS_CAUSAL_LM] = "causal-lm",
+    [BS_MASKED_LM] = "masked-lm",
+    [BS_ENCODER] = "encoder",
+    [BS_TOKEN_CLASSIFICATION] = "token-classification",
+    [BS_SEQUENCE_CLASSIFICATION] = "sequence-classification",
 };
 
 const char *bs_model_task_name(bs_model_task task) {
-    return TASKS[task].name;
+    return TASK_NAMES[task];
 }
 
 static bs_status find_family(bs_model *model, bs_field model_type, const char *task) {
@@ -41,27 +63,47 @@ static bs_status find_family(bs_model *model, bs_field model_type, const char *t
         if (strcmp((*family)->model_type, model_type.text) != 0) continue;
         model->family = *family;
         for (model->task = 0; model->task < BS_MODEL_TASK_COUNT; model->task++)
-            if ((*family)->class_endings[model->task] && strcmp(TASKS[model->task].name, task) == 0)
+            if ((*family)->class_endings[model->task] && strcmp(TASK_NAMES[model->task], task) == 0)
                 return BS_OK;
         return bs_fail(BS_INVALID, "a %s model has no task \"%s\"", model_type.text, task);
     }
     return bs_fail(BS_INVALID, "there is no model family named \"%s\"", model_type.text);
 }
 
+static void note_traits(bs_config *config, const bs_stack *stack) {
+    for (const bs_block_traits *own = stack->traits; own < stack->traits + stack->block_count;
+         own++)
+        bs_config_note_more(config, "the layer types' checksum",
+                            own->windowed + 2 * own->unrotated + 4 * own->has_experts);
+}
+
 static bs_status read_model(bs_model *model, const char *task) {
     bs_config *config = &model->config;
-    BS_TRY(find_family(model, bs_config_get(config, "model_type"), task));
-    model->rules = TASKS[model->task].rules;
-    model->positions = model->window = INFINITY;
+    BS_TRY(find_family(model, bs_field_member(model->root, "model_type"), task));
+    const char *section = model->family->section;
+    config->given = section ? bs_field_member(model->root, section) : model->root;
+    if (bs_field_is_given(config->given)) bs_check_object(config, config->given);
+    bs_batch_rules *rules = &model->rules;
+    rules->pad_id = rules->eos_id = -1;
+    model->positions = INFINITY;
+
     model->family->read(model, config);
-    if (model->task == BS_CAUSAL_LM && bs_field_is_false(bs_config_get(config, "is_causal")))
+
+    rules->causal = model->decoder.name != NULL;
+    rules->has_source = rules->causal && model->encoder.name;
+    rules->shifts_labels = model->task == BS_CAUSAL_LM;
+    rules->classes = model->head.classes;
+    note_traits(config, &model->decoder);
+    bs_config_refuse(config, "per_layer_config");
+    if (rules->causal && !rules->has_source &&
+        bs_field_is_false(bs_config_get(config, "is_causal")))
         bs_config_fail(config, "is_causal is False, which blockspread does not compute");
     return config->status;
 }
 
 bs_status bs_model_read(bs_model **model, bs_field config, const char *task) {
     BS_TRY(BS_NEW(*model, 1));
-    (*model)->config.given = config;
+    (*model)->root = config;
     const bs_status status = read_model(*model, task);
     if (status != BS_OK) {
         bs_model_free(*model);
@@ -85,7 +127,8 @@ static void build_forward(bs_builder *builder, const bs_model *model) {
     if (encoder.name) x = bs_build_stack(builder, encoder, decoder.name ? BS_SOURCE : BS_TARGET);
     decoder.encoded = x;
     if (decoder.name) x = bs_build_stack(builder, decoder, BS_TARGET);
-    if (model->head.name) bs_build_head(builder, &model->head, x);
+    if (model->head.name)
+        bs_build_head(builder, &model->head, decoder.name ? &decoder.norm : &encoder.norm, x);
 }
 
 bs_status bs_model_build(bs_graph **graph, const bs_model *model, const bs_build_options *build) {

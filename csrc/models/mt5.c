@@ -9,7 +9,7 @@ static void read_mt5(bs_model *model, bs_config *config) {
     bs_check_flag(config, bs_config_get(config, "scale_decoder_outputs"));
     bs_config_set(config, BS_FLAG("scale_decoder_outputs", false));
     /* transformers' config for mT5 has no such field. */
-    bs_config_edit_when_saved(config, (bs_config_edit){.field.key = "scale_decoder_outputs"});
+    bs_config_save(config, (bs_field){.key = "scale_decoder_outputs"});
 
     bs_read_t5(model, config);
     if (model->untied_by) model->untied_by = "model_type is mt5";
@@ -18,8 +18,6 @@ static void read_mt5(bs_model *model, bs_config *config) {
 const bs_family bs_mt5_family = {
     .model_type = "mt5",
     .class_stem = "MT5",
-    .class_endings = {[BS_SEQ2SEQ] = "ForConditionalGeneration",
-                      [BS_ENCODER] = "EncoderModel",
-                      [BS_TOKEN_CLASSIFICATION] = "ForTokenClassification"},
+    .class_endings = BS_T5_CLASSES,
     .read = read_mt5,
 };

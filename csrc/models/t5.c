@@ -8,30 +8,20 @@
 static const char BUCKETS[] = "relative_attention_num_buckets";
 static const char MAX_DISTANCE[] = "relative_attention_max_distance";
 
-static bs_operand build_block(bs_builder *builder, bs_stack *stack, int index, bs_operand x) {
+bs_operand bs_build_block_with_bias(bs_builder *builder, bs_stack *stack, int index, bs_operand x) {
     bs_attention_layer *attention = &stack->attention;
-    if (index == 0) { /* the first block owns the position bias that all blocks use */
-        const int buckets = (int)bs_config_get(stack->config, BUCKETS).number;
-        const int max_distance = (int)bs_config_get(stack->config, MAX_DISTANCE).number;
-        attention->position_bias = bs_matrix_weight(
-            builder, "layer.0.SelfAttention.relative_attention_bias", buckets, attention->heads);
+    const int buckets = (int)bs_config_get(stack->config, BUCKETS).number;
+    const int max_distance = (int)bs_config_get(stack->config, MAX_DISTANCE).number;
+    attention->position_bias = bs_matrix_weight(
+        builder, "layer.0.SelfAttention.relative_attention_bias", buckets, attention->heads);
+    if (index == 0)
         attention->buckets = bs_relative_buckets(builder, buckets, max_distance, attention->causal);
-    }
-    bs_operand normed = bs_build_norm(builder, &stack->norm, "layer.0.layer_norm", x);
-    x = bs_add_residual(builder, stack, x, bs_build_self_attention(builder, attention, normed));
+    return bs_build_block(builder, stack, index, x);
+}
 
-    const bool is_decoder = stack->encoded.value != 0;
-    if (is_decoder) {
-        normed = bs_build_norm(builder, &stack->norm, "layer.1.layer_norm", x);
-        const bs_operand output =
-            bs_build_cross_attention(builder, &stack->cross_attention, normed, stack->encoded);
-        x = bs_add_residual(builder, stack, x, output);
-    }
-
-    bs_begin_mlp_unit(builder, is_decoder ? "layer.2" : "layer.1");
-    const char *norm = is_decoder ? "layer.2.layer_norm" : "layer.1.layer_norm";
-    normed = bs_build_norm(builder, &stack->norm, norm, x);
-    return bs_add_residual(builder, stack, x, bs_build_mlp(builder, &stack->mlp, normed));
+/* The first block owns the position bias that all blocks use. */
+static bs_operand build_block(bs_builder *builder, bs_stack *stack, int index, bs_operand x) {
+    return (index == 0 ? bs_build_block_with_bias : bs_build_block)(builder, stack, index, x);
 }
 
 static void check_position_bias(bs_config *config) {
@@ -84,7 +74,8 @@ static bs_stack read_encoder(bs_config *config) {
         .blocks = "block",
         .block_count = bs_config_size(config, "num_layers", 6, BS_MAX_LAYERS),
         .build_block = build_block,
-        .norm = {BS_RMS_NORM, bs_config_number(config, "layer_norm_epsilon", 1e-6)},
+        .norm = {.kind = BS_RMS_NORM,
+                 .epsilon = bs_config_number(config, "layer_norm_epsilon", 1e-6)},
         .attention = {.module = "layer.0.SelfAttention.",
                       .query = "q",
                       .key = "k",
@@ -96,6 +87,9 @@ static bs_stack read_encoder(bs_config *config) {
                       .scale = 1,
                       .dropout = dropout},
         .mlp = read_mlp(config, dropout),
+        .around_attention.before = "layer.0.layer_norm",
+        .around_mlp.before = "layer.1.layer_norm",
+        .mlp_unit = "layer.1",
         .residual_dropout = dropout,
         .final_norm = "final_layer_norm",
         .final_dropout = {true, dropout},
@@ -104,7 +98,7 @@ static bs_stack read_encoder(bs_config *config) {
     };
 }
 
-/* The decoder's fields are checked and filled in for every task, but only seq2seq has a decoder. */
+/* The decoder's fields are checked and filled in for every task, even one that has no decoder. */
 static void read_decoder_and_head(bs_model *model, bs_config *config) {
     bs_stack decoder = model->encoder;
     decoder.name = "decoder";
@@ -113,6 +107,9 @@ static void read_decoder_and_head(bs_model *model, bs_config *config) {
     decoder.cross_attention = decoder.attention;
     decoder.cross_attention.module = "layer.1.EncDecAttention.";
     decoder.mlp.module = "layer.2.DenseReluDense.";
+    decoder.around_cross_attention.before = "layer.1.layer_norm";
+    decoder.around_mlp.before = "layer.2.layer_norm";
+    decoder.mlp_unit = "layer.2";
 
     const bs_field tie = bs_config_get(config, "tie_word_embeddings");
     bs_check_flag(config, tie);
@@ -120,9 +117,10 @@ static void read_decoder_and_head(bs_model *model, bs_config *config) {
     bs_config_fill_absent(config, BS_FIELDS(BS_FLAG("scale_decoder_outputs", !untied)));
     const bool scaled = bs_config_option(config, "scale_decoder_outputs");
     bs_config_set(config, BS_FLAG("scale_decoder_outputs", scaled));
+    if (model->task == BS_SEQ2SEQ || model->task == BS_SEQUENCE_CLASSIFICATION)
+        model->decoder = decoder;
     if (model->task != BS_SEQ2SEQ) return;
 
-    model->decoder = decoder;
     model->head = (bs_head_layer){.name = "lm_head",
                                   .classes = model->rules.vocabulary,
                                   .scale = scaled ? pow((double)decoder.hidden_size, -0.5) : 1};
@@ -150,14 +148,14 @@ static const bs_checkpoint_layout WHOLE = {
     .prefix = "",
     .foreign_prefix = "transformer.",
     .shared_embedding = "shared",
-    .junk = {"decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"},
+    .junk = {"*decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"},
     .lora_targets = {"q", "v"},
     .tensors_decide_ties = true, /* transformers 5 writes tie_word_embeddings as true for all */
 };
 
 /* What the encoder skips in the checkpoint of a whole T5, or of a classifier. */
-static const char *const BEYOND_ENCODER[BS_MAX_NAMES] = {"*decoder.*", "*lm_head.*",
-                                                         "classifier.*"};
+static const char *const BEYOND_ENCODER[BS_MAX_NAMES] = {"*decoder.*", "*lm_head.*", "classifier.*",
+                                                         "*classification_head.*"};
 
 void bs_read_t5(bs_model *model, bs_config *config) {
     bs_config_alias(config, "hidden_size", "d_model");
@@ -169,7 +167,7 @@ void bs_read_t5(bs_model *model, bs_config *config) {
 
     const int64_t vocabulary = bs_config_size(config, "vocab_size", 32128, BS_MAX_VOCABULARY);
     model->rules.vocabulary = vocabulary;
-    model->rules.masked_row_sees_all = true;
+    model->rules.masked_row_sees_all = model->has_relative_positions = true;
     bs_check_token_id(config, bs_config_get(config, "pad_token_id"), vocabulary);
     bs_check_token_id(config, bs_config_get(config, "decoder_start_token_id"), vocabulary);
     model->encoder = read_encoder(config);
@@ -177,26 +175,25 @@ void bs_read_t5(bs_model *model, bs_config *config) {
     add_init_rules(model, bs_config_number(config, "initializer_factor", 1));
 
     model->checkpoint = WHOLE;
-    if (model->task != BS_SEQ2SEQ)
+    if (!model->decoder.name)
         memcpy((void *)model->checkpoint.junk, (const void *)BEYOND_ENCODER, sizeof BEYOND_ENCODER);
     const double classifier_dropout = bs_config_rate(config, "classifier_dropout", 0);
+    if (model->task == BS_SEQ2SEQ || model->task == BS_ENCODER) return;
+
+    model->encoder.name = "transformer.encoder";
+    model->checkpoint.prefix = "transformer.";
+    model->checkpoint.shared_embedding = "transformer.shared";
     if (model->task == BS_TOKEN_CLASSIFICATION) {
-        model->encoder.name = "transformer.encoder";
-        model->checkpoint.prefix = "transformer.";
-        model->checkpoint.shared_embedding = "transformer.shared";
-        model->head = (bs_head_layer){.name = "classifier",
-                                      .classes = bs_config_classes(config),
-                                      .scale = 1,
-                                      .dropout = {true, classifier_dropout},
-                                      .biased = true};
+        bs_read_classifier(model, "classifier", classifier_dropout);
+    } else {
+        model->decoder.name = "transformer.decoder";
+        bs_read_seq2seq_classifier(model);
     }
 }
 
 const bs_family bs_t5_family = {
     .model_type = "t5",
     .class_stem = "T5",
-    .class_endings = {[BS_SEQ2SEQ] = "ForConditionalGeneration",
-                      [BS_ENCODER] = "EncoderModel",
-                      [BS_TOKEN_CLASSIFICATION] = "ForTokenClassification"},
+    .class_endings = BS_T5_CLASSES,
     .read = bs_read_t5,
 };

@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "base/worker_group.h"
 #include "graph/program.h"
+#include "pipeline/step/layout.h"
 
 static const bs_workload TYPICAL = {.rows = 2,
                                     .length = {128, 128},
@@ -62,8 +63,10 @@ static bs_status estimate_op(const estimator *e, const bs_op_list *program, cons
                              int *setters) {
     const bs_workload *w = e->workload;
     const int64_t rows = bs_divide_up(w->rows, w->micro_batches);
-    const bs_work_size size = {(double)rows,
-                               {(double)w->length[BS_SOURCE], (double)w->length[BS_TARGET]}};
+    const int64_t length[BS_SIDE_COUNT] = {w->length[BS_SOURCE], w->length[BS_TARGET],
+                                           [BS_POOLED] = 1};
+    bs_work_size size = {.sequences = (double)rows};
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) size.length[side] = (double)length[side];
     bs_totals *own = &e->costs->unit_totals[op->unit];
     bs_cost_add_op(&own->cost, program, op, &size);
     /* Caches are allocated after a step's arena is freed, so they count only without training. */
@@ -79,9 +82,8 @@ static bs_status estimate_op(const estimator *e, const bs_op_list *program, cons
         if (op->phase == BS_FORWARD && i < BS_MAX_OUTPUTS) setters[operand.value] = op->unit + 1;
         if (op->phase == BS_BACKWARD && setters[operand.value]) {
             int64_t *kept = &e->costs->unit_totals[setters[operand.value] - 1].kept_bytes;
-            *kept =
-                bs_size_add(*kept, bs_size_multiply(bs_size_multiply(rows, w->length[value->side]),
-                                                    value->width * bs_dtype_bytes(value->dtype)));
+            *kept = bs_size_add(*kept,
+                                bs_value_bytes(value, bs_size_multiply(rows, length[value->side])));
             setters[operand.value] = 0;
         }
     }

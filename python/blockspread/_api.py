@@ -58,9 +58,10 @@ def load(
     `config` replaces config.json. Names and shapes are checked now. The weights are read when the
     model is spread, each straight to its device, so do not change the given tensors until then.
 
-    `task` defaults to the task that the config implies. A T5 can also be an "encoder" alone, or do
-    "token-classification" into `num_labels` classes. `dtype` is "float32", "bfloat16", "float16",
-    or "auto" for the checkpoint's dtype.
+    `task` defaults to the task that the config implies: "seq2seq", "causal-lm", "masked-lm",
+    "encoder", "token-classification" or "sequence-classification". A classifier has `num_labels`
+    classes, and starts from random weights if the checkpoint has none. `dtype` is "float32",
+    "bfloat16", "float16", or "auto" for the checkpoint's dtype.
 
     >>> model = bs.load("google/flan-t5-small")
     >>> model = bs.load(module)

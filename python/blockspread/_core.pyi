@@ -70,6 +70,11 @@ class DeviceKind(enum.IntEnum):
     CPU = ...
     CUDA = ...
 
+class Loss(enum.IntEnum):
+    CROSS_ENTROPY = ...
+    SQUARED_ERROR = ...
+    BINARY_CROSS_ENTROPY = ...
+
 class Phase(enum.IntEnum):
     FORWARD = ...
     BACKWARD = ...
@@ -104,8 +109,11 @@ _Batch = tuple[
     NDArray[np.int64],
     NDArray[np.bool_] | None,
     NDArray[np.int64] | None,
-    NDArray[np.float32] | None,
     NDArray[np.int64] | None,
+    NDArray[np.int64] | None,
+    NDArray[np.int64] | None,
+    NDArray[np.float32] | None,
+    NDArray[np.float32] | None,
 ]
 
 # A handle, a channel, and each request's kind, data, chunk, peer and tag.
@@ -242,30 +250,50 @@ class Device:
 class _Traits(TypedDict):
     """The fields of these names in a bs_model and its parts; see csrc/models/family.h."""
 
-    class_stem: str
+    section: str | None
     filled: dict[str, Any]
     settings: dict[str, Any]
     # The key, its value (Ellipsis removes it), and the key to copy instead.
     edits: list[tuple[str, Any, str | None]]
-    # The name, the token embedding's name, `weightless` and `weightless_unit`.
-    stacks: list[tuple[str, str, str | None, str | None]]
-    head: str | None
+    # The names of the stack, its token embedding and any stored sinusoids; `weightless` and
+    # `weightless_unit`.
+    stacks: list[tuple[str, str, str | None, str | None, str | None]]
+    # The names of the transform's dense layer and norm, and of the last linear layer.
+    head: tuple[str | None, str | None, str | None]
+    bias_alias: str | None
     bias_buffer: str | None
     prefix: str | None
     foreign_prefix: str | None
     shared_embedding: str | None
     junk: list[str]
+    carried: list[str]
+    renames: list[tuple[str, str, bool]]
+    expert_parts: tuple[str | None, str | None, str | None]
     transposed: list[str]
     lora_targets: list[str]
     tensors_decide_ties: bool
+    vocabulary: int
+    classes: int
+    token_types: int
+    languages: int
+    experts: int
+    balances: bool
+    balance_weight: float
     untied_by: str | None
-    init_rules: list[tuple[str, float, float]]
+    untrainable_by: str | None
+    init_rules: list[tuple[str, float, float, int]]
     decodes_source: bool
+    starts_with_last: bool
+    masks_by_length: bool
+    refuses_token_types: bool
+    has_relative_positions: bool
     positions: float
-    window: float
 
-def families() -> dict[str, dict[str, str]]:
-    """Each model_type's tasks, and the suffix of transformers' class name for each task."""
+def families() -> dict[str, tuple[str, dict[str, str]]]:
+    """For each model_type, the stem of transformers' class names, and each task's ending."""
+
+def fill_sinusoids(table: NDArray[np.float32], kind: int, /) -> None:
+    """`kind` is a bs_sinusoids."""
 
 def read_model(config: dict[str, Any], task: str, /) -> tuple[object, _Traits]:
     """Checks a config, and returns a capsule for `Graph` and the model's traits."""
@@ -299,7 +327,7 @@ class Graph:
         """
 
     def weights(self) -> list[tuple[str, tuple[int, ...], str]]:
-        """Each weight's name, shape and use: "embedding", "projection", "head" or "other"."""
+        """Each weight's name, shape and use: "embedding", "projection", "experts", "head" or "other"."""
 
     def find_placement(
         self, search: _Search, workload: _Workload, before: Sequence[int] | None, /
@@ -420,20 +448,23 @@ class PlacedModel:
         backward: bool,
         logits: bool,
         states: bool,
+        routers: bool,
         dropout: bool,
         schedule: int,
         micro_batches: int,
         seed: int,
+        loss: int,
         label_smoothing: float,
         z_loss: float,
         gradient_scale: float,
+        balance_scale: float,
         output_device: int,
         trace: bool,
         explain: bool,
         first_sample: int = ...,
         leaves_results: bool = ...,
     ) -> Any:
-        """Returns [spans, losses, (kind, tensor), ...], or with `explain` the plan as text."""
+        """Returns [spans, losses, balancing loss, (kind, tensor), ...], or the plan as text."""
 
     def generate(
         self,

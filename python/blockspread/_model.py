@@ -82,7 +82,7 @@ class Model:
 
     @property
     def task(self) -> str:
-        """One of "seq2seq", "causal-lm", "encoder" and "token-classification"."""
+        """What the model's head does, such as "causal-lm" or "sequence-classification"."""
         return self._state.definition.family.task
 
     @property
@@ -195,6 +195,8 @@ class Model:
         decoder_input_ids: Any = None,
         decoder_attention_mask: Any = None,
         position_ids: Any = None,
+        token_type_ids: Any = None,
+        langs: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -204,6 +206,7 @@ class Model:
         micro_batches: int | None = None,
         return_logits: bool = True,
         output_hidden_states: bool = False,
+        output_router_logits: bool | None = None,
     ) -> Output:
         """Computes the logits and the last hidden states, and the loss if there are labels.
 
@@ -211,6 +214,10 @@ class Model:
         length]. Padding is not computed, and holds zeros in the results. `label_weights` scales
         each label's term, and ``reduction="none"`` gives each label's loss. With
         ``return_logits=False`` the logits are never built.
+
+        A sequence classifier takes a label for each row, or floats for regression or for several
+        labels at once. For a mixture of experts, `output_router_logits` adds the balancing loss;
+        it defaults to the config's.
 
         >>> out = model.forward([[1, 2, 3]], labels=[[4, 5]])
         >>> float(out.loss), out.logits.shape
@@ -223,6 +230,8 @@ class Model:
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask,
             position_ids=position_ids,
+            token_type_ids=token_type_ids,
+            langs=langs,
             label_weights=label_weights,
             ignore_index=ignore_index,
         )
@@ -233,6 +242,7 @@ class Model:
             micro_batches,
             returns_logits=return_logits,
             returns_hidden_states=output_hidden_states,
+            balances=output_router_logits,
         )
         return steps.run(self._state, step)
 
@@ -248,6 +258,8 @@ class Model:
         decoder_input_ids: Any = None,
         decoder_attention_mask: Any = None,
         position_ids: Any = None,
+        token_type_ids: Any = None,
+        langs: Any = None,
         ignore_index: int = -100,
         label_smoothing: float = 0.0,
         z_loss: float = 0.0,
@@ -256,6 +268,7 @@ class Model:
         reduction: str = "mean",
         micro_batches: int | None = None,
         schedule: str = "auto",
+        output_router_logits: bool | None = None,
     ) -> Output:
         """Computes the loss and adds its gradients, with all the devices working at once.
 
@@ -278,11 +291,15 @@ class Model:
             decoder_input_ids=decoder_input_ids,
             decoder_attention_mask=decoder_attention_mask,
             position_ids=position_ids,
+            token_type_ids=token_type_ids,
+            langs=langs,
             label_weights=label_weights,
             ignore_index=ignore_index,
         )
         loss = LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
-        step = steps.Step(batch, loss, micro_batches, schedule, backward=True)
+        step = steps.Step(
+            batch, loss, micro_batches, schedule, backward=True, balances=output_router_logits
+        )
         return steps.run(self._state, step)
 
     @_collective

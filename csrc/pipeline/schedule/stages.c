@@ -25,8 +25,7 @@ static void find_stages(bs_staged *staged, int *unit_stage, const bs_graph *grap
 static void defer_weight_gradients(bs_staged *staged, const int *unit_stage) {
     for (int i = 0; i < staged->program.ops.count; i++) {
         bs_op *op = &staged->program.ops.items[i];
-        if (op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT && unit_stage[op->unit] > 0)
-            op->phase = BS_WEIGHTS;
+        if (bs_op_is_weight_gemm(op) && unit_stage[op->unit] > 0) op->phase = BS_WEIGHTS;
     }
 }
 

@@ -1,45 +1,33 @@
 /* Turns a padded batch into packed tokens, and splits it into micro-batches.
  *
- * On each side, a row keeps one span of positions, from the first that matters to the last. A
- * masked position inside the span is computed but never attended to, so the distance between two
- * tokens is the difference of their indices. */
+ * A row is one sequence, unless it packs several. On each side, a sequence keeps one span of
+ * positions, from the first that matters to the last. A masked position inside the span is computed
+ * but never attended to, so the distance between two tokens is the difference of their indices. */
 #ifndef BS_PIPELINE_STEP_BATCH_H
 #define BS_PIPELINE_STEP_BATCH_H
 
-#include "graph/graph.h"
+#include "pipeline/step/padded.h"
 
-enum { BS_IGNORED_LABEL = -100 };
-
-/* Host arrays of [rows, length], without gaps. The fields marked ? may be NULL. All arrays are NULL
- * on a side that the model lacks. */
+/* The places that one sequence keeps, and where they go among all the packed tokens. */
 typedef struct {
-    int64_t rows, length[BS_SIDE_COUNT];
-    const int64_t *ids[BS_SIDE_COUNT];
-    const uint8_t *mask[BS_SIDE_COUNT]; /* ? 0 for padding */
-    const int64_t *labels;              /* ? on the target side */
-    const float *label_weights;         /* ? likewise */
-    const int64_t *positions;           /* ? likewise; by default 0, 1, 2, ... whatever the mask */
-    const int32_t *cache_rows[BS_SIDE_COUNT]; /* ? for generation, where a side may have no ids */
-} bs_padded_batch;
-
-/* The positions that one row keeps, and where they go among all the packed tokens. */
-typedef struct {
-    int32_t first, count, token;
+    int32_t place, count, token;
 } bs_span;
 
 typedef struct {
-    int32_t first_row, rows;
+    int32_t first_sequence, sequences;
     int32_t first_token[BS_SIDE_COUNT], tokens[BS_SIDE_COUNT], longest[BS_SIDE_COUNT];
 } bs_micro_batch;
 
 /* Where one side's arrays start in `metadata`. */
 typedef struct {
     int64_t inputs[BS_INPUT_COUNT], offsets, first_visible, owner, visible;
+    int64_t widths[BS_INPUT_COUNT]; /* each input's elements for a token */
 } bs_batch_sections;
 
 typedef struct {
-    int64_t rows, length[BS_SIDE_COUNT], tokens[BS_SIDE_COUNT];
-    bs_span *spans[BS_SIDE_COUNT]; /* [rows] */
+    int64_t rows, length[BS_SIDE_COUNT]; /* of the padded batch */
+    int64_t sequences, tokens[BS_SIDE_COUNT];
+    bs_span *spans[BS_SIDE_COUNT]; /* [sequences] */
     bs_micro_batch *micro_batches;
     int micro_batch_count;
     int fewest_micro_batches, most_micro_batches; /* the useful range of counts for this batch */
@@ -52,18 +40,20 @@ typedef struct {
 
 typedef struct {
     bs_batch_rules rules;
-    bool loss_only;        /* drop all that no counted label depends on */
+    bool loss_only; /* drop all that no counted label depends on */
+    bool balances;  /* but keep every unmasked token, since the balancing loss depends on it */
     int64_t micro_batches; /* at most; or 0 to choose for this many `devices` */
     int devices;
     bool pads; /* add empty micro-batches, to make exactly `micro_batches` */
 } bs_packing;
 
-/* Checks the sizes, and every id, label and position. */
-bs_status bs_batch_check(const bs_padded_batch *padded, const bs_batch_rules *rules);
-
-/* Fills in a zeroed `batch` from a padded batch that has passed bs_batch_check. Free `batch` even
- * after a failure. */
+/* Fills in a zeroed `batch`, but for its metadata, from a padded batch that has passed
+ * bs_padded_check. Free `batch` even after a failure. */
 bs_status bs_batch_pack(bs_batch *batch, const bs_padded_batch *padded, const bs_packing *packing);
+
+/* Sets `metadata` and `sections`, after bs_batch_pack with the same arguments. */
+bs_status bs_batch_write_metadata(bs_batch *batch, const bs_padded_batch *padded,
+                                  const bs_packing *packing);
 
 /* One micro-batch's sequences and input columns, within a copy of `metadata` on a device. */
 bs_sequences bs_batch_sequences(const bs_batch *batch, const int32_t *metadata, bs_side side,

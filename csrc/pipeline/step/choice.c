@@ -30,9 +30,9 @@ void bs_estimate_stages(bs_stage *stages, const bs_step *step, bs_choice choice)
     const bs_staged *staged = bs_step_program(step, choice);
     const bs_placed_model *placed = step->placed;
     const bs_step_size *batch = &step->size;
-    bs_work_size size = {.sequences = (double)batch->rows / (double)choice.micro_batches};
+    bs_work_size size = {.sequences = (double)batch->sequences / (double)choice.micro_batches};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
-        size.length[side] = (double)batch->tokens[side] / (double)batch->rows;
+        size.length[side] = (double)batch->tokens[side] / (double)batch->sequences;
 
     for (int number = 0; number < bs_pass_count(staged); number++) {
         bs_cost cost = {0};

@@ -199,7 +199,7 @@ static bs_status collect_launches(bs_executor *executor) {
         bs_launch launch = bind_operands(executor, op);
         BS_TRY(bs_launch_queue_add(&executor->launch_queue, &launch));
         launch.settings.overwrites = true;
-        if (op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT || op->kind == BS_OP_HEAD_LOSS)
+        if (bs_op_is_weight_gemm(op) || op->kind == BS_OP_HEAD_LOSS)
             BS_TRY(bs_launch_queue_add(&executor->launch_queue, &launch));
     }
     return BS_OK;

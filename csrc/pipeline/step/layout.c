@@ -6,22 +6,23 @@
 #include "pipeline/state/param_buffers.h"
 
 int64_t bs_value_bytes(const bs_value *value, int64_t tokens) {
-    return bs_size_multiply(bs_size_multiply(tokens, value->width), bs_dtype_bytes(value->dtype));
+    return bs_size_multiply(bs_value_rows(value, tokens),
+                            value->width * bs_dtype_bytes(value->dtype));
 }
 
 bs_launch bs_launch_shapes(const bs_op_list *program, const bs_op *op, const bs_micro_batch *size) {
     static char present;
     bs_launch launch = {.kind = op->kind,
                         .settings = op->settings,
-                        .queries = {.count = size->rows, .longest = size->longest[op->side]},
-                        .keys = {.count = size->rows, .longest = size->longest[op->key_side]}};
+                        .queries = {.count = size->sequences, .longest = size->longest[op->side]},
+                        .keys = {.count = size->sequences, .longest = size->longest[op->key_side]}};
     for (int i = 0; i < BS_MAX_OPERANDS; i++) {
         const bs_operand operand = bs_op_operand(op, i);
         if (!operand.value) continue;
         const bs_value value = bs_op_list_value(program, operand);
         *bs_launch_operand(&launch, i) =
             (bs_matrix){.data = &present,
-                        .rows = value.rows ? value.rows : size->tokens[value.side],
+                        .rows = bs_value_rows(&value, size->tokens[value.side]),
                         .width = operand.width,
                         .stride = value.width,
                         .dtype = value.dtype};

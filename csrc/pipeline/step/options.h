@@ -22,7 +22,7 @@ typedef struct {
     double gradient_scale; /* 1 over the label count */
     int output_device;     /* where results go: an index into the model's devices */
     bool leaves_results;   /* results stay in the process that computed them */
-    int32_t first_sample;  /* the rows on earlier data-parallel ranks, for dropout's counters */
+    int32_t first_sample; /* the sequences on earlier data-parallel ranks, for dropout's counters */
     const bs_slab_part *caches; /* only for generation, whose batches are not checked here */
     bs_buffer *logits; /* only for generation: receives the logits, on the head's local device */
     const bs_interrupt *interrupt;
@@ -32,8 +32,8 @@ typedef struct {
 } bs_step_options;
 
 typedef struct {
-    /* Given by the caller if the losses are wanted: [rows, target length] zeros on the host. They
-     * are set only in the process that has the head. */
+    /* Given by the caller if the losses are wanted: [rows, length] zeros on the host, for the
+     * label side. They are set only in the process that has the head. */
     float *losses;
     /* Given by the caller: a NULL for each of the graph's results. The entry of each wanted result
      * but the losses is set to a buffer of [rows, length, width] in the output device's memory,

@@ -13,7 +13,7 @@ typedef struct {
 /* Values start at aligned addresses, so an operand is as aligned as its first column is. */
 static bs_launch launch_like(const bs_op_list *program, const bs_op *op) {
     static _Alignas(BS_ALIGNMENT) char anywhere[BS_ALIGNMENT];
-    bs_micro_batch size = {.rows = 1};
+    bs_micro_batch size = {.sequences = 1};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) size.tokens[side] = size.longest[side] = 2;
     bs_launch launch = bs_launch_shapes(program, op, &size);
     for (int i = 0; i < BS_MAX_OPERANDS; i++) {

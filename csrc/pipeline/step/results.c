@@ -76,12 +76,11 @@ bs_status bs_results_open(bs_step *step) {
 static bs_status unpack(bs_place to, bs_place from, bs_route route, const bs_batch *batch,
                         const bs_value *shape) {
     const bs_span *spans = batch->spans[shape->side];
-    const int64_t length = batch->length[shape->side];
-    for (int64_t row = 0; row < batch->rows;) {
-        const int64_t place = row * length + spans[row].first, token = spans[row].token;
+    for (int64_t i = 0; i < batch->sequences;) {
+        const int64_t place = spans[i].place, token = spans[i].token;
         int64_t count = 0;
-        for (; row < batch->rows && row * length + spans[row].first == place + count; row++)
-            count += spans[row].count;
+        for (; i < batch->sequences && spans[i].place == place + count; i++)
+            count += spans[i].count;
         BS_TRY(
             bs_transfer((bs_place){to.device, (char *)to.data + bs_value_bytes(shape, place)},
                         (bs_place){from.device, (char *)from.data + bs_value_bytes(shape, token)},
@@ -98,10 +97,10 @@ static bs_status unpack_in_place(bs_place buffer, const bs_batch *batch, const b
     const int64_t length = batch->length[shape->side], bytes = bs_value_bytes(shape, 1);
     char *data = buffer.data;
     int64_t done_from = batch->rows * length; /* the positions from here on are final */
-    for (int64_t row = batch->rows; row-- > 0;) {
-        const bs_span span = batch->spans[shape->side][row];
+    for (int64_t sequence = batch->sequences; sequence-- > 0;) {
+        const bs_span span = batch->spans[shape->side][sequence];
         if (span.count == 0) continue;
-        const int64_t place = row * length + span.first, shift = place - span.token;
+        const int64_t place = span.place, shift = place - span.token;
         for (int64_t left = span.count; shift > 0 && left > 0;) {
             const int64_t piece = bs_min(left, shift);
             left -= piece;

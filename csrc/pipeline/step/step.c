@@ -20,13 +20,15 @@ static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micr
     const bool overlaps = step->options->schedule != BS_NAIVE;
     const bs_packing packing = {.rules = step->placed->graph->rules,
                                 .loss_only = step->options->request.backward,
+                                .balances = step->options->request.balances,
                                 .micro_batches = micro_batches,
                                 .pads = pads,
                                 .devices =
                                     overlaps ? __builtin_popcountll(step->placed->working) : 1};
     bs_batch_free(&step->batch);
     step->batch = (bs_batch){0};
-    return bs_batch_pack(&step->batch, padded, &packing);
+    BS_TRY(bs_batch_pack(&step->batch, padded, &packing));
+    return bs_batch_write_metadata(&step->batch, padded, &packing);
 }
 
 static bs_status agree(const bs_step *step, double *values, int count) {
@@ -36,19 +38,18 @@ static bs_status agree(const bs_step *step, double *values, int count) {
 
 static bs_status find_size(bs_step *step) {
     const bs_batch *own = &step->batch;
-    double most[] = {(double)own->rows,
-                     (double)own->tokens[BS_SOURCE],
-                     (double)own->tokens[BS_TARGET],
-                     (double)own->tokens[BS_HISTORY],
-                     own->fewest_micro_batches,
-                     own->micro_batch_count,
-                     own->most_micro_batches};
+    enum { SEQUENCES, FEWEST, USUAL, MOST, TOKENS };
+    double most[TOKENS + BS_SIDE_COUNT] = {(double)own->sequences, own->fewest_micro_batches,
+                                           own->micro_batch_count, own->most_micro_batches};
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
+        most[TOKENS + side] = (double)own->tokens[side];
     BS_TRY(agree(step, most, BS_COUNT_OF(most)));
-    step->size = (bs_step_size){.rows = (int64_t)most[0],
-                                .tokens = {(int64_t)most[1], (int64_t)most[2], (int64_t)most[3]},
-                                .fewest = (int64_t)most[4],
-                                .usual = (int64_t)most[5],
-                                .most = (int64_t)most[6]};
+    step->size = (bs_step_size){.sequences = (int64_t)most[SEQUENCES],
+                                .fewest = (int64_t)most[FEWEST],
+                                .usual = (int64_t)most[USUAL],
+                                .most = (int64_t)most[MOST]};
+    for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
+        step->size.tokens[side] = (int64_t)most[TOKENS + side];
     return BS_OK;
 }
 
@@ -305,7 +306,7 @@ bs_status bs_step_run(bs_step_results *results, bs_placed_model *placed,
     BS_TRY_OR_CLEAN(bs_device_check_process(placed->devices[0]));
     BS_TRY_OR_CLEAN(bs_param_buffer_check_complete(placed, BS_BUFFER_WEIGHTS));
     if (options->request.backward) BS_TRY_OR_CLEAN(check_can_train(placed->graph));
-    if (!options->caches) BS_TRY_OR_CLEAN(bs_batch_check(padded, &placed->graph->rules));
+    if (!options->caches) BS_TRY_OR_CLEAN(bs_padded_check(padded, &placed->graph->rules));
     BS_TRY_OR_CLEAN(pack(&step, padded, options->micro_batches, false));
     BS_TRY_OR_CLEAN(find_size(&step));
     if (step.size.usual == 0) goto cleanup; /* no label counts: nothing to add */

@@ -32,7 +32,7 @@ typedef struct {
 
 /* The sizes that decide the choice. Ranks use the maximum over all ranks, so they choose alike. */
 typedef struct {
-    int64_t rows, tokens[BS_SIDE_COUNT];
+    int64_t sequences, tokens[BS_SIDE_COUNT];
     int64_t fewest, usual, most; /* micro-batches */
 } bs_step_size;
 

@@ -11,7 +11,7 @@
 
 /* Which of an op's outputs `overwrites` is about, or -1. */
 static int overwritten_output(const bs_op *op) {
-    if (op->kind == BS_OP_LINEAR_BACKWARD_WEIGHT) return 0;
+    if (bs_op_is_weight_gemm(op)) return 0;
     return op->kind == BS_OP_HEAD_LOSS ? 2 : -1;
 }
 

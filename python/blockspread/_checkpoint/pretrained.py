@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _core
 from .._io import folders
 from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
-from .._loading import lora
+from .._loading import experts, lora
+from .._loading.family import Family
 from .._runtime.state import ModelState
 from .._tokenizer import repository_of
 from .._util.arguments import float_type
@@ -24,6 +26,7 @@ from ..errors import warn
 _MODEL_FILES = re.compile(
     r"model(-\d{5}-of-\d{5}(-b)?)?\.safetensors|model\.safetensors\.index\.json|generation_config\.json"
 )
+_HALF = ("float16", "bfloat16")
 
 
 def with_masters(state: ModelState) -> set[str]:
@@ -47,6 +50,30 @@ def _lossless_type(state: ModelState, name: str) -> str:
     return dtype if np.array_equal(rounded, values.ravel()) else "float32"
 
 
+def _split_experts(family: Family, name: str, stacked: Outgoing) -> dict[str, Outgoing]:
+    """The parts are written in order. The whole is read for the first, and freed by the last."""
+    parts = experts.parts_of(family, name, stacked.shape)
+    read_whole = functools.cache(stacked.read)
+
+    def read(index: int, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        part: NDArray[np.float32] = read_whole().reshape(-1, *shape)[index]
+        if index == len(parts) - 1:
+            read_whole.cache_clear()
+        return part
+
+    return {
+        part: Outgoing(shape, stacked.dtype, functools.partial(read, index, shape))
+        for index, (part, shape) in enumerate(parts.items())
+    }
+
+
+def _as_stored(family: Family, tensors: Mapping[str, Outgoing]) -> dict[str, Outgoing]:
+    stored = {}
+    for name, tensor in tensors.items():
+        stored |= _split_experts(family, name, tensor) if len(tensor.shape) == 3 else {name: tensor}
+    return {family.stored_name(name): tensor for name, tensor in stored.items()}
+
+
 def _tensors(state: ModelState, dtype: str | None) -> dict[str, Outgoing]:
     definition = state.definition
     # Most of a small change would be lost in rounding it to 16 bits.
@@ -59,9 +86,21 @@ def _tensors(state: ModelState, dtype: str | None) -> dict[str, Outgoing]:
         )
         for name in lora.own_weights(definition)
     }
+    family = definition.family
     # Where each stack has its own embedding, transformers still expects the shared embedding.
-    tensors.setdefault(definition.family.embedding, next(iter(tensors.values())))
-    return tensors
+    tensors.setdefault(family.embedding, next(iter(tensors.values())))
+    if family.bias_names and family.head_weight not in definition.ties:
+        bias = next(tensors[name] for name in family.bias_names if name in tensors)
+        tensors |= dict.fromkeys(family.bias_names, bias)
+    carried = {
+        family.stored_name(name): Outgoing(
+            source.shape,
+            dtype or (source.dtype if source.dtype in _HALF else "float32"),
+            source.array,
+        )
+        for name, source in definition.carried.items()
+    }
+    return _as_stored(family, tensors) | carried
 
 
 def _write_weights(partial: Path, tensors: Mapping[str, Outgoing], most_bytes: int) -> None:
@@ -107,9 +146,7 @@ def _write(
     # transformers rounds every tensor to this type as it loads.
     widest = max(tensors.values(), key=lambda tensor: tensor.element_bytes)
     config["dtype"] = config["torch_dtype"] = widest.dtype
-    generation = (
-        state.generation_config if definition.family.task in ("seq2seq", "causal-lm") else None
-    )
+    generation = state.generation_config if definition.family.generates else None
     copied: dict[str, Path] = {}
 
     def is_ours(name: str) -> bool:

@@ -211,8 +211,9 @@ class _Saved:
         )
         self.weights = self._tensors(_WEIGHTS)
         complaint = f"the checkpoint in {self._folder} is of another model"
-        if saved["config"]["vocab_size"] != state.definition.family.config["vocab_size"]:
-            complaint += f", whose vocabulary has {saved['config']['vocab_size']} tokens"
+        size = saved["config"].get("vocab_size")
+        if size != state.definition.family.config.get("vocab_size"):
+            complaint += f", whose vocabulary has {size} tokens"
         if unknown := [name for name in self.weights if name not in self.definition.shapes]:
             raise CheckpointError(f"{complaint}. This one has no {listing(unknown, 4)}")
         check_shapes(self.definition.shapes, self.weights, complaint)

@@ -74,7 +74,7 @@ class Encoder:
         opening, closing = special_ids(tokenizer, is_target=True) if tokenizer else ([], [])
         self._target_opening, self._target_ending = opening, closing or self._ending
 
-        positions = min(family.positions, family.window)
+        positions = family.positions
 
         def limit(name: str, usual: int) -> int:
             given: int | None = getattr(options, name)

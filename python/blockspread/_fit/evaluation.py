@@ -101,7 +101,7 @@ class Evaluator:
         options, family = self._options, self._family
         wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
         used = row.prompt_length if family.task == "causal-lm" else 0
-        return int(min(wanted, min(family.positions, family.window) - used))
+        return int(min(wanted, family.positions - used))
 
     def _ends(self) -> list[int]:
         """The model's own EOS ids, and the tokenizer's EOS, which training taught it."""

@@ -6,11 +6,15 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
-from .._io.stored import Stored, normal
+from .._io.stored import Stored
 from .._util import limits
 from .._util.arguments import listing
 from ..errors import CheckpointError, warn
+from . import experts
 from .family import Family
+
+# A mixture of experts can lack thousands of tensors.
+_MOST_LISTED = 40
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +64,7 @@ class ModelDefinition:
     def __init__(self, family: Family, tied: Iterable[str], build_options: BuildOptions) -> None:
         self.family, self.build_options = family, build_options
         # Maps each tied name to the name of the weight that it is tied to.
-        self.ties = dict.fromkeys(tied, family.embedding)
+        self.ties = dict.fromkeys(tied, family.embedding) | family.bias_ties
         self.graph = _core.Graph(
             family.core_model,
             self.ties,
@@ -91,14 +95,14 @@ class ModelDefinition:
         self.sources: dict[str, Stored] = {}
         # The sources of weights that were rounded to half precision, kept for their master weights.
         self.unrounded: dict[str, Stored] = {}
+        # Tensors that the model does not use, but that a saved model must have.
+        self.carried: Mapping[str, Stored] = {}
 
     def dtype_of(self, name: str) -> str:
         return "float32" if self.uses[name] == "other" else self.build_options.dtype
 
     def draw(self, name: str, seed: int) -> Stored:
-        return normal(
-            self.shapes[name], *self.family.initial(name), seed=(seed, self.numbers[name])
-        )
+        return self.family.draw(name, self.shapes[name], (seed, self.numbers[name]))
 
     def changed(self, family: Family | None = None, **build_options: Any) -> "ModelDefinition":
         """A copy with changes. The caller adds `sources` for weights that are new or resized."""
@@ -110,6 +114,7 @@ class ModelDefinition:
         kept = {name for name, shape in new.shapes.items() if self.shapes.get(name) == shape}
         new.sources = {name: source for name, source in self.sources.items() if name in kept}
         new.unrounded = {name: source for name, source in self.unrounded.items() if name in kept}
+        new.carried = self.carried
         return new
 
     def updated(self, **build_options: Any) -> "ModelDefinition":
@@ -183,24 +188,42 @@ def check_shapes(
 ) -> None:
     """Raises one error, which opens with `complaint`, for all missing or wrong tensors."""
     missing = [name for name in expected if name not in tensors]
-    problems = [f"{len(missing)} missing: {', '.join(missing)}"] if missing else []
+    problems = [f"{len(missing)} missing: {listing(missing, _MOST_LISTED)}"] if missing else []
     wrong = [
         f"{name} is {tensors[name].dtype} {list(tensors[name].shape)}, not float {list(shape)}"
         for name, shape in expected.items()
         if name in tensors and (tensors[name].shape != shape or not _is_weight(tensors[name]))
     ]
     if wrong:
-        problems.append(f"{len(wrong)} of the wrong shape or type: {', '.join(wrong)}")
+        problems.append(f"{len(wrong)} of the wrong shape or type: {listing(wrong, _MOST_LISTED)}")
     if problems:
         raise CheckpointError(". ".join([complaint, *problems]))
 
 
-def _check_weights(definition: ModelDefinition, tensors: Mapping[str, Stored], origin: str) -> None:
-    expected, family = definition.shapes, definition.family
-    check_shapes(expected, tensors, f"{origin} does not have the weights that the config needs")
-    known = {*expected, *definition.ties, family.embedding}
-    if unused := [name for name in tensors if name not in known and not family.is_junk(name)]:
-        warn(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
+def _join_experts(definition: ModelDefinition, tensors: dict[str, Stored], complaint: str) -> None:
+    separate = experts.find_separate(definition.family, definition.shapes, tensors)
+    shapes = {part: shape for parts in separate.values() for part, shape in parts.items()}
+    check_shapes(shapes, tensors, complaint)
+    for name, parts in separate.items():
+        tensors[name] = experts.stack(
+            [tensors.pop(part) for part in parts], definition.shapes[name]
+        )
+
+
+def _fresh_names(definition: ModelDefinition, stored: Collection[str], origin: str) -> list[str]:
+    """The buffers that are not stored, and the weights of a classifier's missing modules."""
+    family = definition.family
+    names = [name for name in family.buffers if name not in stored]
+    missing = []
+    for module in family.head_modules if family.classifies else ():
+        own = [name for name in definition.shapes if name.rpartition(".")[0] == module]
+        if not any(name in stored for name in own):
+            missing.append(module)
+            names += own
+    if missing:
+        what = "classifier" if missing[-1] == family.head_modules[-1] else listing(missing)
+        warn(f"{origin} has no {what}, so it starts from random weights and must be trained")
+    return names
 
 
 def from_tensors(
@@ -208,15 +231,22 @@ def from_tensors(
 ) -> ModelDefinition:
     """`origin` says where the tensors came from, for messages."""
     tensors = {family.full_name(name): tensor for name, tensor in stored.items()}
+    if bias := next((tensors[name] for name in family.bias_names if name in tensors), None):
+        tensors |= dict.fromkeys(family.bias_names, bias)
     definition = ModelDefinition(family, _find_ties(family, tensors, origin), BuildOptions(dtype))
-    fresh_names = [name for name in family.buffers if name not in tensors]
-    classifier = [
-        name for name in definition.shapes if name.rpartition(".")[0] == family.classifier
-    ]
-    if classifier and not any(name in tensors for name in classifier):
-        warn(f"{origin} has no classifier, so it starts from random weights and must be trained")
-        fresh_names += classifier
+    fresh_names = _fresh_names(definition, tensors, origin)
     tensors |= {name: definition.draw(name, seed=0) for name in fresh_names}
-    _check_weights(definition, tensors, origin)
+    complaint = f"{origin} does not have the weights that the config needs"
+    _join_experts(definition, tensors, complaint)
+    check_shapes(definition.shapes, tensors, complaint)
+
     definition.sources = {name: tensors[name] for name in definition.shapes}
+    definition.carried = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if family.is_carried(name) and _is_weight(tensor)
+    }
+    known = {*definition.shapes, *definition.ties, *definition.carried, family.embedding}
+    if unused := [name for name in tensors if name not in known and not family.is_junk(name)]:
+        warn(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
     return definition

@@ -1,27 +1,27 @@
 """Reads a config through the core's model families, which are defined in csrc/models."""
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import numpy as np
+
 from .. import _core
-from .._util.arguments import choice, integer
+from .._io.stored import Stored, in_memory, normal
+from .._util.arguments import integer
 from .._util.limits import CLASSES, check_nesting
 from ..errors import CheckpointError
-
-# For each model_type, its tasks (the default first) and the suffix of transformers' class for each.
-_TASKS = _core.families()
-_CLASSIFYING = ("token-classification",)
+from . import tasks
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def _count(value: float) -> float:
-    """An int, unless it is infinite."""
-    return value if math.isinf(value) else int(value)
+def _join(stack: str, module: str) -> str:
+    return f"{stack}.{module}" if stack else module
 
 
 class Family:
@@ -35,32 +35,70 @@ class Family:
         self.core_model, traits = _core.read_model(dict(config), task)
         self._traits = traits
         self.task = task
-        self.config = {**config, **traits["filled"]}
-        self.tasks = _TASKS[config["model_type"]]
+        # The text model's fields, which are the whole config unless it has other models too.
+        section = traits["section"]
+        self.text_config = {
+            **((config.get(section) or {}) if section else config),
+            **traits["filled"],
+        }
+        self.config = {**config, section: self.text_config} if section else self.text_config
         # The values that decide the results, for comparing two models.
         self.settings = traits["settings"]
         # The layers that PEFT adapts by default.
         self.lora_targets = tuple(traits["lora_targets"])
-        # Whether, given neither labels nor decoder ids, the decoder reads the shifted source.
+        self.expert_parts = traits["expert_parts"]
+
+        self.generates = task in tasks.GENERATIVE
+        self.classifies = task in tasks.CLASSIFYING
+        self.has_source = len(traits["stacks"]) == 2
+        # The rest are as in bs_model and bs_batch_rules; see csrc/models/family.h.
+        self.vocabulary, self.classes = traits["vocabulary"], traits["classes"]
+        self.token_types, self.languages = traits["token_types"], traits["languages"]
+        self.experts = traits["experts"]
+        self.balances, self.balance_weight = traits["balances"], traits["balance_weight"]
         self.decodes_source = traits["decodes_source"]
-        # The most positions that generation may use, and the size of the sliding window.
-        self.positions, self.window = _count(traits["positions"]), _count(traits["window"])
+        self.starts_with_last = traits["starts_with_last"]
+        self.masks_by_length = traits["masks_by_length"]
+        self.refuses_token_types = traits["refuses_token_types"]
+        self.takes_positions = not (self.has_source or traits["has_relative_positions"])
+        self.untrainable_by = traits["untrainable_by"]
+        positions = traits["positions"]
+        self.positions = positions if math.isinf(positions) else int(positions)
+        self._name_head()
+        self._name_embeddings()
 
-        head, bias = traits["head"], traits["bias_buffer"]
-        # A classifier's module name, or a language-model head's weight name.
-        self.classifier = head if task in _CLASSIFYING else None
-        self.head_weight = f"{head}.weight" if head and not self.classifier else None
-        # Tensors that are saved but never trained. A missing one is zeros.
-        self.buffers = (bias,) if bias else ()
-
-        shared = traits["shared_embedding"]
-        lookups = tuple(f"{stack}.{tokens}" for stack, tokens, _, _ in traits["stacks"])
-        # The name that a tied embedding keeps, and the weights that may be tied to it.
-        self.embedding = f"{shared or lookups[0]}.weight"
-        self.tied_names = tuple(f"{lookup}.weight" for lookup in lookups if shared)
-        self.tied_names += (self.head_weight,) if self.head_weight else ()
+    def _name_head(self) -> None:
+        traits = self._traits
+        head, alias = traits["head"][-1], traits["bias_alias"]
+        # The head's modules that have weights, in order.
+        self.head_modules = tuple(filter(None, traits["head"]))
+        # The outermost modules that hold those, but for one in the base model, as BERT's pooler is.
+        outside = (
+            name for name in self.head_modules if not name.startswith(traits["prefix"] or ".")
+        )
+        self._head_roots = tuple(dict.fromkeys(name.partition(".")[0] for name in outside))
+        self.classifiers = self._head_roots if self.classifies else ()
+        self.head_weight = f"{head}.weight" if head and not self.classifies else None
         # What in the config says that the head is separate, such as "tie_word_embeddings is false".
         self.untied_by = traits["untied_by"]
+        # The head's bias and its second name, if it has one. A tied head keeps the second name.
+        self.bias_names = (f"{head}.bias", alias) if alias else ()
+        self.bias_ties = {f"{head}.bias": alias} if alias and not self.has_own_head else {}
+
+    def _name_embeddings(self) -> None:
+        traits, stacks = self._traits, self._traits["stacks"]
+        head, bias, shared = traits["head"][-1], traits["bias_buffer"], traits["shared_embedding"]
+        # Tensors that are saved but never trained. A missing one is made afresh.
+        self.buffers: tuple[str, ...] = (bias,) if bias else ()
+        self.buffers += tuple(
+            f"{stack}.{table}.weight" for stack, _, table, _, _ in stacks if table
+        )
+
+        lookups = tuple(_join(stack, tokens) for stack, tokens, *_ in stacks)
+        # The name that a tied embedding keeps, and the weights that may be tied to it.
+        self.embedding = f"{shared or lookups[-1]}.weight"
+        self.tied_names = tuple(f"{lookup}.weight" for lookup in lookups if shared)
+        self.tied_names += (self.head_weight,) if self.head_weight else ()
         # Whether the config alone decides if the head is tied. Otherwise the tensors decide.
         self.trusts_config_on_ties = not traits["tensors_decide_ties"]
 
@@ -68,15 +106,14 @@ class Family:
         self.module_units = {shared: lookups} if shared else {}
         # Modules that hold no weight, and the unit that each runs with, whatever a device map says.
         self.weightless = {
-            f"{stack}.{module}": f"{stack}.{unit}"
-            for stack, _, module, unit in traits["stacks"]
-            if module
+            f"{stack}.{module}": f"{stack}.{unit}" for stack, _, _, module, unit in stacks if module
         }
         self.weightless |= {bias: head} if bias and head else {}
 
     def with_config(self, **changes: Any) -> "Family":
-        """The same model for the same task, with some fields of its config replaced."""
-        return Family({**self.config, **changes}, self.task)
+        """The same model for the same task, with some fields of its text config replaced."""
+        changed, section = {**self.text_config, **changes}, self._traits["section"]
+        return Family({**self.config, section: changed} if section else changed, self.task)
 
     @property
     def has_own_head(self) -> bool:
@@ -90,17 +127,34 @@ class Family:
             return ()
         return tuple(name for name in self.tied_names if name != self.head_weight)
 
-    def initial(self, name: str) -> tuple[float, float]:
-        """The mean and standard deviation of a fresh weight."""
+    def draw(self, name: str, shape: tuple[int, ...], seed: tuple[int, ...]) -> Stored:
+        """A fresh weight."""
         rules = reversed(self._traits["init_rules"])
-        return next((mean, std) for pattern, mean, std in rules if fnmatchcase(name, pattern))
+        _, mean, deviation, sinusoids = next(rule for rule in rules if fnmatchcase(name, rule[0]))
+        if not sinusoids:
+            return normal(shape, mean, deviation, seed)
+        table = np.empty(shape, np.float32)
+        _core.fill_sinusoids(table, sinusoids)
+        return in_memory(table, name)
 
     def full_name(self, stored: str) -> str:
         """The graph's name for a stored tensor, whose name may lack the base model's prefix."""
-        prefix, head = self._traits["prefix"] or "", self._traits["head"]
+        for old, own, _ in self._traits["renames"]:
+            stored = stored if own in stored and old in own else stored.replace(old, own)
+        prefix = self._traits["prefix"] or ""
         name = stored.removeprefix(self._traits["foreign_prefix"] or "")
-        is_full = name.startswith((prefix, *self.buffers)) or (head and name.startswith(f"{head}."))
+        is_full = name.startswith((prefix, *self.buffers, *(f"{r}." for r in self._head_roots)))
         return name if is_full else prefix + name
+
+    def stored_name(self, name: str) -> str:
+        """The name under which transformers' files store a tensor."""
+        for stored, own, is_obsolete in self._traits["renames"]:
+            name = name if is_obsolete else name.replace(own, stored)
+        return name
+
+    def is_carried(self, name: str) -> bool:
+        """Whether a saved model must have this tensor although the model does not use it."""
+        return _matches(name, self._traits["carried"])
 
     def is_junk(self, name: str) -> bool:
         """Whether checkpoints may hold this tensor although the model does not use it."""
@@ -112,19 +166,30 @@ class Family:
 
     def saved_config(self, ties: Collection[str]) -> dict[str, Any]:
         """The contents of config.json, in a form that transformers 4 and 5 both read correctly."""
-        architecture = self._traits["class_stem"] + self.tasks[self.task]
-        config = {**self.config, "architectures": [architecture]}
+        config = {
+            **self.config,
+            "architectures": [tasks.class_name(self.config["model_type"], self.task)],
+        }
+        section = self._traits["section"]
+        within = f"{section}." if section else ""
         if self.head_weight:
             config["tie_word_embeddings"] = self.head_weight in ties
+            _edit(config, f"{within}tie_word_embeddings", self.head_weight in ties)
+        elif self.tied_names and self.trusts_config_on_ties:
+            config["tie_word_embeddings"] = bool(ties)
         for key in ("_name_or_path", "transformers_weights"):
             config.pop(key, None)
-        if self.classifier:
+        if self.classifies:
             numbered = {index: f"LABEL_{index}" for index in range(config.pop("num_labels"))}
             labels = config["id2label"] = config.get("id2label") or numbered
             config["label2id"] = {label: int(index) for index, label in labels.items()}
         for path, value, source in self._traits["edits"]:
-            _edit(config, path, config.get(source) if source else value)
+            _edit(config, within + path, _find(config, within + source) if source else value)
         return config
+
+
+def _find(config: Any, path: str) -> Any:
+    return functools.reduce(dict.get, path.split("."), config)
 
 
 def _edit(config: dict[str, Any], path: str, value: Any) -> None:
@@ -149,24 +214,18 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
         check_nesting("the config", dict(config))
     except ValueError as error:
         raise CheckpointError(str(error)) from error
-    model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in _TASKS:
-        found = "has no model_type" if model_type is None else f"has the model_type {model_type!r}"
-        raise CheckpointError(f"the config {found}; blockspread runs {', '.join(_TASKS)}")
+    task = tasks.find_task(config, task)
     if config.get("quantization_config"):
         raise CheckpointError(
             "the config has a quantization_config; blockspread reads only plain floats"
         )
 
-    tasks = _TASKS[model_type]
-    if task is None:
-        classes = str(config.get("architectures"))
-        implied = (task for task, ending in tasks.items() if ending in classes)
-        task = next(implied, next(iter(tasks)))
-    choice(f"the task of a {model_type} model", task, list(tasks))
     if num_labels is not None:
-        if task not in _CLASSIFYING:
-            raise ValueError(f'num_labels is for task="token-classification", not {task!r}')
+        if task not in tasks.CLASSIFYING:
+            raise ValueError(
+                'num_labels is for task="token-classification" or "sequence-classification", '
+                f"not {task!r}"
+            )
         config = {
             **config,
             "id2label": None,

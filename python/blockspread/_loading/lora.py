@@ -19,6 +19,8 @@ from .definition import Adapter, ModelDefinition
 _TASK_TYPES = {
     "seq2seq": "SEQ_2_SEQ_LM",
     "causal-lm": "CAUSAL_LM",
+    "masked-lm": None,
+    "sequence-classification": "SEQ_CLS",
     "encoder": "FEATURE_EXTRACTION",
     "token-classification": "TOKEN_CLS",
 }
@@ -83,8 +85,7 @@ def make_config(
     elif isinstance(targets, str) and targets == "all-linear":
         targets = _projection_kinds(definition)
     whole = [] if modules_to_save is None else _names("modules_to_save", modules_to_save)
-    if family.classifier and family.classifier not in whole:
-        whole.append(family.classifier)
+    whole += [module for module in family.classifiers if module not in whole]
     alpha = number("lora_alpha", alpha)
     return {
         "peft_type": "LORA",

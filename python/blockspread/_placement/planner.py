@@ -95,7 +95,7 @@ class Planner(Search):
             raise ValueError(
                 "an encoder alone has no loss to train on; its workload needs optimizer=None"
             )
-        if workload.max_new_tokens and family.task not in ("seq2seq", "causal-lm"):
+        if workload.max_new_tokens and not family.generates:
             raise ValueError(f"a model whose task is {family.task!r} cannot generate")
         prompt = 1 if self.has_source else workload.seq_len
         if workload.max_new_tokens and prompt + workload.max_new_tokens > family.positions:

@@ -73,7 +73,7 @@ class Search:
 
     @property
     def has_source(self) -> bool:
-        return self.definition.family.task == "seq2seq"
+        return self.definition.family.has_source
 
     def find(self, workload: Workload, before: list[int] | None) -> Placement:
         """The best placement that fits, or else the placement that is over by the least."""

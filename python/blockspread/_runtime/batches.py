@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _core
 from .._devices.inputs import IGNORED, read_array, read_ids
 from .._loading.family import Family
 from .._util import arguments
@@ -41,30 +42,46 @@ def _read_mask(value: Any, name: str, other: str, ids: NDArray[Any]) -> NDArray[
 
 @dataclass(frozen=True)
 class Batch:
-    """A batch's arrays, in the core's order. A model with one stack has only the target side."""
+    """A batch's arrays. A model with one stack has only the target side."""
 
     source_ids: NDArray[np.int64] | None
     source_mask: NDArray[np.bool_] | None
     target_ids: NDArray[np.int64]
     target_mask: NDArray[np.bool_] | None
+    positions: NDArray[np.int64] | None
+    token_types: NDArray[np.int64] | None
+    languages: NDArray[np.int64] | None
     labels: NDArray[np.int64] | None
     label_weights: NDArray[np.float32] | None
-    positions: NDArray[np.int64] | None
+    # A float for each class. The labels are then zeros.
+    targets: NDArray[np.float32] | None
+    loss: _core.Loss
 
     def arrays(self) -> Any:
-        return tuple(vars(self).values())
+        """The arrays, in the core's order."""
+        return tuple(vars(self).values())[:-1]
+
+    def count_sequences(self) -> int:
+        """The rows, and the further sequences that are packed into them."""
+        if self.positions is None or self.target_mask is not None:
+            return len(self.target_ids)
+        return len(self.target_ids) + int((np.diff(self.positions) != 1).sum())
 
 
-def _shift_right(labels: NDArray[np.int64], config: dict[str, Any]) -> NDArray[np.int64]:
-    for key in ("decoder_start_token_id", "pad_token_id"):
+def _shift_right(labels: NDArray[np.int64], family: Family) -> NDArray[np.int64]:
+    config = family.text_config
+    for key in ("decoder_start_token_id", "pad_token_id")[family.starts_with_last :]:
         if config.get(key) is None:
             raise ValueError(
                 f"the config has no {key} (usually 0), which is needed to make the decoder's input "
                 "from the labels; add it, or pass decoder_input_ids"
             )
-    ids = np.roll(labels, 1, axis=1)
-    ids[ids == IGNORED] = config["pad_token_id"]
-    ids[:, 0] = config["decoder_start_token_id"]
+    padded = np.where(labels == IGNORED, config["pad_token_id"], labels)
+    ids = np.roll(padded, 1, axis=1)
+    if family.starts_with_last:
+        ids[:, 0] = padded[np.arange(len(ids)), (padded != config["pad_token_id"]).sum(1) - 1]
+    else:
+        ids[:, 0] = config["decoder_start_token_id"]
     return ids
 
 
@@ -75,9 +92,9 @@ def _decoder_ids(
     if given is not None:
         name, ids = "decoder_input_ids", read_rows(given, "decoder_input_ids")
     elif labels is not None:
-        name, ids = "labels", _shift_right(labels, family.config)
+        name, ids = "labels", _shift_right(labels, family)
     elif family.decodes_source:
-        name, ids = "input_ids", _shift_right(source, family.config)
+        name, ids = "input_ids", _shift_right(source, family)
     else:
         raise ValueError(
             "this encoder-decoder needs labels or decoder_input_ids, as well as input_ids"
@@ -87,20 +104,75 @@ def _decoder_ids(
     return name, ids
 
 
-def _check_fits_task(family: Family, length: int, **given: Any) -> None:
+def _check_is_taken(family: Family, **given: Any) -> None:
     takes = {
-        "seq2seq": ("labels", "decoder_input_ids", "decoder_attention_mask"),
-        "causal-lm": ("labels", "position_ids"),
-        "token-classification": ("labels",),
-    }.get(family.task, ())
+        "labels": family.classes > 0,
+        "decoder_input_ids": family.has_source,
+        "decoder_attention_mask": family.has_source,
+        "position_ids": family.takes_positions,
+        "token_type_ids": not family.refuses_token_types,
+        "langs": family.languages > 0,
+    }
     for name, value in given.items():
-        if value is not None and name not in takes:
-            raise ValueError(f"a model whose task is {family.task!r} takes no {name}")
-    if length > family.window:
+        if value is not None and not takes[name]:
+            raise ValueError(
+                f"a {family.config['model_type']} model whose task is {family.task!r} takes no {name}"
+            )
+
+
+def _read_column(value: Any, name: str, ids: NDArray[np.int64]) -> NDArray[np.int64] | None:
+    """An id for each token. A single row serves for all."""
+    if value is None:
+        return None
+    column = read_rows(value, name)
+    column = column.repeat(len(ids) if len(column) == 1 else 1, axis=0)
+    check_shape(name, column.shape, "input_ids", ids.shape)
+    return column
+
+
+def _mask_by_length(family: Family, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
+    lengths = (ids != family.text_config["pad_token_id"]).sum(1, keepdims=True)
+    return np.asarray(np.arange(ids.shape[1]) < lengths)
+
+
+def _read_row_labels(
+    family: Family, value: Any, rows: int
+) -> tuple[NDArray[np.int64], NDArray[np.float32] | None, _core.Loss]:
+    """A sequence classifier's labels as a column, its targets if it has any, and its loss."""
+    given, classes = read_array(value, "labels"), family.classes
+    implied = "single_label_classification"
+    if classes == 1 or given.shape == (rows, classes):
+        implied = "regression" if classes == 1 else "multi_label_classification"
+    problem = family.text_config.get("problem_type") or implied
+    width = 1 if problem == "single_label_classification" else classes
+    if given.shape != (rows, width) and (width > 1 or given.shape != (rows,)):
         raise ValueError(
-            f"input_ids has {length} positions, which is beyond the config's sliding_window of "
-            f"{family.window}; blockspread computes only what fits in it"
+            f"labels has the shape {given.shape}, but {problem} of {rows} rows needs "
+            f"{(rows,) if width == 1 else (rows, width)}"
         )
+    if problem == "single_label_classification":
+        return read_ids(given, "labels").reshape(rows, 1), None, _core.Loss.CROSS_ENTROPY
+    targets = given.astype(np.float32, order="C").reshape(rows, width)
+    if problem == "regression":
+        loss, wanted, wrong = _core.Loss.SQUARED_ERROR, "finite", ~np.isfinite(targets)
+    else:
+        is_probability = (targets >= 0) & (targets <= 1)
+        loss, wanted, wrong = _core.Loss.BINARY_CROSS_ENTROPY, "from 0 to 1", ~is_probability
+    if wrong.any():
+        raise ValueError(
+            f"the labels of {problem} must be {wanted}, but one is {targets[wrong][0]}"
+        )
+    return np.zeros((rows, 1), np.int64), targets, loss
+
+
+def _read_weights(value: Any, labels: Any, by_row: bool) -> NDArray[np.float32] | None:
+    if value is None:
+        return None
+    if labels is None:
+        raise ValueError("label_weights needs labels")
+    weights = read_array(value, "label_weights").astype(np.float32, order="C")
+    check_shape("label_weights", weights.shape, "labels", labels.shape[: 1 if by_row else 2])
+    return weights.reshape(labels.shape)
 
 
 def read_batch(
@@ -112,45 +184,61 @@ def read_batch(
     decoder_input_ids: Any = None,
     decoder_attention_mask: Any = None,
     position_ids: Any = None,
+    token_type_ids: Any = None,
+    langs: Any = None,
     label_weights: Any = None,
     ignore_index: int = IGNORED,
 ) -> Batch:
     """Checks and converts a call's inputs. The core checks the range of the ids itself."""
     ids = read_rows(input_ids, "input_ids")
     mask = _read_mask(attention_mask, "attention_mask", "input_ids", ids)
-    _check_fits_task(
+    if mask is None and family.masks_by_length:
+        mask = _mask_by_length(family, ids)
+    _check_is_taken(
         family,
-        ids.shape[1],
         labels=labels,
         position_ids=position_ids,
+        token_type_ids=token_type_ids,
+        langs=langs,
         decoder_input_ids=decoder_input_ids,
         decoder_attention_mask=decoder_attention_mask,
     )
     ignore_index = read_ignore_index(ignore_index)
-    if labels is not None:
+    by_row = family.task == "sequence-classification"
+    targets, loss = None, _core.Loss.CROSS_ENTROPY
+    if labels is not None and by_row:
+        labels, targets, loss = _read_row_labels(family, labels, len(ids))
+    elif labels is not None:
         labels = read_rows(labels, "labels")
         # An ignore_index outside the vocabulary must not reach the decoder's input.
-        if not 0 <= ignore_index < family.config["vocab_size"]:
+        if not 0 <= ignore_index < family.vocabulary:
             labels[labels == ignore_index] = IGNORED
 
     source, source_mask, name = None, None, "input_ids"
-    if family.task == "seq2seq":
+    if family.has_source:
         source, source_mask = ids, mask
-        name, ids = _decoder_ids(family, source, labels, decoder_input_ids)
+        name, ids = _decoder_ids(family, source, None if by_row else labels, decoder_input_ids)
         mask = _read_mask(decoder_attention_mask, "decoder_attention_mask", name, ids)
-    if labels is not None:
+    if labels is not None and not by_row:
         check_shape("labels", labels.shape, name, ids.shape)
+    if labels is not None and targets is None:
         labels[labels == ignore_index] = IGNORED
-    if label_weights is not None:
-        if labels is None:
-            raise ValueError("label_weights needs labels")
-        label_weights = read_array(label_weights, "label_weights").astype(np.float32, order="C")
-        check_shape("label_weights", label_weights.shape, "labels", labels.shape)
-    if position_ids is not None:
-        position_ids = read_rows(position_ids, "position_ids")
-        position_ids = position_ids.repeat(len(ids) if len(position_ids) == 1 else 1, axis=0)
-        check_shape("position_ids", position_ids.shape, "input_ids", ids.shape)
-    return Batch(source, source_mask, ids, mask, labels, label_weights, position_ids)
+    return Batch(
+        source,
+        source_mask,
+        ids,
+        mask,
+        positions=_read_column(position_ids, "position_ids", ids),
+        # As in transformers, a model that has no token types ignores them.
+        token_types=_read_column(
+            token_type_ids if family.token_types else None, "token_type_ids", ids
+        ),
+        languages=_read_column(langs, "langs", ids),
+        labels=labels,
+        label_weights=_read_weights(label_weights, labels, by_row),
+        targets=targets,
+        loss=loss,
+    )
 
 
 def read_ignore_index(ignore_index: Any) -> int:
@@ -194,7 +282,8 @@ class LossOptions:
             raise ValueError(f"num_items_in_batch is 0, but this batch has {count} counted labels")
         return 1 / (self._total or count) if self.reduction == "mean" else 1.0
 
-    def reduce(self, losses: NDArray[Any], scale: float) -> NDArray[np.float32]:
+    def reduce(self, losses: NDArray[Any], scale: float, plus: float = 0.0) -> NDArray[np.float32]:
+        """`plus` is a term that belongs to no label."""
         if self.reduction == "none":
             return losses
-        return np.asarray(losses.sum(dtype=np.float64) * scale, np.float32)
+        return np.asarray(losses.sum(dtype=np.float64) * scale + plus, np.float32)

@@ -30,7 +30,7 @@ def _decoder_prompt(
     It is not added if the ids already begin with it.
     """
     key = "bos_token_id" if settings["decoder_start_token_id"] is None else "decoder_start_token_id"
-    start = generation_settings.token_id(settings, key, family.config["vocab_size"])
+    start = generation_settings.token_id(settings, key, family.vocabulary)
     if given is None and start < 0:
         raise ValueError("the model has no decoder_start_token_id; pass one to generate")
     if given is None:
@@ -83,21 +83,19 @@ class Generation:
         streamer: Any,
         given_settings: Mapping[str, Any],
     ) -> None:
-        if family.task not in ("seq2seq", "causal-lm"):
+        if not family.generates:
             raise ValueError(f"a model whose task is {family.task!r} cannot generate")
         settings = generation_settings.merge(own_settings, given_settings)
         self._batch = _read_prompts(family, input_ids, attention_mask, decoder_input_ids, settings)
         width, mask = self._batch.target_ids.shape[1], self._batch.target_mask
         longest = width if mask is None else width - int(mask.argmax(1).min())
-        positions = min(family.positions, family.window)
+        positions = family.positions
         if longest > positions:
             raise ValueError(
                 f"the prompt has {longest} tokens, but the model has only {positions} positions"
             )
         max_new = int(min(positions - longest + 1, 2**30))  # the last new token is never fed back
-        self._options = generation_settings.for_core(
-            settings, family.config["vocab_size"], width, max_new
-        )
+        self._options = generation_settings.for_core(settings, family.vocabulary, width, max_new)
         options = self._options
         sequences = len(self._batch.target_ids) * max(options["beams"], options["returned"])
         if sequences * options["max_length"] > TOKENS:

@@ -13,7 +13,7 @@ from .batches import Batch
 
 
 class GlobalBatch(NamedTuple):
-    # The rows in the replicas before this replica, and the counted labels in all replicas.
+    # The sequences in the replicas before this one, and the counted labels in all replicas.
     rows_before: int
     labels: int
     # Rank 0's seed, and the seed of the first rank in this pipeline.
@@ -44,7 +44,7 @@ def join(
     `same` must be equal on all ranks. The batch and `settings` must be equal within a pipeline.
     """
     checksum = _checksum(batch, settings) if group.pipeline > 1 else 0
-    everyone = group.all_gather(call, (checksum, len(batch.target_ids), labels, seed), same)
+    everyone = group.all_gather(call, (checksum, batch.count_sequences(), labels, seed), same)
     checksums, rows, counts, seeds = zip(*everyone, strict=True)
     for rank, theirs in enumerate(checksums):
         if theirs != checksums[rank % group.data]:

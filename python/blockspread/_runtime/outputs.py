@@ -21,13 +21,19 @@ class Output:
     hidden_states: tuple[Tensor, ...] | None = None
     encoder_hidden_states: tuple[Tensor, ...] | None = None
     decoder_hidden_states: tuple[Tensor, ...] | None = None
+    # With `output_router_logits`: a mixture's balancing loss, and from `forward` each router's logits.
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]
 
 
 def make_output(
-    loss: Tensor | None, count: int | None, results: Sequence[tuple[str, Tensor]]
+    loss: Tensor | None,
+    count: int | None,
+    aux_loss: Tensor | None,
+    results: Sequence[tuple[str, Tensor]],
 ) -> Output:
     """Builds an `Output` from the core's results, each of which comes with its kind."""
     last = dict(results)
@@ -49,4 +55,6 @@ def make_output(
         hidden_states=None if has_encoder else own,
         encoder_hidden_states=states("encoder_states", "encoder_hidden"),
         decoder_hidden_states=own if has_encoder else None,
+        aux_loss=aux_loss,
+        router_logits=tuple(each for kind, each in results if kind == "router_logits") or None,
     )

@@ -97,7 +97,8 @@ class ModelState:
 
     def _read_generation_config(self) -> dict[str, Any]:
         saved = self.repository.generation_config() if self.repository else None
-        return from_model_config(self.definition.family.config) if saved is None else saved
+        family = self.definition.family
+        return saved if saved is not None else from_model_config(family.text_config | family.config)
 
     def add_optimizer(self, optimizer: OptimizerState) -> None:
         """The optimizer's buffers move with the model, and are freed once it has been collected."""

@@ -15,7 +15,7 @@ from .placed_model import PlacedModel
 from .state import ModelState
 
 # The core's arguments that must be equal on all ranks.
-_SHARED_ARGUMENTS = ("schedule", "micro_batches", "dropout")
+_SHARED_ARGUMENTS = ("schedule", "micro_batches", "dropout", "routers", "loss")
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,26 @@ class Step:
     backward: bool = False
     returns_logits: bool = False
     returns_hidden_states: bool = False
+    # `output_router_logits`; None leaves it to the config.
+    balances: bool | None = None
+
+
+def _check(state: ModelState, step: Step) -> None:
+    family = state.definition.family
+    if state.is_training and (field := family.untrainable_by):
+        raise ValueError(
+            f"{field} is {family.text_config[field]}, which blockspread does not compute in training "
+            f"mode. Call eval(), or load the model with config={{**model.config, {field!r}: 0}}"
+        )
+    if step.balances and not (family.experts and family.task == "causal-lm"):
+        raise ValueError("output_router_logits is for a language model that has experts")
+    if step.batch.targets is not None and (step.loss.label_smoothing or step.loss.z_loss):
+        raise ValueError("label_smoothing and z_loss are for labels that each name one class")
 
 
 def _core_arguments(state: ModelState, step: Step) -> dict[str, Any]:
+    _check(state, step)
+    balances = state.definition.family.balances if step.balances is None else step.balances
     count = 0 if step.micro_batches is None else integer("micro_batches", step.micro_batches, 1)
     return {
         "batch": step.batch.arrays(),
@@ -40,6 +57,8 @@ def _core_arguments(state: ModelState, step: Step) -> dict[str, Any]:
         "backward": step.backward,
         "logits": step.returns_logits,
         "states": step.returns_hidden_states,
+        "routers": bool(balances),
+        "loss": int(step.batch.loss),
         "dropout": state.is_training,
         "seed": state.dropout.step_seed(),
         "label_smoothing": step.loss.label_smoothing,
@@ -72,7 +91,8 @@ def _execute(
     state: ModelState, placed: PlacedModel, step: Step, arguments: dict[str, Any]
 ) -> Output:
     group, loss, labels = state.group, step.loss, step.batch.labels
-    shift = int(state.definition.family.task == "causal-lm")  # no position predicts the first label
+    family = state.definition.family
+    shift = int(family.task == "causal-lm")  # no position predicts the first label
     has_gradients = placed.core.has_gradients()
 
     same = {name: arguments[name] for name in _SHARED_ARGUMENTS} | loss.settings() | placed.identity
@@ -93,23 +113,36 @@ def _execute(
     # Do this first, so that the core chooses micro-batches for the memory that is really left.
     if step.backward and placed.placement_options.workload:
         _prepare_optimizers(state, placed)
-    spans, losses, *results = placed.core.step(
+    loss_scale = state.loss_scale.for_backward(has_gradients)
+    spans, losses, balance_loss, *results = placed.core.step(
         **arguments,
-        gradient_scale=scale * state.loss_scale.for_backward(has_gradients),
+        gradient_scale=scale * loss_scale,
+        balance_scale=family.balance_weight * loss_scale,
         output_device=placed.output_index,
         trace=tracing.is_tracing(),
         explain=False,
         first_sample=joined.rows_before,
-        leaves_results=placed.placement_options.leaves_results and not step.returns_hidden_states,
+        leaves_results=placed.placement_options.leaves_results
+        and not (step.returns_hidden_states or arguments["routers"]),
     )
     tracing.record([str(name) for name in placed.names], spans)
 
     total, count = None, None
     if labels is not None:
-        losses = np.roll(losses, shift, 1)
+        losses = (
+            losses[:, 0] if family.task == "sequence-classification" else np.roll(losses, shift, 1)
+        )
         losses = global_batch.join_losses(group, losses, each=loss.reduction == "none")
-        total, count = placed.deliver_from_host(loss.reduce(losses, scale)), joined.labels
-    return make_output(total, count, [(kind, placed.deliver(raw)) for kind, raw in results])
+        reduced = loss.reduce(losses, scale, plus=family.balance_weight * balance_loss)
+        total, count = placed.deliver_from_host(reduced), joined.labels
+    aux_loss = (
+        placed.deliver_from_host(np.asarray(balance_loss, np.float32))
+        if arguments["routers"]
+        else None
+    )
+    return make_output(
+        total, count, aux_loss, [(kind, placed.deliver(raw)) for kind, raw in results]
+    )
 
 
 def run(state: ModelState, step: Step) -> Output:
@@ -141,6 +174,7 @@ def explain(state: ModelState, step: Step) -> str:
             placed.core.step(
                 **arguments,
                 gradient_scale=1.0,
+                balance_scale=1.0,
                 output_device=placed.output_index,
                 trace=False,
                 explain=True,

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from .._loading.family import read_config
 from ..errors import CheckpointError
 
 
@@ -34,15 +33,5 @@ def read_configs(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any] | No
         "dtype": None,
         "torch_dtype": None,
     }
-    heads = read_config(config, None, None).tasks.values()
-    if (
-        classes
-        and ("For" in classes[0] or "Heads" in classes[0])
-        and not classes[0].endswith(tuple(heads))
-    ):
-        raise CheckpointError(
-            f"native models have no head like {classes[0]}'s; "
-            "bs.spread_on_devices takes it as it is"
-        )
     generation = getattr(module, "generation_config", None)
     return config, generation and generation.to_diff_dict()

@@ -1,0 +1,47 @@
+"""Converts between the stacked experts of a graph and the separate matrices of a file.
+
+A file has "<experts>.<number>.<part>.weight" for each expert's gate, up and down projections. The
+graph, like transformers' modules, has "<experts>.gate_up_proj" and "<experts>.down_proj".
+"""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from .. import _core
+from .._io.stored import Stored
+from .family import Family
+
+
+def parts_of(family: Family, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
+    """The names and shapes of a stacked weight's matrices, in the order of its elements."""
+    (experts, _, kind), (count, rows, width) = name.rpartition("."), shape
+    gate, up, down = family.expert_parts
+    parts = [down] if kind == "down_proj" else [gate, up]
+    return {
+        f"{experts}.{number}.{part}.weight": (rows // len(parts), width)
+        for number in range(count)
+        for part in parts
+    }
+
+
+def stack(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
+    """Joins matrices without reading them."""
+    each = len(parts) // shape[0]
+
+    def read(first: int, end: int) -> _core.Tensor:
+        pieces = [piece for part in parts[first * each : end * each] for piece in part.pieces()]
+        return _core.wrap(np.concatenate(pieces).reshape(-1, *shape[1:]), "float32")
+
+    return Stored(shape, parts[0].dtype, read, lasts=all(part.lasts for part in parts))
+
+
+def find_separate(
+    family: Family, shapes: Mapping[str, tuple[int, ...]], tensors: Mapping[str, Stored]
+) -> dict[str, dict[str, tuple[int, ...]]]:
+    """The parts of each stacked weight that is not itself among the tensors."""
+    return {
+        name: parts_of(family, name, shape)
+        for name, shape in shapes.items()
+        if len(shape) == 3 and name not in tensors
+    }
