@@ -313,7 +313,7 @@ def test_cross_entropy(harness, half):
 
 
 def test_capped_cross_entropy_and_target_loss(harness, half):
-    settings = {**LOSS, "cap": 5, "binary": True}
+    settings = {**LOSS, "cap": 5, "binary": True, "gradient_scale": 64}  # above the subnormals
     logits = rounded(references.capped(harness.normal(4, 77, scale=4), settings), "float32")
     inputs = logits, np.array([0, -100, 76, 5]), harness.normal(4) ** 2
     targets = harness.normal(*logits.shape)

@@ -369,7 +369,13 @@ def test_the_binary_loss_takes_huge_logits(harness):
 
 @pytest.mark.parametrize(
     ("rows", "options"),
-    [(3, {}), (2100, {}), (300, {"cap": 2}), (300, {"binary": False}), (3, {"binary": True})],
+    [
+        (3, {}),
+        (2100, {}),
+        (300, {"cap": 2}),
+        (300, {"binary": False}),
+        (3, {"binary": True, "cap": 2}),
+    ],
     ids=["one chunk", "several", "capped", "squares", "binary"],
 )
 def test_head_loss(harness, rows, options):

@@ -113,6 +113,7 @@ static void cross_entropy(const bs_share *share) {
 static void target_loss(const bs_share *share) {
     const bs_launch *launch = share->launch;
     const int64_t width = launch->in[0].width;
+    const double cap = launch->settings.cap;
     const bs_range rows = bs_share_range(share, launch->in[0].rows, 1);
     for (int64_t row = rows.first; row < rows.end; row++) {
         if (skips_row(launch, row)) continue;
@@ -131,6 +132,7 @@ static void target_loss(const bs_share *share) {
                 sum += (z - y) * (z - y);
                 slope = 2 * (z - y);
             }
+            if (cap > 0) slope *= 1 - (z / cap) * (z / cap);
             if (d_logits) d_logits[i] = (float)(weight * launch->settings.gradient_scale * slope);
         }
         *bs_row(&launch->out[0], row) = (float)(weight * sum);

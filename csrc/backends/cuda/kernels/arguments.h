@@ -56,7 +56,7 @@ enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU, 
 /* What a module is compiled for. Its kernels see these as constants, so what a model does not use
  * costs neither registers nor compile time. The members that a source does not read are 0. */
 typedef struct {
-    int head_size;             /* attention: the largest head size, 64, 128 or 256 */
+    int head_size;             /* attention: the largest head size: 64, 96, 128 or 256 */
     int tile;                  /* attention: the queries or keys that a block owns */
     int type, biased, dropout; /* attention on tensor cores; `type` also for grouped GEMMs */
     int windowed, capped;      /* likewise */

@@ -10,11 +10,11 @@ struct Angles {
 
 struct RotaryRow {
     const bs_rotary_arguments &a;
-    long long row, cache_row;
+    long long row, cache_row; /* a negative row of the cache stores nothing */
 
     template <int n> BS_DEVICE_FUNCTION void put(long long column, const Group<n> &group) const {
         store(a.y, Place<n>{row, column}, group);
-        if (column < a.first_cached) return;
+        if (column < a.first_cached || cache_row < 0) return;
         store(a.cache, Place<n>{cache_row, column - a.first_cached}, group);
     }
 

@@ -72,6 +72,7 @@ static bs_module tensor_module(const grouped_gemm *gemm) {
 
 int bs_fast_grouped_modules(bs_module *modules, const bs_cuda_context *context,
                             const bs_launch *launch) {
+    if (!context->allows[BS_FAST_GROUPED_GEMMS]) return 0;
     const grouped_gemm gemm = gemm_of(launch);
     const int oldest_architecture = gemm.left.dtype == BS_BFLOAT16 ? 80 : 75;
     int count = 0;

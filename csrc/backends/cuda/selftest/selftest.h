@@ -7,7 +7,7 @@
 #include "backends/cuda/ops/ops.h"
 
 typedef struct {
-    bs_module module;     /* the module under test, for attention */
+    bs_module module;     /* the module under test, if the path has several */
     char *on_gpu, *image; /* the operands' memory, and what it holds before each run */
     int64_t bytes;        /* handed out so far */
     bs_launch launches[12];

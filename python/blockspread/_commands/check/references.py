@@ -238,6 +238,7 @@ def target_loss(inputs: tuple[Array, ...], settings: Settings) -> tuple[Array, A
         gradient = (1 + np.tanh(logits / 2)) / 2 - targets
     else:
         losses, gradient = (logits - targets) ** 2, 2 * (logits - targets)
+    gradient *= cap_slope(logits, settings)
     counted = (labels >= 0)[:, None] * weights[:, None] / logits.shape[1]
     return (counted * losses).sum(1), settings["gradient_scale"] * counted * gradient
 
