@@ -119,7 +119,7 @@ static bs_status search_on_gpus(generating *all) {
 bs_status bs_generate(int64_t *sequences, int *length, bs_placed_model *placed,
                       const bs_padded_batch *prompts, const bs_generation *options) {
     BS_TRY(bs_device_check_process(placed->devices[0]));
-    BS_TRY(bs_batch_check(prompts, &placed->graph->rules));
+    BS_TRY(bs_padded_check(prompts, &placed->graph->rules));
     int most_at_once;
     BS_TRY(bs_decoder_prepare(&most_at_once, placed));
     generating all = {.placed = placed,

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "base/sizes.h"
+
 void bs_add_name(const char *names[BS_MAX_NAMES], const char *name) {
     int count = 0;
     while (count < BS_MAX_NAMES - 1 && names[count]) count++;

@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/sizes.h"
+
 static const char *const TYPES[] = {"default", "linear", "llama3", "yarn", "longrope", NULL};
 static const char ORIGINAL_LENGTH[] = "original_max_position_embeddings";
 

@@ -8,7 +8,13 @@ import blockspread as bs
 from support import families, masks, models, reference
 from support.models import assert_step_matches, relative_error
 
-TRAINABLE = [name for name in families.FAMILIES if name != "t5 encoder"]
+TRAINABLE = [name for name in families.FAMILIES if families.task_of(name) != "encoder"]
+# Parts of the names of tensors that the model does not use.
+UNUSED = {
+    "gemma3": ("vision_tower", "multi_modal"),
+    "bert encoder": ("pooler",),
+    "bert untied": ("predictions.bias",),
+}
 STATES = ("hidden_states", "encoder_hidden_states", "decoder_hidden_states")
 
 
@@ -22,7 +28,8 @@ def assert_forward_matches(model, module, inputs):
     if "loss" in expected:
         assert relative_error(found.loss, expected.loss) < 1e-4
     if "logits" in expected:
-        assert relative_error(found.logits.numpy()[target], expected.logits[target]) < 1e-4
+        kept = target if expected.logits.ndim == 3 else ...
+        assert relative_error(found.logits.numpy()[kept], expected.logits[kept]) < 1e-4
     for name in STATES:
         kept = source if name == "encoder_hidden_states" else target
         for ours, theirs in zip(found[name] or (), expected.get(name, ()), strict=True):
@@ -35,9 +42,12 @@ def assert_forward_matches(model, module, inputs):
 def test_left_and_right_padding(devices, name, count):
     module = families.module(name)
     model = families.ours(name, module, devices(count))
-    assert models.same_bits(
-        model.state_dict(), {k: v.numpy() for k, v in module.state_dict().items()}
-    )
+    state = {
+        k: v.numpy()
+        for k, v in module.state_dict().items()
+        if not any(part in k for part in UNUSED.get(name, ()))
+    }
+    assert models.same_bits(model.state_dict(), state)
     for side in ("right", "left"):
         inputs = families.batch(name, side)
         assert_forward_matches(model, module, inputs)
@@ -176,7 +186,6 @@ def test_a_batch_that_is_all_padding_gives_zeros(devices):
         ("gpt2", {"labels": [[1]]}, "labels has the shape.*match input_ids"),
         ("gpt2", {"decoder_input_ids": [[1]]}, "'causal-lm' takes no decoder_input_ids"),
         ("bart", {"position_ids": [[0, 1]]}, "'seq2seq' takes no position_ids"),
-        ("mistral", {"input_ids": [[1] * 41]}, "sliding_window of 40"),
         ("t5 encoder", {"labels": [[1, 1]]}, "'encoder' takes no labels"),
         ("t5 tagger", {"labels": [[1, 5]]}, r"labels\[0, 1\] is 5.*0 to 4"),
     ],

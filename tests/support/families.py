@@ -1,117 +1,63 @@
 """Tiny random transformers models of every family and task, with awkward sizes."""
 
+import copy
+
 import numpy as np
 import torch
 import transformers
 
 import blockspread as bs
 from support import models
+from support.family_table import FAMILIES
 
-_LLAMA = {
-    "model_type": "llama",
-    "hidden_size": 21,
-    "intermediate_size": 29,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 3,
-    "num_key_value_heads": 3,
-    "head_dim": 6,
-}
-_GROUPED = {**_LLAMA, "hidden_size": 24, "num_attention_heads": 6, "num_key_value_heads": 2}
-_GPT2 = {"model_type": "gpt2", "n_embd": 21, "n_head": 3, "n_layer": 3, "n_positions": 40}
-_BART = {
-    "model_type": "bart",
-    "d_model": 20,
-    "max_position_embeddings": 40,
-    "encoder_layers": 2,
-    "decoder_layers": 2,
-    "encoder_attention_heads": 4,
-    "decoder_attention_heads": 2,
-    "encoder_ffn_dim": 23,
-    "decoder_ffn_dim": 29,
-}
-_LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 500.0,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 100,
-}
-_CAUSAL, _SEQ2SEQ = "AutoModelForCausalLM", "AutoModelForSeq2SeqLM"
-
-# transformers' class, and the config.
-FAMILIES = {
-    "gpt2": (_CAUSAL, _GPT2),
-    "gpt2 with options": (
-        _CAUSAL,
-        {
-            **_GPT2,
-            "n_inner": 17,
-            "activation_function": "gelu",
-            "scale_attn_weights": False,
-            "scale_attn_by_inverse_layer_idx": True,
-            "tie_word_embeddings": False,
-        },
-    ),
-    "bart": (_SEQ2SEQ, _BART),
-    "bart with options": (
-        _SEQ2SEQ,
-        {
-            **_BART,
-            "scale_embedding": True,
-            "activation_function": "relu",
-            "attention_dropout": 0.1,
-            "activation_dropout": 0.2,
-        },
-    ),
-    "llama": (_CAUSAL, _LLAMA),
-    "llama with biases": (
-        _CAUSAL,
-        {
-            **_GROUPED,
-            "attention_bias": True,
-            "mlp_bias": True,
-            "pad_token_id": 3,
-            "attention_dropout": 0.1,
-            "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 100.0},
-        },
-    ),
-    "llama 3": (
-        _CAUSAL,
-        {**_GROUPED, "tie_word_embeddings": True, "rope_parameters": _LLAMA3_ROPE},
-    ),
-    "mistral": (_CAUSAL, {**_GROUPED, "model_type": "mistral", "sliding_window": 40}),
-    "qwen2": (_CAUSAL, {**_GROUPED, "model_type": "qwen2", "num_key_value_heads": 1}),
-    "t5": (_SEQ2SEQ, models.config()),
-    "t5 encoder": ("AutoModelForTextEncoding", models.config(num_layers=3)),
-    "t5 tagger": (
-        "AutoModelForTokenClassification",
-        models.config("flan", num_layers=3, num_labels=5, classifier_dropout=0.2),
-    ),
-}
-# One model of each family that has a loss.
+# A model of each architecture that has a loss.
 TRAINED = ["t5", "gpt2", "bart", "llama 3", "t5 tagger"]
-_TASKS = {"t5 encoder": "encoder", "t5 tagger": "token-classification"}
+AUTO_CLASSES = {
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "causal-lm": transformers.AutoModelForCausalLM,
+    "masked-lm": transformers.AutoModelForMaskedLM,
+    "encoder": transformers.AutoModelForTextEncoding,
+    "token-classification": transformers.AutoModelForTokenClassification,
+    "sequence-classification": transformers.AutoModelForSequenceClassification,
+}
+# transformers has no sdpa for these, or none that computes them.
+_EAGER_ONLY = ("gemma2", "xlm")
+
+
+def task_of(name):
+    return FAMILIES[name][0]
+
+
+def type_of(name):
+    return FAMILIES[name][1]["model_type"]
+
+
+def with_task(*tasks):
+    return [name for name in FAMILIES if task_of(name) in tasks]
+
+
+def _implementations(name, attention="sdpa"):
+    """transformers' grouped GEMM of experts takes no awkward sizes."""
+    attention = "eager" if type_of(name) in _EAGER_ONLY else attention
+    return {"attn_implementation": attention, "experts_implementation": "eager"}
 
 
 def module(name, attention="sdpa", **changes):
     """The transformers model. Every weight and bias is random, and large enough to matter."""
-    kind, settings = FAMILIES[name]
+    settings = {
+        **FAMILIES[name][1],
+        "vocab_size": models.VOCAB_SIZE,
+        "bos_token_id": 0,
+        "eos_token_id": 2,
+        **changes,
+    }
     torch.manual_seed(1)
-    config = transformers.AutoConfig.for_model(
-        **{
-            **settings,
-            "vocab_size": models.VOCAB_SIZE,
-            "bos_token_id": 0,
-            "eos_token_id": 2,
-            **changes,
-        }
-    )
-    result = getattr(transformers, kind).from_config(config, attn_implementation=attention)
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    result = AUTO_CLASSES[task_of(name)].from_config(config, **_implementations(name, attention))
     for tensor_name, tensor in result.state_dict().items():
+        is_norm = "norm" in tensor_name.lower() or ".ln_" in tensor_name
         tensor.normal_(
-            float("norm" in tensor_name or ".ln_" in tensor_name) * tensor_name.endswith("weight"),
-            0.25,
+            float(is_norm and tensor_name.endswith("weight") and "gemma" not in name), 0.25
         )
     return result.eval()
 
@@ -119,14 +65,14 @@ def module(name, attention="sdpa", **changes):
 def ours(name, reference, devices, **options):
     """Our model with the weights of `reference`, placed on `devices`."""
     return bs.spread_on_devices(
-        reference.state_dict(), devices, config=reference.config, task=_TASKS.get(name), **options
+        reference.state_dict(), devices, config=reference.config, task=task_of(name), **options
     )
 
 
 def from_folder(name, folder, **options):
     """Loads a folder with transformers, and asserts that no weight is missing or unexpected."""
-    result, report = getattr(transformers, FAMILIES[name][0]).from_pretrained(
-        folder, output_loading_info=True, **options
+    result, report = AUTO_CLASSES[task_of(name)].from_pretrained(
+        folder, output_loading_info=True, **_implementations(name) | options
     )
     assert not any(report.values()), report
     return result
@@ -134,8 +80,9 @@ def from_folder(name, folder, **options):
 
 def assert_same_outputs(name, model, reference, tolerance=1e-4):
     inputs = batch(name)
-    key = "last_hidden_state" if name == "t5 encoder" else "logits"
-    kept = ... if FAMILIES[name][0] == _SEQ2SEQ else inputs["attention_mask"].astype(bool)
+    key = "last_hidden_state" if task_of(name) == "encoder" else "logits"
+    is_whole = task_of(name) in ("seq2seq", "sequence-classification")
+    kept = ... if is_whole else inputs["attention_mask"].astype(bool)
     with torch.no_grad():
         expected = reference(**{k: torch.from_numpy(v) for k, v in inputs.items()})[key].float()
     assert models.relative_error(model(**inputs)[key].numpy()[kept], expected[kept]) < tolerance
@@ -163,14 +110,35 @@ def train_reference(name, reference, optimizer, seeds, max_norm=np.inf):
     return history
 
 
+def _labels(name, inputs, random):
+    ids, mask, settings = inputs["input_ids"], inputs["attention_mask"], FAMILIES[name][1]
+    if task_of(name) == "seq2seq":
+        return inputs["labels"]
+    if task_of(name) != "sequence-classification":
+        return np.where(mask, ids % settings.get("num_labels", models.VOCAB_SIZE), -100)
+    if settings.get("problem_type") or settings["num_labels"] == 1:
+        return random.random((len(ids), settings["num_labels"]), np.float32)
+    return np.where(np.arange(len(ids)) == 1, -100, random.integers(0, 5, len(ids)))
+
+
 def batch(name, side="right", seed=0):
-    inputs = models.batch(seed=seed)
-    if FAMILIES[name][0] == _CAUSAL or name == "t5 tagger":
-        labels = inputs["input_ids"] % 5 if name == "t5 tagger" else inputs["input_ids"]
-        inputs["labels"] = np.where(inputs["attention_mask"], labels, -100)
+    """A ragged batch with every input that the model takes."""
+    inputs, random, task = models.batch(seed=seed), np.random.default_rng(seed), task_of(name)
+    ids, mask, settings = inputs["input_ids"], inputs["attention_mask"], FAMILIES[name][1]
+    if task == "sequence-classification":  # each row has one end token, which some classifiers read
+        ids[ids == 2] = 3
+        ids[np.arange(len(ids)), mask.sum(1) - 1] = 2
+    inputs["labels"] = _labels(name, inputs, random)
+    if "type_vocab_size" in settings or name == "xlm":
+        inputs["token_type_ids"] = random.integers(0, 3, ids.shape)
+    if settings.get("n_langs", 1) > 1:
+        inputs["langs"] = random.integers(0, 4, ids.shape)
     if side == "left":
-        sides = inputs if FAMILIES[name][0] != _SEQ2SEQ else ("input_ids", "attention_mask")
+        has_own_labels = task in ("seq2seq", "sequence-classification")
+        sides = inputs.keys() - ({"labels"} if has_own_labels else set())
         inputs |= {key: inputs[key][:, ::-1].copy() for key in sides}
-    if name == "t5 encoder":
+    if side == "left" and name == "gemma2":  # eager attention differs on fully masked rows
+        inputs["labels"][np.arange(len(ids)), inputs["attention_mask"].argmax(1)] = -100
+    if task == "encoder":
         del inputs["labels"]
     return inputs

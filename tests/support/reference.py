@@ -48,5 +48,7 @@ def step(reference, inputs, loss_of=lambda output: output.loss):
     loss = loss_of(run(reference, inputs))
     loss.backward()
     return loss.item(), {
-        name: p.grad.numpy().copy() for name, p in reference.named_parameters() if p.requires_grad
+        name: p.grad.numpy().copy()
+        for name, p in reference.named_parameters()
+        if p.grad is not None
     }

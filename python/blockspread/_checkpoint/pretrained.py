@@ -53,7 +53,7 @@ def _lossless_type(state: ModelState, name: str) -> str:
 def _split_experts(family: Family, name: str, stacked: Outgoing) -> dict[str, Outgoing]:
     """The parts are written in order. The whole is read for the first, and freed by the last."""
     parts = experts.parts_of(family, name, stacked.shape)
-    read_whole = functools.cache(stacked.read)
+    read_whole = functools.cache(stacked.fetch)
 
     def read(index: int, shape: tuple[int, ...]) -> NDArray[np.float32]:
         part: NDArray[np.float32] = read_whole().reshape(-1, *shape)[index]
