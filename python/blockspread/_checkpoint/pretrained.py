@@ -68,7 +68,7 @@ def _split_experts(family: Family, name: str, stacked: Outgoing) -> dict[str, Ou
 
 
 def _as_stored(family: Family, tensors: Mapping[str, Outgoing]) -> dict[str, Outgoing]:
-    stored = {}
+    stored: dict[str, Outgoing] = {}
     for name, tensor in tensors.items():
         stored |= _split_experts(family, name, tensor) if len(tensor.shape) == 3 else {name: tensor}
     return {family.stored_name(name): tensor for name, tensor in stored.items()}
