@@ -38,6 +38,7 @@ static void specialize(bs_op *op, bs_op_list *program, const bs_request *request
 static bs_status copy_ops(bs_op_list *program, const bs_op_list *all, const bs_request *request) {
     for (int value = 1; value < all->values.count; value++)
         bs_op_list_add_value(program, all->values.items[value]);
+    BS_TRY(program->status);
     for (int i = 0, caches = 0; i < all->ops.count; i++) {
         bs_op op = all->ops.items[i];
         specialize(&op, program, request);
