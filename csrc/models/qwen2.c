@@ -8,9 +8,12 @@ void bs_read_qwen_base(bs_model *model, bs_config *config) {
     bs_config_fill_absent(config, BS_FIELDS(BS_INTEGER("num_key_value_heads", 32),
                                             BS_INTEGER("sliding_window", 4096)));
     bs_read_llama_base(model, config, (bs_rotary_form){0});
-    if (!bs_config_option(config, "use_sliding_window")) return;
-    const double first = bs_config_number(config, "max_window_layers", 28);
-    bs_window_blocks_from(model, first < BS_MAX_LAYERS ? (int64_t)first : BS_MAX_LAYERS);
+    if (bs_config_option(config, "use_sliding_window")) {
+        const double first = bs_config_number(config, "max_window_layers", 28);
+        bs_window_blocks_from(model, first < BS_MAX_LAYERS ? (int64_t)first : BS_MAX_LAYERS);
+    } else {
+        bs_config_set(config, (bs_field){.key = "sliding_window", .kind = BS_FIELD_NULL});
+    }
     bs_read_layer_types(model);
 }
 

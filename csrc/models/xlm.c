@@ -111,7 +111,7 @@ static void read_xlm(bs_model *model, bs_config *config) {
 
     bs_add_usual_init_rules(model, bs_config_number(config, "init_std", 0.02));
     bs_add_init_rule(model, "*embeddings.weight", 0,
-                     bs_config_number(config, "embed_init_std", 1 / sqrt(2048)));
+                     bs_config_number(config, "embed_init_std", pow(2048, -0.5)));
     if (bs_config_option(config, "sinusoidal_embeddings"))
         bs_add_sinusoid_rule(model, "*position_embeddings.weight", BS_SINUSOIDS_INTERLEAVED);
 }

@@ -81,8 +81,8 @@ def load(
     if isinstance(source, Mapping):
         if config is None:
             raise ValueError("a mapping of tensors needs config= as well")
-        tensors = {str(name): stored.in_memory(value, str(name)) for name, value in source.items()}
         family = read_config(config, task, num_labels)
+        tensors = {str(name): stored.in_memory(value, str(name)) for name, value in source.items()}
         return Model(
             ModelState(_from_tensors(family, tensors, "the mapping", dtype), "from tensors")
         )

@@ -16,9 +16,7 @@ from support import families, models, reference
 
 def assert_same_model(source, module, **options):
     found = bs.spread_on_devices(source, ["cpu"], **options).state_dict()
-    assert models.same_bits(
-        found, {name: tensor.numpy() for name, tensor in module.state_dict().items()}
-    )
+    assert models.same_bits(found, families.used_weights(module))
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -82,17 +80,52 @@ def test_an_encoder_and_a_tagger_from_a_whole_t5():
     assert out.logits.shape == (5, 14, 7)
 
 
-@pytest.mark.parametrize("key", ["rope_type", "type"])
-def test_rotary_settings_as_transformers_4_wrote_them(key):
-    module, inputs = families.module("llama with biases"), families.batch("llama")
-    config = {
-        **module.config.to_dict(),
-        "rope_theta": 100.0,
-        "rope_scaling": {key: "linear", "factor": 3},
-    }
-    del config["rope_parameters"]
-    loss = bs.spread_on_devices(module.state_dict(), ["cpu"], config=config)(**inputs).loss
-    assert models.relative_error(loss, reference.forward(module, inputs).loss) < 1e-4
+_FACTORS = {"short_factor": [1.0, 1.2, 1.5], "long_factor": [2.0, 5.0, 9.0]}
+_OLD_FORMS = [
+    ("llama", {"rope_theta": 100.0, "rope_scaling": {"rope_type": "linear", "factor": 3.0}}),
+    ("llama", {"rope_theta": 100.0, "rope_scaling": {"type": "linear", "factor": 3.0}}),
+    (
+        "qwen3",
+        {
+            "rope_theta": 30,
+            "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 20},
+            "sliding_window": None,
+        },
+    ),
+    ("qwen2", {"use_sliding_window": False, "sliding_window": 2, "max_window_layers": 0}),
+    ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"}),
+    (
+        "gemma3_text",
+        {
+            "rope_theta": 900.0,
+            "rope_local_base_freq": 20.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "sliding_window_pattern": 2,
+        },
+    ),
+    (
+        "phi3 long",
+        {"partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope", **_FACTORS}},
+    ),
+    ("phi3 short", {"partial_rotary_factor": 0.75, "rope_scaling": {"type": "su", **_FACTORS}}),
+    ("gpt_neox", {"rotary_pct": 0.75, "rotary_emb_base": 40}),
+    ("marian", {"normalize_before": False, "static_position_embeddings": True}),
+    ("bert", {"position_embedding_type": "absolute", "gradient_checkpointing": False}),
+]
+
+
+@pytest.mark.parametrize(("name", "fields"), _OLD_FORMS, ids=[name for name, _ in _OLD_FORMS])
+def test_a_config_as_transformers_4_wrote_it(tmp_path, name, fields):
+    module, path = families.module(name), tmp_path / "config.json"
+    module.save_pretrained(tmp_path)
+    config = json.loads(path.read_text())
+    for key in ("rope_parameters", "layer_types", "_sliding_window_pattern"):
+        config.pop(key, None)
+    path.write_text(json.dumps(config | fields))
+    model, expected = bs.spread_on_devices(tmp_path, ["cpu"]), families.from_folder(name, tmp_path)
+    families.assert_same_outputs(name, model, expected)
+    model.save_pretrained(tmp_path / "again")
+    families.assert_same_outputs(name, model, families.from_folder(name, tmp_path / "again"))
 
 
 @pytest.mark.parametrize("model_type", _core.families())
@@ -102,16 +135,22 @@ def test_keys_that_are_left_out_take_transformers_defaults(model_type):
     assert bare.settings == full.settings
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bart", "llama"])
+@pytest.mark.parametrize("name", families.FAMILIES)
 def test_fresh_weights_have_transformers_names_and_scale(name):
     module = families.module(name)
-    found = bs.init(module.config).spread_on_devices(["cpu"]).state_dict()
+    model = bs.init(module.config, task=families.task_of(name))
+    found = model.spread_on_devices(["cpu"]).state_dict()
     torch.manual_seed(0)
-    expected = type(module)(module.config).state_dict()
+    expected = families.used_weights(type(module)(module.config))
+    torch.manual_seed(1)
+    again = families.used_weights(type(module)(module.config))
     assert found.keys() == expected.keys()
     for key, tensor in expected.items():
-        size = tensor.square().mean().sqrt().item()
-        assert np.sqrt(np.square(found[key]).mean()) == pytest.approx(size, rel=0.2), key
+        if np.array_equal(tensor, again[key]):  # zeros, ones and sinusoids
+            np.testing.assert_allclose(found[key], tensor, atol=1e-5, err_msg=key)
+        else:
+            size, noise = np.sqrt(np.square(tensor).mean()), max(0.2, 4 / np.sqrt(tensor.size))
+            assert np.sqrt(np.square(found[key]).mean()) == pytest.approx(size, rel=noise), key
 
 
 @pytest.mark.parametrize(
@@ -120,11 +159,30 @@ def test_fresh_weights_have_transformers_names_and_scale(name):
         ({"model_type": "gpt2", "add_cross_attention": True}, "add_cross_attention is True"),
         ({"model_type": "llama", "is_causal": False}, "is_causal is False"),
         ({"model_type": "gpt2", "n_head": 7}, r"n_head \(7\) must divide n_embd"),
-        ({"model_type": "bart", "decoder_layerdrop": 0.1}, "decoder_layerdrop is 0.1"),
         (
-            {"model_type": "llama", "rope_scaling": {"type": "yarn"}},
-            "rope_type must be.*not 'yarn'",
+            {"model_type": "llama", "rope_scaling": {"type": "proportional"}},
+            "rope_type must be.*not 'proportional'",
         ),
+        ({"model_type": "bert", "is_decoder": True}, "is_decoder is True"),
+        (
+            {"model_type": "roberta", "position_embedding_type": "relative_key"},
+            "position_embedding_type must be.*not 'relative_key'",
+        ),
+        ({"model_type": "xlm", "causal": True}, "causal is True"),
+        ({"model_type": "xlm", "asm": True}, "asm is True"),
+        (
+            {"model_type": "gemma3_text", "use_bidirectional_attention": True},
+            "use_bidirectional_attention is True",
+        ),
+        (
+            {"model_type": "opt", "layer_norm_elementwise_affine": False},
+            "layer_norm_elementwise_affine is False",
+        ),
+        (
+            {"model_type": "qwen3", "num_hidden_layers": 1, "layer_types": ["linear_attention"]},
+            "layer_types must be.*not 'linear_attention'",
+        ),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok must be"),
         (
             {"model_type": "llama", "rope_parameters": {"rope_type": "linear"}},
             "factor must be a number",
@@ -141,7 +199,7 @@ def test_an_option_that_we_do_not_compute_is_refused_by_name(config, message):
 
 
 def test_a_task_that_the_family_lacks_is_refused():
-    with pytest.raises(ValueError, match="task of a gpt2 model must be one of 'causal-lm'"):
+    with pytest.raises(ValueError, match="task of a gpt2 model must be one of 'causal-lm', "):
         bs.init({"model_type": "gpt2"}, task="encoder")
     with pytest.raises(ValueError, match="num_labels is for"):
         bs.init({"model_type": "t5"}, num_labels=3)
@@ -149,7 +207,7 @@ def test_a_task_that_the_family_lacks_is_refused():
 
 @pytest.mark.parametrize("model_type", _core.families())
 def test_each_task_is_saved_as_the_class_that_transformers_has_for_it(model_type):
-    for task in _core.families()[model_type]:
+    for task in _core.families()[model_type][1]:
         saved = read_config({"model_type": model_type}, task, None).saved_config(ties=())
         (architecture,) = saved["architectures"]
         assert getattr(transformers, architecture).config_class.model_type == model_type
@@ -176,7 +234,7 @@ def test_null_means_the_default_except_where_it_has_a_meaning():
     nulls = dict.fromkeys(["hidden_size", "num_key_value_heads", "sliding_window", "eos_token_id"])
     family = read_config({"model_type": "mistral", **nulls}, None, None)
     assert [family.config[key] for key in nulls] == [4096, 32, None, None]
-    assert family.window == np.inf
+    assert "sliding_window" not in family.settings
 
 
 @pytest.mark.parametrize(

@@ -213,7 +213,7 @@ def test_an_incomplete_folder(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert"}, "the model_type 'bert'; blockspread runs t5, mt5, gpt2"),
+        ({"model_type": "bloom"}, "the model_type 'bloom'; blockspread runs t5, mt5, "),
         ({"num_layers": 10**9}, "num_layers must be from 1 to 512"),
         ({"quantization_config": {"bits": 8}}, "has a quantization_config"),
         ({"d_model": "512"}, "d_model must be an integer"),

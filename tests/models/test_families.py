@@ -9,12 +9,6 @@ from support import families, masks, models, reference
 from support.models import assert_step_matches, relative_error
 
 TRAINABLE = [name for name in families.FAMILIES if families.task_of(name) != "encoder"]
-# Parts of the names of tensors that the model does not use.
-UNUSED = {
-    "gemma3": ("vision_tower", "multi_modal"),
-    "bert encoder": ("pooler",),
-    "bert untied": ("predictions.bias",),
-}
 STATES = ("hidden_states", "encoder_hidden_states", "decoder_hidden_states")
 
 
@@ -42,12 +36,7 @@ def assert_forward_matches(model, module, inputs):
 def test_left_and_right_padding(devices, name, count):
     module = families.module(name)
     model = families.ours(name, module, devices(count))
-    state = {
-        k: v.numpy()
-        for k, v in module.state_dict().items()
-        if not any(part in k for part in UNUSED.get(name, ()))
-    }
-    assert models.same_bits(model.state_dict(), state)
+    assert models.same_bits(model.state_dict(), families.used_weights(module))
     for side in ("right", "left"):
         inputs = families.batch(name, side)
         assert_forward_matches(model, module, inputs)
@@ -69,12 +58,38 @@ def test_masked_positions_that_are_scored_and_an_empty_row(devices, name):
     assert_step_matches(models.step(families.ours(name, module, devices(2)), inputs), expected)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "bart with options", "llama with biases", "t5 tagger"])
-def test_dropout_is_applied_where_transformers_applies_it(devices, monkeypatch, name):
+def assert_dropout_matches(name, devices, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "dropout", masks.as_torch_dropout(seed=7))
     module, inputs = families.module(name, "eager").train(), families.batch(name)
-    model = families.ours(name, module, devices(2)).train(seed=7)
+    model = families.ours(name, module, devices).train(seed=7)
     assert_step_matches(models.step(model, inputs, micro_batches=3), reference.step(module, inputs))
+
+
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_dropout_is_applied_where_transformers_applies_it(monkeypatch, name):
+    assert_dropout_matches(name, ["cpu", "cpu"], monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "name", ["gpt2", "bart with options", "llama with biases", "t5 tagger", "bert classifier"]
+)
+def test_dropout_on_cuda(gpus, monkeypatch, name):
+    assert_dropout_matches(name, gpus(2), monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlm", "opt", "m2m_100"])
+def test_ids_and_labels_alone(name):
+    module, inputs = families.module(name), families.batch(name)
+    pad = module.config.pad_token_id
+    ids = np.where(
+        inputs["attention_mask"] & (inputs["input_ids"] != pad), inputs["input_ids"], pad
+    )
+    ids = np.take_along_axis(ids, np.argsort(ids == pad, kind="stable"), 1)
+    inputs = {"input_ids": ids, "labels": np.where(ids == pad, -100, ids)}
+    model = families.ours(name, module, ["cpu", "cpu"])
+    loss, gradients = reference.step(module, inputs)
+    unread = {key: np.zeros_like(g) for key, g in model.grads().items() if "lang_" in key}
+    assert_step_matches(models.step(model, inputs), (loss, unread | gradients))
 
 
 @pytest.mark.smoke

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 import blockspread as bs
-from support import models, reference
+from support import families, models, reference
 
 pytestmark = pytest.mark.hub
 
@@ -44,3 +44,38 @@ def test_flan_t5_base_balanced_over_two_cpu_devices():
     model = bs.spread_on_devices(name, ["cpu", "cpu"], device_map="balanced")
     expected = reference.forward(reference.pretrained(name), {"input_ids": ids, "labels": ids})
     assert models.relative_error(float(model.forward(ids, labels=ids).loss), expected.loss) < 1e-4
+
+
+def large(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.filterwarnings("error::blockspread.Warning")
+@pytest.mark.parametrize(
+    ("name", "task"),
+    [
+        ("dslim/bert-base-NER", "token-classification"),
+        ("google-bert/bert-base-uncased", "masked-lm"),
+        ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sequence-classification"),
+        ("cross-encoder/ms-marco-MiniLM-L6-v2", "sequence-classification"),
+        large("FacebookAI/roberta-base", "masked-lm"),
+        large("FacebookAI/xlm-roberta-base", "masked-lm"),
+        large("facebook/bart-large-mnli", "sequence-classification"),
+    ],
+)
+def test_encoders_and_classifiers_on_pairs_of_sentences(name, task):
+    model = models.from_hub(name).spread_on_devices(["cpu", "cpu"])
+    assert model.task == task
+    module = families.AUTO_CLASSES[task].from_pretrained(name, dtype="float32").eval()
+    first = ["Marie moved from Warsaw to Paris in 1891.", "What a dull film!"]
+    second = ["This text is about travel.", "It was wonderful, and I would see it again."]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    inputs = dict(tokenizer(first, second, padding=True, return_tensors="np"))
+    kept = ... if task == "sequence-classification" else inputs["attention_mask"] == 1
+    expected = reference.forward(module, inputs).logits.numpy()
+    assert models.relative_error(model(**inputs).logits.numpy()[kept], expected[kept]) < 1e-4
+
+    unlikely = expected.argmin(-1) if expected.shape[-1] > 1 else np.ones(2, np.float32)
+    inputs["labels"] = unlikely if kept is ... else np.where(kept, unlikely, -100)
+    found = models.step(model, inputs, micro_batches=2)
+    models.assert_step_matches(found, reference.step(module, inputs))

@@ -53,13 +53,28 @@ def module(name, attention="sdpa", **changes):
     }
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
-    result = AUTO_CLASSES[task_of(name)].from_config(config, **_implementations(name, attention))
-    for tensor_name, tensor in result.state_dict().items():
-        is_norm = "norm" in tensor_name.lower() or ".ln_" in tensor_name
+    auto_class = AUTO_CLASSES[task_of(name)]
+    return randomized(auto_class.from_config(config, **_implementations(name, attention)))
+
+
+def randomized(reference):
+    model_type = reference.config.model_type
+    for name, tensor in reference.state_dict().items():
+        if model_type == "marian" and "embed_positions" in name:
+            continue  # transformers does not save these sinusoids
+        is_norm = "norm" in name.lower() or ".ln_" in name
         tensor.normal_(
-            float(is_norm and tensor_name.endswith("weight") and "gemma" not in name), 0.25
+            float(is_norm and name.endswith("weight") and "gemma" not in model_type), 0.25
         )
-    return result.eval()
+    return reference.eval()
+
+
+def used_weights(reference):
+    """Its state dict as arrays, without the tensors that the text model's results do not use."""
+    unused = ("model.vision_tower.", "model.multi_modal_projector.", "pooler.")
+    if not getattr(reference.config, "tie_word_embeddings", True):
+        unused += ("cls.predictions.bias", "lm_head.bias")
+    return {k: v.numpy() for k, v in reference.state_dict().items() if not k.startswith(unused)}
 
 
 def ours(name, reference, devices, **options):
