@@ -76,6 +76,7 @@ static const setting known_settings[] = {
     SETTING(nesterov, "p"),
     SETTING(factored, "p"),
     SETTING(scales_by_weight, "p"),
+    SETTING(matrices, "i"),
 };
 _Static_assert(sizeof(bs_activation) == sizeof(int), "an activation is read as an int");
 

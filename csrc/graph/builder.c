@@ -223,13 +223,13 @@ bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_op
     return emit(builder, op, x, value_of(builder, weight).rows);
 }
 
-void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_operand a, bs_operand b,
-                     double scale) {
-    const bs_op down = {.kind = BS_OP_LINEAR, .in = {x, a}, .settings.scale = 1};
-    const bs_op up = {.kind = BS_OP_LINEAR,
+void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_low_rank term) {
+    const bs_op_kind kind = term.offsets.value ? BS_OP_GROUPED_LINEAR : BS_OP_LINEAR;
+    const bs_op down = {.kind = kind, .in = {x, term.a, term.offsets}, .settings.scale = 1};
+    const bs_op up = {.kind = kind,
                       .out = {y},
-                      .in = {emit(builder, down, x, b.width), b},
-                      .settings = {.scale = scale, .adds = true},
+                      .in = {emit(builder, down, x, term.b.width), term.b, term.offsets},
+                      .settings = {.scale = term.scale, .adds = true},
                       .unit = builder->graph->units.count - 1,
                       .side = value_of(builder, x).side};
     bs_op_list_add_op(&builder->graph->list, &up);

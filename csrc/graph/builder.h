@@ -107,10 +107,15 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
                      double scale, bs_parameter_use use);
 
-/* Adds a LoRA adapter's term to `y`, the columns that a linear op has just made from `x`. Its
- * matrices A [rank, x.width] and B [y.width, rank] stay in float32. */
-void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_operand a, bs_operand b,
-                     double scale);
+/* A LoRA adapter. Its matrices A [rank, x.width] and B [y.width, rank] stay in float32. With a
+ * routing's `offsets`, each is a stack with one such matrix for each expert. */
+typedef struct {
+    bs_operand a, b, offsets;
+    double scale;
+} bs_low_rank;
+
+/* Adds an adapter's term to `y`, the columns that a linear op has just made from `x`. */
+void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_low_rank term);
 
 /* Marks a value that may overflow float16, and returns it. */
 bs_operand bs_may_overflow(bs_builder *builder, bs_operand x);

@@ -214,7 +214,10 @@ typedef enum {
      * the averages of its column means. Their product would underflow, so u takes two steps:
      *   u = g / sqrt(R[i] / mean(R)) / sqrt(C[j])
      *
-     * Then, with RMS the root mean square of a whole matrix:
+     * The weight may be a stack of M `matrices` with N / M rows each. Each matrix then has its own
+     * C and mean(R), and squares is [1, N + M*W].
+     *
+     * Then, with RMS the root mean square over the whole weight:
      *   rate   = step_size, times max(least_scale, RMS(weight)) if `scales_by_weight`
      *   u     *= rate / max(1, RMS(u) / clip_threshold)
      *   mean   = beta1 * mean + (1 - beta1) * u, and then u = mean; if there is a mean
@@ -256,6 +259,7 @@ typedef struct {
     double beta1, beta2, decay, step_size, square_correction;
     double weight_decay, dampening, least_scale, clip_threshold;
     bool nesterov, factored, scales_by_weight;
+    int matrices; /* of ADAFACTOR; 0 stands for 1 */
 } bs_op_settings;
 
 /* Rows in device memory. `data` is aligned to the element only, and NULL for an absent operand. */

@@ -3,9 +3,8 @@
 
 #include <stdio.h>
 
-/* The adapter's weights are "<unit>.<module><part>.lora_A.weight", and the same with B. */
-static void adapt(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
-                  const char *part, bs_tuning tuning) {
+void bs_build_adapter(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
+                      const char *part, bs_tuning tuning) {
     char layer[BS_NAME_BYTES];
     (void)snprintf(layer, sizeof layer, "%s%s.", module, part);
     const bs_operand a =
@@ -13,7 +12,7 @@ static void adapt(bs_builder *builder, bs_operand y, bs_operand x, const char *m
     const bs_operand b =
         bs_stacked_matrices(builder, layer, BS_PARTS({"lora_B", y.width}), tuning.rank);
     if (tuning.dropout > 0) x = bs_dropout_add(builder, x, BS_ABSENT, tuning.dropout);
-    bs_add_low_rank(builder, y, x, a, b, tuning.scale);
+    bs_add_low_rank(builder, y, x, (bs_low_rank){.a = a, .b = b, .scale = tuning.scale});
 }
 
 bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
@@ -30,8 +29,8 @@ bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, con
         const bs_weight part = graph->weights.items[stack.first_weight + i];
         const bs_tuning tuning = bs_tuning_of(builder, part.name);
         if (tuning.rank > 0)
-            adapt(builder, bs_columns(y, part.first_row, part.rows), x, module, parts[i].name,
-                  tuning);
+            bs_build_adapter(builder, bs_columns(y, part.first_row, part.rows), x, module,
+                             parts[i].name, tuning);
     }
     return y;
 }

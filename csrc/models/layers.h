@@ -11,6 +11,11 @@
 bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
                       bool biased);
 
+/* Adds a LoRA adapter to `y`, a linear layer's output for `x`. The adapter's weights are
+ * "<unit>.<module><part>.lora_A.weight", and the same with B. */
+void bs_build_adapter(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
+                      const char *part, bs_tuning tuning);
+
 typedef struct {
     enum { BS_RMS_NORM, BS_LAYER_NORM } kind;
     double epsilon;

@@ -43,6 +43,7 @@ static bs_op_settings settings_for(const updating *u, int weight) {
     } else {
         settings.beta2 = 1 - pow(t, optimizer->decay_rate);
         settings.factored = !u->placed->graph->weights.items[weight].is_vector;
+        settings.matrices = (int)u->placed->graph->weights.items[weight].experts;
         if (optimizer->relative_step)
             settings.step_size = fmin(optimizer->warmup_init ? 1e-6 * t : 1e-2, 1 / sqrt(t));
     }

@@ -53,26 +53,29 @@ def test_sgd(harness, shape, options):
 def check_adafactor(harness, weight, gradients, *, factored, **options):
     """Takes a step for each gradient. The statistics reach 1e-30, so their check is relative."""
     parameter = torch.tensor(weight if factored else weight.ravel())
+    matrices, width = len(weight) if weight.ndim == 3 else 1, weight.shape[-1]
+    weight = weight.reshape(-1, width)
     reference = Adafactor([parameter], lr=0.2, relative_step=False, **options)
     group, state = reference.param_groups[0], reference.state[parameter]
     settings = {"step_size": 0.2, "gradient_scale": 0.5, "epsilon": 1e-30, "least_scale": 1e-3}
     settings |= {"factored": factored, "scales_by_weight": group["scale_parameter"]}
     settings |= {name: group[name] or 0 for name in ("beta1", "weight_decay", "clip_threshold")}
+    settings["matrices"] = matrices
     mean = np.zeros(weight.shape) if group["beta1"] else None
-    squares = np.zeros((1, sum(weight.shape)) if factored else weight.shape)
+    squares = np.zeros((1, len(weight) + matrices * width) if factored else weight.shape)
     statistics = ["exp_avg_sq_row", "exp_avg_sq_col"] if factored else ["exp_avg_sq"]
 
     for step, gradient in enumerate(gradients, 1):
         parameter.grad = torch.tensor(gradient / 2).view_as(parameter)
         reference.step()
         settings["beta2"] = 1 - step**-0.8
-        outputs = [weight, mean, squares]
-        weight, mean, squares = harness.run("adafactor", outputs, [gradient], settings, gap=0)
-        expected = torch.cat([state[name] for name in statistics])
+        outputs, inputs = [weight, mean, squares], [gradient.reshape(-1, width)]
+        weight, mean, squares = harness.run("adafactor", outputs, inputs, settings, gap=0)
+        expected = torch.cat([state[name].ravel() for name in statistics])
         np.testing.assert_allclose(squares.ravel(), expected, rtol=3e-6, equal_nan=False)
-        assert_close(weight, parameter.numpy(), 3e-6)
+        assert_close(weight, parameter.numpy().reshape(-1, width), 3e-6)
         if mean is not None:
-            assert_close(mean, state["exp_avg"].numpy(), 3e-6)
+            assert_close(mean, state["exp_avg"].numpy().reshape(-1, width), 3e-6)
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (5, 19), (71, 133), (1, 8201), (8201, 1)], ids=str)
@@ -88,6 +91,15 @@ def test_adafactor(harness, shape, factored, options):
     check_adafactor(
         harness, harness.normal(*shape, scale=3), gradients, factored=factored, **options
     )
+
+
+@pytest.mark.parametrize("shape", [(3, 1, 1), (5, 7, 19), (3, 71, 264), (2, 300, 8)], ids=str)
+def test_adafactor_on_a_stack_of_matrices(harness, shape):
+    """The matrices' gradients differ in size, and the second has none, like an unused expert."""
+    sizes = np.array([1, 0, 30, 0.01, 2])[: shape[0], None, None]
+    gradients = [harness.normal(*shape, scale=scale) * sizes for scale in (1, 5, 0.2)]
+    options = {"beta1": 0.8, "weight_decay": 0.1, "clip_threshold": 0.7}
+    check_adafactor(harness, harness.normal(*shape, scale=3), gradients, factored=True, **options)
 
 
 def test_adafactor_moves_a_weight_of_zeros_by_the_least_scale(harness):

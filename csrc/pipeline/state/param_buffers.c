@@ -28,8 +28,8 @@ int64_t bs_param_buffer_elements(const bs_placed_model *placed, int buffer_id,
     const bs_parameter *parameter = &placed->graph->parameters.items[weight->parameter];
     if (buffer_id != BS_BUFFER_WEIGHTS && weight->frozen) return 0;
     if (buffer_id == BS_BUFFER_MASTERS && parameter->dtype == BS_FLOAT32) return 0;
-    return is_factored(placed, buffer_id, weight) ? weight->rows + parameter->width
-                                                  : bs_weight_elements(placed->graph, weight);
+    if (!is_factored(placed, buffer_id, weight)) return bs_weight_elements(placed->graph, weight);
+    return weight->rows + bs_max(weight->experts, 1) * parameter->width;
 }
 
 bs_shard bs_param_buffer_owned(const bs_placed_model *placed, int buffer_id,

@@ -97,7 +97,10 @@ class OptimizerState:
         """The shape of one part of the state, for each trained weight."""
         shapes = {name: definition.shapes[name] for name in definition.trained}
         if self.rule.parts[part]:
-            return {name: (sum(shape),) for name, shape in shapes.items()}
+            # Each matrix of a stack has its own rows and columns.
+            return {
+                name: (math.prod(shape[:-2]) * sum(shape[-2:]),) for name, shape in shapes.items()
+            }
         return shapes
 
     def prepare(self, placed: PlacedModel) -> None:

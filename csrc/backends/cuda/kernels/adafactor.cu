@@ -1,4 +1,5 @@
-/* The Adafactor update: two launches, and two more before them if the statistics are factored. */
+/* The Adafactor update: two launches, after two more if the statistics are factored, or after three
+ * for a stack of matrices. */
 #include "backends/cuda/kernels/updates.cuh"
 
 /* Adafactor needs sums over the whole matrix. Each block of one launch stores its partial sum, and
@@ -46,15 +47,16 @@ BS_KERNEL(BS_BLOCK) bs_adafactor_sums(const bs_adafactor_arguments a) {
     const bs_extent &extent = a.update.extent;
     const long long slab = blockIdx.x / a.strips, strip = blockIdx.x % a.strips;
     const long long first = strip * BS_BLOCK, end = lesser(first + BS_BLOCK, extent.width);
-    const long long last_row = lesser((slab + 1) * a.slab_rows, extent.rows);
+    const long long matrix = slab / a.slabs;
+    const long long first_row = matrix * a.matrix_rows + slab % a.slabs * a.slab_rows;
+    const long long last_row = lesser(first_row + a.slab_rows, (matrix + 1) * a.matrix_rows);
 
     /* Each column belongs to one lane, so its sum needs no barrier until the end. */
     float (&columns)[BS_BLOCK] = by_warp[warp_in_block()];
     for (auto &of_warp : by_warp) of_warp[thread_in_block()] = 0;
     __syncthreads();
     double weight_squares = 0;
-    for (long long row = slab * a.slab_rows + warp_in_block(); row < last_row;
-         row += BS_BLOCK_WARPS) {
+    for (long long row = first_row + warp_in_block(); row < last_row; row += BS_BLOCK_WARPS) {
         float sum = 0;
         Stretch{row, first, end, extent.aligned != 0}.by_warp<BS_WIDE_GROUP>([&](auto place) {
             const auto weight = load_measured_weight(a, place);
@@ -82,21 +84,38 @@ BS_KERNEL(BS_BLOCK) bs_adafactor_sums(const bs_adafactor_arguments a) {
 BS_KERNEL(BS_BLOCK) bs_adafactor_factors(const bs_adafactor_arguments a) {
     const long long rows = a.update.extent.rows, width = a.update.extent.width;
     double row_factors = 0;
-    for (long long item = thread_in_grid(); item < rows + width; item += threads_in_grid()) {
+    for (long long item = thread_in_grid(); item < rows + a.matrices * width;
+         item += threads_in_grid()) {
         const bool is_row = item < rows;
-        const float *partial = is_row ? a.row_partial + item : a.column_partial + (item - rows);
+        const long long matrix = (item - rows) / width, column = (item - rows) % width;
+        const float *partial =
+            is_row ? a.row_partial + item : a.column_partial + matrix * a.slabs * width + column;
         const long long parts = is_row ? a.strips : a.slabs, step = is_row ? rows : width;
         double sum = 0;
 #pragma unroll 8
         for (long long part = 0; part < parts; part++) sum += partial[part * step];
         const float mean =
-            static_cast<float>(sum) / static_cast<float>(is_row ? width : rows) + a.update.epsilon;
+            static_cast<float>(sum) / static_cast<float>(is_row ? width : a.matrix_rows) +
+            a.update.epsilon;
         const float factor = average(a.update.squares[item], mean, a.update);
         a.update.squares[item] = factor;
         (is_row ? a.row_scales[item] : a.column_scales[item - rows]) = 1.0F / sqrtf(factor);
         if (is_row) row_factors += factor;
     }
     leave_share(a.row_factors, row_factors);
+}
+
+/* For a stack, third: a block multiplies one matrix's row scales by the root of its mean(R). */
+BS_KERNEL(BS_BLOCK) bs_adafactor_means(const bs_adafactor_arguments a) {
+    __shared__ double by_warp[BS_BLOCK_WARPS];
+    const long long first = blockIdx.x * a.matrix_rows, end = first + a.matrix_rows;
+    double sum = 0;
+    for (long long row = first + thread_in_block(); row < end; row += BS_BLOCK)
+        sum += a.update.squares[row];
+    const double mean = reduce_block(sum, Add(), by_warp) / static_cast<double>(a.matrix_rows);
+    const float root = static_cast<float>(sqrt(mean));
+    for (long long row = first + thread_in_block(); row < end; row += BS_BLOCK)
+        a.row_scales[row] *= root;
 }
 
 /* u, before it is clipped. The whole block constructs it. */
@@ -106,7 +125,7 @@ struct Direction {
 
     BS_DEVICE_FUNCTION explicit Direction(const bs_adafactor_arguments &arguments)
         : a(arguments),
-          root_mean_factor(a.row_scales ? root_mean(a.row_factors, a.update.extent.rows) : 0) {}
+          root_mean_factor(a.row_factors.sums ? root_mean(a.row_factors, a.matrix_rows) : 1) {}
 
     template <int n> BS_DEVICE_FUNCTION Group<n> at(Place<n> place, const Group<n> &g) const {
         if (!a.row_scales) {
@@ -114,7 +133,9 @@ struct Direction {
             return place.make([&](int i) { return g.at[i] / sqrtf(squares.at[i]); });
         }
         const float row_scale = a.row_scales[place.row] * root_mean_factor;
-        const Group<n> column_scales = load(repeated(a.column_scales), place);
+        const long long matrix = a.matrices > 1 ? place.row / a.matrix_rows : 0;
+        const Group<n> column_scales =
+            load(repeated(a.column_scales + matrix * a.update.extent.width), place);
         return place.make([&](int i) { return g.at[i] * row_scale * column_scales.at[i]; });
     }
 };

@@ -316,15 +316,16 @@ typedef struct {
     int count;
 } bs_shares;
 
-/* A slab is a range of rows, and a strip is BS_BLOCK columns. The members that only factored
- * statistics need are null otherwise. */
+/* A slab is a range of one matrix's rows, and a strip is BS_BLOCK columns. The members that only
+ * factored statistics need are null otherwise. */
 typedef struct {
     bs_update update;
-    float *row_partial, *column_partial; /* [strips, rows] and [slabs, width]: sums of g² */
+    float *row_partial, *column_partial; /* [strips, rows], [matrices, slabs, width]: sums of g² */
     float *row_scales, *column_scales;   /* 1 / sqrt(R) and 1 / sqrt(C) */
-    bs_shares row_factors, u_squares;    /* Σ R and Σ u² */
+    bs_shares row_factors;               /* Σ R; null for a stack of several matrices */
+    bs_shares u_squares;                 /* Σ u² */
     bs_shares weight_squares;            /* null unless the rate depends on it */
-    long long strips, slabs, slab_rows;
+    long long matrices, matrix_rows, strips, slabs, slab_rows;
     float least_scale, clip_threshold;
 } bs_adafactor_arguments;
 
@@ -408,6 +409,7 @@ typedef struct {
     X(many_sgd, bs_many_updates, updates)                                                          \
     X(adafactor_sums, bs_adafactor_arguments, adafactor)                                           \
     X(adafactor_factors, bs_adafactor_arguments, adafactor)                                        \
+    X(adafactor_means, bs_adafactor_arguments, adafactor)                                          \
     X(adafactor_measure, bs_adafactor_arguments, adafactor)                                        \
     X(adafactor_apply, bs_adafactor_arguments, adafactor)                                          \
     X(qk_norm, bs_qk_norm_arguments, qk_norm)                                                      \

@@ -77,6 +77,11 @@ static bs_shares carve_shares(carver *scratch, int64_t count) {
     return (bs_shares){carve(scratch, bs_max(count, MOST_SHARES), sizeof(double)), (int)count};
 }
 
+static bs_grid grid_for_factors(const bs_adafactor_arguments *a) {
+    const int64_t factors = a->update.extent.rows + a->matrices * a->update.extent.width;
+    return at_most(bs_grid_for(factors, BS_BLOCK), MOST_SHARES);
+}
+
 static bs_adafactor_arguments plan_adafactor(carver *scratch, const bs_launch *launch) {
     const bs_op_settings *settings = &launch->settings;
     bs_adafactor_arguments a = {
@@ -88,16 +93,19 @@ static bs_adafactor_arguments plan_adafactor(carver *scratch, const bs_launch *l
     a.u_squares = carve_shares(scratch, first_blocks);
     if (settings->factored) {
         const int64_t rows = a.update.extent.rows, width = a.update.extent.width;
+        a.matrices = bs_max(settings->matrices, 1);
+        a.matrix_rows = rows / a.matrices;
         a.strips = bs_divide_up(width, BS_BLOCK);
-        a.slabs = bs_min(bs_divide_up(rows, FEWEST_SLAB_ROWS), bs_max(MOST_SHARES / a.strips, 1));
-        a.slab_rows = bs_divide_up(rows, a.slabs);
+        a.slabs = bs_min(bs_divide_up(a.matrix_rows, FEWEST_SLAB_ROWS),
+                         bs_max(MOST_SHARES / (a.strips * a.matrices), 1));
+        a.slab_rows = bs_divide_up(a.matrix_rows, a.slabs);
+        const int64_t columns = a.matrices * width;
         a.row_partial = carve(scratch, bs_size_multiply(a.strips, rows), sizeof(float));
-        a.column_partial = carve(scratch, bs_size_multiply(a.slabs, width), sizeof(float));
+        a.column_partial = carve(scratch, bs_size_multiply(a.slabs, columns), sizeof(float));
         a.row_scales = carve(scratch, rows, sizeof(float));
-        a.column_scales = carve(scratch, width, sizeof(float));
-        a.row_factors =
-            carve_shares(scratch, at_most(bs_grid_for(rows + width, BS_BLOCK), MOST_SHARES).blocks);
-        first_blocks = a.strips * a.slabs;
+        a.column_scales = carve(scratch, columns, sizeof(float));
+        if (a.matrices == 1) a.row_factors = carve_shares(scratch, grid_for_factors(&a).blocks);
+        first_blocks = a.matrices * a.strips * a.slabs;
     }
     if (settings->scales_by_weight) a.weight_squares = carve_shares(scratch, first_blocks);
     return a;
@@ -112,8 +120,11 @@ int64_t bs_cuda_adafactor_scratch(const bs_launch *launch) {
 bs_status bs_cuda_adafactor(const bs_cuda_context *context, const bs_launch *launch) {
     const bs_adafactor_arguments a = plan_adafactor(&(carver){launch->scratch, 0}, launch);
     if (launch->settings.factored) {
-        BS_TRY(bs_launch_adafactor_sums(context, (bs_grid){a.strips * a.slabs, BS_BLOCK}, a));
-        BS_TRY(bs_launch_adafactor_factors(context, (bs_grid){a.row_factors.count, BS_BLOCK}, a));
+        const bs_grid each_part = {a.matrices * a.strips * a.slabs, BS_BLOCK};
+        BS_TRY(bs_launch_adafactor_sums(context, each_part, a));
+        BS_TRY(bs_launch_adafactor_factors(context, grid_for_factors(&a), a));
+        if (a.matrices > 1)
+            BS_TRY(bs_launch_adafactor_means(context, (bs_grid){a.matrices, BS_BLOCK}, a));
     }
     BS_TRY(bs_launch_adafactor_measure(context, (bs_grid){a.u_squares.count, BS_BLOCK}, a));
     const bs_grid grid = at_most(bs_grid_for_spans(a.update.extent), MOST_APPLYING_BLOCKS);
