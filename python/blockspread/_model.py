@@ -489,18 +489,20 @@ class Model:
         *,
         use_rslora: bool = False,
         modules_to_save: Iterable[str] | None = None,
+        target_parameters: Iterable[str] | None = None,
         seed: int = 0,
     ) -> "Model":
         """Freezes the model, and adds trainable LoRA adapters to some of its blocks' linear layers.
 
         The arguments mean what they do in PEFT. `target_modules` is a list of suffixes of module
         names, a regular expression for a whole name, or "all-linear"; it defaults to the query and
-        value projections. `modules_to_save` and a token classifier's head are trained in full.
+        value projections. `target_parameters` is a list of suffixes of weights' names, such as
+        "experts.down_proj". `modules_to_save` and a classifier's head are trained in full.
 
         >>> model.add_lora(r=16, lora_alpha=32, target_modules=["q", "k", "v"])
         """
         settings = r, lora_alpha, lora_dropout, target_modules, use_rslora, modules_to_save
-        tuning.add_lora(self._state, seed, *settings)
+        tuning.add_lora(self._state, seed, *settings, target_parameters)
         return self
 
     def save_adapter(self, directory: _Path) -> None:

@@ -20,10 +20,12 @@ def test_train_save_and_load(name, tmp_path):
     module = families.module(name)
     module.save_pretrained(tmp_path / "theirs")
     model = bs.spread_on_devices(tmp_path / "theirs", ["cpu"] * 3)
-    if name != "t5 encoder":
+    if model.task != "encoder":
         families.train(name, model, bs.AdamW(model, lr=0.01), [0, 1])
     model.save_pretrained(tmp_path / "ours")
-    assert stored(tmp_path / "ours").keys() == stored(tmp_path / "theirs").keys()
+    ours, theirs = (set(stored(tmp_path / who)) for who in ("ours", "theirs"))
+    # transformers leaves out Marian's sinusoids, but reads them if they are there.
+    assert {key for key in ours if "marian" not in name or "embed_positions" not in key} == theirs
     loaded = families.from_folder(name, tmp_path / "ours")
     assert loaded.config.architectures == [type(module).__name__]
     families.assert_same_outputs(name, model, loaded)

@@ -37,6 +37,7 @@ CHANGES = {
     None: lambda model: None,
     "freeze": lambda model: model.freeze_embeds().freeze("*.SelfAttention.k.*"),
     "lora": lambda model: model.add_lora(r=3, lora_dropout=0.1),
+    "lora everywhere": lambda model: model.add_lora(r=2, target_modules="all-linear"),
     "recompute": lambda model: model.gradient_checkpointing_enable(),
     "resize": lambda model: model.resize_token_embeddings(models.VOCAB_SIZE + 4),
     "merge": lambda model: model.merge_adapter().unfreeze(),
@@ -80,12 +81,12 @@ def step(shape, source, batches, **options):
         return loss, gradients
 
 
-def reference_step(inputs):
+def reference_step(inputs, name="t5"):
     import torch
 
     from support import families
 
-    module = families.module("t5")
+    module = families.module(name)
     loss = module(**{key: torch.from_numpy(value) for key, value in inputs.items()}).loss
     loss.backward()
     return loss.item(), {name: each.grad.numpy() for name, each in module.named_parameters()}
@@ -127,6 +128,43 @@ def test_no_label_in_any_replica(on):
 def test_every_family(on, shape, name):
     found = on(shape, curve, source(name), "sgd", micro_batches=2)
     assert_same_training(found, curve(Shape(), source(name), "sgd"))
+
+
+@pytest.mark.parametrize(
+    ("name", "zero", "options"),
+    [
+        ("gemma3", 3, {"change": "resize"}),
+        ("phi3 long", 1, {}),
+        ("gpt_neox", 2, {"change": "recompute"}),
+        ("opt projected", 3, {"change": "lora everywhere"}),
+        ("umt5", 1, {}),
+        ("marian", 3, {}),
+        ("m2m_100", 3, {"offload": "weights", "first": "lora"}),
+        ("bert", 3, {}),
+        ("bert classifier", 2, {"change": "lora"}),
+        ("xlm", 1, {}),
+        ("mixtral", 3, {"optimizer": "adafactor"}),
+        ("mixtral", 1, {"first": "lora everywhere", "change": "merge"}),
+        ("qwen3_moe balanced", 2, {"change": "lora everywhere"}),
+        ("qwen3_moe balanced", 3, {"change": "recompute"}),
+    ],
+    ids=str,
+)
+def test_every_kind_of_layer(on, name, zero, options):
+    options = {"optimizer": "sgd", "micro_batches": 2, **options}
+    found = on(Shape(2, 2, "cpu", zero), curve, source(name), **options)
+    assert_same_training(found, curve(Shape(), source(name), **options))
+
+
+@pytest.mark.parametrize(
+    "shape", [Shape(2, 1), Shape(1, 2), Shape(2, 2, "cpu", 3), Shape(2, 2, "cuda", 2)], ids=str
+)
+def test_the_balancing_loss_is_that_of_all_the_replicas_rows(on, shape):
+    name = "qwen3_moe balanced"
+    inputs = source(name).batch(lengths=[9, 3, 14, 2, 6])
+    parts = cut(inputs, 1) if shape.data > 1 else [inputs]
+    for found in on(shape, step, source(name), [parts], micro_batches=2):
+        models.assert_step_matches(found, reference_step(inputs, name))
 
 
 @pytest.mark.parametrize("kind", KINDS)

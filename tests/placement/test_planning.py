@@ -11,10 +11,12 @@ import pytest
 import blockspread as bs
 from blockspread import cli
 from support import families, models, processes
+from support.effort import THOROUGH
 from support.published import LLAMA_70B, MT5_XL
 
 GIB = 2**30
 FINE_TUNING = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
+PLANNED = families.TRAINED + families.KINDS
 OPTIMIZERS = {
     "adamw": bs.AdamW,
     "adafactor": bs.Adafactor,
@@ -25,7 +27,7 @@ OPTIMIZERS = {
 
 def run(model, work):
     """Runs what a workload describes, twice."""
-    vocab_size = model.config["vocab_size"]
+    vocab_size = models.VOCAB_SIZE
     ids = np.arange(work.batch_size * work.seq_len).reshape(work.batch_size, -1) % vocab_size
     is_pair = model.task == "seq2seq"
     targets = (
@@ -33,6 +35,11 @@ def run(model, work):
         % vocab_size
     )
     labels = targets if is_pair else ids % model.config.get("num_labels", vocab_size)
+    if model.task == "sequence-classification":
+        ids[ids == 2] = 3
+        ids[:, -1], labels = 2, labels[:, 0]  # some classifiers read at the end token
+        if model.config.get("problem_type"):
+            labels = np.eye(5, dtype=np.float32)[labels]
     if work.lora_rank:
         model.add_lora(r=work.lora_rank)
     if work.freeze_embeds:
@@ -60,8 +67,9 @@ def run(model, work):
 
 def random_case(seed):
     choose = random.Random(seed).choice
-    name = families.TRAINED[seed % len(families.TRAINED)]
-    kind = choose(["train"] * 4 + ["forward", "generate"][: 1 if name == "t5 tagger" else 2])
+    name = PLANNED[seed % len(PLANNED)]
+    generates = families.task_of(name) in ("seq2seq", "causal-lm")
+    kind = choose(["train"] * 4 + ["forward"] + ["generate"] * generates)
     work = bs.Workload(
         batch_size=choose([2, 5]),
         seq_len=choose([7, 20]),
@@ -96,7 +104,7 @@ def plan_and_spread(seed, devices):
 
 @pytest.mark.simulated
 @pytest.mark.unsanitized
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(210 if THOROUGH else 30))
 def test_the_plan_matches_the_drivers_high_water_mark(gpus, simulator, seed):
     model, work = plan_and_spread(seed, gpus)
     plan = model.plan
@@ -112,7 +120,7 @@ def test_the_plan_matches_the_drivers_high_water_mark(gpus, simulator, seed):
     assert found == pytest.approx(list(plan.peak_bytes.values()), rel=0.01)
 
 
-@pytest.mark.parametrize("seed", range(30, 42))
+@pytest.mark.parametrize("seed", range(30, 450 if THOROUGH else 72))
 def test_the_plan_matches_what_cpu_devices_report(seed):
     model, work = plan_and_spread(seed, lambda count: ["cpu"] * count)
     plan = model.plan

@@ -9,7 +9,7 @@ from support import families, models, reference
 from support.effort import THOROUGH
 from support.models import assert_step_matches, relative_error
 
-NAMES = [name for name in families.FAMILIES if name != "t5 encoder"]
+NAMES = [name for name in families.FAMILIES if families.task_of(name) != "encoder"]
 SCHEDULES = ("auto", "naive", "gpipe", "1f1b", "zero-bubble")
 
 
@@ -29,19 +29,38 @@ def draw_mask(random, shape):
     return np.array([row() for _ in range(shape[0])], np.int64)
 
 
+def draw_sequence_labels(random, name, inputs):
+    """A pooled token must be visible, so each row gets a visible first token and end token."""
+    ids, mask = inputs["input_ids"], inputs["attention_mask"]
+    ids[ids <= 2] = 3
+    rows, ends = np.arange(len(ids)), random.integers(1, ids.shape[1], len(ids))
+    ids[rows, ends] = 2
+    mask[:, 0] = mask[rows, ends] = 1
+    mask[np.arange(ids.shape[1]) > ends[:, None]] = 0
+    ids[np.arange(ids.shape[1]) > ends[:, None]] = families.FAMILIES[name][1].get("pad_token_id", 1)
+    labels = families.batch(name)["labels"]
+    return labels[random.choice([0, 2, 3, 4], len(ids))]
+
+
 def draw_batch(random, name):
-    kind = families.FAMILIES[name][0]
+    task, config = families.FAMILIES[name]
     rows, source, target = random.integers([1, 2, 1], [6, 20, 20])
     inputs = {"input_ids": random.integers(models.VOCAB_SIZE, size=(rows, source))}
     inputs["attention_mask"] = draw_mask(random, (rows, source))
-    shape = (rows, target if "Seq2Seq" in kind else source)
-    if "Seq2Seq" in kind and random.random() < 0.7:
+    shape = (rows, target if task == "seq2seq" else source)
+    if task == "seq2seq" and random.random() < 0.7:
         inputs["decoder_attention_mask"] = draw_mask(random, shape)
-    if "Causal" in kind and random.random() < 0.5:
+    if task == "causal-lm" and random.random() < 0.5:
         inputs["position_ids"] = random.integers(40, size=shape).cumsum(1).clip(max=39)
+    if "type_vocab_size" in config and random.random() < 0.5:
+        inputs["token_type_ids"] = random.integers(config["type_vocab_size"], size=shape)
+    if task == "sequence-classification":
+        return inputs | {"labels": draw_sequence_labels(random, name, inputs)}
     scored = draw_mask(random, shape)  # whether or not those positions are masked
     scored[random.integers(rows), -1] = 1
-    classes = 5 if name == "t5 tagger" else models.VOCAB_SIZE
+    if families.type_of(name) in families.EAGER_ONLY:  # which differs on fully masked rows
+        inputs["attention_mask"][:, 0] = 1
+    classes = config.get("num_labels", models.VOCAB_SIZE)
     inputs["labels"] = np.where(scored, random.integers(classes, size=shape), -100)
     return inputs
 
@@ -50,6 +69,7 @@ def disguise(random, name, array):
     """The same numbers in another type and layout, from another library or on a GPU."""
     types = ["int8", "int16", "int32", "int64"]
     types += ["uint8", "uint16", "uint64"] * (name != "labels") + ["bool"] * ("mask" in name)
+    types = ["float32", "float64"] if array.dtype.kind == "f" else types
     steps = [pick(random, [1, 2, -1, -3]) for _ in array.shape]
     size = np.abs(steps) * array.shape
     around = np.full(size, 99, pick(random, types), order=pick(random, "CF"))
@@ -72,12 +92,11 @@ def draw_map(random, model, count):
     return dict(zip(units, pick(random, [placed, np.sort(placed)]).tolist(), strict=True))
 
 
-@pytest.mark.parametrize("seed", range(15 * len(NAMES)) if THOROUGH else range(0, len(NAMES), 2))
+@pytest.mark.parametrize("seed", range(15 * len(NAMES)) if THOROUGH else range(0, len(NAMES), 4))
 def test_a_random_step(gpus, seed):
     random, name = np.random.default_rng(seed), NAMES[seed % len(NAMES)]
     module = families.module(name)
-    task = "token-classification" if name == "t5 tagger" else None
-    model = bs.load(module.state_dict(), config=module.config, task=task)
+    model = bs.load(module.state_dict(), config=module.config, task=families.task_of(name))
     listed = [pick(random, ["cpu", "cpu", *gpus(2)]) for _ in range(random.integers(2, 5))]
     with models.ignoring_spare_devices():
         model.spread_on_devices(listed, device_map=draw_map(random, model, len(listed)))
@@ -96,4 +115,5 @@ def test_a_random_step(gpus, seed):
     logits, expected = model(**given).logits.numpy(), reference.forward(module, inputs).logits
     key = "decoder_attention_mask" if model.task == "seq2seq" else "attention_mask"
     kept = inputs.get(key, np.ones(logits.shape[:2])).astype(bool)
+    kept = ... if model.task == "sequence-classification" else kept
     assert relative_error(logits[kept], expected[kept]) < 1e-4

@@ -12,6 +12,25 @@ from support.family_table import FAMILIES
 
 # A model of each architecture that has a loss.
 TRAINED = ["t5", "gpt2", "bart", "llama 3", "t5 tagger"]
+# Beside those, a model for each other kind of layer and of head.
+KINDS = [
+    "qwen3",
+    "gemma2",
+    "gemma3",
+    "phi3 long",
+    "gpt_neox",
+    "opt projected",
+    "mixtral",
+    "qwen3_moe balanced",
+    "umt5",
+    "marian",
+    "m2m_100",
+    "bert",
+    "bert classifier",
+    "distilbert multi-label",
+    "xlm",
+    "bart classifier",
+]
 AUTO_CLASSES = {
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "causal-lm": transformers.AutoModelForCausalLM,
@@ -21,7 +40,7 @@ AUTO_CLASSES = {
     "sequence-classification": transformers.AutoModelForSequenceClassification,
 }
 # transformers has no sdpa for these, or none that computes them.
-_EAGER_ONLY = ("gemma2", "xlm")
+EAGER_ONLY = ("gemma2", "xlm")
 
 
 def task_of(name):
@@ -38,7 +57,7 @@ def with_task(*tasks):
 
 def _implementations(name, attention="sdpa"):
     """transformers' grouped GEMM of experts takes no awkward sizes."""
-    attention = "eager" if type_of(name) in _EAGER_ONLY else attention
+    attention = "eager" if type_of(name) in EAGER_ONLY else attention
     return {"attn_implementation": attention, "experts_implementation": "eager"}
 
 

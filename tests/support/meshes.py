@@ -16,7 +16,7 @@ class Source(NamedTuple):
     name: str
     weights: dict
     config: dict
-    task: str | None
+    task: str
 
     def load(self, **options):
         return bs.load(self.weights, config=self.config, task=self.task, **options)
@@ -25,8 +25,11 @@ class Source(NamedTuple):
         """A batch whose shape changes with the seed."""
         lengths = lengths or np.random.default_rng(seed).integers(2, 15, 5 + seed % 3)
         inputs = models.batch(lengths, lengths[::-1], seed)
-        if self.config["model_type"] in ("gpt2", "llama") or self.name == "t5 tagger":
-            labels = inputs["input_ids"] % (5 if self.name == "t5 tagger" else models.VOCAB_SIZE)
+        ids, classes = inputs["input_ids"], len(self.config["id2label"])
+        if self.task == "sequence-classification":
+            inputs["labels"] = ids[:, 0] % classes
+        elif self.task != "seq2seq":
+            labels = ids % (classes if self.task == "token-classification" else models.VOCAB_SIZE)
             inputs["labels"] = np.where(inputs["attention_mask"], labels, -100)
         return inputs
 
@@ -38,7 +41,7 @@ def source(name="t5"):
 
     module = families.module(name)
     weights = {key: tensor.numpy() for key, tensor in module.state_dict().items()}
-    return Source(name, weights, module.config.to_dict(), families._TASKS.get(name))
+    return Source(name, weights, module.config.to_dict(), families.task_of(name))
 
 
 class Shape(NamedTuple):

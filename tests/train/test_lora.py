@@ -10,34 +10,10 @@ from safetensors.numpy import load_file
 
 import blockspread as bs
 from support import families, models, reference
+from support.adapters import adapted, base, plain_names
 from support.models import assert_step_matches
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
-TASKS = {"t5": "SEQ_2_SEQ_LM", "bart": "SEQ_2_SEQ_LM", "t5 tagger": "TOKEN_CLS"}
-
-
-def adapted(name, folder, **options):
-    """PEFT's model with a non-zero adapter, which is also saved in `folder`."""
-    config = peft.LoraConfig(task_type=TASKS.get(name, "CAUSAL_LM"), **{"r": 3, **options})
-    result = peft.get_peft_model(families.module(name), config).eval()
-    for parameter in result.parameters():
-        if parameter.requires_grad:
-            parameter.data.normal_(0, 0.15)
-    result.save_pretrained(folder, save_embedding_layers=False)
-    return result
-
-
-def plain_names(step):
-    def plain(name):
-        for part in ("base_model.model.", ".modules_to_save", ".default", ".base_layer"):
-            name = name.replace(part, "")
-        return name
-
-    return step[0], {plain(name): gradient for name, gradient in step[1].items()}
-
-
-def base(name, devices, **options):
-    return families.ours(name, families.module(name), devices, **options)
 
 
 @pytest.mark.parametrize("name", families.TRAINED)

@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,20 +13,21 @@ from .._io import folders
 from .._io.repository import Repository, read_object
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
-from .._loading import lora
-from .._loading.definition import Adapter, ModelDefinition, check_shapes
+from .._loading import lora, lora_targets
+from .._loading.definition import ModelDefinition, check_shapes
 from .._runtime.state import ModelState
-from .._util.arguments import integer, listing, number, strings
-from .._util.limits import LORA_RANK, NUMBER
+from .._util.arguments import listing, number, strings
 from ..errors import CheckpointError, warn
+from . import expert_adapters
 
 _CONFIG, _PREFIX = "adapter_config.json", "base_model.model."
+# What PEFT's wrappers add to a base weight's name. Before a factor, it tells two stacks apart.
+_WRAPPERS = re.compile(r"\.base_layer(?!\.lora_[AB]\.)")
 # PEFT's variants of LoRA, which are unsupported. Any other option that starts with "use_" or ends
 # with "_config" is taken for a variant too.
 _NOT_COMPUTED = {
     "lora_bias",
     "layer_replication",
-    "target_parameters",
     "trainable_token_indices",
     "alora_invocation_tokens",
 }
@@ -35,24 +36,38 @@ _HARMLESS = {"use_rslora", "eva_config", "runtime_config"}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
+def _stored_name(definition: ModelDefinition, name: str) -> str:
+    """PEFT wraps an adapted layer, whose own weights are then those of its "base_layer"."""
+    if definition.uses[name] == "experts":
+        return expert_adapters.stored_name(definition, name)
+    module, _, kind = name.rpartition(".")
+    is_wrapped = f"{module}.weight" in definition.build_options.adapters
+    return f"{module}.base_layer.{kind}" if is_wrapped else name
+
+
 def _write(
     directory: str | os.PathLike[str],
     definition: ModelDefinition,
     read: Callable[[str], NDArray[np.float32]],
 ) -> None:
     """Saves the factors, and in full any base weight that was trained with them or resized."""
-    build_options, own = definition.build_options, set(lora.own_weights(definition))
+
+    def whole(name: str) -> Outgoing:
+        return Outgoing(definition.shapes[name], "float32", functools.partial(read, name))
+
+    build_options = definition.build_options
     changed = build_options.beside_adapter.union(definition.trained)
     tensors = {}
-    for name, shape in definition.shapes.items():
-        module, _, kind = name.rpartition(".")
-        key = (
-            f"{module}.base_layer.{kind}" if f"{module}.weight" in build_options.adapters else name
-        )
-        if name not in own or name in changed:
-            tensors[_PREFIX + key] = Outgoing(shape, "float32", functools.partial(read, name))
+    for name in lora.own_weights(definition):
+        if name in changed:
+            tensors[_stored_name(definition, name)] = whole(name)
+        if name in build_options.adapters and definition.uses[name] == "experts":
+            tensors |= expert_adapters.outgoing(definition, name, read)
+        elif name in build_options.adapters:
+            tensors |= {factor: whole(factor) for factor in lora.factors_of(name)}
     with folders.replacing(directory, lambda name: False) as partial:
-        write_safetensors(partial / "adapter_model.safetensors", tensors)
+        prefixed = {_PREFIX + key: tensor for key, tensor in tensors.items()}
+        write_safetensors(partial / "adapter_model.safetensors", prefixed)
         folders.write_object(partial / _CONFIG, build_options.adapter_config)
 
 
@@ -68,44 +83,65 @@ def _check_is_plain(config: Mapping[str, Any]) -> None:
     number("lora_dropout", config.get("lora_dropout") or 0, below=1)
 
 
-def _for_module(config: Mapping[str, Any], key: str, patterns: str, module: str) -> Any:
-    """The value under the first of `patterns` that matches the module, or the setting `key`."""
-    special = config.get(patterns) or {}
-    if not isinstance(special, dict):
-        raise ValueError(f"its {patterns} must map modules to values, not be {special!r}")
-    for pattern, value in special.items():
-        try:
-            if re.fullmatch(rf"(.*\.)?({pattern})", module):
-                return value
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"{pattern!r} in its {patterns} is not a pattern: {error}") from error
-    return config.get(key, 8)
-
-
-def _describe(config: Mapping[str, Any], module: str) -> Adapter:
-    rank = integer("r", _for_module(config, "r", "rank_pattern", module), 1, LORA_RANK)
-    alpha = number(
-        "lora_alpha", _for_module(config, "lora_alpha", "alpha_pattern", module), most=NUMBER
-    )
-    return lora.describe(config, rank, alpha)
-
-
 def _adapted(
     config: Mapping[str, Any], tensors: Mapping[str, Stored], definition: ModelDefinition
-) -> ModelDefinition:
-    """The tensors say which layers have an adapter, and the config says what kind."""
+) -> tuple[ModelDefinition, dict[str, Stored]]:
+    """The tensors say which layers have an adapter, and the config says what kind.
+
+    Also returns the tensors in the graph's names and layouts.
+    """
     _check_is_plain(config)
+    parameters = lora_targets.match_parameters(
+        definition, strings("each of target_parameters", config.get("target_parameters") or ())
+    )
+    of_stacks, tensors, has_separate = expert_adapters.incoming(definition, config, tensors)
     adapters = {
-        name: _describe(config, lora.module_of(name))
-        for name, use in definition.uses.items()
-        if use == "projection" and any(factor in tensors for factor in lora.factors_of(name))
+        name: of_stacks.get(name)
+        or lora.describe(config, name if name in parameters else lora_targets.module_of(name))
+        for name in lora_targets.adaptable(definition)
+        if any(factor in tensors for factor in lora.factors_of(name))
     }
+    if has_separate:
+        config = lora.spelled_out(definition, config, adapters)
     modules = strings("each of modules_to_save", config.get("modules_to_save") or ())
     whole = [name for name in tensors if any(f".{module}." in f".{name}" for module in modules)]
     lora.check_untied(definition, whole)
     if config.get("bias", "none") != "none":
         whole += [name for name in tensors if "bias" in name]
-    return lora.with_adapters(definition, config, adapters, whole)
+    return lora.with_adapters(definition, config, adapters, whole), tensors
+
+
+def _read_tensors(
+    repository: Repository, definition: ModelDefinition, origin: str
+) -> dict[str, Stored]:
+    """The adapter's tensors, but for those of modules that the model does not run."""
+    family = definition.family
+    tensors = {
+        family.full_name(_WRAPPERS.sub("", key.removeprefix(_PREFIX))): tensor
+        for key, tensor in repository.tensors(of_adapter=True).items()
+    }
+    if unused := [name for name in tensors if family.is_carried(name)]:
+        warn(
+            f"the adapter in {origin} has {listing(unused, 4)}, for modules that blockspread does "
+            "not run. They are left out, also of whatever is saved from this model"
+        )
+    return {name: tensor for name, tensor in tensors.items() if not family.is_carried(name)}
+
+
+def _warn_of_gaps(definition: ModelDefinition, loaded: Collection[str], origin: str) -> None:
+    """Reports the base weights that differ from the base model's files, and are not `loaded`."""
+    if definition.build_options.adapters and (
+        left := definition.build_options.beside_adapter.difference(loaded, definition.drawn)
+    ):
+        warn(
+            f"the former adapter's changes to {listing(sorted(left), 4)} stay, because the one in "
+            f"{origin} does not replace them; load the base model again to be rid of them"
+        )
+    if lacking := sorted(definition.drawn.difference(loaded)):
+        warn(
+            f"neither the base model nor the adapter in {origin} has {listing(lacking, 4)}, so "
+            "they are not what the adapter was trained with; unfreeze() and train them"
+        )
 
 
 def _read(
@@ -113,12 +149,9 @@ def _read(
 ) -> ModelDefinition:
     repository, origin = Repository(source, revision), os.fspath(source)
     config = read_object(repository.require(_CONFIG))
-    tensors = {
-        definition.family.full_name(key.removeprefix(_PREFIX).replace(".base_layer.", ".")): tensor
-        for key, tensor in repository.tensors(of_adapter=True).items()
-    }
+    tensors = _read_tensors(repository, definition, origin)
     try:
-        new = _adapted(config, tensors, definition)
+        new, tensors = _adapted(config, tensors, definition)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"the adapter in {origin} cannot be used: {error}") from error
 
@@ -138,14 +171,9 @@ def _read(
         f"the adapter in {origin} does not fit this model (if its vocabulary was resized, call "
         "resize_token_embeddings first)",
     )
-    if definition.build_options.adapters and (
-        left := definition.build_options.beside_adapter.difference(tensors)
-    ):
-        warn(
-            f"the former adapter's changes to {listing(sorted(left), 4)} stay, because the one in "
-            f"{origin} does not replace them; load the base model again to be rid of them"
-        )
-    new = new.changed(beside_adapter=new.build_options.beside_adapter | own.intersection(tensors))
+    _warn_of_gaps(definition, tensors, origin)
+    saved = new.build_options.beside_adapter.union(own.intersection(tensors), new.drawn)
+    new = new.changed(beside_adapter=saved)
     new.sources |= tensors
     return new
 

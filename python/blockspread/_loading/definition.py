@@ -97,6 +97,8 @@ class ModelDefinition:
         self.unrounded: dict[str, Stored] = {}
         # Tensors that the model does not use, but that a saved model must have.
         self.carried: Mapping[str, Stored] = {}
+        # The weights of a classifier that the model's files lacked.
+        self.drawn: frozenset[str] = frozenset()
 
     def dtype_of(self, name: str) -> str:
         return "float32" if self.uses[name] == "other" else self.build_options.dtype
@@ -114,7 +116,7 @@ class ModelDefinition:
         kept = {name for name, shape in new.shapes.items() if self.shapes.get(name) == shape}
         new.sources = {name: source for name, source in self.sources.items() if name in kept}
         new.unrounded = {name: source for name, source in self.unrounded.items() if name in kept}
-        new.carried = self.carried
+        new.carried, new.drawn = self.carried, self.drawn
         return new
 
     def updated(self, **build_options: Any) -> "ModelDefinition":
@@ -241,6 +243,7 @@ def from_tensors(
     check_shapes(definition.shapes, tensors, complaint)
 
     definition.sources = {name: tensors[name] for name in definition.shapes}
+    definition.drawn = frozenset(fresh_names).difference(family.buffers)
     definition.carried = {
         name: tensor
         for name, tensor in tensors.items()

@@ -13,11 +13,21 @@ from .._io.stored import Stored
 from .family import Family
 
 
+def projections_in(family: Family, name: str) -> list[str]:
+    """What files call the projections that a stacked weight holds."""
+    gate, up, down = family.expert_parts
+    return [down] if name.endswith(".down_proj") else [gate, up]
+
+
+def router_of(name: str) -> str:
+    """The weight of the router that chooses among a stacked weight's experts."""
+    return f"{name.rsplit('.', 2)[0]}.gate.weight"
+
+
 def parts_of(family: Family, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
     """The names and shapes of a stacked weight's matrices, in the order of its elements."""
-    (experts, _, kind), (count, rows, width) = name.rpartition("."), shape
-    gate, up, down = family.expert_parts
-    parts = [down] if kind == "down_proj" else [gate, up]
+    experts, (count, rows, width) = name.rpartition(".")[0], shape
+    parts = projections_in(family, name)
     return {
         f"{experts}.{number}.{part}.weight": (rows // len(parts), width)
         for number in range(count)

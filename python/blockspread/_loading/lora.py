@@ -1,4 +1,4 @@
-"""LoRA as in PEFT: which layers get an adapter, how it is initialized, and how it is merged."""
+"""LoRA as in PEFT: an adapter's config, how it is initialized, and how it is merged."""
 
 import dataclasses
 import math
@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io.stored import Stored, in_memory, normal
-from .._util.arguments import integer, listing, number
-from .._util.limits import LORA_RANK
-from ..errors import warn
+from .._util.arguments import integer, number
+from .._util.limits import LORA_RANK, NUMBER
+from . import experts, lora_targets
 from .definition import Adapter, ModelDefinition
+from .lora_targets import module_of
 
 _TASK_TYPES = {
     "seq2seq": "SEQ_2_SEQ_LM",
@@ -24,10 +25,6 @@ _TASK_TYPES = {
     "encoder": "FEATURE_EXTRACTION",
     "token-classification": "TOKEN_CLS",
 }
-
-
-def module_of(weight: str) -> str:
-    return weight.rpartition(".")[0]
 
 
 def factors_of(weight: str) -> tuple[str, str]:
@@ -60,13 +57,20 @@ def note_update(definition: ModelDefinition) -> None:
 def _names(argument: str, value: Any) -> list[str]:
     names = sorted(value, key=str) if isinstance(value, Iterable) else [value]
     if isinstance(value, str) or not all(isinstance(name, str) for name in names):
-        raise TypeError(f"{argument} must be a list of modules' names, not {value!r}")
+        raise TypeError(f"{argument} must be a list of names, not {value!r}")
     return names
 
 
-def _projection_kinds(definition: ModelDefinition) -> list[str]:
-    uses = definition.uses
-    return sorted({name.split(".")[-2] for name in uses if uses[name] == "projection"})
+def _head_modules(definition: ModelDefinition) -> list[str]:
+    """A classifier's head, and any module before it that the base model's files lack."""
+    family = definition.family
+    inner = [
+        module
+        for module in family.head_modules
+        if f"{module}.weight" in definition.drawn
+        and module.partition(".")[0] not in family.classifiers
+    ]
+    return [*inner, *family.classifiers]
 
 
 def make_config(
@@ -77,15 +81,17 @@ def make_config(
     targets: Any,
     use_rslora: bool,
     modules_to_save: Any,
+    target_parameters: Any = None,
 ) -> dict[str, Any]:
     """Checks `add_lora`'s arguments, and returns them as adapter_config.json has them."""
     family = definition.family
+    parameters = [] if target_parameters is None else _names("target_parameters", target_parameters)
     if targets is None:
-        targets = family.lora_targets
+        targets = () if parameters else family.lora_targets
     elif isinstance(targets, str) and targets == "all-linear":
-        targets = _projection_kinds(definition)
+        targets = lora_targets.layer_kinds(definition)
     whole = [] if modules_to_save is None else _names("modules_to_save", modules_to_save)
-    whole += [module for module in family.classifiers if module not in whole]
+    whole += [module for module in _head_modules(definition) if module not in whole]
     alpha = number("lora_alpha", alpha)
     return {
         "peft_type": "LORA",
@@ -96,43 +102,13 @@ def make_config(
         "target_modules": targets
         if isinstance(targets, str)
         else _names("target_modules", targets),
+        **({"target_parameters": parameters} if parameters else {}),
         "use_rslora": bool(use_rslora),
         "modules_to_save": whole or None,
         "fan_in_fan_out": any(map(family.is_transposed, definition.shapes)),
         "bias": "none",
         "inference_mode": True,
     }
-
-
-def _find_targets(definition: ModelDefinition, targets: str | list[str]) -> list[str]:
-    matrices = {name: name for name, use in definition.uses.items() if use != "other"}
-    matrices |= definition.ties
-    found: set[str] = set()
-    idle = []
-    for target in [targets] if isinstance(targets, str) else targets:
-        try:
-            pattern = re.compile(target if target is targets else rf"(.*\.)?{re.escape(target)}")
-        except re.error as error:
-            raise ValueError(f"target_modules is not a regular expression: {error}") from error
-        matches = {name for name in matrices if pattern.fullmatch(module_of(name))}
-        idle += [] if matches else [target]
-        found |= matches
-    if outside := [
-        module_of(name) for name in found if definition.uses[matrices[name]] != "projection"
-    ]:
-        raise ValueError(
-            f"target_modules matches {listing(sorted(outside))}, but only the linear layers inside "
-            "blocks take adapters; modules_to_save or unfreeze() trains a layer whole"
-        )
-    known = f"the blocks' linear layers are named {listing(_projection_kinds(definition))}"
-    if not found:
-        hint = ". A string must match a whole name; a list matches the ends of names"
-        raise ValueError(
-            f"target_modules={targets!r} matches nothing; {known}{hint * isinstance(targets, str)}"
-        )
-    if idle:
-        warn(f"target_modules has {listing(idle)}, which matches nothing; {known}")
-    return [name for name in matrices if name in found]
 
 
 def _find_whole(definition: ModelDefinition, modules: Iterable[str]) -> set[str]:
@@ -158,9 +134,50 @@ def check_untied(definition: ModelDefinition, names: Iterable[str]) -> None:
         )
 
 
-def describe(config: Mapping[str, Any], rank: int, alpha: float) -> Adapter:
-    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+def _for_layer(config: Mapping[str, Any], key: str, patterns: str, layer: str) -> Any:
+    """The value under the first of `patterns` that matches the layer, or the setting `key`."""
+    special = config.get(patterns) or {}
+    if not isinstance(special, dict):
+        raise ValueError(f"its {patterns} must map modules to values, not be {special!r}")
+    for pattern, value in special.items():
+        try:
+            if re.fullmatch(rf"(.*\.)?({pattern})", layer):
+                return value
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"{pattern!r} in its {patterns} is not a pattern: {error}") from error
+    return config.get(key, 8)
+
+
+def _divisor(config: Mapping[str, Any], rank: int) -> float:
+    return math.sqrt(rank) if config.get("use_rslora") else rank
+
+
+def describe(config: Mapping[str, Any], layer: str) -> Adapter:
+    """The adapter that a config gives to the module or the parameter of this name."""
+    rank = integer("r", _for_layer(config, "r", "rank_pattern", layer), 1, LORA_RANK)
+    alpha = _for_layer(config, "lora_alpha", "alpha_pattern", layer)
+    scale = number("lora_alpha", alpha, most=NUMBER) / _divisor(config, rank)
     return Adapter(rank, scale, config.get("lora_dropout") or 0.0)
+
+
+def spelled_out(
+    definition: ModelDefinition, config: Mapping[str, Any], adapters: Mapping[str, Adapter]
+) -> dict[str, Any]:
+    """A config that names each adapted weight in full, so that PEFT adapts exactly those."""
+    bare = lora_targets.bare_parameters(definition)
+    layers = {name: name if name in bare else module_of(name) for name in adapters}
+    usual = describe({**config, "rank_pattern": None, "alpha_pattern": None}, "")
+    special = {re.escape(layers[name]): own for name, own in adapters.items() if own != usual}
+    named = {
+        "target_modules": [layer for name, layer in layers.items() if name not in bare],
+        "target_parameters": [name for name in adapters if name in bare],
+        "rank_pattern": {layer: own.rank for layer, own in special.items()},
+        "alpha_pattern": {
+            layer: own.scale * _divisor(config, own.rank) for layer, own in special.items()
+        },
+    }
+    kept = {key: value for key, value in config.items() if key not in named}
+    return kept | {key: value for key, value in named.items() if value or key == "target_modules"}
 
 
 def with_adapters(
@@ -173,6 +190,12 @@ def with_adapters(
 
     The factors have no sources yet.
     """
+    for name in sorted(lora_targets.bare_parameters(definition).intersection(adapters)):
+        if adapters[name].dropout:
+            raise ValueError(
+                f"lora_dropout is {adapters[name].dropout}, but as in PEFT the adapters of experts "
+                f"and routers, such as {name}, have no dropout; set lora_dropout to 0"
+            )
     bare = without_adapters(definition)
     return bare.changed(
         adapters=adapters,
@@ -191,25 +214,42 @@ def zeros(shape: tuple[int, ...]) -> Stored:
     return normal(shape, 0.0, 0.0, seed=(0,))
 
 
+def _find_adapters(
+    definition: ModelDefinition, config: Mapping[str, Any], whole: Collection[str]
+) -> dict[str, Adapter]:
+    modules, parameters = config["target_modules"], config.get("target_parameters", [])
+    if not parameters and modules == []:
+        raise ValueError("target_modules is empty, so no layer would get an adapter")
+    usual = describe(config, "")
+    adapters = dict.fromkeys(lora_targets.in_parameters(definition, parameters, whole), usual)
+    adapters |= dict.fromkeys(named := lora_targets.in_modules(definition, modules, whole), usual)
+    # A stack that is named by its projections gets the rank and the alpha of all of them together.
+    for name in set(named).intersection(lora_targets.stacks(definition)):
+        count = len(experts.projections_in(definition.family, name))
+        joined = {key: count * config[key] for key in ("r", "lora_alpha")}
+        adapters[name] = describe({**config, **joined}, name)
+    if not adapters:
+        raise ValueError("modules_to_save covers every layer that target_modules matches")
+    return {name: adapters[name] for name in definition.shapes if name in adapters}
+
+
 def adapted(definition: ModelDefinition, config: Mapping[str, Any]) -> ModelDefinition:
     """Adds the adapters that a config asks for. Their factors have no sources yet."""
     if definition.build_options.adapters:
         raise ValueError("the model has an adapter already; merge_adapter() makes room for another")
     whole = _find_whole(definition, config["modules_to_save"] or ())
-    targets = [
-        name for name in _find_targets(definition, config["target_modules"]) if name not in whole
-    ]
-    if not targets:
-        raise ValueError("modules_to_save covers every layer that target_modules matches")
-    adapter = describe(config, config["r"], config["lora_alpha"])
-    return with_adapters(definition, config, dict.fromkeys(targets, adapter), whole)
+    adapters = _find_adapters(definition, config, whole)
+    # PEFT would read short names more widely in a model that has experts, or unused modules.
+    if definition.family.experts or definition.carried or "target_parameters" in config:
+        config = spelled_out(definition, config, adapters)
+    return with_adapters(definition, config, adapters, whole)
 
 
 def add(definition: ModelDefinition, config: Mapping[str, Any], seed: int) -> ModelDefinition:
     """Adds and initializes adapters. B starts at zero, so the model's results do not change yet."""
     new = adapted(definition, config)
     for a, b in map(factors_of, new.build_options.adapters):
-        bound = new.shapes[a][1] ** -0.5
+        bound = new.shapes[a][-1] ** -0.5
         generator = np.random.default_rng([seed, zlib.crc32(a.encode())])
         new.sources[a] = in_memory(generator.uniform(-bound, bound, new.shapes[a]), a)
         new.sources[b] = zeros(new.shapes[b])

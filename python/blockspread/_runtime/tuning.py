@@ -70,10 +70,10 @@ def merge_adapter(state: ModelState) -> None:
 
 
 def _resized(
-    old: NDArray[np.float32], shape: tuple[int, ...], is_bias: bool
+    old: NDArray[np.float32], shape: tuple[int, ...], adds_zeros: bool
 ) -> NDArray[np.float32]:
     new = np.empty(shape, np.float32)
-    new[:] = 0 if is_bias else old.mean(axis=0, dtype=np.float64)
+    new[:] = 0 if adds_zeros else old.mean(axis=0, dtype=np.float64)
     shared = tuple(slice(size) for size in np.minimum(old.shape, shape))
     new[shared] = old[shared]
     return new
@@ -87,7 +87,10 @@ def resize_vocabulary(state: ModelState, size: int) -> None:
         if not resized:
             return
         new = new.changed(beside_adapter=old.build_options.beside_adapter | resized)
+        has_tied_head = family.head_weight in old.ties
         for name in resized:
-            array = _resized(state.read_weight(name), new.shapes[name], name in family.buffers)
+            # As in transformers, only a separate head's bias is extended by its mean.
+            adds_zeros = name in family.buffers or (has_tied_head and len(new.shapes[name]) == 1)
+            array = _resized(state.read_weight(name), new.shapes[name], adds_zeros)
             new.sources[name] = stored.in_memory(array, name)
         state.redefine(new)

@@ -20,6 +20,17 @@ GPT2 = {
     "n_layer": 1,
 }
 T5 = models.config("flan", d_model=16, d_kv=8, num_heads=1, num_layers=1, num_decoder_layers=1)
+MIXTRAL = {
+    "model_type": "mixtral",
+    "vocab_size": models.VOCAB_SIZE,
+    "hidden_size": 16,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "num_local_experts": 5,
+    "initializer_range": 0.3,
+}
 STEPS = 4  # the last two are replayed
 CALLS = ("cuStreamBeginCapture", "cuGraphLaunch")
 
@@ -85,6 +96,13 @@ def test_new_masks_and_label_counts_reach_a_replayed_pass(spread, config, dtype)
 
     graphs = compare(spread, BATCHES, lower_the_loss_scale, config=config, dtype=dtype)
     assert graphs == [0, 0, 2, 2]
+
+
+@pytest.mark.parametrize(("balances", "dtype"), [(False, "float32"), (True, "bfloat16")])
+def test_new_routes_and_loads_reach_a_replayed_pass(spread, balances, dtype):
+    """The balancing loss adds a routing pass, whose counts the backward pass reads."""
+    config = MIXTRAL | {"output_router_logits": balances, "router_aux_loss_coef": 0.5}
+    assert compare(spread, BATCHES, config=config, dtype=dtype)[-1] == 2 + balances
 
 
 def test_passes_that_overwrite_the_gradients_and_passes_that_add_are_both_replayed(spread):
