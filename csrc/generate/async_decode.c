@@ -21,7 +21,9 @@ bs_status bs_async_decode_find_gpus(bs_search_gpus *gpus, bs_placed_model *place
     BS_TRY(bs_decoder_program(&staged, placed));
     *gpus = (bs_search_gpus){.head = placed->unit_device[placed->graph->units.count - 1],
                              .vocab_size = rules->classes,
-                             .position_offset = rules->position_offset};
+                             .position_offset = rules->position_offset,
+                             .positionless_id = bs_positionless_id(rules),
+                             .window = (int)rules->window};
     /* The host searches if a communicator is used, since it must not block behind that work; or if
      * a row's candidates overflow the int that the kernels index them with. */
     if (bs_decoder_uses_communicator(placed) || beams * rules->classes > INT32_MAX - BS_VOCAB_CHUNK)
@@ -43,11 +45,34 @@ bs_status bs_async_decode_find_gpus(bs_search_gpus *gpus, bs_placed_model *place
 bs_status bs_async_decode_open(bs_async_decode_group *group, int64_t *sequences,
                                const bs_placed_model *placed, const bs_padded_batch *prompts,
                                int64_t first_row, const bs_generation *options,
-                               const bs_search_gpus *gpus) {
+                               bs_decoding decoding, const bs_search_gpus *gpus) {
     bs_gpu_search *search = &group->search;
     BS_TRY(bs_gpu_search_open(search, sequences, prompts, first_row, options, gpus));
-    return bs_decoder_open(&group->decoder, placed, prompts, search->slots_per_row,
-                           search->most_steps);
+    BS_TRY(BS_NEW(group->live, search->slots));
+    return bs_decoder_open(&group->decoder, placed, prompts, decoding);
+}
+
+/* Sets `group->live` to the sequences of the first unread step, and returns their count. */
+static int list_live(const bs_async_decode_group *group) {
+    int count = 0;
+    for (int slot = 0; slot < group->search.slots; slot++) {
+        const bs_next_token next = group->search.next_tokens[slot];
+        if (next.parent >= 0)
+            group->live[count++] = (bs_continuation){slot, next.parent, next.token};
+    }
+    return count;
+}
+
+/* A refill starts from the host's histories, so the host keeps them until then. */
+static bs_status read_step(bs_async_decode_group *group) {
+    bs_decoder *decoder = &group->decoder;
+    if (decoder->steps < decoder->first_long_step && decoder->first_long_step < decoder->most_steps)
+        bs_decoder_append(decoder, group->live, list_live(group));
+    return bs_gpu_search_read(&group->search);
+}
+
+static bool needs_refill(const bs_async_decode_group *group, int step) {
+    return step > 0 && step == group->decoder.first_long_step;
 }
 
 static int64_t length_at(const bs_async_decode_group *group, int step) {
@@ -61,6 +86,8 @@ bs_status bs_async_decode_plan(bs_async_decode_group *group, int step) {
     group->bucket = bs_min(group->bucket, length_at(group, search->most_steps - 1));
     bs_static_step_close(group->step);
     group->step = NULL;
+    if (needs_refill(group, step))
+        BS_TRY(bs_decoder_refill(&group->decoder, group->live, list_live(group)));
     BS_TRY(bs_gpu_search_rebatch(search));
     for (int i = 0; i < search->batch_size; i++)
         bs_decoder_place_source(&group->decoder, i, search->batch_slots[i].slot);
@@ -76,14 +103,21 @@ typedef struct {
     int gpus[BS_MAX_DEVICES], gpu_count; /* the GPU of each worker */
 } running;
 
+static bs_fed_keys keys_of(const bs_static_step *step, int gpu, bs_side side, bool are_read) {
+    if (!are_read) return (bs_fed_keys){0};
+    return (bs_fed_keys){bs_static_step_offsets(step, gpu, side),
+                         bs_static_step_input(step, gpu, side, BS_INPUT_CACHE_ROWS)};
+}
+
 static bs_step_inputs inputs_of(const bs_async_decode_group *group, int gpu) {
     const bs_static_step *step = group->step;
     return (bs_step_inputs){
         .ids = bs_static_step_input(step, gpu, BS_TARGET, BS_INPUT_IDS),
         .positions = bs_static_step_input(step, gpu, BS_TARGET, BS_INPUT_POSITIONS),
         .new_rows = bs_static_step_input(step, gpu, BS_TARGET, BS_INPUT_CACHE_ROWS),
-        .key_offsets = bs_static_step_offsets(step, gpu, BS_HISTORY),
-        .key_rows = bs_static_step_input(step, gpu, BS_HISTORY, BS_INPUT_CACHE_ROWS),
+        .history = keys_of(step, gpu, BS_HISTORY, group->decoder.has_full_layers),
+        .window = keys_of(step, gpu, BS_WINDOW, group->decoder.rings.window > 0),
+        .new_window_rows = bs_static_step_input(step, gpu, BS_TARGET, BS_INPUT_WINDOW_ROWS),
         .longest = group->bucket};
 }
 
@@ -125,7 +159,7 @@ static bs_status read_until(running *run, int steps) {
     while (run->read < steps && !is_over(run)) {
         for (int i = 0; i < run->count; i++) {
             if (!run->needed[i]) continue;
-            BS_TRY(bs_gpu_search_read(&run->groups[i].search));
+            BS_TRY(read_step(&run->groups[i]));
             run->needed[i] = bs_gpu_search_needed(&run->groups[i].search);
         }
         run->read++;
@@ -141,7 +175,8 @@ static bool needs_plan(const running *run, int index) {
     const bs_async_decode_group *group = &run->groups[index];
     const bool shrinks = 2 * run->needed[index] <= group->search.batch_size &&
                          group->search.most_steps - run->queued >= FEWEST_STEPS_TO_SHRINK;
-    return run->needed[index] && (shrinks || length_at(group, run->queued) > group->bucket);
+    return run->needed[index] && (shrinks || length_at(group, run->queued) > group->bucket ||
+                                  needs_refill(group, run->queued));
 }
 
 static bs_status plan_as_needed(running *run) {
@@ -192,4 +227,5 @@ void bs_async_decode_close(bs_async_decode_group *group) {
     bs_static_step_close(group->step);
     bs_decoder_close(&group->decoder);
     bs_gpu_search_close(&group->search);
+    free(group->live);
 }

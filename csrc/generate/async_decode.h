@@ -4,7 +4,8 @@
  * each token with identical launches. The host reads a step's next tokens while later steps run, so
  * it learns late that a row has ended. Until then the row keeps running, and its tokens are
  * ignored. The GPUs are drained only to plan again, when the histories outgrow their bucket or half
- * of the batch has ended. What is queued depends only on the tokens, never on timing. */
+ * of the batch has ended, or the caches need a refill. What is queued depends only on the tokens,
+ * never on timing. */
 #ifndef BS_GENERATE_ASYNC_DECODE_H
 #define BS_GENERATE_ASYNC_DECODE_H
 
@@ -16,7 +17,8 @@ typedef struct {
     bs_gpu_search search;
     bs_decoder decoder;
     bs_static_step *step;
-    int64_t bucket; /* the longest sequence that the step takes */
+    bs_continuation *live; /* [slots] working space */
+    int64_t bucket;        /* the longest sequence that the step takes */
 } bs_async_decode_group;
 
 /* Sets `gpus` to the devices that decode. Their count is 0 if the search must run on the host, or
@@ -25,11 +27,11 @@ bs_status bs_async_decode_find_gpus(bs_search_gpus *gpus, bs_placed_model *place
 
 /* Allocates the group's memory and runs its prefill. Several groups may be opened at once. `group`
  * starts zeroed, and must be closed even after a failure. The other arguments are as for
- * bs_gpu_search_open. */
+ * bs_gpu_search_open and bs_decoder_open. */
 bs_status bs_async_decode_open(bs_async_decode_group *group, int64_t *sequences,
                                const bs_placed_model *placed, const bs_padded_batch *prompts,
                                int64_t first_row, const bs_generation *options,
-                               const bs_search_gpus *gpus);
+                               bs_decoding decoding, const bs_search_gpus *gpus);
 
 /* Plans the decode steps from `step` on, and allocates their memory. The GPUs must be drained. */
 bs_status bs_async_decode_plan(bs_async_decode_group *group, int step);

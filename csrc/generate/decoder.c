@@ -1,17 +1,42 @@
 /* Allocates the key/value caches, runs the prefill, and builds each decode step's batch. */
 #include "generate/decoder.h"
 
+#include <limits.h>
 #include <string.h>
 
 #include "base/sizes.h"
 #include "pipeline/state/mesh.h"
 #include "pipeline/step/prepare.h"
 
-static const bs_request PREFILL = {.cache = BS_PREFILL};
-static const bs_request DECODE = {.results[BS_RESULT_LOGITS] = true, .cache = BS_DECODE};
+static bs_request request_for(bs_cache_use use, bool is_long) {
+    return (bs_request){
+        .results[BS_RESULT_LOGITS] = use == BS_DECODE, .is_long = is_long, .cache = (uint8_t)use};
+}
 
 bs_status bs_decoder_program(const bs_staged **staged, bs_placed_model *placed) {
-    return bs_placed_model_program(staged, placed, &DECODE);
+    const bs_request request = request_for(BS_DECODE, false);
+    return bs_placed_model_program(staged, placed, &request);
+}
+
+int bs_skipped_positions(const bs_padded_batch *prompts, int64_t row, int positionless_id) {
+    const int64_t length = prompts->length[BS_TARGET];
+    int count = 0;
+    for (int64_t place = row * length; place < (row + 1) * length - 1; place++)
+        count += prompts->ids[BS_TARGET][place] == positionless_id;
+    return count;
+}
+
+int bs_first_long_step(const bs_padded_batch *prompts, const bs_batch_rules *rules) {
+    if (!rules->short_positions) return INT_MAX;
+    const int64_t length = prompts->length[BS_TARGET];
+    int64_t longest = 0;
+    for (int64_t row = 0; row < prompts->rows; row++) {
+        int64_t count = 0;
+        for (int64_t place = row * length; place < (row + 1) * length - 1; place++)
+            count += bs_padded_is_visible(prompts, BS_TARGET, place);
+        longest = bs_max(longest, count);
+    }
+    return (int)bs_min(bs_max(0, rules->short_positions - longest), INT_MAX);
 }
 
 bool bs_decoder_uses_communicator(const bs_placed_model *placed) {
@@ -19,13 +44,23 @@ bool bs_decoder_uses_communicator(const bs_placed_model *placed) {
            placed->graph->options.zero == BS_SHARDS_WEIGHTS;
 }
 
+static bs_status prepare_programs(bs_placed_model *placed) {
+    for (int is_long = 0; is_long <= (placed->graph->rules.short_positions > 0); is_long++) {
+        for (bs_cache_use use = BS_PREFILL; use <= BS_DECODE; use++) {
+            const bs_request request = request_for(use, is_long);
+            const bs_staged *staged;
+            BS_TRY(bs_placed_model_program(&staged, placed, &request));
+            BS_TRY(bs_prepare_program(placed, staged));
+        }
+    }
+    return BS_OK;
+}
+
 bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed) {
     const bs_staged *staged;
     bs_placed_model_release_arenas(placed);
-    BS_TRY(bs_placed_model_program(&staged, placed, &PREFILL));
-    BS_TRY(bs_prepare_program(placed, staged));
+    BS_TRY(prepare_programs(placed));
     BS_TRY(bs_decoder_program(&staged, placed));
-    BS_TRY(bs_prepare_program(placed, staged));
 
     /* A device runs one decoder's step at a time. If a token returns to a device, that device waits
      * for it and nothing overlaps. Decoders do not overlap in two other cases: offloaded weights
@@ -47,6 +82,18 @@ bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed) {
 
 static int64_t new_token_row(const bs_decoder *d, int64_t slot, int step) {
     return bs_first_new_row(d->prompts) + slot * d->most_steps + step;
+}
+
+/* A windowed layer's cache row for the token at `position` of a slot's history. */
+static int32_t ring_row(const bs_decoder *d, int slot, int64_t position) {
+    const int64_t new_row = d->histories[slot * d->pitch + position] - bs_first_new_row(d->prompts);
+    const int64_t writer = new_row < 0 ? slot - slot % d->slots_per_row : new_row / d->most_steps;
+    return bs_ring_row(d->rings, (int)writer, (int)position);
+}
+
+/* The length of a slot's history. */
+static int64_t known_tokens(const bs_decoder *d, int slot) {
+    return d->prompt_counts[slot / d->slots_per_row] + d->steps;
 }
 
 static bs_status allocate_cache_slab(bs_buffer **slab, void *device, int64_t bytes) {
@@ -73,7 +120,10 @@ static bs_status allocate_caches(bs_decoder *d) {
 
 static bs_status size_caches(bs_decoder *d) {
     const bs_op_list *list = &d->placed.graph->list;
-    const int64_t source_rows = d->prompts->rows * d->prompts->length[BS_SOURCE];
+    const bs_cached_tokens tokens = {.source_length = d->prompts->length[BS_SOURCE],
+                                     .prompt_length = d->prompts->length[BS_TARGET],
+                                     .slots = d->slots_per_row,
+                                     .steps = d->most_steps};
     const int64_t target_rows = new_token_row(d, d->slots, 0);
     if (bs_max(target_rows, d->slots * bs_max(d->pitch, d->prompts->length[BS_SOURCE])) >
         INT32_MAX / 2)
@@ -82,7 +132,8 @@ static bs_status size_caches(bs_decoder *d) {
     for (const bs_op *op = list->ops.items; op < list->ops.items + list->ops.count; op++) {
         if (!bs_op_has_cache(op)) continue;
         const int device = d->placed.unit_device[op->unit];
-        const int64_t rows = op->key_side == BS_SOURCE ? source_rows : target_rows;
+        const int64_t rows = d->prompts->rows * bs_op_cache_rows(op, tokens);
+        d->has_full_layers |= op->key_side == BS_TARGET && !op->settings.window;
         const bs_dtype dtype =
             d->placed.half_precision_units[op->unit] ? d->placed.graph->options.dtype : BS_FLOAT32;
         BS_TRY(BS_APPEND(d->cache_devices, device));
@@ -106,9 +157,11 @@ static bs_status allocate_lists(bs_decoder *d) {
     BS_TRY(BS_NEW(d->prompt_counts, d->prompts->rows));
     BS_TRY(BS_NEW(d->histories, d->slots * d->pitch));
     BS_TRY(BS_NEW(d->spare, d->slots * d->pitch));
-    BS_TRY(BS_NEW(d->ids, d->slots * d->prompts->length[BS_TARGET]));
+    BS_TRY(BS_NEW(d->cached_ids, new_token_row(d, d->slots, 0)));
+    BS_TRY(BS_NEW(d->ids, d->slots * d->pitch));
+    BS_TRY(BS_NEW(d->window_rows, d->slots * d->pitch));
     BS_TRY(BS_NEW(d->positions, d->slots));
-    for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
+    for (bs_side side = 0; side < BS_POOLED; side++) {
         BS_TRY(BS_NEW(d->rows[side], d->slots * longest));
         BS_TRY(BS_NEW(d->masks[side], d->slots * longest));
     }
@@ -117,55 +170,101 @@ static bs_status allocate_lists(bs_decoder *d) {
 }
 
 /* Gives a batch its cache rows, and returns the options that it runs with. */
-static bs_step_options complete(bs_padded_batch *batch, const bs_decoder *d,
-                                const bs_request *request) {
+static bs_step_options complete(bs_padded_batch *batch, const bs_decoder *d, bs_request request) {
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) batch->cache_rows[side] = d->rows[side];
-    return (bs_step_options){.request = *request,
+    batch->window_rows = d->window_rows;
+    return (bs_step_options){.request = request,
                              .schedule = BS_1F1B,
-                             .micro_batches = request->cache == BS_DECODE,
+                             .micro_batches = request.cache == BS_DECODE,
                              .logits = d->logits_on_device,
                              .caches = d->caches.items,
                              .interrupt = bs_interrupt_watched()};
 }
 
-static bs_status run(bs_decoder *d, bs_padded_batch *batch, const bs_request *request) {
+static bs_request next_request(const bs_decoder *d, bs_cache_use use) {
+    return request_for(use, d->steps >= d->first_long_step);
+}
+
+static bs_status run(bs_decoder *d, bs_padded_batch *batch, bs_request request) {
     const bs_step_options options = complete(batch, d, request);
     return bs_step_run(&(bs_step_results){0}, &d->placed, batch, &options);
 }
 
 /* The prompt's masked tokens are left out, so a token's position is the count of unmasked tokens
  * before it. */
-static bs_status prefill(bs_decoder *d) {
-    bs_padded_batch batch = *d->prompts;
-    const int64_t length = batch.length[BS_TARGET];
-    for (int64_t i = 0; i < batch.rows * batch.length[BS_SOURCE]; i++)
-        d->rows[BS_SOURCE][i] = (int32_t)i;
-    for (int64_t row = 0; row < batch.rows; row++) {
+static void start_histories(bs_decoder *d) {
+    const bs_padded_batch *prompts = d->prompts;
+    const int64_t length = prompts->length[BS_TARGET];
+    for (int64_t row = 0; row < prompts->rows; row++) {
+        const int64_t first = bs_first_prompt_row(prompts, row);
         int32_t *count = &d->prompt_counts[row];
-        for (int64_t i = row * length; i < (row + 1) * length - 1; i++) {
-            if (batch.mask[BS_TARGET] && !batch.mask[BS_TARGET][i]) continue;
-            const int64_t place = bs_first_prompt_row(&batch, row) + (*count)++;
-            d->ids[place] = batch.ids[BS_TARGET][i];
-            d->masks[BS_TARGET][place] = 1;
-            d->rows[BS_TARGET][place] = (int32_t)place;
-        }
+        for (int64_t place = row * length; place < (row + 1) * length - 1; place++)
+            if (bs_padded_is_visible(prompts, BS_TARGET, place))
+                d->cached_ids[first + (*count)++] = (int32_t)prompts->ids[BS_TARGET][place];
         for (int64_t slot = row * d->slots_per_row; slot < (row + 1) * d->slots_per_row; slot++)
-            memcpy(d->histories + slot * d->pitch, d->rows[BS_TARGET] + row * length,
-                   (size_t)*count * sizeof(int32_t));
+            for (int32_t i = 0; i < *count; i++)
+                d->histories[slot * d->pitch + i] = (int32_t)first + i;
     }
+}
+
+/* Makes a slot's history one row of a prefill's batch. Histories may share tokens, so `is_stored`,
+ * unless it is NULL, notes the cache rows that the batch already writes. */
+static void place_history(bs_decoder *d, uint8_t *is_stored, int64_t sequence, int slot) {
+    const int64_t width = d->prompts->length[BS_TARGET] + d->steps, known = known_tokens(d, slot);
+    memset(d->masks[BS_TARGET] + sequence * width, 0, (size_t)width);
+    for (int64_t i = 0, place = sequence * width; i < known; i++, place++) {
+        const int32_t row = d->histories[slot * d->pitch + i];
+        const bool stores = !is_stored || !is_stored[row];
+        if (is_stored) is_stored[row] = 1;
+        d->ids[place] = d->cached_ids[row];
+        d->masks[BS_TARGET][place] = 1;
+        d->rows[BS_TARGET][place] = stores ? row : -1;
+        d->window_rows[place] = stores && i > known - d->rings.window ? ring_row(d, slot, i) : -1;
+    }
+}
+
+static bs_status run_prefill(bs_decoder *d, int64_t rows) {
+    bs_padded_batch batch = *d->prompts;
+    batch.rows = rows;
+    batch.length[BS_TARGET] += d->steps;
     batch.ids[BS_TARGET] = d->ids;
     batch.mask[BS_TARGET] = d->masks[BS_TARGET];
-    return run(d, &batch, &PREFILL);
+    return run(d, &batch, next_request(d, BS_PREFILL));
+}
+
+static bs_status prefill(bs_decoder *d) {
+    const bs_padded_batch *prompts = d->prompts;
+    start_histories(d);
+    for (int64_t i = 0; i < prompts->rows * prompts->length[BS_SOURCE]; i++)
+        d->rows[BS_SOURCE][i] = (int32_t)i;
+    for (int64_t row = 0; row < prompts->rows; row++)
+        place_history(d, NULL, row, (int)row * d->slots_per_row);
+    return run_prefill(d, prompts->rows);
+}
+
+bs_status bs_decoder_refill(bs_decoder *d, const bs_continuation *live, int count) {
+    if (d->placed.graph->rules.has_source)
+        return bs_fail(BS_INTERNAL, "the caches of a model with a source cannot be refilled");
+    uint8_t *is_stored;
+    BS_TRY(BS_NEW(is_stored, new_token_row(d, d->slots, 0)));
+    for (int i = 0; i < count; i++) place_history(d, is_stored, i, live[i].parent);
+    free(is_stored);
+    return run_prefill(d, count);
 }
 
 bs_status bs_decoder_open(bs_decoder *decoder, const bs_placed_model *placed,
-                          const bs_padded_batch *prompts, int slots_per_row, int most_steps) {
-    *decoder = (bs_decoder){.placed = *placed,
-                            .prompts = prompts,
-                            .slots_per_row = slots_per_row,
-                            .most_steps = most_steps,
-                            .slots = prompts->rows * slots_per_row,
-                            .pitch = prompts->length[BS_TARGET] + most_steps};
+                          const bs_padded_batch *prompts, bs_decoding decoding) {
+    const int64_t pitch = prompts->length[BS_TARGET] + decoding.most_steps;
+    *decoder =
+        (bs_decoder){.placed = *placed,
+                     .prompts = prompts,
+                     .slots_per_row = decoding.slots_per_row,
+                     .most_steps = decoding.most_steps,
+                     .first_long_step = decoding.first_long_step,
+                     .slots = prompts->rows * decoding.slots_per_row,
+                     .pitch = pitch,
+                     .rings = bs_rings_make((int)placed->graph->rules.window,
+                                            decoding.slots_per_row, pitch, decoding.most_steps)};
     decoder->placed.staging = NULL; /* bs_decoder_prepare has emptied the arenas */
     BS_TRY(size_caches(decoder));
     BS_TRY(allocate_caches(decoder));
@@ -186,7 +285,8 @@ static bs_padded_batch decode_batch(const bs_decoder *d, int count, int64_t widt
     return (bs_padded_batch){.rows = count,
                              .length = {[BS_SOURCE] = d->prompts->length[BS_SOURCE],
                                         [BS_TARGET] = 1,
-                                        [BS_HISTORY] = width},
+                                        [BS_HISTORY] = d->has_full_layers ? width : 0,
+                                        [BS_WINDOW] = bs_min(width, d->rings.window)},
                              .ids[BS_TARGET] = d->ids,
                              .mask[BS_SOURCE] = d->masks[BS_SOURCE],
                              .positions = d->positions};
@@ -194,35 +294,58 @@ static bs_padded_batch decode_batch(const bs_decoder *d, int count, int64_t widt
 
 bs_status bs_decoder_plan(bs_static_step **step, bs_decoder *d, int count, int64_t longest) {
     bs_padded_batch batch = decode_batch(d, count, longest);
-    const bs_step_options options = complete(&batch, d, &DECODE);
+    const bs_step_options options = complete(&batch, d, next_request(d, BS_DECODE));
     return bs_static_step_open(step, &d->placed, &batch, &options);
 }
 
-bs_status bs_decoder_step(bs_decoder *d, const bs_continuation *live, int count) {
-    const int64_t width = d->prompts->length[BS_TARGET] + d->steps;
-    if (!d->logits) BS_TRY(BS_NEW(d->logits, d->slots * d->placed.graph->rules.classes));
-    for (int64_t i = 0; i < count; i++) {
-        const int64_t row = live[i].slot / d->slots_per_row,
-                      known = d->prompt_counts[row] + d->steps;
+void bs_decoder_append(bs_decoder *d, const bs_continuation *live, int count) {
+    for (int i = 0; i < count; i++) {
+        const int64_t known = known_tokens(d, live[i].slot);
         int32_t *history = d->spare + live[i].slot * d->pitch;
         memcpy(history, d->histories + live[i].parent * d->pitch, (size_t)known * sizeof *history);
-        history[known] = d->rows[BS_TARGET][i] = (int32_t)new_token_row(d, live[i].slot, d->steps);
-        d->ids[i] = live[i].token;
-        d->positions[i] = known;
-        for (int64_t j = 0; j < width; j++) {
-            d->rows[BS_HISTORY][i * width + j] = history[j];
-            d->masks[BS_HISTORY][i * width + j] = j <= known;
-        }
-        bs_decoder_place_source(d, (int)i, live[i].slot);
+        history[known] = (int32_t)new_token_row(d, live[i].slot, d->steps);
+        d->cached_ids[history[known]] = (int32_t)live[i].token;
     }
     int32_t *old = d->histories;
     d->histories = d->spare;
     d->spare = old;
     d->steps++;
+}
 
-    bs_padded_batch batch = decode_batch(d, count, width);
+/* Makes a slot's last token one row of a decode step's batch, with the keys that it attends to. */
+static void place_last_token(bs_decoder *d, const bs_padded_batch *batch, int sequence, int slot) {
+    const int32_t *history = d->histories + slot * d->pitch;
+    const int64_t known = known_tokens(d, slot), last = known - 1;
+    d->ids[sequence] = d->cached_ids[history[last]];
+    d->rows[BS_TARGET][sequence] = history[last];
+    d->positions[sequence] = last;
+    if (d->steps == 1)
+        d->positions[sequence] -= bs_skipped_positions(d->prompts, slot / d->slots_per_row,
+                                                       bs_positionless_id(&d->placed.graph->rules));
+    bs_decoder_place_source(d, sequence, slot);
+
+    for (int64_t i = 0, width = batch->length[BS_HISTORY]; i < width; i++) {
+        d->rows[BS_HISTORY][sequence * width + i] = history[i];
+        d->masks[BS_HISTORY][sequence * width + i] = i < known;
+    }
+    if (!d->rings.window) return;
+    d->window_rows[sequence] = ring_row(d, slot, last);
+    const int64_t width = batch->length[BS_WINDOW], first = bs_max(0, known - width);
+    for (int64_t i = first, place = sequence * width; i < first + width; i++, place++) {
+        d->rows[BS_WINDOW][place] = i < known ? ring_row(d, slot, i) : 0;
+        d->masks[BS_WINDOW][place] = i < known;
+    }
+}
+
+bs_status bs_decoder_step(bs_decoder *d, const bs_continuation *live, int count) {
+    if (!d->logits) BS_TRY(BS_NEW(d->logits, d->slots * d->placed.graph->rules.classes));
+    const bs_request request = next_request(d, BS_DECODE);
+    bs_padded_batch batch = decode_batch(d, count, d->prompts->length[BS_TARGET] + d->steps);
     batch.mask[BS_HISTORY] = d->masks[BS_HISTORY];
-    BS_TRY(run(d, &batch, &DECODE));
+    batch.mask[BS_WINDOW] = d->masks[BS_WINDOW];
+    bs_decoder_append(d, live, count);
+    for (int i = 0; i < count; i++) place_last_token(d, &batch, i, live[i].slot);
+    BS_TRY(run(d, &batch, request));
     return bs_download(d->logits, (bs_place){head_device(d), d->logits_on_device->data},
                        logits_bytes(d, count));
 }
@@ -243,6 +366,8 @@ void bs_decoder_close(bs_decoder *d) {
     free(d->prompt_counts);
     free(d->histories);
     free(d->spare);
+    free(d->cached_ids);
+    free(d->window_rows);
     free(d->ids);
     free(d->positions);
     if (d->logits_on_device) bs_device_release(head_device(d), &d->logits_on_device);

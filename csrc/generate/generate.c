@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     const bs_placed_model *placed;
     const bs_generation *options;
+    bs_decoding decoding;
     row_group groups[BS_MAX_DEVICES];
     int count;
     bs_search_gpus gpus;
@@ -50,13 +51,15 @@ static bs_status search_group_on_host(bs_worker_group *worker_group, void *conte
     bs_decoder *decoder = &all->decoders[index];
     BS_TRY_OR_CLEAN(bs_search_open(&search, group->sequences, &group->prompts, group->first_row,
                                    options, all->placed->graph->rules.classes));
-    BS_TRY_OR_CLEAN(bs_decoder_open(decoder, all->placed, &group->prompts, search.slots_per_row,
-                                    options->max_length - search.length));
+    BS_TRY_OR_CLEAN(bs_decoder_open(decoder, all->placed, &group->prompts, all->decoding));
     for (;;) {
-        double live = search.live_count;
+        const int stale = bs_decoder_is_stale(decoder) ? search.live_count : 0;
+        enum { LIVE, STALE };
+        double most[] = {[LIVE] = search.live_count, [STALE] = stale}; /* of any rank */
         if (bs_mesh_needs_all_ranks(all->placed, false))
-            BS_TRY_OR_CLEAN(bs_mesh_agree(all->placed, &live, 1, false));
-        if (live == 0) break;
+            BS_TRY_OR_CLEAN(bs_mesh_agree(all->placed, most, BS_COUNT_OF(most), false));
+        if (most[LIVE] == 0) break;
+        if (most[STALE] > 0) BS_TRY_OR_CLEAN(bs_decoder_refill(decoder, search.live, stale));
         BS_TRY_OR_CLEAN(bs_decoder_step(decoder, search.live, search.live_count));
         if (search.live_count == 0) continue;
         BS_TRY_OR_CLEAN(bs_search_advance(&search, decoder->logits));
@@ -101,7 +104,8 @@ static bs_status open_on_gpus(bs_worker_group *worker_group, void *context, int 
     const generating *all = context;
     const row_group *group = &all->groups[index];
     return bs_async_decode_open(&all->on_gpus[index], group->sequences, all->placed,
-                                &group->prompts, group->first_row, all->options, &all->gpus);
+                                &group->prompts, group->first_row, all->options, all->decoding,
+                                &all->gpus);
 }
 
 static bs_status search_on_gpus(generating *all) {
@@ -116,14 +120,32 @@ static bs_status search_on_gpus(generating *all) {
     return status;
 }
 
+/* The decoder leaves masked tokens out, but transformers counts them in a window. */
+static bs_status check_gaps(const bs_padded_batch *prompts, int64_t window, int max_length) {
+    const int64_t length = prompts->length[BS_TARGET];
+    const uint8_t *mask = prompts->mask[BS_TARGET];
+    if (!mask || !window || max_length - 1 <= window) return BS_OK;
+    for (int64_t place = 0; place < prompts->rows * length; place++)
+        if (place % length && mask[place - 1] && !mask[place])
+            return bs_fail(BS_INVALID,
+                           "row %lld of the prompts has padding between its tokens, which would "
+                           "count in this model's sliding window; put all padding on the left, or "
+                           "pass an attention_mask of ones if those pad ids are text",
+                           (long long)(place / length));
+    return BS_OK;
+}
+
 bs_status bs_generate(int64_t *sequences, int *length, bs_placed_model *placed,
                       const bs_padded_batch *prompts, const bs_generation *options) {
     BS_TRY(bs_device_check_process(placed->devices[0]));
-    BS_TRY(bs_padded_check(prompts, &placed->graph->rules));
+    const bs_batch_rules *rules = &placed->graph->rules;
+    BS_TRY(bs_padded_check(prompts, rules));
+    BS_TRY(check_gaps(prompts, rules->window, options->max_length));
     int most_at_once;
     BS_TRY(bs_decoder_prepare(&most_at_once, placed));
     generating all = {.placed = placed,
                       .options = options,
+                      .decoding = bs_decoding_of(prompts, options, rules),
                       .count = options->on_token ? 1 : (int)bs_min(prompts->rows, most_at_once)};
     split_rows(&all, sequences, prompts);
 

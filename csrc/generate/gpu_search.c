@@ -27,7 +27,9 @@ static const int64_t *prompt_of(const bs_gpu_search *s, int slot) {
 static bs_batch_slot batch_slot_of(const bs_gpu_search *s, int slot) {
     const int64_t length = s->prompts->length[BS_TARGET], first = slot / s->slots_per_row * length;
     const uint8_t *mask = s->prompts->mask[BS_TARGET];
-    bs_batch_slot batch_slot = {.slot = slot};
+    bs_batch_slot batch_slot = {.slot = slot,
+                                .skipped_positions = bs_skipped_positions(
+                                    s->prompts, slot / s->slots_per_row, s->gpus.positionless_id)};
     for (int64_t i = 0; i < length - 1; i++) batch_slot.prompt_tokens += !mask || mask[first + i];
     while (mask && batch_slot.padding < length && !mask[first + batch_slot.padding])
         batch_slot.padding++;
@@ -44,6 +46,8 @@ static bs_search_arguments settings_for_kernels(const bs_gpu_search *s, int64_t 
                                  .min_length = o->min_length,
                                  .end_id_count = o->end_id_count,
                                  .banned_ngram = o->banned_ngram,
+                                 .bad_words_length = o->bad_words_length,
+                                 .renormalizes = bs_renormalizes(o),
                                  .forced_first = o->forced_first,
                                  .forced_last = o->forced_last,
                                  .repetition_penalty = (float)o->repetition_penalty,
@@ -78,9 +82,9 @@ static bs_pasts take_pasts(bump_allocator *memory, const bs_gpu_search *s) {
 }
 
 /* A dry run knows only a workload's sizes. So the layout takes the same bytes for samples as for
- * beams, and for any usual number of end ids. */
+ * beams, and for any usual number of end ids and bad words. */
 static int64_t lay_out(bs_gpu_search *s, int gpu, void *start) {
-    enum { USUAL_END_IDS = 7 };
+    enum { USUAL_END_IDS = 7, USUAL_BAD_WORDS_LENGTH = 256 };
     const int64_t slots = s->slots;
     bump_allocator memory = {.start = start};
     bs_feed_arguments *feed = &s->feeds[gpu];
@@ -88,6 +92,9 @@ static int64_t lay_out(bs_gpu_search *s, int gpu, void *start) {
     *feed = (bs_feed_arguments){.next_tokens = next_tokens,
                                 .prompt_length = s->choice.prompt_length,
                                 .position_offset = s->gpus.position_offset,
+                                .positionless_id = s->gpus.positionless_id,
+                                .rings = bs_rings_make(s->gpus.window, s->slots_per_row,
+                                                       s->options->max_length, s->most_steps),
                                 .first_new_row = (int)bs_first_new_row(s->prompts),
                                 .most_steps = s->most_steps};
     feed->batch_slots = take(&memory, slots, sizeof *feed->batch_slots);
@@ -101,6 +108,8 @@ static int64_t lay_out(bs_gpu_search *s, int gpu, void *start) {
     a->tokens = feed->tokens = take_pasts(&memory, s);
     a->ended = take(&memory, slots, sizeof *a->ended);
     a->end_ids = take(&memory, end_ids, sizeof *a->end_ids);
+    a->bad_words =
+        take(&memory, bs_max(USUAL_BAD_WORDS_LENGTH, a->bad_words_length), sizeof *a->bad_words);
     a->divisors = take(&memory, s->most_steps + 1, sizeof *a->divisors);
     a->chunk_sums = take(&memory, slots * a->chunks, sizeof *a->chunk_sums);
     a->maxima = take(&memory, slots * a->groups, sizeof *a->maxima);
@@ -132,6 +141,9 @@ static void write_start(char *image, const bs_gpu_search *s, int gpu) {
     int *end_ids = in_image(image, memory, s->choice.end_ids);
     for (int i = 0; i < s->options->end_id_count; i++)
         end_ids[i] = (int)bs_max(-1, bs_min(s->options->end_ids[i], INT32_MAX));
+    int *bad_words = in_image(image, memory, s->choice.bad_words);
+    for (int i = 0; i < s->options->bad_words_length; i++)
+        bad_words[i] = (int)s->options->bad_words[i];
     float *divisors = in_image(image, memory, s->choice.divisors);
     for (int steps = 1; steps <= s->most_steps; steps++)
         divisors[steps] = bs_length_divisor(steps, s->options);
@@ -235,8 +247,9 @@ bs_status bs_gpu_search_feed(const bs_gpu_search *s, int gpu, bs_step_inputs inp
     feed.ids = inputs.ids;
     feed.positions = inputs.positions;
     feed.new_rows = inputs.new_rows;
-    feed.key_offsets = inputs.key_offsets;
-    feed.key_rows = inputs.key_rows;
+    feed.new_window_rows = inputs.new_window_rows;
+    feed.history = inputs.history;
+    feed.window = inputs.window;
     feed.count = s->batch_size;
     feed.spans = (int)bs_divide_up(inputs.longest, BS_FEED_SPAN);
     return bs_cuda_search_feed(s->gpus.devices[gpu]->context, &feed);

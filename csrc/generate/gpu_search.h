@@ -21,13 +21,14 @@ typedef struct {
     bs_device *devices[BS_MAX_DEVICES]; /* NULL for a device that takes no part */
     bool is_direct[BS_MAX_DEVICES];     /* whether the head's GPU can copy to the device */
     int count, head;
-    int64_t vocab_size; /* in a row of logits */
-    int position_offset;
+    int64_t vocab_size;                           /* in a row of logits */
+    int position_offset, positionless_id, window; /* the model's */
 } bs_search_gpus;
 
 /* A step's batch on one GPU: see bs_feed_arguments. */
 typedef struct {
-    int32_t *ids, *positions, *new_rows, *key_offsets, *key_rows;
+    int32_t *ids, *positions, *new_rows, *new_window_rows;
+    bs_fed_keys history, window;
     int64_t longest; /* no sequence has more tokens, counting its prompt's padding */
 } bs_step_inputs;
 

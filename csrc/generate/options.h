@@ -16,7 +16,11 @@ typedef struct {
 
     double repetition_penalty;
     int banned_ngram; /* 0: none */
+    /* Sequences of ids that must not be completed, each followed by a -1. */
+    const int64_t *bad_words;
+    int bad_words_length;
     int forced_first, forced_last;
+    bool renormalizes; /* beams take a second log-softmax, after the penalty and the bans */
 
     bool sample; /* only with one beam */
     double temperature, top_p;

@@ -40,6 +40,19 @@ static void ban_ngrams(bs_scores scores, const int64_t *tokens, int length, int 
             scores.values[tokens[start + size - 1]] = -INFINITY;
 }
 
+static void ban_bad_words(bs_scores scores, const int64_t *tokens, int length,
+                          const bs_generation *options) {
+    const int64_t *words = options->bad_words;
+    for (int first = 0, end = 0; end < options->bad_words_length; end++) {
+        if (words[end] >= 0) continue;
+        const int before = end - 1 - first; /* the ids before the word's last */
+        if (before <= length &&
+            memcmp(words + first, tokens + length - before, (size_t)before * sizeof *tokens) == 0)
+            scores.values[words[end - 1]] = -INFINITY;
+        first = end + 1;
+    }
+}
+
 static void force(bs_scores scores, int token) {
     for (int64_t i = 0; i < scores.count; i++) scores.values[i] = i == token ? 0 : -INFINITY;
 }
@@ -50,6 +63,7 @@ void bs_scores_apply_rules(bs_scores scores, uint8_t *seen, const int64_t *token
         penalise_repeats(scores, seen, tokens + padding, length - padding,
                          (float)options->repetition_penalty);
     if (options->banned_ngram > 0) ban_ngrams(scores, tokens, length, options->banned_ngram);
+    ban_bad_words(scores, tokens, length, options);
     for (int i = 0; length < options->min_length && i < options->end_id_count; i++)
         if (options->end_ids[i] >= 0 && options->end_ids[i] < scores.count)
             scores.values[options->end_ids[i]] = -INFINITY;

@@ -77,6 +77,7 @@ static bs_scores scores_of(const bs_search *s, float *logits, int index) {
     while (s->mask && padding < s->prompt_length && !s->mask[first + padding]) padding++;
     bs_scores_apply_rules(scores, s->seen, tokens_of(s, s->tokens, slot), padding, s->length,
                           s->options);
+    if (bs_renormalizes(s->options)) bs_scores_log_softmax(scores);
     return scores;
 }
 

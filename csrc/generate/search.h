@@ -38,9 +38,23 @@ static inline int bs_slots_per_row(const bs_generation *options) {
     return options->beams > 1 ? options->beams : options->returned;
 }
 
+/* `prompts` are all of the call's. */
+static inline bs_decoding bs_decoding_of(const bs_padded_batch *prompts,
+                                         const bs_generation *options,
+                                         const bs_batch_rules *rules) {
+    return (bs_decoding){.slots_per_row = bs_slots_per_row(options),
+                         .most_steps = options->max_length - (int)prompts->length[BS_TARGET],
+                         .first_long_step = bs_first_long_step(prompts, rules)};
+}
+
 /* Enough candidates that `beams` of them stay live, even if each beam's best tokens are end ids. */
 static inline int bs_shortlist_length(const bs_generation *options) {
     return options->beams * (options->end_id_count > 1 ? 1 + options->end_id_count : 2);
+}
+
+/* Without beams, a constant added to a sequence's scores changes no choice. */
+static inline bool bs_renormalizes(const bs_generation *options) {
+    return options->renormalizes && options->beams > 1;
 }
 
 /* Whether a beam's best case is to run to the full length. */

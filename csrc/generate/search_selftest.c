@@ -12,9 +12,10 @@
 enum { VOCAB_SIZE = BS_VOCAB_CHUNK + 301, ROWS = 2, PROMPT = 3, LENGTH = 8, MOST_SLOTS = 2 * ROWS };
 
 /* Multiples of LIKELY get high logits, so that the rules on repeats and end ids take effect. */
-enum { LIKELY = 401, POSITION_OFFSET = 2 };
+enum { LIKELY = 401, POSITION_OFFSET = 2, POSITIONLESS_ID = 1604, WINDOW = 3 };
 
 static const int64_t END_IDS[] = {LIKELY, 2300};
+static const int64_t BAD_WORDS[] = {2005, -1, 802, 0, -1, 1604, 1203, -1};
 static const int64_t IDS[ROWS * PROMPT] = {802, 1203, 802, 2005, 0, 1604};
 static const uint8_t MASK[ROWS * PROMPT] = {1, 1, 1, 0, 1, 1};
 static const bs_padded_batch PROMPTS = {
@@ -24,6 +25,8 @@ static const bs_padded_batch PROMPTS = {
 typedef struct {
     int32_t ids[MOST_SLOTS], positions[MOST_SLOTS], new_rows[MOST_SLOTS];
     int32_t key_offsets[MOST_SLOTS + 1], key_rows[MOST_SLOTS * LENGTH];
+    int32_t new_window_rows[MOST_SLOTS];
+    int32_t window_offsets[MOST_SLOTS + 1], window_rows[MOST_SLOTS * WINDOW];
 } fed_batch;
 
 typedef struct {
@@ -50,12 +53,30 @@ static void make_logits(float *logits, int step, int slot) {
     }
 }
 
+/* The slot's history, of `known` tokens and the new one, has been checked. */
+static bool was_window_fed(const selftest *t, int slot, int known) {
+    const bs_rings rings = t->fast.feeds->rings;
+    const int count = (int)bs_min(known + 1, WINDOW), first = t->fed.window_offsets[slot];
+    if (first < 0 || first > slot * WINDOW || t->fed.window_offsets[slot + 1] != first + count ||
+        t->fed.new_window_rows[slot] != bs_ring_row(rings, slot, known))
+        return false;
+    for (int i = 0, position = known + 1 - count; i < count; i++, position++) {
+        const int new_row =
+            t->fed.key_rows[t->fed.key_offsets[slot] + position] - (int)bs_first_new_row(&PROMPTS);
+        const int writer =
+            new_row < 0 ? slot - slot % rings.slots_per_row : new_row / t->fast.most_steps;
+        if (t->fed.window_rows[first + i] != bs_ring_row(rings, writer, position)) return false;
+    }
+    return true;
+}
+
 static bool was_fed(const selftest *t, bs_continuation live) {
     const int slot = live.slot, step = t->fast.queued, row = slot / t->fast.slots_per_row;
     const int known = t->fast.batch_slots[slot].prompt_tokens + step,
               first = t->fed.key_offsets[slot];
     const int64_t new_row = bs_first_new_row(&PROMPTS) + (int64_t)slot * t->fast.most_steps + step;
-    if (t->fed.ids[slot] != live.token || t->fed.positions[slot] != known + POSITION_OFFSET ||
+    const int position = live.token == POSITIONLESS_ID ? -1 : known;
+    if (t->fed.ids[slot] != live.token || t->fed.positions[slot] != position + POSITION_OFFSET ||
         first != t->fast.batch_slots[slot].earlier_tokens + slot * (step + 1) ||
         t->fed.key_offsets[slot + 1] != first + known + 1 || t->fed.new_rows[slot] != new_row ||
         t->fed.key_rows[first + known] != new_row)
@@ -65,7 +86,7 @@ static bool was_fed(const selftest *t, bs_continuation live) {
         if (t->fed.key_rows[first + i] !=
             (step ? inherited[i] : bs_first_prompt_row(&PROMPTS, row) + i))
             return false;
-    return true;
+    return was_window_fed(t, slot, known);
 }
 
 static bs_status compare_next_tokens(const selftest *t) {
@@ -85,9 +106,14 @@ static bs_status compare_next_tokens(const selftest *t) {
 static bs_status compare_step(selftest *t) {
     const int step = t->fast.queued;
     fed_batch *batch = &t->on_gpu->batch;
-    BS_TRY(bs_gpu_search_feed(&t->fast, 0,
-                              (bs_step_inputs){batch->ids, batch->positions, batch->new_rows,
-                                               batch->key_offsets, batch->key_rows, LENGTH}));
+    const bs_step_inputs inputs = {.ids = batch->ids,
+                                   .positions = batch->positions,
+                                   .new_rows = batch->new_rows,
+                                   .new_window_rows = batch->new_window_rows,
+                                   .history = {batch->key_offsets, batch->key_rows},
+                                   .window = {batch->window_offsets, batch->window_rows},
+                                   .longest = LENGTH};
+    BS_TRY(bs_gpu_search_feed(&t->fast, 0, inputs));
     t->fed_before = t->fed;
     BS_TRY(bs_download(&t->fed, (bs_place){t->device, batch}, sizeof t->fed));
     for (int i = 0; i < t->plain.live_count; i++)
@@ -112,7 +138,9 @@ static bs_status compare_searches(selftest *t, const bs_generation *options) {
     const bs_search_gpus gpus = {.devices = {t->device},
                                  .count = 1,
                                  .vocab_size = VOCAB_SIZE,
-                                 .position_offset = POSITION_OFFSET};
+                                 .position_offset = POSITION_OFFSET,
+                                 .positionless_id = POSITIONLESS_ID,
+                                 .window = WINDOW};
     BS_TRY(bs_search_open(&t->plain, t->sequences[0], &PROMPTS, 1, options, VOCAB_SIZE));
     BS_TRY(bs_gpu_search_open(&t->fast, t->sequences[1], &PROMPTS, 1, options, &gpus));
     BS_TRY(bs_gpu_search_rebatch(&t->fast));
@@ -148,6 +176,9 @@ static bs_status try_all(bs_error *fault, const bs_device *device) {
                                   .end_id_count = BS_COUNT_OF(END_IDS),
                                   .repetition_penalty = 1.25,
                                   .banned_ngram = 2,
+                                  .bad_words = BAD_WORDS,
+                                  .bad_words_length = BS_COUNT_OF(BAD_WORDS),
+                                  .renormalizes = true,
                                   .forced_first = -1,
                                   .forced_last = 2300,
                                   .temperature = 1.5,

@@ -1,5 +1,14 @@
-/* Replaces an attention op with its cache write and its prefill or decode form. */
+/* Sizes an attention op's cache, and replaces the op with its cache write and its prefill or decode
+ * form. */
 #include "graph/cache.h"
+
+int64_t bs_op_cache_rows(const bs_op *attention, bs_cached_tokens tokens) {
+    const int window = attention->settings.window;
+    if (attention->key_side == BS_SOURCE) return tokens.source_length;
+    if (!window) return tokens.prompt_length + (int64_t)tokens.slots * tokens.steps;
+    return bs_ring_rows_per_prompt(
+        bs_rings_make(window, tokens.slots, tokens.prompt_length + tokens.steps, tokens.steps));
+}
 
 void bs_append_cached_attention(bs_op_list *list, const bs_op *attention, int index,
                                 bs_cache_use use) {

@@ -50,10 +50,12 @@ static bs_totals parameter_totals(const estimator *e, int index) {
 static int64_t cache_bytes(const estimator *e, const bs_op *op, bs_dtype dtype) {
     const bs_workload *w = e->workload;
     if (w->new_tokens == 0 || !bs_op_has_cache(op) || op->phase != BS_FORWARD) return 0;
-    const int64_t prompt = e->graph->rules.has_source ? 1 : w->length[BS_TARGET];
-    const int64_t tokens = op->key_side == BS_SOURCE ? w->length[BS_SOURCE]
-                                                     : prompt + (int64_t)w->beams * w->new_tokens;
-    return bs_size_multiply(bs_size_multiply(w->rows, tokens),
+    const bs_cached_tokens tokens = {.source_length = w->length[BS_SOURCE],
+                                     .prompt_length =
+                                         e->graph->rules.has_source ? 1 : w->length[BS_TARGET],
+                                     .slots = w->beams,
+                                     .steps = w->new_tokens};
+    return bs_size_multiply(bs_size_multiply(w->rows, bs_op_cache_rows(op, tokens)),
                             bs_op_cache_width(op) * bs_dtype_bytes(dtype));
 }
 

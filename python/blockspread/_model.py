@@ -337,9 +337,10 @@ class Model:
 
         The settings are transformers': max_new_tokens, max_length, min_new_tokens, min_length;
         do_sample, temperature, top_k, top_p; num_beams, length_penalty, early_stopping;
-        num_return_sequences, repetition_penalty, no_repeat_ngram_size; and bos_, eos_, pad_,
-        decoder_start_, forced_bos_ and forced_eos_token_id. `seed` fixes the samples. A `streamer`
-        has ``put(ids)`` and ``end()``, as `TextStreamer` does. Dropout is always off.
+        num_return_sequences, repetition_penalty, no_repeat_ngram_size, bad_words_ids,
+        renormalize_logits; and bos_, eos_, pad_, decoder_start_, forced_bos_ and
+        forced_eos_token_id. `seed` fixes the samples. A `streamer` has ``put(ids)`` and ``end()``,
+        as `TextStreamer` does. Dropout is always off.
 
         >>> ids = model.generate(**tokenizer(["translate English to German: Hello"]), num_beams=4)
         >>> tokenizer.batch_decode(ids)

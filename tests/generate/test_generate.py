@@ -9,21 +9,9 @@ import transformers
 
 import blockspread as bs
 from support import families, models
+from support.generating import ENDS, expected_tokens, prompts
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using the model-agnostic default")
-
-ENDS = [2, *range(40, 46)]  # enough that rows end at different steps
-
-
-def prompts(name):
-    inputs = families.batch(name, "right" if name.startswith(("t5", "bart")) else "left")
-    del inputs["labels"]
-    return inputs
-
-
-def expected_tokens(module, inputs, **settings):
-    tensors = {name: torch.as_tensor(array) for name, array in inputs.items()}
-    return module.generate(**tensors, **settings).tolist()
 
 
 @pytest.mark.parametrize("beams", [1, 4])
@@ -90,6 +78,35 @@ def test_mixed_devices_a_returning_head_and_a_decoder_prompt(listed):
     inputs["decoder_input_ids"] = np.array([[2 if listed[0] else 7, 5, 9]] * 5)  # 2 is the start
     found = families.ours("bart", module, listed, device_map="even").generate(**inputs, num_beams=2)
     assert found.tolist() == expected_tokens(module, inputs, num_beams=2)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_bad_words_and_renormalized_scores(devices, beams):
+    module, inputs = families.module("llama", num_hidden_layers=1), prompts("llama", 3)
+    model = families.ours("llama", module, devices(1))
+    settings = {"num_beams": beams, "max_new_tokens": 6, "repetition_penalty": 3.0}
+    free = expected_tokens(module, inputs, **settings)
+    # A single id, a pair, a word that starts in the prompt, and a word longer than any sequence.
+    words = [free[0][-6:-5], free[1][-4:-2], free[2][-8:-5], [5] * 30]
+    settings |= {"bad_words_ids": words, "pad_token_id": 0}
+    banned = expected_tokens(module, inputs, **settings)
+    assert all(a != b for a, b in zip(free, banned, strict=True))
+    assert model.generate(**inputs, **settings).tolist() == banned
+
+    settings["bad_words_ids"] = words + [[token] for token in range(3, models.VOCAB_SIZE, 2)]
+    expected = expected_tokens(module, inputs, **settings, renormalize_logits=True)
+    assert (expected != expected_tokens(module, inputs, **settings)) == (beams > 1)
+    assert model.generate(**inputs, **settings, renormalize_logits=True).tolist() == expected
+
+
+def test_an_end_id_by_itself_is_no_bad_word():
+    model = families.ours("gpt2", families.module("gpt2"), ["cpu"])
+    ((*_, end),) = model.generate([[3, 4]], max_new_tokens=1).tolist()
+    settings = {"eos_token_id": end, "max_new_tokens": 1}
+    assert (
+        model.generate([[3, 4]], bad_words_ids=np.array([[end]]), **settings).tolist()[0][2] == end
+    )
+    assert model.generate([[3, 4]], bad_words_ids=[(4, end)], **settings).tolist()[0][2] != end
 
 
 def test_left_padding_is_not_penalised_as_a_repeat():
@@ -162,12 +179,13 @@ def test_the_models_own_settings_come_between_the_call_and_the_defaults(tmp_path
         )
 
     (tmp_path / "generation_config.json").write_text(
-        json.dumps({"typical_p": 0.5, "bos_token_id": 2})
+        json.dumps({"typical_p": 0.5, "output_scores": True, "bos_token_id": 2})
     )
     model = bs.spread_on_devices(tmp_path, ["cpu"])
     with pytest.raises(ValueError, match="sets typical_p to 0.5.*typical_p=None"):
-        model.generate(**inputs)
-    assert model.generate(**inputs, typical_p=None).shape == (5, 21)
+        model.generate(**inputs, do_sample=True)
+    assert model.generate(**inputs).shape == (5, 21)  # only sampling would use it
+    assert len(model.generate(**inputs, do_sample=True, typical_p=None).numpy()) == 5
 
     (tmp_path / "generation_config.json").unlink()
     config = {**module.config.to_dict(), "max_length": 5, "force_bos_token_to_be_generated": True}
@@ -277,9 +295,13 @@ def test_beams_share_the_sources_cache():
         ),
         ("gpt2", {"max_new_tokens": 40}, "room for 39 new tokens after this prompt, not 40"),
         ("llama", {"input_ids": [[1] * 2049]}, "the model has only 2048 positions"),
-        ("gpt2", {"bad_words_ids": [[4]]}, "the call sets bad_words_ids"),
+        ("gpt2", {"suppress_tokens": [4]}, "the call sets suppress_tokens"),
+        ("gpt2", {"do_sample": True, "min_p": 0.1}, "the call sets min_p"),
+        ("gpt2", {"bad_words_ids": [4]}, "a list of words, each a non-empty list"),
+        ("gpt2", {"bad_words_ids": [[4], []]}, "a list of words, each a non-empty list"),
+        ("gpt2", {"bad_words_ids": [[4, 67]]}, "an id in bad_words_ids must be from 0 to 66"),
         ("bart", {"input_ids": [[1] * 41]}, "input_ids has 41 positions"),
-        ("mistral", {"max_length": 50}, "room for 39 new tokens"),
+        ("opt", {"max_length": 50}, "room for 39 new tokens"),
         ("gpt2", {"input_ids": [[]]}, "not be empty"),
         ("t5", {"attention_mask": [[0, 0]]}, "row 0 is an empty prompt"),
         ("gpt2", {"attention_mask": [[1, 0]]}, "pad on the left"),

@@ -97,6 +97,9 @@ def test_any_settings_give_the_hosts_ids(gpus, compare, simulator, seed):
     }
     likely = model.generate(ids, mask, max_new_tokens=3, eos_token_id=[]).numpy()[:, -3:]
     ends = [choose(likely.ravel().tolist()) for _ in range(choose([1, 2, 9]))]
+    words = [likely[0, :1], likely[1, :2], likely[2], [ids[1, -1], likely[1, 0]]]
+    settings["bad_words_ids"] = choose([None, words[:2], words[2:]])
+    settings["renormalize_logits"] = choose([False, True])
     if simulator:
         simulator.seed(seed)
     compare(

@@ -1,5 +1,6 @@
 """Resolves `generate`'s settings: from the call, else the model, else transformers' defaults."""
 
+import reprlib
 import secrets
 from collections.abc import Mapping
 from typing import Any
@@ -26,6 +27,8 @@ _DEFAULTS: dict[str, Any] = {
     "early_stopping": False,
     "repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
+    "bad_words_ids": None,
+    "renormalize_logits": False,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "bos_token_id": None,
@@ -34,7 +37,31 @@ _DEFAULTS: dict[str, Any] = {
     "decoder_start_token_id": None,
 }
 # Keys of generation_config.json that do not change which tokens come out.
-_HARMLESS = {"transformers_version", "use_cache", "cache_implementation"}
+_HARMLESS = {
+    "transformers_version",
+    # How transformers computes.
+    "use_cache",
+    "cache_implementation",
+    "cache_config",
+    "max_cache_len",
+    "prefill_chunk_size",
+    "compile_config",
+    "disable_compile",
+    "low_memory",
+    # These act only with an assistant model.
+    "num_assistant_tokens",
+    "num_assistant_tokens_schedule",
+    "assistant_confidence_threshold",
+    "assistant_lookbehind",
+    "target_lookbehind",
+    # These act only with return_dict_in_generate.
+    "output_scores",
+    "output_logits",
+    "output_attentions",
+    "output_hidden_states",
+}
+# Unsupported settings that have no effect without do_sample.
+_ONLY_FOR_SAMPLING = {"typical_p", "min_p", "top_h", "epsilon_cutoff", "eta_cutoff"}
 # transformers' settings that are unsupported, and the value at which each has no effect.
 _NOT_COMPUTED: dict[str, Any] = {
     **dict.fromkeys(
@@ -42,7 +69,6 @@ _NOT_COMPUTED: dict[str, Any] = {
     ),
     **dict.fromkeys(
         [
-            "bad_words_ids",
             "suppress_tokens",
             "begin_suppress_tokens",
             "sequence_bias",
@@ -51,16 +77,15 @@ _NOT_COMPUTED: dict[str, Any] = {
             "stop_strings",
             "max_time",
             "min_p",
+            "top_h",
             "epsilon_cutoff",
             "eta_cutoff",
             "penalty_alpha",
             "diversity_penalty",
             "encoder_no_repeat_ngram_size",
             "exponential_decay_length_penalty",
-            "renormalize_logits",
             "remove_invalid_values",
             "return_dict_in_generate",
-            "output_scores",
         ],
         0,
     ),
@@ -85,7 +110,8 @@ def from_model_config(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def merge(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {**own, **given}
-    for key in sorted(chosen.keys() - _DEFAULTS.keys() - _HARMLESS):
+    ignored = _HARMLESS if chosen.get("do_sample") else _HARMLESS | _ONLY_FOR_SAMPLING
+    for key in sorted(chosen.keys() - _DEFAULTS.keys() - ignored):
         if key not in own and key not in _NOT_COMPUTED:
             raise ValueError(f"generate has no setting {key!r}.{suggestion(key, _DEFAULTS)}")
         who = "the call" if key in given else "the model"
@@ -107,11 +133,39 @@ def token_id(settings: Mapping[str, Any], key: str, vocabulary: int) -> int:
     return -1 if settings[key] is None else integer(key, settings[key], 0, vocabulary - 1)
 
 
+def _as_list(given: Any) -> Any:
+    """Turns an array or a tuple into a list, and returns anything else as it is."""
+    if isinstance(given, tuple):
+        return list(given)
+    return given.tolist() if hasattr(given, "tolist") else given
+
+
 def end_ids(settings: Mapping[str, Any]) -> list[int]:
-    given = settings["eos_token_id"]
-    given = given.tolist() if hasattr(given, "tolist") else given
-    listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
+    given = _as_list(settings["eos_token_id"])
+    listed = given if isinstance(given, list) else [] if given is None else [given]
     return [integer("eos_token_id", each, 0, _LONGEST) for each in listed]
+
+
+def _bad_words(settings: Mapping[str, Any], vocabulary: int) -> list[int]:
+    """The ids of all the bad words, with a -1 after each word.
+
+    As in transformers, an end id by itself is not banned.
+    """
+    given, ends = _as_list(settings["bad_words_ids"]), end_ids(settings)
+    words = [_as_list(word) for word in given] if isinstance(given, list) else given
+    if words is None:
+        return []
+    if not isinstance(words, list) or not all(isinstance(word, list) and word for word in words):
+        raise ValueError(
+            "bad_words_ids must be a list of words, each a non-empty list of token ids, "
+            f"such as [[7], [8, 9]], not {reprlib.repr(given)}"
+        )
+    ids: list[int] = []
+    for word in words:
+        checked = [integer("an id in bad_words_ids", each, 0, vocabulary - 1) for each in word]
+        if len(checked) > 1 or checked[0] not in ends:
+            ids += [*checked, -1]
+    return ids
 
 
 def pad_id(settings: Mapping[str, Any]) -> int | None:
@@ -194,6 +248,8 @@ def for_core(
         "banned_ngram": integer(
             "no_repeat_ngram_size", settings["no_repeat_ngram_size"], 0, _LONGEST
         ),
+        "bad_words": np.array(_bad_words(settings, vocabulary), np.int64),
+        "renormalizes": flag("renormalize_logits", settings["renormalize_logits"]),
         "forced_first": token_id(settings, "forced_bos_token_id", vocabulary),
         "forced_last": token_id(settings, "forced_eos_token_id", vocabulary),
         "sample": sample,

@@ -8,6 +8,7 @@
 #define KERNELS "backends/cuda/kernels/"
 
 #define HEADERS(X)                                                                                 \
+    X(rings_h, "graph/rings.h")                                                                    \
     X(random_h, "base/random.h")                                                                   \
     X(arguments_h, KERNELS "arguments.h")                                                          \
     X(search_arguments_h, KERNELS "search_arguments.h")                                            \

@@ -6,6 +6,8 @@
 #ifndef BS_BACKENDS_CUDA_KERNELS_SEARCH_ARGUMENTS_H
 #define BS_BACKENDS_CUDA_KERNELS_SEARCH_ARGUMENTS_H
 
+#include "graph/rings.h"
+
 enum {
     /* Tokens per group. Each group's best score is stored, so most scores are never read again. */
     BS_VOCAB_GROUP = 128,
@@ -27,9 +29,10 @@ typedef struct {
 /* One sequence of the batch. They are in order of slot, and a row has all its beams or none. */
 typedef struct {
     int slot;
-    int prompt_tokens;  /* the tokens that the prefill stored */
-    int earlier_tokens; /* the sum of `prompt_tokens` over the earlier sequences */
-    int padding;        /* at the start of its prompt */
+    int prompt_tokens;     /* the tokens that the prefill stored */
+    int earlier_tokens;    /* the sum of `prompt_tokens` over the earlier sequences */
+    int padding;           /* at the start of its prompt */
+    int skipped_positions; /* see bs_skipped_positions */
 } bs_batch_slot;
 
 typedef struct {
@@ -49,6 +52,13 @@ typedef struct {
     int slots, pitch;
 } bs_pasts;
 
+/* The keys that each sequence attends to in one kind of layer. Both are NULL if there is no such
+ * layer. */
+typedef struct {
+    int *offsets; /* [count + 1] */
+    int *rows;    /* of the cache, packed */
+} bs_fed_keys;
+
 typedef struct {
     const bs_batch_slot *batch_slots; /* [count] */
     const bs_next_token *next_tokens; /* [slots] */
@@ -56,22 +66,23 @@ typedef struct {
     bs_pasts tokens; /* with the prompt's padding; only on the GPU that has the head */
     /* Outputs: the step's batch. */
     int *ids, *positions, *new_rows; /* [count] */
-    int *key_offsets;                /* [count + 1] */
-    int *key_rows;                   /* the histories, packed */
-    int count, spans;                /* `spans` cover the longest sequence */
-    int prompt_length, position_offset;
+    int *new_window_rows;            /* [count] only with a window */
+    bs_fed_keys history, window;
+    int count, spans; /* `spans` cover the longest sequence */
+    int prompt_length, position_offset, positionless_id;
     /* Each slot has `most_steps` rows of the cache, which start at `first_new_row` for slot 0. */
     int first_new_row, most_steps;
+    bs_rings rings;
 } bs_feed_arguments;
 
-/* generate/generate.h says what the settings mean. */
+/* generate/options.h says what the settings mean. */
 typedef struct {
     float *scores;                    /* [count, vocab_size] the logits, which are overwritten */
     const bs_batch_slot *batch_slots; /* [count] */
     bs_next_token *next_tokens;       /* [slots] updated */
     bs_ended_beam *ended;             /* [slots] each row's best, best first; updated */
     bs_pasts tokens;
-    const int *end_ids;
+    const int *end_ids, *bad_words;
     const float *divisors; /* [most new tokens + 1] n to the power of the length penalty */
 
     /* Scratch. */
@@ -81,7 +92,8 @@ typedef struct {
 
     int count, vocab_size, groups, chunks;
     int prompt_length, max_length, min_length, end_id_count;
-    int banned_ngram, forced_first, forced_last;
+    int banned_ngram, bad_words_length, forced_first, forced_last;
+    int renormalizes; /* a second pass follows, and only that pass adds a beam's sum */
     float repetition_penalty;
 
     int sample, top_k;

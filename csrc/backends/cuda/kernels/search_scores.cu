@@ -7,6 +7,28 @@ BS_DEVICE_FUNCTION int *past_of(bs_pasts pasts, int step, int slot) {
     return pasts.data + (static_cast<long long>(step % 2) * pasts.slots + slot) * pasts.pitch;
 }
 
+/* The keys in the windows of the sequences before `sequence`. The whole warp calls it. */
+BS_DEVICE_FUNCTION int earlier_window_keys(const bs_feed_arguments &a, int sequence, int step) {
+    int keys = 0;
+    for (int i = lane_in_warp(); i < sequence; i += BS_WARP)
+        keys += lesser(a.batch_slots[i].prompt_tokens + step + 1, a.rings.window);
+    return reduce_lanes(keys, Add());
+}
+
+/* A windowed layer's cache row for the token that is at `position` and `row` in a slot's history.
+ */
+BS_DEVICE_FUNCTION int ring_row(const bs_feed_arguments &a, int slot, int position, int row) {
+    const int writer = row < a.first_new_row ? slot - slot % a.rings.slots_per_row
+                                             : (row - a.first_new_row) / a.most_steps;
+    return bs_ring_row(a.rings, writer, position);
+}
+
+BS_DEVICE_FUNCTION void close_keys(bs_fed_keys keys, int sequence, int end) {
+    if (!keys.offsets) return;
+    keys.offsets[sequence + 1] = end;
+    if (sequence == 0) keys.offsets[0] = 0;
+}
+
 /* A slot that has ended continues from its own history, so that it reads only what was written. */
 BS_KERNEL(BS_BLOCK) bs_search_feed(const bs_feed_arguments a) {
     const int sequence = static_cast<int>(blockIdx.x) / a.spans,
@@ -18,6 +40,9 @@ BS_KERNEL(BS_BLOCK) bs_search_feed(const bs_feed_arguments a) {
               last = a.prompt_length - 1 + next_token.step;
     const int offset = batch_slot.earlier_tokens + sequence * (next_token.step + 1);
     const int new_row = a.first_new_row + batch_slot.slot * a.most_steps + next_token.step;
+    const int in_window = lesser(known + 1, a.rings.window), oldest = known + 1 - in_window;
+    const int window_offset =
+        in_window && sequence ? earlier_window_keys(a, sequence, next_token.step) : 0;
 
     /* Copies this block's part of the parent's history with `newest` appended, and calls
      * take(position, item) for each item. */
@@ -28,14 +53,21 @@ BS_KERNEL(BS_BLOCK) bs_search_feed(const bs_feed_arguments a) {
         for (int i = first + thread_in_block(); i < end; i += BS_BLOCK)
             take(i, own[i] = i < length ? old[i] : newest);
     };
-    inherit(a.histories, known, new_row, [&](int i, int row) { a.key_rows[offset + i] = row; });
+    inherit(a.histories, known, new_row, [&](int i, int row) {
+        if (a.history.rows) a.history.rows[offset + i] = row;
+        if (i >= oldest)
+            a.window.rows[window_offset + i - oldest] = ring_row(a, batch_slot.slot, i, row);
+    });
     if (a.tokens.data) inherit(a.tokens, last, next_token.token, [](int, int) {});
     if (first + thread_in_block() != 0) return;
     a.ids[sequence] = next_token.token;
-    a.positions[sequence] = known + a.position_offset;
+    const int position = known - (next_token.step ? 0 : batch_slot.skipped_positions);
+    a.positions[sequence] =
+        (next_token.token == a.positionless_id ? -1 : position) + a.position_offset;
     a.new_rows[sequence] = new_row;
-    a.key_offsets[sequence + 1] = offset + known + 1;
-    if (sequence == 0) a.key_offsets[0] = 0;
+    if (in_window) a.new_window_rows[sequence] = bs_ring_row(a.rings, batch_slot.slot, known);
+    close_keys(a.history, sequence, offset + known + 1);
+    close_keys(a.window, sequence, window_offset + in_window);
 }
 
 constexpr int tokens_per_thread = BS_VOCAB_CHUNK / BS_BLOCK;
@@ -107,6 +139,15 @@ BS_DEVICE_FUNCTION Normaliser join_chunks(const bs_chunk_sum *sums, int count) {
 /* If a token gets two marks, the larger value wins. */
 constexpr unsigned token_is_free = 0, token_is_repeated = 1, token_is_banned = 2;
 
+/* Whether `words[last]` ends a bad word, all of whose other ids end the sequence. */
+BS_DEVICE_FUNCTION bool completes_bad_word(const int *words, int last, const int *tokens,
+                                           int length) {
+    if (words[last + 1] >= 0) return false;
+    for (int back = 1; back <= last && words[last - back] >= 0; back++)
+        if (back > length || words[last - back] != tokens[length - back]) return false;
+    return true;
+}
+
 /* Each block scans the whole sequence for the tokens of its own chunk, which needs neither a
  * vocabulary-sized array nor a separate launch. */
 BS_DEVICE_FUNCTION void mark_tokens(unsigned (&marks)[BS_VOCAB_CHUNK], const VocabChunk &chunk,
@@ -127,6 +168,9 @@ BS_DEVICE_FUNCTION void mark_tokens(unsigned (&marks)[BS_VOCAB_CHUNK], const Voc
     for (int i = thread_in_block(); length < a.min_length && i < a.end_id_count; i += BS_BLOCK)
         if (chunk.holds(a.end_ids[i]))
             atomicMax(&marks[a.end_ids[i] - chunk.first], token_is_banned);
+    for (int i = thread_in_block(); i < a.bad_words_length; i += BS_BLOCK)
+        if (chunk.holds(a.bad_words[i]) && completes_bad_word(a.bad_words, i, tokens, length))
+            atomicMax(&marks[a.bad_words[i] - chunk.first], token_is_banned);
     __syncthreads();
 }
 
@@ -148,12 +192,14 @@ BS_KERNEL(BS_BLOCK) bs_search_score(const bs_search_arguments a) {
     const int forced = a.forced_last >= 0 && length == a.max_length - 1 ? a.forced_last
                        : length == 1                                    ? a.forced_first
                                                                         : -1;
-    const bool has_marks = a.repetition_penalty != 1 || a.banned_ngram > 0 || length < a.min_length;
+    const bool has_marks = a.repetition_penalty != 1 || a.banned_ngram > 0 ||
+                           a.bad_words_length > 0 || length < a.min_length;
     if (has_marks) mark_tokens(marks, chunk, a, length);
     Normaliser normaliser = {0, 0};
     if (a.beams > 1)
         normaliser = join_chunks(a.chunk_sums + blockIdx.x - blockIdx.x % a.chunks, a.chunks);
 
+    const float sum = a.renormalizes ? 0 : chunk.next_token.sum;
     float best = minus_infinity();
 #pragma unroll
     for (int i = 0; i < tokens_per_thread; i++) {
@@ -165,7 +211,7 @@ BS_KERNEL(BS_BLOCK) bs_search_score(const bs_search_arguments a) {
         if (mark == token_is_banned) score = minus_infinity();
         if (forced >= 0) score = token_id == forced ? 0 : minus_infinity();
         /* The sum is 0 without beams, which still turns -0 into 0. */
-        score = fmaxf(score + chunk.next_token.sum, minus_infinity());
+        score = fmaxf(score + sum, minus_infinity());
         if (token_id < a.vocab_size) {
             chunk.scores[token_id] = score;
             best = fmaxf(best, score);
