@@ -11,7 +11,7 @@ import numpy as np
 from harness import Row, compare, floor_seconds, race
 
 import blockspread as bs
-from train import CONFIG
+from train import CONFIG, transformers_class
 
 # Rows, beams, and the target against transformers.
 WORKLOADS = {"1 row": (1, 1, 2.0), "8 rows": (8, 1, 3.0), "1 row, 4 beams": (1, 4, 3.0)}
@@ -35,12 +35,9 @@ class Ours:
 class Transformers(Ours):
     def __init__(self, folder: Path, rows: int, beams: int) -> None:
         import torch
-        from transformers import T5ForConditionalGeneration, logging
 
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
         super().__init__(folder, rows, beams)
-        self.kind, self.ids = T5ForConditionalGeneration, torch.from_numpy(self.ids)
+        self.kind, self.ids = transformers_class(folder), torch.from_numpy(self.ids)
 
     def prepare(self) -> list[int]:
         self.model = self.kind.from_pretrained(self.folder)

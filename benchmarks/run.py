@@ -9,6 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import families
 import growth
 import head
 import modules
@@ -23,6 +24,9 @@ GROUPS = {
     "ragged": train.ragged,
     "bfloat16": train.bfloat16,
     "gpt2": train.gpt2,
+    "decoders": families.decoders,
+    "bert": families.bert,
+    "experts": families.experts,
     "modules": modules.rows,
     "replicas": replicas.rows,
     "generate": generate.rows,

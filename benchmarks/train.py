@@ -18,6 +18,7 @@ import blockspread as bs
 
 CONFIG: dict[str, Any] = {
     "model_type": "t5",
+    "architectures": ["T5ForConditionalGeneration"],
     "vocab_size": 32128,
     "d_model": 512,
     "d_ff": 1024,
@@ -76,12 +77,24 @@ def save_gpt2(folder: Path) -> float:
     return 6.0 * GPT2_ROWS * (GPT2_LENGTH - 1) * each_token
 
 
+def transformers_class(folder: Path) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    (name,) = json.loads((folder / "config.json").read_text())["architectures"]
+    return getattr(transformers, name)
+
+
 class Ours:
     def __init__(self, folder: Path, batch: Batch, **options: Any) -> None:
         self.folder, self.batch, self.options = folder, batch, options
 
+    def load(self) -> bs.Model:
+        return bs.load(self.folder)
+
     def prepare(self) -> float:
-        self.model = bs.spread_on_devices(self.folder, ["cpu", "cpu"])
+        self.model = self.load().spread_on_devices(["cpu", "cpu"])
         self.optimizer = bs.AdamW(self.model, lr=1e-4)
         loss = self.model.forward_backward(**self.batch, **self.options).loss
         self.model.train(seed=0).zero_grad()
@@ -114,26 +127,26 @@ class Transformers:
         self, folder: Path, batch: Batch, compiled: bool = False, autocast: bool = False
     ) -> None:
         import torch
-        from transformers import GPT2LMHeadModel, T5ForConditionalGeneration, logging
 
-        logging.set_verbosity_error()
-        logging.disable_progress_bar()
         self.torch, self.compiled, self.autocast = torch, compiled, autocast
-        kind = T5ForConditionalGeneration if "attention_mask" in batch else GPT2LMHeadModel
-        self.load = partial(kind.from_pretrained, folder)
+        self.kind, self.folder = transformers_class(folder), folder
         self.batch = {name: torch.from_numpy(array) for name, array in batch.items()}
+
+    def load(self) -> Any:
+        return self.kind.from_pretrained(self.folder, use_cache=False)
 
     def prepare(self) -> float:
         model = self.load()
         with self.torch.no_grad():
-            loss = model(**self.batch, use_cache=False).loss.item()
-        self.optimizer = self.torch.optim.AdamW(model.train().parameters(), lr=1e-4, fused=True)
+            loss = model(**self.batch).loss.item()
+        trained = [each for each in model.train().parameters() if each.requires_grad]
+        self.optimizer = self.torch.optim.AdamW(trained, lr=1e-4, fused=True)
         self.model = self.torch.compile(model) if self.compiled else model
         return loss
 
     def step(self) -> None:
         with self.torch.autocast("cpu", self.torch.bfloat16, enabled=self.autocast):
-            loss = self.model(**self.batch, use_cache=False).loss
+            loss = self.model(**self.batch).loss
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
@@ -143,7 +156,7 @@ class Transformers:
 Peers = dict[str, tuple[Any, float | None, float | None]]
 
 
-def _rows(
+def race_peers(
     workload: str,
     folder: Path,
     batch: Batch,
@@ -167,7 +180,7 @@ def full(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         "transformers": (partial(Transformers, folder, batch), 1.7, 0.4),
         "ours, one stage at a time": (naive, 1.75, None),
     }
-    return _rows("Train", folder, batch, gemm_flops(batch), peers, options)
+    return race_peers("Train", folder, batch, gemm_flops(batch), peers, options)
 
 
 def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -182,7 +195,7 @@ def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
 def ragged(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     batch = make_batch(16)
     peers: Peers = {"transformers": (partial(Transformers, folder, batch), 2.7, None)}
-    return _rows("Train, ragged", folder, batch, gemm_flops(batch), peers, options)
+    return race_peers("Train, ragged", folder, batch, gemm_flops(batch), peers, options)
 
 
 def gpt2(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -193,4 +206,4 @@ def gpt2(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         "transformers": (partial(Transformers, folder, batch), 1.5, None),
         "torch.distributed.pipelining": (partial(Pipelining, folder, ids), 1.5, None),
     }
-    return _rows("Train GPT-2 small", folder, batch, flops, peers, options)
+    return race_peers("Train GPT-2 small", folder, batch, flops, peers, options)

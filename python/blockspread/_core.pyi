@@ -327,7 +327,7 @@ class Graph:
         """
 
     def weights(self) -> list[tuple[str, tuple[int, ...], str]]:
-        """Each weight's name, shape and use: "embedding", "projection", "experts", "head" or "other"."""
+        """Each weight's name, shape and use: embedding, projection, experts, head or other."""
 
     def find_placement(
         self, search: _Search, workload: _Workload, before: Sequence[int] | None, /

@@ -28,6 +28,7 @@ CONFIG_KEYS = [
     *("hidden_size", "head_dim", "num_hidden_layers", "rope_scaling", "rope_theta", "is_causal"),
     *("sliding_window", "use_sliding_window", "pad_token_id", "eos_token_id", "max_length"),
     *("dense_act_fn", "is_gated_act", "quantization_config", "force_bos_token_to_be_generated"),
+    *("layer_types", "no_rope_layers", "mlp_only_layers", "problem_type", "num_local_experts"),
 ]
 
 
@@ -41,12 +42,17 @@ def fuzzed(path, count, keys=(), **additions):
 
 
 @pytest.mark.parametrize(
-    "name", ["gpt2", "bart", "llama 3", "llama with biases", "qwen2", "t5", "t5 tagger"]
+    "name",
+    [
+        name if name in families.TRAINED else pytest.param(name, marks=pytest.mark.slow)
+        for name in families.FAMILIES
+    ],
 )
 def test_configs(outcomes, name):
-    task = "token-classification" if name == "t5 tagger" else None
-    original = bs.init({**families.FAMILIES[name][1], "vocab_size": 9}, task=task).config
-    original |= {"id2label": {"0": "a", "1": "b", "2": "c"}} if task else {}
+    task = families.task_of(name)
+    original = bs.init({**families.FAMILIES[name][1], "vocab_size": 67}, task=task).config
+    original |= {"id2label": {"0": "a", "1": "b", "2": "c"}} if "classification" in task else {}
+    labels = None if task == "encoder" else [1] if task == "sequence-classification" else IDS
     for rng in rounds(15):
         config, model = damaged_json(rng, original, CONFIG_KEYS), None
         with outcomes.of(config, bs.CheckpointError, bs.PlacementError):
@@ -60,8 +66,9 @@ def test_configs(outcomes, name):
             if sum(map(np.prod, model._state.definition.shapes.values())) > 10**5:
                 bs.plan(config, ["cpu"], task=task, max_memory="1GiB")
                 continue
-            model.spread_on_devices(["cpu"]).forward_backward(IDS, labels=IDS)
-            if not task:
+            model.spread_on_devices(["cpu"])
+            model(IDS) if labels is None else model.forward_backward(IDS, labels=labels)
+            if task in ("causal-lm", "seq2seq"):
                 model.generate(IDS, max_new_tokens=2)
     outcomes.check()
 

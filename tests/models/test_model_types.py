@@ -98,8 +98,9 @@ def test_each_class_of_each_text_model_type(model_type):
         try:
             model = bs.load(module).spread_on_devices(["cpu"])
         except bs.CheckpointError as error:
-            assert f"no head like {name}'s" in str(error)
-            continue
+            if f"no head like {name}'s" in str(error):
+                continue
+            raise
         inputs = families.batch("t5" if model.task == "seq2seq" else "t5 classifier")
         if model.task != "seq2seq":
             del inputs["labels"]

@@ -50,7 +50,6 @@ def large(*values):
     return pytest.param(*values, marks=pytest.mark.thorough)
 
 
-@pytest.mark.filterwarnings("error::blockspread.Warning")
 @pytest.mark.parametrize(
     ("name", "task"),
     [

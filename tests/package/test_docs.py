@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from blockspread import cli
+from blockspread import _core, cli
 from package.test_layers import LAYERS as C_LAYERS
 from support import jobs, models, processes, tuning
 from support.processes import NO_GPUS
@@ -140,9 +140,8 @@ def test_the_api_page_lists_exactly_the_environment_variables():
 
 
 def test_the_models_page_lists_every_family():
-    families = re.findall(r"^ +FAMILY\((\w+)\)", (ROOT / "csrc/models/models.c").read_text(), re.M)
-    assert families
-    assert set(families) - set(quoted("models.md")) == set()
+    assert set(_core.families()) - set(quoted("models.md")) == set()
+    assert f"[{len(_core.families())} model types]" in PAGES["README.md"].read_text()
 
 
 def layers_under(heading):

@@ -47,8 +47,13 @@ def step(reference, inputs, loss_of=lambda output: output.loss):
     reference.zero_grad()
     loss = loss_of(run(reference, inputs))
     loss.backward()
-    return loss.item(), {
+    gradients = {
         name: p.grad.numpy().copy()
         for name, p in reference.named_parameters()
         if p.grad is not None
     }
+    embedding = "roberta.embeddings.word_embeddings.weight"
+    if "lm_head.decoder.weight" in gradients and embedding not in gradients:
+        # XLM-R alone lists a tied weight under the head's name.
+        gradients[embedding] = gradients.pop("lm_head.decoder.weight")
+    return loss.item(), gradients

@@ -115,9 +115,8 @@ def _check_is_taken(family: Family, **given: Any) -> None:
     }
     for name, value in given.items():
         if value is not None and not takes[name]:
-            raise ValueError(
-                f"a {family.config['model_type']} model whose task is {family.task!r} takes no {name}"
-            )
+            model_type = family.config["model_type"]
+            raise ValueError(f"a {model_type} model whose task is {family.task!r} takes no {name}")
 
 
 def _read_column(value: Any, name: str, ids: NDArray[np.int64]) -> NDArray[np.int64] | None:

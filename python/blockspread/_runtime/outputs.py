@@ -21,7 +21,7 @@ class Output:
     hidden_states: tuple[Tensor, ...] | None = None
     encoder_hidden_states: tuple[Tensor, ...] | None = None
     decoder_hidden_states: tuple[Tensor, ...] | None = None
-    # With `output_router_logits`: a mixture's balancing loss, and from `forward` each router's logits.
+    # With `output_router_logits`: the balancing loss, and from `forward` each router's logits.
     aux_loss: Tensor | None = None
     router_logits: tuple[Tensor, ...] | None = None
 

@@ -37,8 +37,9 @@ def _check(state: ModelState, step: Step) -> None:
     family = state.definition.family
     if state.is_training and (field := family.untrainable_by):
         raise ValueError(
-            f"{field} is {family.text_config[field]}, which blockspread does not compute in training "
-            f"mode. Call eval(), or load the model with config={{**model.config, {field!r}: 0}}"
+            f"{field} is {family.text_config[field]}, which blockspread does not compute in "
+            "training mode. Call eval(), or load the model with "
+            f"config={{**model.config, {field!r}: 0}}"
         )
     if step.balances and not (family.experts and family.task == "causal-lm"):
         raise ValueError("output_router_logits is for a language model that has experts")
