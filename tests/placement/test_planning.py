@@ -29,6 +29,7 @@ def run(model, work):
     """Runs what a workload describes, twice."""
     vocab_size = models.VOCAB_SIZE
     ids = np.arange(work.batch_size * work.seq_len).reshape(work.batch_size, -1) % vocab_size
+    ids[ids == 2] = 3  # it is XLM's padding, and the end token that some classifiers read
     is_pair = model.task == "seq2seq"
     targets = (
         np.arange(work.batch_size * (work.target_len or work.seq_len)).reshape(work.batch_size, -1)
@@ -36,8 +37,7 @@ def run(model, work):
     )
     labels = targets if is_pair else ids % model.config.get("num_labels", vocab_size)
     if model.task == "sequence-classification":
-        ids[ids == 2] = 3
-        ids[:, -1], labels = 2, labels[:, 0]  # some classifiers read at the end token
+        ids[:, -1], labels = 2, labels[:, 0]
         if model.config.get("problem_type"):
             labels = np.eye(5, dtype=np.float32)[labels]
     if work.lora_rank:
@@ -126,6 +126,18 @@ def test_the_plan_matches_what_cpu_devices_report(seed):
     plan = model.plan
     run(model, work)
     assert model.peak_bytes() == pytest.approx(plan.peak_bytes, rel=0.01)
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_the_plan_for_experts_with_the_balancing_loss_is_exact(devices, has_adapter):
+    name, work = "qwen3_moe balanced", bs.Workload(4, 12, optimizer="adafactor", micro_batches=2)
+    module = families.module(name)
+    model = bs.load(module.state_dict(), config=module.config, dtype="bfloat16")
+    if has_adapter:
+        model.add_lora(target_modules="all-linear")
+    plan = model.spread_on_devices(devices(2), workload=work, device_map="even").plan
+    run(model, work)
+    assert model.peak_bytes() == plan.peak_bytes
 
 
 @pytest.mark.slow

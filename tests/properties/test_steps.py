@@ -73,7 +73,7 @@ def disguise(random, name, array):
     steps = [pick(random, [1, 2, -1, -3]) for _ in array.shape]
     size = np.abs(steps) * array.shape
     around = np.full(size, 99, pick(random, types), order=pick(random, "CF"))
-    view = around[:: steps[0], :: steps[1]]
+    view = around[tuple(slice(None, None, step) for step in steps)]
     view[...] = array
     forms = [lambda: view, view.tolist, lambda: bs.transfer(view, bs.devices()[0])]
     return pick(random, forms + [lambda: torch.from_numpy(view)] * 2 * (min(steps) > 0))()

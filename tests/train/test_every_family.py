@@ -133,6 +133,17 @@ def test_float16_activations(gpus, name):
     check_half_precision(name, gpus(2), "float16", 0.01)
 
 
+def test_gemmas_residual_stream_may_be_too_large_for_float16(gpus):
+    """The norms after Gemma 3's sub-layers have large weights in published models."""
+    module, inputs = families.module("gemma3_text"), families.batch("gemma3_text")
+    for key, weight in module.state_dict().items():
+        weight *= 4e5 if "post_" in key else 1
+    expected = reference.forward(module, inputs, output_hidden_states=True)
+    assert expected.hidden_states[1].abs().max() > 2 * 65504
+    model = families.ours("gemma3_text", module, gpus(1), dtype="float16")
+    assert float(model(**inputs).loss) == pytest.approx(expected.loss.item(), rel=0.01)
+
+
 def test_adapters_on_experts_with_half_precision_activations(gpus):
     """Every token takes every expert, so that rounding cannot change a route."""
     name, inputs = "qwen3_moe balanced", families.batch("qwen3_moe balanced")
@@ -188,6 +199,8 @@ def test_a_resized_vocabulary_is_transformers(name, tmp_path):
     model.save_pretrained(tmp_path)
     inputs = families.batch(name)
     inputs["input_ids"][0, 0] = 72
-    assert_step_matches(
-        models.step(model, inputs), reference.step(families.from_folder(name, tmp_path), inputs)
-    )
+    loss, gradients = reference.step(families.from_folder(name, tmp_path), inputs)
+    # from_pretrained makes sinusoids trainable, against their own module's wish.
+    trained = {key for key, each in module.named_parameters() if each.requires_grad}
+    gradients = {key: gradient for key, gradient in gradients.items() if key in trained}
+    assert_step_matches(models.step(model, inputs), (loss, gradients))

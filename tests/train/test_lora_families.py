@@ -50,7 +50,7 @@ def test_pefts_adapter_on_all_linear_layers(name, tmp_path):
     children = dict(families.module(name).named_children())
     heads = [
         head
-        for head in ("classifier", "classification_head", "sequence_summary")
+        for head in ("classifier", "score", "classification_head", "sequence_summary")
         if head in children
     ]
     peer = adapted(name, tmp_path, target_modules="all-linear", modules_to_save=heads or None)

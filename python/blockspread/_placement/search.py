@@ -120,6 +120,8 @@ class Search:
         return Search(self.definition, options, self.capacities._replace(specs=specs + more))
 
     def _for_core(self, workload: Workload) -> CoreWorkload:
+        if self.definition.family.classifies:  # its decoder, if any, reads the source
+            workload = dataclasses.replace(workload, target_len=None)
         return for_core(workload, self.has_source)
 
     def _balance(self) -> _core.Balance:
