@@ -111,3 +111,15 @@ def test_one_process_needs_no_mpi():
             print("blockspread[mpi]" in str(error))
     """
     assert processes.script(code) == "1 3 False\nTrue"
+
+
+def generate_past_the_short_table(shape, source, lengths):
+    with shape.spread(source.load()) as model:
+        prompt = list(range(3, 3 + lengths[model.mesh.data_rank if model.mesh else 0]))
+        return model.generate([prompt], max_new_tokens=9, no_repeat_ngram_size=1).tolist()
+
+
+def test_ranks_that_shard_weights_refill_their_caches_at_different_steps(on):
+    long = source("phi3 long")
+    expected = [generate_past_the_short_table(Shape(), long, [length]) for length in (5, 9)]
+    assert on(Shape(2, 1, zero=3), generate_past_the_short_table, long, [5, 9]) == expected

@@ -49,6 +49,17 @@ def test_the_windows_of_many_rows_that_end_at_different_steps(gpus):
     assert found.tolist() == expected_tokens(module, inputs, **settings)
 
 
+@pytest.mark.simulated
+def test_the_fused_rotary_and_cache_write_skips_tokens_before_the_window(simulator):
+    module, inputs = families.module("mistral", **ONE_HEAD, head_dim=16), left_padded([11, 6])
+    model = families.ours("mistral", module, [0])
+    model.generate([[3]], max_new_tokens=1)  # which self-tests the kernels
+    before = simulator.launch_count("bs_cache_write")
+    found = model.generate(**inputs, max_new_tokens=5, **VARIED)
+    assert found.tolist() == expected_tokens(module, inputs, max_new_tokens=5, **VARIED)
+    assert simulator.launch_count("bs_cache_write") == before
+
+
 def test_padding_inside_a_prompt_is_refused_if_the_window_would_count_it():
     module = families.module("mistral", sliding_window=6)
     model = families.ours("mistral", module, ["cpu"])
@@ -105,6 +116,18 @@ def assert_plan_is_peak(name, devices, beams):
     predicted = model.plan.peak_bytes
     model.generate(**left_padded([8, 8]), max_new_tokens=6, num_beams=beams, eos_token_id=[])
     assert model.peak_bytes() == predicted
+
+
+def test_placement_counts_a_windowed_layers_smaller_cache():
+    """Half of the layers have large caches, so the first device must take most of the layers."""
+    config = {"model_type": "qwen2", "vocab_size": 8, "hidden_size": 8, "intermediate_size": 8}
+    config |= {"num_hidden_layers": 8, "num_attention_heads": 1, "num_key_value_heads": 1}
+    config |= {"head_dim": 512, "use_sliding_window": True, "sliding_window": 16}
+    config |= {"layer_types": ["sliding_attention"] * 4 + ["full_attention"] * 4}
+    work = bs.Workload(1, 4, optimizer=None, max_new_tokens=2000)
+    plan = bs.plan(config, ["cpu", "cpu"], workload=work, device_map="balanced")
+    first, second = plan.peak_bytes.values()
+    assert 0.8 < first / second < 1.25
 
 
 def long_rotary_model(short_positions, **changes):

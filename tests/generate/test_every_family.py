@@ -104,3 +104,28 @@ def test_a_checkpoints_own_settings(tmp_path, name):
     )
     expected = expected_tokens(families.from_folder(name, tmp_path), inputs)
     assert bs.spread_on_devices(tmp_path, ["cpu"] * 2).generate(**inputs).tolist() == expected
+
+
+@pytest.mark.simulated
+def test_one_row_costs_only_its_active_experts_and_replays_one_graph(simulator):
+    def one_token(experts):
+        config = {"model_type": "mixtral", "vocab_size": 8, "hidden_size": 16}
+        config |= {"intermediate_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+        config |= {"num_hidden_layers": 1, "num_local_experts": experts}
+        model = bs.init(config | {"output_router_logits": True}).spread_on_devices([0])
+
+        def totals():
+            calls = map(simulator.call_count, ("cuGraphLaunch", "cuStreamSynchronize"))
+            return np.array([*calls, simulator.launch_count(), simulator.block_count()])
+
+        def cost(tokens):
+            before = totals()
+            model.generate([[3]], max_new_tokens=tokens, eos_token_id=[])
+            return totals() - before
+
+        cost(5)  # which self-tests the kernels
+        return list(cost(6) - cost(5))
+
+    few = one_token(2)
+    assert few[:2] == [1, 0]
+    assert one_token(32) == few
