@@ -149,6 +149,7 @@ static PyObject *traits_of(const bs_model *model) {
     PUT_FLAG(model, starts_with_last);
     PUT_FLAG(model, masks_by_length);
     PUT_FLAG(model, refuses_token_types);
+    PUT_FLAG(model, token_types_mark_images);
     PUT_FLAG(model, has_relative_positions);
     PUT("positions", PyFloat_FromDouble(model->positions));
 #undef PUT_COUNT

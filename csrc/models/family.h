@@ -90,7 +90,8 @@ typedef struct {
     /* transformers adds an embedding for token types, but we do not. Otherwise a model that has no
      * token types ignores them. */
     bool refuses_token_types;
-    bool has_relative_positions; /* only, so it takes no position_ids */
+    bool token_types_mark_images; /* so all must be 0 */
+    bool has_relative_positions;  /* only, so it takes no position_ids */
     /* A field that is set and that changes training mode in a way that we lack; or NULL. */
     const char *untrainable_by;
     /* The most positions that generation may use. It starts as infinity. */

@@ -30,6 +30,7 @@ static void read_gemma3(bs_model *model, bs_config *config) {
     bs_config_refuse(config, "final_logit_softcapping");
     read_gemma3_text(model, config);
     model->decoder.name = "model.language_model";
+    model->token_types_mark_images = true;
 
     bs_checkpoint_layout *checkpoint = &model->checkpoint;
     bs_add_name(checkpoint->carried, "model.vision_tower.*");

@@ -286,6 +286,7 @@ class _Traits(TypedDict):
     starts_with_last: bool
     masks_by_length: bool
     refuses_token_types: bool
+    token_types_mark_images: bool
     has_relative_positions: bool
     positions: float
 

@@ -201,6 +201,7 @@ def test_a_batch_that_is_all_padding_gives_zeros(devices):
         ("gpt2", {"labels": [[1]]}, "labels has the shape.*match input_ids"),
         ("gpt2", {"decoder_input_ids": [[1]]}, "'causal-lm' takes no decoder_input_ids"),
         ("bart", {"position_ids": [[0, 1]]}, "'seq2seq' takes no position_ids"),
+        ("gemma3", {"token_type_ids": [[0, 1]]}, "token_type_ids marks an image's tokens"),
         ("t5 encoder", {"labels": [[1, 1]]}, "'encoder' takes no labels"),
         ("t5 tagger", {"labels": [[1, 5]]}, r"labels\[0, 1\] is 5.*0 to 4"),
     ],

@@ -60,6 +60,7 @@ class Family:
         self.starts_with_last = traits["starts_with_last"]
         self.masks_by_length = traits["masks_by_length"]
         self.refuses_token_types = traits["refuses_token_types"]
+        self.token_types_mark_images = traits["token_types_mark_images"]
         self.takes_positions = not (self.has_source or traits["has_relative_positions"])
         self.untrainable_by = traits["untrainable_by"]
         positions = traits["positions"]

@@ -129,6 +129,20 @@ def _read_column(value: Any, name: str, ids: NDArray[np.int64]) -> NDArray[np.in
     return column
 
 
+def _read_token_types(family: Family, value: Any, ids: NDArray[np.int64]) -> NDArray[Any] | None:
+    if (
+        family.token_types_mark_images
+        and value is not None
+        and read_ids(value, "token_type_ids").any()
+    ):
+        raise ValueError(
+            "token_type_ids marks an image's tokens, but a native model reads only text. "
+            "For images, spread transformers' model as a PyTorch module"
+        )
+    # As in transformers, a model that has no token types ignores them.
+    return _read_column(value, "token_type_ids", ids) if family.token_types else None
+
+
 def _mask_by_length(family: Family, ids: NDArray[np.int64]) -> NDArray[np.bool_]:
     lengths = (ids != family.text_config["pad_token_id"]).sum(1, keepdims=True)
     return np.asarray(np.arange(ids.shape[1]) < lengths)
@@ -228,10 +242,7 @@ def read_batch(
         ids,
         mask,
         positions=_read_column(position_ids, "position_ids", ids),
-        # As in transformers, a model that has no token types ignores them.
-        token_types=_read_column(
-            token_type_ids if family.token_types else None, "token_type_ids", ids
-        ),
+        token_types=_read_token_types(family, token_type_ids, ids),
         languages=_read_column(langs, "langs", ids),
         labels=labels,
         label_weights=_read_weights(label_weights, labels, by_row),
