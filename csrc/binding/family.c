@@ -139,6 +139,7 @@ static PyObject *traits_of(const bs_model *model) {
     PUT_COUNT(rules, token_types);
     PUT_COUNT(rules, languages);
     PUT_COUNT(rules, experts);
+    PUT("pools_last_token", PyBool_FromLong(rules->pooling == BS_POOL_LAST));
     PUT_FLAG(rules, balances);
     PUT("balance_weight", PyFloat_FromDouble(rules->balance_weight));
 

@@ -269,6 +269,7 @@ class Model:
         micro_batches: int | None = None,
         schedule: str = "auto",
         output_router_logits: bool | None = None,
+        router_aux_loss_coef: float | None = None,
     ) -> Output:
         """Computes the loss and adds its gradients, with all the devices working at once.
 
@@ -276,6 +277,9 @@ class Model:
         calls, pass their total label count as `num_items_in_batch`. `schedule` is "zero-bubble",
         "1f1b", "gpipe", or "naive" for one device at a time. By default, the fastest schedule and
         number of micro-batches that fit in memory are used.
+
+        As in transformers, each call adds a mixture's whole balancing loss. When accumulating, pass
+        this call's share of the config's weight as `router_aux_loss_coef`.
 
         >>> model.forward_backward(input_ids, attention_mask=mask, labels=labels)
         >>> optimizer.step()
@@ -298,7 +302,13 @@ class Model:
         )
         loss = LossOptions(label_smoothing, z_loss, reduction, num_items_in_batch)
         step = steps.Step(
-            batch, loss, micro_batches, schedule, backward=True, balances=output_router_logits
+            batch,
+            loss,
+            micro_batches,
+            schedule,
+            backward=True,
+            balances=output_router_logits,
+            balance_weight=router_aux_loss_coef,
         )
         return steps.run(self._state, step)
 

@@ -3,18 +3,23 @@
 transformers is imported when the first tokenizer is loaded, because importing it takes seconds.
 """
 
+# ruff: noqa: SLF001  (the functions here give the package what a Tokenizer keeps from users)
+
+import functools
 import logging
 import os
-from collections.abc import Iterable
+import shutil
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ._devices.inputs import IGNORED, read_ids
-from ._io.repository import Repository, read_object
-from ._util.arguments import choice, integer, is_integer
+from ._io.folders import write_object
+from ._io.repository import TOKENIZER_FILES, Repository, read_object
+from ._util.arguments import choice, integer, is_integer, listing, suggestion
 from ._util.limits import CLASSES
 from .errors import CheckpointError, warn
 
@@ -31,6 +36,7 @@ _FORMATS = {
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # The arguments with which transformers takes a source and a target.
 _SIDES = ("text", "text_target")
+_LANGUAGES = dict(zip(_SIDES, ("src_lang", "tgt_lang"), strict=True))
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
 
 
@@ -82,6 +88,44 @@ def _find_frame(inner: Any, **sample: str) -> tuple[list[int], list[int]]:
     return ids[: is_special.index(0)], ids[len(ids) - is_special[::-1].index(0) :]
 
 
+class EncodedPair(NamedTuple):
+    ids: list[int]
+    token_types: list[int]
+    # How many tokens were truncated.
+    excess: int
+
+
+class _LanguageError(Exception):
+    """A mistake in the arguments, which must not be reported as a damaged file."""
+
+
+def _language_codes(inner: Any) -> list[str]:
+    """The codes of a tokenizer that marks each text with its language; otherwise nothing."""
+    if not hasattr(inner, "set_src_lang_special_tokens"):
+        return []
+    if codes := getattr(inner, "lang_code_to_id", None):
+        return list(codes)
+    named = [token for token in inner.special_tokens_map.values() if isinstance(token, str)]
+    return [token for token in inner.get_added_vocab() if token not in named]
+
+
+def _set_languages(inner: Any, settings: Mapping[str, Any]) -> None:
+    codes = _language_codes(inner)
+    for name in _LANGUAGES.values():
+        if (code := settings.get(name)) is None:
+            continue
+        if not codes:
+            raise _LanguageError(f"a {type(inner).__name__} has no language codes, so no {name}")
+        if code not in codes:
+            longer = [each for each in codes if each.startswith(str(code))]
+            nearest = f" Did you mean {listing([*map(repr, longer)], 4)}?"
+            raise _LanguageError(
+                f"{code!r} is not one of the tokenizer's language codes, which are "
+                f"{listing(codes, 6)}.{nearest if longer else suggestion(str(code), codes)}"
+            )
+        setattr(inner, name, code)
+
+
 class Tokenizer:
     """Turns text into batches of ids, and ids into text. `load_tokenizer` creates a tokenizer.
 
@@ -94,15 +138,23 @@ class Tokenizer:
     ['Hello', 'Hello world']
     """
 
+    # These defaults serve tokenizers that were pickled without them.
+    # The settings that replace tokenizer_config.json's, also in a saved model.
+    _settings: Mapping[str, Any] = {}
+    # The sides whose language is only a default of the tokenizer's class.
+    _assumed_languages: tuple[str, ...] = ()
+
     def __init__(self, inner: Any, config: dict[str, Any], repository: Repository) -> None:
         self._inner = inner
         self._repository = repository
-        self._size: int = max(inner.get_vocab().values()) + 1
+        vocabulary = inner.get_vocab()
+        self._size: int = max(vocabulary.values()) + 1
         self.bos_token_id: int | None = inner.bos_token_id
         self.eos_token_id: int | None = inner.eos_token_id
         self.unk_token_id: int | None = inner.unk_token_id
         # A bare tokenizer.json does not say which token is the EOS, but the model's config does.
-        eos = config.get("eos_token_id")
+        nested = config.get("text_config")
+        eos = {**config, **(nested if isinstance(nested, dict) else {})}.get("eos_token_id")
         if self.eos_token_id is None and is_integer(eos) and eos in range(self._size):
             self.eos_token_id = eos
         pad: int | None = inner.pad_token_id
@@ -110,9 +162,18 @@ class Tokenizer:
         model_type = config.get("model_type")
         self.padding_side = _padding_side(str(model_type)) if model_type else inner.padding_side
 
+        if _language_codes(inner) and inner.tgt_lang is None:
+            inner.tgt_lang = inner.src_lang  # some classes do this themselves, and others fail
         # A translation model may frame a target with other ids, such as another language's code.
-        sample = f"a {inner.convert_ids_to_tokens(self._size - 1)}"
+        sample = f"a {max(vocabulary, key=vocabulary.get)}"
         self._frames = {side: _find_frame(inner, **{side: sample}) for side in _SIDES}
+
+    @functools.cached_property
+    def _decoded_size(self) -> int:
+        """A translation model may write with a vocabulary of its own."""
+        if getattr(self._inner, "separate_vocabs", False):
+            return int(max(self._inner.get_tgt_vocab().values())) + 1
+        return self._size
 
     def __len__(self) -> int:
         return self._size
@@ -131,8 +192,43 @@ class Tokenizer:
     def padding_side(self, side: str) -> None:
         self._padding_side = choice("padding_side", side, ("left", "right"))
 
+    def _warn_of_language(self, side: str) -> None:
+        if side in self._assumed_languages:
+            name = _LANGUAGES[side]
+            warn(
+                f"the tokenizer marks {side} with a language, and none was named, so it uses "
+                f"{getattr(self._inner, name)!r}; pass {name}= to load_tokenizer"
+            )
+
+    def _pair(self, first: str, second: str, max_length: int | None, special: bool) -> EncodedPair:
+        """Truncates the longer text first, as transformers does."""
+        if special:
+            self._warn_of_language("text")
+        # In lists, since transformers takes a lone empty string for no second text.
+        encoded = self._inner(
+            [first],
+            [second],
+            add_special_tokens=bool(special),
+            return_special_tokens_mask=True,
+            return_token_type_ids=True,
+            verbose=False,
+        )
+        ids, types = encoded["input_ids"][0], encoded["token_type_ids"][0]
+        places = [at for at, mark in enumerate(encoded["special_tokens_mask"][0]) if not mark]
+        framing = len(ids) - len(places)
+        if max_length is None or len(ids) <= integer("max_length", max_length, max(framing, 1)):
+            return EncodedPair(ids, types, 0)
+        border, capacity = len(self._rows(None, False, text=[first])[0]), max_length - framing
+        shorter, longer = sorted([places[:border], places[border:]], key=len)
+        kept = min(len(shorter), capacity // 2)
+        cut = {*shorter[kept:], *longer[capacity - kept :]}
+        left = [at for at in range(len(ids)) if at not in cut]
+        return EncodedPair([ids[at] for at in left], [types[at] for at in left], len(cut))
+
     def _rows(self, max_length: int | None, special: bool, **texts: list[str]) -> list[list[int]]:
         """`texts` is either `text` or `text_target`."""
+        if special:
+            self._warn_of_language(next(iter(texts)))
         batch = self._inner(**texts, add_special_tokens=bool(special), verbose=False)
         rows: list[list[int]] = batch["input_ids"]
         if max_length is None:
@@ -145,31 +241,53 @@ class Tokenizer:
     def __call__(
         self,
         text_or_texts: str | Iterable[str],
+        text_pair: str | Iterable[str] | None = None,
         *,
         text_target: str | Iterable[str] | None = None,
         max_length: int | None = None,
         add_special_tokens: bool = True,
+        return_token_type_ids: bool | None = None,
     ) -> dict[str, NDArray[np.int64]]:
         """Returns `input_ids` and `attention_mask`, each [rows, length], padded to the longest row.
 
-        `text_target` adds `labels`, padded on the right with -100. Nothing is truncated unless
-        `max_length` is given. Long texts and targets are then truncated on the right, and keep
-        their special tokens.
+        `text_pair` gives each row a second text. Pairs also get `token_type_ids` if the tokenizer's
+        model takes them, unless `return_token_type_ids` says otherwise. `text_target` adds
+        `labels`, padded on the right with -100.
+
+        Nothing is truncated unless `max_length` is given. Long texts and targets are then truncated
+        on the right, the longer text of a pair first, and keep their special tokens.
 
         >>> tokenizer(["Hello", "Hello world"])["input_ids"].tolist()
         [[8774, 1, 0], [8774, 296, 1]]
         >>> out = model.forward(**tokenizer("Hello", text_target="Hallo"))
         """
-        rows = self._rows(max_length, add_special_tokens, text=_read_texts(text_or_texts, "text"))
+        texts = _read_texts(text_or_texts, "text")
+
+        def one_for_each(value: Any, name: str) -> list[str]:
+            if len(others := _read_texts(value, name)) != len(texts):
+                raise ValueError(f"{name} has {len(others)} rows, but text has {len(texts)}")
+            return others
+
+        if text_pair is None:
+            rows = self._rows(max_length, add_special_tokens, text=texts)
+            types = [[0] * len(row) for row in rows]
+        else:
+            pairs = [
+                self._pair(first, second, max_length, add_special_tokens)
+                for first, second in zip(texts, one_for_each(text_pair, "text_pair"), strict=True)
+            ]
+            rows, types = [pair.ids for pair in pairs], [pair.token_types for pair in pairs]
         # The mask hides the padding, so any id serves where there is neither a pad nor an EOS.
         batch = {
             "input_ids": _pad(rows, self.pad_token_id or 0, self.padding_side),
             "attention_mask": _pad([[1] * len(row) for row in rows], 0, self.padding_side),
         }
+        if return_token_type_ids is None:
+            return_token_type_ids = text_pair is not None and has_token_types(self)
+        if return_token_type_ids:
+            batch["token_type_ids"] = _pad(types, 0, self.padding_side)
         if text_target is not None:
-            targets = _read_texts(text_target, "text_target")
-            if len(targets) != len(rows):
-                raise ValueError(f"text_target has {len(targets)} rows, but text has {len(rows)}")
+            targets = one_for_each(text_target, "text_target")
             labels = self._rows(max_length, add_special_tokens, text_target=targets)
             batch["labels"] = _pad(labels, IGNORED, "right")
         return batch
@@ -196,7 +314,7 @@ class Tokenizer:
         row = read_ids(ids, "ids")
         if row.ndim > 1:
             raise ValueError(f"ids must be one row, but its shape is {row.shape}; use batch_decode")
-        row = row[(row != IGNORED) & (row < self._size)]
+        row = row[(row != IGNORED) & (row < self._decoded_size)]
         if (row < 0).any():
             raise ValueError(f"ids holds {row.min()}; the only negative id is {IGNORED}")
         text: str = self._inner.decode(
@@ -219,28 +337,70 @@ class Tokenizer:
         return [self.decode(row, skip_special_tokens) for row in arrays]
 
 
-def repository_of(tokenizer: object) -> Repository:
-    """The files that a tokenizer was loaded from. Raises TypeError for any other object."""
+def check_tokenizer(tokenizer: object) -> Tokenizer:
     if not isinstance(tokenizer, Tokenizer):
         raise TypeError(
             f"tokenizer must come from bs.load_tokenizer, not {type(tokenizer).__name__}"
         )
-    return tokenizer._repository  # noqa: SLF001
+    return tokenizer
 
 
 def special_ids(tokenizer: Tokenizer, *, is_target: bool = False) -> tuple[list[int], list[int]]:
     """The special ids that the tokenizer puts before a text, and those that it puts after it."""
-    prefix, suffix = tokenizer._frames[_SIDES[is_target]]  # noqa: SLF001
+    prefix, suffix = tokenizer._frames[_SIDES[is_target]]
     return list(prefix), list(suffix)
 
 
 def plain_ids(tokenizer: Tokenizer, text: str, *, is_target: bool = False) -> list[int]:
     """The ids of a text, without the special ids around it."""
-    return tokenizer._rows(None, False, **{_SIDES[is_target]: [text]})[0]  # noqa: SLF001
+    return tokenizer._rows(None, False, **{_SIDES[is_target]: [text]})[0]
+
+
+def encode_pair(tokenizer: Tokenizer, first: str, second: str, max_length: int) -> EncodedPair:
+    return tokenizer._pair(first, second, max_length, True)
+
+
+def has_token_types(tokenizer: Tokenizer) -> bool:
+    return "token_type_ids" in tokenizer._inner.model_input_names
+
+
+def named_id(tokenizer: Tokenizer, role: str) -> int | None:
+    """The id of the token that the tokenizer's files name for a role, such as "mask" or "pad"."""
+    id: int | None = getattr(tokenizer._inner, f"{role}_token_id")
+    return id
+
+
+def all_special_ids(tokenizer: Tokenizer) -> list[int]:
+    return sorted({*tokenizer._inner.all_special_ids})
+
+
+def token_of(tokenizer: Tokenizer, id: int) -> str:
+    return str(tokenizer._inner.convert_ids_to_tokens(id))
+
+
+def language_codes(tokenizer: Tokenizer) -> list[str]:
+    return _language_codes(tokenizer._inner)
+
+
+def language_of(tokenizer: Tokenizer, *, is_target: bool, stored_too: bool) -> str | None:
+    """The language that `load_tokenizer` was given, or with `stored_too` that the files name."""
+    side = _SIDES[is_target]
+    if stored_too and side not in tokenizer._assumed_languages:
+        return getattr(tokenizer._inner, _LANGUAGES[side], None)
+    return tokenizer._settings.get(_LANGUAGES[side])
+
+
+def with_settings(tokenizer: Tokenizer, **settings: Any) -> Tokenizer:
+    """The tokenizer as it would be with these entries in its tokenizer_config.json."""
+    if settings.items() <= tokenizer._settings.items():
+        return tokenizer
+    changed = _load(tokenizer._repository, {**tokenizer._settings, **settings})
+    changed.padding_side = tokenizer.padding_side
+    return changed
 
 
 def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
-    return dict(tokenizer._inner.get_vocab())  # noqa: SLF001
+    return dict(tokenizer._inner.get_vocab())
 
 
 def from_pipeline(
@@ -273,12 +433,12 @@ def _import_transformers() -> Any:
     return transformers
 
 
-def _from_pretrained(class_name: str, repository: Repository) -> Any:
+def _from_pretrained(class_name: str, repository: Repository, settings: Mapping[str, Any]) -> Any:
     """Reads files that `repository` has fetched. It makes no request and runs no remote code."""
     reader = getattr(_import_transformers(), class_name)
     with repository.for_other_libraries() as (source, revision):
         inner = reader.from_pretrained(
-            source, revision=revision, local_files_only=True, trust_remote_code=False
+            source, revision=revision, local_files_only=True, trust_remote_code=False, **settings
         )
     # A class that finds none of its own files makes a placeholder vocabulary instead of failing.
     if len(inner.get_vocab().keys() - inner.get_added_vocab().keys()) <= 1:
@@ -286,17 +446,23 @@ def _from_pretrained(class_name: str, repository: Repository) -> Any:
     return inner
 
 
-def _read(repository: Repository, fallback: str | None) -> Any:
+def _read(repository: Repository, fallback: str | None, settings: Mapping[str, Any]) -> Any:
     """Uses the class that `AutoTokenizer` chooses, or `fallback` if that class cannot be used."""
     try:
-        return _from_pretrained("AutoTokenizer", repository)
+        return _from_pretrained("AutoTokenizer", repository, settings)
     except MemoryError:
         raise
+    except ImportError as error:  # another class would give other ids
+        missing = error.name or getattr(error.__context__, "name", None)
+        cause = f"pip install {missing}" if missing else " ".join(str(error).split())
+        raise ImportError(
+            f"the tokenizer of {repository.origin[0]} needs a package that is missing: {cause}"
+        ) from error
     except Exception as error:  # `tokenizers` raises nothing narrower
         if fallback is None:
             raise
         cause = str(error)
-        inner = _from_pretrained(fallback, repository)
+        inner = _from_pretrained(fallback, repository, settings)
     warn(
         f"AutoTokenizer cannot read the tokenizer of {repository.origin[0]} ({cause}), so it is "
         f"read as a {fallback}, which suits its files"
@@ -333,40 +499,87 @@ def _vocabulary_files(repository: Repository, files: dict[str, Path]) -> dict[st
     return paths
 
 
-def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
-    """Loads the tokenizer of a model in a folder or on the hub, with transformers' `AutoTokenizer`.
+def _class_files(config: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
+    """The files that the tokenizer's class reads, beyond the usual ones."""
+    name = options.get("tokenizer_class") or config.get("tokenizer_class")
+    kind = getattr(_import_transformers(), name, None) if isinstance(name, str) else None
+    try:
+        files = getattr(kind, "vocab_files_names", {}).values()
+    except ImportError:  # a placeholder for a class whose package is missing
+        return []
+    return [file for file in files if file not in TOKENIZER_FILES]
 
-    The vocabulary comes from tokenizer.json, a SentencePiece model, or plain vocabulary files.
-    config.json gives the model type, and so the side that is padded. Padding and truncation stored
-    in the files are ignored, and code that comes with the model is never run.
 
-    >>> tokenizer = bs.load_tokenizer("google/flan-t5-small")
-    >>> ids = model.generate(**tokenizer("Translate to German: Good morning"))
-    >>> texts = tokenizer.batch_decode(ids)
-    """
-    repository = Repository(source, revision)
+def save_files(source: Tokenizer | Repository, folder: Path) -> list[str]:
+    """Copies a tokenizer's files into `folder`, and returns their names."""
+    settings: Mapping[str, Any] = {}
+    if isinstance(source, Tokenizer):
+        names = dict.fromkeys([*TOKENIZER_FILES, *source._inner.vocab_files_names.values()])
+        files, settings = source._repository.tokenizer_files(names), source._settings
+    else:
+        files = source.tokenizer_files()
+        # tokenizer.json is a whole tokenizer, so transformers need not be imported to ask for more.
+        if "tokenizer.json" not in files and "tokenizer_config.json" in files:
+            try:
+                more = _class_files({}, read_object(files["tokenizer_config.json"]))
+                files |= source.find_tokenizer_files(more)
+            except CheckpointError as error:
+                warn(f"the saved model may lack files of its tokenizer: {error}")
+    for name, path in files.items():
+        shutil.copyfile(path, folder / name)
+    if settings and files:
+        path = folder / "tokenizer_config.json"
+        write_object(path, {**(read_object(path) if path.exists() else {}), **settings})
+    return list(files)
+
+
+def _make(
+    inner: Any,
+    repository: Repository,
+    stored: Mapping[str, dict[str, Any]],
+    settings: Mapping[str, Any],
+) -> Tokenizer:
+    named = {**stored.get("tokenizer_config.json", {}), **settings}
+    tokenizer = Tokenizer(inner, stored.get("config.json", {}), repository)
+    tokenizer._settings = dict(settings)
+    if _language_codes(inner):
+        tokenizer._assumed_languages = tuple(
+            side for side, name in _LANGUAGES.items() if not named.get(name)
+        )
+    return tokenizer
+
+
+def _load(repository: Repository, settings: Mapping[str, Any]) -> Tokenizer:
+    """`settings` replace those of tokenizer_config.json."""
     config_path = repository.find("config.json")
     files = (
         {"config.json": config_path} if config_path else {}
     ) | repository.find_tokenizer_files()
-    settings = {name: read_object(files[name]) for name in _SETTINGS if name in files}
-    config, options = settings.get("config.json", {}), settings.get("tokenizer_config.json", {})
+    stored = {name: read_object(files[name]) for name in _SETTINGS if name in files}
+    config, options = stored.get("config.json", {}), stored.get("tokenizer_config.json", {})
     try:  # transformers would try to make any number of sentinel tokens
         integer("extra_ids", options.get("extra_ids") or 0, 0, CLASSES)
     except (TypeError, ValueError) as error:
         raise CheckpointError(f"{files['tokenizer_config.json']} is damaged: {error}") from error
+    if "tokenizer.json" not in files:
+        files |= repository.find_tokenizer_files(_class_files(config, options))
 
     vocabulary = _vocabulary_files(repository, files)
     names_class = "tokenizer_class" in options or config.get("tokenizer_class")
     cause = None
     if vocabulary or names_class:  # a few classes, such as ByT5's, need no vocabulary file
+        # The languages are set afterwards, since not every class checks them.
+        others = {key: value for key, value in settings.items() if key not in _LANGUAGES.values()}
         try:
-            inner = _read(repository, _FORMATS.get(tuple(vocabulary)) if config else None)
+            inner = _read(repository, _FORMATS.get(tuple(vocabulary)) if config else None, others)
             if "tokenizer.json" in files and not names_class:
                 _warn_if_misread(inner, files["tokenizer.json"])
-            return Tokenizer(inner, config, repository)
+            _set_languages(inner, settings)
+            return _make(inner, repository, stored, settings)
         except (ImportError, MemoryError, Warning):
             raise
+        except _LanguageError as error:
+            raise ValueError(*error.args) from None
         except Exception as error:
             cause = error
     if vocabulary:
@@ -376,8 +589,33 @@ def load_tokenizer(source: str | os.PathLike[str], *, revision: str | None = Non
     repository.config()  # raises if the source is not a model, or is only an adapter
     repository.find("tokenizer.json")  # raises if the hub could not be asked for the file
     expected = ", ".join(" with ".join(names) for names in _FORMATS)
-    message = f"{os.fspath(source)} has no tokenizer: it needs one of {expected}"
+    message = f"{repository.origin[0]} has no tokenizer: it needs one of {expected}"
     raise CheckpointError(message) from cause
+
+
+def load_tokenizer(
+    source: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    src_lang: str | None = None,
+    tgt_lang: str | None = None,
+) -> Tokenizer:
+    """Loads the tokenizer of a model in a folder or on the hub, with transformers' `AutoTokenizer`.
+
+    The vocabulary comes from tokenizer.json, a SentencePiece model, or plain vocabulary files.
+    config.json gives the model type, and so the side that is padded. Padding and truncation stored
+    in the files are ignored, and code that comes with the model is never run.
+
+    `src_lang` and `tgt_lang` are the language codes of texts and of targets, for a tokenizer that
+    marks them, as mBART's, M2M100's and NLLB's do.
+
+    >>> tokenizer = bs.load_tokenizer("google/flan-t5-small")
+    >>> ids = model.generate(**tokenizer("Translate to German: Good morning"))
+    >>> texts = tokenizer.batch_decode(ids)
+    """
+    given = {"src_lang": src_lang, "tgt_lang": tgt_lang}
+    languages = {name: code for name, code in given.items() if code is not None}
+    return _load(Repository(source, revision), languages)
 
 
 class TextStreamer:

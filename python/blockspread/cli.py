@@ -16,11 +16,12 @@ from ._api import load
 from ._commands import demo
 from ._commands.check import listing, report
 from ._devices import opening
-from ._fit import fit, flags
+from ._fit import fit, flags, languages
 from ._io.repository import read_object
+from ._model import Model, state_of
 from ._placement.workload import OPTIMIZERS, SCHEDULES, Workload
 from ._planning import plan
-from ._tokenizer import TextStreamer, load_tokenizer
+from ._tokenizer import TextStreamer, Tokenizer, language_codes, load_tokenizer
 from ._util.arguments import suggestion
 from .errors import Error
 
@@ -53,11 +54,30 @@ _GENERATE_FLAGS = {
 }
 
 
+def _choose_languages(
+    model: Model, tokenizer: Tokenizer, source: str | None, target: str | None
+) -> tuple[Tokenizer, dict[str, Any]]:
+    """The tokenizer, and the settings that generate the target language."""
+    if (source or target) and not language_codes(tokenizer):
+        raise ValueError("the model's tokenizer has no language codes, so it takes no languages")
+    tokenizer = languages.with_languages(
+        tokenizer, source, target, needs_target=True, stored_too=True
+    )
+    return tokenizer, languages.generation_settings_for(
+        state_of(model).definition.family, tokenizer
+    )
+
+
 def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     opening.check_early(options.devices)
-    model, tokenizer = load(options.model), load_tokenizer(options.model)
+    model = load(options.model)
+    if not state_of(model).definition.family.generates:
+        raise ValueError(f"{options.model} is a model for {model.task}, which generates no text")
+    tokenizer, settings = _choose_languages(
+        model, load_tokenizer(options.model), options.source_lang, options.target_lang
+    )
     given = {key: getattr(options, key) for key in (*_GENERATE_FLAGS, "do_sample")}
-    settings = {key: value for key, value in given.items() if value is not None}
+    settings |= {key: value for key, value in given.items() if value is not None}
     streams = not options.json and {**model.generation_config, **settings}.get("num_beams", 1) == 1
     streamer = TextStreamer(tokenizer) if streams else None
     with model.spread_on_devices(options.devices):
@@ -71,6 +91,8 @@ def _add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     command.add_argument("text", metavar="TEXT")
     command.add_argument("--do-sample", "--do_sample", action=argparse.BooleanOptionalAction)
+    for names in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
+        command.add_argument(*flags.spellings(names), metavar="CODE", help="for mBART or NLLB")
     for key, kind in _GENERATE_FLAGS.items():
         command.add_argument(*flags.spellings([key]), type=kind)
 
@@ -96,7 +118,11 @@ def _plan(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, 
     if work.get("optimizer") == "none":
         work["optimizer"] = None
     source = read_object(Path(options.model)) if os.path.isfile(options.model) else options.model
-    others = {key: given[key] for key in (*_PLAN_OPTIONS, "data_parallel", "zero") if key in given}
+    others = {
+        key: given[key]
+        for key in (*_PLAN_OPTIONS, "data_parallel", "zero", "num_labels")
+        if key in given
+    }
     result = plan(source, options.devices, workload=Workload(**work) if work else None, **others)
     say(str(result))
     return result.to_dict()
@@ -130,6 +156,7 @@ def _add_plan_flags(command: argparse.ArgumentParser) -> None:
         "num_beams",
         "data_parallel",
         "zero",
+        "num_labels",
     ):
         command.add_argument(*flags.spellings([key]), type=int, metavar="N")
     for key in ("gradient_checkpointing", "freeze_embeds"):
@@ -179,7 +206,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             result = options.function(options, say)
-    except (Error, OSError, ValueError) as error:
+    except (Error, ImportError, OSError, ValueError) as error:
         print(f"blockspread: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -3,7 +3,6 @@
 import functools
 import os
 import re
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from .._io.safetensors_file import Outgoing, write_safetensors
 from .._loading import experts, lora
 from .._loading.family import Family
 from .._runtime.state import ModelState
-from .._tokenizer import repository_of
+from .._tokenizer import check_tokenizer, save_files
 from .._util.arguments import float_type
 from .._util.sizes import parse_size
 from ..errors import warn
@@ -139,7 +138,7 @@ def _write(
 ) -> None:
     dtype = None if dtype is None else float_type(dtype)
     most_bytes = parse_size("max_shard_size", max_shard_size)
-    source = state.repository if tokenizer is None else repository_of(tokenizer)
+    source = state.repository if tokenizer is None else check_tokenizer(tokenizer)
     definition = state.definition
     config = definition.family.saved_config(definition.ties)
     tensors = _tensors(state, dtype)
@@ -147,7 +146,7 @@ def _write(
     widest = max(tensors.values(), key=lambda tensor: tensor.element_bytes)
     config["dtype"] = config["torch_dtype"] = widest.dtype
     generation = state.generation_config if definition.family.generates else None
-    copied: dict[str, Path] = {}
+    copied: list[str] = []
 
     def is_ours(name: str) -> bool:
         # A vocab.txt may be the user's own, and a stale one is never read.
@@ -155,9 +154,7 @@ def _write(
         return bool(_MODEL_FILES.fullmatch(name) or (copied and is_tokenizers))
 
     with folders.replacing(directory, is_ours) as partial:
-        copied = source.tokenizer_files() if source else {}
-        for name, path in copied.items():
-            shutil.copyfile(path, partial / name)
+        copied = [] if source is None else save_files(source, partial)
         folders.write_object(partial / "config.json", dict(sorted(config.items())))
         if generation is not None:
             folders.write_object(partial / "generation_config.json", generation)

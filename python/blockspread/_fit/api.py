@@ -11,18 +11,20 @@ from .._api import load_checkpoint
 from .._devices import opening
 from .._distributed.group import ProcessGroup
 from .._distributed.mesh import Mesh, group_of
+from .._loading.family import Family
 from .._model import Model
 from .._runtime import batches
 from .._tokenizer import Tokenizer
+from .._util.arguments import listing
 from ..errors import warn
 from . import models
+from .classes import Head
 from .corpus import Corpus, make_corpus, needs_tokenizer, read_splits
 from .evaluation import Evaluator, import_sacrebleu
 from .folder import ADAPTER, PREDICTIONS, RESULTS, Folder, find_resumed
 from .interrupts import Interrupts
 from .options import SPECS, Options, describe, read_options
 from .progress import Progress
-from .rows import collate, fingerprint
 from .state import State, binding_options, for_json, read_state, to_json
 from .trainer import Trainer, total_steps
 
@@ -90,6 +92,8 @@ def fit(
     >>> pairs = [("Good morning", "Guten Morgen"), ("Thank you", "Danke")]
     >>> result = bs.fit("google/flan-t5-small", pairs, learning_rate=3e-4, output_dir="tuned")
     >>> result.model.generate(**result.tokenizer("Thank you"))
+    >>> reviews = [{"text": "A joy", "label": "good"}, {"text": "Dull", "label": "bad"}]
+    >>> bs.fit("distilbert/distilbert-base-uncased", reviews, task="sequence-classification")
 
     The options are the flags of ``blockspread finetune``:
     """
@@ -127,15 +131,17 @@ def _fit(
     settings.check_fits(family.task)
     splits = read_splits(train, eval, family.task, settings)
     tokenizer = models.find_tokenizer(model, settings, needed=needs_tokenizer(splits, settings))
-    num_labels = model.config.get("num_labels") if isinstance(model, Model) else None
-    corpus = make_corpus(splits, train, family, tokenizer, settings, num_labels)
+    family, tokenizer = models.suit_each_other(family, tokenizer, settings)
+    head = Head.of(family, is_loaded=isinstance(model, Model))
+    corpus = make_corpus(splits, train, family, tokenizer, settings, head)
     del splits
-    batches.read_batch(family, **collate(corpus.train[:1]))  # the config may lack an id
+    final = models.final_family(family, corpus)
+    batches.read_batch(final, **corpus.collator.batch(corpus.train[:1]))  # it may lack an id
 
-    opened = models.open_model(model, family.task, corpus, settings)
+    opened = models.open_model(model, family, settings)
     was_training = opened.training
     try:
-        run = _Run(opened, tokenizer, corpus, settings, folder, mesh)
+        run = _Run(opened, final, head, tokenizer, corpus, settings, folder, mesh)
         return run.finish(resumed, saved, callback)
     except BaseException:
         if opened is not model:  # nobody else could free its devices
@@ -152,6 +158,9 @@ if fit.__doc__:
 @dataclass
 class _Run:
     model: Model
+    # The config that the model is to have, and the classifier that it came with.
+    family: Family
+    head: Head
     tokenizer: Tokenizer | None
     corpus: Corpus
     options: Options
@@ -171,7 +180,7 @@ class _Run:
         model, corpus, options, folder = self.model, self.corpus, self.options, self.folder
         state = State(
             binding_options(options, model.dtype),
-            {"rows": len(corpus.train), "sha256": fingerprint(corpus.train)},
+            corpus.identity(),
             total_steps(len(corpus.train), options),
         )
         if resumed and saved:
@@ -182,8 +191,16 @@ class _Run:
         same |= {"the steps": state.total_steps, "the rows to evaluate": len(corpus.eval or ())}
         self.group.barrier("fit", same | {"having an output_dir": folder is not None})
         is_first = self.group.rank == 0
-        models.adapt(model, corpus, options, resuming=resumed is not None)
-        evaluator = Evaluator(model, self.tokenizer, corpus.eval, options) if corpus.eval else None
+        models.adapt(
+            model,
+            self.family,
+            self.head,
+            corpus,
+            self.tokenizer,
+            options,
+            resuming=resumed is not None,
+        )
+        evaluator = Evaluator(model, self.tokenizer, corpus, options) if corpus.eval else None
         optimizer = models.make_optimizer(model, state.total_steps, options)
 
         progress = Progress(options)
@@ -200,7 +217,7 @@ class _Run:
         Trainer(
             model,
             optimizer,
-            corpus.train,
+            corpus,
             state,
             options,
             evaluator=evaluator,
@@ -229,11 +246,13 @@ class _Run:
         size = min(tally.rows, options.update_size)
         model, group = self.model, self.group
         replicas = f", in each of {group.data} replicas" * (group.data > 1)
+        kind, classes = self.corpus.problem_type or model.task, self.corpus.classes
+        labels = f"\n{kind} with the outputs {listing(classes)}" * bool(classes)
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
             f"parameters in {model.dtype} on {', '.join(model.plan.modules)}{replicas}\n"
             f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
-            f"of {size} rows"
+            f"of {size} rows{labels}"
         )
 
     def _result(self, state: State, skipped: int, predictions: list[str] | None) -> FitResult:

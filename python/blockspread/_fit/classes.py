@@ -1,17 +1,71 @@
-"""Numbers the classes of a token classifier."""
+"""The classes that a model or a dataset has already, and those of a token classifier."""
 
 import contextlib
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._devices.inputs import IGNORED
+from .._loading import tasks
+from .._loading.family import Family
 from .._util.arguments import listing, suggestion
+from ..errors import CheckpointError
 from .data import Example, Tagged, Tokenized
 
 
-def names_in_config(config: Mapping[str, Any]) -> list[str]:
-    names = config.get("id2label") or {}
-    return [names[key] for key in sorted(names, key=int)]
+def numbered(count: int) -> list[str]:
+    """The names that transformers gives to classes that have none."""
+    return [f"LABEL_{index}" for index in range(count)]
+
+
+def saved_task(config: Mapping[str, Any]) -> str | None:
+    """The task of the head that was saved with a config, if blockspread has that head."""
+    try:
+        return tasks.find_task(config, None)
+    except CheckpointError:
+        return None
+
+
+@dataclass(frozen=True)
+class Head:
+    """The classifier that a model has for the task. A base model's has no names."""
+
+    names: list[str] = field(default_factory=list)
+    problem_type: str | None = None
+    # A model that is loaded already keeps its number of classes.
+    is_fixed: bool = False
+
+    @classmethod
+    def of(cls, family: Family, *, is_loaded: bool) -> "Head":
+        config = family.text_config
+        says_task = config.get("architectures") or not config.get("id2label")
+        is_own = is_loaded or not says_task or saved_task(config) == family.task
+        if not family.classifies or not is_own:
+            return cls()
+        given = config.get("id2label") or {}
+        names = [given[key] for key in sorted(given, key=int)] or numbered(family.classes)
+        return cls([*map(str, names)], config.get("problem_type"), is_loaded)
+
+    @property
+    def has_real_names(self) -> bool:
+        return self.names != numbered(len(self.names))
+
+    def check_takes(self, classes: Sequence[str]) -> None:
+        if len(set(classes)) < len(classes):
+            raise ValueError(f"label_list has a name twice: {listing(classes)}")
+        if self.is_fixed and len(self.names) != len(classes):
+            raise ValueError(
+                f"the model has {len(self.names)} classes, but there are {len(classes)}: "
+                f"{listing(classes)}. Load it with num_labels={len(classes)}, or name all of its "
+                "classes with --label-list"
+            )
+
+    def serves(self, classes: list[str], *, renames: bool) -> bool:
+        """Whether its weights mean these classes. With `renames`, the user gave the names."""
+        if len(classes) != len(self.names):
+            return False
+        is_renamed = renames and not set(classes) & set(self.names)
+        return classes == self.names or not self.has_real_names or is_renamed
 
 
 def names_in_dataset(data: Any, column: str | None) -> list[str] | None:
@@ -28,17 +82,15 @@ def names_in_dataset(data: Any, column: str | None) -> list[str] | None:
 
 
 def _tags(example: Example) -> Sequence[str | int]:
-    assert isinstance(example, Tagged | Tokenized)
-    return example.tags if isinstance(example, Tagged) else example.labels.tolist()
+    if isinstance(example, Tagged):
+        return example.tags
+    assert isinstance(example, Tokenized)
+    return [] if example.labels is None else example.labels.tolist()
 
 
-def choose_classes(
-    examples: Sequence[Example], given: list[str] | None, known: list[str], count: int | None
-) -> list[str]:
-    """The class names in order: `given`, else the model's if they cover the tags, else new names.
-
-    `known` are the names in the model's config, and `count` its number of classes if that is fixed.
-    """
+def choose_classes(examples: Sequence[Example], given: list[str] | None, head: Head) -> list[str]:
+    """The class names in order: `given`, else the model's if they cover the tags, else new."""
+    known = head.names
     tags = {tag for example in examples for tag in _tags(example)} - {IGNORED}
     named = sorted(tag for tag in tags if isinstance(tag, str))
     needed = 1 + max((tag for tag in tags if isinstance(tag, int)), default=0)
@@ -55,15 +107,8 @@ def choose_classes(
     elif needed > 100_000:
         raise ValueError(f"the tag {needed - 1} is too high for the number of a class")
     else:
-        numbered = [f"LABEL_{index}" for index in range(count or needed)]
-        classes = known if needed <= len(known) else numbered
-    if len(set(classes)) < len(classes):
-        raise ValueError(f"label_list has a name twice: {listing(classes)}")
-    if count is not None and count != len(classes):
-        raise ValueError(
-            f"the model has {count} classes, but there are {len(classes)}: {listing(classes)}. "
-            f"Load it with num_labels={len(classes)}, or name all of its classes with --label-list"
-        )
+        classes = known if needed <= len(known) else numbered(needed)
+    head.check_takes(classes)
     return classes
 
 

@@ -8,13 +8,17 @@ from typing import Any
 
 from .._loading.family import Family
 from .._tokenizer import Tokenizer
+from .._util.arguments import is_integer, listing
 from ..errors import warn
-from .classes import choose_classes, names_in_config, names_in_dataset
-from .data import Example, Layout, Text, Tokenized, read_examples
+from .classes import Head, choose_classes, names_in_dataset
+from .data import Example, Labelled, Layout, Text, Tokenized, read_examples
 from .encoding import Encoder, Tally
 from .flags import spellings
-from .options import SPECS, Options
-from .rows import Row, shuffled
+from .labels import Labels, choose_labels, label_names_in_dataset
+from .languages import language_id
+from .masking import Masker
+from .options import SINGLE_LABEL, SPECS, Options
+from .rows import Collator, Row, fingerprint, shuffled
 
 _NEEDS_EVAL = ("eval_steps", "eval_on_start", "predict_with_generate")
 
@@ -27,6 +31,19 @@ class Corpus:
     # A classifier's classes, and the size that the model's vocabulary must have.
     classes: list[str]
     vocabulary: int
+    # What a sequence classifier's labels are.
+    problem_type: str | None
+    collator: Collator
+    masker: Masker | None
+
+    def training_row(self, index: int, epoch: int) -> Row:
+        row = self.train[index]
+        return row if self.masker is None else self.masker.mask(row, index, epoch)
+
+    def identity(self) -> dict[str, Any]:
+        """What must not change when a run is resumed."""
+        language = {} if self.collator.language is None else {"language": self.collator.language}
+        return {"rows": len(self.train), "sha256": fingerprint(self.train), **language}
 
 
 def _hold_out(items: Sequence[Any], options: Options) -> tuple[list[Any], list[Any]]:
@@ -54,13 +71,22 @@ def read_splits(train: Any, eval: Any, task: str, options: Options) -> dict[str,
     return splits
 
 
+def _needs_masks(example: Example) -> bool:
+    return isinstance(example, Text) or (isinstance(example, Tokenized) and example.labels is None)
+
+
+def _is_ready(example: Example) -> bool:
+    inputs = example.text if isinstance(example, Labelled) else example
+    return isinstance(inputs, Tokenized) and not _needs_masks(example)
+
+
 def needs_tokenizer(splits: dict[str, list[Example]], options: Options) -> bool:
-    has_text = any(not isinstance(examples[0], Tokenized) for examples in splits.values())
+    has_text = not all(_is_ready(example) for examples in splits.values() for example in examples)
     return has_text or options.predict_with_generate or options.resize_token_embeddings
 
 
 def _vocabulary(family: Family, tokenizer: Tokenizer | None, options: Options) -> int:
-    size: int = family.config["vocab_size"]
+    size: int = family.vocabulary
     if tokenizer is None or len(tokenizer) <= size:
         return size
     if not options.resize_token_embeddings:
@@ -94,20 +120,51 @@ def _report(name: str, tally: Tally, task: str) -> None:
         )
 
 
+def _choose_labels(
+    splits: dict[str, list[Example]], train: Any, head: Head, options: Options
+) -> Labels:
+    everything = [each for part in splits.values() for each in part if isinstance(each, Labelled)]
+    given = options.label_list or label_names_in_dataset(train, options.target_column)
+    labels = choose_labels(everything, options.problem_type, given, head)
+    if labels.problem_type != SINGLE_LABEL and (options.label_smoothing or options.z_loss):
+        raise ValueError(
+            f"label_smoothing and z_loss are for {SINGLE_LABEL}, but this is {labels.problem_type}"
+        )
+    return labels
+
+
+def _report_unseen(train: list[Row], eval: list[Row], classes: list[str]) -> None:
+    unseen = {int(row.labels[0]) for row in eval} - {int(row.labels[0]) for row in train}
+    if unseen:
+        names = listing([repr(classes[number]) for number in sorted(unseen)])
+        warn(f"the eval examples have labels that no train example has: {names}")
+
+
+def _collator(family: Family, options: Options) -> Collator:
+    pad: Any = family.text_config.get("pad_token_id")
+    is_usable = is_integer(pad) and 0 <= pad < family.vocabulary
+    return Collator(pad if is_usable else 0, language_id(family, options.source_lang))
+
+
 def make_corpus(
     splits: dict[str, list[Example]],
     train: Any,
     family: Family,
     tokenizer: Tokenizer | None,
     options: Options,
-    num_labels: int | None,
+    head: Head,
 ) -> Corpus:
-    """`num_labels` is the classifier's number of classes, if the model has been loaded already."""
+    everything = [example for examples in splits.values() for example in examples]
     classes: list[str] = []
+    labels, masker = None, None
     if family.task == "token-classification":
         given = options.label_list or names_in_dataset(train, options.target_column)
-        everything = [example for examples in splits.values() for example in examples]
-        classes = choose_classes(everything, given, names_in_config(family.config), num_labels)
+        classes = choose_classes(everything, given, head)
+    elif family.task == "sequence-classification":
+        labels = _choose_labels(splits, train, head, options)
+        classes = labels.names
+    elif family.task == "masked-lm" and tokenizer and any(map(_needs_masks, everything)):
+        masker = Masker(tokenizer, options.mlm_probability, options.seed)
     vocabulary = _vocabulary(family, tokenizer, options)
 
     rows: dict[str, list[Row]] = {"eval": []}
@@ -115,7 +172,9 @@ def make_corpus(
     for name, examples in splits.items():
         # Accuracy is measured per word, even if training labels every token.
         own = options if name == "train" else dataclasses.replace(options, label_all_tokens=False)
-        encoder = Encoder(family, tokenizer, own, vocabulary, classes)
+        encoder = Encoder(
+            family, tokenizer, own, vocabulary, classes=classes, labels=labels, masker=masker
+        )
         rows[name], tallies[name] = encoder.encode(examples)
         _report(name, tallies[name], family.task)
     if options.validation_split_percentage and "eval" not in splits:
@@ -124,4 +183,12 @@ def make_corpus(
         for name, part in rows.items():
             size = {"rows": len(part), "tokens": sum(row.num_tokens for row in part)}
             tallies[name] = dataclasses.replace(tallies["train"], **size)
-    return Corpus(rows["train"], rows["eval"], tallies, classes, vocabulary)
+    if masker is not None:  # every evaluation has the same masks, so that their losses compare
+        rows["eval"] = [masker.mask(row, index, None) for index, row in enumerate(rows["eval"])]
+    problem_type = None if labels is None else labels.problem_type
+    if problem_type == SINGLE_LABEL:
+        _report_unseen(rows["train"], rows["eval"], classes)
+    collator = _collator(family, options)
+    return Corpus(
+        rows["train"], rows["eval"], tallies, classes, vocabulary, problem_type, collator, masker
+    )

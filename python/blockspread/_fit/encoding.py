@@ -9,12 +9,14 @@ import numpy as np
 
 from .._devices.inputs import IGNORED
 from .._loading.family import Family
-from .._tokenizer import Tokenizer, plain_ids, special_ids
+from .._tokenizer import Tokenizer, encode_pair, has_token_types, plain_ids, special_ids
 from .classes import number_tags
-from .data import Example, Pair, Tagged, Text, Tokenized
+from .data import Example, Labelled, Pair, Tagged, Text, Tokenized
+from .labels import Labels
+from .masking import Masker
 from .options import Options
 from .progress import Progress
-from .rows import Row, in_parts
+from .rows import Ids, Row, in_parts
 
 _USUAL_LENGTH = 1024
 USUAL_TARGET_LENGTH = 128
@@ -47,11 +49,17 @@ def _pieces(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def needs_spaces(tokenizer: Tokenizer) -> bool:
+    """Whether a word is spelt differently after a space, as in byte-level BPE."""
+    one, two = plain_ids(tokenizer, "one"), plain_ids(tokenizer, "two")
+    return one + two != plain_ids(tokenizer, "one two") == one + plain_ids(tokenizer, " two")
+
+
 class Encoder:
     """Turns examples into rows.
 
-    `vocabulary` is the model's vocabulary size during training, and `classes` are a classifier's
-    class names.
+    `vocabulary` is the model's vocabulary size during training. `classes` are a token classifier's
+    class names, and `labels` describes a sequence classifier's.
     """
 
     def __init__(
@@ -60,12 +68,18 @@ class Encoder:
         tokenizer: Tokenizer | None,
         options: Options,
         vocabulary: int,
+        *,
         classes: Sequence[str],
+        labels: Labels | None,
+        masker: Masker | None,
     ) -> None:
+        self._family, self._labels, self._masker = family, labels, masker
         self._task, self._options, self._tokenizer = family.task, options, tokenizer
         self._vocabulary = vocabulary
         self._classes = {name: number for number, name in enumerate(classes)}
         self._tally = Tally()
+        tags_words = family.task == "token-classification"
+        self._space = " " * bool(tags_words and tokenizer and needs_spaces(tokenizer))
         self._opening, self._closing = special_ids(tokenizer) if tokenizer else ([], [])
         end = None if tokenizer is None else tokenizer.eos_token_id
         # The model must learn to stop, so targets get an EOS even if the tokenizer adds none.
@@ -114,6 +128,8 @@ class Encoder:
             return [self._words(example)]
         if isinstance(example, Tokenized):
             return [self._ready(example)]
+        if isinstance(example, Labelled):
+            return [self._labelled(example)]
         return [
             self._translation(example) if self._task == "seq2seq" else self._completion(example)
         ]
@@ -178,9 +194,45 @@ class Encoder:
         """Splits a document into as many rows as it needs."""
         if self._options.source_prefix:
             raise ValueError("source_prefix is for prompts, but this is a document")
+        if self._masker is not None:
+            return self._framed_blocks(text, self._masker)
         parts = [self._opening, *(self._ids(piece) for piece in _pieces(text)), self._ending]
         ids = np.concatenate([np.array(part, np.int32) for part in parts])
         return [self._row(block, block) for block in in_parts(ids, self._row_limit)]
+
+    def _framed_blocks(self, text: str, masker: Masker) -> list[Row]:
+        """An encoder expects its special tokens around every row."""
+        ids = np.concatenate([np.array(self._ids(piece), np.int32) for piece in _pieces(text)])
+        capacity = self._row_limit - len(self._opening) - len(self._closing)
+        return [
+            masker.unmasked_row(np.array([*self._opening, *block, *self._closing], np.int32))
+            for block in in_parts(ids, capacity)
+        ]
+
+    def _labelled(self, example: Labelled) -> Row:
+        assert self._labels is not None
+        _, text, second, label = example
+        ids: Any
+        types: Any = None
+        if isinstance(text, Tokenized):
+            ids, types = self._ready_inputs(text)
+        elif second is None:
+            plain = self._ids(text)
+            capacity = self._row_limit - len(self._opening) - len(self._closing)
+            self._count_cuts(len(plain) - capacity)
+            ids = self._opening + plain[:capacity] + self._closing
+        else:
+            assert self._tokenizer is not None
+            ids, types, excess = encode_pair(self._tokenizer, text, second, self._row_limit)
+            self._count_cuts(excess)
+            types = self._token_types(types if has_token_types(self._tokenizer) else None)
+        if not len(ids):
+            raise ValueError("the model's input has no tokens")
+        end = self._family.text_config.get("eos_token_id")
+        if self._family.has_source and end not in ids:
+            raise ValueError(f"the input lacks the eos_token_id ({end}), where the model reads it")
+        targets = self._labels.encode(label)
+        return Row(np.asarray(ids, np.int32), targets, 1, len(ids), token_types=types)
 
     def _words(self, tagged: Tagged) -> Row:
         """Puts each word's label on its first token."""
@@ -189,7 +241,7 @@ class Encoder:
         tags = number_tags(tagged.tags, self._classes)
         self._check_range("the tags", np.array(tags), len(self._classes), "classes")
         for word, tag in zip(tagged.words, tags, strict=True):
-            tokens = self._ids(word)
+            tokens = self._ids(self._space + word if ids else word)
             later = self._continuing(tag) if self._options.label_all_tokens else IGNORED
             ids += tokens
             labels += [later if index else tag for index in range(len(tokens))]
@@ -207,20 +259,47 @@ class Encoder:
 
     @staticmethod
     def _check_range(name: str, ids: Any, size: int, what: str) -> None:
-        wrong = ids[((ids < 0) | (ids >= size)) & ((ids != IGNORED) | (name == "input_ids"))]
+        wrong = ids[((ids < 0) | (ids >= size)) & ((ids != IGNORED) | name.endswith("_ids"))]
         if wrong.size:
             raise ValueError(f"{name} hold {wrong[0]}, but the model's {what} are 0 to {size - 1}")
 
-    def _ready(self, example: Tokenized) -> Row:
-        _, ids, labels = example
+    def _token_types(self, given: Any) -> Ids | None:
+        """As in transformers, a model that has no token types ignores them."""
+        if given is None or not self._family.token_types:
+            return None
+        types = np.asarray(given)
+        self._check_range("token_type_ids", types, self._family.token_types, "token types")
+        return types.astype(np.int32)
+
+    def _ready_inputs(self, example: Tokenized) -> tuple[Ids, Ids | None]:
+        """The ids and token types, truncated. A row without labels keeps a special last token."""
+        ids = example.input_ids
         self._check_range("input_ids", ids, self._vocabulary, "ids")
+        self._count_cuts(len(ids) - self._row_limit)
+        kept = np.arange(min(len(ids), self._row_limit))
+        ends = (*self._closing, self._family.text_config.get("eos_token_id"))
+        if example.labels is None and len(ids) > len(kept) and int(ids[-1]) in ends:
+            kept[-1] = len(ids) - 1
+        types = None if example.token_types is None else example.token_types[kept]
+        return ids[kept].astype(np.int32), self._token_types(types)
+
+    def _ready(self, example: Tokenized) -> Row:
+        _, ids, labels, _ = example
+        if labels is None:
+            assert self._masker is not None
+            return self._masker.unmasked_row(*self._ready_inputs(example))
+        family = self._family
         if self._classes:
             self._check_range("labels", labels, len(self._classes), "classes")
         else:
-            self._check_range("labels", labels, self._vocabulary, "ids")
+            is_shared = family.classes == family.vocabulary
+            self._check_range(
+                "labels", labels, self._vocabulary if is_shared else family.classes, "ids"
+            )
         if self._task != "seq2seq":
-            self._count_cuts(len(ids) - self._row_limit)
-            return self._row(ids[: self._row_limit], labels[: self._row_limit])
+            inputs, types = self._ready_inputs(example)
+            return self._row(inputs, labels[: self._row_limit])._replace(token_types=types)
+        self._check_range("input_ids", ids, self._vocabulary, "ids")
         self._count_cuts(len(ids) - self._source_limit, len(labels) - self._target_limit)
         ids, reference = ids[: self._source_limit], None
         if self._tokenizer and self._options.predict_with_generate:

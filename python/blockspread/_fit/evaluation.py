@@ -11,11 +11,14 @@ from .._model import Model, state_of
 from .._runtime import generation_settings
 from .._runtime.generation import Generation
 from .._tokenizer import Tokenizer
+from .corpus import Corpus
 from .encoding import USUAL_TARGET_LENGTH
 from .interrupts import Interrupts
+from .labels import score_rows
+from .languages import generation_settings_for
 from .options import Options
 from .progress import Progress
-from .rows import Row, collate_own, in_parts, inputs_of, own_part
+from .rows import Row, in_parts, inputs_of, own_part
 
 
 def import_sacrebleu() -> Any:
@@ -49,8 +52,9 @@ class Evaluator:
     """Evaluates a model. The constructor checks the settings without running the model."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer | None, rows: list[Row], options: Options
+        self, model: Model, tokenizer: Tokenizer | None, corpus: Corpus, options: Options
     ) -> None:
+        self._corpus, rows = corpus, corpus.eval
         self._model, self._tokenizer, self._rows, self._options = model, tokenizer, rows, options
         self._family = state_of(model).definition.family
         self._size = options.eval_batch_size or options.batch_size
@@ -74,25 +78,34 @@ class Evaluator:
     def _score_labels(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         rows = sorted(self._rows, key=lambda row: -row.num_tokens)
         tagging = self._family.task == "token-classification"
+        problem_type = self._corpus.problem_type
         total, right, group = 0.0, 0, state_of(self._model).group
+        # A sequence classifier's logits and labels, for each of this replica's rows.
+        scored: list[tuple[Any, Any]] = []
         for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
             interrupts.check_pending()
-            batch = collate_own(part, group)
+            batch = self._corpus.collator.own_batch(part, group)
             out = self._model.forward(
                 **batch,
                 reduction="sum",
-                return_logits=tagging,
+                return_logits=self._family.classifies,
                 micro_batches=self._options.micro_batches,
+                output_router_logits=False,  # the balancing loss says nothing about the labels
             )
             total += float(out["loss"])
             if tagging:
                 guesses, labels = out["logits"].numpy().argmax(-1), batch["labels"]
                 right += int((guesses == labels)[labels != IGNORED].sum())
+            elif problem_type and own_part(part, group):
+                scored += zip(out["logits"].numpy().copy(), batch["labels"], strict=True)
         count = sum(row.num_labels for row in rows)
         metrics = {"loss": total / count}
         if tagging:
             metrics["accuracy"] = sum(group.gather_replicas(right)) / count
-        if self._family.task == "causal-lm":
+        if problem_type:
+            everyone = [row for theirs in group.gather_replicas(scored) for row in theirs]
+            metrics |= score_rows(problem_type, *map(np.array, zip(*everyone, strict=True)))
+        if self._family.task in ("causal-lm", "masked-lm"):
             metrics["perplexity"] = math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])
         return metrics
 
@@ -134,11 +147,14 @@ class Evaluator:
         assert self._tokenizer is not None
         group, ends = state_of(self._model).group, self._ends()
         own: dict[int, tuple[str, int]] = {}
+        # The decoder's start id is not part of the text, and nor is a forced language code.
+        languages = generation_settings_for(self._family, self._tokenizer)
+        opening = 1 + (languages.get("forced_bos_token_id") is not None)
         for batch in progress.track(list(self._generation_batches()), "generating"):
             interrupts.check_pending()
             indices = own_part(batch, group)
             call = self._call(*(self._rows[index] for index in indices or batch[-1:]))
-            start = call["input_ids"].shape[1] if self._family.task == "causal-lm" else 1
+            start = call["input_ids"].shape[1] if self._family.task == "causal-lm" else opening
             sequences = self._model.generate(**call).numpy()[:, start:]
             for index, ids in zip(indices, sequences, strict=False):
                 written = ids[~np.logical_or.accumulate(np.isin(ids, ends))]

@@ -8,14 +8,18 @@ from .._api import load
 from .._distributed.mesh import Mesh, group_of
 from .._distributed.startup import launched_processes
 from .._io.repository import Repository
+from .._loading import tasks
 from .._loading.family import Family, read_config
 from .._model import Model, state_of
 from .._optim import SGD, Adafactor, AdamW, Optimizer
 from .._runtime.lr_schedules import lr_schedule
-from .._tokenizer import Tokenizer, load_tokenizer
-from ..errors import CheckpointError
-from .classes import name_classes
+from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_settings
+from .._util.arguments import is_integer, listing, suggestion
+from ..errors import CheckpointError, warn
+from .classes import Head, name_classes, saved_task
 from .corpus import Corpus
+from .encoding import needs_spaces
+from .languages import generation_settings_for, with_languages
 from .options import Options
 
 
@@ -34,7 +38,24 @@ def find_mesh(model: Any, options: Options) -> Mesh | None:
 
 
 def read_family(model: Any, options: Options) -> Family:
-    """For a hub name or a folder, this reads only the config."""
+    """The model's config with the overrides. For a hub name or a folder, it reads nothing else."""
+    family, overrides = _own_family(model, options), options.config_overrides or {}
+    for key in overrides:
+        if key not in family.text_config:
+            raise ValueError(f"the config has no {key!r}.{suggestion(key, family.text_config)}")
+    family = family.with_config(**overrides) if overrides else family
+    if fields := family.untrainable_fields():
+        settings = " and ".join(f"{field}={family.text_config[field]}" for field in fields)
+        zeros = dict.fromkeys(fields, 0)
+        raise ValueError(
+            f"the config has {settings}, which blockspread does not compute in training. To train "
+            f"without that, pass --config-overrides {','.join(f'{field}=0' for field in fields)}, "
+            f"or in Python config_overrides={zeros}"
+        )
+    return family
+
+
+def _own_family(model: Any, options: Options) -> Family:
     if isinstance(model, str | os.PathLike):
         return read_config(Repository(model, options.revision).config(), options.task, None)
     if not isinstance(model, Model):
@@ -72,24 +93,114 @@ def find_tokenizer(model: Any, options: Options, *, needed: bool) -> Tokenizer |
         raise type(error)(f"{error}; {advice}") from error
 
 
-def open_model(model: Any, task: str, corpus: Corpus, options: Options) -> Model:
+def _agree_on_padding(
+    family: Family, tokenizer: Tokenizer | None
+) -> tuple[Family, Tokenizer | None]:
+    """A decoder's classifier reads the last token that is not the config's pad_token_id.
+
+    So the config and the tokenizer both need that id: the tokenizer's pad, else the config's, else
+    an EOS.
+    """
+    config = family.text_config
+    own = None if tokenizer is None else named_id(tokenizer, "pad")
+    ends = config.get("eos_token_id")
+    choices = [own, config.get("pad_token_id"), tokenizer and tokenizer.eos_token_id]
+    choices += ends if isinstance(ends, list) else [ends]
+    size = min(family.vocabulary, len(tokenizer)) if tokenizer else family.vocabulary
+    pad = next((id for id in choices if is_integer(id) and id in range(size)), None)
+    if pad is None:
+        raise ValueError(
+            "this classifier needs a pad token, but the model has neither that nor an EOS; choose "
+            "one with --config-overrides pad_token_id=N"
+        )
+    if tokenizer is not None and pad != own:
+        tokenizer = with_settings(tokenizer, pad_token=token_of(tokenizer, pad))
+    return family.with_config(pad_token_id=pad), tokenizer
+
+
+def suit_each_other(
+    family: Family, tokenizer: Tokenizer | None, options: Options
+) -> tuple[Family, Tokenizer | None]:
+    """Gives the config and the tokenizer the settings that the task needs. Both are saved so."""
+    if tokenizer is not None:
+        languages = options.source_lang, options.target_lang
+        tokenizer = with_languages(tokenizer, *languages, needs_target=family.task == "seq2seq")
+        if family.task == "token-classification" and needs_spaces(tokenizer):
+            # Not every class has this setting. `Encoder` then adds the spaces itself.
+            spaced = with_settings(tokenizer, add_prefix_space=True)
+            tokenizer = tokenizer if needs_spaces(spaced) else spaced
+    return _agree_on_padding(family, tokenizer) if family.pools_last_token else (family, tokenizer)
+
+
+def final_family(family: Family, corpus: Corpus) -> Family:
+    """The config with the classes that the data has."""
+    if not corpus.classes:
+        return family
+    changes: dict[str, Any] = {"num_labels": len(corpus.classes)}
+    name_classes(changes, corpus.classes)
+    if corpus.problem_type:
+        changes["problem_type"] = corpus.problem_type
+    return family.with_config(**changes)
+
+
+def open_model(model: Any, family: Family, options: Options) -> Model:
     """Loads the model. Its weight files are found, but not read yet."""
     if isinstance(model, Model):
         return model
+    dtype = options.dtype or "float32"
     return load(
-        model,
-        task=task,
-        dtype=options.dtype or "float32",
-        revision=options.revision,
-        num_labels=len(corpus.classes) or None,
+        model, config=family.config, task=family.task, dtype=dtype, revision=options.revision
     )
 
 
-def adapt(model: Model, corpus: Corpus, options: Options, *, resuming: bool) -> None:
+def _reconfigure(
+    model: Model, family: Family, head: Head, corpus: Corpus, options: Options
+) -> None:
+    """Gives the model its final config, and a fresh last layer if its own means other classes."""
+    state = state_of(model)
+    with state.collectively("fit"):
+        old = state.definition
+        renews = family.classifies and not head.serves(
+            corpus.classes, renames=options.label_list is not None
+        )
+        if family.config == old.family.config and not renews:
+            return
+        new = old.changed(family)
+        last = f"{family.head_modules[-1]}." if renews else None
+        fresh = [name for name in new.shapes if last and name.startswith(last)]
+        changed = {name for name, _ in new.shapes.items() ^ old.shapes.items()}
+        if others := sorted(changed.difference(fresh)):
+            raise ValueError(f"config_overrides would change the weights {listing(others, 3)}")
+        new.sources |= {name: new.draw(name, seed=0) for name in fresh}
+        if renews and head.names:
+            warn(
+                f"the model's classes are {listing(head.names)}, but the data's are "
+                f"{listing(corpus.classes)}, so the classifier starts from random weights"
+            )
+        elif renews and saved_task(family.config) in tasks.CLASSIFYING:
+            warn("the model's classifier is for another task, so it starts from random weights")
+        state.redefine(new)
+
+
+def adapt(
+    model: Model,
+    family: Family,
+    head: Head,
+    corpus: Corpus,
+    tokenizer: Tokenizer | None,
+    options: Options,
+    *,
+    resuming: bool,
+) -> None:
     """Resizes, freezes and adds adapters. No weight moves if the model has not been spread yet."""
     if options.lora_r and model.has_adapter and not resuming:
         raise ValueError("the model has adapters already; leave out lora_r to train those")
-    if corpus.vocabulary != model.config["vocab_size"]:
+    _reconfigure(model, family, head, corpus, options)
+    if settings := generation_settings_for(family, tokenizer):
+        # With "_from_model_config", transformers may take the settings from config.json instead.
+        merged = model.generation_config | settings | {"_from_model_config": None}
+        model.generation_config = {key: each for key, each in merged.items() if each is not None}
+    if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
     if options.lora_r and not model.has_adapter:
         targets = options.lora_target_modules
@@ -108,8 +219,6 @@ def adapt(model: Model, corpus: Corpus, options: Options, *, resuming: bool) -> 
         raise ValueError("every weight is frozen, so there is nothing to train")
     if options.gradient_checkpointing:
         model.gradient_checkpointing_enable()
-    if corpus.classes:
-        name_classes(state_of(model).definition.family.config, corpus.classes)
 
 
 def make_optimizer(model: Model, total_steps: int, options: Options) -> Optimizer:

@@ -7,6 +7,7 @@ Names and defaults follow transformers' Trainer and example scripts where possib
 
 import dataclasses
 import functools
+import json
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -48,6 +49,26 @@ def _offloaded(name: str, value: Any) -> list[str]:
     return [choice(name, kind, ("optimizer", "weights")) for kind in _names(name, value)]
 
 
+def _overrides(name: str, value: Any) -> dict[str, Any]:
+    """Takes a dict, a JSON object, or "a=1,b=text"."""
+    try:
+        if isinstance(value, str) and value.lstrip().startswith("{"):
+            value = json.loads(value)
+        elif isinstance(value, str):
+            items = (each.split("=") for each in value.split(","))
+            value = {key.strip(): _scalar(text.strip()) for key, text in items}
+        return dict(json.loads(json.dumps({**value})))  # as a checkpoint will hold it
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a dict or read like a=1,b=2, not {value!r}") from error
+
+
+def _scalar(text: str) -> Any:
+    try:
+        return json.loads({"none": "null"}.get(text.lower(), text.lower()))
+    except ValueError:
+        return text
+
+
 def _count(least: int, most: int = 2**31) -> Kind:
     return Kind(functools.partial(integer, least=least, most=most), int, "N")
 
@@ -76,7 +97,10 @@ _ANY = Kind(lambda name, value: value)  # checked by the call that receives it
 
 _GENERATIVE = ("seq2seq", "causal-lm")
 _TAGGING = ("token-classification",)
-TASKS = _GENERATIVE + _TAGGING
+_SEQUENCES = ("sequence-classification",)
+TASKS = (*_GENERATIVE, "masked-lm", *_TAGGING, *_SEQUENCES)
+SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
+REGRESSION = "regression"
 
 
 @dataclass(frozen=True)
@@ -120,6 +144,9 @@ class Options:
         "by default float32; fp16 and bf16 are short for the 16-bit types",
         "torch_dtype",
     )
+    config_overrides: dict[str, Any] | None = _binding(
+        None, Kind(_overrides, metavar="A=1,B=2"), "fields that replace those of the model's config"
+    )
     tokenizer: Any = _option(
         None, _ANY, "a tokenizer to use instead of the model's", "tokenizer_name"
     )
@@ -137,7 +164,7 @@ class Options:
     source_column: str | None = _option(
         None,
         _COLUMN,
-        "the field with the source, prompt, document or words",
+        "the field with the source, prompt, text or words",
         "text_column",
         "text_column_name",
         heading="data",
@@ -145,19 +172,28 @@ class Options:
     target_column: str | None = _option(
         None,
         _COLUMN,
-        "the field with the target, completion or tags",
+        "the field with the target, completion, tags or label",
         "summary_column",
         "label_column_name",
+        "label_column",
+        tasks=(*_GENERATIVE, *_TAGGING, *_SEQUENCES),
+    )
+    text_pair_column: str | None = _option(
+        None, _COLUMN, "the field with a classifier's second text", tasks=_SEQUENCES
     )
     source_lang: str | None = _option(
-        None, _TEXT, "the source's key in translation, or file suffix"
+        None, _TEXT, "the source's language: its field, file suffix or tokenizer's code", "src_lang"
     )
     target_lang: str | None = _option(
-        None, _TEXT, "the target's key in translation, or file suffix"
+        None,
+        _TEXT,
+        "the target's language: its field, file suffix or tokenizer's code",
+        "tgt_lang",
+        tasks=(*_GENERATIVE, *_TAGGING),
     )
     header: bool = _option(True, _SWITCH, "a table names its columns; otherwise they are 1, 2, ...")
     line_by_line: bool = _option(
-        False, _SWITCH, "each line of plain text is a document", tasks=("causal-lm",)
+        False, _SWITCH, "each line of plain text is a document", tasks=("causal-lm", "masked-lm")
     )
     encoding: str = _option("utf-8", _TEXT, "the files' encoding")
     source_prefix: str = _option("", _TEXT, "goes before every source or prompt", tasks=_GENERATIVE)
@@ -170,12 +206,24 @@ class Options:
     max_seq_length: int | None = _option(
         None,
         _count(2),
-        "tokens in a row of a causal model or a classifier; by default 1024",
+        "tokens in a row of any model but seq2seq; by default 1024",
         "block_size",
-        tasks=("causal-lm", *_TAGGING),
+        tasks=TASKS[1:],
     )
     label_list: list[str] | None = _option(
-        None, _NAMES, "the classes' names, in order; by default the data's", tasks=_TAGGING
+        None,
+        _NAMES,
+        "the classes' names, in order; by default the data's",
+        tasks=_TAGGING + _SEQUENCES,
+    )
+    problem_type: str | None = _option(
+        None,
+        _one_of(SINGLE_LABEL, MULTI_LABEL, REGRESSION),
+        "what the labels are; by default the labels themselves show it",
+        tasks=_SEQUENCES,
+    )
+    mlm_probability: float = _binding(
+        0.15, _real(most=1), "the share of each row's tokens to predict", tasks=("masked-lm",)
     )
     label_all_tokens: bool = _option(
         False, _SWITCH, "train on every token of a word, not just its first", tasks=_TAGGING
@@ -201,7 +249,7 @@ class Options:
     micro_batches: int | None = _option(None, _count(1), "parts of a batch; more take less memory")
     shuffle: bool = _binding(True, _SWITCH, "a new order for each epoch; otherwise the data's own")
     group_by_length: bool = _binding(True, _SWITCH, "put rows of similar length in one batch")
-    seed: int = _binding(42, _count(0, 2**32 - 1), "seeds the order, dropout and LoRA's weights")
+    seed: int = _binding(42, _count(0, 2**32 - 1), "seeds the order, masking, dropout and LoRA")
     optim: str = _binding(
         "adamw",
         _one_of("adamw", "adafactor", "sgd", adamw_torch="adamw", adamw_torch_fused="adamw"),
@@ -308,6 +356,8 @@ def _check_combination(options: Options, given: Iterable[str]) -> None:
         raise ValueError("warmup_steps and warmup_ratio both set the warm-up; pass one of them")
     if not options.num_train_epochs and not options.max_steps:
         raise ValueError("num_train_epochs must be above 0")
+    if not options.mlm_probability:
+        raise ValueError("mlm_probability must be above 0")
     if options.resume is True and options.output_dir is None:
         raise ValueError("resume=True needs the output_dir that has the checkpoints")
     if options.output_dir == "":

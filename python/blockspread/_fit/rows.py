@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,32 +18,34 @@ _SORTED_BATCHES = 50
 
 class Row(NamedTuple):
     input_ids: Ids
-    labels: Ids
+    # An id for each token; or for the whole row, one class or a float for each class.
+    labels: NDArray[Any]
     # How many labels the loss counts, and how many tokens the model reads.
     num_labels: int
     num_tokens: int
     # For scoring generation: how many of the ids are the prompt, and the reference text.
     prompt_length: int = 0
     reference: str | None = None
+    token_types: Ids | None = None
+    # Whether the labels are only the candidates, of which a `Masker` will pick `num_labels`.
+    needs_masking: bool = False
+
+    @property
+    def has_float_labels(self) -> bool:
+        return self.labels.dtype == np.float32
 
 
 def pad(rows: Sequence[Ids], filler: int, *, left: bool = False) -> Ids:
-    padded = np.full((len(rows), max(map(len, rows))), filler, np.int32)
+    padded = np.full((len(rows), max(map(len, rows))), filler, rows[0].dtype)
     for target, row in zip(padded, rows, strict=True):
         (target[len(target) - len(row) :] if left else target[: len(row)])[:] = row
     return padded
 
 
-def inputs_of(ids: Sequence[Ids], *, left: bool = False) -> dict[str, Any]:
-    """Pads the ids and makes their mask. The mask hides the padding, so any id can pad."""
+def inputs_of(ids: Sequence[Ids], pad_id: int = 0, *, left: bool = False) -> dict[str, Any]:
+    """Pads the ids and makes their mask."""
     mask = pad([np.ones_like(row) for row in ids], 0, left=left)
-    return {"input_ids": pad(ids, 0, left=left), "attention_mask": mask}
-
-
-def collate(rows: Sequence[Row]) -> dict[str, Any]:
-    """Pads on the right, so that every row starts at position 0."""
-    labels = pad([row.labels for row in rows], IGNORED)
-    return {**inputs_of([row.input_ids for row in rows]), "labels": labels}
+    return {"input_ids": pad(ids, pad_id, left=left), "attention_mask": mask}
 
 
 def own_part(items: Sequence[Any], group: ProcessGroup) -> Sequence[Any]:
@@ -52,11 +55,38 @@ def own_part(items: Sequence[Any], group: ProcessGroup) -> Sequence[Any]:
     return items[first : first + each + (group.data_rank < more)]
 
 
-def collate_own(rows: Sequence[Row], group: ProcessGroup) -> dict[str, Any]:
-    """A replica without rows runs a row whose labels are ignored, to join the collectives."""
-    if own := own_part(rows, group):
-        return collate(own)
-    return collate([rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))])
+@dataclass(frozen=True)
+class Collator:
+    """Turns rows into a model's arguments."""
+
+    # The mask hides the padding, but some classifiers find a row's end by this id.
+    pad_id: int = 0
+    # The id of every token's language, for a model that embeds languages.
+    language: int | None = None
+
+    def batch(self, rows: Sequence[Row]) -> dict[str, Any]:
+        """Pads on the right, so that every row starts at position 0."""
+        batch = inputs_of([row.input_ids for row in rows], self.pad_id)
+        batch["labels"] = pad([row.labels for row in rows], IGNORED)
+        if any(row.token_types is not None for row in rows):
+            types = [0 * r.input_ids if r.token_types is None else r.token_types for r in rows]
+            batch["token_type_ids"] = pad(types, 0)
+        if self.language is not None:
+            batch["langs"] = np.full_like(batch["input_ids"], self.language)
+        return batch
+
+    def own_batch(
+        self, rows: Sequence[Row], group: ProcessGroup, weight: float = 1.0
+    ) -> dict[str, Any]:
+        """A replica without rows runs a row that adds no loss, to join the collectives.
+
+        Float labels cannot be ignored, so that row has the weight 0, and the others `weight`.
+        """
+        own = own_part(rows, group)
+        if rows[0].has_float_labels:
+            weights = np.full(len(own), weight) if own else np.zeros(1)
+            return self.batch(own or rows[-1:]) | {"label_weights": weights}
+        return self.batch(own or [rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))])
 
 
 def in_parts(items: Any, size: int) -> Iterator[Any]:
@@ -93,6 +123,8 @@ def epoch_batches(
 def fingerprint(rows: Sequence[Row]) -> str:
     digest = hashlib.sha256()
     for row in rows:
-        for ids in (row.input_ids, row.labels):
-            digest.update(len(ids).to_bytes(4, "little") + ids.astype("<i4").tobytes())
+        for ids in (row.input_ids, row.labels, row.token_types):
+            if ids is not None:
+                words = ids.view(np.int32).astype("<i4")  # a float label counts by its bits
+                digest.update(len(ids).to_bytes(4, "little") + words.tobytes())
     return digest.hexdigest()

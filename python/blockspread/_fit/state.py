@@ -12,7 +12,7 @@ from .._io.folders import current
 from .._io.repository import read_object
 from .._util.limits import MANIFEST_BYTES
 from ..errors import CheckpointError, warn
-from .options import SPECS, Options
+from .options import DEFAULTS, SPECS, Options
 
 MANIFEST = "checkpoint.json"  # a checkpoint is complete exactly when it has this file
 # Raise this when a field changes its meaning, or when the same options give other batches.
@@ -40,10 +40,11 @@ class State:
         return {"fit": {"version": _VERSION, **for_json(vars(self))}}
 
     def check_continues(self, saved: "State", path: Path) -> None:
+        before = {**DEFAULTS, **saved.options}  # an option may be newer than the checkpoint
         changed = [
-            f"{name} was {saved.options.get(name)!r} and is now {value!r}"
+            f"{name} was {before.get(name)!r} and is now {value!r}"
             for name, value in self.options.items()
-            if saved.options.get(name) != value
+            if before.get(name) != value
         ]
         if saved.data != self.data:
             rows = saved.data["rows"], self.data["rows"]

@@ -12,12 +12,13 @@ from .._api import save_checkpoint
 from .._model import Model, state_of
 from .._optim import Optimizer
 from ..errors import Error, OutOfMemoryError, Warning
+from .corpus import Corpus
 from .evaluation import Evaluator
 from .folder import Folder
 from .interrupts import Interrupts
 from .options import Options
 from .progress import Progress
-from .rows import Row, collate_own, epoch_batches, in_parts
+from .rows import Row, epoch_batches, in_parts
 from .state import State
 
 # A loss scale needs far fewer halvings than this to come down from any start.
@@ -38,7 +39,7 @@ class Trainer:
         self,
         model: Model,
         optimizer: Optimizer,
-        rows: list[Row],
+        corpus: Corpus,
         state: State,
         options: Options,
         *,
@@ -47,13 +48,13 @@ class Trainer:
         progress: Progress,
         callback: Callable[[dict[str, Any]], object] | None,
     ) -> None:
-        self._model, self._optimizer, self._rows = model, optimizer, rows
+        self._model, self._optimizer, self._corpus = model, optimizer, corpus
         self._state, self._options = state, options
         self._evaluator, self._folder = evaluator, folder
         self._progress, self._callback = progress, callback
         self._group = state_of(model).group
         self._interrupts = Interrupts(self._group)
-        self._epoch_steps = steps_per_epoch(len(rows), options)
+        self._epoch_steps = steps_per_epoch(len(corpus.train), options)
         self._epoch, self._batches = -1, list[Any]()
         self._saved_step = state.step
         self._skips_in_a_row = 0
@@ -81,15 +82,31 @@ class Trainer:
         """An update's rows do not depend on how it is divided into batches."""
         options, size = self._options, self._options.update_size
         epoch, index = divmod(self._state.step, self._epoch_steps)
-        if not options.shuffle:
-            return self._rows[index * size : (index + 1) * size]
+        rows = self._corpus.train
         if epoch != self._epoch:
-            by_length = options.group_by_length
-            self._batches = epoch_batches(
-                self._rows, size, options.seed, epoch, by_length=by_length
+            self._epoch, by_length = epoch, options.group_by_length
+            self._batches = (
+                epoch_batches(rows, size, options.seed, epoch, by_length=by_length)
+                if options.shuffle
+                else list(in_parts(range(len(rows)), size))
             )
-            self._epoch = epoch
-        return [self._rows[at] for at in self._batches[index]]
+        return [self._corpus.training_row(at, epoch) for at in self._batches[index]]
+
+    def _backward(self, part: list[Row], labels: int) -> float:
+        """Adds the gradients of a part of an update that has `labels` labels in all."""
+        options, family = self._options, state_of(self._model).definition.family
+        # A row of float labels is counted even where it only keeps a replica in the collectives.
+        counted = max(labels, self._group.data) if part[0].has_float_labels else labels
+        share = sum(row.num_labels for row in part) / labels
+        out = self._model.forward_backward(
+            **self._corpus.collator.own_batch(part, self._group, counted / labels),
+            label_smoothing=options.label_smoothing,
+            z_loss=options.z_loss,
+            num_items_in_batch=counted,
+            micro_batches=options.micro_batches,
+            router_aux_loss_coef=family.balance_weight * share,
+        )
+        return float(out["loss"])
 
     def _update(self) -> None:
         state, options, started = self._state, self._options, time.perf_counter()
@@ -99,14 +116,7 @@ class Trainer:
         self._model.train(seed=state.step << 32 | options.seed)
         loss = 0.0
         for part in in_parts(rows, options.batch_size):
-            out = self._model.forward_backward(
-                **collate_own(part, self._group),
-                label_smoothing=options.label_smoothing,
-                z_loss=options.z_loss,
-                num_items_in_batch=labels,
-                micro_batches=options.micro_batches,
-            )
-            loss += float(out["loss"])
+            loss += self._backward(part, labels)
 
         with self._interrupts.held():
             state.rate = self._optimizer.current_lr

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ _ADAPTER_FILES: dict[str, _Opener] = {
     "adapter_model.safetensors": open_safetensors,
     "adapter_model.bin": open_pytorch,
 }
+# The usual files of a tokenizer. Its class may name more.
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
@@ -82,11 +83,11 @@ class Repository:
         except HubUnreachableError:
             return None
 
-    def find_tokenizer_files(self) -> dict[str, Path]:
+    def find_tokenizer_files(self, names: Iterable[str] = TOKENIZER_FILES) -> dict[str, Path]:
         """If the hub cannot be reached, this warns once and takes the rest from the cache."""
         find: Callable[[str], Path | None] = self.find
         found = {}
-        for name in TOKENIZER_FILES:
+        for name in names:
             try:
                 found[name] = find(name)
             except HubUnreachableError as error:
@@ -140,7 +141,7 @@ class Repository:
                     sizes[name] = path.stat().st_size
         return sizes
 
-    def tokenizer_files(self) -> dict[str, Path]:
+    def tokenizer_files(self, names: Iterable[str] = TOKENIZER_FILES) -> dict[str, Path]:
         """The files to save beside the weights. A failure only warns, so the weights are saved."""
         if changed := sorted(dict(self._first_sizes.items() - self._tokenizer_sizes().items())):
             warn(
@@ -148,7 +149,7 @@ class Repository:
                 "loading; what is there now is saved with the model. Pass tokenizer= to choose"
             )
         try:
-            return self.find_tokenizer_files()
+            return self.find_tokenizer_files(names)
         except CheckpointError as error:
             warn(f"the model is saved without its tokenizer: {error}")
             return {}

@@ -56,6 +56,7 @@ class Family:
         self.token_types, self.languages = traits["token_types"], traits["languages"]
         self.experts = traits["experts"]
         self.balances, self.balance_weight = traits["balances"], traits["balance_weight"]
+        self.pools_last_token = traits["pools_last_token"]
         self.decodes_source = traits["decodes_source"]
         self.starts_with_last = traits["starts_with_last"]
         self.masks_by_length = traits["masks_by_length"]
@@ -115,6 +116,11 @@ class Family:
         """The same model for the same task, with some fields of its text config replaced."""
         changed, section = {**self.text_config, **changes}, self._traits["section"]
         return Family({**self.config, section: changed} if section else changed, self.task)
+
+    def untrainable_fields(self) -> list[str]:
+        """Every field that must be 0 before the model can run in training mode."""
+        field = self.untrainable_by
+        return [*self.with_config(**{field: 0}).untrainable_fields(), field] if field else []
 
     @property
     def has_own_head(self) -> bool:

@@ -7,7 +7,7 @@ import numpy as np
 
 from .._devices.inputs import IGNORED
 from .._placement.workload import SCHEDULES
-from .._util.arguments import choice, integer
+from .._util.arguments import choice, integer, number
 from . import global_batch, tracing
 from .batches import Batch, LossOptions
 from .outputs import Output, make_output
@@ -31,15 +31,17 @@ class Step:
     returns_hidden_states: bool = False
     # `output_router_logits`; None leaves it to the config.
     balances: bool | None = None
+    # `router_aux_loss_coef`; None leaves it to the config.
+    balance_weight: float | None = None
 
 
 def _check(state: ModelState, step: Step) -> None:
     family = state.definition.family
     if state.is_training and (field := family.untrainable_by):
+        zeros = ", ".join(f"{each!r}: 0" for each in family.untrainable_fields())
         raise ValueError(
             f"{field} is {family.text_config[field]}, which blockspread does not compute in "
-            "training mode. Call eval(), or load the model with "
-            f"config={{**model.config, {field!r}: 0}}"
+            f"training mode. Call eval(), or load the model with config={{**model.config, {zeros}}}"
         )
     if step.balances and not (family.experts and family.task == "causal-lm"):
         raise ValueError("output_router_logits is for a language model that has experts")
@@ -84,8 +86,8 @@ def _describe_workload(state: ModelState, step: Step) -> dict[str, Any]:
 def _prepare_optimizers(state: ModelState, placed: PlacedModel) -> None:
     """Allocates the state of the optimizers that are still alive on every rank."""
     alive = {optimizer.number: optimizer for optimizer in state.optimizers}
-    for number in sorted(set.intersection(*state.group.all_gather("forward_backward", set(alive)))):
-        alive[number].prepare(placed)
+    for key in sorted(set.intersection(*state.group.all_gather("forward_backward", set(alive)))):
+        alive[key].prepare(placed)
 
 
 def _execute(
@@ -95,9 +97,12 @@ def _execute(
     family = state.definition.family
     shift = int(family.task == "causal-lm")  # no position predicts the first label
     has_gradients = placed.core.has_gradients()
+    balance_weight = family.balance_weight
+    if step.balance_weight is not None:
+        balance_weight = number("router_aux_loss_coef", step.balance_weight)
 
     same = {name: arguments[name] for name in _SHARED_ARGUMENTS} | loss.settings() | placed.identity
-    same |= {"return_logits": step.returns_logits}
+    same |= {"return_logits": step.returns_logits, "router_aux_loss_coef": balance_weight}
     same |= {"output_hidden_states": step.returns_hidden_states}
     same |= {"having labels": labels is not None, "having gradients": has_gradients}
     joined = global_batch.join(
@@ -118,7 +123,7 @@ def _execute(
     spans, losses, balance_loss, *results = placed.core.step(
         **arguments,
         gradient_scale=scale * loss_scale,
-        balance_scale=family.balance_weight * loss_scale,
+        balance_scale=balance_weight * loss_scale,
         output_device=placed.output_index,
         trace=tracing.is_tracing(),
         explain=False,
@@ -134,7 +139,7 @@ def _execute(
             losses[:, 0] if family.task == "sequence-classification" else np.roll(losses, shift, 1)
         )
         losses = global_batch.join_losses(group, losses, each=loss.reduction == "none")
-        reduced = loss.reduce(losses, scale, plus=family.balance_weight * balance_loss)
+        reduced = loss.reduce(losses, scale, plus=balance_weight * balance_loss)
         total, count = placed.deliver_from_host(reduced), joined.labels
     aux_loss = (
         placed.deliver_from_host(np.asarray(balance_loss, np.float32))

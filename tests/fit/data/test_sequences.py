@@ -21,7 +21,7 @@ class Indexable:
 
 def read(data, task="seq2seq", most=None):
     examples = read_examples(data, Layout(task), "train", most)
-    return [tuple(np.asarray(part).tolist() for part in example[1:]) for example in examples]
+    return [tuple(np.asarray(part).tolist() for part in example[1:3]) for example in examples]
 
 
 @pytest.mark.parametrize(

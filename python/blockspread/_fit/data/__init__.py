@@ -3,7 +3,7 @@
 Every mistake is a ValueError that names the file, the line and the cause.
 """
 
-from .examples import Example, Layout, Pair, Tagged, Text, Tokenized
+from .examples import Example, Labelled, Layout, Pair, Tagged, Text, Tokenized
 from .sources import read_examples
 
-__all__ = ["Example", "Layout", "Pair", "Tagged", "Text", "Tokenized", "read_examples"]
+__all__ = ["Example", "Labelled", "Layout", "Pair", "Tagged", "Text", "Tokenized", "read_examples"]

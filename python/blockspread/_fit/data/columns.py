@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._util.arguments import listing, suggestion
-from .examples import Layout
+from .examples import Layout, spellings_of
 
 # The column names that are recognized without an option, as `plain` spells them.
 _SOURCES = (
@@ -18,11 +18,15 @@ _TARGETS = (
 )
 _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "pos_tags", "chunk_tags", "upos", "labels")
+_FIRST_TEXTS = (*_SOURCES, "sentence", "sentence1", "text1", "question1", "premise", "review")
+_SECOND_TEXTS = ("text_pair", "sentence2", "text2", "question2", "hypothesis")
+_LABELS = ("labels", "class", "category", "sentiment", "target", "score", "rating")
 
 
 class Columns(NamedTuple):
     source: str
     target: str | None  # None for documents
+    text_pair: str | None = None
 
 
 def plain(name: str) -> str:
@@ -64,14 +68,74 @@ def _usual(names: Sequence[str], usual: Sequence[str], role: str, taken: str | N
     return _one([name for name in names if plain(name) in usual and name != taken], role)
 
 
+def names_language(names: Sequence[str], language: str | None) -> str | None:
+    """The spelling of the language that is a field's name, if any is."""
+    last_parts = {part for name in names for part in (plain(name), plain(name).rpartition(".")[2])}
+    return next((each for each in spellings_of(language) if plain(each) in last_parts), None)
+
+
+def _named(names: Sequence[str], column: str | None, language: str | None, role: str) -> str | None:
+    """A language need not name a field, since it may be meant for the tokenizer alone."""
+    wanted = column or names_language(names, language)
+    if not wanted and language and any(plain(name).startswith("translation.") for name in names):
+        raise ValueError(
+            f"there is no {language!r} among {_shown(names)}. If the language's field has another "
+            f"name, give that with --{role}-column"
+        )
+    return _given(names, wanted, role) if wanted else None
+
+
+def _classifier_columns(
+    names: Sequence[str], layout: Layout, text: str | None, label: str | None
+) -> Columns:
+    second = layout.text_pair_column and _given(names, layout.text_pair_column, "text-pair")
+    if second and second in (text, label):
+        raise ValueError(f"{second!r} is named as the second text, and as the first or the label")
+
+    def usual(role: str, *choices: Sequence[str]) -> str | None:
+        free = [name for name in names if name not in (text, second, label)]
+        return next(filter(None, (_usual(free, each, role, None) for each in choices)), None)
+
+    label = label or usual("target", ["label"], _LABELS)
+    second = second or usual("text-pair", _SECOND_TEXTS)
+    try:
+        text = text or usual("source", ["text"], _FIRST_TEXTS)
+    except ValueError as error:
+        raise ValueError(f"{error}, and a second text with --text-pair-column") from None
+    if text is None or label is None:
+        what, flag = ("text", "source") if text is None else ("label", "target")
+        raise ValueError(
+            f"found {_shown(names)}, with no usual name for the {what}; choose with --{flag}-column"
+        )
+    return Columns(text, label, second)
+
+
+def _refuse_labels(names: Sequence[str], layout: Layout, source: str | None) -> None:
+    """A base encoder's task is masked-lm, so a forgotten --task would ignore the labels."""
+    labels = [name for name in names if plain(name) in ("label", "class", "sentiment", *_TAGS)]
+    if labels and source is None:
+        raise ValueError(
+            f"the task is {layout.task}, which would ignore {_shown(labels)}. To learn the labels, "
+            "pass --task sequence-classification or --task token-classification. To learn the text "
+            "alone, name it with --source-column"
+        )
+
+
 def choose_columns(names: Sequence[str], layout: Layout) -> Columns:
     """Raises a ValueError, which says what to pass, unless there is just one sensible choice."""
-    wanted_source = layout.source_column or layout.source_lang
-    wanted_target = layout.target_column or layout.target_lang
-    source = _given(names, wanted_source, "source") if wanted_source else None
-    target = _given(names, wanted_target, "target") if wanted_target else None
+    source = _named(names, layout.source_column, layout.source_lang, "source")
+    target = _named(names, layout.target_column, layout.target_lang, "target")
     if source is not None and source == target:
         raise ValueError(f"{source!r} is named as both the source and the target")
+    if layout.task == "sequence-classification":
+        return _classifier_columns(names, layout, source, target)
+    if layout.task == "masked-lm":
+        _refuse_labels(names, layout, source)
+        source = source or _usual(names, ["text"], "source", None)
+        source = source or _usual(names, _FIRST_TEXTS, "source", None)
+        if source is None:
+            raise ValueError(f"found {_shown(names)}; choose the text with --source-column")
+        return Columns(source, None)
 
     languages = [name for name in names if plain(name).startswith("translation.")]
     if len(languages) == 2 and (source in languages) != (target in languages):

@@ -14,6 +14,7 @@ class Layout:
     task: str
     source_column: str | None = None
     target_column: str | None = None
+    text_pair_column: str | None = None
     source_lang: str | None = None
     target_lang: str | None = None
     header: bool = True
@@ -37,7 +38,7 @@ class Pair(NamedTuple):
 
 
 class Text(NamedTuple):
-    """A document. A causal model is trained on all of its tokens."""
+    """A document. A language model is trained on all of its tokens."""
 
     where: str
     text: str
@@ -56,7 +57,28 @@ class Tokenized(NamedTuple):
 
     where: str
     input_ids: NDArray[np.int64]
-    labels: NDArray[np.int64]
+    # None if they have yet to be made by masking, or if a `Labelled` holds the label.
+    labels: NDArray[np.int64] | None
+    token_types: NDArray[np.int64] | None = None
 
 
-Example = Pair | Text | Tagged | Tokenized
+class Labelled(NamedTuple):
+    """A text or a pair of texts, with one label or a list of labels.
+
+    Labels are kept as text, since only all of them together show whether they are numbers.
+    """
+
+    where: str
+    text: str | Tokenized
+    text_pair: str | None
+    label: str | tuple[str, ...]
+
+
+Example = Pair | Text | Tagged | Tokenized | Labelled
+# The tasks that can learn from plain documents.
+READS_DOCUMENTS = ("causal-lm", "masked-lm")
+
+
+def spellings_of(language: str | None) -> list[str]:
+    """A code such as "en_XX" also names the field or the file ending "en"."""
+    return [*dict.fromkeys([language, language.partition("_")[0]])] if language else []

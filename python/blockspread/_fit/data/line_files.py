@@ -3,7 +3,7 @@
 import itertools
 from pathlib import Path
 
-from .examples import Layout, Record
+from .examples import Layout, Record, spellings_of
 from .files import read_lines
 
 
@@ -19,8 +19,9 @@ def read_plain_text(path: Path, layout: Layout) -> list[Record]:
 def find_parallel(path: Path, layout: Layout) -> tuple[Path, Path] | None:
     """Finds parallel files, such as train.source and train.target, from either or their stem."""
     name, packed = path.name.removesuffix(".gz"), ".gz" * (path.suffix == ".gz")
-    endings = [("source", "target"), ("src", "tgt"), (layout.source_lang, layout.target_lang)]
-    for first, second in [pair for pair in endings if all(pair)]:
+    endings = [("source", "target"), ("src", "tgt")]
+    endings += itertools.product(spellings_of(layout.source_lang), spellings_of(layout.target_lang))
+    for first, second in endings:
         stem, _, ending = name.rpartition(".")
         is_one = bool(stem) and ending in (first, second)
         source, target = (

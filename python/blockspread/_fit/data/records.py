@@ -5,7 +5,7 @@ import contextlib
 import math
 import numbers
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,8 +15,24 @@ from ..._devices.inputs import IGNORED, read_ids
 from ..._runtime.batches import check_shape
 from ..._util.arguments import is_integer
 from ..._util.limits import check_nesting
-from .columns import Columns, choose_columns
-from .examples import Example, Layout, Pair, Record, Tagged, Text, Tokenized
+from .columns import Columns, choose_columns, names_language
+from .examples import (
+    READS_DOCUMENTS,
+    Example,
+    Labelled,
+    Layout,
+    Pair,
+    Record,
+    Tagged,
+    Text,
+    Tokenized,
+)
+
+_KINDS = {
+    "causal-lm": "a mapping, a pair or a string",
+    "masked-lm": "a mapping or a string",
+    "sequence-classification": "a mapping, or one or two texts and a label",
+}
 
 
 def _is_empty(value: Any) -> bool:
@@ -92,19 +108,57 @@ def _ids(fields: Mapping[str, Any], name: str) -> NDArray[np.int64]:
     return ids
 
 
-def _tokenized(where: str, fields: Mapping[str, Any], task: str) -> Tokenized:
-    if task != "causal-lm" and fields.get("labels") is None:
-        raise ValueError("there are input_ids, but no labels")
+def _label_text(value: Any) -> str:
+    if not isinstance(value, str | numbers.Real) or _is_empty(value):
+        raise ValueError(f"a label must be a name, a number or a list of them, not {value!r}")
+    return _text(str(value), "the label").strip()
+
+
+def _label(value: Any) -> str | tuple[str, ...] | None:
+    """Returns None for a missing label. An empty list says that no class applies."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
+        # A cell holds a list as Python or JSON prints it. Python would join 'a' 'b' into one name.
+        cell, value = value.strip(), None
+        if not re.search(r"""['"]\s+['"]""", cell):
+            with contextlib.suppress(
+                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
+            ):
+                value = ast.literal_eval(cell)
+        if not isinstance(value, list):
+            raise ValueError(
+                f"the label {cell[:40]!r} looks like a list, but is not written as ['a', 'b'] or "
+                "[0, 1] are"
+            )
+    if isinstance(value, list | tuple):
+        return tuple(_label_text(each.item() if hasattr(each, "item") else each) for each in value)
+    return None if _is_empty(value) else _label_text(value)
+
+
+def _tokenized(where: str, fields: Mapping[str, Any], task: str) -> Tokenized | Labelled:
     ids = _ids(fields, "input_ids")
-    labels = ids if fields.get("labels") is None else _ids(fields, "labels")
-    kept = np.ones(len(ids), bool)
-    if fields.get("attention_mask") is not None:
-        kept = _ids(fields, "attention_mask") != 0
-        check_shape("attention_mask", kept.shape, "input_ids", ids.shape)
-    if task == "seq2seq":
-        return Tokenized(where, ids[kept], labels[: len(np.trim_zeros(labels != IGNORED, "b"))])
-    check_shape("labels", labels.shape, "input_ids", ids.shape)
-    return Tokenized(where, ids[kept], labels[kept])
+
+    def column(name: str) -> NDArray[np.int64] | None:
+        if fields.get(name) is None:
+            return None
+        check_shape(name, (found := _ids(fields, name)).shape, "input_ids", ids.shape)
+        return found
+
+    mask, types = column("attention_mask"), column("token_type_ids")
+    kept = np.ones(len(ids), bool) if mask is None else mask != 0
+    inputs = Tokenized(where, ids[kept], None, None if types is None else types[kept])
+    if task == "sequence-classification":
+        label = _label(fields.get("labels", fields.get("label")))
+        if label is not None:
+            return Labelled(where, inputs, None, label)
+    elif task == "seq2seq" and fields.get("labels") is not None:
+        labels = _ids(fields, "labels")
+        return inputs._replace(labels=labels[: len(np.trim_zeros(labels != IGNORED, "b"))])
+    elif (given := column("labels")) is not None:
+        return inputs._replace(labels=given[kept])
+    if task not in READS_DOCUMENTS:
+        raise ValueError("there are input_ids, but no labels")
+    return inputs._replace(labels=inputs.input_ids if task == "causal-lm" else None)
 
 
 class Interpreter:
@@ -127,28 +181,43 @@ class Interpreter:
     def _interpret(self, where: str, value: Any) -> Example | None:
         layout = self._layout
         if isinstance(value, Mapping):
-            if "input_ids" in value and not (layout.source_column or layout.source_lang):
-                return _tokenized(where, value, layout.task)
             fields = dict(_flatten(value))
             names = tuple(fields)
+            if "input_ids" in value and not (
+                layout.source_column or names_language(names, layout.source_lang)
+            ):
+                return _tokenized(where, value, layout.task)
             if names not in self._columns:
                 self._columns[names] = choose_columns(names, layout)
-            source, target = self._columns[names]
+            source, target, second = self._columns[names]
+            if target is not None and layout.task == "sequence-classification":
+                texts = [fields[name] for name in (source, second) if name is not None]
+                return self._labelled(where, texts, fields[target])
             if target is not None:
                 return self._pair(where, fields[source], fields[target])
             text = fields[source]
             return None if _is_empty(text) else Text(where, _text(text, repr(source)))
-        if isinstance(value, list | tuple) and len(value) == 2:
+        size = len(value) if isinstance(value, list | tuple) else None
+        if layout.task == "sequence-classification" and size in (2, 3):
+            return self._labelled(where, value[:-1], value[-1])
+        if layout.task != "masked-lm" and size == 2:
             return self._pair(where, *value)
-        if isinstance(value, str) and layout.task == "causal-lm":
+        if isinstance(value, str) and layout.task in READS_DOCUMENTS:
             return Text(where, _text(value, "the text"))
-        kinds = (
-            "a mapping, a pair or a string" if layout.task == "causal-lm" else "a mapping or a pair"
-        )
-        size = f" of {len(value)}" if isinstance(value, list | tuple) else ""
         raise ValueError(
-            f"an example for {layout.task} must be {kinds}, not a {type(value).__name__}{size}"
+            f"an example for {layout.task} must be {_KINDS.get(layout.task, 'a mapping or a pair')}"
+            f", not a {type(value).__name__}{'' if size is None else f' of {size}'}"
+            + ". To learn labels, pass a --task"
+            * (layout.task == "masked-lm")
         )
+
+    def _labelled(self, where: str, texts: Sequence[Any], value: Any) -> Labelled | None:
+        label = _label(value)
+        if label is None or any(map(_is_empty, texts)):
+            self.incomplete.append(where)
+            return None
+        first, *second = (_text(text, "the text") for text in texts)
+        return Labelled(where, first, second[0] if second else None, label)
 
     def _pair(self, where: str, source: Any, target: Any) -> Example | None:
         if _is_empty(source) or _is_empty(target):

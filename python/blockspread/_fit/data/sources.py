@@ -24,7 +24,9 @@ _TEXT_SUFFIXES = (".txt", ".text", ".md", ".raw", ".conll", ".iob", ".bio")
 # format holds pairs.
 _TEXT_READERS = {
     "causal-lm": read_plain_text,
+    "masked-lm": read_plain_text,
     "token-classification": read_conll,
+    "sequence-classification": read_table,
     "seq2seq": read_table,
 }
 
@@ -39,6 +41,8 @@ def _file_records(path: Path, layout: Layout) -> Iterable[Record]:
         beside = [entry.name for entry in path.parent.glob("*")]
         raise ValueError(f"there is no file {path}.{suggestion(path.name, beside)}")
     suffix = suffix_of(path)
+    if suffix in (".conll", ".iob", ".bio") and layout.task == "masked-lm":
+        raise ValueError(f"{path} holds tags; to learn them, pass --task token-classification")
     if suffix in _TEXT_SUFFIXES:
         has_columns = layout.source_column or layout.target_column
         return (read_table if has_columns else _TEXT_READERS[layout.task])(path, layout)
@@ -86,9 +90,11 @@ def read_examples(data: Any, layout: Layout, name: str, most: int | None = None)
     interpreter = Interpreter(layout)
     examples = list(itertools.islice(filter(None, map(interpreter.example, records)), most))
     incomplete = interpreter.incomplete
+    is_classifier = layout.task == "sequence-classification"
+    source, target = ("text", "label") if is_classifier else ("source", "target")
     if not examples:
         raise ValueError(
-            f"{name} holds no examples" + " with a source and a target" * bool(incomplete)
+            f"{name} holds no examples" + f" with a {source} and a {target}" * bool(incomplete)
         )
     for example in examples:
         if type(example) is not type(examples[0]):
@@ -99,6 +105,6 @@ def read_examples(data: Any, layout: Layout, name: str, most: int | None = None)
     if incomplete:
         warn(
             f"left out {len(incomplete)} of {len(incomplete) + len(examples)} examples, whose "
-            f"source or target is empty; the first is {incomplete[0]}"
+            f"{source} or {target} is empty; the first is {incomplete[0]}"
         )
     return examples
