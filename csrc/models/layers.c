@@ -6,7 +6,8 @@
 void bs_build_adapter(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
                       const char *part, bs_tuning tuning) {
     char layer[BS_NAME_BYTES];
-    (void)snprintf(layer, sizeof layer, "%s%s%s", module, part, *module || *part ? "." : "");
+    (void)snprintf(layer, sizeof layer, "%s%s.", module, part);
+    if (*layer == '.') *layer = 0; /* the unit is itself the linear layer */
     const bs_operand a =
         bs_stacked_matrices(builder, layer, BS_PARTS({"lora_A", tuning.rank}), x.width);
     const bs_operand b =

@@ -39,6 +39,8 @@ def draw_sequence_labels(random, name, inputs):
     mask[np.arange(ids.shape[1]) > ends[:, None]] = 0
     ids[np.arange(ids.shape[1]) > ends[:, None]] = families.FAMILIES[name][1].get("pad_token_id", 1)
     labels = families.batch(name)["labels"]
+    if families.FAMILIES[name][1]["num_labels"] == 1:
+        labels += 10  # the squared error of a target near its prediction has few correct digits
     return labels[random.choice([0, 2, 3, 4], len(ids))]
 
 
@@ -54,12 +56,17 @@ def draw_batch(random, name):
         inputs["position_ids"] = random.integers(40, size=shape).cumsum(1).clip(max=39)
     if "type_vocab_size" in config and random.random() < 0.5:
         inputs["token_type_ids"] = random.integers(config["type_vocab_size"], size=shape)
+    if config.get("n_langs", 1) > 1:
+        inputs["langs"] = random.integers(config["n_langs"], size=shape)
     if task == "sequence-classification":
         return inputs | {"labels": draw_sequence_labels(random, name, inputs)}
     scored = draw_mask(random, shape)  # whether or not those positions are masked
     scored[random.integers(rows), -1] = 1
-    if families.type_of(name) in families.EAGER_ONLY:  # which differs on fully masked rows
-        inputs["attention_mask"][:, 0] = 1
+    if config["model_type"] == "mbart":  # transformers needs a label in each row to start it with
+        scored[:, 0] = 1
+    if config["model_type"] in families.EAGER_ONLY:  # eager attention differs on fully masked rows
+        inputs["attention_mask"][:, -2] = 1
+        scored[:, 1:] &= inputs["attention_mask"][:, :-1]
     classes = config.get("num_labels", models.VOCAB_SIZE)
     inputs["labels"] = np.where(scored, random.integers(classes, size=shape), -100)
     return inputs

@@ -201,6 +201,6 @@ def test_a_resized_vocabulary_is_transformers(name, tmp_path):
     inputs["input_ids"][0, 0] = 72
     loss, gradients = reference.step(families.from_folder(name, tmp_path), inputs)
     # from_pretrained makes sinusoids trainable, against their own module's wish.
-    trained = {key for key, each in module.named_parameters() if each.requires_grad}
-    gradients = {key: gradient for key, gradient in gradients.items() if key in trained}
+    fixed = {key for key, each in module.named_parameters() if not each.requires_grad}
+    gradients = {key: gradient for key, gradient in gradients.items() if key not in fixed}
     assert_step_matches(models.step(model, inputs), (loss, gradients))

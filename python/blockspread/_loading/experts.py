@@ -16,7 +16,7 @@ from .family import Family
 def projections_in(family: Family, name: str) -> list[str]:
     """What files call the projections that a stacked weight holds."""
     gate, up, down = family.expert_parts
-    return [down] if name.endswith(".down_proj") else [gate, up]
+    return list(filter(None, [down] if name.endswith(".down_proj") else [gate, up]))
 
 
 def router_of(name: str) -> str:
