@@ -172,7 +172,7 @@ class Tokenizer:
     def _decoded_size(self) -> int:
         """A translation model may write with a vocabulary of its own."""
         if getattr(self._inner, "separate_vocabs", False):
-            return int(max(self._inner.get_tgt_vocab().values())) + 1
+            return int(max(self._inner.target_encoder.values())) + 1
         return self._size
 
     def __len__(self) -> int:

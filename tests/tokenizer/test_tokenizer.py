@@ -5,6 +5,7 @@ import io
 import json
 import pickle
 import shutil
+import sys
 import warnings
 from pathlib import Path
 
@@ -18,7 +19,7 @@ import transformers
 import blockspread as bs
 from blockspread._io.repository import Repository
 from blockspread._tokenizer import TextStreamer, load_tokenizer, plain_ids, special_ids
-from support import processes, tuning
+from support import processes, tuning, vocabularies
 
 TEXTS = [
     "Hello world",
@@ -306,6 +307,64 @@ def test_a_truncated_target_keeps_its_own_language_code(tmp_path):
     )
 
 
+@pytest.mark.parametrize("kind", ["Bert", "DistilBert", "Roberta", "XLMRoberta", "T5", "GPT2"])
+def test_pairs_and_their_token_types_match_transformers(kind, tmp_path):
+    needs_protobuf()
+    ours = load_tokenizer(vocabularies.write_tokenizer(tmp_path, kind))
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    theirs.pad_token = theirs.pad_token or theirs.eos_token
+    texts = [" ".join(vocabularies.WORDS[:count]) for count in (0, 1, 4, 5, 12)]
+    first, second = [text for text in texts for _ in texts], texts * len(texts)
+    for options in (
+        {},
+        *({"max_length": length} for length in (6, 11, 12)),
+        {"max_length": 7, "add_special_tokens": False},
+        {"return_token_type_ids": kind != "Bert"},
+    ):
+        expected = theirs(
+            first, second, padding=True, truncation="max_length" in options, **options
+        )
+        found = ours(first, second, **options)
+        assert {key: array.tolist() for key, array in found.items()} == dict(expected)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "target"),
+    [("MBart50", "fr_XX", "ro_RO"), ("M2M100", "fr", "ro"), ("Nllb", "fra_Latn", "ron_Latn")],
+)
+def test_languages_are_named_or_the_default_is_reported(kind, source, target, tmp_path):
+    needs_protobuf()
+    folder = vocabularies.write_tokenizer(tmp_path, kind)
+    languages, texts = {"src_lang": source, "tgt_lang": target}, {"text_target": ["eht xof"]}
+    expected = transformers.AutoTokenizer.from_pretrained(folder, **languages)(["fox"], **texts)
+    ours = pickle.loads(pickle.dumps(load_tokenizer(folder, **languages)))
+    assert {key: array.tolist() for key, array in ours(["fox"], **texts).items()} == dict(expected)
+    with pytest.warns(bs.Warning, match="pass tgt_lang="):
+        load_tokenizer(folder, src_lang=source)("fox", **texts)
+    with pytest.warns(bs.Warning, match="pass src_lang="):
+        load_tokenizer(folder).encode("fox")
+    with pytest.raises(ValueError, match="'xx' is not one of the tokenizer's language codes"):
+        load_tokenizer(folder, tgt_lang="xx")
+
+
+@pytest.mark.filterwarnings("ignore:Recommended. pip install sacremoses")
+def test_a_saved_model_carries_the_files_that_the_class_names(tmp_path):
+    base = vocabularies.save_model(tmp_path / "a", "marian with two vocabularies", "Marian apart")
+    for name, tokenizer in {"b": None, "c": load_tokenizer(base)}.items():
+        bs.load(base).save_pretrained(tmp_path / name, tokenizer=tokenizer)
+        saved = load_tokenizer(tmp_path / name)
+        assert saved.batch_decode(saved("fox", text_target="eht xof")["labels"]) == ["eht xof"]
+    with pytest.raises(ValueError, match="MarianTokenizer has no language codes"):
+        load_tokenizer(base, src_lang="en")
+
+
+def test_a_missing_package_is_named(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sacremoses", None)
+    write(vocabularies.write_tokenizer(tmp_path, "XLM"), "config.json", model_type="xlm")
+    with pytest.raises(ImportError, match="pip install sacremoses"):
+        load_tokenizer(tmp_path)
+
+
 def test_byte_tokens_are_streamed_even_if_they_are_not_valid_text(tmp_path):
     ours = load_tokenizer(write_vocabulary(tmp_path, "llama", "tokenizer.model"))
     ids = plain_ids(ours, "the日")
@@ -382,6 +441,7 @@ def test_rows_to_decode_may_differ_in_length(tiny):
         (lambda t: t("\ud800"), ValueError, "not valid Unicode"),
         (lambda t: t("a", max_length=0), ValueError, "max_length"),
         (lambda t: t("a", text_target=["a", "b"]), ValueError, "text_target has 2 rows"),
+        (lambda t: t("a", ["a", "b"]), ValueError, "text_pair has 2 rows"),
         (lambda t: t.encode(["a"]), TypeError, "a string"),
         (lambda t: t.decode([[1]]), ValueError, "use batch_decode"),
         (lambda t: t.decode([-1]), ValueError, "holds -1"),
