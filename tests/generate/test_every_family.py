@@ -24,9 +24,10 @@ def assert_same_ids(name, device_lists, rows=None):
     module.config.output_router_logits = False  # with which transformers cannot generate
     for beams in (1, 3):
         settings = {"max_new_tokens": 9, "eos_token_id": ENDS, "repetition_penalty": 1.5}
-        expected = expected_tokens(module, inputs, num_beams=beams, **settings)
+        settings |= {"num_beams": beams, "num_return_sequences": beams}
+        expected = expected_tokens(module, inputs, **settings)
         for model in placed:
-            assert model.generate(**inputs, num_beams=beams, **settings).tolist() == expected
+            assert model.generate(**inputs, **settings).tolist() == expected
 
 
 @pytest.mark.parametrize("name", GENERATING)
@@ -62,6 +63,9 @@ def test_pad_ids_take_no_position_in_m2m_100(devices):
     assert any(1 in row[4:-2] for row in expected)
     model = families.ours("m2m_100", module, devices(1))
     assert model.generate(**inputs, **settings).tolist() == expected
+    ranking = {"max_new_tokens": 1, "num_beams": 20, "num_return_sequences": 20}
+    expected = expected_tokens(module, inputs, **ranking)
+    assert model.generate(**inputs, **ranking).tolist() == expected
 
 
 def test_marians_settings_are_in_its_targets_vocabulary():
