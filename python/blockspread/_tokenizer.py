@@ -6,9 +6,7 @@ transformers is imported when the first tokenizer is loaded, because importing i
 # ruff: noqa: SLF001  (the functions here give the package what a Tokenizer keeps from users)
 
 import functools
-import logging
 import os
-import shutil
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
@@ -17,23 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ._devices.inputs import IGNORED, read_ids
-from ._io.folders import write_object
-from ._io.repository import TOKENIZER_FILES, Repository, read_object
+from ._io.repository import Repository
+from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
 from ._util.arguments import choice, integer, is_integer, listing, suggestion
-from ._util.limits import CLASSES
-from .errors import CheckpointError, warn
+from .errors import warn
 
-# The files that hold a vocabulary, in order of preference, and a class that can read each set.
-_FORMATS = {
-    ("tokenizer.json",): "PreTrainedTokenizerFast",
-    ("spiece.model",): "T5TokenizerFast",
-    ("tokenizer.model",): "LlamaTokenizerFast",
-    ("sentencepiece.bpe.model",): "XLMRobertaTokenizerFast",
-    ("source.spm", "target.spm", "vocab.json"): "MarianTokenizer",
-    ("vocab.json", "merges.txt"): "GPT2TokenizerFast",
-    ("vocab.txt",): "BertTokenizerFast",
-}
-_SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
 # The arguments with which transformers takes a source and a target.
 _SIDES = ("text", "text_target")
 _LANGUAGES = dict(zip(_SIDES, ("src_lang", "tgt_lang"), strict=True))
@@ -95,10 +81,6 @@ class EncodedPair(NamedTuple):
     excess: int
 
 
-class _LanguageError(Exception):
-    """A mistake in the arguments, which must not be reported as a damaged file."""
-
-
 def _language_codes(inner: Any) -> list[str]:
     """The codes of a tokenizer that marks each text with its language; otherwise nothing."""
     if not hasattr(inner, "set_src_lang_special_tokens"):
@@ -115,11 +97,11 @@ def _set_languages(inner: Any, settings: Mapping[str, Any]) -> None:
         if (code := settings.get(name)) is None:
             continue
         if not codes:
-            raise _LanguageError(f"a {type(inner).__name__} has no language codes, so no {name}")
+            raise ValueError(f"a {type(inner).__name__} has no language codes, so no {name}")
         if code not in codes:
             longer = [each for each in codes if each.startswith(str(code))]
             nearest = f" Did you mean {listing([*map(repr, longer)], 4)}?"
-            raise _LanguageError(
+            raise ValueError(
                 f"{code!r} is not one of the tokenizer's language codes, which are "
                 f"{listing(codes, 6)}.{nearest if longer else suggestion(str(code), codes)}"
             )
@@ -138,7 +120,6 @@ class Tokenizer:
     ['Hello', 'Hello world']
     """
 
-    # These defaults serve tokenizers that were pickled without them.
     # The settings that replace tokenizer_config.json's, also in a saved model.
     _settings: Mapping[str, Any] = {}
     # The sides whose language is only a default of the tokenizer's class.
@@ -414,183 +395,31 @@ def from_pipeline(
     pipeline.post_processor = TemplateProcessing(
         single=[*before, "$A", *after], special_tokens=list(special.items())
     )
-    inner = _import_transformers().PreTrainedTokenizerFast(tokenizer_object=pipeline)
+    inner = import_transformers().PreTrainedTokenizerFast(tokenizer_object=pipeline)
     return Tokenizer(inner, {}, repository)
-
-
-def _import_transformers() -> Any:
-    """Imports transformers without its notice that PyTorch is missing. Tokenizers do not use it."""
-
-    def is_wanted(record: logging.LogRecord) -> bool:
-        return "PyTorch" not in record.getMessage()
-
-    logger = logging.getLogger("transformers")
-    logger.addFilter(is_wanted)
-    try:
-        import transformers
-    finally:
-        logger.removeFilter(is_wanted)
-    return transformers
-
-
-def _from_pretrained(class_name: str, repository: Repository, settings: Mapping[str, Any]) -> Any:
-    """Reads files that `repository` has fetched. It makes no request and runs no remote code."""
-    reader = getattr(_import_transformers(), class_name)
-    with repository.for_other_libraries() as (source, revision):
-        inner = reader.from_pretrained(
-            source, revision=revision, local_files_only=True, trust_remote_code=False, **settings
-        )
-    # A class that finds none of its own files makes a placeholder vocabulary instead of failing.
-    if len(inner.get_vocab().keys() - inner.get_added_vocab().keys()) <= 1:
-        raise ValueError(f"{type(inner).__name__} finds no vocabulary there")
-    return inner
-
-
-def _read(repository: Repository, fallback: str | None, settings: Mapping[str, Any]) -> Any:
-    """Uses the class that `AutoTokenizer` chooses, or `fallback` if that class cannot be used."""
-    try:
-        return _from_pretrained("AutoTokenizer", repository, settings)
-    except MemoryError:
-        raise
-    except ImportError as error:  # another class would give other ids
-        missing = error.name or getattr(error.__context__, "name", None)
-        cause = f"pip install {missing}" if missing else " ".join(str(error).split())
-        raise ImportError(
-            f"the tokenizer of {repository.origin[0]} needs a package that is missing: {cause}"
-        ) from error
-    except Exception as error:  # `tokenizers` raises nothing narrower
-        if fallback is None:
-            raise
-        cause = str(error)
-        inner = _from_pretrained(fallback, repository, settings)
-    warn(
-        f"AutoTokenizer cannot read the tokenizer of {repository.origin[0]} ({cause}), so it is "
-        f"read as a {fallback}, which suits its files"
-    )
-    return inner
-
-
-def _warn_if_misread(inner: Any, path: Path) -> None:
-    """Warns if the model type's tokenizer class splits text differently from tokenizer.json."""
-    import tokenizers
-
-    stored = tokenizers.Tokenizer.from_file(str(path))
-    stored.no_padding()
-    stored.no_truncation()
-    # Only the last id is compared, because settings such as add_prefix_space change the first.
-    text = "one two three"
-    expected = stored.encode(text, add_special_tokens=False).ids
-    if inner.encode(text, add_special_tokens=False, verbose=False)[-1:] != expected[-1:]:
-        warn(
-            f"AutoTokenizer reads {path} as a {type(inner).__name__}, which splits text "
-            'differently from the file. To use the file as it is, set "tokenizer_class" to '
-            '"PreTrainedTokenizerFast" in tokenizer_config.json'
-        )
-
-
-def _vocabulary_files(repository: Repository, files: dict[str, Path]) -> dict[str, Path]:
-    """The first set of `_FORMATS` that is among `files`, or nothing if there is none."""
-    names = next((names for names in _FORMATS if names[0] in files), ())
-    paths = {name: files.get(name) or repository.require(name) for name in names}
-    for path in paths.values():
-        # With an empty merges.txt the tokenizer would load, and spell every text byte by byte.
-        if not path.stat().st_size:
-            raise CheckpointError(f"{path} could not be read as a tokenizer: it is empty")
-    return paths
-
-
-def _class_files(config: Mapping[str, Any], options: Mapping[str, Any]) -> list[str]:
-    """The files that the tokenizer's class reads, beyond the usual ones."""
-    name = options.get("tokenizer_class") or config.get("tokenizer_class")
-    kind = getattr(_import_transformers(), name, None) if isinstance(name, str) else None
-    try:
-        files = getattr(kind, "vocab_files_names", {}).values()
-    except ImportError:  # a placeholder for a class whose package is missing
-        return []
-    return [file for file in files if file not in TOKENIZER_FILES]
 
 
 def save_files(source: Tokenizer | Repository, folder: Path) -> list[str]:
     """Copies a tokenizer's files into `folder`, and returns their names."""
-    settings: Mapping[str, Any] = {}
-    if isinstance(source, Tokenizer):
-        names = dict.fromkeys([*TOKENIZER_FILES, *source._inner.vocab_files_names.values()])
-        files, settings = source._repository.tokenizer_files(names), source._settings
-    else:
-        files = source.tokenizer_files()
-        # tokenizer.json is a whole tokenizer, so transformers need not be imported to ask for more.
-        if "tokenizer.json" not in files and "tokenizer_config.json" in files:
-            try:
-                more = _class_files({}, read_object(files["tokenizer_config.json"]))
-                files |= source.find_tokenizer_files(more)
-            except CheckpointError as error:
-                warn(f"the saved model may lack files of its tokenizer: {error}")
-    for name, path in files.items():
-        shutil.copyfile(path, folder / name)
-    if settings and files:
-        path = folder / "tokenizer_config.json"
-        write_object(path, {**(read_object(path) if path.exists() else {}), **settings})
-    return list(files)
-
-
-def _make(
-    inner: Any,
-    repository: Repository,
-    stored: Mapping[str, dict[str, Any]],
-    settings: Mapping[str, Any],
-) -> Tokenizer:
-    named = {**stored.get("tokenizer_config.json", {}), **settings}
-    tokenizer = Tokenizer(inner, stored.get("config.json", {}), repository)
-    tokenizer._settings = dict(settings)
-    if _language_codes(inner):
-        tokenizer._assumed_languages = tuple(
-            side for side, name in _LANGUAGES.items() if not named.get(name)
-        )
-    return tokenizer
+    if isinstance(source, Repository):
+        return copy_files(files_of(source), folder, {})
+    return copy_files(files_of(source._repository, source._inner), folder, source._settings)
 
 
 def _load(repository: Repository, settings: Mapping[str, Any]) -> Tokenizer:
     """`settings` replace those of tokenizer_config.json."""
-    config_path = repository.find("config.json")
-    files = (
-        {"config.json": config_path} if config_path else {}
-    ) | repository.find_tokenizer_files()
-    stored = {name: read_object(files[name]) for name in _SETTINGS if name in files}
-    config, options = stored.get("config.json", {}), stored.get("tokenizer_config.json", {})
-    try:  # transformers would try to make any number of sentinel tokens
-        integer("extra_ids", options.get("extra_ids") or 0, 0, CLASSES)
-    except (TypeError, ValueError) as error:
-        raise CheckpointError(f"{files['tokenizer_config.json']} is damaged: {error}") from error
-    if "tokenizer.json" not in files:
-        files |= repository.find_tokenizer_files(_class_files(config, options))
-
-    vocabulary = _vocabulary_files(repository, files)
-    names_class = "tokenizer_class" in options or config.get("tokenizer_class")
-    cause = None
-    if vocabulary or names_class:  # a few classes, such as ByT5's, need no vocabulary file
-        # The languages are set afterwards, since not every class checks them.
-        others = {key: value for key, value in settings.items() if key not in _LANGUAGES.values()}
-        try:
-            inner = _read(repository, _FORMATS.get(tuple(vocabulary)) if config else None, others)
-            if "tokenizer.json" in files and not names_class:
-                _warn_if_misread(inner, files["tokenizer.json"])
-            _set_languages(inner, settings)
-            return _make(inner, repository, stored, settings)
-        except (ImportError, MemoryError, Warning):
-            raise
-        except _LanguageError as error:
-            raise ValueError(*error.args) from None
-        except Exception as error:
-            cause = error
-    if vocabulary:
-        paths = " with ".join(map(str, vocabulary.values()))
-        hint = "" if config or names_class else " (no config.json gives its model type)"
-        raise CheckpointError(f"{paths} could not be read as a tokenizer{hint}: {cause}") from cause
-    repository.config()  # raises if the source is not a model, or is only an adapter
-    repository.find("tokenizer.json")  # raises if the hub could not be asked for the file
-    expected = ", ".join(" with ".join(names) for names in _FORMATS)
-    message = f"{repository.origin[0]} has no tokenizer: it needs one of {expected}"
-    raise CheckpointError(message) from cause
+    # The languages are set afterwards, since not every class checks them.
+    others = {key: value for key, value in settings.items() if key not in _LANGUAGES.values()}
+    inner, config, options = read_tokenizer(repository, others)
+    _set_languages(inner, settings)
+    tokenizer = Tokenizer(inner, config, repository)
+    tokenizer._settings = dict(settings)
+    if _language_codes(inner):
+        named = {**options, **settings}
+        tokenizer._assumed_languages = tuple(
+            side for side, name in _LANGUAGES.items() if not named.get(name)
+        )
+    return tokenizer
 
 
 def load_tokenizer(
