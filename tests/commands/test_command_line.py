@@ -12,11 +12,12 @@ import sys
 import termios
 
 import pytest
+import transformers
 
 import blockspread as bs
 from blockspread import cli
 from blockspread._fit.options import SPECS
-from support import models, processes, tuning
+from support import models, processes, tuning, vocabularies
 
 
 def command(*arguments, **environment):
@@ -120,6 +121,48 @@ def test_finetune_explains_a_wrong_command(finetune, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main([*finetune, "--learning-rat=1"])
     assert "Did you mean '--learning-rate'?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "flags"),
+    [
+        ("qwen3", "Qwen3ForCausalLM", "--max-new-tokens=8"),
+        ("gemma3", "Gemma3ForConditionalGeneration", "--lora-rank=8"),
+        ("mixtral", "MixtralForCausalLM", "--lora-rank=8"),
+        ("qwen3_moe", "Qwen3MoeForCausalLM", "--optimizer=none"),
+        ("bert", "BertForMaskedLM", "--task=sequence-classification --num-labels=5"),
+        ("marian", "MarianMTModel", "--num-beams=4 --max-new-tokens=8"),
+    ],
+)
+def test_plan_needs_only_a_full_size_config(tmp_path, capsys, kind, head, flags):
+    config = transformers.AutoConfig.for_model(kind, architectures=[head])
+    config.to_json_file(tmp_path / "config.json")
+    flags += " --devices=cpu --max-memory=1000GiB --batch-size=1 --seq-len=8 --json"
+    assert cli.main(["plan", str(tmp_path / "config.json"), *flags.split()]) == 0
+    assert json.loads(capsys.readouterr().out)["fits"]
+
+
+@pytest.mark.filterwarnings("always::blockspread.Warning")
+@pytest.mark.parametrize(
+    ("name", "kind", "flags", "status"),
+    [
+        ("qwen3", "Qwen2", "--source-column=text", 0),
+        ("qwen3_moe", "Qwen2", "--source-column=text --lora-r=2", 0),
+        ("mixtral", "GPT2", "--source-column=text", 0),
+        ("bert", "Bert", "--source-column=text", 1),
+        ("bert", "Bert", "--task=sequence-classification", 1),
+    ],
+)
+def test_what_finetune_saves_can_be_planned_and_generates_if_its_task_does(
+    tmp_path, capsys, name, kind, flags, status
+):
+    base, out = vocabularies.save_model(tmp_path / "base", name, kind), str(tmp_path / "out")
+    (tmp_path / "t.csv").write_text("text,label\nthe quick fox,good\na lazy dog,bad\n")
+    files = [f"--train={tmp_path}/t.csv", f"--output-dir={out}", "--devices=cpu"]
+    assert cli.main(["finetune", str(base), *files, *flags.split()]) == 0
+    assert cli.main(["plan", out, "--devices=cpu", "--seq-len=8"]) == 0
+    assert cli.main(["generate", out, "the", "--devices=cpu", "--max-new-tokens=2"]) == status
+    assert ("which generates no text" in capsys.readouterr().err) == bool(status)
 
 
 def test_the_help_and_the_manual_have_every_option(request, capsys):

@@ -1,6 +1,7 @@
 """`fit` trains sequence and token classifiers as transformers scores them."""
 
 import json
+import types
 
 import numpy as np
 import pytest
@@ -126,6 +127,24 @@ def test_a_head_is_kept_for_its_own_classes_and_replaced_for_others(tmp_path, is
     if not is_placed:
         with pytest.warns(bs.Warning, match="starts from random weights"):
             assert after("a", "b", "c") == (["a", "b", "c"], [0, 0, 0])
+
+
+def test_a_datasets_labels_are_positions_even_if_its_names_are_numbers(tmp_path):
+    class Dataset(list):
+        features = {"label": types.SimpleNamespace(names=["1", "0"])}  # noqa: RUF012
+
+    base = vocabularies.save_model(tmp_path, "bert classifier", "Bert", num_labels=2)
+    data = Dataset([{"text": "the fox", "label": 0}])
+    result = tuning.fit(base, data, [("the fox", "1")], max_steps=20)
+    assert result.model.config["id2label"] == {"0": "1", "1": "0"}
+    assert result.model(**result.tokenizer("the fox")).logits.numpy().argmax() == 0
+    assert result.metrics["eval_accuracy"] == 1
+
+
+def test_pairs_and_single_texts_do_not_mix(tmp_path):
+    base = vocabularies.save_model(tmp_path, "bert classifier", "Bert")
+    with pytest.raises(ValueError, match=r"train\[0\] has two texts, but eval\[0\] has only one"):
+        tuning.fit(base, [("fox", "dog", 0)], [("fox", 1)])
 
 
 def test_a_taggers_head_is_not_taken_for_a_sequence_classifiers(tmp_path):

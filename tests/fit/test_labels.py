@@ -5,6 +5,7 @@ import types
 
 import pytest
 
+import blockspread as bs
 from blockspread._fit.classes import Head
 from blockspread._fit.data import Layout, read_examples
 from blockspread._fit.labels import choose_labels, label_names_in_dataset
@@ -40,6 +41,13 @@ def meaning(values, problem_type=None, given=None, head=BASE):
         (["['b', 'a']", "[]"], {}, (MULTI, ["a", "b"], [[1, 1], [0, 0]])),
         ([[0, 2], [1]], {}, (MULTI, ["0", "1", "2"], [[1, 0, 1], [0, 1, 0]])),
         ([[0, 1], [1.0, 1.0]], {"given": ["x", "y"]}, (MULTI, ["x", "y"], [[0, 1], [1, 1]])),
+        (
+            [[False, True], [True, True]],
+            {"given": ["x", "y"]},
+            (MULTI, ["x", "y"], [[0, 1], [1, 1]]),
+        ),
+        (["\xe9", "e\u0301", "a"], {}, (SINGLE, ["a", "\xe9"], [[1], [1], [0]])),
+        (["A\xa0b.", "\uff43"], {"given": ["a b", "c"]}, (SINGLE, ["a b", "c"], [[0], [1]])),
         (["a|b", "b"], {"problem_type": MULTI}, (MULTI, ["a", "b"], [[1, 1], [0, 1]])),
         (["b"], {"head": Head(["b", "a"], MULTI)}, (MULTI, ["b", "a"], [[1, 0]])),
     ],
@@ -75,7 +83,9 @@ def test_ambiguous_labels_are_refused_with_advice_that_works(values, message):
 @pytest.mark.parametrize(
     ("values", "options", "message"),
     [
-        (["a", "A"], {}, "'A' and 'a' differ only in case"),
+        (["a", "A"], {}, "'A' and 'a' look like one class"),
+        (["a", "b", "a."], {}, r"train\[2\]: the labels 'a.' and 'a' look like one class"),
+        (["n/a", 0], {}, "correct 'n/a'"),
         (["a"], {}, "only the class 'a'"),
         (["[0 1]"], {}, "looks like a list"),
         (["['a' 'b']"], {}, "looks like a list"),
@@ -109,6 +119,17 @@ def test_the_columns_of_a_classifier(tmp_path):
     with pytest.raises(ValueError, match="--source-column, and a second text with --text-pair-col"):
         read(both)
     assert read(both, text_pair_column="sentence") == ("a", "b", "x")
+    with pytest.raises(ValueError, match="'question' could be the first of two texts, beside 'p'"):
+        read("question,p,label\na,b,x")
+    assert read("question,p,label\na,b,x", source_column="question") == ("a", None, "x")
+    assert read("idx,question,label\n0,a,x") == ("a", None, "x")
+    with pytest.warns(bs.Warning, match="would ignore 'label'"):
+        assert read("text,label\na,x", "causal-lm") == ("a",)
+    with pytest.raises(ValueError, match="would ignore 'target'"):
+        read("text,target\na,x", "masked-lm")
+    with pytest.raises(ValueError, match="would ignore 'label'"):
+        read("a,x", "masked-lm", header=False)
+    assert read("a,x", "masked-lm", header=False, source_column="1") == ("a",)
     with pytest.raises(ValueError, match="would ignore 'label'.* --task sequence-classification"):
         read("text,label\na,x", "masked-lm")
     assert read("text,label\na,x", "masked-lm", source_column="text") == ("a",)

@@ -71,7 +71,7 @@ def test_a_larger_tokenizer_needs_a_larger_vocabulary(saved, without_weights, tm
 def test_a_loaded_model_is_checked_before_it_is_spread(saved):
     generating = {"eval": PAIRS, "predict_with_generate": True}
     picky = bs.load(saved["seq2seq"])
-    picky.generation_config["typical_p"] = 0.5
+    picky.generation_config["encoder_repetition_penalty"] = 1.5
     for model, options, message in [
         (bs.init(tuning.CONFIGS["seq2seq"]), {}, "has no tokenizer; pass --tokenizer"),
         (bs.load(saved["seq2seq"]), {"fp16": True}, "pass dtype to bs.load"),
@@ -84,7 +84,7 @@ def test_a_loaded_model_is_checked_before_it_is_spread(saved):
         ),
         (bs.load(saved["seq2seq"]), {"freeze": "*"}, "nothing to train"),
         (bs.load(saved["seq2seq"]), {"freeze": "encodr.*"}, "matches no weight"),
-        (picky, generating, "sets typical_p"),
+        (picky, generating, "sets encoder_repetition_penalty"),
     ]:
         with pytest.raises(ValueError, match=message):
             bs.fit(model, **{"train": PAIRS, **options})

@@ -14,7 +14,7 @@ from .classes import Head, choose_classes, names_in_dataset
 from .data import Example, Labelled, Layout, Text, Tokenized, read_examples
 from .encoding import Encoder, Tally
 from .flags import spellings
-from .labels import Labels, choose_labels, label_names_in_dataset
+from .labels import Labels, choose_labels, label_names_in_dataset, with_names
 from .languages import language_id
 from .masking import Masker
 from .options import SINGLE_LABEL, SPECS, Options
@@ -63,9 +63,16 @@ def read_splits(train: Any, eval: Any, task: str, options: Options) -> dict[str,
             raise ValueError(f"{name} needs --eval, or --validation-split-percentage")
     given = {each.name: getattr(options, each.name) for each in dataclasses.fields(Layout)}
     layout = Layout(**{**given, "task": task})
-    splits = {"train": read_examples(train, layout, "train", options.max_train_samples)}
+
+    def read(data: Any, name: str, most: int | None) -> list[Example]:
+        examples = read_examples(data, layout, name, most)
+        # A label_list renames a dataset's classes by their positions.
+        names = None if options.label_list else label_names_in_dataset(data, options.target_column)
+        return [with_names(e, names) if names and isinstance(e, Labelled) else e for e in examples]
+
+    splits = {"train": read(train, "train", options.max_train_samples)}
     if eval is not None:
-        splits["eval"] = read_examples(eval, layout, "eval", options.max_eval_samples)
+        splits["eval"] = read(eval, "eval", options.max_eval_samples)
     elif options.validation_split_percentage and not isinstance(splits["train"][0], Text):
         splits["train"], splits["eval"] = _hold_out(splits["train"], options)
     return splits
@@ -124,6 +131,9 @@ def _choose_labels(
     splits: dict[str, list[Example]], train: Any, head: Head, options: Options
 ) -> Labels:
     everything = [each for part in splits.values() for each in part if isinstance(each, Labelled)]
+    texts = {e.text_pair is None: e.where for e in everything[::-1] if isinstance(e.text, str)}
+    if len(texts) > 1:
+        raise ValueError(f"{texts[False]} has two texts, but {texts[True]} has only one")
     given = options.label_list or label_names_in_dataset(train, options.target_column)
     labels = choose_labels(everything, options.problem_type, given, head)
     if labels.problem_type != SINGLE_LABEL and (options.label_smoothing or options.z_loss):

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,6 +32,11 @@ def _whole(label: str) -> int | None:
     return int(float(label)) if is_whole else None
 
 
+def _folded(label: str) -> str:
+    """What a label's spellings share: they may differ in case, width, spacing or a final period."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
+
+
 def _items(label: str | tuple[str, ...], problem_type: str | None) -> tuple[str, ...]:
     if not isinstance(label, str):
         return label
@@ -54,17 +60,17 @@ class Labels:
 
     @cached_property
     def _numbers(self) -> dict[str | int, int]:
-        """Finds a class by its name, by its name in another case, or by an integer.
+        """Finds a class by its name, by another spelling of its name, or by an integer.
 
         An integer is a class's name if all names are integers, and otherwise its position.
         """
         wholes = [_whole(name) for name in self.names]
         integers = range(len(wholes)) if None in wholes else wholes
-        spellings: list[Iterable[Any]] = [integers, map(str.casefold, self.names), self.names]
+        spellings: list[Iterable[Any]] = [integers, map(_folded, self.names), self.names]
         return {key: number for keys in spellings for number, key in enumerate(keys)}
 
     def find(self, label: str) -> int | None:
-        keys = (label, label.casefold(), _whole(label))
+        keys = (label, _folded(label), _whole(label))
         return next((self._numbers[key] for key in keys if key in self._numbers), None)
 
     def _class(self, label: str) -> int:
@@ -134,7 +140,7 @@ def _check_are_names(values: dict[str, str]) -> None:
     numbers = [value for value in values if _NUMBER.fullmatch(value)]
     if numbers:
         names = [value for value in values if not _NUMBER.fullmatch(value)]
-        odd = min(numbers, names, key=len)[0]
+        odd = min(names, numbers, key=len)[0]
         what = (
             f"some labels are names ({listing(names, 3)}) and some numbers ({listing(numbers, 3)})"
         )
@@ -193,10 +199,10 @@ def _new_names(values: dict[str, str]) -> list[str]:
         return [*map(str, range(max(integers) + 1) if counts else sorted(integers))]
     seen: dict[str, str] = {}
     for value, where in values.items():
-        if (other := seen.setdefault(value.casefold(), value)) != value:
+        if (other := seen.setdefault(_folded(value), value)) != value:
             raise ValueError(
-                f"{where}: the labels {value!r} and {other!r} differ only in case. Name the "
-                "classes with --label-list, in which one spelling stands for both"
+                f"{where}: the labels {value!r} and {other!r} look like one class. Correct one, or "
+                "name the classes with --label-list, in which one spelling stands for both"
             )
     return sorted(values)
 
@@ -237,6 +243,16 @@ def label_names_in_dataset(data: Any, column: str | None) -> list[str] | None:
         feature = data.features.get(name)
         return list(getattr(feature, "feature", feature).names)
     return None
+
+
+def with_names(example: Labelled, names: list[str]) -> Labelled:
+    """A datasets.Dataset stores each class's position, even where the names are numbers too."""
+
+    def name(item: str) -> str:
+        return names[int(item)] if item.isdecimal() and int(item) < len(names) else item
+
+    label = example.label
+    return example._replace(label=name(label) if isinstance(label, str) else (*map(name, label),))
 
 
 def score_rows(problem_type: str, logits: NDArray[Any], labels: NDArray[Any]) -> dict[str, float]:

@@ -104,7 +104,7 @@ def _agree_on_padding(
     config = family.text_config
     own = None if tokenizer is None else named_id(tokenizer, "pad")
     ends = config.get("eos_token_id")
-    choices = [own, config.get("pad_token_id"), tokenizer and tokenizer.eos_token_id]
+    choices = [own, config.get("pad_token_id"), tokenizer.eos_token_id if tokenizer else None]
     choices += ends if isinstance(ends, list) else [ends]
     size = min(family.vocabulary, len(tokenizer)) if tokenizer else family.vocabulary
     pad = next((id for id in choices if is_integer(id) and id in range(size)), None)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._util.arguments import listing, suggestion
+from ...errors import warn
 from .examples import Layout, spellings_of
 
 # The column names that are recognized without an option, as `plain` spells them.
@@ -18,8 +19,15 @@ _TARGETS = (
 )
 _WORDS = ("tokens", "words")
 _TAGS = ("tags", "ner_tags", "pos_tags", "chunk_tags", "upos", "labels")
-_FIRST_TEXTS = (*_SOURCES, "sentence", "sentence1", "text1", "question1", "premise", "review")
-_SECOND_TEXTS = ("text_pair", "sentence2", "text2", "question2", "hypothesis")
+_PAIRS = (
+    *(("sentence1", "sentence2"), ("sentence_1", "sentence_2"), ("question1", "question2")),
+    *(("text1", "text2"), ("text_1", "text_2"), ("text_a", "text_b"), ("premise", "hypothesis")),
+)
+_FIRST_TEXTS = (*_SOURCES, "sentence", "review", *(first for first, _ in _PAIRS))
+_SECOND_TEXTS = ("text_pair", *(second for _, second in _PAIRS))
+# A text with one of these names seldom stands alone.
+_HALVES = ("question", "context", "prompt", *(first for first, _ in _PAIRS))
+_ROW_NAMES = ("", "id", "idx", "index")
 _LABELS = ("labels", "class", "category", "sentiment", "target", "score", "rating")
 
 
@@ -98,6 +106,7 @@ def _classifier_columns(
 
     label = label or usual("target", ["label"], _LABELS)
     second = second or usual("text-pair", _SECOND_TEXTS)
+    is_guess = text is None
     try:
         text = text or usual("source", ["text"], _FIRST_TEXTS)
     except ValueError as error:
@@ -107,18 +116,31 @@ def _classifier_columns(
         raise ValueError(
             f"found {_shown(names)}, with no usual name for the {what}; choose with --{flag}-column"
         )
+    others = [name for name in names if name not in (text, label) and plain(name) not in _ROW_NAMES]
+    if is_guess and second is None and plain(text) in _HALVES and others:
+        raise ValueError(
+            f"{text!r} could be the first of two texts, beside {_shown(others)}. Name the second "
+            "with --text-pair-column, or the only text with --source-column"
+        )
     return Columns(text, label, second)
 
 
-def _refuse_labels(names: Sequence[str], layout: Layout, source: str | None) -> None:
-    """A base encoder's task is masked-lm, so a forgotten --task would ignore the labels."""
-    labels = [name for name in names if plain(name) in ("label", "class", "sentiment", *_TAGS)]
-    if labels and source is None:
-        raise ValueError(
-            f"the task is {layout.task}, which would ignore {_shown(labels)}. To learn the labels, "
-            "pass --task sequence-classification or --task token-classification. To learn the text "
-            "alone, name it with --source-column"
-        )
+def _ignored_labels(names: Sequence[str], layout: Layout, usual: Sequence[str]) -> str | None:
+    """A base model's task is language modelling, so a forgotten --task would ignore the labels."""
+    labels = [name for name in names if plain(name) in usual]
+    if not labels or layout.source_column:
+        return None
+    return (
+        f"the task is {layout.task}, which would ignore {_shown(labels)}. To learn the labels, "
+        "pass --task sequence-classification or --task token-classification. To learn the text "
+        "alone, name it with --source-column"
+    )
+
+
+def warn_of_labels(names: Sequence[str], layout: Layout) -> None:
+    """Documents that have a label are accepted for a causal model, but not in silence."""
+    if message := _ignored_labels(names, layout, ["label"]):
+        warn(message)
 
 
 def choose_columns(names: Sequence[str], layout: Layout) -> Columns:
@@ -130,7 +152,8 @@ def choose_columns(names: Sequence[str], layout: Layout) -> Columns:
     if layout.task == "sequence-classification":
         return _classifier_columns(names, layout, source, target)
     if layout.task == "masked-lm":
-        _refuse_labels(names, layout, source)
+        if message := _ignored_labels(names, layout, ("label", *_LABELS, *_TAGS)):
+            raise ValueError(message)
         source = source or _usual(names, ["text"], "source", None)
         source = source or _usual(names, _FIRST_TEXTS, "source", None)
         if source is None:

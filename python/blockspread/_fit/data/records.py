@@ -5,6 +5,7 @@ import contextlib
 import math
 import numbers
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,7 @@ from ..._devices.inputs import IGNORED, read_ids
 from ..._runtime.batches import check_shape
 from ..._util.arguments import is_integer
 from ..._util.limits import check_nesting
-from .columns import Columns, choose_columns, names_language
+from .columns import Columns, choose_columns, names_language, warn_of_labels
 from .examples import (
     READS_DOCUMENTS,
     Example,
@@ -111,7 +112,7 @@ def _ids(fields: Mapping[str, Any], name: str) -> NDArray[np.int64]:
 def _label_text(value: Any) -> str:
     if not isinstance(value, str | numbers.Real) or _is_empty(value):
         raise ValueError(f"a label must be a name, a number or a list of them, not {value!r}")
-    return _text(str(value), "the label").strip()
+    return unicodedata.normalize("NFC", _text(str(value), "the label").strip())
 
 
 def _label(value: Any) -> str | tuple[str, ...] | None:
@@ -131,7 +132,9 @@ def _label(value: Any) -> str | tuple[str, ...] | None:
                 "[0, 1] are"
             )
     if isinstance(value, list | tuple):
-        return tuple(_label_text(each.item() if hasattr(each, "item") else each) for each in value)
+        items = (each.item() if hasattr(each, "item") else each for each in value)
+        # Booleans in a list say which classes apply, and are not the classes' names.
+        return tuple(_label_text(int(each) if isinstance(each, bool) else each) for each in items)
     return None if _is_empty(value) else _label_text(value)
 
 
@@ -189,6 +192,8 @@ class Interpreter:
                 return _tokenized(where, value, layout.task)
             if names not in self._columns:
                 self._columns[names] = choose_columns(names, layout)
+                if self._columns[names].target is None and len(self._columns) == 1:
+                    warn_of_labels(names, layout)
             source, target, second = self._columns[names]
             if target is not None and layout.task == "sequence-classification":
                 texts = [fields[name] for name in (source, second) if name is not None]

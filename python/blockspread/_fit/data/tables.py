@@ -14,6 +14,8 @@ from .files import read_text, suffix_of
 
 _SEPARATORS = ",;\t|"
 _MOST_TITLE_ROWS = 30
+# What two columns without a header stand for, where they are not a source and a target.
+_PAIR_NAMES = {"token-classification": ["words", "tags"], "masked-lm": ["text", "label"]}
 
 _Row = tuple[int, list[str]]  # the line that it starts on, and its cells
 
@@ -99,10 +101,11 @@ class _Table:
             for _, cells in itertools.islice(self._rows(separator), 1):
                 names = [str(number + 1) for number in range(len(cells))]
                 if not layout.source_column and not layout.target_column and len(names) <= 2:
-                    tagging = layout.task == "token-classification"
-                    pair = ["words", "tags"] if tagging else ["source", "target"]
+                    pair = _PAIR_NAMES.get(layout.task, ["source", "target"])
                     names = pair if len(names) == 2 else ["text"]
                 headers.append(self._judge(separator, 0, names))
+        if layout.task == "masked-lm" and headers and len(headers[0].cells) > 1:
+            del headers[1:]  # another separator would make the whole row one text
         headers.sort(key=lambda header: len(header.cells) == 1)
         usable = [header for header in headers if not header.problem]
         if headers and not usable:
