@@ -46,11 +46,15 @@ static bs_status run_pass(const dry_run *run, const bs_step_options *options) {
     bs_status status = BS_OK;
     const int count = run->placed->graph->results.count;
     bs_step_results results = {0};
+    bs_buffer *load = NULL;
+    if (options->request.results[BS_RESULT_ROUTER_LOGITS])
+        BS_TRY(bs_balance_allocate(&load, run->placed, &run->batch, run->output_device));
     BS_TRY_OR_CLEAN(BS_NEW(results.losses, run->batch.rows * run->batch.length[BS_TARGET]));
     BS_TRY_OR_CLEAN(BS_NEW(results.buffers, count));
     status = bs_step_run(&results, run->placed, &run->batch, options);
     for (int i = 0; i < count; i++) bs_buffer_release(results.buffers[i]);
 cleanup:
+    bs_device_release(run->placed->devices[run->output_device], &load);
     free(results.losses);
     free((void *)results.buffers);
     return status;

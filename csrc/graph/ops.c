@@ -12,6 +12,7 @@ static const char *const names[BS_OP_COUNT] = {
     [BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT] = "grouped_linear_backward_weight",
     [BS_OP_ROUTE] = "route",
     [BS_OP_ROUTE_BACKWARD] = "route_backward",
+    [BS_OP_EXPERT_LOAD] = "expert_load",
     [BS_OP_GATHER] = "gather",
     [BS_OP_GATHER_BACKWARD] = "gather_backward",
     [BS_OP_NORM] = "norm",

@@ -67,6 +67,11 @@ typedef enum {
     /* With `balance`, each visible token also adds Σ_e balance[e] * softmax(logits)[e] to the loss.
      * out: d_logits [T, E] =        in: d_gates [T, k], logits [T, E], balance? [E, 1] */
     BS_OP_ROUTE_BACKWARD,
+    /* Sums what ROUTE would do with the counted tokens, given `active_experts` as k. Row r of the
+     * outputs covers the r-th run of ceil(T / R) tokens.
+     * out: choices [R, E] = how many of them go to each expert; probabilities [R, E] = Σ softmax
+     * in:  logits [T, E], counted [T, 1] int32 */
+    BS_OP_EXPERT_LOAD,
 
     /* out: y^ [T, W] = Σ_j gates[t, j] * x[rows[t, j]], in order of j; a negative row adds nothing
      * in:  x^ [R, W], rows [T, k] int32 below R, gates? [T, k], inverse?
@@ -248,7 +253,7 @@ typedef struct {
     bool causal, masked_row_sees_all, centered, inverse, skips_padding;
     bool zeroes_masked, normalizes, binary;
     bool adds, overwrites, reduced_precision;
-    int padding_id;
+    int padding_id, active_experts;
     int chunk_rows; /* of HEAD_LOSS, at most; 0 leaves it to the back end */
 
     double dropout; /* the rate; see base/random.h for the mask */

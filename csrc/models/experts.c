@@ -14,7 +14,7 @@ static bs_tuning tuning_of(const bs_builder *builder, bs_operand parameter) {
                         graph->weights.items[graph->parameters.items[index].first_weight].name);
 }
 
-/* The router is small, and rounding it could change the routes, so it stays in float32. */
+/* The router is small, and rounding it could change the routes, so it is stored in float32. */
 static bs_routing route(bs_builder *builder, const bs_experts_layer *layer, bs_operand x) {
     const bs_batch_rules *rules = &builder->graph->rules;
     const bs_operand weight = bs_matrix_weight(builder, "mlp.gate", rules->experts, x.width);

@@ -59,6 +59,7 @@ def test_every_op_passes_in_every_type_that_it_takes(check, monkeypatch):
     assert every_op - gpu["float16"] == {
         "route",
         "route_backward",
+        "expert_load",
         "sum_squares",
         "adamw",
         "sgd",

@@ -89,6 +89,13 @@ def check_route(harness, logits, active, normalizes):
     (d_logits,) = harness.run("route_backward", [logits.shape], inputs, settings, sequences)
     assert_close(d_logits, references.route_backward(d_gates, logits, counted, settings))
 
+    rows, inputs = min(len(logits), 4), [logits, sequences.visible.astype(int)]
+    outputs = [(rows, logits.shape[1])] * 2
+    choices, sums = harness.run("expert_load", outputs, inputs, {"active_experts": active})
+    expected = references.expert_load(*inputs, active, rows)
+    np.testing.assert_array_equal(choices, expected[0])
+    assert_close(sums, expected[1])
+
 
 @NORMALIZES
 @pytest.mark.parametrize(

@@ -146,6 +146,13 @@ static inline void fill_route(op_case *c, bs_matrix *out, bs_matrix *in) {
         return;
     }
     c->launch.queries = case_sequences(c, (int)c->rows, true);
+    if (c->launch.kind == BS_OP_EXPERT_LOAD) {
+        c->launch.settings.active_experts = (int)active;
+        for (int i = 0; i < 2; i++) out[i] = case_blank(c, c->first ? 3 : 1, c->width);
+        in[0] = case_random(c, c->rows, c->width);
+        in[1] = bs_matrix_make((void *)c->launch.queries.visible, c->rows, 1, BS_INT32);
+        return;
+    }
     out[0] = case_blank(c, c->rows, c->width);
     in[0] = case_random(c, c->rows, active);
     in[1] = case_random(c, c->rows, c->width);
@@ -351,7 +358,8 @@ static inline void make_case(op_case *c, bs_op_kind kind, int number) {
     case BS_OP_GROUPED_LINEAR_BACKWARD_INPUT:
     case BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT: fill_grouped_gemm(c, out, in); break;
     case BS_OP_ROUTE:
-    case BS_OP_ROUTE_BACKWARD: fill_route(c, out, in); break;
+    case BS_OP_ROUTE_BACKWARD:
+    case BS_OP_EXPERT_LOAD: fill_route(c, out, in); break;
     case BS_OP_GATHER:
     case BS_OP_GATHER_BACKWARD: fill_gather(c, out, in); break;
     case BS_OP_QK_NORM:

@@ -66,6 +66,8 @@ def run_experts(harness, x, dy):
     integers = (np.full(shape, -1) for shape in [(tokens, 2), 2 * tokens, width + 1])
     gates, rows, *_ = routing = harness.run("route", [(tokens, 2), *integers], [x])
     found += routing + harness.run("route_backward", [x.shape], [dy[:, :2], x])
+    counted, one = np.ones(tokens, int), {"active_experts": 1}
+    found += harness.run("expert_load", [x.shape] * 2, [x, counted], one)
     pairs = weight[: 2 * tokens]
     found += harness.run("gather", [x.shape], [pairs, rows, gates])
     return found + harness.run(

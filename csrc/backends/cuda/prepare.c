@@ -41,7 +41,8 @@ static bs_module module_of(const bs_cuda_context *context, const bs_launch *laun
     case BS_OP_QK_NORM: return (bs_module){.source = BS_SOURCE_qk_norm};
     case BS_OP_QK_NORM_BACKWARD: return (bs_module){.source = BS_SOURCE_qk_norm_backward};
     case BS_OP_ROUTE:
-    case BS_OP_ROUTE_BACKWARD: return (bs_module){.source = BS_SOURCE_route};
+    case BS_OP_ROUTE_BACKWARD:
+    case BS_OP_EXPERT_LOAD: return (bs_module){.source = BS_SOURCE_route};
     case BS_OP_GATHER:
     case BS_OP_GATHER_BACKWARD: return (bs_module){.source = BS_SOURCE_gather};
     case BS_OP_SCALE:

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "backends/transfer.h"
+#include "base/sizes.h"
 #include "pipeline/state/mesh.h"
 
 /* One array, so that the ranks can sum it at once. */
@@ -14,43 +15,92 @@ typedef struct {
     double *probabilities; /* [experts] summed over the pairs */
 } expert_load;
 
-/* It overwrites the logits. */
-static void count_token(const expert_load *load, float *logits, int active_experts) {
-    float exponentials[BS_MAX_EXPERTS], largest = -INFINITY, sum = 0;
-    for (int e = 0; e < load->experts; e++) largest = fmaxf(largest, logits[e]);
-    for (int e = 0; e < load->experts; e++) sum += exponentials[e] = expf(logits[e] - largest);
-    for (int e = 0; e < load->experts; e++) load->probabilities[e] += exponentials[e] / sum;
-    for (int choice = 0; choice < active_experts; choice++) {
-        int best = 0;
-        for (int e = 1; e < load->experts; e++)
-            if (logits[e] > logits[best]) best = e;
-        load->choices[best]++;
-        logits[best] = -INFINITY;
-    }
-    ++*load->pairs;
+/* The matrices of BS_OP_EXPERT_LOAD are in one buffer: the choices, the probabilities, and then
+ * the column of counted tokens. A block's logits stay on the device, since they are much larger. */
+typedef struct {
+    int64_t places, rows, sums; /* `sums` counts the elements of both outputs */
+    int64_t bytes;
+} load_layout;
+
+static load_layout layout_for(const bs_padded_batch *padded, int experts) {
+    enum { TOKENS_PER_ROW = 32 };
+    load_layout layout = {.places = padded->rows * padded->length[BS_TARGET]};
+    layout.rows = bs_divide_up(layout.places, TOKENS_PER_ROW);
+    layout.sums = 2 * layout.rows * experts;
+    layout.bytes = (layout.sums + layout.places) * (int64_t)sizeof(float);
+    return layout;
 }
 
-/* Counts the blocks whose logits this process holds, and then sums over the processes. Where each
- * process of a pipeline holds them all, every sum grows by one factor, which the loss cancels. */
-static bs_status count_load(const expert_load *load, const bs_placed_model *placed,
-                            const bs_padded_batch *padded, bs_buffer *const *buffers, int device) {
-    const bs_graph *graph = placed->graph;
-    const int64_t places = padded->rows * padded->length[BS_TARGET];
+bs_status bs_balance_allocate(bs_buffer **buffer, bs_placed_model *placed,
+                              const bs_padded_batch *padded, int device) {
+    const int64_t bytes = layout_for(padded, placed->graph->rules.experts).bytes;
+    return bs_placed_model_allocate(buffer, placed, device, bytes, "the experts' load");
+}
+
+/* Returns the number of unmasked tokens in `*count`. */
+static bs_status upload_counted(int64_t *count, bs_place to, const bs_padded_batch *padded,
+                                int64_t places) {
+    int32_t *counted;
+    BS_TRY(BS_NEW(counted, places));
+    *count = 0;
+    for (int64_t place = 0; place < places; place++)
+        *count += counted[place] = bs_padded_is_visible(padded, BS_TARGET, place);
+    const bs_status status = bs_upload(to, counted, places * (int64_t)sizeof *counted);
+    free(counted);
+    return status;
+}
+
+/* Adds the blocks whose logits this process holds. `buffer` has the layout, on `device`. */
+static bs_status add_blocks(const expert_load *load, const bs_graph *graph,
+                            const bs_padded_batch *padded, bs_buffer *const *logits,
+                            bs_place buffer, const bs_interrupt *interrupt) {
+    const int experts = load->experts;
+    const load_layout layout = layout_for(padded, experts);
+    float *on_device = buffer.data, *sums;
+    bs_launch launch = {
+        .kind = BS_OP_EXPERT_LOAD,
+        .settings.active_experts = graph->rules.active_experts,
+        .out = {bs_matrix_make(on_device, layout.rows, experts, BS_FLOAT32),
+                bs_matrix_make(on_device + layout.sums / 2, layout.rows, experts, BS_FLOAT32)},
+        .in[1] = bs_matrix_make(on_device + layout.sums, layout.places, 1, BS_INT32)};
+    int64_t tokens;
+    BS_TRY(upload_counted(&tokens, (bs_place){buffer.device, launch.in[1].data}, padded,
+                          layout.places));
     bs_status status = BS_OK;
-    float *logits;
-    BS_TRY(BS_NEW(logits, places * load->experts));
+    BS_TRY(BS_NEW(sums, layout.sums));
     for (int i = 0; i < graph->results.count; i++) {
-        if (graph->results.items[i].kind != BS_RESULT_ROUTER_LOGITS || !buffers[i]) continue;
-        BS_TRY_OR_CLEAN(bs_interrupt_check());
-        BS_TRY_OR_CLEAN(bs_download(logits, (bs_place){placed->devices[device], buffers[i]->data},
-                                    places * load->experts * (int64_t)sizeof *logits));
-        for (int64_t place = 0; place < places; place++)
-            if (bs_padded_is_visible(padded, BS_TARGET, place))
-                count_token(load, logits + place * load->experts, graph->rules.active_experts);
+        if (graph->results.items[i].kind != BS_RESULT_ROUTER_LOGITS || !logits[i]) continue;
+        launch.in[0] = bs_matrix_make(logits[i]->data, layout.places, experts, BS_FLOAT32);
+        BS_TRY_OR_CLEAN(bs_device_run_once(buffer.device, &launch, interrupt));
+        BS_TRY_OR_CLEAN(bs_download(sums, buffer, layout.sums * (int64_t)sizeof *sums));
+        for (int64_t first = 0; first < layout.sums / 2; first += experts)
+            for (int e = 0; e < experts; e++) {
+                load->choices[e] += sums[first + e];
+                load->probabilities[e] += sums[layout.sums / 2 + first + e];
+            }
+        *load->pairs += (double)tokens;
     }
+cleanup:
+    free(sums);
+    return status;
+}
+
+/* Runs a pass that returns the routers' logits, and sums the load over all processes. Where each
+ * process of a pipeline holds every block's logits, each sum grows by one factor, which the loss
+ * cancels. */
+static bs_status run_and_count(const expert_load *load, bs_step_results *results,
+                               bs_placed_model *placed, const bs_padded_batch *padded,
+                               const bs_step_options *options) {
+    bs_status status = BS_OK;
+    bs_device *device = placed->devices[options->output_device];
+    bs_buffer *buffer;
+    BS_TRY(bs_balance_allocate(&buffer, placed, padded, options->output_device));
+    BS_TRY_OR_CLEAN(bs_step_run(results, placed, padded, options));
+    BS_TRY_OR_CLEAN(add_blocks(load, placed->graph, padded, results->buffers,
+                               (bs_place){device, buffer->data}, options->interrupt));
     status = bs_mesh_agree(placed, load->pairs, 1 + 2 * load->experts, true);
 cleanup:
-    free(logits);
+    bs_device_release(device, &buffer);
     return status;
 }
 
@@ -76,9 +126,7 @@ static bs_status run_routing_pass(const expert_load *load, bs_placed_model *plac
     const bs_step_options routing = bs_routing_pass_options(options);
     bs_step_results results = {0};
     BS_TRY(BS_NEW(results.buffers, placed->graph->results.count));
-    bs_status status = bs_step_run(&results, placed, padded, &routing);
-    if (status == BS_OK)
-        status = count_load(load, placed, padded, results.buffers, options->output_device);
+    const bs_status status = run_and_count(load, &results, placed, padded, &routing);
     for (int i = 0; i < placed->graph->results.count; i++) bs_buffer_release(results.buffers[i]);
     free((void *)results.buffers);
     return status;
@@ -100,9 +148,7 @@ bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed
         balanced.balance = balance;
         BS_TRY_OR_CLEAN(bs_step_run(results, placed, &balanced, options));
     } else {
-        BS_TRY_OR_CLEAN(bs_step_run(results, placed, padded, options));
-        BS_TRY_OR_CLEAN(
-            count_load(&load, placed, padded, results->buffers, options->output_device));
+        BS_TRY_OR_CLEAN(run_and_count(&load, results, placed, padded, options));
     }
     *loss = 0;
     for (int e = 0; e < load.experts; e++) *loss += slope(&load, e) * load.probabilities[e];

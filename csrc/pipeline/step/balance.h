@@ -12,6 +12,11 @@
 /* The options of the routing pass that precedes a training step with these options. */
 bs_step_options bs_routing_pass_options(const bs_step_options *options);
 
+/* Allocates what counting the experts' load needs on the output device. It is held throughout a
+ * pass that returns the routers' logits. Release it with bs_device_release. */
+bs_status bs_balance_allocate(bs_buffer **buffer, bs_placed_model *placed,
+                              const bs_padded_batch *padded, int device);
+
 /* Like bs_step_run, and sets `*loss`. A forward request must want the routers' logits. A backward
  * request must be one that `balances`, and adds the gradients of `scale` times the loss. */
 bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed_model *placed,

@@ -97,4 +97,23 @@ static void route_backward(const bs_share *share) {
     }
 }
 
+static void expert_load(const bs_share *share) {
+    const bs_launch *launch = share->launch;
+    const bs_matrix *logits = &launch->in[0];
+    const int experts = (int)logits->width, active = launch->settings.active_experts;
+    const int64_t run = bs_divide_up(logits->rows, launch->out[0].rows);
+    const bs_range rows = bs_share_range(share, launch->out[0].rows, 1);
+    routing r = {0};
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        float *choices = bs_row(&launch->out[0], row), *sums = bs_row(&launch->out[1], row);
+        for (int e = 0; e < experts; e++) choices[e] = sums[e] = 0;
+        for (int64_t token = row * run; token < bs_min((row + 1) * run, logits->rows); token++) {
+            if (!*bs_integer_row(&launch->in[1], token)) continue;
+            route_token(&r, bs_row(logits, token), experts, active, false);
+            for (int j = 0; j < active; j++) choices[r.experts[j]]++;
+            for (int e = 0; e < experts; e++) sums[e] += r.probabilities[e];
+        }
+    }
+}
+
 #endif

@@ -45,6 +45,7 @@ const bs_isa ISA_SYMBOL = {
         [BS_OP_LINEAR] = {.phases = {linear_few_rows}, .scratch_floats = few_rows_scratch},
         [BS_OP_ROUTE] = {.phases = {route}, .finish = route_finish},
         [BS_OP_ROUTE_BACKWARD] = {.phases = {route_backward}},
+        [BS_OP_EXPERT_LOAD] = {.phases = {expert_load}},
         [BS_OP_GATHER] = {.phases = {gather}},
         [BS_OP_GATHER_BACKWARD] = {.phases = {gather_backward}},
         [BS_OP_NORM] = {.phases = {norm}},

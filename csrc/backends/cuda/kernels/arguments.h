@@ -230,6 +230,12 @@ typedef struct {
     int token_count, experts, active, normalizes;
 } bs_route_backward_arguments;
 
+typedef struct {
+    bs_float_rows choices, probabilities, logits;
+    bs_int_rows counted;
+    int token_count, rows, experts, active;
+} bs_expert_load_arguments;
+
 /* `out`, `left` and `right` are the op's output and its first two inputs. The grid has a block for
  * each row tile and column tile; see grouped.cuh. */
 typedef struct {
@@ -421,6 +427,7 @@ typedef struct {
     X(route, bs_route_arguments, route)                                                            \
     X(route_counts, bs_route_arguments, route)                                                     \
     X(route_rows, bs_route_arguments, route)                                                       \
+    X(expert_load, bs_expert_load_arguments, route)                                                \
     X(route_backward, bs_route_backward_arguments, route)                                          \
     X(grouped_linear, bs_grouped_arguments, grouped_gemm)                                          \
     X(grouped_linear_backward_input, bs_grouped_arguments, grouped_gemm)                           \

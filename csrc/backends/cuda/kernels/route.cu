@@ -195,3 +195,21 @@ BS_KERNEL(BS_BLOCK, 4) bs_route_backward(const bs_route_backward_arguments a) {
         }
     });
 }
+
+/* A warp takes a row of the outputs, in which each lane alone adds to its own experts. */
+BS_KERNEL(BS_BLOCK, 4) bs_expert_load(const bs_expert_load_arguments a) {
+    const long long run = (1LL * a.token_count + a.rows - 1) / a.rows;
+    for_each_by_warp(a.rows, [&](long long row) {
+        float *choices = row_of(a.choices, row), *sums = row_of(a.probabilities, row);
+        for (int e = lane_in_warp(); e < a.experts; e += BS_WARP) choices[e] = sums[e] = 0;
+        const long long end = lesser<long long>((row + 1) * run, a.token_count);
+        for (long long token = row * run; token < end; token++) {
+            if (!*row_of(a.counted, token)) continue;
+            const Routing routing(row_of(a.logits, token), a.experts, a.active, false);
+            routing.each_expert([&](int e) {
+                choices[e] += routing.has_chosen(e) ? 1.0F : 0.0F;
+                sums[e] += routing.probability(e);
+            });
+        }
+    });
+}

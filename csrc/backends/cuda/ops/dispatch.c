@@ -21,6 +21,7 @@ static const launcher ops[BS_OP_COUNT] = {
     [BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT] = {bs_cuda_grouped_gemm, NULL},
     [BS_OP_ROUTE] = {bs_cuda_route, bs_cuda_route_scratch},
     [BS_OP_ROUTE_BACKWARD] = {bs_cuda_route_backward, NULL},
+    [BS_OP_EXPERT_LOAD] = {bs_cuda_expert_load, NULL},
     [BS_OP_GATHER] = {bs_cuda_gather, NULL},
     [BS_OP_GATHER_BACKWARD] = {bs_cuda_gather_backward, NULL},
     [BS_OP_NORM] = {bs_cuda_norm, NULL},

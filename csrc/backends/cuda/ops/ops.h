@@ -67,7 +67,7 @@ bs_cuda_op bs_cuda_scaled_gemm;
 bs_cuda_op_scratch bs_cuda_scaled_gemm_scratch;
 
 /* route.c */
-bs_cuda_op bs_cuda_route, bs_cuda_route_backward;
+bs_cuda_op bs_cuda_route, bs_cuda_route_backward, bs_cuda_expert_load;
 bs_cuda_op_scratch bs_cuda_route_scratch;
 
 /* grouped_gemm.c: one launcher for the three ops. */

@@ -61,3 +61,18 @@ bs_status bs_cuda_route_backward(const bs_cuda_context *context, const bs_launch
     };
     return bs_launch_route_backward(context, bs_grid_for(logits.rows, BS_BLOCK_WARPS), arguments);
 }
+
+bs_status bs_cuda_expert_load(const bs_cuda_context *context, const bs_launch *launch) {
+    const bs_matrix choices = launch->out[0], logits = launch->in[0];
+    const bs_expert_load_arguments arguments = {
+        .choices = bs_floats(choices),
+        .probabilities = bs_floats(launch->out[1]),
+        .logits = bs_floats(logits),
+        .counted = bs_int_matrix(launch->in[1]),
+        .token_count = (int)logits.rows,
+        .rows = (int)choices.rows,
+        .experts = (int)logits.width,
+        .active = launch->settings.active_experts,
+    };
+    return bs_launch_expert_load(context, bs_grid_for(choices.rows, BS_BLOCK_WARPS), arguments);
+}

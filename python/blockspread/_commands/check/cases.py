@@ -178,6 +178,13 @@ def route_backward(s: Source) -> Case:
 
 
 @_case
+def expert_load(s: Source) -> Case:
+    logits, counted = s.harness.normal(s.rows, s.width), (np.arange(s.rows) + 1) % 3
+    expected = references.expert_load(logits, counted > 0, _ACTIVE, 2)
+    return Case([(2, s.width)] * 2, [logits, counted], expected, {"active_experts": _ACTIVE})
+
+
+@_case
 def gather(s: Source) -> Case:
     (x, stored), gates = s.activation(_VOCAB_SIZE, s.width), s.harness.normal(s.rows, _ACTIVE)
     rows = s.integers(_VOCAB_SIZE + 1, gates.size).reshape(gates.shape) - 1

@@ -96,6 +96,15 @@ def route_backward(d_gates: Array, logits: Array, balance: Array, settings: Sett
     return d_logits
 
 
+def expert_load(logits: Array, counted: Array, active: int, rows: int) -> tuple[Array, ...]:
+    """Returns the choices and the probabilities."""
+    chosen = np.zeros(logits.shape)
+    np.put_along_axis(chosen, _best_experts(logits, active), 1, 1)
+    run = -(-len(logits) // rows)
+    members = (np.arange(len(logits)) // run == np.arange(rows)[:, None]) * counted
+    return members @ chosen, members @ _softmax(logits)
+
+
 def gather(x: Array, rows: Array, gates: Array | None = None) -> Array:
     terms = x[np.maximum(rows, 0)] * (1 if gates is None else gates[:, :, None])
     y: Array = np.where(rows[:, :, None] < 0, 0, terms).sum(1)
