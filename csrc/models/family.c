@@ -20,19 +20,30 @@ void bs_read_lm_head(bs_model *model, bool tied_by_default) {
         (bs_head_layer){.name = "lm_head", .classes = model->rules.vocabulary, .scale = 1};
 }
 
-void bs_read_classifier(bs_model *model, const char *name, double dropout) {
+/* The fields that describe the classes are in the whole config, and not in its text section. */
+static int64_t read_classes(bs_model *model) {
     static const char *const problems[] = {"single_label_classification",
                                            "multi_label_classification", "regression", NULL};
     bs_config *config = &model->config;
+    const bs_field section = config->given;
+    config->given = model->root;
+    const int64_t classes = bs_config_classes(config);
+    const bs_field problem = bs_config_get(config, "problem_type");
+    config->given = section;
+    if (model->task == BS_SEQUENCE_CLASSIFICATION && bs_field_is_given(problem) &&
+        bs_check_choice(config, problem, problems) == 0 && classes == 1)
+        bs_config_fail(config, "problem_type is '%s', which needs two classes or more",
+                       problems[0]);
+    return classes;
+}
+
+void bs_read_classifier(bs_model *model, const char *name, double dropout) {
     model->head = (bs_head_layer){.name = name,
-                                  .classes = bs_config_classes(config),
+                                  .classes = read_classes(model),
                                   .scale = 1,
                                   .dropout = {true, dropout},
                                   .biased = true};
-    if (model->task != BS_SEQUENCE_CLASSIFICATION) return;
-    model->rules.pooling = BS_POOL_FIRST;
-    const bs_field problem = bs_config_get(config, "problem_type");
-    if (bs_field_is_given(problem)) bs_check_choice(config, problem, problems);
+    if (model->task == BS_SEQUENCE_CLASSIFICATION) model->rules.pooling = BS_POOL_FIRST;
 }
 
 static double read_tagger_dropout(bs_config *config) {

@@ -54,7 +54,8 @@ const bs_family bs_gemma3_text_family = {
 const bs_family bs_gemma3_family = {
     .model_type = "gemma3",
     .class_stem = "Gemma3",
-    .class_endings = {[BS_CAUSAL_LM] = "ForConditionalGeneration"},
+    .class_endings = {[BS_CAUSAL_LM] = "ForConditionalGeneration",
+                      [BS_SEQUENCE_CLASSIFICATION] = "ForSequenceClassification"},
     .section = "text_config",
     .read = read_gemma3,
 };

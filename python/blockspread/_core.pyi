@@ -279,6 +279,7 @@ class _Traits(TypedDict):
     experts: int
     balances: bool
     balance_weight: float
+    pools_last_token: bool
     untied_by: str | None
     untrainable_by: str | None
     init_rules: list[tuple[str, float, float, int]]

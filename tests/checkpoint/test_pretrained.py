@@ -160,3 +160,15 @@ def test_resizing_keeps_flans_head_separate():
     head = bs.init(models.config("flan")).state_dict()["lm_head.weight"]
     assert model.resize_token_embeddings(68, pad_to_multiple_of=8).config["vocab_size"] == 72
     np.testing.assert_array_equal(model.state_dict()["lm_head.weight"][:67], head)
+
+
+def test_a_model_is_saved_although_the_file_with_its_vision_weights_was_overwritten(tmp_path):
+    module = families.module("gemma3")
+    module.save_pretrained(tmp_path / "base")
+    model = bs.spread_on_devices(tmp_path / "base", ["cpu"])
+    (tmp_path / "base/model.safetensors").write_bytes(b"something else")
+    with pytest.warns(bs.Warning, match="saved without model.*which it does not use"):
+        model.save_pretrained(tmp_path / "tuned")
+    families.assert_same_outputs(
+        "gemma3", bs.spread_on_devices(tmp_path / "tuned", ["cpu"]), module
+    )

@@ -44,6 +44,7 @@ def load(folder, kind=transformers.AutoModelForSequenceClassification):
         ("t5", "T5", "lists", {}),
         ("gpt2", "GPT2", "names", {}),
         ("qwen3", "Qwen2", "numbers", {"lora_r": 2}),
+        ("gemma3", "GPT2", "lists", {"lora_r": 2}),
     ],
 )
 def test_transformers_scores_a_tuned_classifier_of_pairs_alike(

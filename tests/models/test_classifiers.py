@@ -71,7 +71,7 @@ def test_input_that_a_classifier_cannot_take_is_named(name, inputs, message):
         both(name, ["cpu"])[0](**{"input_ids": [[4, 5]], **inputs})
 
 
-@pytest.mark.parametrize("name", ["bert", "roberta", "qwen3", "bart"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "qwen3", "gemma3", "bart"])
 def test_a_language_model_gets_a_fresh_head_and_keeps_its_body(tmp_path, name):
     families.module(name, pad_token_id=0).save_pretrained(tmp_path / "base")
     with pytest.warns(bs.Warning, match="has no classifier"):
@@ -96,3 +96,16 @@ def test_a_head_that_we_lack_is_refused_and_the_advice_works(tmp_path):
         model = bs.spread_on_devices(tmp_path, ["cpu"], task="encoder")
     expected = reference.forward(module.bert, {"input_ids": [[4, 5, 6]]}).last_hidden_state
     assert relative_error(model([[4, 5, 6]]).last_hidden_state, expected) < 1e-4
+
+
+def test_the_advice_for_a_class_in_the_models_own_folder_trusts_it():
+    classes = {"AutoConfig": "configuration.Config", "AutoModel": "modeling.Qwen2ForRewardModel"}
+    config = {"model_type": "qwen2", "architectures": ["Qwen2ForRewardModel"], "auto_map": classes}
+    with pytest.raises(bs.CheckpointError, match=r"AutoModel.from_pretrained\(name, trust_remote"):
+        bs.init(config)
+
+
+def test_a_choice_of_one_class_is_refused():
+    config = {"model_type": "bert", "problem_type": "single_label_classification"}
+    with pytest.raises(bs.CheckpointError, match="needs two classes"):
+        bs.init(config, task="sequence-classification", num_labels=1)

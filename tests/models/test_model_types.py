@@ -99,6 +99,7 @@ def test_each_class_of_each_text_model_type(model_type):
             model = bs.load(module).spread_on_devices(["cpu"])
         except bs.CheckpointError as error:
             if f"no head like {name}'s" in str(error):
+                assert not name.endswith(("SequenceClassification", "TokenClassification"))
                 continue
             raise
         inputs = families.batch("t5" if model.task == "seq2seq" else "t5 classifier")

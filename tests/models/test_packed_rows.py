@@ -46,6 +46,12 @@ def test_with_a_mask_a_row_is_one_sequence_as_in_transformers():
     assert abs(float(model(**inputs).loss) - float(model(**PACKED).loss)) > 1e-3
 
 
+def test_xlms_pairs_of_translations_attend_to_each_other_as_in_transformers():
+    module, inputs = families.module("xlm"), PACKED | {"langs": (np.arange(14) == POSITIONS) * 1}
+    found = models.step(families.ours("xlm", module, ["cpu"]), inputs)
+    assert_step_matches(found, reference.step(module, inputs))
+
+
 def test_dropout_does_not_depend_on_how_packed_rows_are_split():
     model = families.ours("gpt2", families.module("gpt2"), ["cpu", "cpu"])
     steps = [models.step(model.train(seed=1), PACKED, micro_batches=n) for n in (1, 5)]

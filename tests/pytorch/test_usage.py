@@ -334,8 +334,8 @@ def test_other_modules_cannot_become_native_models():
     config = architectures.module("gpt2").config
     for module, message in [
         (homemade.sequential(), "Sequential is not a transformers model"),
-        (architectures.module("bert"), "has the model_type 'bert'"),
-        (transformers.GPT2ForSequenceClassification(config), "no head like GPT2ForSequence"),
+        (architectures.module("vit"), "has the model_type 'vit'"),
+        (transformers.GPT2ForQuestionAnswering(config), "no head like GPT2ForQuestion"),
         (peft.get_peft_model(architectures.module("gpt2"), peft.LoraConfig()), "has PEFT's layers"),
     ]:
         with pytest.raises(bs.CheckpointError, match=message):

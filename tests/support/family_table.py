@@ -114,6 +114,18 @@ _XLM = {
     "max_position_embeddings": 40,
 }
 
+_GEMMA3_WITH_VISION = {
+    "model_type": "gemma3",
+    "text_config": {
+        **_GROUPED,
+        **_GEMMA3,
+        "model_type": "gemma3_text",
+        "vocab_size": models.VOCAB_SIZE,
+    },
+    "vision_config": _VISION,
+    "mm_tokens_per_image": 4,
+}
+
 
 def _decoder(model_type, **changes):
     return "causal-lm", {**_GROUPED, "model_type": model_type, **changes}
@@ -193,20 +205,7 @@ FAMILIES = {
         final_logit_softcapping=2.0,
     ),
     "gemma3_text": _decoder("gemma3_text", **_GEMMA3),
-    "gemma3": (
-        "causal-lm",
-        {
-            "model_type": "gemma3",
-            "text_config": {
-                **_GROUPED,
-                **_GEMMA3,
-                "model_type": "gemma3_text",
-                "vocab_size": models.VOCAB_SIZE,
-            },
-            "vision_config": _VISION,
-            "mm_tokens_per_image": 4,
-        },
-    ),
+    "gemma3": ("causal-lm", _GEMMA3_WITH_VISION),
     "phi3": _decoder("phi3", pad_token_id=0, sliding_window=5, resid_pdrop=0.1),
     "phi3 long": _decoder("phi3", original_max_position_embeddings=11, **_LONGROPE),
     "phi3 short": _decoder("phi3", original_max_position_embeddings=38, **_LONGROPE),
@@ -281,5 +280,6 @@ FAMILIES = {
     "gpt2 classifier": _classifier(_GPT2, pad_token_id=0),
     "gpt2 tagger": ("token-classification", {**_GPT2, "num_labels": 5}),
     "llama reward model": _classifier(_GROUPED, pad_token_id=0, num_labels=1),
+    "gemma3 classifier": _classifier(_GEMMA3_WITH_VISION),
     "qwen3 tagger": ("token-classification", {**_GROUPED, "model_type": "qwen3", "num_labels": 5}),
 }

@@ -9,6 +9,7 @@ import torch
 from safetensors.numpy import load_file
 
 import blockspread as bs
+from blockspread._io.stored import uniform
 from support import families, models, reference
 from support.adapters import adapted, base, plain_names
 from support.models import assert_step_matches
@@ -99,6 +100,11 @@ def test_lora_a_starts_as_in_peft_and_depends_only_on_the_seed(gpus):
     assert not np.array_equal(a, first[name.format("v")])
     other = bs.init(models.config()).add_lora(r=64, seed=1).state_dict()
     assert not np.array_equal(a, other[name.format("q")])
+
+
+def test_lora_a_is_one_stream_however_it_is_read():
+    whole = np.random.default_rng([3, 7]).uniform(-0.5, 0.5, (5, 3, 4)).astype(np.float32)
+    np.testing.assert_array_equal(next(uniform((5, 3, 4), 0.5, (3, 7)).pieces(2, 4)), whole[2:4])
 
 
 def test_dropout_acts_on_the_adapters_input_alone(tmp_path):

@@ -15,12 +15,13 @@ from .._io import folders
 from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._loading import experts, lora
+from .._loading.definition import ModelDefinition
 from .._loading.family import Family
 from .._runtime.state import ModelState
 from .._tokenizer import check_tokenizer, save_files
-from .._util.arguments import float_type
+from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
-from ..errors import warn
+from ..errors import CheckpointError, warn
 
 _MODEL_FILES = re.compile(
     r"model(-\d{5}-of-\d{5}(-b)?)?\.safetensors|model\.safetensors\.index\.json|generation_config\.json"
@@ -91,15 +92,28 @@ def _tensors(state: ModelState, dtype: str | None) -> dict[str, Outgoing]:
     if family.bias_names and family.head_weight not in definition.ties:
         bias = next(tensors[name] for name in family.bias_names if name in tensors)
         tensors |= dict.fromkeys(family.bias_names, bias)
-    carried = {
-        family.stored_name(name): Outgoing(
+    return _as_stored(family, tensors) | _carried(definition, dtype)
+
+
+def _carried(definition: ModelDefinition, dtype: str | None) -> dict[str, Outgoing]:
+    """The tensors that the model does not use. Their loss must not stop a tuned model's save."""
+    try:
+        for source in definition.carried.values():
+            source.read_rows(0, 1)
+    except CheckpointError:
+        warn(
+            f"the model is saved without {listing(list(definition.carried))}, which it does not "
+            "use, because the file that held them has changed since it was loaded"
+        )
+        return {}
+    return {
+        definition.family.stored_name(name): Outgoing(
             source.shape,
             dtype or (source.dtype if source.dtype in _HALF else "float32"),
             source.array,
         )
         for name, source in definition.carried.items()
     }
-    return _as_stored(family, tensors) | carried
 
 
 def _write_weights(partial: Path, tensors: Mapping[str, Outgoing], most_bytes: int) -> None:

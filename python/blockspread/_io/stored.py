@@ -77,3 +77,14 @@ def normal(shape: tuple[int, ...], mean: float, deviation: float, seed: tuple[in
         return _core.wrap(values, "float32")
 
     return Stored(shape, "float32", draw)
+
+
+def uniform(shape: tuple[int, ...], bound: float, seed: tuple[int, ...]) -> Stored:
+    """Uniform random numbers within ±`bound`, from one stream that any piece can skip into."""
+
+    def draw(first: int, end: int) -> _core.Tensor:
+        stream = np.random.PCG64(seed).advance(first * math.prod(shape[1:]))
+        values = np.random.Generator(stream).uniform(-bound, bound, (end - first, *shape[1:]))
+        return _core.wrap(values.astype(np.float32), "float32")
+
+    return Stored(shape, "float32", draw)

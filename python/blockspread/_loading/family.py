@@ -15,6 +15,8 @@ from .._util.limits import CLASSES, check_nesting
 from ..errors import CheckpointError
 from . import tasks
 
+_CLASS_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
+
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
     return any(fnmatchcase(name, pattern) for pattern in patterns)
@@ -37,11 +39,12 @@ class Family:
         self.task = task
         # The text model's fields, which are the whole config unless it has other models too.
         section = traits["section"]
-        self.text_config = {
-            **((config.get(section) or {}) if section else config),
-            **traits["filled"],
-        }
-        self.config = {**config, section: self.text_config} if section else self.text_config
+        own = (config.get(section) or {}) if section else config
+        self.config = self.text_config = {**own, **traits["filled"]}
+        if section:
+            self.config = {**config, section: self.text_config}
+            if task in tasks.CLASSIFYING:
+                self.config["num_labels"] = self.text_config.pop("num_labels")
         # The values that decide the results, for comparing two models.
         self.settings = traits["settings"]
         # The layers that PEFT adapts by default.
@@ -113,9 +116,16 @@ class Family:
         self.weightless |= {bias: head} if bias and head else {}
 
     def with_config(self, **changes: Any) -> "Family":
-        """The same model for the same task, with some fields of its text config replaced."""
-        changed, section = {**self.text_config, **changes}, self._traits["section"]
-        return Family({**self.config, section: changed} if section else changed, self.task)
+        """The same model for the same task, with some fields replaced.
+
+        They go into its text config, except for those that describe a classifier's classes.
+        """
+        section = self._traits["section"]
+        inner = {key: value for key, value in changes.items() if key not in _CLASS_FIELDS}
+        if section:
+            changes = {key: changes[key] for key in changes.keys() - inner.keys()}
+            changes[section] = {**self.text_config, **inner}
+        return Family({**self.config, **changes}, self.task)
 
     def untrainable_fields(self) -> list[str]:
         """Every field that must be 0 before the model can run in training mode."""

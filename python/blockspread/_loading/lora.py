@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.stored import Stored, in_memory, normal
+from .._io.stored import Stored, normal, uniform
 from .._util.arguments import integer, number
 from .._util.limits import LORA_RANK, NUMBER
 from . import experts, lora_targets
@@ -250,8 +250,7 @@ def add(definition: ModelDefinition, config: Mapping[str, Any], seed: int) -> Mo
     new = adapted(definition, config)
     for a, b in map(factors_of, new.build_options.adapters):
         bound = new.shapes[a][-1] ** -0.5
-        generator = np.random.default_rng([seed, zlib.crc32(a.encode())])
-        new.sources[a] = in_memory(generator.uniform(-bound, bound, new.shapes[a]), a)
+        new.sources[a] = uniform(new.shapes[a], bound, (seed, zlib.crc32(a.encode())))
         new.sources[b] = zeros(new.shapes[b])
     return new
 

@@ -156,7 +156,7 @@ def _read_row_labels(
     implied = "single_label_classification"
     if classes == 1 or given.shape == (rows, classes):
         implied = "regression" if classes == 1 else "multi_label_classification"
-    problem = family.text_config.get("problem_type") or implied
+    problem = family.config.get("problem_type") or implied
     width = 1 if problem == "single_label_classification" else classes
     if given.shape != (rows, width) and (width > 1 or given.shape != (rows,)):
         raise ValueError(
@@ -286,7 +286,9 @@ class LossOptions:
                 "counted labels between them; mesh.sum() gives the total that it needs"
             )
         if count == 0:
-            warn("no label in this batch is counted, so its loss and its gradients are zero")
+            warn(
+                "no label in this batch is counted, so the labels' loss and its gradients are zero"
+            )
             return 0.0
         if self._total == 0:
             raise ValueError(f"num_items_in_batch is 0, but this batch has {count} counted labels")
