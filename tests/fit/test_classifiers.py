@@ -1,6 +1,7 @@
 """`fit` trains sequence and token classifiers as transformers scores them."""
 
 import json
+import re
 import types
 
 import numpy as np
@@ -30,6 +31,8 @@ TARGETS = {
 
 def load(folder, kind=transformers.AutoModelForSequenceClassification):
     module, report = kind.from_pretrained(folder, output_loading_info=True)
+    # A "gemma3" from bs.init has no vision weights.
+    report["missing_keys"] = [k for k in report["missing_keys"] if not re.search("vision|modal", k)]
     assert not any(report.values()), report
     return module, transformers.AutoTokenizer.from_pretrained(folder)
 
