@@ -14,8 +14,8 @@ typedef struct {
     const int64_t *end_ids;
     int end_id_count;
 
-    double repetition_penalty;
     int banned_ngram; /* 0: none */
+    double repetition_penalty;
     /* Sequences of ids that must not be completed, each followed by a -1. */
     const int64_t *bad_words;
     int bad_words_length;

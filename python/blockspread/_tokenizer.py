@@ -305,6 +305,26 @@ class Tokenizer:
         )
         return text
 
+    @property
+    def mask_token_id(self) -> int | None:
+        """The id that a masked language model fills in, or None.
+
+        >>> print(tokenizer.mask_token_id)
+        None
+        """
+        return named_id(self, "mask")
+
+    def convert_ids_to_tokens(self, ids: Any) -> list[str]:
+        """The vocabulary's entry for each id of one row, as for showing a token's class.
+
+        >>> tokenizer.convert_ids_to_tokens([8774, 296, 1])
+        ['▁Hello', '▁world', '</s>']
+        """
+        row = read_ids(ids, "ids")
+        if row.ndim != 1 or ((row < 0) | (row >= self._size)).any():
+            raise ValueError(f"ids must be one row of ids from 0 to {self._size - 1}")
+        return [token_of(self, id) for id in row.tolist()]
+
     def batch_decode(self, rows: Any, skip_special_tokens: bool = True) -> list[str]:
         """Decodes each row of a [rows, length] tensor, or of a list of rows of any lengths.
 

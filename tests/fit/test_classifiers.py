@@ -126,11 +126,21 @@ def test_a_head_is_kept_for_its_own_classes_and_replaced_for_others(tmp_path, is
 
     assert after("negative", "positive") == after(1) == (["POSITIVE", "NEGATIVE"], [3, 4])
     assert after(0, 1, label_list="yes,no") == (["yes", "no"], [3, 4])
+    for names in (["NEGATIVE", "POSITIVE"], ["Negative", "Positive"]):
+        assert after(0, 1, label_list=names) == (names, [4, 3])
+    with pytest.warns(bs.Warning, match="but the data's are negative, neutral"):
+        assert after(0, 1, label_list="negative,neutral")[1] == [0, 0]
     with pytest.warns(bs.Warning, match="are POSITIVE, NEGATIVE, but the data's are ham, spam"):
         assert after("spam", "ham") == (["ham", "spam"], [0, 0])
     if not is_placed:
         with pytest.warns(bs.Warning, match="starts from random weights"):
             assert after("a", "b", "c") == (["a", "b", "c"], [0, 0, 0])
+
+
+def test_gemma_3s_classes_are_outside_its_text_config(tmp_path):
+    base = vocabularies.save_model(tmp_path, "gemma3 classifier", "GPT2", id2label={0: "b", 1: "a"})
+    result = tuning.fit(base, [("fox", "a"), ("the", "b")], max_steps=1)
+    assert [*result.model.config["id2label"].values()] == ["b", "a"]
 
 
 def test_a_datasets_labels_are_positions_even_if_its_names_are_numbers(tmp_path):

@@ -329,16 +329,20 @@ def test_a_bad_call_is_named(name, arguments, message):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "name", ["google-t5/t5-small", "google/flan-t5-small", "distilbert/distilgpt2"]
+    "name",
+    [
+        "google-t5/t5-small",
+        "google/flan-t5-small",
+        "distilbert/distilgpt2",
+        "EleutherAI/pythia-70m",
+    ],
 )
 def test_published_models_from_text_to_text(name):
     model, tokenizer = (
         models.from_hub(name).spread_on_devices(["cpu", "cpu"]),
         bs.load_tokenizer(name),
     )
-    kind = (
-        transformers.AutoModelForCausalLM if "gpt2" in name else transformers.AutoModelForSeq2SeqLM
-    )
+    kind = transformers.AutoModelForSeq2SeqLM if "t5" in name else transformers.AutoModelForCausalLM
     module = kind.from_pretrained(name, dtype=torch.float32)
     inputs = tokenizer(
         ["translate English to German: The house is wonderful.", "Once upon a time", "Hi"]

@@ -506,3 +506,14 @@ def test_transformers_is_imported_at_first_use_and_is_quiet_without_pytorch(tmp_
     result = processes.run("-c", code)
     assert result.stderr == "", result.stderr
     assert result.stdout == "the fox left\n"
+
+
+def test_the_mask_and_each_token_are_transformers(tmp_path):
+    theirs = transformers.AutoTokenizer.from_pretrained(
+        vocabularies.write_tokenizer(tmp_path, "Bert")
+    )
+    ours, ids = bs.load_tokenizer(tmp_path), theirs("the [MASK] fox")["input_ids"]
+    assert ours.mask_token_id == ids[2]
+    assert ours.convert_ids_to_tokens(ids) == theirs.convert_ids_to_tokens(ids)
+    with pytest.raises(ValueError, match="one row of ids from 0 to"):
+        ours.convert_ids_to_tokens([len(ours)])

@@ -134,7 +134,7 @@ static bs_status check_pooled_row(const bs_padded_batch *padded, const bs_batch_
                        "last token by. Pad on the left, or load the model with a config whose "
                        "pad_token_id is the tokenizer's",
                        (long long)row);
-    if (rules->pooling != BS_POOL_LAST_EOS) return BS_OK;
+    if (!rules->has_source) return BS_OK;
     if (padded->length[BS_SOURCE] != length)
         return bs_fail(BS_INVALID,
                        "a classifier's decoder_input_ids must be as long as its input_ids");

@@ -247,12 +247,12 @@ class _Run:
         model, group = self.model, self.group
         replicas = f", in each of {group.data} replicas" * (group.data > 1)
         kind, classes = self.corpus.problem_type or model.task, self.corpus.classes
-        labels = f"\n{kind} with the outputs {listing(classes)}" * bool(classes)
+        outputs = f", with the outputs {listing(classes)}" * bool(classes)
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
             f"parameters in {model.dtype} on {', '.join(model.plan.modules)}{replicas}\n"
             f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
-            f"of {size} rows{labels}"
+            f"of {size} rows\nThe task is {kind}{outputs}"
         )
 
     def _result(self, state: State, skipped: int, predictions: list[str] | None) -> FitResult:

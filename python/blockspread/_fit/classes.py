@@ -1,6 +1,7 @@
 """The classes that a model or a dataset has already, and those of a token classifier."""
 
 import contextlib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,6 +17,11 @@ from .data import Example, Tagged, Tokenized
 def numbered(count: int) -> list[str]:
     """The names that transformers gives to classes that have none."""
     return [f"LABEL_{index}" for index in range(count)]
+
+
+def folded(label: str) -> str:
+    """What a label's spellings share: they may differ in case, width, spacing or a final period."""
+    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 def saved_task(config: Mapping[str, Any]) -> str | None:
@@ -37,7 +43,7 @@ class Head:
 
     @classmethod
     def of(cls, family: Family, *, is_loaded: bool) -> "Head":
-        config = family.text_config
+        config = family.config
         says_task = config.get("architectures") or not config.get("id2label")
         is_own = is_loaded or not says_task or saved_task(config) == family.task
         if not family.classifies or not is_own:
@@ -60,12 +66,19 @@ class Head:
                 "classes with --label-list"
             )
 
-    def serves(self, classes: list[str], *, renames: bool) -> bool:
-        """Whether its weights mean these classes. With `renames`, the user gave the names."""
+    def rows_for(self, classes: list[str], *, renames: bool) -> list[int] | None:
+        """The row of its weights that means each of these classes, or None if some class has none.
+
+        With `renames`, the user gave the names, and wholly new names stand for the rows in order.
+        """
         if len(classes) != len(self.names):
-            return False
-        is_renamed = renames and not set(classes) & set(self.names)
-        return classes == self.names or not self.has_real_names or is_renamed
+            return None
+        for spelling in (str, folded):
+            own, wanted = ([*map(spelling, names)] for names in (self.names, classes))
+            if len(set(own)) == len(own) and set(own) == set(wanted):
+                return [own.index(name) for name in wanted]
+        is_renamed = renames and set(own).isdisjoint(wanted)
+        return list(range(len(classes))) if is_renamed or not self.has_real_names else None
 
 
 def names_in_dataset(data: Any, column: str | None) -> list[str] | None:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._util.arguments import listing, suggestion
-from .classes import Head, numbered
+from .classes import Head, folded, numbered
 from .data import Labelled
 from .options import MULTI_LABEL, REGRESSION, SINGLE_LABEL
 
@@ -30,11 +29,6 @@ def _whole(label: str) -> int | None:
     """A spreadsheet or pandas may write the class 1 as 1.0."""
     is_whole = _NUMBER.fullmatch(label) and abs(float(label)) < 1e9 and float(label).is_integer()
     return int(float(label)) if is_whole else None
-
-
-def _folded(label: str) -> str:
-    """What a label's spellings share: they may differ in case, width, spacing or a final period."""
-    return " ".join(unicodedata.normalize("NFKC", label).casefold().split()).removesuffix(".")
 
 
 def _items(label: str | tuple[str, ...], problem_type: str | None) -> tuple[str, ...]:
@@ -66,11 +60,11 @@ class Labels:
         """
         wholes = [_whole(name) for name in self.names]
         integers = range(len(wholes)) if None in wholes else wholes
-        spellings: list[Iterable[Any]] = [integers, map(_folded, self.names), self.names]
+        spellings: list[Iterable[Any]] = [integers, map(folded, self.names), self.names]
         return {key: number for keys in spellings for number, key in enumerate(keys)}
 
     def find(self, label: str) -> int | None:
-        keys = (label, _folded(label), _whole(label))
+        keys = (label, folded(label), _whole(label))
         return next((self._numbers[key] for key in keys if key in self._numbers), None)
 
     def _class(self, label: str) -> int:
@@ -199,7 +193,7 @@ def _new_names(values: dict[str, str]) -> list[str]:
         return [*map(str, range(max(integers) + 1) if counts else sorted(integers))]
     seen: dict[str, str] = {}
     for value, where in values.items():
-        if (other := seen.setdefault(_folded(value), value)) != value:
+        if (other := seen.setdefault(folded(value), value)) != value:
             raise ValueError(
                 f"{where}: the labels {value!r} and {other!r} look like one class. Correct one, or "
                 "name the classes with --label-list, in which one spelling stands for both"

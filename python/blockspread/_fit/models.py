@@ -8,6 +8,7 @@ from .._api import load
 from .._distributed.mesh import Mesh, group_of
 from .._distributed.startup import launched_processes
 from .._io.repository import Repository
+from .._io.stored import in_memory
 from .._loading import tasks
 from .._loading.family import Family, read_config
 from .._model import Model, state_of
@@ -156,22 +157,26 @@ def open_model(model: Any, family: Family, options: Options) -> Model:
 def _reconfigure(
     model: Model, family: Family, head: Head, corpus: Corpus, options: Options
 ) -> None:
-    """Gives the model its final config, and a fresh last layer if its own means other classes."""
+    """Gives the model its final config, and a last layer that means the data's classes.
+
+    The model's own layer is kept or reordered if it can be, and is otherwise drawn afresh.
+    """
     state = state_of(model)
     with state.collectively("fit"):
         old = state.definition
-        renews = family.classifies and not head.serves(
-            corpus.classes, renames=options.label_list is not None
-        )
+        rows = head.rows_for(corpus.classes, renames=options.label_list is not None)
+        renews = family.classifies and rows is None
         if family.config == old.family.config and not renews:
             return
         new = old.changed(family)
-        last = f"{family.head_modules[-1]}." if renews else None
-        fresh = [name for name in new.shapes if last and name.startswith(last)]
+        last = [name for name in new.shapes if name.rpartition(".")[0] in family.head_modules[-1:]]
+        fresh = last if renews else []
         changed = {name for name, _ in new.shapes.items() ^ old.shapes.items()}
         if others := sorted(changed.difference(fresh)):
             raise ValueError(f"config_overrides would change the weights {listing(others, 3)}")
         new.sources |= {name: new.draw(name, seed=0) for name in fresh}
+        if rows and rows != sorted(rows):
+            new.sources |= {name: in_memory(state.read_weight(name)[rows], name) for name in last}
         if renews and head.names:
             warn(
                 f"the model's classes are {listing(head.names)}, but the data's are "

@@ -37,7 +37,7 @@ def _pytorch_route(config: Mapping[str, Any]) -> str:
             name, options = auto_class, ", trust_remote_code=True"
             break
     return (
-        "Any transformers model can be spread as a PyTorch module: "
+        "With torch installed, any transformers model can be spread as a PyTorch module: "
         f"bs.spread_on_devices(transformers.{name}.from_pretrained(name{options}))"
     )
 
