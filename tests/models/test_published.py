@@ -74,7 +74,12 @@ def test_encoders_and_classifiers_on_pairs_of_sentences(name, task):
     expected = reference.forward(module, inputs).logits.numpy()
     assert models.relative_error(model(**inputs).logits.numpy()[kept], expected[kept]) < 1e-4
 
-    unlikely = expected.argmin(-1) if expected.shape[-1] > 1 else np.ones(2, np.float32)
+    unlikely = expected.argmin(-1) if expected.shape[-1] > 1 else np.ones(2)
     inputs["labels"] = unlikely if kept is ... else np.where(kept, unlikely, -100)
+    if task == "masked-lm":
+        masked = kept & (np.arange(kept.shape[1]) % 3 == 2)
+        inputs["labels"] = np.where(masked, inputs["input_ids"], -100)
+        inputs["input_ids"][masked] = tokenizer.mask_token_id
+    # In float32, transformers' own gradients for XLM-R are 1e-3 away from those in float64.
     found = models.step(model, inputs, micro_batches=2)
-    models.assert_step_matches(found, reference.step(module, inputs))
+    models.assert_step_matches(found, reference.step(module.double(), inputs))
