@@ -102,9 +102,12 @@ class Runner:
 
         scratch = self._report.scratch
         log, details = scratch / f"{name}.log", scratch / f"{name}.json"
-        files = {DETAILS: str(details), FIRST_DETAILS: str(scratch / f"{step.name}.json")}
+        first_details = str(scratch / f"{step.name}.json")
         arguments = (*step.command, *(step.repeat_arguments if name != step.name else ()))
-        command = [files.get(each, each) for each in arguments]
+        command = [
+            each.replace(DETAILS, str(details)).replace(FIRST_DETAILS, first_details)
+            for each in arguments
+        ]
         variables = dict.fromkeys([*self._hanging_paths, *plain], "plain")
         self._report.say(shlex.join([*_settings(variables), *command]))
         status = process.run(

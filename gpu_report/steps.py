@@ -91,7 +91,8 @@ def _tests(name: str, seconds: float, *arguments: str, workers: str = "auto") ->
         seconds,
         _TEST_TOOLS,
         has_fast_paths=True,
-        repeat_arguments=("--failed-in", FIRST_DETAILS),
+        # As an argument of its own, pytest would look for conftest.py beside this file.
+        repeat_arguments=(f"--failed-in={FIRST_DETAILS}",),
     )
 
 

@@ -20,6 +20,9 @@ ON_GPUS = {"gemma2": 2, "opt projected": 1, "qwen3_moe": 1, "umt5": 1, "m2m_100"
 def assert_same_ids(name, device_lists, rows=None):
     """A random model tends to repeat one token, whatever came before, so repeats are penalised."""
     module, inputs = families.module(name), prompts(name, rows)
+    if families.task_of(name) == "causal-lm":  # transformers 5.17 penalises the padding's id too
+        ids = inputs["input_ids"]
+        inputs["input_ids"] = np.where(inputs["attention_mask"], ids, ids[:, -1:])
     placed = [families.ours(name, module, devices) for devices in device_lists]
     module.config.output_router_logits = False  # with which transformers cannot generate
     for beams in (1, 3):

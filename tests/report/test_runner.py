@@ -75,6 +75,13 @@ def test_a_failure_that_does_not_recur_blames_no_fast_path(run):
     assert "it is intermittent" in result["note"]
 
 
+def test_a_repeat_is_given_the_first_runs_details_within_its_option(run):
+    option = steps._tests("step", 1).repeat_arguments
+    code = "import sys; assert sys.argv[2].startswith('--failed-in=/'), sys.argv"
+    (result,) = run(script("step", code, has_fast_paths=True, repeat_arguments=option))
+    assert "it is intermittent" in result["note"]
+
+
 def test_a_hang_leaves_later_steps_their_share_of_the_part(run):
     """The part would be over long before the first step's own limit."""
     hang, later = script("hang", "import time; time.sleep(900)", 900), script("later", "", 90)

@@ -78,6 +78,9 @@ def module(name, attention="sdpa", **changes):
 
 def randomized(reference):
     model_type = reference.config.model_type
+    if model_type == "umt5" and hasattr(reference, "decoder"):
+        for block in reference.decoder.block:  # in transformers 5.17, it sees later tokens
+            block.layer[0].SelfAttention.is_causal = True
     for name, tensor in reference.state_dict().items():
         if model_type == "marian" and "embed_positions" in name:
             continue  # transformers does not save these sinusoids
