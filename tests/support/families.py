@@ -72,6 +72,8 @@ def module(name, attention="sdpa", **changes):
     }
     torch.manual_seed(1)
     config = transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+    if config.model_type == "gemma" and config.hidden_act == "gelu":
+        config.hidden_act = "gelu_pytorch_tanh"  # transformers 5.17 lacks this correction
     auto_class = AUTO_CLASSES[task_of(name)]
     return randomized(auto_class.from_config(config, **_implementations(name, attention)))
 
