@@ -148,9 +148,10 @@ def test_the_rotary_table_changes_at_any_step(short_positions, window):
 
 @pytest.mark.parametrize(("count", "beams", "window"), [(1, 3, 5), (2, 1, None)])
 def test_the_rotary_table_changes_during_a_search_on_gpus(gpus, count, beams, window):
+    """The reference has no cache, since transformers 5.17 gives other ids with its own."""
     module, inputs = long_rotary_model(9, sliding_window=window, **ONE_HEAD), left_padded([2, 5])
     settings = {"num_beams": beams, "num_return_sequences": beams, "max_new_tokens": 10, **VARIED}
-    expected = expected_tokens(module, inputs, **settings)
+    expected = expected_tokens(module, inputs, use_cache=False, **settings)
     unchanged = long_rotary_model(30, sliding_window=window, **ONE_HEAD)
     assert expected != expected_tokens(unchanged, inputs, **settings)
     model = families.ours("phi3 long", module, gpus(count))
