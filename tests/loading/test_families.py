@@ -93,6 +93,7 @@ _OLD_FORMS = [
         },
     ),
     ("qwen2", {"use_sliding_window": False, "sliding_window": 2, "max_window_layers": 0}),
+    ("gemma", {"hidden_act": "gelu"}),
     ("gemma2", {"hidden_act": "gelu_pytorch_tanh", "cache_implementation": "hybrid"}),
     (
         "gemma3_text",
