@@ -7,10 +7,10 @@
 #include "base/sizes.h"
 #include "pipeline/state/mesh.h"
 
-/* One array, so that the ranks can sum it at once. */
+/* The two arrays are one allocation, so that the ranks can sum them at once. */
 typedef struct {
     int experts;
-    double *pairs;         /* [1], and then the others */
+    double pairs;          /* of a token and a block with experts */
     double *choices;       /* [experts] how many of the pairs are sent to each */
     double *probabilities; /* [experts] summed over the pairs */
 } expert_load;
@@ -37,14 +37,11 @@ bs_status bs_balance_allocate(bs_buffer **buffer, bs_placed_model *placed,
     return bs_placed_model_allocate(buffer, placed, device, bytes, "the experts' load");
 }
 
-/* Returns the number of unmasked tokens in `*count`. */
-static bs_status upload_counted(int64_t *count, bs_place to, const bs_padded_batch *padded,
-                                int64_t places) {
+static bs_status upload_counted(bs_place to, const bs_padded_batch *padded, int64_t places) {
     int32_t *counted;
     BS_TRY(BS_NEW(counted, places));
-    *count = 0;
     for (int64_t place = 0; place < places; place++)
-        *count += counted[place] = bs_padded_is_visible(padded, BS_TARGET, place);
+        counted[place] = bs_padded_is_visible(padded, BS_TARGET, place);
     const bs_status status = bs_upload(to, counted, places * (int64_t)sizeof *counted);
     free(counted);
     return status;
@@ -63,9 +60,7 @@ static bs_status add_blocks(const expert_load *load, const bs_graph *graph,
         .out = {bs_matrix_make(on_device, layout.rows, experts, BS_FLOAT32),
                 bs_matrix_make(on_device + layout.sums / 2, layout.rows, experts, BS_FLOAT32)},
         .in[1] = bs_matrix_make(on_device + layout.sums, layout.places, 1, BS_INT32)};
-    int64_t tokens;
-    BS_TRY(upload_counted(&tokens, (bs_place){buffer.device, launch.in[1].data}, padded,
-                          layout.places));
+    BS_TRY(upload_counted((bs_place){buffer.device, launch.in[1].data}, padded, layout.places));
     bs_status status = BS_OK;
     BS_TRY(BS_NEW(sums, layout.sums));
     for (int i = 0; i < graph->results.count; i++) {
@@ -78,7 +73,6 @@ static bs_status add_blocks(const expert_load *load, const bs_graph *graph,
                 load->choices[e] += sums[first + e];
                 load->probabilities[e] += sums[layout.sums / 2 + first + e];
             }
-        *load->pairs += (double)tokens;
     }
 cleanup:
     free(sums);
@@ -88,9 +82,8 @@ cleanup:
 /* Runs a pass that returns the routers' logits, and sums the load over all processes. Where each
  * process of a pipeline holds every block's logits, each sum grows by one factor, which the loss
  * cancels. */
-static bs_status run_and_count(const expert_load *load, bs_step_results *results,
-                               bs_placed_model *placed, const bs_padded_batch *padded,
-                               const bs_step_options *options) {
+static bs_status run_and_count(expert_load *load, bs_step_results *results, bs_placed_model *placed,
+                               const bs_padded_batch *padded, const bs_step_options *options) {
     bs_status status = BS_OK;
     bs_device *device = placed->devices[options->output_device];
     bs_buffer *buffer;
@@ -98,7 +91,9 @@ static bs_status run_and_count(const expert_load *load, bs_step_results *results
     BS_TRY_OR_CLEAN(bs_step_run(results, placed, padded, options));
     BS_TRY_OR_CLEAN(add_blocks(load, placed->graph, padded, results->buffers,
                                (bs_place){device, buffer->data}, options->interrupt));
-    status = bs_mesh_agree(placed, load->pairs, 1 + 2 * load->experts, true);
+    BS_TRY_OR_CLEAN(bs_mesh_agree(placed, load->choices, 2 * load->experts, true));
+    for (int e = 0; e < load->experts; e++) load->pairs += load->choices[e];
+    load->pairs /= placed->graph->rules.active_experts;
 cleanup:
     bs_device_release(device, &buffer);
     return status;
@@ -106,7 +101,7 @@ cleanup:
 
 /* The derivative of the loss by any pair's probability of an expert. */
 static double slope(const expert_load *load, int expert) {
-    const double pairs = fmax(1, *load->pairs);
+    const double pairs = fmax(1, load->pairs);
     return load->experts * load->choices[expert] / (pairs * pairs);
 }
 
@@ -121,7 +116,7 @@ bs_step_options bs_routing_pass_options(const bs_step_options *options) {
     return routing;
 }
 
-static bs_status run_routing_pass(const expert_load *load, bs_placed_model *placed,
+static bs_status run_routing_pass(expert_load *load, bs_placed_model *placed,
                                   const bs_padded_batch *padded, const bs_step_options *options) {
     const bs_step_options routing = bs_routing_pass_options(options);
     bs_step_results results = {0};
@@ -137,8 +132,7 @@ bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed
                                double scale) {
     bs_status status = BS_OK;
     expert_load load = {.experts = placed->graph->rules.experts};
-    BS_TRY(BS_NEW(load.pairs, 1 + 2 * load.experts));
-    load.choices = load.pairs + 1;
+    BS_TRY(BS_NEW(load.choices, 2 * (int64_t)load.experts));
     load.probabilities = load.choices + load.experts;
     if (options->request.backward) {
         BS_TRY_OR_CLEAN(run_routing_pass(&load, placed, padded, options));
@@ -153,6 +147,6 @@ bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed
     *loss = 0;
     for (int e = 0; e < load.experts; e++) *loss += slope(&load, e) * load.probabilities[e];
 cleanup:
-    free(load.pairs);
+    free(load.choices);
     return status;
 }

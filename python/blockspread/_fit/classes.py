@@ -77,7 +77,7 @@ class Head:
             own, wanted = ([*map(spelling, names)] for names in (self.names, classes))
             if len(set(own)) == len(own) and set(own) == set(wanted):
                 return [own.index(name) for name in wanted]
-        is_renamed = renames and set(own).isdisjoint(wanted)
+        is_renamed = renames and {*map(folded, classes)}.isdisjoint(map(folded, self.names))
         return list(range(len(classes))) if is_renamed or not self.has_real_names else None
 
 

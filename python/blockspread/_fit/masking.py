@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._devices.inputs import IGNORED
-from .._tokenizer import Tokenizer, all_special_ids, named_id, special_ids
+from .._tokenizer import Tokenizer, all_special_ids, special_ids
 from .rows import Ids, Row
 
 # Of the tokens to predict, these shares are replaced by the mask token and by a random token. The
@@ -13,7 +13,7 @@ _MASKED, _RANDOM = 0.8, 0.1
 
 class Masker:
     def __init__(self, tokenizer: Tokenizer, probability: float, seed: int) -> None:
-        mask_id = named_id(tokenizer, "mask")
+        mask_id = tokenizer.mask_token_id
         if mask_id is None:
             raise ValueError(
                 "the tokenizer has no mask token; pass a --tokenizer that has one, or examples "

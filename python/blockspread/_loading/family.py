@@ -121,11 +121,10 @@ class Family:
         They go into its text config, except for those that describe a classifier's classes.
         """
         section = self._traits["section"]
-        inner = {key: value for key, value in changes.items() if key not in _CLASS_FIELDS}
-        if section:
-            changes = {key: changes[key] for key in changes.keys() - inner.keys()}
-            changes[section] = {**self.text_config, **inner}
-        return Family({**self.config, **changes}, self.task)
+        if not section:
+            return Family({**self.config, **changes}, self.task)
+        outer = {key: changes.pop(key) for key in _CLASS_FIELDS if key in changes}
+        return Family({**self.config, **outer, section: {**self.text_config, **changes}}, self.task)
 
     def untrainable_fields(self) -> list[str]:
         """Every field that must be 0 before the model can run in training mode."""
