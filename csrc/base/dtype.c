@@ -4,6 +4,9 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/quantized_rows.h"
+#include "base/sizes.h"
+
 static const struct {
     const char *name;
     int bytes;
@@ -23,10 +26,18 @@ static const struct {
     [BS_UINT32] = {"uint32", 4},
     [BS_UINT64] = {"uint64", 8},
     [BS_BOOL] = {"bool", 1},
+    [BS_NF4] = {"nf4", 0},
+    [BS_FP4] = {"fp4", 0},
+    [BS_SCALED_INT8] = {"int8", 0},
 };
 
 int64_t bs_dtype_bytes(bs_dtype dtype) {
     return dtypes[dtype].bytes;
+}
+
+int64_t bs_row_bytes(bs_dtype dtype, int64_t width) {
+    if (!bs_dtype_is_quantized(dtype)) return bs_size_multiply(width, dtypes[dtype].bytes);
+    return (dtype == BS_SCALED_INT8 ? bs_int8_layout(width) : bs_4_bit_layout(width)).bytes;
 }
 
 const char *bs_dtype_name(bs_dtype dtype) {

@@ -21,12 +21,24 @@ typedef enum {
     BS_UINT32,
     BS_UINT64,
     BS_BOOL,
+    BS_PLAIN_DTYPE_COUNT,
+    /* The quantized types, which only frozen weights have. See base/quantized_rows.h. */
+    BS_NF4 = BS_PLAIN_DTYPE_COUNT,
+    BS_FP4,
+    BS_SCALED_INT8,
     BS_DTYPE_COUNT
 } bs_dtype;
 
+static inline bool bs_dtype_is_quantized(bs_dtype dtype) {
+    return dtype >= BS_NF4;
+}
+
+/* The size of an element. It is 0 for a quantized type, in which only a whole row has a size. */
 int64_t bs_dtype_bytes(bs_dtype dtype);
 
-/* NumPy's and PyTorch's name for the type, such as "bfloat16". */
+int64_t bs_row_bytes(bs_dtype dtype, int64_t width);
+
+/* NumPy's and PyTorch's name for the type, such as "bfloat16"; or bitsandbytes' name. */
 const char *bs_dtype_name(bs_dtype dtype);
 
 static inline bool bs_dtype_is_float(bs_dtype dtype) {

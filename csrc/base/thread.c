@@ -1,8 +1,11 @@
 /* Starts threads with a large stack and blocked signals, and runs a worker's job loop. */
 #include "base/thread.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <string.h>
+
+#include "base/sizes.h"
 
 /* This is the usual default. Under `ulimit -s unlimited` the default is only 2 MiB, which NVRTC can
  * overrun. */
@@ -34,6 +37,41 @@ bs_status bs_thread_start(pthread_t *thread, void *(*body)(void *), void *argume
     const int error = create(thread, body, argument);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return error ? bs_fail(BS_DEVICE, "could not start a thread: %s", strerror(error)) : BS_OK;
+}
+
+typedef struct {
+    void (*body)(void *context, int64_t first, int64_t end);
+    void *context;
+    int64_t first, end;
+    pthread_t thread;
+    bool has_thread;
+} loop_part;
+
+static void *run_part(void *argument) {
+    const loop_part *part = argument;
+    part->body(part->context, part->first, part->end);
+    return NULL;
+}
+
+void bs_in_parallel(void (*body)(void *context, int64_t first, int64_t end), void *context,
+                    int64_t count, int64_t least) {
+    enum { MOST_THREADS = 128 };
+    cpu_set_t allowed;
+    const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : 1;
+    const int64_t threads = bs_max(1, bs_min(bs_min(cores, MOST_THREADS), count / least));
+    loop_part parts[MOST_THREADS];
+    for (int64_t i = 0; i < threads; i++) {
+        parts[i] =
+            (loop_part){body, context, count * i / threads, .end = count * (i + 1) / threads};
+        parts[i].has_thread =
+            i > 0 && bs_thread_start(&parts[i].thread, run_part, &parts[i]) == BS_OK;
+    }
+    for (int64_t i = 0; i < threads; i++) {
+        if (parts[i].has_thread)
+            pthread_join(parts[i].thread, NULL);
+        else
+            run_part(&parts[i]);
+    }
 }
 
 static void *work(void *argument) {

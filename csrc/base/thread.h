@@ -4,11 +4,18 @@
 
 #include <pthread.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 #include "base/status.h"
 
 /* Starts a thread with signals blocked, so that Ctrl-C reaches the interpreter's main thread. */
 bs_status bs_thread_start(pthread_t *thread, void *(*body)(void *), void *argument);
+
+/* Calls `body` on parts of [0, count), with a short-lived thread for each core that the calling
+ * thread may use, and waits. A part has at least `least` items. It cannot fail: the caller runs the
+ * parts for which no thread starts. */
+void bs_in_parallel(void (*body)(void *context, int64_t first, int64_t end), void *context,
+                    int64_t count, int64_t least);
 
 /* A job belongs to whoever submits it, and must live until its `run` has been called. */
 typedef struct bs_job {

@@ -163,7 +163,7 @@ PyArrayObject *bs_py_plain_array(PyObject *object, int type) {
 }
 
 int bs_py_to_dtype(PyObject *name, void *dtype) {
-    for (bs_dtype each = 0; PyUnicode_Check(name) && each < BS_DTYPE_COUNT; each++) {
+    for (bs_dtype each = 0; PyUnicode_Check(name) && each < BS_PLAIN_DTYPE_COUNT; each++) {
         if (PyUnicode_CompareWithASCIIString(name, bs_dtype_name(each)) != 0) continue;
         *(bs_dtype *)dtype = each;
         return 1;

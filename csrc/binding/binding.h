@@ -76,6 +76,14 @@ void bs_py_leave_python(bs_py_unlocked *unlocked, const bs_interrupt *watched);
         PyEval_RestoreThread(thread_);                                                             \
     } while (0)
 
+/* Makes a call that cannot fail, without the GIL. */
+#define BS_PY_COMPUTE(call)                                                                        \
+    do {                                                                                           \
+        PyThreadState *thread_ = PyEval_SaveThread();                                              \
+        (call);                                                                                    \
+        PyEval_RestoreThread(thread_);                                                             \
+    } while (0)
+
 /* Like BS_PY_WITHOUT_GIL, for a call that Ctrl-C may stop. */
 #define BS_PY_INTERRUPTIBLY(status, call)                                                          \
     do {                                                                                           \
@@ -112,6 +120,7 @@ static inline bs_schedule_kind bs_py_schedule_kind(int number) {
 
 /* An "O&" converter from a dtype's name to a bs_dtype. */
 int bs_py_to_dtype(PyObject *name, void *dtype);
+int bs_py_to_quantized_dtype(PyObject *name, void *dtype);
 
 /* constants.c */
 
@@ -145,12 +154,25 @@ int64_t bs_view_make_compact(bs_view *view);
 PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buffer *buffer,
                            PyObject *owner);
 
+/* The view of a compact float Tensor on the host, and its element count; or NULL, with an error. */
+const bs_view *bs_py_host_floats(int64_t *count, PyObject *module, PyObject *tensor);
+
 PyObject *bs_py_wrap(PyObject *module, PyObject *arguments);
 PyObject *bs_py_to_float32(PyObject *module, PyObject *tensor);
 PyObject *bs_py_to_half(PyObject *module, PyObject *arguments);
 PyObject *bs_py_copy(PyObject *module, PyObject *arguments);
 PyObject *bs_py_from_capsule(PyObject *module, PyObject *capsule);
 PyObject *bs_py_to_capsule(PyObject *self, PyObject *arguments);
+
+/* quantize.c */
+
+PyObject *bs_py_row_bytes(PyObject *module, PyObject *arguments);
+PyObject *bs_py_levels(PyObject *module, PyObject *name);
+PyObject *bs_py_quantize(PyObject *module, PyObject *arguments);
+PyObject *bs_py_round_scales(PyObject *module, PyObject *object);
+PyObject *bs_py_pack(PyObject *module, PyObject *tuple);
+PyObject *bs_py_unpack(PyObject *module, PyObject *arguments);
+PyObject *bs_py_dequantize(PyObject *module, PyObject *arguments);
 
 /* device.c, launch.c */
 

@@ -1,6 +1,7 @@
 /* The core's enums and constants, as attributes of _core, so that Python copies none of them. */
 #include "binding/binding.h"
 
+#include "base/quantized_rows.h"
 #include "comm/communicator.h"
 #include "comm/nccl.h"
 #include "generate/generate.h"
@@ -13,13 +14,10 @@ typedef struct {
 } constant;
 
 static const constant CONSTANTS[] = {
-    {"IGNORED_LABEL", BS_IGNORED_LABEL},
-    {"LAST_DEVICE", BS_LAST_DEVICE},
-    {"MAX_DEVICES", BS_MAX_DEVICES},
-    {"NCCL_ID_BYTES", sizeof(bs_nccl_id)},
-    {"NO_BUFFER", BS_NO_BUFFER},
-    {"SIZE_LIMIT", BS_SIZE_LIMIT},
-    {0},
+    {"BLOCK_WEIGHTS", BS_BLOCK_WEIGHTS},   {"IGNORED_LABEL", BS_IGNORED_LABEL},
+    {"LAST_DEVICE", BS_LAST_DEVICE},       {"MAX_DEVICES", BS_MAX_DEVICES},
+    {"NCCL_ID_BYTES", sizeof(bs_nccl_id)}, {"NO_BUFFER", BS_NO_BUFFER},
+    {"SIZE_LIMIT", BS_SIZE_LIMIT},         {0},
 };
 
 static const constant CONFIG_LIMITS[] = {

@@ -12,7 +12,7 @@
 static const char LEGACY[] = "dltensor", VERSIONED[] = "dltensor_versioned";
 static const int64_t ADDRESSES = INT64_C(1) << 56; /* the largest address space */
 
-static const uint8_t type_codes[BS_DTYPE_COUNT] = {
+static const uint8_t type_codes[BS_PLAIN_DTYPE_COUNT] = {
     [BS_FLOAT32] = BS_DL_FLOAT,
     [BS_FLOAT64] = BS_DL_FLOAT,
     [BS_FLOAT16] = BS_DL_FLOAT,
@@ -95,10 +95,10 @@ static bs_status read_memory(bs_view *view, const bs_dl_tensor *tensor) {
 static PyObject *import_tensor(const bs_py_state *state, const bs_dl_tensor *tensor,
                                PyObject *owner) {
     bs_view view = {0};
-    while (view.dtype < BS_DTYPE_COUNT && (type_codes[view.dtype] != tensor->code ||
-                                           8 * bs_dtype_bytes(view.dtype) != tensor->bits))
+    while (view.dtype < BS_PLAIN_DTYPE_COUNT && (type_codes[view.dtype] != tensor->code ||
+                                                 8 * bs_dtype_bytes(view.dtype) != tensor->bits))
         view.dtype++;
-    if (view.dtype == BS_DTYPE_COUNT || tensor->lanes != 1)
+    if (view.dtype == BS_PLAIN_DTYPE_COUNT || tensor->lanes != 1)
         return PyErr_Format(PyExc_TypeError,
                             "the tensor's element type (DLPack code %d, %d bits) is not supported",
                             tensor->code, tensor->bits);

@@ -131,6 +131,7 @@ static PyObject *traits_of(const bs_model *model) {
     PUT("renames", renames_of(checkpoint->renames));
     PUT("expert_parts", Py_BuildValue("zzz", parts->gate, parts->up, parts->down));
     PUT("transposed", names_of(checkpoint->transposed));
+    PUT("unquantized", names_of(checkpoint->unquantized));
     PUT("lora_targets", names_of(checkpoint->lora_targets));
     PUT_FLAG(checkpoint, tensors_decide_ties);
 

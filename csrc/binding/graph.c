@@ -15,7 +15,11 @@ static bs_tuning find_tuning(void *context, const char *name) {
     PyObject *entry = PyErr_Occurred() ? NULL : PyDict_GetItemString(context, name);
     bs_tuning tuning = {0};
     int frozen = 0, rank = 0;
-    if (entry) PyArg_Parse(entry, "(pidd)", &frozen, &rank, &tuning.scale, &tuning.dropout);
+    PyObject *quantization = Py_None;
+    if (entry)
+        PyArg_Parse(entry, "(pOidd)", &frozen, &quantization, &rank, &tuning.scale,
+                    &tuning.dropout);
+    if (!Py_IsNone(quantization)) bs_py_to_quantized_dtype(quantization, &tuning.quantization);
     tuning.frozen = frozen;
     tuning.rank = rank;
     return tuning;

@@ -12,8 +12,8 @@ static bool read_operand(bs_matrix *matrix, PyObject *self, PyObject *object) {
         const bool reachable = device->backend->is_host
                                    ? view->memory.backend->is_host
                                    : bs_memory_equal(view->memory, device->memory);
-        *matrix =
-            (bs_matrix){view->data, view->shape[0], view->shape[1], view->strides[0], view->dtype};
+        *matrix = bs_matrix_make(view->data, view->shape[0], view->shape[1], view->dtype);
+        matrix->stride = view->strides[0];
         if (reachable && view->rank == 2 && view->strides[1] == 1 && matrix->rows > 0 &&
             matrix->width > 0 && matrix->stride >= matrix->width)
             return true;
@@ -22,9 +22,29 @@ static bool read_operand(bs_matrix *matrix, PyObject *self, PyObject *object) {
     return false;
 }
 
+/* A quantized operand is the tuple (packed rows as uint8, type, width). */
+static bool read_quantized(bs_matrix *matrix, PyObject *self, PyObject *tuple) {
+    PyObject *tensor;
+    bs_matrix bytes = {0};
+    bs_dtype dtype;
+    int width;
+    if (!PyArg_ParseTuple(tuple, "OO&i", &tensor, bs_py_to_quantized_dtype, &dtype, &width) ||
+        !read_operand(&bytes, self, tensor))
+        return false;
+    *matrix = bs_matrix_make(bytes.data, bytes.rows, width, dtype);
+    if (width > 0 && bytes.dtype == BS_UINT8 && bytes.stride == bs_row_bytes(dtype, width))
+        return true;
+    PyErr_SetString(PyExc_ValueError,
+                    "an operand does not have packed rows of that type and width");
+    return false;
+}
+
 static bool read_operands(bs_matrix *matrices, int most, PyObject *self, PyObject *tuple) {
-    for (int i = 0; i < most && i < PyTuple_GET_SIZE(tuple); i++)
-        if (!read_operand(&matrices[i], self, PyTuple_GET_ITEM(tuple, i))) return false;
+    for (int i = 0; i < most && i < PyTuple_GET_SIZE(tuple); i++) {
+        PyObject *item = PyTuple_GET_ITEM(tuple, i);
+        if (!(PyTuple_Check(item) ? read_quantized : read_operand)(&matrices[i], self, item))
+            return false;
+    }
     return true;
 }
 

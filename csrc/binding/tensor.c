@@ -4,7 +4,7 @@
 #include "backends/cpu/cpu.h"
 
 /* A type that NumPy lacks is exposed as unsigned integers that hold its raw bits. */
-static const int numpy_types[BS_DTYPE_COUNT] = {
+static const int numpy_types[BS_PLAIN_DTYPE_COUNT] = {
     [BS_FLOAT32] = NPY_FLOAT32, [BS_FLOAT64] = NPY_FLOAT64,   [BS_FLOAT16] = NPY_FLOAT16,
     [BS_BFLOAT16] = NPY_UINT16, [BS_FLOAT8_E4M3] = NPY_UINT8, [BS_FLOAT8_E5M2] = NPY_UINT8,
     [BS_INT8] = NPY_INT8,       [BS_INT16] = NPY_INT16,       [BS_INT32] = NPY_INT32,
@@ -80,18 +80,25 @@ static PyObject *tensor_view(PyObject *self, PyObject *arguments) {
     return bs_py_tensor_new(bs_py_state_of(self), &view, base->buffer, base->owner);
 }
 
-PyObject *bs_py_to_float32(PyObject *module, PyObject *tensor) {
+const bs_view *bs_py_host_floats(int64_t *count, PyObject *module, PyObject *tensor) {
     const bs_py_state *state = PyModule_GetState(module);
     const bs_view *view = Py_IS_TYPE(tensor, state->tensor_type) ? view_of(tensor) : NULL;
     if (!view || !view->memory.backend->is_host || !bs_dtype_is_float(view->dtype) ||
-        compact_bytes(view) < 0)
-        return PyErr_Format(PyExc_TypeError, "expected a contiguous float tensor on the host");
-    npy_intp count = compact_bytes(view) / bs_dtype_bytes(view->dtype);
-    PyObject *result = PyArray_SimpleNew(1, &count, NPY_FLOAT32);
+        compact_bytes(view) < 0) {
+        PyErr_SetString(PyExc_TypeError, "expected a contiguous float tensor on the host");
+        return NULL;
+    }
+    *count = compact_bytes(view) / bs_dtype_bytes(view->dtype);
+    return view;
+}
+
+PyObject *bs_py_to_float32(PyObject *module, PyObject *tensor) {
+    int64_t count;
+    const bs_view *view = bs_py_host_floats(&count, module, tensor);
+    PyObject *result = view ? PyArray_SimpleNew(1, (npy_intp[]){count}, NPY_FLOAT32) : NULL;
     if (!result || count == 0) return result;
-    PyThreadState *thread = PyEval_SaveThread();
-    bs_convert_to_float32(PyArray_DATA((PyArrayObject *)result), view->data, view->dtype, count);
-    PyEval_RestoreThread(thread);
+    BS_PY_COMPUTE(bs_convert_to_float32(PyArray_DATA((PyArrayObject *)result), view->data,
+                                        view->dtype, count));
     return result;
 }
 
@@ -106,10 +113,8 @@ PyObject *bs_py_to_half(PyObject *module, PyObject *arguments) {
                                          dtype == BS_FLOAT16 ? NPY_FLOAT16 : NPY_UINT16);
     if (!result) return NULL;
     const int64_t count = PyArray_SIZE(values);
-    PyThreadState *thread = PyEval_SaveThread();
-    bs_convert_to_16_bits(PyArray_DATA((PyArrayObject *)result), PyArray_DATA(values), dtype,
-                          count);
-    PyEval_RestoreThread(thread);
+    BS_PY_COMPUTE(bs_convert_to_16_bits(PyArray_DATA((PyArrayObject *)result), PyArray_DATA(values),
+                                        dtype, count));
     return result;
 }
 

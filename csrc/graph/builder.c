@@ -24,7 +24,11 @@ void bs_finish_graph(bs_builder *builder) {
     for (int i = 0; i < graph->parameters.count; i++) {
         bs_parameter *parameter = &graph->parameters.items[i];
         if (parameter->use == BS_USE_OTHER) continue;
-        parameter->dtype = graph->options.dtype;
+        const bs_weight *first = &graph->weights.items[parameter->first_weight];
+        const bs_dtype quantization = bs_tuning_of(builder, first->name).quantization;
+        const bool is_quantized =
+            bs_dtype_is_quantized(quantization) && !bs_trained_elements(graph, i);
+        parameter->dtype = is_quantized ? quantization : graph->options.dtype;
         parameter->is_offloaded =
             graph->options.offloads_weights && (!any_frozen || !bs_trained_elements(graph, i));
     }
@@ -76,6 +80,12 @@ static bool name_weight(char *name, bs_builder *builder, const char *module, con
         return true;
     }
     return false;
+}
+
+bs_tuning bs_tuning_of_part(bs_builder *builder, const char *module, const char *part) {
+    char name[BS_NAME_BYTES];
+    name_weight(name, builder, module, part, "weight");
+    return bs_tuning_of(builder, name);
 }
 
 static bs_operand use_parameter(bs_graph *graph, int index, bool as_row) {
@@ -221,6 +231,22 @@ bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_op
     note_use(builder, weight, use);
     const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight, bias}, .settings.scale = scale};
     return emit(builder, op, x, value_of(builder, weight).rows);
+}
+
+bs_operand bs_new_columns(bs_builder *builder, bs_operand x, int64_t width) {
+    return bs_op_list_add_activation(&builder->graph->list, value_of(builder, x).side, width);
+}
+
+void bs_linear_into(bs_builder *builder, bs_operand y, bs_operand x, bs_operand weight,
+                    bs_operand bias) {
+    note_use(builder, weight, BS_USE_PROJECTION);
+    const bs_op op = {.kind = BS_OP_LINEAR,
+                      .out = {y},
+                      .in = {x, weight, bias},
+                      .settings.scale = 1,
+                      .unit = builder->graph->units.count - 1,
+                      .side = value_of(builder, x).side};
+    bs_op_list_add_op(&builder->graph->list, &op);
 }
 
 void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_low_rank term) {

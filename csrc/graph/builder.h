@@ -12,9 +12,10 @@ typedef struct {
     const char *alias, *target;
 } bs_tie;
 
-/* How one weight is to be trained. */
+/* How one weight is to be stored and trained. */
 typedef struct {
     bool frozen;
+    bs_dtype quantization; /* a quantized type, for a large frozen weight; otherwise float32 */
     /* With a rank, a projection has a LoRA adapter: y += scale * B A dropout(x). */
     int64_t rank;
     double scale, dropout;
@@ -37,6 +38,9 @@ typedef struct {
 } bs_builder;
 
 bs_tuning bs_tuning_of(const bs_builder *builder, const char *name);
+
+/* The tuning of the matrix "<unit>.<module><part>.weight". */
+bs_tuning bs_tuning_of_part(bs_builder *builder, const char *module, const char *part);
 
 /* Ends the build: sets the large parameters' dtype, and decides which of them are offloaded. */
 void bs_finish_graph(bs_builder *builder);
@@ -106,6 +110,11 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
 /* `use` says what the weight is, unless an earlier op has said so. */
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
                      double scale, bs_parameter_use use);
+
+/* A value with a row for each row of `x`. Projections fill its columns, from left to right. */
+bs_operand bs_new_columns(bs_builder *builder, bs_operand x, int64_t width);
+void bs_linear_into(bs_builder *builder, bs_operand y, bs_operand x, bs_operand weight,
+                    bs_operand bias);
 
 /* A LoRA adapter. Its matrices A [rank, x.width] and B [y.width, rank] stay in float32. With a
  * routing's `offsets`, each is a stack with one such matrix for each expert. */

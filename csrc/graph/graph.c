@@ -4,12 +4,21 @@
 #include "base/sizes.h"
 
 int64_t bs_parameter_bytes(const bs_parameter *parameter) {
-    return bs_size_multiply(bs_size_multiply(parameter->rows, parameter->width),
-                            bs_dtype_bytes(parameter->dtype));
+    return bs_size_multiply(parameter->rows, bs_row_bytes(parameter->dtype, parameter->width));
+}
+
+bs_dtype bs_stored_dtype(const bs_parameter *parameter) {
+    return bs_dtype_is_quantized(parameter->dtype) ? BS_FLOAT32 : parameter->dtype;
+}
+
+int64_t bs_stored_width(const bs_parameter *parameter) {
+    return bs_row_bytes(parameter->dtype, parameter->width) /
+           bs_dtype_bytes(bs_stored_dtype(parameter));
 }
 
 int64_t bs_weight_elements(const bs_graph *graph, const bs_weight *weight) {
-    return bs_size_multiply(weight->rows, graph->parameters.items[weight->parameter].width);
+    return bs_size_multiply(weight->rows,
+                            bs_stored_width(&graph->parameters.items[weight->parameter]));
 }
 
 int64_t bs_trained_elements(const bs_graph *graph, int parameter) {

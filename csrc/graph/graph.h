@@ -28,7 +28,7 @@ static inline bool bs_is_in_block(bs_unit_kind kind) {
 }
 
 /* What a parameter is used for. BS_USE_OTHER keeps its own type, which for a weight is float32. The
- * other kinds are the large parameters, which are stored in the model's dtype. */
+ * other kinds are the large parameters, which are stored in the model's dtype or quantized. */
 typedef enum {
     BS_USE_OTHER,
     BS_USE_EMBEDDING,  /* token or position embeddings, and a head that is tied to them */
@@ -171,6 +171,10 @@ static inline bool bs_is_prefetched(const bs_graph *graph, int parameter) {
     return own->is_offloaded || (graph->options.zero == BS_SHARDS_WEIGHTS && !own->constant);
 }
 
+/* Only ops look inside a quantized row. Buffers, shards and copies take its bytes for float32
+ * elements, and these three functions describe a parameter as they see it. */
+bs_dtype bs_stored_dtype(const bs_parameter *parameter);
+int64_t bs_stored_width(const bs_parameter *parameter);
 int64_t bs_weight_elements(const bs_graph *graph, const bs_weight *weight);
 
 /* How many of a parameter's elements are not frozen. */

@@ -71,7 +71,7 @@ static void format_operands(bs_text *text, const bs_op_list *list, const bs_oper
         if (operand->width != value.width)
             bs_text_add(text, "[%lld:%lld]", (long long)operand->column,
                         (long long)operand->column + operand->width);
-        if (bs_dtype_bytes(value.dtype) == 2) bs_text_add(text, ":%s", bs_dtype_name(value.dtype));
+        if (bs_dtype_bytes(value.dtype) < 4) bs_text_add(text, ":%s", bs_dtype_name(value.dtype));
         separator = ", ";
     }
 }

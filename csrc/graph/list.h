@@ -101,6 +101,12 @@ static inline bool bs_op_sets_any(const bs_op *op, const bool *flags) {
     return false;
 }
 
+/* Whether an output begins its value's life. Otherwise it adds to the value, or fills later
+ * columns. */
+static inline bool bs_op_creates(const bs_op *op, int output) {
+    return op->out[output].column == 0 && !op->settings.adds;
+}
+
 /* Zero-initialise it. The first failure to append is kept in `status`, and later appends do
  * nothing, so that builders and passes check once, at their end. */
 typedef struct {

@@ -45,7 +45,7 @@ const char *bs_op_name(bs_op_kind kind) {
 
 bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count) {
     if (!matrix.data) return matrix;
-    matrix.data = (char *)matrix.data + first * matrix.stride * bs_dtype_bytes(matrix.dtype);
+    matrix.data = (char *)matrix.data + first * bs_row_bytes(matrix.dtype, matrix.stride);
     matrix.rows = count;
     return matrix;
 }

@@ -8,7 +8,10 @@
  * may have those types on a back end that `computes_in_16_bits`. A launch has at most one of the
  * two types, and unless an op says otherwise its operands choose freely between that and float32.
  * Arithmetic and sums are in float32. A store rounds to nearest, ties to even, and overflows to
- * infinity: nothing clamps, and NaN stays NaN, because loss scaling relies on seeing them. */
+ * infinity: nothing clamps, and NaN stays NaN, because loss scaling relies on seeing them.
+ *
+ * An operand marked * is as one marked ~, but may also be quantized (base/quantized_rows.h). It
+ * then stands for its decoded values, and has whole rows with no gaps between them. */
 #ifndef BS_GRAPH_OPS_H
 #define BS_GRAPH_OPS_H
 
@@ -19,7 +22,7 @@
 
 typedef enum {
     /* out: y^ [T, W] = scale * embedding[ids]
-     * in:  embedding~ [V, W], ids [T, 1] int32 in [0, V) */
+     * in:  embedding* [V, W], ids [T, 1] int32 in [0, V) */
     BS_OP_EMBED,
     /* out: d_embedding [V, W], whose rows ids[t] += scale * dy[t], in order of t; but with
      *      `skips_padding`, not the row `padding_id`
@@ -27,14 +30,15 @@ typedef enum {
     BS_OP_EMBED_BACKWARD,
 
     /* The three GEMMs. The first input decides the type: a weight of another type is converted to
-     * it, and y and dx have that type or float32. With `reduced_precision`, a back end may round
-     * float32 factors to float16's 11 bits of precision, keeping their range (TF32); an element
-     * below 2^-28 of its row's largest may keep fewer.
+     * it, though a quantized one may keep more precision, and y and dx have that type or float32.
+     * With `reduced_precision`, a back end may round float32 factors to float16's 11 bits of
+     * precision, keeping their range (TF32); an element below 2^-28 of its row's largest may keep
+     * fewer.
      *
      * out: y^ [T, N] = scale * x weightᵀ + bias; or with `adds`, which takes no bias, +=
-     * in:  x^ [T, K], weight~ [N, K], bias? [1, N] */
+     * in:  x^ [T, K], weight* [N, K], bias? [1, N] */
     BS_OP_LINEAR,
-    /* out: dx^ [T, K] = scale * dy weight        in: dy^ [T, N], weight~ [N, K] */
+    /* out: dx^ [T, K] = scale * dy weight        in: dy^ [T, N], weight* [N, K] */
     BS_OP_LINEAR_BACKWARD_INPUT,
     /* out: d_weight? [N, K] += scale * dyᵀ x, or = if it `overwrites`, whatever it held;
      *      d_bias? [1, N] += column sums of dy
@@ -47,9 +51,9 @@ typedef enum {
      * and `overwrites` are as above.
      *
      * out: y^ [R, N] = scale * x weightᵀ, or +=
-     * in:  x^ [R, K], weight~ [E*N, K], offsets [E + 1, 1] int32 */
+     * in:  x^ [R, K], weight* [E*N, K], offsets [E + 1, 1] int32 */
     BS_OP_GROUPED_LINEAR,
-    /* out: dx^ [R, K] = scale * dy weight        in: dy^ [R, N], weight~ [E*N, K], offsets */
+    /* out: dx^ [R, K] = scale * dy weight        in: dy^ [R, N], weight* [E*N, K], offsets */
     BS_OP_GROUPED_LINEAR_BACKWARD_INPUT,
     /* out: d_weight [E*N, K] += scale * dyᵀ x, or =
      * in:  dy^ [R, N], x [R, K] of dy's type, offsets */
@@ -112,7 +116,7 @@ typedef enum {
      * y may be the same memory as an input of its type. Without dropout it needs no sequences. */
     BS_OP_DROPOUT_ADD,
 
-    /* out: y~ [T, W] = x        in: x~ [T, W] */
+    /* out: y~ [T, W] = x        in: x* [T, W] */
     BS_OP_CONVERT,
 
     /* out: y^ [T, W] = scale * x; but 0 for a token that is not visible, if it `zeroes_masked`
@@ -190,7 +194,7 @@ typedef enum {
      * gradients, a chunk of rows at a time. No back end sees it: backends/head.c issues it as those
      * ops. `overwrites` is as for LINEAR_BACKWARD_WEIGHT.
      * out: losses [T, 1] =, dx? [T, K] = of x's type, d_weight? [V, K] +=, d_bias? [1, V] +=
-     * in:  x^ [T, K], weight~ [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1],
+     * in:  x^ [T, K], weight* [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1],
      *      targets? [T, V] */
     BS_OP_HEAD_LOSS,
 
@@ -273,6 +277,10 @@ typedef struct {
     int64_t rows, width;
     int64_t stride; /* elements from one row to the next; at least `width` */
     bs_dtype dtype;
+    /* A quantized row cannot be entered in its middle. So `data` is always the start of a row that
+     * is `stride` wide, and a back end's own tiles of it start at this column. It is 0 in a launch.
+     */
+    int32_t first_column;
 } bs_matrix;
 
 /* How T packed tokens fall into sequences. The pointers are to device memory. */
@@ -311,7 +319,7 @@ static inline bs_matrix bs_matrix_make(void *data, int64_t rows, int64_t width, 
 
 /* The bytes of a matrix with no gaps between its rows. */
 static inline int64_t bs_matrix_bytes(bs_matrix matrix) {
-    return matrix.rows * matrix.width * bs_dtype_bytes(matrix.dtype);
+    return matrix.rows * bs_row_bytes(matrix.dtype, matrix.width);
 }
 
 /* Rows [first, first + count) of a matrix. An absent matrix stays absent. */

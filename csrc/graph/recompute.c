@@ -41,7 +41,7 @@ static void repeat_forward(const recompute_pass *pass, op_range forward, op_rang
         if (group_of(pass, op) == unit && bs_op_sets_any(op, pass->needed)) note_inputs(pass, op);
     for (const bs_op *op = forward.first; op < forward.end; op++) {
         if (group_of(pass, op) != unit || !bs_op_sets_any(op, pass->needed)) continue;
-        for (int i = 0; i < BS_MAX_OUTPUTS && op->out[i].value && !op->settings.adds; i++)
+        for (int i = 0; i < BS_MAX_OUTPUTS && op->out[i].value && bs_op_creates(op, i); i++)
             pass->recomputed[op->out[i].value] =
                 bs_op_list_add_value(pass->list, bs_op_list_value(pass->list, op->out[i])).value;
         append_with_recomputed(pass, *op);

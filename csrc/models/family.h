@@ -48,6 +48,8 @@ typedef struct {
     bs_expert_parts expert_parts;
     const char *transposed[BS_MAX_NAMES];   /* patterns of matrices that are stored as [in, out] */
     const char *lora_targets[BS_MAX_NAMES]; /* the layers that PEFT adapts by default */
+    const char *unquantized[BS_MAX_NAMES];  /* patterns of the projections that transformers never
+                                               quantizes */
     /* If the config's tie_word_embeddings cannot be trusted, the stored tensors decide them. In a
      * fresh model the stacks then always share their embedding. */
     bool tensors_decide_ties;

@@ -16,22 +16,34 @@ void bs_build_adapter(bs_builder *builder, bs_operand y, bs_operand x, const cha
     bs_add_low_rank(builder, y, x, (bs_low_rank){.a = a, .b = b, .scale = tuning.scale});
 }
 
-bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
-                      bool biased) {
-    const bs_graph *graph = builder->graph;
+/* Weights can be stacked in one parameter only if they have one type. */
+static bool have_one_type(bs_builder *builder, const char *module, const bs_part *parts) {
+    const bs_dtype first = bs_tuning_of_part(builder, module, parts->name).quantization;
+    for (; parts->name; parts++)
+        if (bs_tuning_of_part(builder, module, parts->name).quantization != first) return false;
+    return true;
+}
+
+static void project_into(bs_builder *builder, bs_operand y, bs_operand x, const char *module,
+                         const bs_part *parts, bool biased) {
     const bs_operand weight = bs_stacked_matrices(builder, module, parts, x.width);
     const bs_operand bias = biased ? bs_joined_vectors(builder, module, parts, "bias") : BS_ABSENT;
-    const bs_operand y = bs_linear(builder, x, weight, bias, 1, BS_USE_PROJECTION);
-    if (graph->list.status != BS_OK) return y;
+    bs_linear_into(builder, y, x, weight, bias);
+}
 
-    const bs_parameter stack =
-        graph->parameters.items[bs_op_list_value(&graph->list, weight).index];
-    for (int i = 0; i < stack.weight_count; i++) {
-        const bs_weight part = graph->weights.items[stack.first_weight + i];
-        const bs_tuning tuning = bs_tuning_of(builder, part.name);
-        if (tuning.rank > 0)
-            bs_build_adapter(builder, bs_columns(y, part.first_row, part.rows), x, module,
-                             parts[i].name, tuning);
+bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
+                      bool biased) {
+    int64_t width = 0;
+    for (const bs_part *part = parts; part->name; part++) width += part->rows;
+    const bs_operand y = bs_new_columns(builder, x, width);
+    const bool is_stacked = have_one_type(builder, module, parts);
+    if (is_stacked) project_into(builder, y, x, module, parts, biased);
+
+    for (int64_t column = 0; parts->name; column += parts->rows, parts++) {
+        const bs_operand own = bs_columns(y, column, parts->rows);
+        if (!is_stacked) project_into(builder, own, x, module, BS_PARTS(*parts), biased);
+        const bs_tuning tuning = bs_tuning_of_part(builder, module, parts->name);
+        if (tuning.rank > 0) bs_build_adapter(builder, own, x, module, parts->name, tuning);
     }
     return y;
 }

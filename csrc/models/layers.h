@@ -6,8 +6,8 @@
 
 #include "graph/builder.h"
 
-/* The linear layers "<module><part>" as one GEMM, with their results side by side. Each also gets
- * the adapter that its tuning asks for. */
+/* The linear layers "<module><part>" as one GEMM, or one each if their types differ, with their
+ * results side by side. Each also gets the adapter that its tuning asks for. */
 bs_operand bs_project(bs_builder *builder, bs_operand x, const char *module, const bs_part *parts,
                       bool biased);
 

@@ -150,6 +150,7 @@ static const bs_checkpoint_layout WHOLE = {
     .shared_embedding = "shared",
     .junk = {"*decoder.block.0.layer.1.EncDecAttention.relative_attention_bias.weight"},
     .lora_targets = {"q", "v"},
+    .unquantized = {"*.wo.weight"},
     .tensors_decide_ties = true, /* transformers 5 writes tie_word_embeddings as true for all */
 };
 

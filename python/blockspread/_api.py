@@ -7,9 +7,9 @@ from typing import Any
 
 from ._checkpoint import training
 from ._devices.opening import check_early
-from ._io import stored
+from ._io import bitsandbytes_tensors, stored
 from ._io.repository import Repository
-from ._loading import definition
+from ._loading import definition, quantization
 from ._loading.family import Family, read_config
 from ._model import Model, state_of
 from ._optim import Optimizer, optimizer_state_of
@@ -31,8 +31,9 @@ def _from_tensors(
     family: Family, tensors: Mapping[str, stored.Stored], origin: str, dtype: str
 ) -> definition.ModelDefinition:
     if dtype == "auto":
-        dtype = own_dtype(family, tensors.values())
-    return definition.from_tensors(family, tensors, origin, dtype)
+        quantized = bitsandbytes_tensors.types_in(tensors)
+        dtype = own_dtype(family, (tensors[name] for name in tensors if name not in quantized))
+    return quantization.as_stored(definition.from_tensors(family, tensors, origin, dtype), origin)
 
 
 def own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
@@ -51,6 +52,8 @@ def load(
     dtype: Any = "float32",
     revision: str | None = None,
     num_labels: int | None = None,
+    quantize: Any = None,
+    quantization_config: Any = None,
 ) -> Model:
     """Opens a model from a hub name, a folder, a transformers model, or a mapping of its tensors.
 
@@ -63,18 +66,34 @@ def load(
     classes, and starts from random weights if the checkpoint has none. `dtype` is "float32",
     "bfloat16", "float16", or "auto" for the checkpoint's dtype.
 
+    `quantize` is "nf4", "fp4" or "int8" for the blocks' linear layers and experts, or globs over
+    module names such as ``{"*": "nf4", "lm_head": "int8"}``. It or `quantization_config` may also
+    be a `BitsAndBytesConfig`. A checkpoint that bitsandbytes quantized loads as it is.
+
     >>> model = bs.load("google/flan-t5-small")
+    >>> model = bs.load("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16", quantize="nf4")
     >>> model = bs.load(module)
     """
-    dtype = float_type(dtype, "auto")
+    model = _open(source, config, task, float_type(dtype, "auto"), revision, num_labels)
+    state = state_of(model)
+    state.redefine(state.with_quantization(quantize, quantization_config))
+    return model
+
+
+def _open(
+    source: Any,
+    config: Any,
+    task: str | None,
+    dtype: str,
+    revision: str | None,
+    num_labels: int | None,
+) -> Model:
     if _is_module(source):
         from .torch import _native
 
         own_config, generation_config = _native.read_configs(source)
         config = own_config if config is None else config
-        model = load(
-            source.state_dict(), config=config, task=task, dtype=dtype, num_labels=num_labels
-        )
+        model = _open(source.state_dict(), config, task, dtype, None, num_labels)
         if generation_config is not None:
             model.generation_config = generation_config
         return model
@@ -105,11 +124,13 @@ def init(
     task: str | None = None,
     dtype: Any = "float32",
     num_labels: int | None = None,
+    quantize: Any = None,
+    quantization_config: Any = None,
 ) -> Model:
     """Creates a model with random weights, which depend on the seed and not on the devices.
 
     The head is not tied to the embedding for mT5, or where the config says
-    ``tie_word_embeddings: false`` or ``scale_decoder_outputs: false``.
+    ``tie_word_embeddings: false`` or ``scale_decoder_outputs: false``. The options are `load`'s.
 
     >>> model = bs.init({"model_type": "t5", "num_layers": 2, "decoder_start_token_id": 0})
     """
@@ -117,6 +138,7 @@ def init(
     family = read_config(config, task, num_labels)
     dtype = own_dtype(family) if dtype == "auto" else dtype
     model_definition = definition.fresh(family, integer("seed", seed, 0), dtype)
+    model_definition = quantization.quantized(model_definition, quantize, quantization_config)
     return Model(ModelState(model_definition, "with fresh weights"))
 
 

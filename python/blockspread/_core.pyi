@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Generic, TypedDict, TypeVar, final
+from typing import Any, Generic, TypeAlias, TypedDict, TypeVar, final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 # Without a workload, a device is assumed able to train if it has this many times the bytes of its
 # parameters, gradients and optimizer state.
 ACTIVATION_MARGIN: float
+# The weights that share a scale in a 4-bit type.
+BLOCK_WEIGHTS: int
 IGNORED_LABEL: int
 # As a search's output device, this means whichever device the last unit is placed on.
 LAST_DEVICE: int
@@ -178,6 +180,16 @@ def to_float32(tensor: Tensor, /) -> NDArray[np.float32]:
 def to_half(values: NDArray[np.float32], dtype: str, /) -> NDArray[Any]:
     """Rounds to "float16", or to the raw bits of "bfloat16"."""
 
+# See csrc/base/quantize.h for these. A flat matrix is its type, rows, width, codes and scales.
+_Flat: TypeAlias = tuple[str, int, int, NDArray[np.uint8], NDArray[np.float32]]
+
+def row_bytes(dtype: str, width: int, /) -> int: ...
+def levels(dtype: str, /) -> NDArray[np.float32]: ...
+def quantize(values: Tensor, dtype: str, width: int, model_dtype: str, /) -> _Flat: ...
+def round_scales(scales: NDArray[np.float32], /) -> NDArray[np.float32]: ...
+def pack(flat: _Flat, /) -> NDArray[np.uint8]: ...
+def unpack(packed: NDArray[np.uint8], dtype: str, width: int, /) -> _Flat: ...
+def dequantize(packed: NDArray[np.uint8], dtype: str, width: int, /) -> NDArray[np.float32]: ...
 def copy(
     to: Tensor,
     to_device: Device | None,
@@ -237,7 +249,8 @@ class Device:
         self,
         op: str,
         outputs: tuple[Tensor | None, ...],
-        inputs: tuple[Tensor | None, ...],
+        # A quantized input is its packed rows, its type and its width.
+        inputs: tuple[Tensor | tuple[Tensor, str, int] | None, ...],
         settings: dict[str, float],
         queries: _Sequences = ...,
         keys: _Sequences = ...,
@@ -271,6 +284,7 @@ class _Traits(TypedDict):
     expert_parts: tuple[str | None, str | None, str | None]
     transposed: list[str]
     lora_targets: list[str]
+    unquantized: list[str]
     tensors_decide_ties: bool
     vocabulary: int
     classes: int
@@ -306,7 +320,7 @@ class Graph:
         cls,
         model: object,
         ties: dict[str, str],
-        tunings: dict[str, tuple[bool, int, float, float]],
+        tunings: dict[str, tuple[bool, str | None, int, float, float]],
         dtype: str,
         recomputes: bool,
         half_precision_residual: bool,
@@ -318,7 +332,7 @@ class Graph:
     ) -> Graph:
         """`model` comes from `read_model`.
 
-        `tunings` has bs_tuning's fields for each weight that is frozen or adapted.
+        `tunings` has bs_tuning's fields for each weight that is frozen, quantized or adapted.
         """
 
     def units(self) -> list[tuple[str, str]]:

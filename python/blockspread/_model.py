@@ -63,7 +63,8 @@ class Model:
         state, definition = self._state, self._state.definition
         plan = state.placed.plan if state.placed else None
         count = sum(map(math.prod, definition.shapes.values()))
-        facts = {"model": self.config["model_type"], "task": self.task, "type": self.dtype}
+        types = ", ".join(dict.fromkeys([self.dtype, *self.quantization.values()]))
+        facts = {"model": self.config["model_type"], "task": self.task, "type": types}
         facts |= {"parameters": f"{count:,}"} | ({"state": "closed"} if state.is_closed else {})
         cut = plan.device_map if plan else {}
         units = [unit for unit in definition.graph.units() if unit[1] != "mlp" or unit[0] in cut]
@@ -87,8 +88,13 @@ class Model:
 
     @property
     def dtype(self) -> str:
-        """The dtype of the embeddings and of the linear layers' weights."""
+        """The dtype of the embeddings and of the linear layers' weights, unless quantized."""
         return self._state.definition.build_options.dtype
+
+    @property
+    def quantization(self) -> dict[str, str]:
+        """Maps the name of each quantized weight to "nf4", "fp4" or "int8"."""
+        return dict(self._state.definition.build_options.quantized)
 
     # Placement
 
@@ -104,6 +110,8 @@ class Model:
         offload: Any = None,
         mesh: Mesh | None = None,
         zero: int = 0,
+        quantize: Any = None,
+        quantization_config: Any = None,
     ) -> "Model":
         """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
 
@@ -125,6 +133,8 @@ class Model:
         `zero` is the ZeRO stage: 1 shards the optimizer state over the replicas, 2 also shards the
         gradients, and 3 also shards the weights.
 
+        The first call also takes `load`'s `quantize` and `quantization_config`.
+
         >>> model.spread_on_devices([0, 1], device_map="balanced")
         """
         self._state.place(
@@ -137,6 +147,8 @@ class Model:
             offload=offload,
             mesh=mesh,
             zero=zero,
+            quantize=quantize,
+            quantization_config=quantization_config,
         )
         return self
 
@@ -536,7 +548,7 @@ class Model:
     def merge_adapter(self) -> "Model":
         """Merges the adapter into the weights, and removes it. As in PEFT, the weights stay frozen.
 
-        In half precision the merged weights are rounded, which loses small changes.
+        Half-precision and quantized weights are rounded again, which loses small changes.
         `save_pretrained` on the unmerged model keeps them.
 
         >>> model.load_adapter("adapter").merge_adapter()
@@ -549,7 +561,8 @@ class Model:
     def state_dict(self) -> dict[str, NDArray[np.float32]]:
         """Returns host copies of the weights, by transformers' names. Tied names share one array.
 
-        The arrays are float32. A trained half-precision weight is read from its master weight.
+        The arrays are float32. A trained half-precision weight is read from its master weight,
+        and a quantized weight is decoded.
         """
         with self._state.on_devices() as placed:
             definition = self._state.definition
@@ -567,9 +580,10 @@ class Model:
         """Atomically writes a folder that transformers and `load` open. An adapter is merged in.
 
         Without a `dtype` nothing is rounded, so half-precision weights that were trained or adapted
-        are saved in float32. The tokenizer's files are copied from `tokenizer`, or else from the
-        model's source. Other files in the folder are left alone. In a mesh, all ranks call this and
-        rank 0 writes.
+        are saved in float32. A quantized model is saved in bitsandbytes' format, or with a `dtype`
+        or an adapter, in floats. The tokenizer's files are copied from `tokenizer`, or else from
+        the model's source. Other files in the folder are left alone. In a mesh, all ranks call this
+        and rank 0 writes.
 
         >>> model.save_pretrained("tuned", dtype="bfloat16")
         """

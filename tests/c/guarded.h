@@ -58,7 +58,7 @@ static inline guarded_block *guarded_block_for(guarded_pool *pool, bs_matrix sha
 
 static inline bs_matrix guarded_matrix(guarded_pool *pool, int64_t rows, int64_t width,
                                        bs_dtype dtype, contents kind) {
-    const bs_matrix shape = {NULL, rows, width, width + pool->gap, dtype};
+    const bs_matrix shape = {NULL, rows, width, width + pool->gap, .dtype = dtype};
     const guarded_block *block = guarded_block_for(pool, shape, bs_dtype_bytes(dtype));
     for (int64_t i = 0; kind != BLANK && i < rows * width; i++) {
         const int steps = (int)(guarded_bits(pool) >> 52) - (kind == POSITIVE ? 0 : 2048);

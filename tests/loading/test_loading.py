@@ -215,7 +215,7 @@ def test_an_incomplete_folder(tmp_path):
     [
         ({"model_type": "bloom"}, "the model_type 'bloom'; blockspread runs t5, mt5, "),
         ({"num_layers": 10**9}, "num_layers must be from 1 to 512"),
-        ({"quantization_config": {"bits": 8}}, "has a quantization_config"),
+        ({"quantization_config": {"bits": 8}}, "a method that its config does not name"),
         ({"d_model": "512"}, "d_model must be an integer"),
         ({"feed_forward_proj": "gated-mish"}, "activation must be one of.*not 'mish'"),
         ({"dropout_rate": 1}, "dropout_rate must be at least 0 and below 1"),

@@ -158,8 +158,8 @@ static void configure_tiles(void) {
 static void multiply_on_tiles(const bs_gemm *p, float *scratch) {
     vec *right = (vec *)scratch, *left = (vec *)(scratch + bs_packed_right_floats(p));
     const part_shape shape = {{BS_PACKED_ROWS - BS_PACKED_ROWS % STRIP, STRIP},
-                              {(int64_t)2 * BS_PACKED_DEPTH, STEP},
-                              {BS_PACKED_COLUMNS, STRIP}};
+                              {(int64_t)2 * BS_PACKED_DEPTH, bs_right_unit(p, true, STEP)},
+                              {BS_PACKED_COLUMNS, bs_right_unit(p, false, STRIP)}};
     prefetcher ahead[3] = {0};
     configure_tiles();
     packed_part at = next_part(p, (packed_part){0}, shape);
@@ -174,7 +174,8 @@ static void multiply_on_tiles(const bs_gemm *p, float *scratch) {
         const packed_part next = next_part(p, at, shape);
         const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){at.rows, at.columns});
         const int64_t strips = bs_divide_up(c.width, STRIP);
-        pack_right(right, right_of(p, at), !p->b_transposed);
+        pack_right(right, bs_unquantized(right_of(p, at), p, scratch, bs_isa_avx512.convert),
+                   !p->b_transposed);
         ahead[1] = prefetcher_for(right_of(p, next), calls * strips);
         ahead[2] = prefetcher_for(bs_matrix_tile(&p->c, (bs_tile){next.rows, next.columns}),
                                   calls * strips);

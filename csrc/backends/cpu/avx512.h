@@ -12,6 +12,10 @@
 #define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))
 #define NATIVE_TO_FLOAT16(x) _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
 #define NATIVE_REPEAT_FOUR(from) _mm512_broadcast_f32x4(_mm_loadu_ps(from))
+#define NATIVE_REPEAT_EIGHT(from)                                                                  \
+    _mm512_broadcast_i64x4(_mm256_loadu_si256((const __m256i *)(from)))
+#define NATIVE_LOOK_UP(table, indices) _mm512_permutexvar_ps((__m512i)(indices), table)
+#define NATIVE_EXTEND_BYTES(from) _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(from)))
 #define FIRST_LANES(count) ((count) > 0 ? (1U << (count)) - 1 : 0)
 #define NATIVE_LOAD_PART(from, count, filler) _mm512_mask_loadu_ps(filler, FIRST_LANES(count), from)
 #define NATIVE_STORE_PART(to, count, value) _mm512_mask_storeu_ps(to, FIRST_LANES(count), value)

@@ -10,9 +10,9 @@
 
 enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 }; /* CBLAS's constants */
 
-/* A half-precision weight is converted to float32 a panel at a time, and the BLAS reads the panel
- * from the cache. The BLAS repacks the other operand for each panel, so smaller panels would cost
- * more. */
+/* A half-precision or quantized weight is converted to float32 a panel at a time, and the BLAS
+ * reads the panel from the cache. The BLAS repacks the other operand for each panel, so smaller
+ * panels would cost more. */
 enum { PANEL_COLUMNS = 512, PANEL_DEPTH = 256 };
 
 /* Moving an expert's weight through memory takes about as long as multiplying it by this many rows.

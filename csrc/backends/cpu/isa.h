@@ -8,7 +8,8 @@ struct bs_isa {
     const char *name;
     double flops; /* roughly what one core reaches in a large GEMM */
     bs_cpu_kernel kernels[BS_OP_COUNT];
-    /* Copies between matrices of one shape, on this thread. Either may be half precision. */
+    /* Copies between matrices of one shape, on this thread. Either may be half precision, and the
+     * source may be quantized. */
     void (*convert)(bs_matrix to, bs_matrix from);
     bs_gemm_function *multiply; /* or NULL */
     /* NULL, or a faster GEMM where bs_fits_quads. Its scratch holds bs_quads_floats. */

@@ -18,6 +18,14 @@
 #define NATIVE_TO_FLOAT16(x) _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)
 #define NATIVE_TRANSPOSE(rows) transpose_eight((__m256 *)(rows))
 #define NATIVE_REPEAT_FOUR(from) _mm256_broadcast_ps((const __m128 *)(from))
+#define NATIVE_EXTEND_BYTES(from) _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(from)))
+#define NATIVE_LOOK_UP_BYTES(table, at)                                                            \
+    (byte_vec) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(at))
+#define ZIP(unit, a, b, high)                                                                      \
+    (byte_vec)((high) ? _mm256_unpackhi_##unit((__m256i)(a), (__m256i)(b))                         \
+                      : _mm256_unpacklo_##unit((__m256i)(a), (__m256i)(b)))
+#define NATIVE_ZIP_BYTES(a, b, high) ZIP(epi8, a, b, high)
+#define NATIVE_ZIP_HALVES(a, b, high) ZIP(epi16, a, b, high)
 #define NATIVE_SUM_QUADS(a, b, c, d) _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d))
 
 BS_BEGIN_TARGET("avx2,fma,f16c")

@@ -16,6 +16,12 @@
 #define NATIVE_EXTEND(x) vmovl_u16((uint16x4_t)(x))
 #define NATIVE_FROM_FLOAT16(x) vcvt_f32_f16((float16x4_t)(x))
 #define NATIVE_TO_FLOAT16(x) vcvt_f16_f32(x)
+#define NATIVE_EXTEND_BYTES(from) vmovl_s16(vget_low_s16(vmovl_s8(vld1_s8((const int8_t *)(from)))))
+#define NATIVE_LOOK_UP_BYTES(table, at) vqtbl1q_u8(table, at)
+#define NATIVE_ZIP_BYTES(a, b, high) ((high) ? vzip2q_u8(a, b) : vzip1q_u8(a, b))
+#define NATIVE_ZIP_HALVES(a, b, high)                                                              \
+    ((high) ? vzip2q_u16((uint16x8_t)(a), (uint16x8_t)(b))                                         \
+            : vzip1q_u16((uint16x8_t)(a), (uint16x8_t)(b)))
 #define NATIVE_DOT_PAIRS(a, b, sum) dot_pairs(a, b, sum)
 
 /* Not the intrinsic, whose target would let the compiler use Armv8.6 in every kernel. */

@@ -3,9 +3,10 @@
 #define BS_BACKENDS_CPU_PACKED_GEMM_H
 
 #include "backends/cpu/share.h"
+#include "base/quantized_rows.h"
 
 /* c [m, n] = scale * a [m, k] b [k, n], or with `adds`, +=. a and b may be stored transposed, and b
- * may be half precision. */
+ * may be half precision or quantized. */
 struct bs_gemm {
     bs_matrix c, a, b;
     bool a_transposed, b_transposed, adds;
@@ -26,9 +27,32 @@ static inline int64_t bs_packed_right_floats(const bs_gemm *p) {
     return bs_round_up(bs_min(bs_gemm_depth(p), BS_PACKED_DEPTH), 16) * columns;
 }
 
-static inline int64_t bs_packed_floats(const bs_gemm *p) {
+static inline int64_t bs_packed_left_floats(const bs_gemm *p) {
     const int64_t depth = bs_min(bs_gemm_depth(p), BS_PACKED_DEPTH) + 18;
-    return bs_packed_right_floats(p) + depth * (bs_min(p->c.rows, BS_PACKED_ROWS) + 31);
+    return bs_round_up(depth * (bs_min(p->c.rows, BS_PACKED_ROWS) + 31), 16);
+}
+
+/* After those two, it holds a quantized b's group of columns as floats, until they are packed. */
+static inline int64_t bs_packed_floats(const bs_gemm *p) {
+    const int64_t right = bs_packed_right_floats(p);
+    return right + bs_packed_left_floats(p) + (bs_dtype_is_quantized(p->b.dtype) ? 2 * right : 0);
+}
+
+/* Returns a tile of b, which is decoded into the scratch if it is quantized. */
+static inline bs_matrix bs_unquantized(bs_matrix tile, const bs_gemm *p, float *scratch,
+                                       void (*convert)(bs_matrix to, bs_matrix from)) {
+    if (!bs_dtype_is_quantized(tile.dtype)) return tile;
+    float *spare = scratch + bs_packed_right_floats(p) + bs_packed_left_floats(p);
+    const bs_matrix decoded = bs_matrix_make(spare, tile.rows, tile.width, BS_FLOAT32);
+    convert(decoded, tile);
+    return decoded;
+}
+
+/* The multiple at which to cut the depth or the columns: `unit`, or along a quantized row, a block.
+ */
+static inline int64_t bs_right_unit(const bs_gemm *p, bool is_depth, int64_t unit) {
+    return bs_dtype_is_quantized(p->b.dtype) && is_depth == p->b_transposed ? BS_BLOCK_WEIGHTS
+                                                                            : unit;
 }
 
 /* A GEMM with this few rows is *thin*: moving its weight costs much of its time. kernels/quads.h

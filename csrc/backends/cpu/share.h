@@ -58,12 +58,15 @@ static inline float *bs_row(const bs_matrix *matrix, int64_t row) {
 
 /* Part of an operand that is present. */
 static inline bs_matrix bs_matrix_tile(const bs_matrix *matrix, bs_tile tile) {
-    const int64_t offset = tile.rows.first * matrix->stride + tile.columns.first;
-    return (bs_matrix){.data = (char *)matrix->data + offset * bs_dtype_bytes(matrix->dtype),
-                       .rows = tile.rows.end - tile.rows.first,
-                       .width = tile.columns.end - tile.columns.first,
-                       .stride = matrix->stride,
-                       .dtype = matrix->dtype};
+    bs_matrix part = *matrix;
+    part.rows = tile.rows.end - tile.rows.first;
+    part.width = tile.columns.end - tile.columns.first;
+    part.data = (char *)part.data + tile.rows.first * bs_row_bytes(part.dtype, part.stride);
+    if (bs_dtype_is_quantized(part.dtype))
+        part.first_column += (int32_t)tile.columns.first;
+    else
+        part.data = (char *)part.data + tile.columns.first * bs_dtype_bytes(part.dtype);
+    return part;
 }
 
 /* Row `row` of an int32 operand that is present. */

@@ -69,7 +69,7 @@ static bs_status follow_values(bs_staged *staged) {
                 const bs_operand operand = bs_op_operand(op, i);
                 if (bs_op_list_value(&staged->program, operand).role != BS_ROLE_ACTIVATION)
                     continue;
-                if (i < BS_MAX_OUTPUTS && !op->settings.adds)
+                if (i < BS_MAX_OUTPUTS && bs_op_creates(op, i))
                     staged->uses[operand.value] = (bs_value_use){.storage = BS_STORE_TEMPORARY,
                                                                  .setter = pass,
                                                                  .first_op = place,

@@ -59,7 +59,7 @@ static bs_status upload(overlap to, const void *whole) {
 
 static bs_dtype dtype_of(const bs_placed_model *placed, bs_piece piece) {
     if (piece.buffer_id != BS_BUFFER_WEIGHTS) return BS_FLOAT32;
-    return placed->graph->parameters.items[piece.weight->parameter].dtype;
+    return bs_stored_dtype(&placed->graph->parameters.items[piece.weight->parameter]);
 }
 
 static int64_t bytes_in(bs_piece piece, bs_dtype dtype) {

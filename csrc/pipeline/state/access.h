@@ -1,5 +1,6 @@
-/* Reads and writes one weight's elements in a parameter buffer, as float32 on the host. Every call
- * has finished on the devices when it returns. */
+/* Reads and writes one weight's elements in a parameter buffer, as float32 on the host. A quantized
+ * weight stays packed (see bs_stored_dtype). Every call has finished on the devices when it
+ * returns. */
 #ifndef BS_PIPELINE_STATE_ACCESS_H
 #define BS_PIPELINE_STATE_ACCESS_H
 

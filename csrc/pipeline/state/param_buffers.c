@@ -16,7 +16,7 @@ static const bs_parameter *parameter_of(const bs_placed_model *placed, int param
 }
 
 static bs_dtype dtype_of(const bs_parameter *parameter, int buffer_id) {
-    return buffer_id == BS_BUFFER_WEIGHTS ? parameter->dtype : BS_FLOAT32;
+    return buffer_id == BS_BUFFER_WEIGHTS ? bs_stored_dtype(parameter) : BS_FLOAT32;
 }
 
 static bool is_factored(const bs_placed_model *placed, int buffer_id, const bs_weight *weight) {

@@ -21,7 +21,7 @@ static double transferred_bytes(const bs_graph *graph, const bs_op_list *program
         const bs_value value = bs_op_list_value(program, bs_op_operand(op, i));
         if (index >= 0 && (i < BS_MAX_OUTPUTS ? graph->options.zero >= BS_SHARDS_GRADIENTS
                                               : bs_is_prefetched(graph, index)))
-            bytes += (double)(value.rows * value.width * bs_dtype_bytes(value.dtype));
+            bytes += (double)(value.rows * bs_row_bytes(value.dtype, value.width));
     }
     return bytes;
 }

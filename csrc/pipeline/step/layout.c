@@ -91,8 +91,7 @@ static bs_status place_pass(const planning *plan, bs_pass pass, int64_t *bytes, 
         for (int i = 0; i < BS_MAX_OUTPUTS; i++) {
             const int value = op->out[i].value;
             const bs_value_use *use = &staged->uses[value];
-            if (use->storage != BS_STORE_TEMPORARY || op->out[i].column > 0 || op->settings.adds)
-                continue;
+            if (use->storage != BS_STORE_TEMPORARY || !bs_op_creates(op, i)) continue;
             plan->life_values[count] = value;
             plan->lives[count++] = (bs_lifetime){.bytes = micro_batch_bytes(plan, value),
                                                  .first = use->first_op,

@@ -51,10 +51,11 @@ static bs_status prefetch_parameter(char *to, bs_executor *executor, int index, 
     bs_device *device = placed->devices[executor->device];
     const int param_copy = bs_placed_model_param_copy(placed, index, executor->device);
     bs_device *holder = bs_param_buffer_place(placed, BS_BUFFER_WEIGHTS, param_copy).device;
+    const bs_dtype dtype = bs_stored_dtype(parameter);
+    const int64_t width = bs_stored_width(parameter), element = bs_dtype_bytes(dtype);
     for (int i = 0; i < parameter->weight_count; i++) {
         const bs_weight *weight = &placed->graph->weights.items[parameter->first_weight + i];
-        const int64_t element = bs_dtype_bytes(parameter->dtype);
-        char *start = to + weight->first_row * parameter->width * element;
+        char *start = to + weight->first_row * width * element;
         const bs_matrix own = bs_param_buffer_weight(placed, BS_BUFFER_WEIGHTS, param_copy, weight);
         char *place =
             start + bs_param_buffer_shard(placed, BS_BUFFER_WEIGHTS, weight).first * element;
@@ -63,9 +64,9 @@ static bs_status prefetch_parameter(char *to, bs_executor *executor, int index, 
                 device->context, queue, bs_place_address((bs_place){device, place}),
                 bs_place_address((bs_place){holder, own.data}), bs_matrix_bytes(own)));
         if (placed->graph->options.zero == BS_SHARDS_WEIGHTS)
-            BS_TRY(bs_bucket_add(
-                &executor->bucket, BS_COMM_ALL_GATHER, weight, placed->arenas[executor->device],
-                bs_matrix_make(start, weight->rows, parameter->width, parameter->dtype)));
+            BS_TRY(bs_bucket_add(&executor->bucket, BS_COMM_ALL_GATHER, weight,
+                                 placed->arenas[executor->device],
+                                 bs_matrix_make(start, weight->rows, width, dtype)));
     }
     return BS_OK;
 }

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._io import folders
+from .._io import bitsandbytes_tensors, folders
 from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
+from .._io.stored import Stored
 from .._loading import experts, lora
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family
@@ -22,6 +23,7 @@ from .._tokenizer import check_tokenizer, save_files
 from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
 from ..errors import CheckpointError, warn
+from . import quantized
 
 _MODEL_FILES = re.compile(
     r"model(-\d{5}-of-\d{5}(-b)?)?\.safetensors|model\.safetensors\.index\.json|generation_config\.json"
@@ -74,18 +76,23 @@ def _as_stored(family: Family, tensors: Mapping[str, Outgoing]) -> dict[str, Out
     return {family.stored_name(name): tensor for name, tensor in stored.items()}
 
 
-def _tensors(state: ModelState, dtype: str | None) -> dict[str, Outgoing]:
-    definition = state.definition
+def _tensors(state: ModelState, dtype: str | None, kept: list[str] | None) -> dict[str, Outgoing]:
+    """`kept` are the weights that stay quantized, or None for an exact copy in floats."""
+    definition, options = state.definition, state.definition.build_options
     # Most of a small change would be lost in rounding it to 16 bits.
-    full_precision = with_masters(state).union(definition.build_options.adapters)
-    tensors = {
-        name: Outgoing(
+    types = dict.fromkeys(with_masters(state).union(options.adapters), "float32")
+    # A decoded weight that is rounded to the model's type still quantizes to the same codes.
+    types |= dict.fromkeys(options.quantized, "float32" if kept is None else options.dtype)
+    tensors: dict[str, Outgoing] = {}
+    for name in lora.own_weights(definition):
+        if kept and name in kept:
+            tensors |= quantized.tensors_of(state, name)
+            continue
+        tensors[name] = Outgoing(
             definition.shapes[name],
-            dtype or ("float32" if name in full_precision else _lossless_type(state, name)),
+            dtype or types.get(name) or _lossless_type(state, name),
             functools.partial(lora.merged, definition, name, state.read_weight),
         )
-        for name in lora.own_weights(definition)
-    }
     family = definition.family
     # Where each stack has its own embedding, transformers still expects the shared embedding.
     tensors.setdefault(family.embedding, next(iter(tensors.values())))
@@ -93,6 +100,12 @@ def _tensors(state: ModelState, dtype: str | None) -> dict[str, Outgoing]:
         bias = next(tensors[name] for name in family.bias_names if name in tensors)
         tensors |= dict.fromkeys(family.bias_names, bias)
     return _as_stored(family, tensors) | _carried(definition, dtype)
+
+
+def _carried_type(definition: ModelDefinition, source: Stored) -> str:
+    if source.packed:
+        return definition.build_options.dtype
+    return source.dtype if source.dtype in _HALF else "float32"
 
 
 def _carried(definition: ModelDefinition, dtype: str | None) -> dict[str, Outgoing]:
@@ -109,7 +122,7 @@ def _carried(definition: ModelDefinition, dtype: str | None) -> dict[str, Outgoi
     return {
         definition.family.stored_name(name): Outgoing(
             source.shape,
-            dtype or (source.dtype if source.dtype in _HALF else "float32"),
+            dtype or _carried_type(definition, source),
             source.array,
         )
         for name, source in definition.carried.items()
@@ -120,7 +133,8 @@ def _write_weights(partial: Path, tensors: Mapping[str, Outgoing], most_bytes: i
     shards: list[dict[str, Outgoing]] = [{}]
     used = 0
     for name, tensor in tensors.items():
-        if shards[-1] and used + tensor.bytes > most_bytes:
+        may_start = shards[-1] and not bitsandbytes_tensors.is_companion(name)
+        if may_start and used + tensor.bytes > most_bytes:
             shards.append({})
             used = 0
         shards[-1][name] = tensor
@@ -155,9 +169,14 @@ def _write(
     source = state.repository if tokenizer is None else check_tokenizer(tokenizer)
     definition = state.definition
     config = definition.family.saved_config(definition.ties)
-    tensors = _tensors(state, dtype)
-    # transformers rounds every tensor to this type as it loads.
-    widest = max(tensors.values(), key=lambda tensor: tensor.element_bytes)
+    is_decoded = dtype or definition.build_options.adapters
+    kept = None if is_decoded else quantized.kept_weights(definition)
+    if kept:
+        config["quantization_config"] = quantized.config_for(definition, kept)
+    tensors = _tensors(state, dtype, kept)
+    # transformers rounds every weight to this type as it loads.
+    weights = (at for name, at in tensors.items() if not bitsandbytes_tensors.is_companion(name))
+    widest = max(weights, key=lambda tensor: tensor.element_bytes)
     config["dtype"] = config["torch_dtype"] = widest.dtype
     generation = state.generation_config if definition.family.generates else None
     copied: list[str] = []

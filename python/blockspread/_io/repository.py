@@ -46,6 +46,10 @@ TOKENIZER_FILES = (
     "target.spm",
     "chat_template.jinja",
 )
+_GGUF = (
+    "{} is in GGUF. blockspread reads floats and bitsandbytes' formats, so load the model that it "
+    'was made from, with quantize="nf4" or "int8"'
+)
 
 
 class Repository:
@@ -57,6 +61,8 @@ class Repository:
         path = Path(os.path.expanduser(self._name))
         # Some files are read much later, perhaps from another working directory.
         self._folder = path.absolute() if os.path.isdir(path) else None
+        if self._folder is None and self._name.lower().endswith(".gguf"):
+            raise CheckpointError(_GGUF.format(self._name))
         if os.path.isfile(path):
             raise CheckpointError(
                 f"{path} is a file; pass the folder that holds it and config.json"
@@ -99,8 +105,14 @@ class Repository:
     def require(self, name: str) -> Path:
         path = self.find(name)
         if path is None:
+            self._refuse_gguf()
             raise CheckpointError(f"{self._name} is incomplete: it has no {name}")
         return path
+
+    def _refuse_gguf(self) -> None:
+        """Explains a missing file, if this is a repository of GGUF files."""
+        if any(self._folder.glob("*.gguf")) if self._folder else "gguf" in self._name.lower():
+            raise CheckpointError(_GGUF.format(self._name))
 
     def prefetch(self, name: str) -> None:
         """Downloads a file that is read later, perhaps offline. Any failure is left until then."""
@@ -178,6 +190,7 @@ class Repository:
             raise HubUnreachableError(
                 f"{unreachable}. No other weight file of it is in the cache either"
             ) from unreachable
+        self._refuse_gguf()
         names = " nor ".join(name for name in files if not name.endswith(".json"))
         raise CheckpointError(f"{self._name} has neither {names}, whole or sharded")
 

@@ -23,19 +23,21 @@ from ..errors import CheckpointError
 from .open_file import OpenFile
 from .stored import Stored
 
-_FLOAT_TYPES = {
+_TYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
     "BF16": "bfloat16",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
 }
 
 
 def _stored(file: OpenFile, entry: dict[str, Any], data_start: int) -> Stored:
     shape = tuple(entry["shape"])
-    dtype = _FLOAT_TYPES.get(entry["dtype"], entry["dtype"])
+    dtype = _TYPES.get(entry["dtype"], entry["dtype"])
 
     def read_rows(first: int, end: int) -> _core.Tensor:
         element, width = np.dtype(RAW_TYPES.get(dtype, dtype)), math.prod(shape[1:])
@@ -65,15 +67,18 @@ def open_safetensors(path: Path) -> dict[str, Stored]:
 
 @dataclass(frozen=True)
 class Outgoing:
-    """A tensor that is fetched only when it is written, and is rounded to `dtype`."""
+    """A tensor that is fetched only when it is written, and is rounded to `dtype`.
+
+    For an 8-bit `dtype`, `fetch` gives the bytes themselves.
+    """
 
     shape: tuple[int, ...]
     dtype: str
-    fetch: Callable[[], NDArray[np.float32]]
+    fetch: Callable[[], NDArray[Any]]
 
     @property
     def element_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+        return np.dtype(RAW_TYPES.get(self.dtype, self.dtype)).itemsize
 
     @property
     def bytes(self) -> int:
@@ -81,8 +86,8 @@ class Outgoing:
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, Outgoing]) -> None:
-    codes = {dtype: code for code, dtype in _FLOAT_TYPES.items()}
-    # float32 tensors come first, so that every tensor is aligned.
+    codes = {dtype: code for code, dtype in _TYPES.items()}
+    # The widest types come first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_bytes)
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     end = 0
@@ -95,7 +100,7 @@ def write_safetensors(path: Path, tensors: Mapping[str, Outgoing]) -> None:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, tensor in ordered:
             values = tensor.fetch()
-            data = values if tensor.dtype == "float32" else _core.to_half(values, tensor.dtype)
+            data = _core.to_half(values, tensor.dtype) if tensor.element_bytes == 2 else values
             if tensor.dtype == "float16" and (np.isinf(data) & np.isfinite(values)).any():
                 raise ValueError(f'{name} is too large for float16; save it as "bfloat16"')
             file.write(data.data)

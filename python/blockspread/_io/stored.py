@@ -14,10 +14,29 @@ from .._devices.tensor import borrow
 
 # Small enough to stay in cache between being read and being copied to its device.
 _PIECE_ELEMENTS = 1 << 19
+_QUANTIZED_PIECE_ELEMENTS = 1 << 22
 
 
 def _piece_rows(shape: tuple[int, ...]) -> int:
     return max(1, _PIECE_ELEMENTS // max(1, math.prod(shape[1:])))
+
+
+def block_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
+    """Cuts a matrix's rows into ranges that start a quantized block, and are worth many threads."""
+    step = _core.BLOCK_WEIGHTS * max(
+        1, _QUANTIZED_PIECE_ELEMENTS // _core.BLOCK_WEIGHTS // shape[1]
+    )
+    return ((first, min(first + step, shape[0])) for first in range(0, shape[0], step))
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A quantized weight as the core holds it: a row for each output, of `width` inputs."""
+
+    dtype: str
+    width: int
+    # Yields all the rows in order, as arrays of [rows, bytes in a row].
+    pieces: Callable[[], Iterator[NDArray[np.uint8]]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +47,8 @@ class Stored:
     read_rows: Callable[[int, int], _core.Tensor]
     # Whether this object can be kept for later without keeping the weight's data in memory.
     lasts: bool = True
+    # If the weight is stored quantized. `read_rows` then decodes it.
+    packed: Packed | None = None
 
     def pieces(self, first: int = 0, end: int | None = None) -> Iterator[NDArray[np.float32]]:
         """Yields rows [first, end) in float32 pieces. Weights of one shape are cut alike."""
@@ -37,6 +58,14 @@ class Stored:
 
     def array(self) -> NDArray[np.float32]:
         return np.concatenate([piece.ravel() for piece in self.pieces()]).reshape(self.shape)
+
+    def transposed(self) -> "Stored":
+        """The transpose of a matrix. Each read of it reads the whole."""
+
+        def read_rows(first: int, end: int) -> _core.Tensor:
+            return _core.wrap(self.array().T[first:end].copy(), "float32")
+
+        return Stored(self.shape[::-1], self.dtype, read_rows, self.lasts, self.packed)
 
     def equals(self, other: "Stored") -> bool:
         pairs = zip(self.pieces(), other.pieces(), strict=True)
@@ -51,11 +80,11 @@ def in_memory(value: Any, name: str) -> Stored:
         return Stored(
             value.shape,
             value.dtype.name,
-            lambda first, end: borrow(value[first:end], name),
+            lambda first, end: borrow(np.atleast_1d(value)[first:end], name),
             lasts=False,
         )
     tensor = borrow(value, name)
-    shape, strides = tensor.shape, tensor.strides
+    shape, strides = tensor.shape, tensor.strides or (1,)
     return Stored(
         shape,
         tensor.dtype,

@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
+from .._io import bitsandbytes_tensors
 from .._io.stored import Stored
 from .._util import limits
 from .._util.arguments import listing
 from ..errors import CheckpointError, warn
-from . import experts
+from . import experts, quantization_config
 from .family import Family
 
 # A mixture of experts can lack thousands of tensors.
@@ -31,6 +32,10 @@ class BuildOptions:
     """How a model is computed and trained, beyond what its config says."""
 
     dtype: str = "float32"
+    # The type of each quantized weight, and whether new scales are rounded as double quantization
+    # rounds them. A quantized weight is never trained, but is `frozen` only if the user froze it.
+    quantized: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    rounds_scales: bool = False
     frozen: frozenset[str] = frozenset()
     # Keyed by the name of the adapted weight.
     adapters: Mapping[str, Adapter] = dataclasses.field(default_factory=dict)
@@ -46,11 +51,12 @@ class BuildOptions:
     zero: int = 0
     shards_whole: bool = False
 
-    def tunings(self) -> dict[str, tuple[bool, int, float, float]]:
-        plain = Adapter(0, 0.0, 0.0)
-        named = {name: self.adapters.get(name, plain) for name in (*self.frozen, *self.adapters)}
+    def tunings(self) -> dict[str, tuple[bool, str | None, int, float, float]]:
+        plain, fixed = Adapter(0, 0.0, 0.0), {*self.frozen, *self.quantized}
+        named = {name: self.adapters.get(name, plain) for name in (*fixed, *self.adapters)}
         return {
-            name: (name in self.frozen, a.rank, a.scale, a.dropout) for name, a in named.items()
+            name: (name in fixed, self.quantized.get(name), a.rank, a.scale, a.dropout)
+            for name, a in named.items()
         }
 
 
@@ -89,7 +95,7 @@ class ModelDefinition:
             )
         self.numbers = {name: number for number, name in enumerate(self.shapes)}
         self.uses = {name: use for name, _, use in weights}
-        untrained = {*build_options.frozen, *family.buffers}
+        untrained = {*build_options.frozen, *build_options.quantized, *family.buffers}
         self.trained = [name for name in self.shapes if name not in untrained]
         # The weights that have yet to be written to the devices.
         self.sources: dict[str, Stored] = {}
@@ -101,7 +107,13 @@ class ModelDefinition:
         self.drawn: frozenset[str] = frozenset()
 
     def dtype_of(self, name: str) -> str:
-        return "float32" if self.uses[name] == "other" else self.build_options.dtype
+        floats = "float32" if self.uses[name] == "other" else self.build_options.dtype
+        return self.build_options.quantized.get(name, floats)
+
+    def matrix_shape(self, name: str) -> tuple[int, int]:
+        """A large weight's rows and width in the core, where a row is one output of one expert."""
+        *rows, width = self.shapes[name][:: -1 if self.family.is_transposed(name) else 1]
+        return math.prod(rows), width
 
     def draw(self, name: str, seed: int) -> Stored:
         return self.family.draw(name, self.shapes[name], (seed, self.numbers[name]))
@@ -129,7 +141,7 @@ class ModelDefinition:
     def note_written(self) -> None:
         for name, source in self.sources.items():
             self.unrounded.pop(name, None)
-            if source.lasts and self.dtype_of(name) not in ("float32", source.dtype):
+            if source.lasts and self.dtype_of(name) in {"float16", "bfloat16"} - {source.dtype}:
                 self.unrounded[name] = source
         self.sources = {}
 
@@ -232,7 +244,12 @@ def from_tensors(
     family: Family, stored: Mapping[str, Stored], origin: str, dtype: str
 ) -> ModelDefinition:
     """`origin` says where the tensors came from, for messages."""
-    tensors = {family.full_name(name): tensor for name, tensor in stored.items()}
+    quantization_config.refuse_foreign_tensors(stored, origin)
+    joined = bitsandbytes_tensors.join(stored, origin)
+    tensors = {family.full_name(name): tensor for name, tensor in joined.items()}
+    for name, tensor in tensors.items():
+        if tensor.packed and family.is_transposed(name):  # bitsandbytes has undone that
+            tensors[name] = tensor.transposed()
     if bias := next((tensors[name] for name in family.bias_names if name in tensors), None):
         tensors |= dict.fromkeys(family.bias_names, bias)
     definition = ModelDefinition(family, _find_ties(family, tensors, origin), BuildOptions(dtype))

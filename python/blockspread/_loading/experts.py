@@ -4,12 +4,13 @@ A file has "<experts>.<number>.<part>.weight" for each expert's gate, up and dow
 graph, like transformers' modules, has "<experts>.gate_up_proj" and "<experts>.down_proj".
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .. import _core
-from .._io.stored import Stored
+from .._io.stored import Packed, Stored
 from .family import Family
 
 
@@ -43,7 +44,14 @@ def stack(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
         pieces = [piece for part in parts[first * each : end * each] for piece in part.pieces()]
         return _core.wrap(np.concatenate(pieces).reshape(-1, *shape[1:]), "float32")
 
-    return Stored(shape, parts[0].dtype, read, lasts=all(part.lasts for part in parts))
+    packed = [part.packed for part in parts if part.packed]
+
+    def pieces() -> Iterator[NDArray[np.uint8]]:
+        return (piece for part in packed for piece in part.pieces())
+
+    has_one_type = len(packed) == len(parts) and len({part.dtype for part in packed}) == 1
+    joined = Packed(packed[0].dtype, shape[-1], pieces) if has_one_type else None
+    return Stored(shape, parts[0].dtype, read, all(part.lasts for part in parts), joined)
 
 
 def find_separate(

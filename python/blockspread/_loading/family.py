@@ -13,9 +13,10 @@ from .._io.stored import Stored, in_memory, normal
 from .._util.arguments import integer
 from .._util.limits import CLASSES, check_nesting
 from ..errors import CheckpointError
-from . import tasks
+from . import quantization_config, tasks
 
 _CLASS_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
+_QUANTIZATION_FIELDS = ("quantization_config", "_is_quantized", "_pre_quantization_dtype")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -33,6 +34,9 @@ class Family:
     """
 
     def __init__(self, config: Mapping[str, Any], task: str) -> None:
+        # What the checkpoint says of itself. `self.config` describes the decoded model.
+        self.quantization = quantization_config.from_model_config(config.get("quantization_config"))
+        config = {key: value for key, value in config.items() if key not in _QUANTIZATION_FIELDS}
         # `core_model` is what `_core.Graph` is built from.
         self.core_model, traits = _core.read_model(dict(config), task)
         self._traits = traits
@@ -180,6 +184,10 @@ class Family:
         """Whether checkpoints store the weight as [in, out]. The core always has [out, in]."""
         return _matches(name, self._traits["transposed"])
 
+    def is_never_quantized(self, name: str) -> bool:
+        """Whether transformers keeps this linear layer in floats, whatever it is asked."""
+        return _matches(name, self._traits["unquantized"])
+
     def saved_config(self, ties: Collection[str]) -> dict[str, Any]:
         """The contents of config.json, in a form that transformers 4 and 5 both read correctly."""
         config = {
@@ -231,10 +239,6 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
     except ValueError as error:
         raise CheckpointError(str(error)) from error
     task = tasks.find_task(config, task)
-    if config.get("quantization_config"):
-        raise CheckpointError(
-            "the config has a quantization_config; blockspread reads only plain floats"
-        )
 
     if num_labels is not None:
         if task not in tasks.CLASSIFYING:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from .._io.stored import Stored, normal, uniform
 from .._util.arguments import integer, number
 from .._util.limits import LORA_RANK, NUMBER
-from . import experts, lora_targets
+from . import experts, lora_targets, quantization
 from .definition import Adapter, ModelDefinition
 from .lora_targets import module_of
 
@@ -196,6 +196,8 @@ def with_adapters(
                 f"lora_dropout is {adapters[name].dropout}, but as in PEFT the adapters of experts "
                 f"and routers, such as {name}, have no dropout; set lora_dropout to 0"
             )
+    advice = "leave them out of modules_to_save, or load them as floats"
+    quantization.refuse_to_train(definition, whole, advice)
     bare = without_adapters(definition)
     return bare.changed(
         adapters=adapters,

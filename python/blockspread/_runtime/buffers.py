@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._distributed.group import ProcessGroup
 from .._io.stored import Stored
+from .._loading import packing
 from .._loading.definition import ModelDefinition
 from .._util.signals import scope
 from ..errors import CheckpointError
@@ -146,14 +147,25 @@ class ParamBuffers:
 
         `shape` is for a buffer whose tensors do not have the weight's shape.
         """
+        if name in self.definition.build_options.quantized:
+            return packing.decode(self.definition, name, self.read_packed(name))
         shape = shape or self.definition.shapes[name]
-        wanted = buffer_id, self.definition.numbers[name], math.prod(shape)
-        if self._is_saving:
-            self.group.broadcast("saving", wanted)
-        array = self.collect(*wanted, only_first=self._is_saving)
+        array = self._read_elements(buffer_id, name, math.prod(shape))
         if self.is_transposed(name, shape):
             return array.reshape(shape[::-1]).T.copy()
         return array.reshape(shape)
+
+    def read_packed(self, name: str) -> NDArray[np.uint8]:
+        """Returns all of a quantized weight's rows. The core hands their bytes over as float32."""
+        rows, width = self.definition.matrix_shape(name)
+        size = rows * _core.row_bytes(self.definition.dtype_of(name), width) // 4
+        return self._read_elements(WEIGHTS, name, size).view(np.uint8).reshape(rows, -1)
+
+    def _read_elements(self, buffer_id: int, name: str, size: int) -> NDArray[np.float32]:
+        wanted = buffer_id, self.definition.numbers[name], size
+        if self._is_saving:
+            self.group.broadcast("saving", wanted)
+        return self.collect(*wanted, only_first=self._is_saving)
 
     def serve(self, work: Callable[[], None]) -> None:
         """Rank 0 runs `work`, while the other ranks send their shards of what it reads."""
@@ -169,14 +181,17 @@ class ParamBuffers:
                 self.collect(*wanted, only_first=True)
 
     def _send(self, send: _Send, buffer_id: int, name: str, source: Stored) -> None:
-        """Sends `source` to the core. Only the rows that overlap this rank's shard are read."""
+        """Sends `source` to the core. Of floats, only this rank's shard is read."""
         number, width = self.definition.numbers[name], math.prod(source.shape[1:])
         first, count = self.core.shard_ranges(buffer_id, number)[1]
         if not count:
             return
         pieces: Iterable[NDArray[np.float32]]
+        if name in self.definition.build_options.quantized:
+            packed = packing.pieces(self.definition, name, source)
+            first, pieces = 0, (rows.view(np.float32) for rows in packed)
         # only a block's own matrices are ever transposed
-        if self.is_transposed(name, source.shape):
+        elif self.is_transposed(name, source.shape):
             first, pieces = 0, [np.ascontiguousarray(source.array().T)]
         else:
             pieces = source.pieces(first // width, -(-(first + count) // width))

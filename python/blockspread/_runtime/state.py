@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .._distributed.group import SINGLE_PROCESS, ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._io.repository import Repository
+from .._loading import packing, quantization
 from .._loading.definition import ModelDefinition
 from .._placement.options import PlacementOptions, read_offload, read_sharding
 from .._placement.planner import Planner
@@ -114,7 +115,16 @@ class ModelState:
         """Reads a weight, even if the model is not placed. The caller holds the lock."""
         if self.placed:
             return self.placed.param_buffers.read(name)
+        if name in self.definition.build_options.quantized:
+            return packing.decode(self.definition, name, self.read_packed(name))
         return self.definition.sources[name].array()
+
+    def read_packed(self, name: str) -> NDArray[np.uint8]:
+        """Like `read_weight`, for a quantized weight's rows as the core holds them."""
+        if self.placed:
+            return self.placed.param_buffers.read_packed(name)
+        source = self.definition.sources[name]
+        return np.concatenate(list(packing.pieces(self.definition, name, source)))
 
     def run_on_first_rank(self, save: Callable[[], None]) -> None:
         """Rank 0 calls `save`, while the other ranks serve its `read_weight` calls."""
@@ -189,6 +199,8 @@ class ModelState:
         offload: Any = None,
         mesh: Mesh | None = None,
         zero: int = 0,
+        quantize: Any = None,
+        quantization_config: Any = None,
     ) -> None:
         """See `Model.spread_on_devices`."""
         group = group_of(mesh)
@@ -197,7 +209,22 @@ class ModelState:
             placement_options = PlacementOptions(
                 devices, device_map, max_memory, output_device, transport, workload, mesh
             )
-            self._move(self.definition.updated(**build_options), placement_options)
+            definition = self.with_quantization(quantize, quantization_config)
+            self._move(definition.updated(**build_options), placement_options)
+
+    def with_quantization(self, quantize: Any, quantization_config: Any) -> ModelDefinition:
+        """The definition with the user's quantization, which applies as the weights are read."""
+        old = self.definition
+        new = quantization.quantized(old, quantize, quantization_config)
+        if new.build_options.quantized == old.build_options.quantized:
+            return old
+        if self.placed:
+            raise ValueError(
+                "the model's weights are on its devices already; load it again with quantize="
+            )
+        if old.build_options.adapters:
+            quantization.check_trainable(new)
+        return new
 
     def group_for_move(self, target: ProcessGroup) -> ProcessGroup:
         """A move into or out of a mesh involves all of the mesh's ranks."""

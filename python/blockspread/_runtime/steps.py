@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from .._devices.inputs import IGNORED
+from .._loading import quantization
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer, number
 from . import global_batch, tracing
@@ -154,6 +155,8 @@ def _execute(
 def run(state: ModelState, step: Step) -> Output:
     with state.lock:
         arguments = _core_arguments(state, step)
+        if step.backward:
+            quantization.check_trainable(state.definition)
         if step.backward and not state.definition.trained:
             raise ValueError("every weight is frozen; call unfreeze() or add_lora() first")
         workload = _describe_workload(state, step)

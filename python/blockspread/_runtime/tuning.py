@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io import stored
-from .._loading import lora
+from .._loading import lora, quantization
 from .._loading.definition import ModelDefinition
-from .._util.arguments import integer, strings, suggestion
+from .._util.arguments import integer, listing, strings, suggestion
 from .._util.signals import uninterrupted
+from ..errors import warn
 from .state import ModelState
 
 
@@ -40,6 +41,8 @@ def freeze(state: ModelState, patterns: str | Iterable[str]) -> None:
 def unfreeze(state: ModelState, patterns: str | Iterable[str]) -> None:
     with state.collectively("unfreeze"):
         named = _find_weights(state.definition, patterns)
+        advice = "call add_lora() to train adapters over them, or unfreeze only floats"
+        quantization.refuse_to_train(state.definition, named, advice)
         state.update_options(frozen=state.definition.build_options.frozen - named)
 
 
@@ -56,7 +59,14 @@ def merge_adapter(state: ModelState) -> None:
     with state.on_devices() as placed, state.group.propagating_errors("merge_adapter"):
         definition, param_buffers = state.definition, placed.param_buffers
         lora.check_present(definition, "merge")
-        for name in definition.build_options.adapters:
+        options = definition.build_options
+        if rounded := [name for name in options.adapters if name in options.quantized]:
+            warn(
+                f"merging must quantize {listing(rounded, 2)} again, which changes the results and "
+                "loses much of a small update. save_pretrained() before merging saves the merged "
+                "model in floats, without that rounding"
+            )
+        for name in options.adapters:
             merged = stored.in_memory(lora.merged(definition, name, param_buffers.read), name)
             b = lora.factors_of(name)[1]
             with uninterrupted(), param_buffers.overwriting("merge_adapter"):

@@ -1,8 +1,8 @@
-/* Conversion of matrices between float32 and the 16-bit types. */
+/* Conversion of matrices between float32 and the 16-bit types, and from the quantized types. */
 #ifndef BS_BACKENDS_CPU_KERNELS_CONVERT_H
 #define BS_BACKENDS_CPU_KERNELS_CONVERT_H
 
-#include "backends/cpu/kernels/half.h"
+#include "backends/cpu/kernels/quantized.h"
 #include "backends/cpu/share.h"
 
 /* The rows of a panel lie too far apart for the hardware prefetcher to follow. */
@@ -27,7 +27,10 @@ INLINE void convert_to(bs_matrix to, bs_matrix from, const bs_dtype to_dtype) {
 }
 
 static void convert_matrix(bs_matrix to, bs_matrix from) {
-    WITH_CONSTANT_DTYPE(to.dtype, convert_to, to, from);
+    if (bs_dtype_is_quantized(from.dtype))
+        decode_matrix(to, from);
+    else
+        WITH_CONSTANT_DTYPE(to.dtype, convert_to, to, from);
 }
 
 static void convert(const bs_share *share) {

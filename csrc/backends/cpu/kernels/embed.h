@@ -2,7 +2,7 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_EMBED_H
 #define BS_BACKENDS_CPU_KERNELS_EMBED_H
 
-#include "backends/cpu/kernels/half.h"
+#include "backends/cpu/kernels/quantized.h"
 #include "backends/cpu/share.h"
 
 INLINE void embed_rows(const bs_share *share, const bs_dtype dtype) {
@@ -19,8 +19,22 @@ INLINE void embed_rows(const bs_share *share, const bs_dtype dtype) {
     }
 }
 
+static void embed_quantized_rows(const bs_share *share) {
+    const bs_matrix *y = &share->launch->out[0], *in = share->launch->in;
+    const bs_range rows = bs_share_range(share, y->rows, 1);
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        decode_matrix(bs_matrix_rows(*y, row, 1),
+                      bs_matrix_rows(in[0], bs_integer(&in[1], row), 1));
+        scale_into(bs_row(y, row), bs_row(y, row), (float)share->launch->settings.scale, y->width);
+    }
+}
+
 static void embed(const bs_share *share) {
-    WITH_CONSTANT_DTYPE(share->launch->in[0].dtype, embed_rows, share);
+    const bs_dtype dtype = share->launch->in[0].dtype;
+    if (bs_dtype_is_quantized(dtype))
+        embed_quantized_rows(share);
+    else
+        WITH_CONSTANT_DTYPE(dtype, embed_rows, share);
 }
 
 /* Threads split the columns, so that repeated ids never race and need no sorting. */

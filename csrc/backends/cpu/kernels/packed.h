@@ -3,7 +3,7 @@
  * A BLAS copies a large block of the weight before it starts, and waits for memory meanwhile. Here
  * a block of a is packed to stay in L2, and b is packed a few columns at a time, straight into L1.
  * The next data to be packed is prefetched between tiles, so loads overlap the arithmetic. A
- * half-precision weight is converted to float32 as it is packed.
+ * half-precision weight is converted to float32 as it is packed, and a quantized one just before.
  *
  * In a *thin* GEMM, such as an expert's, each weight meets only a few dozen rows, and so the weight
  * needs about half of a core's bandwidth. That many prefetches between two tiles would fill the
@@ -14,8 +14,8 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_PACKED_H
 #define BS_BACKENDS_CPU_KERNELS_PACKED_H
 
-#include "backends/cpu/kernels/half.h"
 #include "backends/cpu/kernels/parts.h"
+#include "backends/cpu/kernels/quantized.h"
 
 /* The tile of c whose accumulators fill three quarters of the registers. */
 enum { PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES, PANEL_ROWS = 3 * TILE_VECTORS };
@@ -171,8 +171,9 @@ INLINE bool reads_b_in_place(const bs_gemm *p) {
 
 static void multiply_packed(const bs_gemm *p, float *scratch) {
     float *right = scratch, *left = scratch + bs_packed_right_floats(p);
-    const part_shape shape = {
-        {BS_PACKED_ROWS, PANEL_ROWS}, {BS_PACKED_DEPTH, LANES}, {BS_PACKED_COLUMNS, PANEL}};
+    const part_shape shape = {{BS_PACKED_ROWS, PANEL_ROWS},
+                              {BS_PACKED_DEPTH, bs_right_unit(p, true, LANES)},
+                              {BS_PACKED_COLUMNS, bs_right_unit(p, false, PANEL)}};
     const bool is_thin = p->c.rows <= BS_MOST_THIN_ROWS || waits_for_c(p),
                in_place = reads_b_in_place(p);
     prefetcher ahead[2] = {0};
@@ -187,7 +188,7 @@ static void multiply_packed(const bs_gemm *p, float *scratch) {
         }
         const packed_part next = next_part(p, at, shape);
         const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){at.rows, at.columns});
-        const bs_matrix b = right_of(p, at);
+        const bs_matrix b = bs_unquantized(right_of(p, at), p, scratch, decode_matrix);
         if (!in_place) pack_right(right, b, !p->b_transposed);
         const int64_t calls = tiles * (is_thin ? bs_max(1, depth / PREFETCH_STEPS) : 1);
         ahead[1] = prefetcher_for(waits_for_c(p)

@@ -7,7 +7,8 @@
 #ifndef BS_BACKENDS_CPU_KERNELS_PAIRS_H
 #define BS_BACKENDS_CPU_KERNELS_PAIRS_H
 
-#include "backends/cpu/kernels/half.h"
+#include "backends/cpu/kernels/parts.h"
+#include "backends/cpu/kernels/quantized.h"
 #include "backends/cpu/kernels/small_gemm.h"
 #include "backends/cpu/packed_gemm.h"
 
@@ -48,14 +49,11 @@ INLINE void pair_columns(pair_block to, bs_matrix from, const bs_dtype dtype) {
     }
 }
 
-static void make_pairs(pair_block to, const bs_matrix *factor, bool by_rows, bs_range depth,
-                       bs_range side) {
+static void make_pairs(pair_block to, bs_matrix from, bool by_rows) {
     if (by_rows)
-        WITH_CONSTANT_DTYPE(factor->dtype, pair_rows, to,
-                            bs_matrix_tile(factor, (bs_tile){depth, side}));
+        WITH_CONSTANT_DTYPE(from.dtype, pair_rows, to, from);
     else
-        WITH_CONSTANT_DTYPE(factor->dtype, pair_columns, to,
-                            bs_matrix_tile(factor, (bs_tile){side, depth}));
+        WITH_CONSTANT_DTYPE(from.dtype, pair_columns, to, from);
 }
 
 /* c = or += scale * a b, over `count` pairs. a and b are padded to whole tiles. */
@@ -86,13 +84,16 @@ INLINE void multiply_pair_tile(bs_matrix c, pair_block a, const float *b, int64_
     }
 }
 
+/* `b` is the start of the scratch. */
 static __attribute__((noinline)) void multiply_pair_panel(const bs_gemm *p, pair_block a, float *b,
                                                           bs_tile tile, bs_range depth) {
     const int64_t count = bs_divide_up(depth.end - depth.first, 2);
     const int64_t columns = tile.columns.end - tile.columns.first;
     const int64_t pitch = columns == PAIR_PANEL ? PAIR_PANEL : LANES;
     if (columns < pitch) memset(b, 0, (size_t)(count * pitch) * sizeof *b);
-    make_pairs((pair_block){b, pitch, 1}, &p->b, !p->b_transposed, depth, tile.columns);
+    const bs_matrix right = right_of(p, (packed_part){.depth = depth, .columns = tile.columns});
+    make_pairs((pair_block){b, pitch, 1}, bs_unquantized(right, p, b, decode_matrix),
+               !p->b_transposed);
     const bool adds = p->adds || depth.first > 0;
     for (int64_t row = tile.rows.first; row < tile.rows.end; row += TILE_ROWS) {
         const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){{row, tile.rows.end}, tile.columns});
@@ -115,7 +116,7 @@ static void multiply_in_pairs(const bs_gemm *p, float *scratch) {
             const pair_block a =
                 p->a_transposed ? (pair_block){left, padded, 1} : (pair_block){left, 1, count};
             memset(left, 0, (size_t)(count * padded) * sizeof *left);
-            make_pairs(a, &p->a, p->a_transposed, depth, rows);
+            make_pairs(a, left_of(p, (packed_part){.rows = rows, .depth = depth}), p->a_transposed);
             for (bs_range columns = {0}; columns.end < p->c.width;) {
                 const int64_t rest = p->c.width - columns.end;
                 columns.first = columns.end;

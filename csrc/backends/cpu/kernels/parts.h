@@ -55,13 +55,19 @@ typedef struct {
     int64_t rows_left, row_bytes, stride, at, each;
 } prefetcher;
 
-/* Returns a prefetcher that covers the matrix in `calls` calls of prefetch_some. */
+INLINE int64_t bytes_of_columns(bs_dtype dtype, int64_t count) {
+    if (!bs_dtype_is_quantized(dtype)) return count * (dtype == BS_FLOAT32 ? 4 : 2);
+    return dtype == BS_SCALED_INT8 ? count : count / 2;
+}
+
+/* Returns a prefetcher that covers the matrix, or its codes, in `calls` calls of prefetch_some. */
 INLINE prefetcher prefetcher_for(bs_matrix matrix, int64_t calls) {
-    const int64_t element = matrix.dtype == BS_FLOAT32 ? 4 : 2, bytes = matrix.width * element;
-    return (prefetcher){.row = matrix.data,
+    const int64_t bytes = bytes_of_columns(matrix.dtype, matrix.width);
+    return (prefetcher){.row = (char *)matrix.data +
+                               bytes_of_columns(matrix.dtype, matrix.first_column),
                         .rows_left = matrix.rows,
                         .row_bytes = bytes,
-                        .stride = matrix.stride * element,
+                        .stride = bs_row_bytes(matrix.dtype, matrix.stride),
                         .each = bs_divide_up(matrix.rows * bs_divide_up(bytes, CACHE_LINE), calls)};
 }
 

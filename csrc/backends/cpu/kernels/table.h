@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels/convert.h"
 #include "backends/cpu/kernels/dropout.h"
 #include "backends/cpu/kernels/embed.h"
-#include "backends/cpu/kernels/few_rows.h"
+#include "backends/cpu/kernels/few_rows_quantized.h"
 #include "backends/cpu/kernels/loss.h"
 #include "backends/cpu/kernels/norm.h"
 #include "backends/cpu/kernels/optimizer.h"
@@ -42,7 +42,7 @@ const bs_isa ISA_SYMBOL = {
     .kernels = {
         [BS_OP_EMBED] = {.phases = {embed}},
         [BS_OP_EMBED_BACKWARD] = {.phases = {embed_backward}},
-        [BS_OP_LINEAR] = {.phases = {linear_few_rows}, .scratch_floats = few_rows_scratch},
+        [BS_OP_LINEAR] = {.phases = {linear_any_few_rows}, .scratch_floats = any_few_rows_scratch},
         [BS_OP_ROUTE] = {.phases = {route}, .finish = route_finish},
         [BS_OP_ROUTE_BACKWARD] = {.phases = {route_backward}},
         [BS_OP_EXPERT_LOAD] = {.phases = {expert_load}},

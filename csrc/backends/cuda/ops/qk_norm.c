@@ -44,7 +44,7 @@ static bs_matrix shares_of(const operands *all, int side, void *scratch) {
     const int64_t size = all->weights[side].width;
     if (!all->d_weights[side].data) return (bs_matrix){0};
     return (bs_matrix){scratch, count_blocks(all, side), size, bs_round_up(size, BS_GROUP),
-                       BS_FLOAT32};
+                       .dtype = BS_FLOAT32};
 }
 
 static int64_t side_scratch(bs_matrix shares) {

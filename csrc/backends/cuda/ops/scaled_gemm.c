@@ -13,8 +13,9 @@ bool bs_cuda_scales_rows(const bs_launch *launch) {
 
 /* The scratch has the scales, and then these rows, which are aligned. */
 static bs_matrix half_precision_rows(bs_matrix full_precision, void *data) {
-    return (bs_matrix){data, full_precision.rows, full_precision.width,
-                       bs_round_up(full_precision.width, BS_WIDE_GROUP), BS_FLOAT16};
+    bs_matrix rows = bs_matrix_make(data, full_precision.rows, full_precision.width, BS_FLOAT16);
+    rows.stride = bs_round_up(rows.width, BS_WIDE_GROUP);
+    return rows;
 }
 
 int64_t bs_cuda_scaled_gemm_scratch(const bs_launch *launch) {

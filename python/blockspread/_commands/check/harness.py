@@ -74,6 +74,16 @@ class Matrix:
         return values
 
 
+class QuantizedMatrix:
+    """A weight on the device in "nf4", "fp4" or "int8". `values` are what it decodes to."""
+
+    def __init__(self, gpu: int | None, values: Array, dtype: str) -> None:
+        floats, width = _core.wrap(np.array(values, np.float32), "float32"), values.shape[1]
+        packed = _core.pack(_core.quantize(floats, dtype, width, "float32"))
+        self.values = _core.dequantize(packed, dtype, width).astype(np.float64)
+        self.raw = exchange.copy_to(_core.wrap(packed, "uint8"), gpu), dtype, width
+
+
 class Sequences:
     """Packed tokens: the length of each sequence, and which tokens may be attended to."""
 
@@ -112,12 +122,17 @@ class OpHarness:
         """float64 numbers that float32 holds exactly."""
         return rounded(self.random.standard_normal(shape) * scale, "float32")
 
+    def quantized(self, dtype: str, rows: int, width: int) -> QuantizedMatrix:
+        """A random weight, whose rows differ in size."""
+        sizes = self.random.uniform(0.5, 2, (rows, 1))
+        return QuantizedMatrix(self.gpu, self.normal(rows, width) * sizes, dtype)
+
     def put(self, values: Any, gap: int = 3, dtype: Any = None) -> Any:
         """Copies values to a `Matrix`, by default of float32 or int32.
 
         None stays None, and a vector becomes a column.
         """
-        if values is None or isinstance(values, Matrix):
+        if values is None or isinstance(values, Matrix | QuantizedMatrix):
             return values
         values = np.asarray(values)
         half_dtype, dtype = (dtype, None) if dtype in HALF_DTYPES else (None, dtype)
@@ -150,7 +165,7 @@ class OpHarness:
             self.put(np.full(o, np.nan) if isinstance(o, tuple) else o, gap) for o in outputs
         ]
         inputs = [self.put(values, gap) for values in inputs]
-        unchanged = [(m, m.read()) for m in inputs if m is not None and m not in outputs]
+        unchanged = [(m, m.read()) for m in inputs if isinstance(m, Matrix) and m not in outputs]
         out, given = (tuple(m and m.raw for m in side) for side in (outputs, inputs))
         self._device.run(op, out, given, settings or {}, *map(self._describe, sequences))
         if not all(np.array_equal(m.read(), before, equal_nan=True) for m, before in unchanged):

@@ -1,0 +1,169 @@
+/* The linear op for a few rows and a quantized weight. Each block is decoded into registers and
+ * multiplied at once, so the time is that of reading the codes. As in few_rows.h, a thread follows
+ * several runs of the weight's rows. */
+#ifndef BS_BACKENDS_CPU_KERNELS_FEW_ROWS_QUANTIZED_H
+#define BS_BACKENDS_CPU_KERNELS_FEW_ROWS_QUANTIZED_H
+
+#include "backends/cpu/kernels/few_rows.h"
+#include "backends/cpu/kernels/quantized.h"
+
+#ifndef AHEAD
+#define AHEAD 2048
+#endif
+#ifndef RUNS1
+#define RUNS1 4
+#endif
+enum { FUSED_ROWS = 4, MOST_RUNS = 8, BYTES_AHEAD = AHEAD };
+
+/* Rows of x, and one row of the weight from each run. */
+typedef struct {
+    const float *x;
+    int64_t x_stride, depth;
+    const char *weights[MOST_RUNS];
+    bs_row_layout layout;
+    const level_table *table;
+} fused_tile;
+
+/* A single row of x alternates between two accumulators, to hide the latency of its additions. */
+INLINE void add_weights(vec sums[FUSED_ROWS], const fused_tile *t, vec weights, int64_t k,
+                        int64_t left, const int turn, const int rows) {
+#pragma GCC unroll 4
+    for (int i = 0; i < rows; i++) {
+        vec *sum = &sums[rows == 1 ? turn % 2 : i];
+        *sum = vec_fma(vec_load(t->x + i * t->x_stride + k, left), weights, *sum);
+    }
+}
+
+INLINE void add_4_bit_rows(vec sums[MOST_RUNS][FUSED_ROWS], const fused_tile *t, const int rows,
+                           const int runs) {
+    for (int64_t block = 0; block < t->depth / BS_BLOCK_WEIGHTS; block++) {
+#pragma GCC unroll 8
+        for (int j = 0; j < runs; j++) {
+            const char *row = t->weights[j];
+            if (AHEAD) __builtin_prefetch(row + block * (BS_BLOCK_BYTES + 4) + BYTES_AHEAD);
+            vec weights[BLOCK_VECTORS];
+            decode_block(weights, row + block * BS_BLOCK_BYTES,
+                         ((const float *)(row + t->layout.scales))[block], t->table);
+#pragma GCC unroll 16
+            for (int i = 0; i < BLOCK_VECTORS; i++)
+                add_weights(sums[j], t, weights[i], (block * BLOCK_VECTORS + i) * LANES, LANES, i,
+                            rows);
+        }
+    }
+}
+
+INLINE void add_int8_rows(vec sums[MOST_RUNS][FUSED_ROWS], const fused_tile *t, const int rows,
+                          const int runs) {
+    int64_t k = 0;
+    for (; k + BS_BLOCK_WEIGHTS <= t->depth; k += BS_BLOCK_WEIGHTS) {
+#pragma GCC unroll 8
+        for (int j = 0; j < runs; j++) {
+            if (AHEAD) __builtin_prefetch(t->weights[j] + k + BYTES_AHEAD);
+#pragma GCC unroll 4
+            for (int i = 0; i < BLOCK_VECTORS; i++) {
+                const int64_t at = k + (int64_t)i * LANES;
+                add_weights(sums[j], t, load_int8(t->weights[j] + at), at, LANES, i, rows);
+            }
+        }
+    }
+    for (; k < t->depth; k += LANES)
+#pragma GCC unroll 8
+        for (int j = 0; j < runs; j++)
+            add_weights(sums[j], t, load_int8(t->weights[j] + k), k, t->depth - k, 0, rows);
+}
+
+/* Computes the columns `columns.first`, `columns.first + run` and so on. A run that has ended
+ * repeats the last column. */
+INLINE void multiply_fused_tile(const bs_launch *launch, fused_tile t, int64_t row,
+                                bs_range columns, int64_t run, const int rows, const int runs,
+                                const bool is_int8) {
+#pragma GCC unroll 8
+    for (int j = 0; j < runs; j++)
+        t.weights[j] = (const char *)launch->in[1].data +
+                       bs_min(columns.first + j * run, columns.end - 1) * t.layout.bytes;
+    t.x += row * t.x_stride;
+    vec sums[MOST_RUNS][FUSED_ROWS] = {0};
+    if (is_int8)
+        add_int8_rows(sums, &t, rows, runs);
+    else
+        add_4_bit_rows(sums, &t, rows, runs);
+#pragma GCC unroll 8
+    for (int j = 0; j < runs; j++) {
+        if (columns.first + j * run >= columns.end) break;
+        const float scale =
+            is_int8 ? *(const float *)(t.weights[j] + t.layout.scales) * BS_INT8_STEP : 1;
+#pragma GCC unroll 4
+        for (int i = 0; i < rows; i++)
+            store_sum(launch, row + i, columns.first + j * run,
+                      scale * vec_sum(rows == 1 ? sums[j][0] + sums[j][1] : sums[j][i]));
+    }
+}
+
+INLINE void multiply_fused(const bs_launch *launch, bs_range own, const bool is_int8) {
+    const bs_matrix *x = &launch->in[0];
+    const level_table table = table_for(launch->in[1].dtype);
+    const fused_tile t = {.x = x->data,
+                          .x_stride = x->stride,
+                          .depth = x->width,
+                          .layout = is_int8 ? bs_int8_layout(x->width) : bs_4_bit_layout(x->width),
+                          .table = &table};
+    const int64_t run = bs_divide_up(own.end - own.first, x->rows == 1 ? RUNS1 : TILE_VECTORS);
+    for (bs_range columns = own; columns.first < own.first + run; columns.first++) {
+        if (x->rows == 1) {
+            multiply_fused_tile(launch, t, 0, columns, run, 1, RUNS1, is_int8);
+            continue;
+        }
+        for (int64_t row = 0; row < x->rows; row += FUSED_ROWS) {
+            switch (x->rows - row) {
+            case 1:
+                multiply_fused_tile(launch, t, row, columns, run, 1, TILE_VECTORS, is_int8);
+                break;
+            case 2:
+                multiply_fused_tile(launch, t, row, columns, run, 2, TILE_VECTORS, is_int8);
+                break;
+            case 3:
+                multiply_fused_tile(launch, t, row, columns, run, 3, TILE_VECTORS, is_int8);
+                break;
+            default:
+                multiply_fused_tile(launch, t, row, columns, run, FUSED_ROWS, TILE_VECTORS,
+                                    is_int8);
+            }
+        }
+    }
+}
+
+/* Ragged rows start anywhere in a block, so each is decoded into scratch first. */
+static void multiply_ragged(const bs_launch *launch, float *scratch, bs_range own) {
+    const bs_matrix *x = &launch->in[0];
+    for (int64_t column = own.first; column < own.end; column++) {
+        decode_matrix(bs_matrix_make(scratch, 1, x->width, BS_FLOAT32),
+                      bs_matrix_rows(launch->in[1], column, 1));
+        for (int64_t row = 0; row < x->rows; row++)
+            store_sum(launch, row, column, dot(bs_row(x, row), scratch, x->width));
+    }
+}
+
+INLINE bool is_ragged(const bs_matrix *weight) {
+    return (weight->dtype == BS_NF4 || weight->dtype == BS_FP4) && weight->width % BS_BLOCK_WEIGHTS;
+}
+
+static int64_t any_few_rows_scratch(const bs_launch *launch) {
+    return is_ragged(&launch->in[1]) ? launch->in[1].width : few_rows_scratch(launch);
+}
+
+/* The linear op for a few rows, with a weight of any type. */
+static void linear_any_few_rows(const bs_share *share) {
+    const bs_launch *launch = share->launch;
+    const bs_matrix *weight = &launch->in[1];
+    const bs_range own = bs_share_range(share, launch->out[0].width, 16);
+    if (!bs_dtype_is_quantized(weight->dtype))
+        linear_few_rows(share);
+    else if (is_ragged(weight))
+        multiply_ragged(launch, bs_share_scratch(share, share->thread), own);
+    else if (weight->dtype == BS_SCALED_INT8)
+        multiply_fused(launch, own, true);
+    else
+        multiply_fused(launch, own, false);
+}
+
+#endif

@@ -1,0 +1,158 @@
+"""Decides which of a model's weights are quantized, and to which types."""
+
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from .._io import bitsandbytes_tensors
+from .._util.arguments import choice, listing, suggestion
+from ..errors import warn
+from . import experts
+from . import quantization_config as configs
+from .definition import ModelDefinition
+from .lora_targets import module_of
+from .quantization_config import TYPES, BitsAndBytes
+
+
+def _candidates(definition: ModelDefinition) -> list[str]:
+    """The large weights, but for a classifier's head, which is small and has to be trained."""
+    family = definition.family
+    return [
+        name
+        for name, use in definition.uses.items()
+        if use != "other"
+        and name not in (*family.buffers, *definition.drawn)
+        and name.partition(".")[0] not in family.classifiers
+    ]
+
+
+def is_linear_layer(definition: ModelDefinition, name: str) -> bool:
+    """Whether transformers is able to hold this weight quantized."""
+    is_linear = definition.uses[name] in ("projection", "head")
+    return is_linear and not definition.family.is_never_quantized(name)
+
+
+def _like_transformers(definition: ModelDefinition, config: BitsAndBytes) -> dict[str, str]:
+    """The linear layers that transformers would quantize, and the experts."""
+    family, uses = definition.family, definition.uses
+    return {
+        name: config.dtype
+        for name in _candidates(definition)
+        if (is_linear_layer(definition, name) or uses[name] == "experts")
+        and (uses[name] != "head" or config.skipped is not None)
+        and not any(config.skips(module_of(each)) for each in (name, family.stored_name(name)))
+    }
+
+
+def _by_config(definition: ModelDefinition, config: BitsAndBytes) -> dict[str, str]:
+    """As in transformers, linear layers that are quantized already stay as they are."""
+    present, wanted = definition.build_options.quantized, _like_transformers(definition, config)
+    if not present:
+        return wanted
+    if config.dtype not in present.values():
+        own = next(iter(present.values()))
+        warn(f"the model is quantized to {own} already, and keeps that in place of {config.dtype}")
+    stacks = {name: dtype for name, dtype in wanted.items() if definition.uses[name] == "experts"}
+    return {**stacks, **present}
+
+
+def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str, str]:
+    names = {name: name for name in definition.shapes} | definition.ties
+    candidates, present = _candidates(definition), definition.build_options.quantized
+    chosen: dict[str, str | None] = dict(present)
+    for pattern, dtype in globs.items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"quantize's keys must be globs for module names, not {pattern!r}")
+        if dtype is not None:
+            choice(f"quantize[{pattern!r}]", dtype, TYPES)
+        matches = {
+            weight
+            for name, weight in names.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not matches:
+            modules = list(map(module_of, names))
+            nearest = suggestion(pattern, modules)
+            if any(module.endswith(f".{pattern}") for module in modules):
+                nearest = f" Did you mean {f'*.{pattern}'!r}?"
+            raise ValueError(
+                f"{pattern!r} in quantize matches no module. It is a glob for a whole name, such "
+                f"as {module_of(candidates[1])!r}.{nearest}"
+            )
+        if dtype is not None and matches.isdisjoint(candidates):
+            raise ValueError(
+                f"{pattern!r} in quantize matches only weights that stay floats, as norms, "
+                "biases, routers and a classifier's head do"
+            )
+        chosen |= dict.fromkeys(matches, dtype)
+    quantized = {name: dtype for name in candidates if (dtype := chosen.get(name))}
+    if twice := [name for name, dtype in quantized.items() if present.get(name, dtype) != dtype]:
+        warn(
+            f"{listing(twice, 3)} were quantized to another type already, so they are rounded "
+            "twice; quantizing the original model would be more exact"
+        )
+    return quantized
+
+
+def quantized(
+    definition: ModelDefinition, quantize: Any = None, quantization_config: Any = None
+) -> ModelDefinition:
+    """Checks and applies the user's arguments."""
+    if quantize is not None and quantization_config is not None:
+        raise ValueError("pass quantize or quantization_config, not both")
+    if quantization_config is not None or configs.is_config(quantize):
+        config = configs.from_argument(quantization_config if quantize is None else quantize)
+    elif isinstance(quantize, Mapping):
+        return definition.updated(quantized=_by_globs(definition, quantize))
+    elif quantize is None:
+        return definition
+    else:
+        config = BitsAndBytes(choice("quantize", quantize, TYPES))
+    return definition.updated(
+        quantized=_by_config(definition, config), rounds_scales=config.rounds_scales
+    )
+
+
+def as_stored(definition: ModelDefinition, origin: str) -> ModelDefinition:
+    """Keeps the types of the sources that are quantized. The small ones are decoded."""
+    sources = definition.sources
+    if definition.family.quantization and not any(each.packed for each in sources.values()):
+        warn(f"the config has a quantization_config, but {origin} holds floats, which stay floats")
+    found = {name: sources[name].packed for name in _candidates(definition)}
+    return definition.updated(quantized={name: at.dtype for name, at in found.items() if at})
+
+
+def as_saved(definition: ModelDefinition, tensor_names: Collection[str] | None) -> ModelDefinition:
+    """What `as_stored` would give, going by a checkpoint's tensor names or else by its config."""
+    family = definition.family
+    if tensor_names is None:
+        types = _like_transformers(definition, family.quantization) if family.quantization else {}
+        kept = {name: dtype for name, dtype in types.items() if definition.uses[name] != "experts"}
+        return definition.updated(quantized=kept)
+    stored = bitsandbytes_tensors.types_in(tensor_names)
+    types = {family.full_name(name): dtype for name, dtype in stored.items()}
+    for name, shape in definition.shapes.items():
+        if definition.uses[name] == "experts":
+            own = {types.get(part, "") for part in experts.parts_of(family, name, shape)}
+            types[name] = own.pop() if len(own) == 1 else ""
+    kept = {name: dtype for name in _candidates(definition) if (dtype := types.get(name))}
+    return definition.updated(quantized=kept)
+
+
+def refuse_to_train(definition: ModelDefinition, names: Iterable[str], advice: str) -> None:
+    """Raises an error if any of these weights is quantized."""
+    wanted = set(names)
+    if found := [name for name in definition.build_options.quantized if name in wanted]:
+        verb = "is" if len(found) == 1 else "are"
+        raise ValueError(
+            f"{listing(found, 3)} {verb} quantized, and so cannot be trained; {advice}"
+        )
+
+
+def check_trainable(definition: ModelDefinition) -> None:
+    """Training must not pass over quantized weights that the user has not frozen."""
+    refuse_to_train(
+        definition,
+        definition.shapes.keys() - definition.build_options.frozen,
+        "call add_lora() to train adapters over them, or freeze() them to train only the rest",
+    )
