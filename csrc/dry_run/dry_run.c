@@ -166,6 +166,10 @@ static bs_status run_workload(dry_run *run) {
     return w->new_tokens ? run_generation(run) : BS_OK;
 }
 
+static void count_in_cycles(int64_t *ids, int64_t count, int64_t period) {
+    for (int64_t i = 0, id = 0; i < count; i++, id = id + 1 < period ? id + 1 : 0) ids[i] = id;
+}
+
 static bs_status make_batch(bs_padded_batch *batch, int64_t **ids, const bs_workload *w,
                             const bs_batch_rules *rules) {
     const int64_t count =
@@ -173,10 +177,8 @@ static bs_status make_batch(bs_padded_batch *batch, int64_t **ids, const bs_work
     BS_TRY(BS_NEW(*ids, bs_size_multiply(3, count)));
     int64_t *source = *ids, *target = source + count, *labels = target + count;
     const int64_t lengths[] = {rules->has_source ? w->length[BS_SOURCE] : 0, w->length[BS_TARGET]};
-    for (int64_t i = 0; i < count; i++) {
-        source[i] = i % bs_side_vocabulary(rules, BS_SOURCE);
-        target[i] = i % rules->vocabulary;
-    }
+    count_in_cycles(source, rules->has_source ? count : 0, bs_side_vocabulary(rules, BS_SOURCE));
+    count_in_cycles(target, count, rules->vocabulary);
     /* A classifier reads the last token of each row, so that none is dropped. */
     for (int64_t row = 1; row <= w->rows; row++) {
         int64_t *last = &target[row * lengths[BS_TARGET] - 1];

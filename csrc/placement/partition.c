@@ -30,7 +30,7 @@ static bs_status solve(const table *t, const double *bound) {
             double best = before[end]; /* this device gets nothing */
             int start = end;
             for (int first = end; first-- > 0;) {
-                if (isinf(before[first])) continue;
+                if (before[first] >= best) continue; /* no load can lower a score */
                 const double load = t->load(t->context, device, first, end);
                 if (bound && load > *bound) continue;
                 const double score =

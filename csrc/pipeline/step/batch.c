@@ -10,25 +10,20 @@ enum { MICRO_BATCHES_PER_DEVICE = 4, SMALLEST_MICRO_BATCH = 64 };
 /* More tokens than this make no GEMM faster, and only take memory. */
 enum { LARGEST_MICRO_BATCH = 16384 };
 
-/* The places [first, end); empty if nothing has been included. */
+/* The places [first, end); an empty extent is {0, 0}. */
 typedef struct {
     int64_t first, end;
 } extent;
-
-static void include(extent *e, int64_t place) {
-    if (e->end == 0) e->first = place;
-    e->end = place + 1;
-}
 
 static extent whole_row(const bs_padded_batch *padded, bs_side side, int64_t row) {
     return (extent){row * padded->length[side], (row + 1) * padded->length[side]};
 }
 
 static extent visible_part(const bs_padded_batch *padded, bs_side side, extent whole) {
-    extent visible = {0};
-    for (int64_t place = whole.first; place < whole.end; place++)
-        if (bs_padded_is_visible(padded, side, place)) include(&visible, place);
-    return visible;
+    extent part = whole;
+    while (part.first < part.end && !bs_padded_is_visible(padded, side, part.first)) part.first++;
+    while (part.first < part.end && !bs_padded_is_visible(padded, side, part.end - 1)) part.end--;
+    return part.first < part.end ? part : (extent){0};
 }
 
 static extent join(extent a, extent b) {
@@ -41,14 +36,17 @@ static extent scored_part(const bs_padded_batch *padded, extent sequence,
                           const bs_packing *packing) {
     const bs_batch_rules *rules = &packing->rules;
     const int64_t row = sequence.first / padded->length[BS_TARGET];
-    extent scored = {0};
-    if (rules->pooling == BS_NO_POOLING) {
-        for (int64_t place = sequence.first; place < sequence.end; place++)
-            if (bs_padded_label_place(padded, rules, place) >= 0) include(&scored, place);
-    } else if (!packing->loss_only || bs_padded_label_place(padded, rules, row) >= 0) {
-        include(&scored, bs_padded_pooled_place(padded, rules, row));
+    if (rules->pooling != BS_NO_POOLING) {
+        if (packing->loss_only && bs_padded_label_place(padded, rules, row) < 0) return (extent){0};
+        const int64_t place = bs_padded_pooled_place(padded, rules, row);
+        return (extent){place, place + 1};
     }
-    return scored;
+    extent part = sequence;
+    while (part.first < part.end && bs_padded_label_place(padded, rules, part.first) < 0)
+        part.first++;
+    while (part.first < part.end && bs_padded_label_place(padded, rules, part.end - 1) < 0)
+        part.end--;
+    return part.first < part.end ? part : (extent){0};
 }
 
 /* `sequence` is on the target side. With `masked_row_sees_all`, a fully masked query takes the mean
@@ -76,17 +74,22 @@ static void choose_extents(extent *kept, const bs_padded_batch *padded, extent s
         kept[BS_TARGET].end = scored.end;
 }
 
+/* Where the sequence that starts at `first` ends. Without positions, each row is one sequence. */
+static int64_t sequence_end(const bs_padded_batch *padded, int64_t first) {
+    int64_t end = first + (padded->positions ? 1 : padded->length[BS_TARGET]);
+    while (!bs_padded_starts_sequence(padded, end)) end++;
+    return end;
+}
+
 static bs_status find_spans(bs_batch *batch, const bs_padded_batch *padded,
                             const bs_packing *packing) {
     const int64_t places = padded->rows * padded->length[BS_TARGET];
-    for (int64_t place = 0; place < places; place++)
-        batch->sequences += bs_padded_starts_sequence(padded, place);
+    for (int64_t place = 0; place < places; place = sequence_end(padded, place)) batch->sequences++;
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         BS_TRY(BS_NEW(batch->spans[side], batch->sequences));
     extent sequence = {0};
     for (int64_t index = 0; index < batch->sequences; index++) {
-        sequence.first = sequence.end++;
-        while (!bs_padded_starts_sequence(padded, sequence.end)) sequence.end++;
+        sequence = (extent){sequence.end, sequence_end(padded, sequence.end)};
         extent kept[BS_SIDE_COUNT] = {0};
         choose_extents(kept, padded, sequence, packing);
         for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {

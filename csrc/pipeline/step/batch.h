@@ -51,9 +51,15 @@ typedef struct {
  * bs_padded_check. Free `batch` even after a failure. */
 bs_status bs_batch_pack(bs_batch *batch, const bs_padded_batch *padded, const bs_packing *packing);
 
-/* Sets `metadata` and `sections`, after bs_batch_pack with the same arguments. */
+/* Sets `sections` and `metadata_count`, after bs_batch_pack. Planning needs only these sizes. */
+void bs_batch_lay_out_metadata(bs_batch *batch, const bs_batch_rules *rules);
+
+/* Only a backward pass reads the ids' sorted orders. A dry run reads only the ids and positions. */
+typedef enum { BS_FOR_DRY_RUN, BS_FOR_FORWARD, BS_FOR_BACKWARD } bs_metadata_use;
+
+/* Sets `metadata`, once it has been laid out. */
 bs_status bs_batch_write_metadata(bs_batch *batch, const bs_padded_batch *padded,
-                                  const bs_packing *packing);
+                                  const bs_batch_rules *rules, bs_metadata_use use);
 
 /* One micro-batch's sequences and input columns, within a copy of `metadata` on a device. */
 bs_sequences bs_batch_sequences(const bs_batch *batch, const int32_t *metadata, bs_side side,

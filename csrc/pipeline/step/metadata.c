@@ -29,7 +29,7 @@ static int64_t add_section(bs_batch *batch, int64_t count) {
     return start;
 }
 
-static bs_status allocate(bs_batch *batch, const bs_batch_rules *rules) {
+void bs_batch_lay_out_metadata(bs_batch *batch, const bs_batch_rules *rules) {
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
         bs_batch_sections *at = &batch->sections[side];
         for (bs_input input = 0; input < BS_INPUT_COUNT; input++) {
@@ -42,7 +42,6 @@ static bs_status allocate(bs_batch *batch, const bs_batch_rules *rules) {
         at->visible = add_section(batch, batch->tokens[side]);
     }
     batch->sections[BS_TARGET].inputs[BS_INPUT_BALANCE] = add_section(batch, rules->experts);
-    return BS_NEW(batch->metadata, batch->metadata_count);
 }
 
 /* One sequence on one side. */
@@ -50,6 +49,7 @@ typedef struct {
     const bs_batch *batch;
     const bs_padded_batch *padded;
     const bs_batch_rules *rules;
+    bs_metadata_use use;
     bs_side side;
     bs_span span;
 } sequence_writer;
@@ -91,7 +91,7 @@ static void write_inputs(const sequence_writer *w) {
     if (padded->ids[w->side])
         bs_padded_position_rows(column_of(w, BS_INPUT_POSITIONS), padded, w->rules, w->side,
                                 w->span.place, w->span.count);
-    if (w->side == bs_label_side(w->rules)) write_labels(w);
+    if (w->side == bs_label_side(w->rules) && w->use != BS_FOR_DRY_RUN) write_labels(w);
     if (w->side != BS_TARGET) return;
     write_ids(w, BS_INPUT_TOKEN_TYPES, padded->token_types);
     write_ids(w, BS_INPUT_LANGUAGES, padded->languages);
@@ -120,7 +120,7 @@ static void write_side(sequence_writer *w, int index) {
         w->span = batch->spans[w->side][part->first_sequence + i];
         offsets[i + 1] = offsets[i] + w->span.count;
         if (w->span.count == 0) continue;
-        write_visibility(w, part->first_sequence + i, i);
+        if (w->use != BS_FOR_DRY_RUN) write_visibility(w, part->first_sequence + i, i);
         write_inputs(w);
     }
 }
@@ -169,14 +169,13 @@ static void write_pooled_rows(const sequence_writer *w, int index) {
 }
 
 bs_status bs_batch_write_metadata(bs_batch *batch, const bs_padded_batch *padded,
-                                  const bs_packing *packing) {
-    const bs_batch_rules *rules = &packing->rules;
-    BS_TRY(allocate(batch, rules));
-    sequence_writer writer = {.batch = batch, .padded = padded, .rules = rules};
+                                  const bs_batch_rules *rules, bs_metadata_use use) {
+    BS_TRY(BS_NEW(batch->metadata, batch->metadata_count));
+    sequence_writer writer = {.batch = batch, .padded = padded, .rules = rules, .use = use};
     for (int index = 0; index < batch->micro_batch_count; index++) {
         for (writer.side = 0; writer.side < BS_SIDE_COUNT; writer.side++) {
             write_side(&writer, index);
-            if (packing->loss_only) BS_TRY(write_orders(batch, writer.side, index));
+            if (use == BS_FOR_BACKWARD) BS_TRY(write_orders(batch, writer.side, index));
         }
         if (rules->pooling != BS_NO_POOLING) write_pooled_rows(&writer, index);
     }

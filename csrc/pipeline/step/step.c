@@ -28,7 +28,8 @@ static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micr
     bs_batch_free(&step->batch);
     step->batch = (bs_batch){0};
     BS_TRY(bs_batch_pack(&step->batch, padded, &packing));
-    return bs_batch_write_metadata(&step->batch, padded, &packing);
+    bs_batch_lay_out_metadata(&step->batch, &packing.rules);
+    return BS_OK;
 }
 
 static bs_status agree(const bs_step *step, double *values, int count) {
@@ -286,7 +287,12 @@ static bs_status plan_best(bs_step *step, const bs_padded_batch *padded) {
     BS_TRY(BS_NEW(step->kept, step->staged->stage_count));
     if (step->options->request.backward && !step->options->explanation)
         BS_TRY(bs_param_buffer_allocate(step->placed, BS_BUFFER_GRADIENTS));
-    return choose(step, padded);
+    BS_TRY(choose(step, padded));
+    const bs_placed_model *placed = step->placed;
+    const bs_metadata_use use = placed->devices[placed->mesh.first_device]->is_meta ? BS_FOR_DRY_RUN
+                                : step->options->request.backward ? BS_FOR_BACKWARD
+                                                                  : BS_FOR_FORWARD;
+    return bs_batch_write_metadata(&step->batch, padded, &placed->graph->rules, use);
 }
 
 static void close_step(bs_step *step) {
