@@ -34,6 +34,13 @@ LLAMA_70B = {
     "num_hidden_layers": 80,
     "num_attention_heads": 64,
 }
+LLAMA_405B = {
+    **LLAMA,
+    "hidden_size": 16384,
+    "intermediate_size": 53248,
+    "num_hidden_layers": 126,
+    "num_attention_heads": 128,
+}
 WORK = bs.Workload(batch_size=32, seq_len=256, micro_batches=32, schedule="1f1b")
 # So large that neither side's choice is forced.
 GPU_BYTES = 2**40
@@ -105,6 +112,11 @@ def main() -> int:
             "Llama-70B on 8 x 80 GiB, with advice",
             seconds_to_plan(LLAMA_70B, 8, "80GiB", bs.Workload()),
             2,
+        ),
+        (
+            "Llama-405B on 16 x 80 GiB, 640 rows of 2,048, with advice",
+            seconds_to_plan(LLAMA_405B, 16, "80GiB", bs.Workload(640, 2048)),
+            3,
         ),
     ]
     for name, seconds, target in times:

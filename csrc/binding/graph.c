@@ -118,7 +118,7 @@ static PyMethodDef methods[] = {
     {"units", graph_units, METH_NOARGS, NULL},
     {"weights", graph_weights, METH_NOARGS, NULL},
     {"find_placement", bs_py_graph_find_placement, METH_VARARGS, NULL},
-    {"fits", bs_py_graph_fits, METH_VARARGS, NULL},
+    {"find_fitting", bs_py_graph_find_fitting, METH_VARARGS, NULL},
     {"place_weights", bs_py_graph_place_weights, METH_VARARGS, NULL},
     {"nccl_bytes", bs_py_graph_nccl_bytes, METH_VARARGS, NULL},
     {0},

@@ -124,7 +124,7 @@ PyObject *bs_py_graph_find_placement(PyObject *self, PyObject *arguments) {
     return close_call(&call, status == BS_OK ? placement_tuple(&call) : bs_py_raise(status));
 }
 
-PyObject *bs_py_graph_fits(PyObject *self, PyObject *arguments) {
+PyObject *bs_py_graph_find_fitting(PyObject *self, PyObject *arguments) {
     PyObject *options;
     bs_workload workload;
     if (!PyArg_ParseTuple(arguments, "O!O&", &PyTuple_Type, &options, to_workload, &workload))
@@ -133,8 +133,9 @@ PyObject *bs_py_graph_fits(PyObject *self, PyObject *arguments) {
     bool fits = false;
     bs_status status = open_call(&call, self, options, Py_None);
     if (status == BS_OK)
-        BS_PY_INTERRUPTIBLY(status, bs_search_fits(&fits, &call.search, &workload));
-    return close_call(&call, status == BS_OK ? PyBool_FromLong(fits) : bs_py_raise(status));
+        BS_PY_INTERRUPTIBLY(status, bs_search_fitting(&call.found, &fits, &call.search, &workload));
+    if (status != BS_OK) return close_call(&call, bs_py_raise(status));
+    return close_call(&call, fits ? placement_tuple(&call) : Py_NewRef(Py_None));
 }
 
 PyObject *bs_py_graph_place_weights(PyObject *self, PyObject *arguments) {

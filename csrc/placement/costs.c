@@ -47,6 +47,14 @@ static bs_totals parameter_totals(const estimator *e, int index) {
     return (bs_totals){.weight_bytes = bytes, .training_bytes = bs_size_add(bytes, more)};
 }
 
+int64_t bs_least_parameter_bytes(const bs_graph *graph, const bs_workload *workload) {
+    const estimator e = {.graph = graph, .workload = workload};
+    int64_t bytes = 0;
+    for (int i = 0; i < graph->parameters.count; i++)
+        bytes = bs_size_add(bytes, parameter_totals(&e, i).training_bytes);
+    return bytes;
+}
+
 static int64_t cache_bytes(const estimator *e, const bs_op *op, bs_dtype dtype) {
     const bs_workload *w = e->workload;
     if (w->new_tokens == 0 || !bs_op_has_cache(op) || op->phase != BS_FORWARD) return 0;

@@ -36,6 +36,10 @@ bs_status bs_cost_model_estimate(bs_cost_model *costs, const bs_graph *graph,
 
 void bs_cost_model_free(bs_cost_model *costs);
 
+/* The bytes of one copy of each parameter, with the gradients and optimizer state that the workload
+ * needs. No placement takes less. */
+int64_t bs_least_parameter_bytes(const bs_graph *graph, const bs_workload *workload);
+
 /* Sets sums[g] to the totals of groups `first` to g, for each g in [first, end). A parameter that
  * several of those groups use counts once. */
 void bs_cost_model_add_up(bs_totals *sums, const bs_cost_model *costs, const int *group_of_unit,

@@ -157,16 +157,26 @@ static bs_status estimates_fit(bool *fit, int *scratch, const bs_search *search,
     return status == BS_PLACEMENT ? BS_OK : status;
 }
 
-/* Sets `found` if `*fits`. The balance is tried with each setting, and then any placement at all is
- * tried with the smallest setting. The report is for the settings that a step would choose. */
-static bs_status find_fitting(bs_placement *found, bool *fits, const bs_search *search,
-                              const bs_workload *workload) {
+/* Whether all the devices together could hold the parameters, with any gradients and optimizer
+ * state. This rules out most of what advice tries, for a small part of a search's time. */
+static bool parameters_fit(const bs_search *search, const bs_workload *workload) {
+    int64_t capacity = 0;
+    for (int device = 0; device < search->device_count; device++)
+        capacity = bs_size_add(capacity, search->specs[device].capacity);
+    return bs_least_parameter_bytes(search->graph, workload) <= capacity;
+}
+
+/* The balance is tried with each setting, and then any placement at all is tried with the smallest
+ * setting. The report is for the settings that a step would choose. */
+bs_status bs_search_fitting(bs_placement *found, bool *fits, const bs_search *search,
+                            const bs_workload *workload) {
     if (search->fixed) return adopt(found, fits, search, search->fixed, workload);
     bs_workload settings[MOST_SETTINGS];
     const int count = list_settings(settings, workload, search->device_count);
     const bs_workload *smallest = &settings[count - 1];
     bool may_fit = false;
     *fits = false;
+    if (!parameters_fit(search, workload)) return BS_OK;
     for (int i = 0; i < count && !*fits; i++)
         BS_TRY(
             refine(found->devices, fits, search, &settings[i], search->balance, FIRST_THAT_FITS));
@@ -210,7 +220,7 @@ cleanup:
 static bs_status find_best(bs_placement *found, const bs_search *search,
                            const bs_workload *workload) {
     bool fits;
-    BS_TRY(find_fitting(found, &fits, search, workload));
+    BS_TRY(bs_search_fitting(found, &fits, search, workload));
     if (search->fixed) return BS_OK;
     if (fits)
         return v_may_help(found, search, workload) ? try_v_shape(found, search, workload) : BS_OK;
@@ -232,14 +242,6 @@ bs_status bs_search_placement(bs_placement *found, const bs_search *search,
     const bs_status status = estimate_costs(&costs, search, &chosen);
     if (status == BS_OK) set_seconds(found, search, &costs);
     bs_cost_model_free(&costs);
-    return status;
-}
-
-bs_status bs_search_fits(bool *fits, const bs_search *search, const bs_workload *workload) {
-    bs_placement found = {0};
-    BS_TRY(BS_NEW(found.devices, search->graph->units.count));
-    const bs_status status = find_fitting(&found, fits, search, workload);
-    free(found.devices);
     return status;
 }
 

@@ -36,8 +36,10 @@ typedef struct {
 bs_status bs_search_placement(bs_placement *found, const bs_search *search,
                               const bs_workload *workload);
 
-/* Sets `*fits` to whether any placement is found to fit. It ignores `before`. */
-bs_status bs_search_fits(bool *fits, const bs_search *search, const bs_workload *workload);
+/* Sets `*fits` to whether any placement is found to fit, and if so sets `found`, but for its
+ * seconds. It ignores `before`, and does not go on to look for a faster V shape. */
+bs_status bs_search_fitting(bs_placement *found, bool *fits, const bs_search *search,
+                            const bs_workload *workload);
 
 /* Sets `found` for an unknown workload. It keeps `before` unless a move would help. The report has
  * the weights, and with `trains` their gradients and AdamW's state.

@@ -350,8 +350,8 @@ class Graph:
     ) -> _Placement:
         """Finds the best placement for a workload; see bs_search_placement."""
 
-    def fits(self, search: _Search, workload: _Workload, /) -> bool:
-        """Whether any placement fits the workload; see bs_search_fits."""
+    def find_fitting(self, search: _Search, workload: _Workload, /) -> _Placement | None:
+        """Any placement that fits the workload; see bs_search_fitting."""
 
     def place_weights(
         self, search: _Search, trains: bool, before: Sequence[int] | None, /

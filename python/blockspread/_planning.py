@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from ._api import own_dtype
@@ -40,9 +40,15 @@ def _ties(family: Family, stored: Collection[str] | None) -> tuple[Collection[st
     return family.tied_names[:-1], [] if family.has_own_head else [note]
 
 
-def _read(
-    source: Any, dtype: str | None, revision: str | None, **options: Any
+def read_model(
+    source: Any,
+    dtype: str | None,
+    revision: str | None,
+    *,
+    family: Family | None = None,
+    **options: Any,
 ) -> tuple[ModelDefinition, list[str]]:
+    """A definition without weights, and what had to be assumed. `family` replaces the config."""
     if isinstance(source, Model):
         keeps_type = dtype in (None, "auto", source.dtype)
         own = state_of(source).definition
@@ -56,7 +62,7 @@ def _read(
             f"expected a hub name, a folder, a config or a blockspread.Model, "
             f"not {type(source).__name__}"
         )
-    family = read_config(config, **options)
+    family = family or read_config(config, **options)
     ties, assumptions = _ties(family, stored)
     return ModelDefinition(
         family, ties, BuildOptions(own_dtype(family) if dtype == "auto" else dtype or "float32")
@@ -99,33 +105,60 @@ def plan(
     """
     options = PlacementOptions(devices, device_map, max_memory, output_device, transport, workload)
     dtype, offload = None if dtype is None else float_type(dtype, "auto"), read_offload(offload)
-    definition, assumptions = _read(source, dtype, revision, task=task, num_labels=num_labels)
+    definition, assumptions = read_model(source, dtype, revision, task=task, num_labels=num_labels)
     replicas = group_of(mesh).data if data_parallel is None else data_parallel
     definition = definition.updated(offload=offload, **read_sharding(replicas, zero))
+    placed = state_of(source).placed if isinstance(source, Model) else None
+    return plan_definition(
+        definition,
+        options,
+        assumptions,
+        processes=group_of(mesh).pipeline,
+        held=placed.reclaimable_bytes() if placed else {},
+    )
+
+
+def plan_definition(
+    definition: ModelDefinition,
+    options: PlacementOptions,
+    assumptions: list[str],
+    *,
+    processes: int,
+    held: Mapping[int | None, int],
+) -> Plan:
+    """`processes` share the pipeline. `held` is what the model already holds on each GPU."""
     if UNLIMITED in options.limits:
-        placed = state_of(source).placed if isinstance(source, Model) else None
-        held = placed.reclaimable_bytes() if placed else {}
         available = capacities.measured(
             options.names, opening.open_all(options.names), options.limits, held
         )
     else:
         available = capacities.assumed(options.names, options.limits)
-
-    processes = group_of(mesh).pipeline
-    uses_communicator = replicas > 1 or processes > 1 or options.transport == "nccl"
+    has_replicas = definition.build_options.data_parallel > 1
+    uses_communicator = has_replicas or processes > 1 or options.transport == "nccl"
 
     def planner_for(work: Workload) -> Planner:
         planner = Planner(definition, options, available)
         uses_nccl = uses_communicator and rank_devices.uses_nccl(options.names, options.transport)
         return planner.with_nccl_reserved(work, processes) if uses_nccl else planner
 
+    workload = options.workload
     if workload is None:
-        workload = Workload(seq_len=int(min(128, definition.family.positions)))
-        can_train = definition.family.task != "encoder" and "weights" not in offload
-        if not can_train or not planner_for(workload).fits(workload):
-            workload = dataclasses.replace(workload, optimizer=None)
-            assumptions += [
-                "No workload was given, and training with AdamW would not fit."
-            ] * can_train
-    _, found = planner_for(workload).for_workload(workload)
-    return dataclasses.replace(found, assumptions=assumptions)
+        workload, notes = _assume_workload(definition, lambda work: planner_for(work).fits(work))
+        assumptions = assumptions + notes
+    planner = planner_for(workload)
+    _, found = planner.for_workload(workload)
+    advice = [*found.advice, *planner.advice_on_schedule(workload, found)]
+    return dataclasses.replace(found, advice=advice, assumptions=assumptions)
+
+
+def _assume_workload(
+    definition: ModelDefinition, fits: Callable[[Workload], bool]
+) -> tuple[Workload, list[str]]:
+    """Training if that can run and fits, and otherwise inference; and what to say of the choice."""
+    training = Workload(seq_len=int(min(128, definition.family.positions)))
+    inference = dataclasses.replace(training, optimizer=None)
+    if definition.family.task == "encoder" or "weights" in definition.build_options.offload:
+        return inference, []
+    if fits(training):
+        return training, []
+    return inference, ["No workload was given, and training with AdamW would not fit."]

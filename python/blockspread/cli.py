@@ -1,26 +1,22 @@
 """The command line: ``blockspread devices``, ``demo``, ``plan``, ``generate`` and ``finetune``."""
 
 import argparse
-import dataclasses
 import functools
 import json
-import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 from . import __version__
 from ._api import load
-from ._commands import demo
+from ._commands import demo, planning
 from ._commands.check import listing, report
 from ._devices import opening
 from ._fit import fit, flags, languages
-from ._io.repository import read_object
+from ._fit.options import read_options
 from ._model import Model, state_of
-from ._placement.workload import OPTIMIZERS, SCHEDULES, Workload
-from ._planning import plan
+from ._placement import advice
 from ._tokenizer import TextStreamer, Tokenizer, language_codes, load_tokenizer
 from ._util.arguments import suggestion
 from .errors import Error
@@ -38,6 +34,8 @@ def _run_demo(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
     return demo.run(options.devices, say)
 
 
+# The options that generate shares with finetune and plan.
+_MODEL_OPTIONS = ("revision", "dtype", "device_map", "max_memory", "offload")
 _GENERATE_FLAGS = {
     "max_new_tokens": int,
     "min_new_tokens": int,
@@ -70,7 +68,10 @@ def _choose_languages(
 
 def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     opening.check_early(options.devices)
-    model = load(options.model)
+    shared = read_options(
+        {name: getattr(options, name) for name in (*_MODEL_OPTIONS, "fp16", "bf16")}
+    )
+    model = load(options.model, dtype=shared.dtype or "float32", revision=shared.revision)
     if not state_of(model).definition.family.generates:
         raise ValueError(f"{options.model} is a model for {model.task}, which generates no text")
     tokenizer, settings = _choose_languages(
@@ -80,7 +81,10 @@ def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
     settings |= {key: value for key, value in given.items() if value is not None}
     streams = not options.json and {**model.generation_config, **settings}.get("num_beams", 1) == 1
     streamer = TextStreamer(tokenizer) if streams else None
-    with model.spread_on_devices(options.devices):
+    placement = {"max_memory": shared.max_memory, "offload": shared.offload}
+    with model.spread_on_devices(
+        options.devices, device_map=shared.device_map or "auto", **placement
+    ):
         (ids,) = model.generate(**tokenizer(options.text), streamer=streamer, **settings).tolist()
     if not streams:
         say(tokenizer.decode(ids))
@@ -90,6 +94,8 @@ def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
 def _add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     command.add_argument("text", metavar="TEXT")
+    for name in _MODEL_OPTIONS:
+        flags.add_option(command, name)
     command.add_argument("--do-sample", "--do_sample", action=argparse.BooleanOptionalAction)
     for names in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
         command.add_argument(*flags.spellings(names), metavar="CODE", help="for mBART or NLLB")
@@ -108,61 +114,6 @@ def _finetune(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
     return result.to_dict()
 
 
-def _plan(options: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
-    given = {key: value for key, value in vars(options).items() if value is not None}
-    work = {
-        field.name: given[field.name]
-        for field in dataclasses.fields(Workload)
-        if field.name in given
-    }
-    if work.get("optimizer") == "none":
-        work["optimizer"] = None
-    source = read_object(Path(options.model)) if os.path.isfile(options.model) else options.model
-    others = {
-        key: given[key]
-        for key in (*_PLAN_OPTIONS, "data_parallel", "zero", "num_labels")
-        if key in given
-    }
-    result = plan(source, options.devices, workload=Workload(**work) if work else None, **others)
-    say(str(result))
-    return result.to_dict()
-
-
-_PLAN_OPTIONS = {
-    "max_memory": "each device's size, such as 24GiB; with it the devices need not exist",
-    "device_map": "auto, even, balanced, balanced_low_0, sequential or v",
-    "dtype": "float32, bfloat16, float16 or auto",
-    "offload": "optimizer or weights",
-    "task": "by default the config's",
-    "revision": "of a model on the hub",
-}
-
-
-def _add_plan_flags(command: argparse.ArgumentParser) -> None:
-    command.add_argument("model", metavar="MODEL", help="a hub name, a folder or a config file")
-    for key, meaning in _PLAN_OPTIONS.items():
-        command.add_argument(
-            *flags.spellings([key]), help=meaning, action="append" if key == "offload" else "store"
-        )
-    command.add_argument("--optimizer", choices=[*OPTIMIZERS, "none"], help="none is inference")
-    command.add_argument("--schedule", choices=list(SCHEDULES))
-    for key in (
-        "batch_size",
-        "seq_len",
-        "target_len",
-        "micro_batches",
-        "lora_rank",
-        "max_new_tokens",
-        "num_beams",
-        "data_parallel",
-        "zero",
-        "num_labels",
-    ):
-        command.add_argument(*flags.spellings([key]), type=int, metavar="N")
-    for key in ("gradient_checkpointing", "freeze_embeds"):
-        command.add_argument(*flags.spellings([key]), action="store_true", default=None)
-
-
 def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     """Prints a warning without its source line, which means nothing to the command's user."""
     print(f"blockspread: warning: {message}", file=sys.stderr)
@@ -176,7 +127,7 @@ def make_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, function, summary in [
         ("devices", _list_devices, "list the devices, and say why if CUDA is unavailable"),
-        ("plan", _plan, "say whether a model and a workload fit, without reading a weight"),
+        ("plan", planning.run, "say whether a model and a workload fit, without reading a weight"),
         ("generate", _generate, "generate from a text, and print the tokens as they come"),
         ("finetune", _finetune, "train a model on a data file, and save it"),
         ("demo", _run_demo, f"spread {demo.MODEL}, and time a naive and a pipelined step"),
@@ -189,21 +140,23 @@ def make_parser() -> argparse.ArgumentParser:
         "--check", action="store_true", help="try every op and transfer, and print a report"
     )
     _add_generate_flags(commands.choices["generate"])
-    _add_plan_flags(commands.choices["plan"])
-    flags.add_flags(commands.choices["finetune"])
+    planning.add_flags(commands.choices["plan"])
+    finetune = commands.choices["finetune"]
+    finetune.usage = "%(prog)s MODEL --train FILE --output-dir DIR [options]"
+    finetune.add_argument("model", nargs="?", metavar="MODEL", help="a hub name or a folder")
+    flags.add_flags(finetune)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options, unknown = make_parser().parse_known_args(arguments)
     if unknown:
-        flags = options.command._option_string_actions  # noqa: SLF001 (there is no public list)
-        nearest = suggestion(unknown[0].partition("=")[0], flags)
+        nearest = suggestion(unknown[0].partition("=")[0], flags.known_flags(options.command))
         options.command.error(f"unrecognized arguments: {' '.join(unknown)}.{nearest}")
 
     say = (lambda line: None) if options.json else functools.partial(print, flush=True)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), advice.for_reader(spelling="flags"):
             warnings.showwarning = _show_warning
             result = options.function(options, say)
     except (Error, ImportError, OSError, ValueError) as error:
@@ -213,4 +166,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     if options.json and result is not None:
         print(json.dumps(result, indent=2))
+    if options.function is planning.run:
+        return int(options.check and not result["fits"])
     return 1 if result and result.get("failures") else 0

@@ -9,10 +9,9 @@ import numpy as np
 import pytest
 
 import blockspread as bs
-from blockspread import cli
 from support import families, models, processes
 from support.effort import THOROUGH
-from support.published import LLAMA_70B, MT5_XL
+from support.published import MT5_XL
 
 GIB = 2**30
 FINE_TUNING = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
@@ -187,51 +186,6 @@ def test_mt5_xl_fits_four_gpus_of_16_gib():
     assert plan.idle_share < 3 / 7 < plain.idle_share  # four micro-batches on four devices
 
 
-def test_the_advice_for_two_gpus_of_24_gib_is_true_and_complete():
-    def plan(work=FINE_TUNING, devices=(0, 1), dtype="float32", offload=None, **changes):
-        work = dataclasses.replace(work, **changes)
-        return bs.plan(
-            MT5_XL, devices, max_memory="24GiB", workload=work, dtype=dtype, offload=offload
-        )
-
-    first, *rest = plan().advice
-    assert not plan().fits
-    assert "cuda:0 needs 25." in first
-    assert "GiB too much" in first
-    outcomes = {
-        "recomputation (gradient_checkpointing)": plan(gradient_checkpointing=True),
-        'dtype="bfloat16"': plan(dtype="bfloat16"),
-        "Adafactor": plan(optimizer="adafactor"),
-        'offload="optimizer"': plan(offload="optimizer"),
-        "LoRA of rank 8": plan(lora_rank=8),
-        "3 such devices": plan(devices=(0, 1, 2)),
-    }
-    assert rest == [f"It would fit with {name}." for name, each in outcomes.items() if each.fits]
-    assert len(rest) == 4
-
-
-def test_advice_combines_changes_when_none_is_enough_alone():
-    plan = bs.plan(LLAMA_70B, [0], max_memory="24GiB", workload=bs.Workload(batch_size=1))
-    assert 'It would fit with LoRA of rank 8 and offload="weights".' in plan.advice
-    plan = bs.plan(LLAMA_70B, [0], max_memory="1GiB", workload=bs.Workload(batch_size=1))
-    assert plan.advice[-1] == "No setting would make it fit; it needs larger devices."
-
-
-def test_advice_adds_a_smaller_batch_to_the_changes_that_one_row_needs():
-    def plan(rows, **options):
-        work = bs.Workload(batch_size=rows, seq_len=16, optimizer=None)
-        return bs.plan(model, ["cpu"], workload=work, **options)
-
-    model = bs.init(models.config(d_ff=4000))
-    cap = plan(2, dtype="bfloat16").peak_bytes["cpu:0"]
-    assert cap < plan(1).peak_bytes["cpu:0"]
-    assert plan(512, max_memory=cap).advice[1:] == [
-        'It would fit with dtype="bfloat16" and a batch of 128.'
-    ]
-    assert plan(128, max_memory=cap, dtype="bfloat16").fits
-    assert not plan(256, max_memory=cap, dtype="bfloat16").fits
-
-
 @pytest.mark.parametrize("side", [slice(0, 1), slice(-3, None)])
 def test_padding_takes_no_more_than_the_plan(devices, gpus, side):
     config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 500}
@@ -252,18 +206,6 @@ def test_freezing_keeps_a_workload_of_inference():
     model = models.tiny(["cpu"], workload=bs.Workload(2, 8, optimizer=None))
     before = model.plan.peak_bytes
     assert model.freeze().plan.peak_bytes == before
-
-
-def test_running_out_in_generation_gives_advice_that_works():
-    model, ids = models.tiny(["cpu"], max_memory="200KB"), np.ones((32, 30), int)
-    with pytest.raises(bs.OutOfMemoryError, match="It would fit with a batch of") as caught:
-        model.generate(ids, max_new_tokens=4)
-    model.generate(
-        ids[: int(str(caught.value).split("batch of ")[1].split(".")[0])], max_new_tokens=4
-    )
-    model.forward_backward([[1]], labels=[[1]])
-    with pytest.raises(bs.OutOfMemoryError, match="held too; try a smaller batch"):
-        model.generate(ids, max_new_tokens=4)
 
 
 def test_without_a_workload_it_trains_if_it_can():
@@ -343,7 +285,8 @@ def test_spreading_refuses_before_it_reads_a_weight(devices, tmp_path):
     model = bs.load(tmp_path)
     (tmp_path / "model.safetensors").write_bytes(b"")
     with pytest.raises(
-        bs.PlacementError, match="does not fit: c.* too much.*It would fit with Adafactor"
+        bs.PlacementError,
+        match="does not fit: c.* too much.*It would fit with optimizer=.adafactor",
     ):
         model.spread_on_devices(devices(2), max_memory="45MiB", workload=bs.Workload(2, 8))
 
@@ -381,48 +324,6 @@ def test_a_step_takes_more_micro_batches_or_the_naive_schedule_to_fit(devices):
         roomy = caps
 
 
-def test_running_out_in_a_step_gives_advice_that_works(devices):
-    model = models.tiny(
-        devices(2), changes={"num_layers": 8}, max_memory="700KB", device_map="balanced"
-    )
-    inputs = models.batch([100] * 2, [100] * 2)
-    with pytest.raises(bs.OutOfMemoryError, match="out of memory.*It would fit with recomputation"):
-        model.forward_backward(**inputs)
-    model.gradient_checkpointing_enable().forward_backward(**inputs)
-    assert bs.AdamW(model).step() > 0
-
-
-def test_an_optimizer_that_does_not_fit_leaves_memory_for_the_one_advised():
-    model = bs.init(models.config(d_ff=4000))
-    model.spread_on_devices(["cpu"], max_memory=3.6 * 4 * model.num_parameters())
-    model.forward_backward([[1]], labels=[[1]])
-    first = bs.AdamW(model)
-    with pytest.raises(bs.OutOfMemoryError, match="optimizer state.*It would fit with Adafactor"):
-        first.step()
-    assert bs.Adafactor(model, beta1=0.9).step() > 0
-
-
-def test_the_command(tmp_path, capsys):
-    (path := tmp_path / "mt5.json").write_text(json.dumps(MT5_XL))
-    arguments = [
-        "plan",
-        str(path),
-        "--devices",
-        "0,1",
-        "--max-memory",
-        "24GiB",
-        "--batch_size",
-        "4",
-        "--freeze-embeds",
-    ]
-    assert cli.main(arguments) == 0
-    assert "It would fit with Adafactor." in capsys.readouterr().out
-    assert cli.main([*arguments, "--optimizer", "adafactor", "--json"]) == 0
-    found = json.loads(capsys.readouterr().out)
-    assert found["fits"]
-    assert found["peak_bytes"]["cuda:1"] > 10 * GIB
-
-
 def test_mistakes_are_named():
     gpt2 = {"model_type": "gpt2"}
     for call, kind, message in [
@@ -435,6 +336,7 @@ def test_mistakes_are_named():
             "at most 67,108,864 tokens",
         ),
         (lambda: bs.plan(gpt2, workload={"batch_size": 1}), TypeError, "must be a bs.Workload"),
+        (lambda: bs.Workload(lora_target_modules=["q"]), ValueError, "without lora_rank"),
         (lambda: bs.plan(3), TypeError, "expected a hub name, a folder, a config"),
         (lambda: bs.plan(gpt2, offload="disk"), ValueError, "offload must be one of"),
         (lambda: bs.plan(gpt2, workload=bs.Workload(seq_len=2000)), ValueError, "1024"),

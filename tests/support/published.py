@@ -23,3 +23,10 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "vocab_size": 128256,
 }
+LLAMA_8B = {
+    **LLAMA_70B,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}

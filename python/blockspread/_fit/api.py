@@ -13,16 +13,18 @@ from .._distributed.group import ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._loading.family import Family
 from .._model import Model
-from .._runtime import batches
+from .._placement import advice
+from .._placement.workload import Workload
 from .._tokenizer import Tokenizer
 from .._util.arguments import listing
 from ..errors import warn
 from . import models
 from .classes import Head
-from .corpus import Corpus, make_corpus, needs_tokenizer, read_splits
+from .corpus import Corpus
 from .evaluation import Evaluator, import_sacrebleu
 from .folder import ADAPTER, PREDICTIONS, RESULTS, Folder, find_resumed
 from .interrupts import Interrupts
+from .job import prepare
 from .options import SPECS, Options, describe, read_options
 from .progress import Progress
 from .state import State, binding_options, for_json, read_state, to_json
@@ -128,21 +130,23 @@ def _fit(
             folder.check_free(resumed, saved.step if saved else 0)
 
     family = models.read_family(model, settings)
-    settings.check_fits(family.task)
-    splits = read_splits(train, eval, family.task, settings)
-    tokenizer = models.find_tokenizer(model, settings, needed=needs_tokenizer(splits, settings))
-    family, tokenizer = models.suit_each_other(family, tokenizer, settings)
-    head = Head.of(family, is_loaded=isinstance(model, Model))
-    corpus = make_corpus(splits, train, family, tokenizer, settings, head)
-    del splits
-    final = models.final_family(family, corpus)
-    batches.read_batch(final, **corpus.collator.batch(corpus.train[:1]))  # it may lack an id
+    job = prepare(model, family, train, eval, settings)
+    replicas = group_of(mesh).data
+    step = models.largest_step(job.corpus, job.final_family, settings, replicas)
 
-    opened = models.open_model(model, family, settings)
+    opened = models.open_model(model, job.family, settings)
     was_training = opened.training
     try:
-        run = _Run(opened, final, head, tokenizer, corpus, settings, folder, mesh)
-        return run.finish(resumed, saved, callback)
+        run = _Run(
+            opened, job.final_family, job.head, job.tokenizer, job.corpus, settings, folder, mesh
+        )
+        with advice.for_reader(
+            spelling="arguments",
+            largest_step=step,
+            replicas=replicas,
+            update_size=settings.update_size,
+        ):
+            return run.finish(resumed, saved, callback, step)
     except BaseException:
         if opened is not model:  # nobody else could free its devices
             opened.close()
@@ -176,6 +180,7 @@ class _Run:
         resumed: Path | None,
         saved: State | None,
         callback: Callable[[dict[str, Any]], object] | None,
+        largest_step: Workload | None,
     ) -> FitResult:
         model, corpus, options, folder = self.model, self.corpus, self.options, self.folder
         state = State(
@@ -204,7 +209,7 @@ class _Run:
         optimizer = models.make_optimizer(model, state.total_steps, options)
 
         progress = Progress(options)
-        models.place(model, self.mesh, options)
+        models.place(model, self.mesh, options, largest_step)
         progress.say(self._introduction(state))
         if resumed:
             load_checkpoint(resumed, model, optimizer)

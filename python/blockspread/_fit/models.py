@@ -13,9 +13,11 @@ from .._loading import tasks
 from .._loading.family import Family, read_config
 from .._model import Model, state_of
 from .._optim import SGD, Adafactor, AdamW, Optimizer
+from .._placement.workload import Workload
 from .._runtime.lr_schedules import lr_schedule
 from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_settings
 from .._util.arguments import is_integer, listing, suggestion
+from .._util.limits import TOKENS
 from ..errors import CheckpointError, warn
 from .classes import Head, name_classes, saved_task
 from .corpus import Corpus
@@ -38,13 +40,17 @@ def find_mesh(model: Any, options: Options) -> Mesh | None:
     return mesh
 
 
-def read_family(model: Any, options: Options) -> Family:
-    """The model's config with the overrides. For a hub name or a folder, it reads nothing else."""
-    family, overrides = _own_family(model, options), options.config_overrides or {}
+def with_overrides(family: Family, options: Options) -> Family:
+    overrides = options.config_overrides or {}
     for key in overrides:
         if key not in family.text_config:
             raise ValueError(f"the config has no {key!r}.{suggestion(key, family.text_config)}")
-    family = family.with_config(**overrides) if overrides else family
+    return family.with_config(**overrides) if overrides else family
+
+
+def read_family(model: Any, options: Options) -> Family:
+    """The model's config with the overrides. For a hub name or a folder, it reads nothing else."""
+    family = with_overrides(_own_family(model, options), options)
     if fields := family.untrainable_fields():
         settings = " and ".join(f"{field}={family.text_config[field]}" for field in fields)
         zeros = dict.fromkeys(fields, 0)
@@ -207,6 +213,13 @@ def adapt(
         model.generation_config = {key: each for key, each in merged.items() if each is not None}
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
+    choose_trained(model, options)
+    if not model.num_parameters(only_trainable=True):
+        raise ValueError("every weight is frozen, so there is nothing to train")
+
+
+def choose_trained(model: Model, options: Options) -> None:
+    """Adds adapters, freezes weights, and turns on recomputation. It reads no weight."""
     if options.lora_r and not model.has_adapter:
         targets = options.lora_target_modules
         model.add_lora(
@@ -220,8 +233,6 @@ def adapt(
         model.freeze_embeds()
     for pattern in options.freeze or ():
         model.freeze(pattern)
-    if not model.num_parameters(only_trainable=True):
-        raise ValueError("every weight is frozen, so there is nothing to train")
     if options.gradient_checkpointing:
         model.gradient_checkpointing_enable()
 
@@ -247,7 +258,27 @@ def make_optimizer(model: Model, total_steps: int, options: Options) -> Optimize
     return AdamW(model, betas=betas, eps=options.adam_epsilon, **shared)
 
 
-def place(model: Model, mesh: Mesh | None, options: Options) -> None:
+def optimizer_name(options: Options) -> str:
+    """The name that a `Workload` has for the optimizer."""
+    return "sgd-momentum" if options.momentum else options.optim
+
+
+def largest_step(
+    corpus: Corpus, family: Family, options: Options, replicas: int
+) -> Workload | None:
+    """One replica's share of a batch of the longest rows; None if that is too large to plan."""
+    rows = corpus.train
+    seq_len, target_len = max(len(row.input_ids) for row in rows), None
+    if family.task == "seq2seq":
+        target_len = max(len(row.labels) for row in rows)
+    batch_size = math.ceil(min(options.batch_size, len(rows)) / replicas)
+    if batch_size * max(seq_len, target_len or 0) > TOKENS:
+        return None
+    micro_batches = options.micro_batches and min(options.micro_batches, batch_size)
+    return Workload(batch_size, seq_len, target_len, optimizer_name(options), micro_batches)
+
+
+def place(model: Model, mesh: Mesh | None, options: Options, expected: Workload | None) -> None:
     """Spreads the model. A placed model stays where it is, unless the options set a placement."""
     names = ("devices", "device_map", "max_memory", "offload", "zero")
     given = {name: getattr(options, name) for name in names}
@@ -255,4 +286,5 @@ def place(model: Model, mesh: Mesh | None, options: Options) -> None:
     state, group = state_of(model), group_of(mesh)
     changes_ranks = state.group is not group and state.group_for_move(group).size > 1
     if given or state.placed is None or changes_ranks:
-        model.spread_on_devices(mesh=mesh, **{"zero": state.definition.build_options.zero, **given})
+        given.setdefault("zero", state.definition.build_options.zero)
+        state.place(mesh=mesh, expected=expected, **given)

@@ -25,6 +25,7 @@ class PlacementOptions:
         transport: str,
         workload: Workload | None = None,
         mesh: Mesh | None = None,
+        expected: Workload | None = None,
     ) -> None:
         self.mesh, self.group = mesh, group_of(mesh)
         self.transport = exchange.resolve_transport(transport)
@@ -44,6 +45,9 @@ class PlacementOptions:
         self.limits = capacities.memory_limits(max_memory, self.own, listed=listed)
         self.output_device = output_device
         self.device_map, self.workload = device_map, workload
+        # A bound on the steps to come. They may all be smaller, so it need not fit as a `workload`
+        # must.
+        self.expected = expected
         if self.transport == "nccl" and any(name.gpu is None for name in self.names):
             raise ValueError('transport="nccl" joins GPUs, but a CPU is among the devices')
 

@@ -6,9 +6,9 @@ import operator
 from .._loading.definition import ModelDefinition
 from .._util.sizes import format_size
 from ..errors import PlacementError
-from . import plans, remedies
+from . import advice, plans, remedies
 from .plans import Plan
-from .search import Search
+from .search import Placement, Search
 from .workload import SCHEDULES, Workload, describe
 
 
@@ -26,7 +26,7 @@ class Planner(Search):
             if not plan.fits:
                 raise PlacementError(" ".join(plan.advice))
             return placement, plan
-        found = self.find_for_weights(before)
+        found = self._for_unknown_workload(before)
         plan = plans.make_plan(
             self.definition.graph.units(),
             self.definition.family,
@@ -53,34 +53,70 @@ class Planner(Search):
             self.capacities,
             seconds=found.seconds,
             memory=found.memory,
-            summary=f"{describe(workload, self.has_source)}, "
-            f"in {self.definition.build_options.dtype}" + _replicas(self.definition),
+            summary=_summary(self.definition, workload),
         )
         plan = dataclasses.replace(plan, host_bytes=found.host_bytes)
         if found.micro_batches:
-            busy = found.busy_seconds / found.step_seconds / len(set(found.devices))
             schedule = next(name for name, number in SCHEDULES.items() if number == found.schedule)
             plan = dataclasses.replace(
                 plan,
                 micro_batches=found.micro_batches,
                 schedule=schedule,
-                idle_share=max(0.0, 1 - busy),
+                idle_share=found.idle_share,
             )
         if not plan.fits:
-            plan = dataclasses.replace(
-                plan, advice=[_shortfall(plan), *remedies.remedies(self, workload)]
-            )
+            changes = self._advice(workload) or [advice.NO_REMEDY]
+            plan = dataclasses.replace(plan, advice=[_shortfall(plan), *changes])
         return found.devices, plan
+
+    def advice_on_schedule(self, workload: Workload, plan: Plan) -> list[str]:
+        """Advice for a plan that fits, but only by letting one device work at a time."""
+        if not plan.fits or plan.schedule != "naive" or workload.schedule == "naive":
+            return []
+        return [
+            "It fits only with the naive schedule, under which the devices take turns.",
+            *(
+                advice.sentence(remedy, "They would work at once")
+                for remedy in remedies.overlapping(self, workload)
+            ),
+        ]
 
     def advice_after_failure(self, workload: Workload, placement: list[int]) -> list[str]:
         """Advice for a step that ran out of memory. It is empty if the step should have fitted."""
         self._check(workload)
-        if self.fits_unchanged(workload, placement):
+        if self.fits(workload, placement):
             return []
-        if self.fits_unchanged(workload):
-            return [f"It would fit if the model were spread for it: workload=bs.{workload!r}."]
-        # The call may need less than its workload does, for example if it returns no logits.
-        return [each for each in remedies.remedies(self, workload) if each != remedies.NO_REMEDY]
+        if not self.fits(workload):
+            # The call may need less than its workload does, for example if it returns no logits.
+            # So the lack of a remedy is not reported.
+            return self._advice(workload)
+        if advice.reader().spelling == "flags":
+            return []
+        return [f"It would fit if the model were spread for it: workload=bs.{workload!r}."]
+
+    def _advice(self, workload: Workload) -> list[str]:
+        return [advice.sentence(remedy) for remedy in remedies.remedies(self, workload)]
+
+    def _for_unknown_workload(self, before: list[int] | None) -> Placement:
+        """Places by the weights, unless only another placement suits the expected workload."""
+        expected = self.placement_options.expected
+        if expected is None or not self.definition.trained:
+            return self.find_for_weights(before)
+        try:
+            found = self.find_for_weights(before)
+        except PlacementError as error:
+            changes = self._advice(expected) or [advice.NO_REMEDY]
+            raise PlacementError(" ".join([f"{error}.", *changes])) from None
+
+        def quality(fitting: Placement | None) -> int:
+            return 0 if fitting is None else 1 if remedies.is_serial(fitting, expected) else 2
+
+        if (own := quality(self.find_fitting(expected, found.devices))) == 2:
+            return found
+        other = self.find_fitting(expected)
+        return (
+            self.find_for_weights(None, other.devices) if other and quality(other) > own else found
+        )
 
     def with_nccl_reserved(self, workload: Workload, processes: int) -> "Planner":
         """A planner whose capacities leave out NCCL's estimated memory, for `processes` ranks."""
@@ -104,9 +140,19 @@ class Planner(Search):
             )
 
 
-def _replicas(definition: ModelDefinition) -> str:
-    count, zero = definition.build_options.data_parallel, definition.build_options.zero
-    return f", in each of {count} replicas at ZeRO stage {zero}" * (count > 1)
+def _summary(definition: ModelDefinition, workload: Workload) -> str:
+    """Describes the workload, with the adapters and the recomputation that the model has."""
+    build_options = definition.build_options
+    ranks = [adapter.rank for adapter in build_options.adapters.values()]
+    workload = dataclasses.replace(
+        workload,
+        lora_rank=min(ranks, default=workload.lora_rank),
+        gradient_checkpointing=workload.gradient_checkpointing
+        or (build_options.recomputes and workload.optimizer is not None),
+    )
+    count, zero = build_options.data_parallel, build_options.zero
+    replicas = f", in each of {count} replicas at ZeRO stage {zero}" * (count > 1)
+    return f"{describe(workload, definition.family.has_source)}, in {build_options.dtype}{replicas}"
 
 
 def _shortfall(plan: Plan) -> str:

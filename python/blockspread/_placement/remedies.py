@@ -1,143 +1,230 @@
-"""Suggests changes that make a workload fit. Each suggestion is checked by planning it."""
+"""Finds changes that make a workload fit. Each remedy is checked by planning it."""
 
 import dataclasses
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _core
-from .search import Search
+from .._loading.definition import ModelDefinition
+from .advice import Remedy
+from .search import Placement, Search, as_described
 from .workload import Workload
 
-NO_REMEDY = "No setting would make it fit; it needs larger devices."
+# The names of some changes, from `_changes`.
+_Names = frozenset[str]
 
-_Case = tuple[Search, Workload]
-# A change's description, and the function that applies it.
-_Change = tuple[str, Callable[[_Case], _Case]]
-
-
-def _of_workload(**changes: Any) -> Callable[[_Case], _Case]:
-    return lambda case: (case[0], dataclasses.replace(case[1], **changes))
-
-
-def _offloading(kind: str) -> Callable[[_Case], _Case]:
-    return lambda case: (
-        case[0].with_build_options(offload=case[0].definition.build_options.offload | {kind}),
-        case[1],
-    )
+_OFFLOADS = {"offload_optimizer": "optimizer", "offload_weights": "weights"}
+# LoRA leaves these changes almost nothing to save.
+_FOR_FULL_TRAINING = frozenset({"optimizer", "freeze_embeds", "offload_optimizer"})
+# These changes are for frozen weights, so training needs LoRA. They cost more than bfloat16 does,
+# and it halves the weights that are offloaded or left unquantized, so they never come without it.
+_NEEDS = dict.fromkeys(["quantize", "offload_weights"], frozenset({"dtype", "lora_rank"}))
+# The changes that make another model, and not only another workload.
+_OF_MODEL = frozenset({"dtype", "quantize", *_OFFLOADS})
+# More devices are advised beside other remedies only if they would idle for at most this share.
+_MOST_IDLE = 0.75
 
 
-def _changes(search: Search, work: Workload) -> Iterator[_Change]:
-    """Yields the changes that apply, starting with those that alter the result least."""
+def _changes(search: Search, work: Workload) -> dict[str, Any]:
+    """Each setting that could save memory, with its new value. The cheapest change is first."""
     definition, specs = search.definition, search.capacities.specs
     build_options = definition.build_options
     on_gpus = any(spec.kind == _core.DeviceKind.CUDA for spec in specs)
-    if search.placement_options.device_map not in ("auto", "balanced"):
-        yield 'device_map="auto"', lambda case: (case[0].with_devices(len(specs)), case[1])
-    if work.micro_batches is not None and work.micro_batches < work.batch_size:
-        yield "more micro-batches (micro_batches=None chooses)", _of_workload(micro_batches=None)
-    if work.schedule in ("gpipe", "zero-bubble"):
-        yield 'schedule="auto"', _of_workload(schedule="auto")
-    if work.optimizer and not (work.gradient_checkpointing or build_options.recomputes):
-        yield "recomputation (gradient_checkpointing)", _of_workload(gradient_checkpointing=True)
-    if build_options.dtype == "float32":
-        yield (
-            'dtype="bfloat16"',
-            lambda case: (case[0].with_build_options(dtype="bfloat16"), case[1]),
+    trains = work.optimizer is not None
+    trains_all = trains and not (work.lora_rank or build_options.adapters)
+    trains_embeddings = not work.freeze_embeds and any(
+        definition.uses[name] == "embedding" for name in definition.trained
+    )
+    candidates = [
+        ("device_map", "auto", search.placement_options.device_map not in ("auto", "balanced")),
+        ("micro_batches", None, (work.micro_batches or work.batch_size) < work.batch_size),
+        ("schedule", "auto", work.schedule in ("gpipe", "zero-bubble")),
+        ("dtype", "bfloat16", build_options.dtype == "float32"),
+        ("lora_rank", 8, trains_all),
+        (
+            "gradient_checkpointing",
+            True,
+            trains and not (work.gradient_checkpointing or build_options.recomputes),
+        ),
+        ("optimizer", "adafactor", trains_all and work.optimizer not in ("adafactor", "sgd")),
+        ("freeze_embeds", True, trains_all and trains_embeddings),
+        (
+            "offload_optimizer",
+            True,
+            trains_all and on_gpus and "optimizer" not in build_options.offload,
+        ),
+        ("offload_weights", True, on_gpus and "weights" not in build_options.offload),
+    ]
+    return {name: value for name, value, applies in candidates if applies}
+
+
+def is_serial(found: Placement, work: Workload) -> bool:
+    """Whether a lack of memory leaves the step only the naive schedule."""
+    return found.schedule == _core.Schedule.NAIVE and work.schedule != "naive"
+
+
+class _Trials:
+    """Plans a workload with some of the changes, and with batches of any size."""
+
+    def __init__(self, search: Search, work: Workload) -> None:
+        self._search, self._work = search, work
+        self._changes = _changes(search, work)
+        self._definitions: dict[_Names, ModelDefinition] = {}
+        self._found: dict[tuple[_Names, int], Placement | None] = {}
+
+    def _offload(self, names: _Names) -> frozenset[str]:
+        added = (kind for name, kind in _OFFLOADS.items() if name in names)
+        return self._search.definition.build_options.offload.union(added)
+
+    def _definition(self, names: _Names) -> ModelDefinition:
+        if names not in self._definitions:
+            dtype = {"dtype": self._changes["dtype"]} if "dtype" in names else {}
+            definition = self._search.definition.updated(offload=self._offload(names), **dtype)
+            self._definitions[names] = definition
+        return self._definitions[names]
+
+    def _changed(self, names: _Names, rows: int) -> tuple[Search, Workload]:
+        fields = {name: self._changes[name] for name in names - _OF_MODEL - {"device_map"}}
+        work = dataclasses.replace(self._work, batch_size=rows, **fields)
+        search = dataclasses.replace(self._search, definition=self._definition(names & _OF_MODEL))
+        if "device_map" in names:
+            search = search.with_devices(len(search.capacities.specs))
+        return search, work
+
+    def _fitting(self, names: _Names, rows: int, *, serial: bool) -> Placement | None:
+        """With `serial`, a fit with the naive schedule counts too."""
+        if (names, rows) not in self._found:
+            search, work = self._changed(names, rows)
+            self._found[names, rows] = search.find_fitting(work)
+        found = self._found[names, rows]
+        return None if found is None or (is_serial(found, self._work) and not serial) else found
+
+    def _remedy(self, settings: Mapping[str, Any], found: Placement) -> Remedy:
+        work, devices = self._work, len(self._search.capacities.specs)
+        rows, more = settings.get("batch_size", work.batch_size), settings.get("devices", devices)
+        # With fewer rows than devices, some devices wait under any schedule.
+        starves = rows / more < min(1, work.batch_size / devices)
+        idles = is_serial(found, work) or (starves and found.idle_share > 0)
+        return Remedy(settings, found.host_bytes, found.idle_share if idles else None)
+
+    def remedy(self, names: _Names, rows: int) -> Remedy:
+        """Describes changes that are known to fit."""
+        settings = {n: v for n, v in self._changes.items() if n in names and n not in _OFFLOADS}
+        if not names.isdisjoint(_OFFLOADS):
+            kinds = sorted(self._offload(names))
+            settings["offload"] = kinds[0] if len(kinds) == 1 else kinds
+        if rows != self._work.batch_size:
+            settings["batch_size"] = rows
+        found = self._fitting(names, rows, serial=True)
+        assert found is not None
+        if found.host_bytes:  # they depend on the placement, so find the one that will be used
+            search, work = self._changed(names, rows)
+            found = search.find(work, None)
+        return self._remedy(settings, found)
+
+    def combinations(self, rows: int, *, serial: bool = False) -> Iterator[_Names]:
+        """Yields each change that can help, with the cheapest earlier changes that it needs.
+
+        No combination contains an earlier one.
+        """
+        order, earlier = list(self._changes), list[_Names]()
+        for index, last in enumerate(order):
+            needed = frozenset({last, *_NEEDS.get(last, ())}).intersection(order)
+            if any(each <= needed for each in earlier):
+                continue
+            most = needed.union(order[:index])
+            if last in _FOR_FULL_TRAINING:
+                most -= {"lora_rank", "quantize"}
+            elif "lora_rank" in most:
+                most -= _FOR_FULL_TRAINING
+            for each in earlier:
+                if each <= most:
+                    most -= {max(each - needed, key=order.index)}
+            # With master weights, training all of a model can take more memory in bfloat16.
+            starts = [most, needed | (most - {"dtype"})]
+            names = next((s for s in starts if self._fitting(s, rows, serial=serial)), None)
+            if names is None:
+                continue
+            names = needed if self._fitting(needed, rows, serial=serial) else names
+            for name in sorted(names - needed, key=order.index, reverse=True):
+                names = (
+                    fewer if self._fitting(fewer := names - {name}, rows, serial=serial) else names
+                )
+            earlier.append(names)
+            yield names
+
+    def halvings(self) -> list[int]:
+        """The smaller batches to try, from one row up. Small batches plan fastest."""
+        rows = int(self._work.batch_size)
+        return [rows >> shift for shift in reversed(range(1, rows.bit_length()))]
+
+    def smaller_batch(self, names: _Names = frozenset()) -> list[Remedy]:
+        """The largest halving of the batch that fits, and if possible keeps the devices busy."""
+        fitting = itertools.takewhile(
+            lambda rows: self._fitting(names, rows, serial=True), self.halvings()
         )
-    if work.optimizer and not (work.lora_rank or build_options.adapters):
-        if work.optimizer not in ("adafactor", "sgd"):
-            yield "Adafactor", _of_workload(optimizer="adafactor")
-        if not work.freeze_embeds and any(
-            definition.uses[name] == "embedding" for name in definition.trained
-        ):
-            yield "freeze_embeds", _of_workload(freeze_embeds=True)
-        if on_gpus and "optimizer" not in build_options.offload:
-            yield 'offload="optimizer"', _offloading("optimizer")
-        yield "LoRA of rank 8", _of_workload(lora_rank=8)
-    if on_gpus and "weights" not in build_options.offload:
-        yield 'offload="weights"', _offloading("weights")
+        found = [self.remedy(names, rows) for rows in fitting]
+        return ([each for each in found if each.idle_share is None] or found)[-1:]
 
-
-def _changed(case: _Case, changes: Iterable[_Change]) -> _Case:
-    return functools.reduce(lambda each, change: change[1](each), changes, case)
-
-
-def _fits(case: _Case, changes: Iterable[_Change]) -> bool:
-    search, work = _changed(case, changes)
-    build_options = search.definition.build_options
-    freezes = build_options.frozen or work.lora_rank or work.freeze_embeds
-    return not (
-        work.optimizer and "weights" in build_options.offload and not freezes
-    ) and search.fits(work)
-
-
-def _fitting_combination(case: _Case, changes: list[_Change]) -> list[_Change]:
-    """The shortest prefix of `changes` that fits, without the changes that turn out unnecessary."""
-    count = next((n for n in range(2, len(changes) + 1) if _fits(case, changes[:n])), 0)
-    needed = changes[:count]
-    for candidate in reversed(needed[:-1]):
-        others = [change for change in needed if change is not candidate]
-        needed = others if _fits(case, others) else needed
-    return needed
-
-
-def _join_names(names: list[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
-
-
-def _smaller_batch(search: Search, work: Workload) -> list[str]:
-    """Suggests the largest halving of the batch that fits.
-
-    Small batches plan fastest, so go first.
-    """
-    halves = [work.batch_size >> shift for shift in range(1, int(work.batch_size).bit_length())]
-    fitting = itertools.takewhile(
-        lambda rows: search.fits(dataclasses.replace(work, batch_size=rows)), reversed(halves)
-    )
-    return [f"a batch of {rows}" for rows in fitting][-1:]
-
-
-def _with_smaller_batch(search: Search, work: Workload, changes: list[_Change]) -> list[str]:
-    """Finds the changes that let one row fit, and then the largest batch that fits with them."""
-    single = search, dataclasses.replace(work, batch_size=1)
-    if work.batch_size == 1:
-        return []
-    alone = next(([change] for change in changes if _fits(single, [change])), None)
-    if not (needed := alone or _fitting_combination(single, changes)):
-        return []
-    batches = _smaller_batch(*_changed((search, work), needed))
-    return [_join_names([*(name for name, _ in needed), batch]) for batch in batches]
-
-
-def _more_devices(search: Search, work: Workload) -> list[str]:
-    """Suggests the fewest GPUs that fit. More CPU devices would not help: they share one memory."""
-    low, high = (
-        len(search.capacities.specs),
-        min(_core.MAX_DEVICES, sum(kind != "mlp" for _, kind in search.definition.graph.units())),
-    )
-    if low >= high or not all(
-        spec.kind == _core.DeviceKind.CUDA for spec in search.capacities.specs
-    ):
-        return []
-    step = 1
-    while not search.with_devices(count := min(low + step, high)).fits(work):
-        if count == high:
+    def more_devices(self) -> list[Remedy]:
+        """The fewest GPUs that fit and overlap. More CPU devices would share the same memory."""
+        search, work, specs = self._search, self._work, self._search.capacities.specs
+        blocks = sum(kind != "mlp" for _, kind in search.definition.graph.units())
+        low, high = len(specs), min(_core.MAX_DEVICES, blocks)
+        if low >= high or any(spec.kind != _core.DeviceKind.CUDA for spec in specs):
             return []
-        low, step = count, 2 * step
-    while count - low > 1:
-        middle = (low + count) // 2
-        low, count = (low, middle) if search.with_devices(middle).fits(work) else (middle, count)
-    return [f"{count} such devices"]
+        search = dataclasses.replace(search, definition=as_described(search.definition, work))
+
+        def plan(count: int) -> Placement | None:
+            found = search.with_devices(count).find_fitting(work)
+            return None if found is None or is_serial(found, work) else found
+
+        # Each device has buffers for the whole batch, so often no count is enough.
+        if (best := plan(count := low + 1)) is None:
+            low, count = count, high
+            if low == high or (best := plan(high)) is None:
+                return []
+        while count - low > 1:
+            if found := plan(middle := (low + count) // 2):
+                count, best = middle, found
+            else:
+                low = middle
+        auto = {} if search.placement_options.device_map == "auto" else {"device_map": "auto"}
+        return [self._remedy({"devices": count, **auto}, best)]
 
 
-def remedies(search: Search, work: Workload) -> list[str]:
-    changes = list(_changes(search, work))
-    found = [change[0] for change in changes if _fits((search, work), [change])]
-    if not found and (needed := _fitting_combination((search, work), changes)):
-        found = [_join_names([name for name, _ in needed])]
-    found += _smaller_batch(search, work)
-    found = found or _with_smaller_batch(search, work, changes)
-    found += _more_devices(search, work)
-    return [f"It would fit with {name}." for name in found] or [NO_REMEDY]
+def _rank(remedy: Remedy) -> tuple[bool, bool]:
+    return "offload" in remedy.settings, remedy.idle_share is not None
+
+
+def remedies(search: Search, work: Workload) -> list[Remedy]:
+    """Remedies that keep the devices busy come first, from the cheapest. Offload comes last."""
+    trials, rows = _Trials(search, work), work.batch_size
+    found = [trials.remedy(names, rows) for names in trials.combinations(rows)]
+    found += trials.smaller_batch()
+
+    def add_first(combinations: Iterator[_Names], *, smaller: bool) -> None:
+        for names in itertools.islice(combinations, 1):
+            new = trials.smaller_batch(names) if smaller else [trials.remedy(names, rows)]
+            found.extend(each for each in new if all(_rank(each) < _rank(old) for old in found))
+
+    # Each fallback is tried only while nothing that has been found is as good as it could be.
+    enough = [size for size in trials.halvings() if size >= len(search.capacities.specs)]
+    if enough and all(_rank(each) > (False, False) for each in found):
+        add_first(trials.combinations(enough[0]), smaller=True)
+    if all("offload" in each.settings for each in found):
+        add_first(trials.combinations(rows, serial=True), smaller=False)
+    if rows > 1 and all("offload" in each.settings for each in found):
+        add_first(trials.combinations(1), smaller=True)
+    found += [
+        each for each in trials.more_devices() if not found or (each.idle_share or 0) <= _MOST_IDLE
+    ]
+    return sorted(found, key=_rank)
+
+
+def overlapping(search: Search, work: Workload) -> list[Remedy]:
+    """The cheapest change that lets a step which `is_serial` use a faster schedule, if any does."""
+    trials = _Trials(search, work)
+    first = itertools.islice(trials.combinations(work.batch_size), 1)
+    return [trials.remedy(names, work.batch_size) for names in first]

@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .. import _core
 from .._devices.naming import DeviceName
@@ -38,12 +38,20 @@ class Placement(NamedTuple):
     def memory(self) -> list[tuple[int, ...]]:
         return [memory for _, memory in self.loads]
 
+    @property
+    def idle_share(self) -> float:
+        """The share of a step that the devices which have work spend waiting."""
+        if not self.micro_batches:
+            return 0.0
+        return max(0.0, 1 - self.busy_seconds / self.step_seconds / len(set(self.devices)))
 
-def _as_described(definition: ModelDefinition, workload: Workload) -> ModelDefinition:
+
+def as_described(definition: ModelDefinition, workload: Workload) -> ModelDefinition:
     """The model as it will be once it is frozen, adapted and set to recompute."""
     build_options = definition.build_options
     if workload.lora_rank and not build_options.adapters:
-        config = lora.make_config(definition, workload.lora_rank, 1, 0.0, None, False, None)
+        targets = workload.lora_target_modules
+        config = lora.make_config(definition, workload.lora_rank, 1, 0.0, targets, False, None)
         definition = lora.adapted(definition, config)
     embeddings = {
         name
@@ -77,34 +85,36 @@ class Search:
 
     def find(self, workload: Workload, before: list[int] | None) -> Placement:
         """The best placement that fits, or else the placement that is over by the least."""
-        graph = _as_described(self.definition, workload).graph
+        graph = as_described(self.definition, workload).graph
         return Placement(*graph.find_placement(self._options(), self._for_core(workload), before))
 
-    def find_for_weights(self, before: list[int] | None) -> Placement:
+    def find_for_weights(
+        self, before: list[int] | None, placement: list[int] | None = None
+    ) -> Placement:
         """Places without a workload. Training is counted unless all the weights are offloaded."""
         build_options = self.definition.build_options
         trains = "weights" not in build_options.offload or bool(build_options.frozen)
         # No step is planned, so the output device does not matter.
-        options = (self.capacities.specs, self._balance(), self._fixed(), 0)
+        options = (self.capacities.specs, self._balance(), placement or self._fixed(), 0)
         return Placement(*self.definition.graph.place_weights(options, trains, before))
 
-    def fits(self, workload: Workload) -> bool:
-        graph = _as_described(self.definition, workload).graph
-        return graph.fits(self._options(), self._for_core(workload))
+    def find_fitting(
+        self, workload: Workload, placement: list[int] | None = None
+    ) -> Placement | None:
+        """Any placement that fits, without its seconds. Given a `placement`, it tries only that."""
+        graph = as_described(self.definition, workload).graph
+        found = graph.find_fitting(self._options(placement), self._for_core(workload))
+        return None if found is None else Placement(*found)
 
-    def fits_unchanged(self, workload: Workload, placement: list[int] | None = None) -> bool:
-        """As `fits`, but the workload does not freeze or adapt the model, or make it recompute."""
-        return self.definition.graph.fits(self._options(placement), self._for_core(workload))
+    def fits(self, workload: Workload, placement: list[int] | None = None) -> bool:
+        return self.find_fitting(workload, placement) is not None
 
     def nccl_bytes(self, workload: Workload, processes: int) -> tuple[int, ...]:
         """What NCCL needs on each device, in a pipeline of `processes` ranks."""
-        graph, count = _as_described(self.definition, workload).graph, len(self.capacities.specs)
+        graph, count = as_described(self.definition, workload).graph, len(self.capacities.specs)
         homes = [device * processes // count for device in range(count)]
         in_process = self.placement_options.transport == "nccl"
         return graph.nccl_bytes(self._options(), self._for_core(workload), homes, in_process)
-
-    def with_build_options(self, **build_options: Any) -> "Search":
-        return dataclasses.replace(self, definition=self.definition.changed(**build_options))
 
     def with_devices(self, count: int) -> "Search":
         """A search with `count` devices and device_map="auto". New devices copy the largest."""

@@ -1,9 +1,10 @@
 """`Workload`: the batch size and training settings that a model's memory depends on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .._core import Schedule
-from .._util.arguments import choice, integer
+from .._util.arguments import choice, integer, strings
 from .._util.limits import BEAMS, LORA_RANK, TOKENS
 
 SCHEDULES = {
@@ -33,7 +34,8 @@ class Workload:
     `seq_len` is the input length. `target_len` is an encoder-decoder's target length, and defaults
     to `seq_len`. `optimizer` is "adamw", "adafactor", "sgd", "adafactor-momentum" or
     "sgd-momentum". None means inference: `forward` with its logits, or `generate` if
-    `max_new_tokens` is set.
+    `max_new_tokens` is set. `lora_target_modules` is `add_lora`'s `target_modules`, such as
+    "all-linear".
 
     A workload is only a description. To freeze the model, add LoRA or turn on gradient
     checkpointing, call the model's methods.
@@ -52,6 +54,7 @@ class Workload:
     lora_rank: int | None = None
     max_new_tokens: int = 0
     num_beams: int = 1
+    lora_target_modules: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "seq_len"):
@@ -68,6 +71,12 @@ class Workload:
         for name in ("gradient_checkpointing", "freeze_embeds"):
             if (value := getattr(self, name)) not in (True, False):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
+        if (targets := self.lora_target_modules) is not None:
+            if self.lora_rank is None:
+                raise ValueError("lora_target_modules has no effect without lora_rank")
+            if not isinstance(targets, str):
+                names = tuple(strings("each of lora_target_modules", targets))
+                object.__setattr__(self, "lora_target_modules", names)
         choice("schedule", self.schedule, list(SCHEDULES))
         if self.optimizer is not None:
             choice("optimizer", self.optimizer, list(OPTIMIZERS))

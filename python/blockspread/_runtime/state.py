@@ -19,6 +19,7 @@ from .._distributed.mesh import Mesh, group_of
 from .._io.repository import Repository
 from .._loading import packing, quantization
 from .._loading.definition import ModelDefinition
+from .._placement import advice
 from .._placement.options import PlacementOptions, read_offload, read_sharding
 from .._placement.planner import Planner
 from .._placement.workload import Workload
@@ -201,13 +202,14 @@ class ModelState:
         zero: int = 0,
         quantize: Any = None,
         quantization_config: Any = None,
+        expected: Workload | None = None,
     ) -> None:
-        """See `Model.spread_on_devices`."""
+        """See `Model.spread_on_devices`, and `PlacementOptions` for `expected`."""
         group = group_of(mesh)
         with self.locked(), self.group_for_move(group).propagating_errors("spread_on_devices"):
             build_options = {"offload": read_offload(offload), **read_sharding(group.data, zero)}
             placement_options = PlacementOptions(
-                devices, device_map, max_memory, output_device, transport, workload, mesh
+                devices, device_map, max_memory, output_device, transport, workload, mesh, expected
             )
             definition = self.with_quantization(quantize, quantization_config)
             self._move(definition.updated(**build_options), placement_options)
@@ -289,12 +291,21 @@ class ModelState:
             if not workload["optimizer"] and self.last_workload and self.definition.trained:
                 # A plan for inference would leave out the gradients and optimizer state.
                 held = "Training's gradients and any optimizer state are held too"
-                error.args = (f"{error}. {held}; try a smaller batch",)
+                smaller = "batch"
+                if (reader := advice.reader()).largest_step:  # `fit` is evaluating
+                    smaller = (
+                        "--eval-batch-size" if reader.spelling == "flags" else "eval_batch_size"
+                    )
+                error.args = (f"{error}. {held}; try a smaller {smaller}",)
                 raise
-            with contextlib.suppress(ValueError, MemoryError):  # the workload is too large to plan
+            with (
+                contextlib.suppress(ValueError, MemoryError),  # the workload is too large to plan
+                advice.for_reader(spelling="calls"),
+            ):
                 planner = Planner(self.definition, placed.placement_options, placed.capacities)
-                advice = planner.advice_after_failure(Workload(**workload), placed.placement)
-                error.args = (f"{error}. {' '.join(advice)}".removesuffix(" ").removesuffix("."),)
+                work = advice.reader().largest_step if workload["optimizer"] else None
+                found = planner.advice_after_failure(work or Workload(**workload), placed.placement)
+                error.args = (f"{error}. {' '.join(found)}".removesuffix(" ").removesuffix("."),)
             raise
 
     def describe_other_models(self) -> str:

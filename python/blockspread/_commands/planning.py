@@ -1,0 +1,170 @@
+"""``blockspread plan``, which takes the flags of ``blockspread finetune`` as well as its own."""
+
+import argparse
+import dataclasses
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .._fit import flags, models
+from .._fit.encoding import USUAL_TARGET_LENGTH
+from .._fit.job import Job, prepare
+from .._fit.options import Options, describe, read_options
+from .._io.repository import Repository, read_object
+from .._loading.family import Family, read_config
+from .._model import Model, state_of
+from .._placement import advice
+from .._placement.options import PlacementOptions, read_offload, read_sharding
+from .._placement.workload import OPTIMIZERS, SCHEDULES, Workload
+from .._planning import plan_definition, read_model
+from .._runtime.state import ModelState
+
+# The flags that only this command has, and that are fields of a `Workload`.
+_OWN_FIELDS = ("seq_len", "target_len", "schedule", "max_new_tokens")
+# With any of these flags, the user has described a workload.
+_OF_WORKLOAD = (
+    *_OWN_FIELDS,
+    *("train", "batch_size", "micro_batches", "optim", "adafactor", "num_beams"),
+    *("max_seq_length", "max_source_length", "max_target_length"),
+    *("lora_r", "freeze", "freeze_embeds", "gradient_checkpointing"),
+)
+_COUNTS = {
+    "seq_len": "tokens in a row or a source; by default the data's longest, or 128",
+    "target_len": "tokens in a target; by default the data's longest, or as --seq-len",
+    "max_new_tokens": "also plan to generate this many tokens",
+    "data_parallel": "replicas; --devices and --batch-size are then one replica's",
+    "num_labels": "the classes of a new classifier",
+}
+
+
+def add_flags(command: argparse.ArgumentParser) -> None:
+    command.usage = "%(prog)s MODEL [options]"
+    command.epilog = (
+        "Every flag of 'blockspread finetune' is accepted, so a command that fine-tunes can be "
+        "planned by changing its verb."
+    )
+    command.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a hub name, a folder or a config file"
+    )
+    command.add_argument("--check", action="store_true", help="exit with 1 if it does not fit")
+    command.add_argument("--train", metavar="FILE", help="plan for the longest rows of this data")
+    command.add_argument("--task", help="by default the config's")
+    flags.add_option(
+        command, "max_memory", help="each device's size, such as 24GiB; the devices need not exist"
+    )
+    flags.add_option(
+        command, "device_map", help="auto, even, balanced, balanced_low_0, sequential or v"
+    )
+    flags.add_option(command, "batch_size", help="rows in a forward and backward pass (default: 8)")
+    flags.add_option(command, "num_beams", help="for --max-new-tokens (default: 1)")
+    for name in ("revision", "dtype", "offload", "micro_batches"):
+        flags.add_option(command, name)
+    flags.add_option(command, "lora_r", "lora_rank", help=f"{describe('lora_r')}; also --lora-r")
+    for name in ("lora_target_modules", "zero"):
+        flags.add_option(command, name)
+    for name in ("gradient_checkpointing", "freeze_embeds"):
+        spelt = flags.spellings([name])
+        command.add_argument(*spelt, action="store_true", default=None, help=describe(name))
+        negated = (each.replace("--", "--no-") for each in spelt)
+        command.add_argument(
+            *negated, dest=name, action="store_false", default=None, help=argparse.SUPPRESS
+        )
+    command.add_argument(
+        "--optimizer",
+        dest="optim",
+        choices=[*OPTIMIZERS, "none"],
+        help="none is inference; also --optim",
+    )
+    command.add_argument("--schedule", choices=list(SCHEDULES), help="by default auto")
+    for name, meaning in _COUNTS.items():
+        command.add_argument(*flags.spellings([name]), type=int, metavar="N", help=meaning)
+    flags.add_flags(command, hidden=True)
+
+
+def _read_options(given: argparse.Namespace) -> tuple[Options, str | None]:
+    """finetune's options, and the workload's optimizer. A plan has more tasks and optimizers."""
+    values = flags.given_options(given) | {"task": None}
+    if given.optim in ("none", "adafactor-momentum", "sgd-momentum"):
+        return read_options(
+            values | {"optim": None}
+        ), None if given.optim == "none" else given.optim
+    options = read_options(values)
+    return options, models.optimizer_name(options)
+
+
+def _with_generation(work: Workload, job: Job, options: Options) -> Workload:
+    """Adds what --predict-with-generate generates, as far as the model has positions for it."""
+    wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
+    prompt = 1 if job.family.has_source else work.seq_len
+    return dataclasses.replace(work, max_new_tokens=int(min(wanted, job.family.positions - prompt)))
+
+
+def _workload(
+    given: argparse.Namespace, options: Options, optimizer: str | None, job: Job | None
+) -> Workload | None:
+    if all(getattr(given, name) is None or getattr(given, name) is False for name in _OF_WORKLOAD):
+        return None
+    if job is None:
+        lengths = options.max_seq_length, options.max_source_length, Workload.seq_len
+        work = Workload(options.batch_size, next(filter(None, lengths)), options.max_target_length)
+    elif (step := models.largest_step(job.corpus, job.family, options, 1)) is None:
+        raise ValueError("a batch of the longest rows is too large to plan; lower --batch-size")
+    else:
+        work = _with_generation(step, job, options) if options.predict_with_generate else step
+    fields = {name: value for name in _OWN_FIELDS if (value := getattr(given, name)) is not None}
+    return dataclasses.replace(
+        work,
+        optimizer=optimizer,
+        micro_batches=options.micro_batches,
+        num_beams=options.num_beams or 1,
+        freeze_embeds=options.freeze_embeds,
+        **fields,
+    )
+
+
+def _read_job(given: argparse.Namespace, name: str, family: Family, options: Options) -> Job | None:
+    if given.train is None:
+        return None
+    if os.path.isfile(name) and options.tokenizer is None:
+        raise ValueError(f"{name} is only a config, so --train needs --tokenizer as well")
+    return prepare(name, family, given.train, given.eval, dataclasses.replace(options, quiet=True))
+
+
+def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
+    if (name := flags.model_of(given)) is None:
+        raise ValueError("plan needs MODEL")
+    if given.train and given.max_new_tokens:  # in finetune, the two flags are one
+        given.generation_max_length, given.max_new_tokens = given.max_new_tokens, None
+    options, optimizer = _read_options(given)
+    source: Any = read_object(Path(name)) if os.path.isfile(name) else name
+    config = Repository(name, options.revision).config() if source is name else source
+    classes = len(options.label_list) if options.label_list else given.num_labels
+    family = models.with_overrides(read_config(config, given.task, classes), options)
+    if job := _read_job(given, name, family, options):
+        family = job.final_family
+        if job.corpus.vocabulary != family.vocabulary:
+            family = family.with_config(vocab_size=job.corpus.vocabulary)
+
+    definition, assumptions = read_model(source, options.dtype, options.revision, family=family)
+    model = Model(ModelState(definition, name))
+    models.choose_trained(model, options)
+    replicas = 1 if given.data_parallel is None else given.data_parallel
+    definition = state_of(model).definition.updated(
+        offload=read_offload(options.offload), **read_sharding(replicas, options.zero or 0)
+    )
+    work = _workload(given, options, optimizer, job)
+    if work and work.optimizer and not definition.trained:
+        raise ValueError("every weight is frozen, so there is nothing to train")
+    placement = PlacementOptions(
+        options.devices, options.device_map or "auto", options.max_memory, None, "auto", work
+    )
+    processes = options.pipeline_parallel or 1
+    if len(placement.names) % processes:
+        raise ValueError(
+            f"--devices must list the devices of all {processes} processes of --pipeline-parallel"
+        )
+    with advice.for_reader(update_size=options.update_size if optimizer else None):
+        plan = plan_definition(definition, placement, assumptions, processes=processes, held={})
+    say(str(plan))
+    return plan.to_dict()
