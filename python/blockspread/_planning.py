@@ -9,6 +9,7 @@ from ._api import own_dtype
 from ._devices import opening
 from ._distributed.mesh import Mesh, group_of
 from ._io.repository import Repository
+from ._loading import quantization
 from ._loading.definition import BuildOptions, ModelDefinition
 from ._loading.family import Family, read_config
 from ._model import Model, state_of
@@ -16,7 +17,8 @@ from ._placement import capacities, rank_devices
 from ._placement.options import PlacementOptions, read_offload, read_sharding
 from ._placement.planner import Planner
 from ._placement.plans import Plan
-from ._placement.workload import Workload
+from ._placement.search import trains_quantized
+from ._placement.workload import USUAL_LORA_RANK, Workload
 from ._util.arguments import float_type
 from ._util.sizes import UNLIMITED
 
@@ -64,9 +66,9 @@ def read_model(
         )
     family = family or read_config(config, **options)
     ties, assumptions = _ties(family, stored)
-    return ModelDefinition(
-        family, ties, BuildOptions(own_dtype(family) if dtype == "auto" else dtype or "float32")
-    ), assumptions
+    dtype = own_dtype(family) if dtype == "auto" else dtype or "float32"
+    definition = ModelDefinition(family, ties, BuildOptions(dtype))
+    return quantization.as_saved(definition, stored), assumptions
 
 
 def plan(
@@ -86,6 +88,8 @@ def plan(
     task: str | None = None,
     num_labels: int | None = None,
     revision: str | None = None,
+    quantize: Any = None,
+    quantization_config: Any = None,
 ) -> Plan:
     """Plans what `spread_on_devices` would do, and whether a workload fits. It reads no weights.
 
@@ -93,7 +97,8 @@ def plan(
     the devices need not exist, and `max_memory` is taken as their total memory. Otherwise their
     free memory is measured. Without a `workload`, it plans training with ``Workload()`` if that
     fits, and otherwise inference on the same batch. `dtype` defaults to float32, or to a `Model`'s
-    dtype.
+    dtype. `quantize` and `quantization_config` are as in `load`. Quantized weights cannot be
+    trained, so their workload needs a `lora_rank`, or ``optimizer=None``.
 
     With `data_parallel` replicas, or a `mesh` that has replicas, the plan is for the replica that
     holds the most. `devices` are then the devices of one whole pipeline, and the workload is one
@@ -106,6 +111,7 @@ def plan(
     options = PlacementOptions(devices, device_map, max_memory, output_device, transport, workload)
     dtype, offload = None if dtype is None else float_type(dtype, "auto"), read_offload(offload)
     definition, assumptions = read_model(source, dtype, revision, task=task, num_labels=num_labels)
+    definition = quantization.quantized(definition, quantize, quantization_config)
     replicas = group_of(mesh).data if data_parallel is None else data_parallel
     definition = definition.updated(offload=offload, **read_sharding(replicas, zero))
     placed = state_of(source).placed if isinstance(source, Model) else None
@@ -159,6 +165,11 @@ def _assume_workload(
     inference = dataclasses.replace(training, optimizer=None)
     if definition.family.task == "encoder" or "weights" in definition.build_options.offload:
         return inference, []
+    if trains_quantized(definition):
+        adapted = dataclasses.replace(training, lora_rank=USUAL_LORA_RANK)
+        if fits(adapted):
+            return adapted, ["No workload was given. Quantized weights are trained through LoRA."]
+        return inference, ["No workload was given, and training with LoRA would not fit."]
     if fits(training):
         return training, []
     return inference, ["No workload was given, and training with AdamW would not fit."]

@@ -35,7 +35,7 @@ def _run_demo(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
 
 
 # The options that generate shares with finetune and plan.
-_MODEL_OPTIONS = ("revision", "dtype", "device_map", "max_memory", "offload")
+_MODEL_OPTIONS = ("revision", "dtype", "quantize", "device_map", "max_memory", "offload")
 _GENERATE_FLAGS = {
     "max_new_tokens": int,
     "min_new_tokens": int,
@@ -71,7 +71,12 @@ def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
     shared = read_options(
         {name: getattr(options, name) for name in (*_MODEL_OPTIONS, "fp16", "bf16")}
     )
-    model = load(options.model, dtype=shared.dtype or "float32", revision=shared.revision)
+    model = load(
+        options.model,
+        dtype=shared.dtype or "float32",
+        revision=shared.revision,
+        quantize=shared.quantize,
+    )
     if not state_of(model).definition.family.generates:
         raise ValueError(f"{options.model} is a model for {model.task}, which generates no text")
     tokenizer, settings = _choose_languages(

@@ -12,10 +12,12 @@ from .._fit.encoding import USUAL_TARGET_LENGTH
 from .._fit.job import Job, prepare
 from .._fit.options import Options, describe, read_options
 from .._io.repository import Repository, read_object
+from .._loading import quantization
 from .._loading.family import Family, read_config
 from .._model import Model, state_of
 from .._placement import advice
 from .._placement.options import PlacementOptions, read_offload, read_sharding
+from .._placement.search import trains_quantized
 from .._placement.workload import OPTIMIZERS, SCHEDULES, Workload
 from .._planning import plan_definition, read_model
 from .._runtime.state import ModelState
@@ -58,7 +60,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     )
     flags.add_option(command, "batch_size", help="rows in a forward and backward pass (default: 8)")
     flags.add_option(command, "num_beams", help="for --max-new-tokens (default: 1)")
-    for name in ("revision", "dtype", "offload", "micro_batches"):
+    for name in ("revision", "dtype", "quantize", "offload", "micro_batches"):
         flags.add_option(command, name)
     flags.add_option(command, "lora_r", "lora_rank", help=f"{describe('lora_r')}; also --lora-r")
     for name in ("lora_target_modules", "zero"):
@@ -147,14 +149,14 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
             family = family.with_config(vocab_size=job.corpus.vocabulary)
 
     definition, assumptions = read_model(source, options.dtype, options.revision, family=family)
-    model = Model(ModelState(definition, name))
+    model = Model(ModelState(quantization.quantized(definition, options.quantize), name))
     models.choose_trained(model, options)
     replicas = 1 if given.data_parallel is None else given.data_parallel
     definition = state_of(model).definition.updated(
         offload=read_offload(options.offload), **read_sharding(replicas, options.zero or 0)
     )
     work = _workload(given, options, optimizer, job)
-    if work and work.optimizer and not definition.trained:
+    if work and work.optimizer and not (definition.trained or trains_quantized(definition)):
         raise ValueError("every weight is frozen, so there is nothing to train")
     placement = PlacementOptions(
         options.devices, options.device_map or "auto", options.max_memory, None, "auto", work

@@ -130,6 +130,7 @@ def _fit(
             folder.check_free(resumed, saved.step if saved else 0)
 
     family = models.read_family(model, settings)
+    models.check_quantization(model, family, settings)
     job = prepare(model, family, train, eval, settings)
     replicas = group_of(mesh).data
     step = models.largest_step(job.corpus, job.final_family, settings, replicas)
@@ -251,11 +252,13 @@ class _Run:
         size = min(tally.rows, options.update_size)
         model, group = self.model, self.group
         replicas = f", in each of {group.data} replicas" * (group.data > 1)
+        types = " and ".join(dict.fromkeys(model.quantization.values()))
+        frozen = f", over {types} weights," * bool(types)
         kind, classes = self.corpus.problem_type or model.task, self.corpus.classes
         outputs = f", with the outputs {listing(classes)}" * bool(classes)
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
-            f"parameters in {model.dtype} on {', '.join(model.plan.modules)}{replicas}\n"
+            f"parameters in {model.dtype}{frozen} on {', '.join(model.plan.modules)}{replicas}\n"
             f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
             f"of {size} rows\nThe task is {kind}{outputs}"
         )
@@ -277,10 +280,14 @@ class _Run:
         )
 
     def _save(self, folder: Folder, result: FitResult) -> None:
-        self.model.save_pretrained(folder.path, tokenizer=self.tokenizer)
+        model, dtype = self.model, None
         # The adapter gets a subfolder. Beside config.json, transformers would apply it twice.
-        if self.model.has_adapter:
-            self.model.save_adapter(folder.path / ADAPTER)
+        # It is saved first, since the merged model may be far more than the disk has space for.
+        if model.has_adapter:
+            model.save_adapter(folder.path / ADAPTER)
+            # Rounding to 16 bits changes a weight far less than quantizing it did.
+            dtype = model.dtype if model.quantization else None
+        model.save_pretrained(folder.path, tokenizer=self.tokenizer, dtype=dtype)
         texts = {RESULTS: to_json(result.to_dict()) + "\n"}
         if result.predictions is not None:
             lines = (text.replace("\r", "\\r").replace("\n", "\\n") for text in result.predictions)

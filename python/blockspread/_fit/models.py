@@ -9,11 +9,14 @@ from .._distributed.mesh import Mesh, group_of
 from .._distributed.startup import launched_processes
 from .._io.repository import Repository
 from .._io.stored import in_memory
-from .._loading import tasks
+from .._loading import quantization, tasks
+from .._loading.definition import ModelDefinition
 from .._loading.family import Family, read_config
 from .._model import Model, state_of
 from .._optim import SGD, Adafactor, AdamW, Optimizer
-from .._placement.workload import Workload
+from .._placement import advice
+from .._placement.workload import USUAL_LORA_RANK, Workload
+from .._planning import read_model
 from .._runtime.lr_schedules import lr_schedule
 from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_settings
 from .._util.arguments import is_integer, listing, suggestion
@@ -75,6 +78,27 @@ def _own_family(model: Any, options: Options) -> Family:
     return state_of(model).definition.family
 
 
+def _refuse_quantized_training(definition: ModelDefinition) -> None:
+    quantization.refuse_to_train(
+        definition,
+        definition.shapes.keys() - definition.build_options.frozen,
+        f"pass {advice.spell('lora_rank', USUAL_LORA_RANK)} to train adapters over them",
+    )
+
+
+def check_quantization(model: Any, family: Family, options: Options) -> None:
+    """Finds mistakes in `quantize`, and a lack of LoRA, before any data or weight is read."""
+    if isinstance(model, Model):
+        definition = state_of(model).with_quantization(options.quantize, None)
+    elif options.quantize is not None or family.quantization:
+        definition, _ = read_model(model, None, options.revision, family=family)
+        definition = quantization.quantized(definition, options.quantize)
+    else:
+        return
+    if not (options.lora_r or options.freeze or options.freeze_embeds):
+        _refuse_quantized_training(definition)
+
+
 def find_tokenizer(model: Any, options: Options, *, needed: bool) -> Tokenizer | None:
     if isinstance(options.tokenizer, Tokenizer):
         return options.tokenizer
@@ -87,17 +111,17 @@ def find_tokenizer(model: Any, options: Options, *, needed: bool) -> Tokenizer |
         )
     if not needed:
         return None
-    advice = "pass --tokenizer, or examples that have input_ids and labels"
+    remedy = "pass --tokenizer, or examples that have input_ids and labels"
     if not isinstance(model, Model):
         source, revision = model, options.revision
     elif (repository := state_of(model).repository) is None:
-        raise ValueError(f"a model that was not loaded from files has no tokenizer; {advice}")
+        raise ValueError(f"a model that was not loaded from files has no tokenizer; {remedy}")
     else:
         source, revision = repository.origin
     try:
         return load_tokenizer(source, revision=revision)
     except CheckpointError as error:
-        raise type(error)(f"{error}; {advice}") from error
+        raise type(error)(f"{error}; {remedy}") from error
 
 
 def _agree_on_padding(
@@ -153,10 +177,18 @@ def final_family(family: Family, corpus: Corpus) -> Family:
 def open_model(model: Any, family: Family, options: Options) -> Model:
     """Loads the model. Its weight files are found, but not read yet."""
     if isinstance(model, Model):
+        state = state_of(model)
+        with state.locked():
+            if (new := state.with_quantization(options.quantize, None)) is not state.definition:
+                state.redefine(new)
         return model
-    dtype = options.dtype or "float32"
     return load(
-        model, config=family.config, task=family.task, dtype=dtype, revision=options.revision
+        model,
+        config=family.config,
+        task=family.task,
+        dtype=options.dtype or "float32",
+        revision=options.revision,
+        quantize=options.quantize,
     )
 
 
@@ -214,6 +246,7 @@ def adapt(
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
     choose_trained(model, options)
+    _refuse_quantized_training(state_of(model).definition)
     if not model.num_parameters(only_trainable=True):
         raise ValueError("every weight is frozen, so there is nothing to train")
 

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._distributed.mesh import Mesh
+from .._loading import quantization_config
 from .._util.arguments import choice, integer, number, suggestion
 
 
@@ -60,6 +61,32 @@ def _overrides(name: str, value: Any) -> dict[str, Any]:
         return dict(json.loads(json.dumps({**value})))  # as a checkpoint will hold it
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a dict or read like a=1,b=2, not {value!r}") from error
+
+
+def _quantization(name: str, value: Any) -> str | dict[str, Any]:
+    """Takes what `bs.load` does, a JSON object, or "*=nf4,lm_head=int8". The result is JSON."""
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        try:
+            value = json.loads(value)
+        except ValueError as error:
+            raise ValueError(f"{name} starts like JSON, but is not: {error}") from error
+    if name == "quantization_config" or quantization_config.is_config(value):
+        quantization_config.from_argument(value)
+        fields = value if isinstance(value, Mapping) else value.to_dict()
+        return dict(json.loads(json.dumps({**fields}, default=str)))
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, str) or "=" not in value:
+        return choice(name, value, quantization_config.TYPES)
+    globs: dict[str, Any] = {}
+    for pair in value.split(","):
+        pattern, _, dtype = (each.strip() for each in pair.rpartition("="))
+        if not pattern:
+            raise ValueError(f"{name} must read like *=nf4,lm_head=int8, but has {pair!r}")
+        choice(f"the type of {pattern!r} in {name}", dtype, (*quantization_config.TYPES, "none"))
+        globs.pop(pattern, None)  # the last match wins
+        globs[pattern] = None if dtype == "none" else dtype
+    return globs
 
 
 def _scalar(text: str) -> Any:
@@ -143,6 +170,12 @@ class Options:
         _one_of("float32", "bfloat16", "float16", "auto"),
         "by default float32; fp16 and bf16 are short for the 16-bit types",
         "torch_dtype",
+    )
+    quantize: Any = _binding(
+        None,
+        Kind(_quantization, metavar="TYPE"),
+        "hold frozen weights in nf4, fp4 or int8, or by globs, as in '*=nf4,lm_head=int8'",
+        "quantization_config",
     )
     config_overrides: dict[str, Any] | None = _binding(
         None, Kind(_overrides, metavar="A=1,B=2"), "fields that replace those of the model's config"

@@ -3,13 +3,15 @@
 import dataclasses
 import operator
 
+from .._loading import quantization
 from .._loading.definition import ModelDefinition
+from .._loading.quantization_config import TYPES
 from .._util.sizes import format_size
 from ..errors import PlacementError
 from . import advice, plans, remedies
 from .plans import Plan
-from .search import Placement, Search
-from .workload import SCHEDULES, Workload, describe
+from .search import Placement, Search, as_described, trains_quantized
+from .workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
 
 
 class Planner(Search):
@@ -36,6 +38,7 @@ class Planner(Search):
             self.capacities,
             seconds=found.seconds,
             memory=found.memory,
+            types=_quantized_types(self.definition),
         )
         return found.devices, dataclasses.replace(plan, host_bytes=found.host_bytes)
 
@@ -131,6 +134,14 @@ class Planner(Search):
             raise ValueError(
                 "an encoder alone has no loss to train on; its workload needs optimizer=None"
             )
+        if workload.optimizer and trains_quantized(self.definition):
+            described = as_described(self.definition, workload)
+            quantization.refuse_to_train(
+                described,
+                described.shapes.keys() - described.build_options.frozen,
+                f"pass {advice.spell('lora_rank', USUAL_LORA_RANK)} to train adapters over them, "
+                f"or {advice.spell('optimizer', None)} for inference",
+            )
         if workload.max_new_tokens and not family.generates:
             raise ValueError(f"a model whose task is {family.task!r} cannot generate")
         prompt = 1 if self.has_source else workload.seq_len
@@ -138,6 +149,11 @@ class Planner(Search):
             raise ValueError(
                 f"the workload generates beyond the model's {family.positions} positions"
             )
+
+
+def _quantized_types(definition: ModelDefinition) -> str:
+    types = sorted(set(definition.build_options.quantized.values()), key=TYPES.index)
+    return f" with {' and '.join(types)} weights" if types else ""
 
 
 def _summary(definition: ModelDefinition, workload: Workload) -> str:
@@ -152,7 +168,8 @@ def _summary(definition: ModelDefinition, workload: Workload) -> str:
     )
     count, zero = build_options.data_parallel, build_options.zero
     replicas = f", in each of {count} replicas at ZeRO stage {zero}" * (count > 1)
-    return f"{describe(workload, definition.family.has_source)}, in {build_options.dtype}{replicas}"
+    types = f"in {build_options.dtype}{_quantized_types(definition)}"
+    return f"{describe(workload, definition.family.has_source)}, {types}{replicas}"
 
 
 def _shortfall(plan: Plan) -> str:

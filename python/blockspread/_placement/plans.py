@@ -176,8 +176,12 @@ def make_plan(
     *,
     seconds: Sequence[float],
     memory: Sequence[Sequence[int]],
+    types: str = "",
 ) -> Plan:
-    """Refuses a placement whose weights do not fit. `memory` is for training with AdamW."""
+    """Refuses a placement whose weights do not fit.
+
+    `memory` is for training with AdamW. `types` is the summary's phrase on quantized weights.
+    """
     advice = []
     for name, spec, own in zip(names, capacities.specs, memory, strict=True):
         may_hold = f"it may hold {format_size(spec.capacity)}"
@@ -207,6 +211,6 @@ def make_plan(
         capacities,
         seconds=seconds,
         memory=memory if trains else [(own[0], 0, 0, 0) for own in memory],
-        summary=("Training with AdamW" if trains else "Inference") + counted,
+        summary=("Training with AdamW" if trains else "Inference") + types + counted,
     )
     return dataclasses.replace(plan, advice=advice + plan.advice)

@@ -6,10 +6,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _core
+from .._loading import lora, quantization
 from .._loading.definition import ModelDefinition
 from .advice import Remedy
 from .search import Placement, Search, as_described
-from .workload import Workload
+from .workload import USUAL_LORA_RANK, Workload
 
 # The names of some changes, from `_changes`.
 _Names = frozenset[str]
@@ -24,6 +25,18 @@ _NEEDS = dict.fromkeys(["quantize", "offload_weights"], frozenset({"dtype", "lor
 _OF_MODEL = frozenset({"dtype", "quantize", *_OFFLOADS})
 # More devices are advised beside other remedies only if they would idle for at most this share.
 _MOST_IDLE = 0.75
+
+
+def _can_use_four_bits(definition: ModelDefinition, *, trains: bool) -> bool:
+    build_options = definition.build_options
+    if definition.family.quantization or not {*build_options.quantized.values()} <= {"int8"}:
+        return False  # a checkpoint keeps the types that it was saved in
+    # Without adapters, the LoRA that comes with this change will freeze the weights.
+    return not (trains and build_options.adapters) or build_options.frozen.issuperset(
+        name
+        for name in lora.own_weights(definition)
+        if definition.uses[name] in ("projection", "experts")
+    )
 
 
 def _changes(search: Search, work: Workload) -> dict[str, Any]:
@@ -41,7 +54,7 @@ def _changes(search: Search, work: Workload) -> dict[str, Any]:
         ("micro_batches", None, (work.micro_batches or work.batch_size) < work.batch_size),
         ("schedule", "auto", work.schedule in ("gpipe", "zero-bubble")),
         ("dtype", "bfloat16", build_options.dtype == "float32"),
-        ("lora_rank", 8, trains_all),
+        ("lora_rank", USUAL_LORA_RANK, trains_all),
         (
             "gradient_checkpointing",
             True,
@@ -49,6 +62,7 @@ def _changes(search: Search, work: Workload) -> dict[str, Any]:
         ),
         ("optimizer", "adafactor", trains_all and work.optimizer not in ("adafactor", "sgd")),
         ("freeze_embeds", True, trains_all and trains_embeddings),
+        ("quantize", "nf4", _can_use_four_bits(definition, trains=trains)),
         (
             "offload_optimizer",
             True,
@@ -81,6 +95,9 @@ class _Trials:
         if names not in self._definitions:
             dtype = {"dtype": self._changes["dtype"]} if "dtype" in names else {}
             definition = self._search.definition.updated(offload=self._offload(names), **dtype)
+            if "quantize" in names:
+                floats = definition.updated(quantized={})
+                definition = quantization.quantized(floats, self._changes["quantize"])
             self._definitions[names] = definition
         return self._definitions[names]
 
@@ -124,10 +141,7 @@ class _Trials:
         return self._remedy(settings, found)
 
     def combinations(self, rows: int, *, serial: bool = False) -> Iterator[_Names]:
-        """Yields each change that can help, with the cheapest earlier changes that it needs.
-
-        No combination contains an earlier one.
-        """
+        """Yields each change that can help, with the cheapest earlier changes that it needs."""
         order, earlier = list(self._changes), list[_Names]()
         for index, last in enumerate(order):
             needed = frozenset({last, *_NEEDS.get(last, ())}).intersection(order)
@@ -153,6 +167,10 @@ class _Trials:
                 )
             earlier.append(names)
             yield names
+            # The host may not have the memory for the weights in 16 bits.
+            if last == "offload_weights" and "quantize" in most - names:
+                smaller = names | {"quantize"}
+                yield from [smaller] if self._fitting(smaller, rows, serial=serial) else []
 
     def halvings(self) -> list[int]:
         """The smaller batches to try, from one row up. Small batches plan fastest."""

@@ -46,6 +46,12 @@ class Placement(NamedTuple):
         return max(0.0, 1 - self.busy_seconds / self.step_seconds / len(set(self.devices)))
 
 
+def trains_quantized(definition: ModelDefinition) -> bool:
+    """Whether training would be refused, because some quantized weights are not frozen."""
+    build_options = definition.build_options
+    return not build_options.frozen.issuperset(build_options.quantized)
+
+
 def as_described(definition: ModelDefinition, workload: Workload) -> ModelDefinition:
     """The model as it will be once it is frozen, adapted and set to recompute."""
     build_options = definition.build_options
@@ -91,9 +97,10 @@ class Search:
     def find_for_weights(
         self, before: list[int] | None, placement: list[int] | None = None
     ) -> Placement:
-        """Places without a workload. Training is counted unless all the weights are offloaded."""
+        """Places without a workload. Training is counted if the model can be trained as it is."""
         build_options = self.definition.build_options
         trains = "weights" not in build_options.offload or bool(build_options.frozen)
+        trains = trains and not trains_quantized(self.definition)
         # No step is planned, so the output device does not matter.
         options = (self.capacities.specs, self._balance(), placement or self._fixed(), 0)
         return Placement(*self.definition.graph.place_weights(options, trains, before))

@@ -22,6 +22,8 @@ OPTIMIZERS = {
     "sgd": ("sgd", False),
     "sgd-momentum": ("sgd", True),
 }
+# The rank that is assumed or advised, which is `add_lora`'s default.
+USUAL_LORA_RANK = 8
 
 # The fields of bs_workload.
 CoreWorkload = tuple[int, int, int, str | None, bool, int, int, int, int]
