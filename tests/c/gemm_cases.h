@@ -37,7 +37,7 @@ static inline void check_gemm_function(const char *name, bs_gemm_function *gemm_
     static const int64_t sizes[][3] = {{1, 17, 17},    {17, 1, 33},   {17, 17, 17},  {53, 83, 205},
                                        {33, 65, 193},  {13, 64, 384}, {33, 40, 401}, {481, 17, 177},
                                        {528, 17, 192}, {535, 66, 33}, {512, 17, 384}};
-    static const bs_dtype types[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16};
+    static const bs_dtype types[] = {BS_FLOAT32, BS_NF4, BS_FLOAT16, BS_SCALED_INT8, BS_BFLOAT16};
     for (int test = 0; test < 3 * BS_COUNT_OF(sizes); test++) {
         const int64_t m = sizes[test / 3][0], n = sizes[test / 3][1], k = sizes[test / 3][2];
         guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 4};
@@ -48,8 +48,8 @@ static inline void check_gemm_function(const char *name, bs_gemm_function *gemm_
                      .scale = 0.5F};
         p.a = guarded_matrix(&pool, p.a_transposed ? k : m, p.a_transposed ? m : k, BS_FLOAT32,
                              RANDOM);
-        p.b = guarded_matrix(&pool, p.b_transposed ? n : k, p.b_transposed ? k : n,
-                             types[(test + test / 3) % 3], RANDOM);
+        p.b = guarded_weight(&pool, p.b_transposed ? n : k, p.b_transposed ? k : n,
+                             types[(test + 4) % 5]);
         for (int64_t i = 0; p.adds && i < m * n; i++) bs_row(&p.c, i / n)[i % n] = 1;
         gemm_function(&p, guarded_scratch(&pool, bs_packed_floats(&p) * (int64_t)sizeof(float)));
         bs_set_message("%s, case %d", name, test);

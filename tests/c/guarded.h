@@ -6,11 +6,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/quantize.h"
 #include "check.h"
 #include "graph/ops.h"
 
 /* A matrix starts one element past the guard, so that it has only its element's alignment. */
-enum { GUARD_BYTES = 256, MOST_GUARDED = 32 };
+enum { GUARD_BYTES = 256, MOST_GUARDED = 32, MOST_QUANTIZED_WIDTH = 576 };
 
 typedef enum { BLANK, RANDOM, POSITIVE } contents;
 
@@ -40,13 +41,18 @@ static inline char *place_of(bs_matrix matrix, int64_t row, int64_t column) {
 static inline double element_of(bs_matrix matrix, int64_t row, int64_t column) {
     if (matrix.dtype == BS_INT32) return *(const int32_t *)place_of(matrix, row, column);
     float value;
+    if (bs_dtype_is_quantized(matrix.dtype)) {
+        float decoded[MOST_QUANTIZED_WIDTH];
+        bs_dequantize(decoded, bs_matrix_rows(matrix, row, 1).data, matrix.dtype, 1, matrix.width);
+        return decoded[column];
+    }
     bs_convert_to_float32(&value, place_of(matrix, row, column), matrix.dtype, 1);
     return value;
 }
 
 /* Allocates a block for `shape`, whose data pointer is ignored. Aborts if out of memory. */
 static inline guarded_block *guarded_block_for(guarded_pool *pool, bs_matrix shape, int64_t skip) {
-    const int64_t inner = shape.rows * shape.stride * bs_dtype_bytes(shape.dtype);
+    const int64_t inner = shape.rows * bs_row_bytes(shape.dtype, shape.stride);
     const int64_t bytes = bs_round_up(inner + skip, GUARD_BYTES) + INT64_C(2) * GUARD_BYTES;
     char *start = aligned_alloc(GUARD_BYTES, 2 * (size_t)bytes);
     if (!start || pool->count == MOST_GUARDED) abort();
@@ -70,6 +76,25 @@ static inline bs_matrix guarded_matrix(guarded_pool *pool, int64_t rows, int64_t
             bs_convert_to_16_bits((uint16_t *)place, &value, dtype, 1);
     }
     memcpy(block->before, block->start, (size_t)block->bytes);
+    return block->matrix;
+}
+
+/* A random weight of any type. */
+static inline bs_matrix guarded_weight(guarded_pool *pool, int64_t rows, int64_t width,
+                                       bs_dtype dtype) {
+    if (!bs_dtype_is_quantized(dtype)) return guarded_matrix(pool, rows, width, dtype, RANDOM);
+    const bs_matrix values = guarded_matrix(pool, 1, rows * width, BS_FLOAT32, RANDOM);
+    bs_flat_matrix flat = {.dtype = dtype, .rows = rows, .width = width};
+    flat.codes = malloc((size_t)bs_flat_code_bytes(&flat));
+    flat.scales = malloc((size_t)bs_flat_scale_count(&flat) * sizeof(float));
+    if (!flat.codes || !flat.scales || width > MOST_QUANTIZED_WIDTH) abort();
+    const guarded_block *block =
+        guarded_block_for(pool, bs_matrix_make(NULL, rows, width, dtype), 16);
+    bs_quantize(&flat, values.data, BS_FLOAT32, BS_FLOAT32);
+    bs_pack(block->matrix.data, &flat);
+    memcpy(block->before, block->start, (size_t)block->bytes);
+    free(flat.codes);
+    free(flat.scales);
     return block->matrix;
 }
 

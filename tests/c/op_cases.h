@@ -5,11 +5,12 @@
 #include "guarded.h"
 
 /* Rows, width, and a third size. The small GEMM has separate code for each low row count. A CPU
- * device splits the last three cases among its threads, and the last case spans several panels of a
+ * device splits the last five cases among its threads, and the last case spans several panels of a
  * 16-bit weight. */
-static const int64_t CASE_SIZES[][3] = {{1, 1, 1},     {2, 4, 3},     {3, 36, 5},   {4, 9, 18},
-                                        {5, 19, 7},    {6, 8, 40},    {7, 64, 33},  {16, 35, 66},
-                                        {13, 133, 67}, {71, 117, 21}, {18, 523, 17}};
+static const int64_t CASE_SIZES[][3] = {{1, 1, 1},     {2, 4, 3},    {3, 36, 5},    {4, 9, 18},
+                                        {5, 19, 7},    {6, 8, 40},   {7, 64, 33},   {16, 35, 66},
+                                        {1, 192, 128}, {2, 128, 64}, {13, 133, 67}, {71, 117, 21},
+                                        {18, 523, 17}};
 
 /* Each size has four variants, whose two bits choose among an op's options. */
 enum { CASES_OF_AN_OP = 4 * BS_COUNT_OF(CASE_SIZES), CASE_BUCKETS = 5, MOST_CASE_TOKENS = 128 };
@@ -19,7 +20,7 @@ typedef struct {
     bs_launch launch;
     int64_t rows, width, third;
     bool first, second; /* the variant's bits */
-    bs_dtype weight_type;
+    bs_dtype float_type, weight_type;
 } op_case;
 
 static inline bs_matrix case_random(op_case *c, int64_t rows, int64_t width) {
@@ -31,7 +32,7 @@ static inline bs_matrix case_blank(op_case *c, int64_t rows, int64_t width) {
 }
 
 static inline bs_matrix case_weight(op_case *c, int64_t rows, int64_t width) {
-    return guarded_matrix(&c->pool, rows, width, c->weight_type, RANDOM);
+    return guarded_weight(&c->pool, rows, width, c->weight_type);
 }
 
 static inline bs_matrix only_if(bool present, bs_matrix matrix) {
@@ -236,7 +237,7 @@ static inline void fill_update(op_case *c, bs_matrix *out, bs_matrix *in) {
     out[2] = only_if(kind != BS_OP_SGD,
                      guarded_matrix(&c->pool, factored ? 1 : c->rows,
                                     c->width + (factored ? c->rows : 0), BS_FLOAT32, POSITIVE));
-    out[3] = only_if(c->weight_type != BS_FLOAT32,
+    out[3] = only_if(c->float_type != BS_FLOAT32,
                      guarded_matrix(&c->pool, c->rows, c->width, c->weight_type, BLANK));
 }
 
@@ -269,7 +270,7 @@ static inline void fill_rowwise(op_case *c, bs_matrix *out, bs_matrix *in) {
         if (c->first)
             in[0] = case_weight(c, rows, width);
         else
-            out[0] = guarded_matrix(&c->pool, rows, width, c->weight_type, BLANK);
+            out[0] = guarded_matrix(&c->pool, rows, width, c->float_type, BLANK);
         break;
     case BS_OP_SCALE: c->launch.queries = case_sequences(c, (int)rows, true); break;
     case BS_OP_REGROUP:
@@ -334,7 +335,7 @@ static inline bs_op_settings case_settings(const op_case *c, bs_activation activ
 
 /* The same kind and number give the same operands. The caller releases the case's pool. */
 static inline void make_case(op_case *c, bs_op_kind kind, int number) {
-    static const bs_dtype types[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16};
+    static const bs_dtype types[] = {BS_FLOAT32, BS_FLOAT16, BS_BFLOAT16, BS_NF4, BS_SCALED_INT8};
     const int64_t *sizes = CASE_SIZES[number / 4];
     *c = (op_case){.pool = {.seed = (uint64_t)number, .gap = number % 5},
                    .launch.kind = kind,
@@ -343,7 +344,8 @@ static inline void make_case(op_case *c, bs_op_kind kind, int number) {
                    .third = sizes[2],
                    .first = number % 2,
                    .second = number / 2 % 2,
-                   .weight_type = types[number % 3]};
+                   .float_type = types[number % 3],
+                   .weight_type = types[number % 5]};
     c->launch.settings = case_settings(c, (bs_activation)(number / 2 % BS_ACTIVATION_COUNT));
     c->launch.queries = case_sequences(c, (int)c->rows, false);
     bs_matrix *out = c->launch.out, *in = c->launch.in;

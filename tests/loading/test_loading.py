@@ -165,7 +165,7 @@ def test_one_error_lists_everything_missing_or_misshapen(tmp_path):
 
 
 def test_integer_weights_are_refused(tmp_path):
-    with pytest.raises(bs.CheckpointError, match=r"shared\.weight is I8"):
+    with pytest.raises(bs.CheckpointError, match=r"shared\.weight is int8"):
         bs.load(save(tmp_path, models.config(), models.weights(models.config()), torch.int8))
 
 
