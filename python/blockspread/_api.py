@@ -113,6 +113,7 @@ def _open(
     repository, name = Repository(source, revision), os.fspath(source)
     family = read_config(repository.config() if config is None else config, task, num_labels)
     state = ModelState(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
+    definition.note_base(state.definition, repository)
     repository.prefetch("generation_config.json")
     return Model(state)
 
@@ -269,6 +270,7 @@ def save_checkpoint(
     optimizer: Optimizer | None = None,
     *,
     extra: Mapping[str, Any] | None = None,
+    self_contained: bool = False,
 ) -> None:
     """Saves what is needed to resume training on any devices.
 
@@ -280,9 +282,13 @@ def save_checkpoint(
     JSON-serializable. In a mesh, each rank writes its shard to rank 0's `directory`, and rank 0's
     `extra` is saved.
 
+    If the model has an adapter or quantized weights, and was loaded from a folder or the hub, the
+    weights that still equal that base's are left out. The checkpoint records the base's name and
+    their digests, for which the first save reads the base once. `self_contained` saves them too.
+
     >>> bs.save_checkpoint("run", model, optimizer, extra={"epoch": 3})
     """
-    training.save(directory, *_states(model, optimizer), extra)
+    training.save(directory, *_states(model, optimizer), extra, bool(self_contained))
 
 
 def load_checkpoint(
@@ -295,6 +301,10 @@ def load_checkpoint(
     its own settings. A checkpoint that does not match is refused before anything changes. If a load
     stops halfway, the model cannot be used until another load completes. Call ``model.train()``
     without a seed afterwards, since a seed restarts the dropout masks.
+
+    Weights that the checkpoint leaves to its base are checked by digest. If the model has other
+    values, they are read from the base under its recorded name, and the checkpoint is refused if
+    that fails. The model must quantize the same weights in the same way as the saved model did.
 
     >>> epoch = bs.load_checkpoint("run", model, optimizer)["epoch"]
     """

@@ -91,7 +91,7 @@ def edit(**changes):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit(version=3), "format version 3, and this blockspread reads up to 2"),
+        (edit(version=4), "format version 4, and this blockspread reads up to 3"),
         (edit(format="other"), "is not a blockspread checkpoint"),
         (edit(model={}), "checkpoint.json is damaged"),
         (lambda folder: (folder / "checkpoint.json").unlink(), "not a whole checkpoint"),

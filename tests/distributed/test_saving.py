@@ -55,6 +55,63 @@ def test_on_the_same_mesh_it_resumes_bit_for_bit(on, tmp_path, options):
     assert models.same_bits(resumed[1], whole[1])
 
 
+def run_on_base(shape, source, base, seeds, load=None, save=None, **options):
+    """`run`, for LoRA on a folder. Without a folder, the model starts from other weights."""
+    model = bs.load(base, **options) if base else bs.init(source.config, **options)
+    shape.spread(model).train(seed=None if load else 5)
+    updater = bs.AdamW(model if load else model.add_lora(r=2), 1e-2)
+    if load:
+        bs.load_checkpoint(load, model, updater)
+    history = train(model, updater, source, seeds)
+    if save:
+        bs.save_checkpoint(save, model, updater)
+    return history, model.state_dict()
+
+
+def refusal(shape, source, folder):
+    with pytest.raises(bs.Error) as caught:
+        run_on_base(shape, source, None, [], load=folder)
+    return str(caught.value)
+
+
+def test_a_lora_checkpoint_names_its_base(on, tmp_path):
+    shape, gpt2 = Shape(2, 2, zero=3), source("gpt2")
+    base, folder = tmp_path / "base", tmp_path / "run"
+    gpt2.load().save_pretrained(base)
+    whole = on(shape, run_on_base, gpt2, base, range(3))[0]
+    _, weights = on(shape, run_on_base, gpt2, base, range(2), save=folder)[0]
+    manifest = json.loads((folder / "checkpoint.json").read_text())
+    assert manifest["version"] == 3
+    assert all(".lora_" in key for key in manifest["parts"]["shapes"])
+    for start in base, None:
+        resumed = on(shape, run_on_base, gpt2, start, [2], load=folder)[-1]
+        assert resumed[0] == whole[0][2:]
+        assert models.same_bits(resumed[1], whole[1])
+    moved = base.rename(tmp_path / "moved")
+    assert models.same_bits(run_on_base(Shape(), gpt2, moved, [], load=folder)[1], weights)
+    assert all(f"its base model, {base}" in each for each in on(shape, refusal, gpt2, folder))
+
+
+def merge_and_save(shape, source, base, folder):
+    model = shape.spread(bs.load(base, quantize="nf4")).add_lora(r=2).train(seed=5)
+    train(model, bs.SGD(model, lr=0.5), source, [0])
+    with pytest.warns(bs.Warning, match="merging must quantize"):
+        model.merge_adapter().add_lora(r=2)
+    updater = bs.AdamW(model, 1e-2)
+    train(model, updater, source, [1])
+    bs.save_checkpoint(folder, model, updater)
+    return model.state_dict(), train(model, updater, source, [2])
+
+
+def test_merged_quantized_weights_resume_on_any_mesh(on, tmp_path):
+    shape, t5, base = Shape(2, 2, zero=3), source(), tmp_path / "base"
+    t5.load().save_pretrained(base)
+    weights, history = on(shape, merge_and_save, t5, base, tmp_path / "run")[0]
+    options = {"load": tmp_path / "run", "quantize": "nf4"}
+    assert on(shape, run_on_base, t5, base, [2], **options)[0][0] == history
+    assert models.same_bits(run_on_base(Shape(), t5, None, [], **options)[1], weights)
+
+
 def test_each_element_is_saved_once_and_damage_is_named(on, tmp_path):
     _, weights = on(Shape(2, 1), run, source(), "adamw", [0], save=tmp_path)[0]
     model = source().load()

@@ -12,7 +12,10 @@ from support import injection
 from support.scenarios import CALLS, Scenario
 
 SAVES = {
-    "checkpoint": lambda scenario, to: bs.save_checkpoint(to, scenario.model, scenario.optimizer),
+    # Otherwise a failure to open the base would change what the checkpoint holds.
+    "checkpoint": lambda scenario, to: bs.save_checkpoint(
+        to, scenario.model, scenario.optimizer, self_contained=True
+    ),
     "adapter": lambda scenario, to: scenario.model.save_adapter(to),
     "model": lambda scenario, to: scenario.model.save_pretrained(to, max_shard_size="3KB"),
 }

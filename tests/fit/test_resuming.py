@@ -1,9 +1,11 @@
 """An interrupted `fit` resumes exactly, and never overwrites earlier work unasked."""
 
 import json
+import shutil
 import signal
 
 import pytest
+from safetensors.numpy import load_file
 
 import blockspread as bs
 from support import models, tuning
@@ -46,7 +48,12 @@ def signal_after(patch, owner, method, calls, number=signal.SIGINT):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"optim": "adafactor", "fp16": True}, {"lora_r": 2, "lora_dropout": 0.2, "bf16": True}],
+    [
+        {},
+        {"optim": "adafactor", "fp16": True},
+        {"lora_r": 2, "lora_dropout": 0.2, "bf16": True},
+        {"lora_r": 2, "quantize": "nf4"},
+    ],
     ids=str,
 )
 def test_a_resumed_run_repeats_the_uninterrupted_one_bit_for_bit(fit, tmp_path, options):
@@ -76,6 +83,19 @@ def test_ctrl_c_leaves_a_checkpoint_that_resumes_exactly(fit, tmp_path, owner, m
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert [path.name for path in tmp_path.iterdir()] == [f"checkpoint-{step}"]
     assert_same_run(fit(resume=True), fit(output_dir=None))
+
+
+def test_a_lora_run_that_replaced_its_base_can_be_extended(saved, tmp_path):
+    def fit(model, **options):
+        return tuning.fit(model, TRAIN, lora_r=2, lr_scheduler_type="constant", **options)
+
+    folder = shutil.copytree(saved["seq2seq"], tmp_path / "model")
+    with pytest.warns(bs.Warning, match="old files are kept"):
+        fit(folder, max_steps=2, output_dir=folder, overwrite_output_dir=True)
+    weights = load_file(folder / "checkpoint-2/weights.safetensors")
+    assert all(".lora_" in name for name in weights)
+    found = fit(folder, max_steps=4, output_dir=folder, resume=True).model.state_dict()
+    assert models.same_bits(found, fit(saved["seq2seq"], max_steps=4).model.state_dict())
 
 
 def test_a_scheduler_can_stop_a_run_and_start_it_again_with_the_same_options(fit, tmp_path):

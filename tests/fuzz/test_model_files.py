@@ -1,5 +1,6 @@
 """A model's damaged files give a model that works, or one of our errors."""
 
+import copy
 import io
 import json
 import pickletools
@@ -9,6 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
 import blockspread as bs
@@ -16,7 +18,7 @@ from blockspread._checkpoint import training
 from blockspread._io.pytorch_file import open_pytorch
 from blockspread._runtime import generation_settings
 from support import families, models
-from support.fuzzing import INTEGERS, damaged_json, rounds
+from support.fuzzing import INTEGERS, ODD_VALUES, damaged_json, rounds
 
 pytestmark = pytest.mark.unsanitized
 
@@ -118,6 +120,53 @@ def test_checkpoint_manifests(outcomes, tmp_path, in_parts):
             model.forward_backward(IDS, labels=IDS)
             optimizer.step()
             json.dumps(training._describe_model(model._state))
+    outcomes.check()
+
+
+@pytest.mark.parametrize("in_parts", [False, True], ids=["whole", "in parts"])
+def test_the_base_in_a_manifest(outcomes, tmp_path, monkeypatch, in_parts):
+    """A checkpoint that is not refused gives the right weights."""
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)  # a damaged name may look like the hub's
+    folder, path = tmp_path / "run", tmp_path / "run/checkpoint.json"
+    bs.init(GPT2).save_pretrained(tmp_path / "base")
+    model = bs.load(tmp_path / "base").add_lora(r=2).spread_on_devices(["cpu"])
+    bs.save_checkpoint(folder, model, bs.AdamW(model))
+    original = json.loads(path.read_text())
+    original |= {"parts": split_in_parts(folder)["parts"]} if in_parts else {}
+    for rng in rounds(60):
+        # Each group of fields is damaged equally often, though the weights have most of them.
+        manifest = copy.deepcopy(original)
+        if keys := rng.choice([(), ("name", "revision", "task"), ("config",), ("weights",)]):
+            manifest["base"] |= damaged_json(rng, {key: original["base"][key] for key in keys})
+        else:
+            manifest[rng.choice(["base", "parts", "version"])] = rng.choice(ODD_VALUES)
+        path.write_text(json.dumps(manifest))
+        other = bs.load(tmp_path / "base") if rng.random() < 0.3 else bs.init(GPT2, seed=1)
+        with outcomes.of(manifest["base"], bs.CheckpointError, says=str(folder)), other:
+            bs.load_checkpoint(folder, other.spread_on_devices(["cpu"]))
+            assert models.same_bits(other.state_dict(), model.state_dict())
+    outcomes.check()
+
+
+def test_the_quantized_weights_of_a_checkpoint(outcomes, tmp_path):
+    model = bs.init(GPT2, quantize={"*": "nf4", "*.mlp": "int8"}).spread_on_devices(["cpu"])
+    bs.save_checkpoint(tmp_path, model)
+    path, rows = tmp_path / "checkpoint.json", load_file(tmp_path / "quantized.safetensors")
+    original = json.loads(path.read_text())
+    for rng in rounds(60):
+        changes, noise = {}, {}
+        if rng.random() < 0.7:
+            changes = damaged_json(rng, {"quantization": original["quantization"]})
+        else:
+            name = rng.choice(sorted(rows))
+            noise[name] = np.frombuffer(rng.randbytes(rows[name].size), np.uint8)
+            noise[name] = noise[name].reshape(rows[name].shape)
+        path.write_text(json.dumps(original | changes))
+        save_file(rows | noise, tmp_path / "quantized.safetensors")
+        with outcomes.of((changes, list(noise)), bs.CheckpointError, says=str(tmp_path)):
+            bs.load_checkpoint(tmp_path, model)
+            model.state_dict()
+            model(IDS)
     outcomes.check()
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import http.server
 import json
+import shutil
 import threading
 import time
 
@@ -114,6 +115,23 @@ def test_every_file_is_of_one_commit_though_the_branch_moves(hub, versions, tmp_
     assert (
         tmp_path / "cache" / "models--someone--tiny" / "snapshots" / OLD / hub.shard
     ).is_symlink()
+
+
+def test_a_lora_checkpoint_finds_its_base_by_commit(hub, tmp_path):
+    model = bs.load(NAME).add_lora().spread_on_devices(["cpu"])
+    hub.asked.clear()
+    bs.save_checkpoint(tmp_path / "run", model)
+    assert not hub.asked
+    base = json.loads((tmp_path / "run/checkpoint.json").read_text())["base"]
+    assert (base["name"], base["revision"]) == (NAME, OLD)
+    shutil.rmtree(tmp_path / "cache")
+    hub.branches["main"] = NEW
+    other, files = bs.load(NAME).spread_on_devices(["cpu"]), hub.commits.pop(OLD)
+    with pytest.raises(bs.CheckpointError, match=f"its base model, {NAME} at revision {OLD}"):
+        bs.load_checkpoint(tmp_path / "run", other)
+    hub.commits[OLD] = files
+    bs.load_checkpoint(tmp_path / "run", other)
+    assert models.same_bits(other.state_dict(), model.state_dict())
 
 
 def test_what_was_loaded_once_needs_one_request_or_none(hub, versions, monkeypatch):

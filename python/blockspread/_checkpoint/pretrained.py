@@ -23,7 +23,7 @@ from .._tokenizer import check_tokenizer, save_files
 from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
 from ..errors import CheckpointError, warn
-from . import quantized
+from . import bases, quantized
 
 _MODEL_FILES = re.compile(
     r"model(-\d{5}-of-\d{5}(-b)?)?\.safetensors|model\.safetensors\.index\.json|generation_config\.json"
@@ -192,6 +192,7 @@ def _write(
         if generation is not None:
             folders.write_object(partial / "generation_config.json", generation)
         _write_weights(partial, tensors, most_bytes)
+        bases.keep(partial.parent)
     if (partial.parent / "adapter_config.json").exists():
         warn(
             f"{os.fspath(directory)} also holds an adapter, which transformers would apply on top "

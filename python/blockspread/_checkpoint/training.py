@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,11 +24,12 @@ from .._runtime.state import DropoutState, ModelState
 from .._util.arguments import integer, listing, number, strings
 from .._util.limits import LORA_RANK, MANIFEST_BYTES, NUMBER, check_nesting
 from ..errors import CheckpointError, warn
-from . import shards
+from . import bases, packed_rows, shards
 from .pretrained import with_masters
 
 # A single process writes full tensors, as version 1. Several ranks write shards, as version 2.
-_FORMAT, _VERSION = "blockspread-checkpoint", 2
+# Version 3 is either layout, for a checkpoint that names its base or has quantized weights.
+_FORMAT, _VERSION = "blockspread-checkpoint", 3
 _MANIFEST, _WEIGHTS, _STATE = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 _LOADING = "load_checkpoint"
 
@@ -51,16 +52,17 @@ def _describe_model(state: ModelState) -> dict[str, Any]:
 
 
 def _is_ours(name: str) -> bool:
-    return name in (_WEIGHTS, _STATE) or bool(shards.FILES.fullmatch(name))
+    return name in (_WEIGHTS, _STATE, packed_rows.FILE) or bool(shards.FILES.fullmatch(name))
 
 
-def _weights(state: ModelState) -> dict[str, shards.Entry]:
+def _weights(state: ModelState, left_out: Collection[str]) -> dict[str, shards.Entry]:
     definition, masters = state.definition, with_masters(state)
     return {
         name: shards.Entry(
             name, WEIGHTS, shape, "float32" if name in masters else definition.dtype_of(name)
         )
         for name, shape in definition.shapes.items()
+        if name not in left_out
     }
 
 
@@ -101,6 +103,7 @@ def save(
     state: ModelState,
     optimizer: OptimizerState | None,
     extra: Mapping[str, Any] | None,
+    self_contained: bool,
 ) -> None:
     group = state.group
     with group.propagating_errors("save_checkpoint"), state.on_devices() as placed:
@@ -112,18 +115,26 @@ def save(
         # A resumed run must get the same master weights as this run would.
         if optimizer is not None and state.definition.unrounded.keys() & state.definition.trained:
             placed.param_buffers.add_masters()
-        weights = _weights(state)
+        group.barrier("save_checkpoint", {**placed.identity, "self_contained": self_contained})
+        base = None if self_contained else bases.describe(state)
+        named, quantized = base["weights"] if base else {}, state.definition.build_options.quantized
+        weights = _weights(state, {*named, *quantized})
+        packed = [name for name in quantized if name not in named]
         moments = _optimizer_entries(optimizer, state.definition) if optimizer else {}
         manifest = {
             "format": _FORMAT,
-            "version": 1,
+            "version": 1 if group.size == 1 else 2,
             "model": _describe_model(state),
             "optimizer": optimizer and _describe_optimizer(optimizer, placed),
             "extra": extra,
         }
+        if base or quantized:
+            quantization = packed_rows.describe(state.definition)
+            manifest |= {"version": 3, "base": base, "quantization": quantization, "parts": None}
         if group.size == 1:
             with folders.replacing(directory, _is_ours) as partial:
                 _write_whole(partial / _WEIGHTS, weights, placed)
+                packed_rows.write(partial, placed.param_buffers, packed)
                 if optimizer is not None:
                     _write_whole(partial / _STATE, moments, placed)
                 folders.write_object(partial / _MANIFEST, manifest)
@@ -136,8 +147,9 @@ def save(
             folder,
             found,
         ):
+            packed_rows.write(folder, placed.param_buffers, packed)
             if folder is not None:
-                folders.write_object(folder / _MANIFEST, manifest | {"version": 2, "parts": found})
+                folders.write_object(folder / _MANIFEST, manifest | {"parts": found})
 
 
 def _report_changes(owner: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -165,9 +177,13 @@ class _Saved:
             )
         try:
             self.extra: dict[str, Any] = dict(manifest["extra"])
-            is_whole = manifest["version"] == 1
+            version = manifest["version"]
+            is_whole = version == 1 or (version == 3 and manifest["parts"] is None)
             self._parts = None if is_whole else shards.open_parts(self._find, manifest["parts"])
-            self._read_model(manifest["model"], state)
+            base = manifest["base"] if version == 3 else None
+            self.base = None if base is None else bases.Record(base, manifest["model"]["dtype"])
+            quantization = manifest["quantization"] if version == 3 else None
+            self._read_model(manifest["model"], quantization, state)
             if optimizer is not None:
                 self._read_optimizer(manifest["optimizer"], optimizer)
         except CheckpointError:
@@ -190,7 +206,9 @@ class _Saved:
             if key.startswith("weights.") == (file == _WEIGHTS)
         }
 
-    def _read_model(self, saved: Mapping[str, Any], state: ModelState) -> None:
+    def _read_model(
+        self, saved: Mapping[str, Any], quantization: Mapping[str, Any] | None, state: ModelState
+    ) -> None:
         self.dropout = [integer(key, saved["dropout"][key], 0) for key in ("seed", "steps")]
         self.scale = number("the loss scale", saved["loss_scale"]["scale"], most=NUMBER)
         self.good_steps = integer("good_steps", saved["loss_scale"]["good_steps"], 0)
@@ -209,21 +227,33 @@ class _Saved:
             adapter_config=dict(saved["adapter_config"]),
             beside_adapter=frozenset(strings("a weight's name", saved["beside_adapter"])),
         )
-        self.weights = self._tensors(_WEIGHTS)
-        complaint = f"the checkpoint in {self._folder} is of another model"
-        size = saved["config"].get("vocab_size")
-        if size != state.definition.family.config.get("vocab_size"):
-            complaint += f", whose vocabulary has {size} tokens"
-        if unknown := [name for name in self.weights if name not in self.definition.shapes]:
-            raise CheckpointError(f"{complaint}. This one has no {listing(unknown, 4)}")
-        check_shapes(self.definition.shapes, self.weights, complaint)
+        self._read_weights(saved["config"], quantization)
         # Some settings, such as the number of heads, do not show in any shape.
         family = self.definition.family
-        _report_changes(
-            "model",
-            Family(saved["config"], family.task).settings,
-            family.settings,
-        )
+        _report_changes("model", Family(saved["config"], family.task).settings, family.settings)
+
+    def _read_weights(
+        self, config: Mapping[str, Any], quantization: Mapping[str, Any] | None
+    ) -> None:
+        self.weights = self._tensors(_WEIGHTS)
+        complaint = f"the checkpoint in {self._folder} is of another model"
+        size = config.get("vocab_size")
+        if size != self.definition.family.config.get("vocab_size"):
+            complaint += f", whose vocabulary has {size} tokens"
+        named = self.base.weights if self.base else {}
+        shapes, quantized = self.definition.shapes, quantization["types"] if quantization else {}
+        if unknown := [name for name in (*self.weights, *named, *quantized) if name not in shapes]:
+            raise CheckpointError(f"{complaint}. This one has no {listing(unknown, 4)}")
+        if other := [name for name, each in named.items() if each.shape != shapes[name]]:
+            raise CheckpointError(f"{complaint}. This one has other shapes for {listing(other, 4)}")
+        packed_rows.check_alike(quantization, self.definition, self._folder)
+        if packed := [name for name in quantized if name not in named]:
+            path = self._find(packed_rows.FILE)
+            self.weights |= packed_rows.open_sources(path, self.definition, packed)
+        if both := sorted(named.keys() & {*self.weights, *self.definition.trained}):
+            raise ValueError(f"it leaves {listing(both, 4)} to its base, but the run changed them")
+        held = {name: shape for name, shape in shapes.items() if name not in named}
+        check_shapes(held, self.weights, complaint)
 
     def _read_optimizer(self, saved: Mapping[str, Any] | None, optimizer: OptimizerState) -> None:
         where = f"the checkpoint in {self._folder}"
@@ -253,7 +283,7 @@ class _Saved:
 
 
 def _reshape_and_restore(
-    saved: _Saved, state: ModelState, optimizer: OptimizerState | None
+    saved: _Saved, found: bases.Found, state: ModelState, optimizer: OptimizerState | None
 ) -> None:
     """Applies the checkpoint's adapters and frozen weights, and then restores the tensors.
 
@@ -261,12 +291,13 @@ def _reshape_and_restore(
     """
     old, new = state.definition, saved.definition
     added = [name for name, shape in new.shapes.items() if old.shapes.get(name) != shape]
-    new.sources |= {name: saved.weights[name] for name in added}
+    weights = saved.weights | found.writes
+    new.sources |= {name: weights[name] for name in added}
     try:
         if new.build_options != old.build_options:
             state.redefine(new)
         with state.on_devices() as placed:
-            _restore(saved, state, optimizer, placed)
+            _restore(saved, found, state, optimizer, placed)
     except BaseException:
         if state.placed is None:
             state.definition = old
@@ -276,7 +307,11 @@ def _reshape_and_restore(
 
 
 def _restore(
-    saved: _Saved, state: ModelState, optimizer: OptimizerState | None, placed: PlacedModel
+    saved: _Saved,
+    found: bases.Found,
+    state: ModelState,
+    optimizer: OptimizerState | None,
+    placed: PlacedModel,
 ) -> None:
     """Allocates all the device memory that it needs before it overwrites anything."""
     definition = state.definition
@@ -294,8 +329,10 @@ def _restore(
         _LOADING, optimizer.buffer_ids.values() if optimizer else ()
     ):
         placed.core.zero_grad()
-        placed.param_buffers.write(saved.weights)
+        placed.param_buffers.write(saved.weights | found.writes)
         definition.unrounded = still_unrounded
+        if found.base is not None:
+            definition.adopt(found.base, found.sources)
         state.dropout = DropoutState(*saved.dropout)
         if saved.has_scale and state.loss_scale.is_dynamic:
             state.loss_scale.scale, state.loss_scale.good_steps = saved.scale, saved.good_steps
@@ -314,9 +351,11 @@ def load(
 ) -> dict[str, Any]:
     """Returns the checkpoint's `extra`."""
     with state.group.propagating_errors(_LOADING), state.locked():
-        saved = _Saved(Path(directory).expanduser(), state, optimizer)
+        folder = Path(directory).expanduser()
+        saved = _Saved(folder, state, optimizer)
         steps = optimizer and saved.steps
         same = {"the checkpoint's dropout state": saved.dropout, "its steps": steps}
-        state.group.barrier(_LOADING, same)
-        _reshape_and_restore(saved, state, optimizer)
+        state.group.barrier(_LOADING, same | {"its base": saved.base and saved.base.name})
+        found = saved.base.find(state, folder) if saved.base else bases.Found()
+        _reshape_and_restore(saved, found, state, optimizer)
     return saved.extra

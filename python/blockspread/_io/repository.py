@@ -71,6 +71,9 @@ class Repository:
         if self._folder is None and is_path:
             raise CheckpointError(f"there is no folder {path}")
         self._first_sizes = self._tokenizer_sizes()
+        # Where `tensors` found the weights, and the `stamp_of` each file that it opened.
+        self.weights_folder = self._folder or Path()
+        self.stamps: dict[str, tuple[int, int, int]] = {}
 
     @property
     def is_folder(self) -> bool:
@@ -185,6 +188,8 @@ class Repository:
                 unreachable = unreachable or error
                 continue
             if path is not None:
+                self.weights_folder, self.stamps = self._folder or path.parent, {}
+                self._stamp(path)
                 return self._shards(path, open_file) if name.endswith(".json") else open_file(path)
         if unreachable is not None:
             raise HubUnreachableError(
@@ -208,12 +213,27 @@ class Repository:
         except CheckpointError:
             return None
 
+    def _stamp(self, path: Path) -> Path:
+        """Call this before opening the file, so that a replacement in between shows as a change."""
+        with contextlib.suppress(OSError):  # opening it reports the problem
+            self.stamps[path.name] = stamp_of(path)
+        return path
+
     def _shards(self, index: Path, open_file: _Opener) -> dict[str, Stored]:
         shards = _weight_map(index)
-        files = {shard: open_file(self.require(shard)) for shard in sorted({*shards.values()})}
+        files = {
+            shard: open_file(self._stamp(self.require(shard)))
+            for shard in sorted({*shards.values()})
+        }
         if absent := [f"{name} ({at})" for name, at in shards.items() if name not in files[at]]:
             raise CheckpointError(f"{index} lists tensors that its shards lack: {listing(absent)}")
         return {name: files[shard][name] for name, shard in shards.items()}
+
+
+def stamp_of(path: Path) -> tuple[int, int, int]:
+    """The inode, size and date, which change when the file is replaced or rewritten."""
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def _weight_map(index: Path) -> dict[str, str]:

@@ -2,20 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from .. import _core
 from .._io import bitsandbytes_tensors
+from .._io.repository import Repository
 from .._io.stored import Stored
 from .._util import limits
 from .._util.arguments import listing
 from ..errors import CheckpointError, warn
 from . import experts, quantization_config
+from .base import Base
 from .family import Family
 
 # A mixture of experts can lack thousands of tensors.
 _MOST_LISTED = 40
+
+_Report = Callable[[str], None]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +67,8 @@ class BuildOptions:
 class ModelDefinition:
     """A model's family, build options, graph and weight sources.
 
-    Only `sources`, `unrounded` and `build_options.beside_adapter` change in place. Any other change
-    needs a new definition.
+    Only `sources`, `unrounded`, `base`, `unchanged` and `build_options.beside_adapter` change in
+    place. Any other change needs a new definition.
     """
 
     def __init__(self, family: Family, tied: Iterable[str], build_options: BuildOptions) -> None:
@@ -105,6 +109,9 @@ class ModelDefinition:
         self.carried: Mapping[str, Stored] = {}
         # The weights of a classifier that the model's files lacked.
         self.drawn: frozenset[str] = frozenset()
+        # The files that the model came from, and the weights on the devices that still equal them.
+        self.base: Base | None = None
+        self.unchanged: set[str] = set()
 
     def dtype_of(self, name: str) -> str:
         floats = "float32" if self.uses[name] == "other" else self.build_options.dtype
@@ -129,6 +136,7 @@ class ModelDefinition:
         new.sources = {name: source for name, source in self.sources.items() if name in kept}
         new.unrounded = {name: source for name, source in self.unrounded.items() if name in kept}
         new.carried, new.drawn = self.carried, self.drawn
+        new.base, new.unchanged = self.base, self.unchanged & kept
         return new
 
     def updated(self, **build_options: Any) -> "ModelDefinition":
@@ -138,11 +146,28 @@ class ModelDefinition:
         )
         return self if is_same else self.changed(**build_options)
 
-    def note_written(self) -> None:
-        for name, source in self.sources.items():
+    def holds_base(self, name: str) -> bool:
+        """Whether a weight has the base's values, or will have once the model is placed."""
+        if name in self.sources:
+            return self.base is not None and self.base.gave(name, self.sources[name])
+        return name in self.unchanged
+
+    def adopt(self, base: Base, sources: Mapping[str, Stored]) -> None:
+        """Records that the devices hold these weights of `base`, and no others."""
+        self.unchanged = set()  # so that Ctrl-C cannot pair the old names with the new base
+        self.base = base
+        self.unchanged = set(sources)
+        self._keep_unrounded(sources)
+
+    def _keep_unrounded(self, sources: Mapping[str, Stored]) -> None:
+        for name, source in sources.items():
             self.unrounded.pop(name, None)
             if source.lasts and self.dtype_of(name) in {"float16", "bfloat16"} - {source.dtype}:
                 self.unrounded[name] = source
+
+    def note_written(self) -> None:
+        self.unchanged.update(filter(self.holds_base, list(self.sources)))
+        self._keep_unrounded(self.sources)
         self.sources = {}
 
 
@@ -160,7 +185,7 @@ def _is_embedding(tensor: Stored) -> bool:
     return _is_weight(tensor) and len(tensor.shape) == 2 and all(tensor.shape)
 
 
-def _check_head(family: Family, stored: Collection[str], origin: str) -> None:
+def _check_head(family: Family, stored: Collection[str], origin: str, report: _Report) -> None:
     """An untied model must store both a head and an embedding. Tying silently would change it."""
     head = family.head_weight
     if not family.has_own_head or not stored or (head in stored and len(stored) > 1):
@@ -171,14 +196,16 @@ def _check_head(family: Family, stored: Collection[str], origin: str) -> None:
     )
     if absent != head and family.config.get("tie_word_embeddings") is False:
         raise CheckpointError(f"{problem}: it is incomplete")
-    warn(
+    report(
         f"{problem}; the head and the embedding are tied instead. If the model has its own head, "
         f"load a checkpoint that holds both. If the two are meant to be tied, store the same "
         f"values as {absent} to end this warning"
     )
 
 
-def _find_ties(family: Family, tensors: dict[str, Stored], origin: str) -> list[str]:
+def _find_ties(
+    family: Family, tensors: dict[str, Stored], origin: str, report: _Report
+) -> list[str]:
     """The names that are not stored, or are stored with the embedding's values.
 
     The embedding may be stored under any of its names, and is added to `tensors` under its own.
@@ -186,7 +213,7 @@ def _find_ties(family: Family, tensors: dict[str, Stored], origin: str) -> list[
     if family.trusts_config_on_ties and family.has_own_head:
         return []
     stored = [name for name in (family.embedding, *family.tied_names) if name in tensors]
-    _check_head(family, stored, origin)
+    _check_head(family, stored, origin, report)
     if not stored or not all(_is_embedding(tensors[name]) for name in stored):
         return [name for name in family.tied_names if name not in stored]
     embedding = tensors[family.embedding] = tensors[stored[0]]
@@ -224,7 +251,9 @@ def _join_experts(definition: ModelDefinition, tensors: dict[str, Stored], compl
         )
 
 
-def _fresh_names(definition: ModelDefinition, stored: Collection[str], origin: str) -> list[str]:
+def _fresh_names(
+    definition: ModelDefinition, stored: Collection[str], origin: str, report: _Report
+) -> list[str]:
     """The buffers that are not stored, and the weights of a classifier's missing modules."""
     family = definition.family
     names = [name for name in family.buffers if name not in stored]
@@ -236,14 +265,14 @@ def _fresh_names(definition: ModelDefinition, stored: Collection[str], origin: s
             names += own
     if missing:
         what = "classifier" if missing[-1] == family.head_modules[-1] else listing(missing)
-        warn(f"{origin} has no {what}, so it starts from random weights and must be trained")
+        report(f"{origin} has no {what}, so it starts from random weights and must be trained")
     return names
 
 
 def from_tensors(
-    family: Family, stored: Mapping[str, Stored], origin: str, dtype: str
+    family: Family, stored: Mapping[str, Stored], origin: str, dtype: str, report: _Report = warn
 ) -> ModelDefinition:
-    """`origin` says where the tensors came from, for messages."""
+    """`origin` says where the tensors came from, for messages. `report` takes the warnings."""
     quantization_config.refuse_foreign_tensors(stored, origin)
     joined = bitsandbytes_tensors.join(stored, origin)
     tensors = {family.full_name(name): tensor for name, tensor in joined.items()}
@@ -252,8 +281,10 @@ def from_tensors(
             tensors[name] = tensor.transposed()
     if bias := next((tensors[name] for name in family.bias_names if name in tensors), None):
         tensors |= dict.fromkeys(family.bias_names, bias)
-    definition = ModelDefinition(family, _find_ties(family, tensors, origin), BuildOptions(dtype))
-    fresh_names = _fresh_names(definition, tensors, origin)
+    definition = ModelDefinition(
+        family, _find_ties(family, tensors, origin, report), BuildOptions(dtype)
+    )
+    fresh_names = _fresh_names(definition, tensors, origin, report)
     tensors |= {name: definition.draw(name, seed=0) for name in fresh_names}
     complaint = f"{origin} does not have the weights that the config needs"
     _join_experts(definition, tensors, complaint)
@@ -268,5 +299,15 @@ def from_tensors(
     }
     known = {*definition.shapes, *definition.ties, *definition.carried, family.embedding}
     if unused := [name for name in tensors if name not in known and not family.is_junk(name)]:
-        warn(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
+        report(f"{origin} holds tensors that the config has no use for: {listing(unused)}")
     return definition
+
+
+def note_base(definition: ModelDefinition, repository: Repository) -> None:
+    """Records that a new definition's weights come from `repository`, unless they were made up."""
+    read = {
+        name: source
+        for name, source in definition.sources.items()
+        if source.lasts and name not in definition.drawn
+    }
+    definition.base = Base(repository, definition.family, read)

@@ -201,6 +201,8 @@ class ParamBuffers:
             first += piece.size
 
     def write(self, sources: Mapping[str, Stored], buffer_id: int = WEIGHTS) -> None:
+        if buffer_id == WEIGHTS:
+            self.definition.unchanged.difference_update(sources)
         for name, source in sources.items():
             self._send(self.core.write, buffer_id, name, source)
             if buffer_id == WEIGHTS:

@@ -57,6 +57,7 @@ def apply(state: ModelState, optimizer: OptimizerState, read_lr: Callable[[], fl
             return 0.0
         optimizer.prepare(placed)
         lora.note_update(state.definition)
+        state.definition.unchanged.difference_update(state.definition.trained)
         settings = {"gradient_scale": 1.0, **rule.settings, "step_size": lr}
         settings["gradient_scale"] /= loss_scale.in_gradients
         with uninterrupted():
