@@ -9,7 +9,16 @@ from . import paths
 
 FAST_PATHS = tuple(
     f"BLOCKSPREAD_{name}"
-    for name in ("ATTENTION", "DECODING", "PRODUCTS", "EXPERTS", "UPDATES", "GRAPHS", "SEARCH")
+    for name in (
+        "ATTENTION",
+        "DECODING",
+        "PRODUCTS",
+        "EXPERTS",
+        "QUANTIZED",
+        "UPDATES",
+        "GRAPHS",
+        "SEARCH",
+    )
 )
 # Placeholders in a command, for this run's JSON file and for the first run's.
 DETAILS, FIRST_DETAILS = "<details>", "<first details>"

@@ -93,9 +93,9 @@ struct bs_backend {
      * before the first op, and called again if it failed. */
     bs_status (*prepare)(bs_device_context *context);
     /* Permanently readies a prepared context for ops like these, on the worker thread. No op may
-     * run before this call, except DROPOUT_ADD, CONVERT and the parts of HEAD_LOSS. It reads the
-     * fields that `scratch_bytes` reads and the operands' alignment, but no row count. It may
-     * compile, allocate, and wait for the GPU. It may be NULL. */
+     * run before this call, except DROPOUT_ADD, CONVERT and the parts of HEAD_LOSS, on floats. It
+     * reads the fields that `scratch_bytes` reads and the operands' alignment, but no row count. It
+     * may compile, allocate, and wait for the GPU. It may be NULL. */
     bs_status (*prepare_ops)(bs_device_context *context, const bs_launch *launches, int count);
 
     /* `bytes` is positive. The result is aligned to BS_ALIGNMENT and is uninitialised. `release`

@@ -81,6 +81,13 @@ static inline unsigned __ballot_sync(unsigned mask, int vote) {
     return ballot;
 }
 
+/* Each nibble of the selector picks one of the eight bytes. */
+static inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+    const uint64_t bytes = uint64_t{high} << 32 | low;
+    const auto pick = [&](int i) { return (bytes >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i; };
+    return pick(0) | pick(1) | pick(2) | pick(3);
+}
+
 static inline int __ffs(int bits) {
     return __builtin_ffs(bits);
 }

@@ -33,6 +33,8 @@ static bs_status include_with_companions(module_list *list, bs_module module) {
 
 /* The one module that the op needs besides those that every device context has. */
 static bs_module module_of(const bs_cuda_context *context, const bs_launch *launch) {
+    if (bs_dtype_is_quantized(launch->in[0].dtype))
+        return (bs_module){.source = BS_SOURCE_dequantize};
     switch (launch->kind) {
     case BS_OP_EMBED:
     case BS_OP_EMBED_BACKWARD: return (bs_module){.source = BS_SOURCE_embed};
@@ -77,13 +79,26 @@ static bs_status include_for_grouped_gemm(module_list *list, const bs_cuda_conte
     bs_module fast[BS_MOST_FAST_GROUPED_MODULES];
     for (int i = bs_fast_grouped_modules(fast, context, launch); i-- > 0;)
         BS_TRY(include(list, fast[i]));
-    return include(list, (bs_module){.source = BS_SOURCE_grouped_gemm});
+    return include(list, bs_plain_grouped_module(launch));
+}
+
+static bs_status include_for_dense_gemm(module_list *list, const bs_cuda_context *context,
+                                        const bs_launch *launch) {
+    if (!bs_dtype_is_quantized(launch->in[1].dtype)) return BS_OK;
+    if (launch->kind != BS_OP_LINEAR_BACKWARD_INPUT && bs_has_whole_blocks(launch->in[1]) &&
+        context->allows[BS_FUSED_QUANTIZED_GEMMS])
+        BS_TRY(include(list, bs_few_row_quantized_module(launch)));
+    return include(list, (bs_module){.source = BS_SOURCE_dequantize});
 }
 
 static bs_status include_for_op(module_list *list, const bs_cuda_context *context,
                                 const bs_launch *launch) {
     switch (launch->kind) {
-    case BS_OP_HEAD_LOSS: return include_for_head(list, launch);
+    case BS_OP_HEAD_LOSS:
+        BS_TRY(include_for_dense_gemm(list, context, launch));
+        return include_for_head(list, launch);
+    case BS_OP_LINEAR:
+    case BS_OP_LINEAR_BACKWARD_INPUT: return include_for_dense_gemm(list, context, launch);
     case BS_OP_GROUPED_LINEAR:
     case BS_OP_GROUPED_LINEAR_BACKWARD_INPUT:
     case BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT:

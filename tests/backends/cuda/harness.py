@@ -18,7 +18,7 @@ COMPUTE, SEND, RECEIVE = range(3)
 DEVICE_MEMORY, STAGING_MEMORY = range(2)
 FAST_PATHS = [
     f"BLOCKSPREAD_{name}"
-    for name in ("ATTENTION", "DECODING", "PRODUCTS", "EXPERTS", "UPDATES", "GRAPHS")
+    for name in ("ATTENTION", "DECODING", "PRODUCTS", "EXPERTS", "QUANTIZED", "UPDATES", "GRAPHS")
 ]
 
 
@@ -150,6 +150,8 @@ class Module(ctypes.Structure):
         "capped",
         "centered",
         "activation",
+        "quantized",
+        "grouped",
     )
     _fields_ = tuple((name, c_int) for name in ("source", *_members))
 

@@ -37,6 +37,20 @@ def tensor_core_variants(source, architecture):
             }
 
 
+def with_quantized(plain, architecture):
+    """Adds the variants for quantized weights. Only a thorough run does so for every GPU."""
+    wanted = THOROUGH or architecture == 90
+    return plain + [each | {"quantized": 1} for each in plain if wanted]
+
+
+def has_tensor_instructions(name, module, architecture):
+    if module.quantized and name.endswith("backward_weight"):
+        return False
+    if name == "few_row_quantized_linear":
+        return module.type == FLOAT16 or (module.type == BFLOAT16 and architecture >= 80)
+    return name.startswith("tensor_")
+
+
 def variants(source, architecture):
     if source.startswith("tensor_attention"):
         return list(tensor_core_variants(source, architecture))
@@ -45,7 +59,14 @@ def variants(source, architecture):
     if source == "tensor_grouped_gemm":
         types = [FLOAT16, BFLOAT16] if architecture >= 80 else [FLOAT16]
         chosen = types if THOROUGH else [types[ARCHITECTURES.index(architecture) % len(types)]]
-        return [{"head_size": 64, "tile": 256, "type": each} for each in chosen]
+        shapes = [{"head_size": 64, "tile": 256, "type": each} for each in chosen]
+        return with_quantized(shapes, architecture)
+    if source == "grouped_gemm":
+        return with_quantized([{}], architecture)
+    if source == "few_row_quantized":
+        options = [(FLOAT16, 0), (BFLOAT16, 1), (BFLOAT16, 0), (0, 0), (FLOAT16, 1), (0, 1)]
+        chosen = options if THOROUGH else [options[ARCHITECTURES.index(architecture)]]
+        return [{"type": dtype, "quantized": 1, "grouped": grouped} for dtype, grouped in chosen]
     if source == "few_row_gemm":
         return [{"type": each} for each in (0, FLOAT16, BFLOAT16)]
     if source.startswith("norm"):
@@ -65,7 +86,7 @@ def most_stack_bytes(name, module, architecture):
     if name.startswith("grouped_linear"):
         return 32
     spill_free = ("split_attention", "many_", "search_", "norm", "qk_norm", "gather", "route")
-    return 0 if name.startswith((*spill_free, "tensor_grouped", "few_row")) else None
+    return 0 if name.startswith((*spill_free, "tensor_grouped", "few_row", "dequantize")) else None
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -84,7 +105,8 @@ def test_nvrtc_compiles_every_kernel_without_warnings(with_real_libraries, sourc
         assert set(kernels) == expected
 
         for name, kernel in kernels.items():
-            assert (kernel.tensor_instructions > 0) == name.startswith("tensor_"), name
+            tensor = has_tensor_instructions(name, module, architecture)
+            assert (kernel.tensor_instructions > 0) == tensor, name
             assert 0 < kernel.registers <= 255, name
             if (most := most_stack_bytes(name, module, architecture)) is not None:
                 assert kernel.stack_bytes <= most, (name, module)

@@ -10,11 +10,13 @@
 #define HEADERS(X)                                                                                 \
     X(rings_h, "graph/rings.h")                                                                    \
     X(random_h, "base/random.h")                                                                   \
+    X(quantized_rows_h, "base/quantized_rows.h")                                                   \
     X(arguments_h, KERNELS "arguments.h")                                                          \
     X(search_arguments_h, KERNELS "search_arguments.h")                                            \
     X(common_cuh, KERNELS "common.cuh")                                                            \
     X(instructions_cuh, KERNELS "instructions.cuh")                                                \
     X(groups_cuh, KERNELS "groups.cuh")                                                            \
+    X(quantized_cuh, KERNELS "quantized.cuh")                                                      \
     X(tiles_cuh, KERNELS "tiles.cuh")                                                              \
     X(scores_cuh, KERNELS "scores.cuh")                                                            \
     X(fragments_cuh, KERNELS "fragments.cuh")                                                      \

@@ -13,6 +13,7 @@
     X(tensor_attention_backward)                                                                   \
     X(grouped_gemm)                                                                                \
     X(tensor_grouped_gemm)                                                                         \
+    X(few_row_quantized)                                                                           \
     X(search_choices)                                                                              \
     X(cache)                                                                                       \
     X(adafactor)                                                                                   \
@@ -32,6 +33,7 @@
     X(cross_entropy)                                                                               \
     X(target_loss)                                                                                 \
     X(rotary)                                                                                      \
+    X(dequantize)                                                                                  \
     X(copies)                                                                                      \
     X(embed)                                                                                       \
     X(elementwise)
@@ -50,7 +52,7 @@ static inline bool bs_module_equal(bs_module a, bs_module b) {
     return memcmp(&a, &b, sizeof a) == 0;
 }
 
-enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 18 };
+enum { BS_CUDA_FILE_COUNT = BS_SOURCE_COUNT + 20 };
 
 /* The sources in their order, and then the headers. Each has the name that an #include gives. */
 extern const char *const bs_cuda_file_names[BS_CUDA_FILE_COUNT];

@@ -47,8 +47,15 @@ enum {
     BS_FEW_ROW_COLUMNS = 16,  /* the columns of its tile */
 };
 
+/* Sizes for the few-row kernel of quantized weights. It has BS_FEW_ROW_COLUMNS too. */
+enum {
+    BS_FEW_TENSOR_ROWS = 8,        /* the rows of its tile on tensor cores, else BS_FEW_ROWS */
+    BS_QUANTIZED_STEP_BYTES = 128, /* the codes of each row of the weight that a warp takes */
+};
+
 /* bs_dtype, which kernels cannot include. */
 enum { BS_KERNEL_FLOAT32 = 0, BS_KERNEL_FLOAT16 = 2, BS_KERNEL_BFLOAT16 = 3 };
+enum { BS_KERNEL_NF4 = 15, BS_KERNEL_FP4 = 16, BS_KERNEL_INT8 = 17 };
 
 /* bs_activation, likewise. */
 enum { BS_KERNEL_RELU, BS_KERNEL_GELU_ERF, BS_KERNEL_GELU_TANH, BS_KERNEL_SILU, BS_KERNEL_TANH };
@@ -62,6 +69,8 @@ typedef struct {
     int windowed, capped;      /* likewise */
     int centered;              /* the norms */
     int activation;
+    int quantized; /* GEMMs: the weight has a quantized type, which is tested at run time */
+    int grouped;   /* the few-row kernel of quantized weights: it serves experts */
 } bs_variant;
 
 typedef struct {
@@ -127,6 +136,15 @@ typedef struct {
     float scale;
     int skipped_id; /* the row that gets no gradient, or -1 */
 } bs_embed_arguments;
+
+/* Row t of `to` = scale * row ids[t] of `from`, or its row t if there are no ids. */
+typedef struct {
+    bs_rows to, from;
+    bs_int_column ids;
+    bs_extent extent; /* of `to`; `aligned` also requires that no group crosses a block of codes */
+    int first_column; /* of `from`; a multiple of BS_WIDE_GROUP */
+    float scale;
+} bs_dequantize_arguments;
 
 typedef struct {
     bs_rows out, x, addend;
@@ -241,10 +259,12 @@ typedef struct {
 typedef struct {
     bs_rows out, left, right;
     bs_int_column offsets;
+    const float *bias;         /* only for LINEAR, which has no offsets */
+    int rows;                  /* likewise: the rows of `left` */
     int experts, inner, outer; /* E, K and N */
     int row_tiles;             /* at least as many as the offsets call for */
     int adds;
-    int rounds;  /* `right` is a float32 weight, to be rounded to the type of `left` */
+    int rounds;  /* `right` is a weight of another type, to be rounded to the type of `left` */
     int aligned; /* as in bs_extent */
     float scale;
 } bs_grouped_arguments;
@@ -389,6 +409,7 @@ typedef struct {
 #define BS_KERNELS(X)                                                                              \
     X(embed, bs_embed_arguments, embed)                                                            \
     X(embed_backward, bs_embed_arguments, embed)                                                   \
+    X(dequantize_rows, bs_dequantize_arguments, dequantize)                                        \
     X(dropout_add, bs_dropout_add_arguments, elementwise)                                          \
     X(round_vectors, bs_many_vectors, elementwise)                                                 \
     X(scale_down, bs_row_scaling_arguments, elementwise)                                           \
@@ -429,9 +450,6 @@ typedef struct {
     X(route_rows, bs_route_arguments, route)                                                       \
     X(expert_load, bs_expert_load_arguments, route)                                                \
     X(route_backward, bs_route_backward_arguments, route)                                          \
-    X(grouped_linear, bs_grouped_arguments, grouped_gemm)                                          \
-    X(grouped_linear_backward_input, bs_grouped_arguments, grouped_gemm)                           \
-    X(grouped_linear_backward_weight, bs_grouped_arguments, grouped_gemm)                          \
     X(target_loss, bs_loss_arguments, target_loss)                                                 \
     X(cross_entropy, bs_loss_arguments, cross_entropy)
 
@@ -442,6 +460,10 @@ typedef struct {
     X(norm_backward_sums, bs_norm_backward_arguments, norm_backward)                               \
     X(activate, bs_activate_arguments, activate)                                                   \
     X(activate_backward, bs_activate_arguments, activate)                                          \
+    X(grouped_linear, bs_grouped_arguments, grouped_gemm)                                          \
+    X(grouped_linear_backward_input, bs_grouped_arguments, grouped_gemm)                           \
+    X(grouped_linear_backward_weight, bs_grouped_arguments, grouped_gemm)                          \
+    X(few_row_quantized_linear, bs_grouped_arguments, few_row_quantized)                           \
     X(few_row_linear, bs_grouped_arguments, few_row_gemm)                                          \
     X(tensor_grouped_linear, bs_grouped_arguments, tensor_grouped_gemm)                            \
     X(tensor_grouped_linear_backward_input, bs_grouped_arguments, tensor_grouped_gemm)             \

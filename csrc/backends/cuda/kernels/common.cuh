@@ -1,4 +1,5 @@
-/* What all kernels share: indexing, reductions in a fixed order, and dropout over tokens. */
+/* What all kernels share: indexing, reductions in a fixed order, a tensor core's step, and dropout
+ * over tokens. */
 #ifndef BS_BACKENDS_CUDA_KERNELS_COMMON_CUH
 #define BS_BACKENDS_CUDA_KERNELS_COMMON_CUH
 
@@ -18,7 +19,7 @@ BS_ALL_KERNELS(BS_DECLARE_KERNEL)
 /* jit/compile.c defines BS_VARIANT. Tools that read one file by itself get the variant with the
  * most code. */
 #ifndef BS_VARIANT
-#define BS_VARIANT {64, BS_TILE, BS_KERNEL_FLOAT16, 1, 1, 1, 1, 1, BS_KERNEL_GELU_TANH}
+#define BS_VARIANT {64, BS_TILE, BS_KERNEL_FLOAT16, 1, 1, 1, 1, 1, BS_KERNEL_GELU_TANH, 1, 1}
 #endif
 constexpr bs_variant variant = BS_VARIANT;
 
@@ -139,6 +140,19 @@ BS_DEVICE_FUNCTION T reduce_block(T value, Combine combine, T *by_warp) {
     }
     __syncthreads();
     return value;
+}
+
+/* sums [16, 8] += a [16, 16] bᵀ. Before sm_80 an instruction takes half of that depth. */
+template <bool float16 = variant.type == BS_KERNEL_FLOAT16>
+BS_DEVICE_FUNCTION void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
+                                     unsigned b1) {
+    static_assert(float16 || architecture >= 80, "bfloat16 came with sm_80");
+    if constexpr (architecture >= 80) {
+        multiply_add_16<float16>(sums, a, b0, b1);
+    } else {
+        multiply_add_8(sums, a[0], a[1], b0);
+        multiply_add_8(sums, a[2], a[3], b1);
+    }
 }
 
 /* One row of a dropout mask. */

@@ -168,19 +168,6 @@ struct alignas(16) StreamedTile {
     }
 };
 
-/* sums [16, 8] += a [16, 16] bᵀ. Before sm_80 an instruction takes half of that depth. */
-template <bool float16 = variant.type == BS_KERNEL_FLOAT16>
-BS_DEVICE_FUNCTION void multiply_add(float (&sums)[4], const unsigned (&a)[4], unsigned b0,
-                                     unsigned b1) {
-    static_assert(float16 || architecture >= 80, "bfloat16 came with sm_80");
-    if constexpr (architecture >= 80) {
-        multiply_add_16<float16>(sums, a, b0, b1);
-    } else {
-        multiply_add_8(sums, a[0], a[1], b0);
-        multiply_add_8(sums, a[2], a[3], b1);
-    }
-}
-
 /* A matmul over the largest heads tests the head's real size after every so many columns. That
  * spares a smaller head the rest. It also keeps the compiler from starting more loads than there
  * are registers for, which it would pay for with spills. */

@@ -6,7 +6,7 @@
 #ifndef BS_BACKENDS_CUDA_KERNELS_GROUPED_CUH
 #define BS_BACKENDS_CUDA_KERNELS_GROUPED_CUH
 
-#include "backends/cuda/kernels/groups.cuh"
+#include "backends/cuda/kernels/quantized.cuh"
 
 enum class Form : unsigned char { forward, input_gradient, weight_gradient };
 
@@ -15,16 +15,23 @@ template <Form form> constexpr bool left_is_transposed = form == Form::weight_gr
 template <Form form> constexpr bool right_is_transposed = form != Form::forward;
 
 /* out [rows, columns] = left [rows, depth] rightᵀ, where right is [columns, depth]. Each matrix
- * starts at the tile's corner. A block with nothing to do has no rows. */
+ * starts at the tile's corner, but a quantized one at the start of that row. A block with nothing
+ * to do has no rows. */
 struct Work {
     bs_rows out, left, right;
     int rows, columns, depth;
+    int first_column; /* of the tile, in the whole output */
 };
 
 BS_DEVICE_FUNCTION bs_rows from_corner(const bs_rows &matrix, long long row, long long column) {
     const long long bytes = matrix.type == BS_KERNEL_FLOAT32 ? 4 : 2;
     return {static_cast<char *>(matrix.data) + (row * matrix.stride + column) * bytes,
             matrix.stride, matrix.type};
+}
+
+BS_DEVICE_FUNCTION bs_rows weight_from_corner(const bs_rows &weight, long long row, int column) {
+    if (!variant.quantized) return from_corner(weight, row, column);
+    return {const_cast<char *>(QuantizedRow(weight, row).data), weight.stride, weight.type};
 }
 
 /* An expert's rows from `first` to its last. */
@@ -59,7 +66,7 @@ BS_DEVICE_FUNCTION ExpertRows find_row_tile(const bs_grouped_arguments &a, int t
 
 /* The whole block calls it. Blocks that run together take a few row tiles across many columns, so
  * that they find most of both factors in the L2 cache. */
-template <Form form, int tile_rows, int tile_columns>
+template <Form form, int tile_rows, int tile_columns, bool has_offsets = true>
 BS_DEVICE_FUNCTION Work find_work(const bs_grouped_arguments &a) {
     constexpr unsigned together = 8;
     const int width = form == Form::forward ? a.outer : a.inner;
@@ -80,17 +87,21 @@ BS_DEVICE_FUNCTION Work find_work(const bs_grouped_arguments &a) {
                 from_corner(a.right, own.first, column),
                 a.adds && own.count == 0 ? 0 : lesser(tile_rows, a.outer - row),
                 columns,
-                own.count};
+                own.count,
+                column};
     } else {
-        const ExpertRows own = find_row_tile<tile_rows>(a, tile);
+        const ExpertRows own = has_offsets
+                                   ? find_row_tile<tile_rows>(a, tile)
+                                   : ExpertRows{0, tile * tile_rows, a.rows - tile * tile_rows};
         const long long weight_row = 1LL * own.expert * a.outer;
         return {from_corner(a.out, own.first, column),
                 from_corner(a.left, own.first, 0),
-                form == Form::forward ? from_corner(a.right, weight_row + column, 0)
-                                      : from_corner(a.right, weight_row, column),
+                form == Form::forward ? weight_from_corner(a.right, weight_row + column, 0)
+                                      : weight_from_corner(a.right, weight_row, column),
                 lesser(tile_rows, own.count),
                 columns,
-                form == Form::forward ? a.inner : a.outer};
+                form == Form::forward ? a.inner : a.outer,
+                column};
     }
 }
 

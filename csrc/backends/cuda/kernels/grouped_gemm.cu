@@ -43,13 +43,22 @@ template <bool transposed> struct Loader {
         return thread_in_block() % row_groups * BS_WIDE_GROUP;
     }
 
+    /* Where this thread's group is in the step after `done` of the depth. */
+    static BS_DEVICE_FUNCTION Place<BS_WIDE_GROUP> place_after(int done) {
+        return {row() + (transposed ? done : 0), column() + (transposed ? 0 : done)};
+    }
+
+    /* How many elements the factor's row has from `place` on. */
+    static BS_DEVICE_FUNCTION int count_present(Place<BS_WIDE_GROUP> place, int count, int depth) {
+        const int rows = transposed ? depth : count, width = transposed ? count : depth;
+        return place.row < rows ? width - static_cast<int>(place.column) : 0;
+    }
+
     /* Fetches the step after `done` of the depth, with zeros beyond the factor's edges. */
     BS_DEVICE_FUNCTION void request(const bs_rows &factor, int count, int depth, int done,
                                     bool aligned) {
-        const Place<BS_WIDE_GROUP> place = {row() + (transposed ? done : 0),
-                                            column() + (transposed ? 0 : done)};
-        const int rows = transposed ? depth : count, width = transposed ? count : depth;
-        const int present = place.row < rows ? width - static_cast<int>(place.column) : 0;
+        const auto place = place_after(done);
+        const int present = count_present(place, count, depth);
         if (present <= 0 || (aligned && present >= BS_WIDE_GROUP)) {
             held = fetch(present_if(present > 0, factor), place);
             return;
@@ -59,6 +68,26 @@ template <bool transposed> struct Loader {
             const float value =
                 load_one(present_if(i < present, factor), place.row, place.column + i);
             held.words.at[i] = __float_as_uint(value);
+        });
+    }
+
+    /* The same for a quantized weight. It waits for the codes, since there are no registers to hold
+     * them, while the multiprocessor's other block computes. */
+    BS_DEVICE_FUNCTION void decode(const Work &work, const Levels &levels, int done) {
+        const auto place = place_after(done);
+        const int present = count_present(place, work.columns, work.depth);
+        held = {{}, BS_KERNEL_FLOAT32};
+        if (present <= 0) return;
+        const QuantizedRow own(work.right, place.row);
+        const int first = static_cast<int>(place.column) + (transposed ? work.first_column : 0);
+        if (work.right.stride % BS_WIDE_GROUP == 0) {
+            const auto weights = own.decode<BS_WIDE_GROUP>(levels, first);
+            place.each([&](int i) { held.words.at[i] = __float_as_uint(weights.at[i]); });
+            return;
+        }
+        place.each([&](int i) {
+            if (i < present)
+                held.words.at[i] = __float_as_uint(own.decode<1>(levels, first + i).at[0]);
         });
     }
 
@@ -126,12 +155,17 @@ template <Form form> BS_DEVICE_FUNCTION void multiply(const bs_grouped_arguments
         in_tile(Sums::down(), 0) < work.rows && in_tile(Sums::across(), 0) < work.columns;
     Loader<left_is_transposed<form>> left;
     Loader<right_is_transposed<form>> right;
+    const Levels *levels = variant.quantized ? &share_levels(work.right.type) : nullptr;
     Sums sums = {};
 
     /* A turn loads one step, and multiplies the step before. */
     for (int done = 0, turn = 0;; done += step_depth, turn ^= 1) {
         left.request(work.left, work.rows, work.depth, done, a.aligned);
-        right.request(work.right, work.columns, work.depth, done, a.aligned);
+        if constexpr (variant.quantized) {
+            right.decode(work, *levels, done);
+        } else {
+            right.request(work.right, work.columns, work.depth, done, a.aligned);
+        }
         if (done > 0 && has_sums) sums.add_step(left_panels[turn ^ 1], right_panels[turn ^ 1]);
         if (done >= work.depth) break;
         const auto weights = to_float32(right.held);
@@ -151,5 +185,5 @@ BS_KERNEL(BS_BLOCK, 2) bs_grouped_linear_backward_input(const bs_grouped_argumen
 }
 
 BS_KERNEL(BS_BLOCK, 2) bs_grouped_linear_backward_weight(const bs_grouped_arguments a) {
-    multiply<Form::weight_gradient>(a);
+    if constexpr (!variant.quantized) multiply<Form::weight_gradient>(a);
 }

@@ -1,5 +1,6 @@
 /* The grouped GEMMs on tensor cores. Both factors have the variant's type, all rows are aligned,
- * and K and N are multiples of 8.
+ * and K and N are multiples of 8. In a `quantized` variant the weight is decoded to that type on
+ * its way into shared memory, and K is a multiple of 64.
  *
  * A block's four warps form a 2 × 2 square, and each keeps 64 × 64 sums in registers. The upper and
  * lower warps take bands of 16 rows in turn, so an expert's last, short tile costs only the bands
@@ -96,6 +97,67 @@ template <bool transposed> struct Loader {
     }
 };
 
+/* Takes the place of Loader for a quantized weight. A thread decodes 32 neighbours of one row,
+ * whose codes wait in registers. */
+template <bool transposed> struct Decoder {
+    using Target = Panel<transposed>;
+    static constexpr int weights = chunk_weights<true>, row_threads = Target::columns / weights;
+    static_assert(Target::rows * row_threads == BS_TENSOR_BLOCK, "a block covers a step");
+    const Levels &levels;
+    QuantizedRow source;
+    int place;       /* the next step's first column in `source` */
+    int rows, width; /* what is left of the weight, from there on */
+    Chunk held;
+
+    BS_DEVICE_FUNCTION explicit Decoder(const Work &work)
+        : levels(share_levels(work.right.type)), source(work.right, row()),
+          place(column() + (transposed ? work.first_column : 0)),
+          rows((transposed ? work.depth : work.columns) - row()),
+          width((transposed ? work.columns : work.depth) - column()), held{} {}
+
+    static BS_DEVICE_FUNCTION int row() {
+        return thread_in_block() / row_threads;
+    }
+
+    static BS_DEVICE_FUNCTION int column() {
+        return thread_in_block() % row_threads * weights;
+    }
+
+    /* Beyond the weight's edges, the scale is 0. */
+    BS_DEVICE_FUNCTION void request(Target & /*panel*/) {
+        held.scale = 0;
+        if (rows > 0 && width > 0) held = source.fetch_chunk(place);
+        if constexpr (transposed) {
+            source.data += step_depth * source.layout.bytes;
+            rows -= step_depth;
+        } else {
+            place += step_depth;
+        }
+    }
+
+    template <bool int8> BS_DEVICE_FUNCTION void write(Target &panel, const Chunk &chunk) const {
+        auto *groups = reinterpret_cast<Words<4> *>(&panel.at[row()][column()]);
+        Place<weights / BS_WIDE_GROUP>{}.each(
+            [&](int group) { groups[group] = chunk.pairs<int8>(levels, group); });
+    }
+
+    BS_DEVICE_FUNCTION void deliver(Target &panel) const {
+        if (source.int8) {
+            write<true>(panel, held);
+        } else {
+            write<false>(panel, held.from(transposed ? place : place - step_depth));
+        }
+    }
+};
+
+template <bool transposed> BS_DEVICE_FUNCTION auto right_loader(const Work &work) {
+    if constexpr (variant.quantized) {
+        return Decoder<transposed>(work);
+    } else {
+        return Loader<transposed>(work.right, work.columns, work.depth);
+    }
+}
+
 template <Form form> struct Step {
     Panel<left_is_transposed<form>> left;
     Panel<right_is_transposed<form>> right;
@@ -184,7 +246,7 @@ template <Form form> BS_DEVICE_FUNCTION void multiply(const bs_grouped_arguments
                                : 0;
 
     Loader<left_is_transposed<form>> left(work.left, work.rows, work.depth);
-    Loader<right_is_transposed<form>> right(work.right, work.columns, work.depth);
+    auto right = right_loader<right_is_transposed<form>>(work);
     const auto request = [&](Step<form> &step) {
         left.request(step.left);
         right.request(step.right);
@@ -194,8 +256,8 @@ template <Form form> BS_DEVICE_FUNCTION void multiply(const bs_grouped_arguments
 #pragma unroll 1
     for (int rest = work.depth, turn = 0; rest > 0; rest -= step_depth, turn ^= 1) {
         Step<form> &step = shared.steps[turn];
-        left.deliver(step.left);
         right.deliver(step.right);
+        left.deliver(step.left);
         __syncthreads();
         if (rest > step_depth) request(shared.steps[turn ^ 1]);
         if (used_bands > 0) step.add_to(sums, used_bands);
@@ -216,5 +278,5 @@ bs_tensor_grouped_linear_backward_input(const bs_grouped_arguments a) {
 
 BS_KERNEL(BS_TENSOR_BLOCK, 2)
 bs_tensor_grouped_linear_backward_weight(const bs_grouped_arguments a) {
-    multiply<Form::weight_gradient>(a);
+    if constexpr (!variant.quantized) multiply<Form::weight_gradient>(a);
 }

@@ -58,7 +58,17 @@ _Static_assert(sizeof(bs_many_updates) <= 4096 && sizeof(bs_many_sums) <= 4096 &
                "a kernel's arguments fit CUDA's limit");
 _Static_assert(BS_MOST_TOGETHER % BS_MOST_TENSORS == 0, "a full batch makes full launches");
 
+static bs_status quantized_gemm(const bs_cuda_context *context, const bs_launch *launch) {
+    return bs_cuda_decodes_in_registers(context, launch)
+               ? bs_cuda_few_row_quantized_linear(context, launch)
+               : bs_cuda_panel_gemm(context, launch);
+}
+
 static launcher launcher_of(const bs_launch *launch) {
+    const bool is_dense =
+        launch->kind == BS_OP_LINEAR || launch->kind == BS_OP_LINEAR_BACKWARD_INPUT;
+    if (is_dense && bs_dtype_is_quantized(launch->in[1].dtype))
+        return (launcher){quantized_gemm, bs_cuda_panel_gemm_scratch};
     if (!bs_cuda_scales_rows(launch)) return ops[launch->kind];
     return (launcher){bs_cuda_scaled_gemm, bs_cuda_scaled_gemm_scratch};
 }

@@ -30,8 +30,17 @@ static bool rounds_weight(const grouped_gemm *gemm) {
     return gemm->left.dtype != BS_FLOAT32 && gemm->right.dtype == BS_FLOAT32;
 }
 
+static bool is_quantized(const grouped_gemm *gemm) {
+    return bs_dtype_is_quantized(gemm->right.dtype);
+}
+
+/* Whether the fast kernels can load the weight's rows. */
+static bool has_whole_groups(const grouped_gemm *gemm) {
+    return is_quantized(gemm) ? bs_has_whole_blocks(gemm->right) : gemm->inner % BS_WIDE_GROUP == 0;
+}
+
 static bool suits_few_row_kernel(const grouped_gemm *gemm) {
-    return gemm->kind == BS_OP_GROUPED_LINEAR && gemm->inner % BS_WIDE_GROUP == 0;
+    return gemm->kind == BS_OP_GROUPED_LINEAR && has_whole_groups(gemm);
 }
 
 /* However the rows fall, the few-row kernel then makes at most two passes for each expert. */
@@ -41,7 +50,7 @@ static bool has_few_rows(const grouped_gemm *gemm) {
 
 static bool suits_tensor_cores(const grouped_gemm *gemm) {
     if (gemm->left.dtype == BS_FLOAT32) return false;
-    if (gemm->inner % BS_WIDE_GROUP != 0 || gemm->outer % BS_WIDE_GROUP != 0) return false;
+    if (!has_whole_groups(gemm) || gemm->outer % BS_WIDE_GROUP != 0) return false;
     return !rounds_weight(gemm) || bs_min(gemm->inner, gemm->outer) <= MOST_ADAPTER_RANK;
 }
 
@@ -58,8 +67,15 @@ int64_t bs_cuda_grouped_gemm_scratch(const bs_launch *launch) {
     return converts_weight(&gemm) ? bs_aligned(bs_matrix_bytes(converted_weight(&gemm, NULL))) : 0;
 }
 
-static bs_module few_row_module(const grouped_gemm *gemm) {
-    return (bs_module){BS_SOURCE_few_row_gemm, {.type = (int)gemm->right.dtype}};
+bs_module bs_plain_grouped_module(const bs_launch *launch) {
+    return (bs_module){BS_SOURCE_grouped_gemm,
+                       {.quantized = bs_dtype_is_quantized(launch->in[1].dtype)}};
+}
+
+static bs_module few_row_module(const bs_launch *launch) {
+    const bs_dtype dtype = launch->in[1].dtype;
+    if (bs_dtype_is_quantized(dtype)) return bs_few_row_quantized_module(launch);
+    return (bs_module){BS_SOURCE_few_row_gemm, {.type = (int)dtype}};
 }
 
 /* fragments.cuh takes a warp's columns from `head_size`, and the rows of all warps from `tile`. */
@@ -67,24 +83,19 @@ static bs_module tensor_module(const grouped_gemm *gemm) {
     return (bs_module){BS_SOURCE_tensor_grouped_gemm,
                        {.head_size = BS_TENSOR_WARP_TILE,
                         .tile = BS_TENSOR_BLOCK / BS_WARP * BS_TENSOR_WARP_TILE,
-                        .type = (int)gemm->left.dtype}};
+                        .type = (int)gemm->left.dtype,
+                        .quantized = is_quantized(gemm)}};
 }
 
 int bs_fast_grouped_modules(bs_module *modules, const bs_cuda_context *context,
                             const bs_launch *launch) {
     if (!context->allows[BS_FAST_GROUPED_GEMMS]) return 0;
     const grouped_gemm gemm = gemm_of(launch);
-    const int oldest_architecture = gemm.left.dtype == BS_BFLOAT16 ? 80 : 75;
     int count = 0;
-    if (suits_few_row_kernel(&gemm)) modules[count++] = few_row_module(&gemm);
-    if (suits_tensor_cores(&gemm) && context->gpu->architecture >= oldest_architecture)
+    if (suits_few_row_kernel(&gemm)) modules[count++] = few_row_module(launch);
+    if (suits_tensor_cores(&gemm) && bs_has_tensor_cores(context, gemm.left.dtype))
         modules[count++] = tensor_module(&gemm);
     return count;
-}
-
-static bool has_passed(const bs_cuda_context *context, bs_module module) {
-    const bs_loaded_module *loaded = bs_cuda_find_module(&context->modules, module);
-    return loaded && loaded->passed;
 }
 
 /* A kernel, and the tile that each of its blocks computes. */
@@ -103,6 +114,18 @@ static int64_t count_row_tiles(const grouped_gemm *gemm, int tile_rows) {
     return active + (rows - active) / tile_rows;
 }
 
+static tiling few_row_tiling(const bs_cuda_context *context, const grouped_gemm *gemm,
+                             bs_variant variant) {
+    if (!is_quantized(gemm))
+        return (tiling){BS_KERNEL_few_row_linear, variant, BS_FEW_ROW_BLOCK, BS_FEW_ROWS,
+                        BS_FEW_ROW_COLUMNS};
+    const int rows = bs_few_quantized_rows(context, gemm->left.dtype);
+    const int64_t tiles =
+        count_row_tiles(gemm, rows) * bs_divide_up(gemm->outer, BS_FEW_ROW_COLUMNS);
+    return (tiling){BS_KERNEL_few_row_quantized_linear, variant,
+                    bs_few_row_quantized_threads(gemm->right, tiles), rows, BS_FEW_ROW_COLUMNS};
+}
+
 static bs_status launch_tiles(const bs_cuda_context *context, const bs_launch *launch,
                               const grouped_gemm *gemm, tiling tiles) {
     const bool is_weight_gradient = gemm->kind == BS_OP_GROUPED_LINEAR_BACKWARD_WEIGHT;
@@ -118,7 +141,7 @@ static bs_status launch_tiles(const bs_cuda_context *context, const bs_launch *l
         .row_tiles = (int)row_tiles,
         .adds = is_weight_gradient ? !launch->settings.overwrites
                                    : gemm->kind == BS_OP_GROUPED_LINEAR && launch->settings.adds,
-        .rounds = rounds_weight(gemm),
+        .rounds = gemm->left.dtype != BS_FLOAT32 && gemm->right.dtype != gemm->left.dtype,
         .aligned = BS_ALL_ALIGNED(gemm->out, gemm->left, gemm->right),
         .scale = (float)launch->settings.scale,
     };
@@ -137,17 +160,17 @@ bs_status bs_cuda_grouped_gemm(const bs_cuda_context *context, const bs_launch *
                                                   BS_KERNEL_tensor_grouped_linear_backward_weight},
     };
     grouped_gemm gemm = gemm_of(launch);
-    const bs_module few_row = few_row_module(&gemm), tensor = tensor_module(&gemm);
+    const bs_module few_row = few_row_module(launch), tensor = tensor_module(&gemm);
     if (has_few_rows(&gemm) && BS_ALL_ALIGNED(gemm.left, gemm.right) &&
-        has_passed(context, few_row)) {
+        bs_has_passed(context, few_row)) {
         return launch_tiles(context, launch, &gemm,
-                            (tiling){BS_KERNEL_few_row_linear, few_row.variant, BS_FEW_ROW_BLOCK,
-                                     BS_FEW_ROWS, BS_FEW_ROW_COLUMNS});
+                            few_row_tiling(context, &gemm, few_row.variant));
     }
 
-    tiling tiles = {kernels[gemm.kind].plain, {0}, BS_BLOCK, BS_GROUPED_TILE, BS_GROUPED_TILE};
+    tiling tiles = {kernels[gemm.kind].plain, bs_plain_grouped_module(launch).variant, BS_BLOCK,
+                    BS_GROUPED_TILE, BS_GROUPED_TILE};
     if (suits_tensor_cores(&gemm) && BS_ALL_ALIGNED(gemm.out, gemm.left) &&
-        has_passed(context, tensor)) {
+        bs_has_passed(context, tensor)) {
         if (converts_weight(&gemm)) {
             gemm.right = converted_weight(&gemm, launch->scratch);
             BS_TRY(bs_cuda_convert_rows(context, gemm.right, launch->in[1]));

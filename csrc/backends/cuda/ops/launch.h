@@ -28,7 +28,7 @@ static inline bs_grid bs_grid_for_rows(int64_t rows, int64_t items) {
 static inline bool bs_all_aligned(const bs_matrix *matrices, int count) {
     for (const bs_matrix *matrix = matrices; matrix < matrices + count; matrix++) {
         if (!matrix->data) continue;
-        const int64_t step = matrix->rows > 1 ? matrix->stride * bs_dtype_bytes(matrix->dtype) : 0;
+        const int64_t step = matrix->rows > 1 ? bs_row_bytes(matrix->dtype, matrix->stride) : 0;
         if ((uintptr_t)matrix->data % 16 != 0 || step % 16 != 0) return false;
     }
     return true;
@@ -80,6 +80,17 @@ static inline bs_int_column bs_ints(bs_matrix matrix) {
 
 static inline bs_int_rows bs_int_matrix(bs_matrix matrix) {
     return (bs_int_rows){matrix.data, matrix.stride};
+}
+
+/* Whether the GPU's tensor cores multiply this type. */
+static inline bool bs_has_tensor_cores(const bs_cuda_context *context, bs_dtype dtype) {
+    return dtype != BS_FLOAT32 && context->gpu->architecture >= (dtype == BS_BFLOAT16 ? 80 : 75);
+}
+
+/* Whether a fast module is loaded, and has passed its self-test. */
+static inline bool bs_has_passed(const bs_cuda_context *context, bs_module module) {
+    const bs_loaded_module *loaded = bs_cuda_find_module(&context->modules, module);
+    return loaded && loaded->passed;
 }
 
 /* `arguments` points to the struct that BS_ALL_KERNELS lists for the kernel. */

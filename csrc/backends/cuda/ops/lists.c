@@ -22,6 +22,7 @@ void bs_cuda_close_lists(bs_cuda_context *context) {
 static int64_t rounded_bias_bytes(const bs_cuda_context *context, const bs_launch *launch) {
     const bs_matrix bias = launch->in[2];
     if (launch->kind != BS_OP_LINEAR || !bias.data || bias.dtype == launch->out[0].dtype) return 0;
+    if (bs_cuda_decodes_in_registers(context, launch)) return 0;
     const int64_t bytes = bs_aligned(bias.width * bs_dtype_bytes(launch->out[0].dtype));
     return context->takes[BS_PLANNED_GEMMS] && bytes <= BIAS_BYTES ? bytes : 0;
 }

@@ -22,7 +22,8 @@ bs_status bs_cuda_rotary_and_store(const bs_cuda_context *context, const bs_laun
                                    const bs_launch *cache_write);
 bs_variant bs_activate_variant(const bs_launch *launch);
 bs_token_dropout bs_cuda_token_dropout(const bs_cuda_context *context, const bs_launch *launch);
-/* to = from, in any two float types. With a stride of 0, `from` is broadcast to every row. */
+/* to = from, in any two float types, or from a quantized one. With a stride of 0, a float `from` is
+ * broadcast to every row. */
 bs_status bs_cuda_convert_rows(const bs_cuda_context *context, bs_matrix to, bs_matrix from);
 
 /* norm.c */
@@ -57,6 +58,9 @@ bs_cuda_op_scratch bs_cuda_cached_attention_scratch;
 bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
 bs_cuda_op_scratch bs_cuda_linear_scratch, bs_cuda_converted_weight_scratch,
     bs_cuda_linear_backward_weight_scratch;
+/* LINEAR_BACKWARD_INPUT; but if it `adds`, dx += the result. */
+bs_status bs_cuda_input_gradient(const bs_cuda_context *context, const bs_launch *launch,
+                                 bool adds);
 /* Creates the cuBLAS handles and workspace, or nothing on failure. Closing needs idle queues. */
 bs_status bs_cuda_open_cublas(bs_cuda_context *context);
 void bs_cuda_close_cublas(bs_cuda_context *context);
@@ -66,6 +70,26 @@ bool bs_cuda_scales_rows(const bs_launch *launch);
 bs_cuda_op bs_cuda_scaled_gemm;
 bs_cuda_op_scratch bs_cuda_scaled_gemm_scratch;
 
+/* panel_gemm.c: the same for the GEMMs of a quantized weight. */
+bs_cuda_op bs_cuda_panel_gemm;
+bs_cuda_op_scratch bs_cuda_panel_gemm_scratch;
+
+/* quantized.c. Row t of `to` = scale * row ids[t] of `from`, or its row t if `ids` is absent. */
+bs_status bs_cuda_dequantize(const bs_cuda_context *context, bs_matrix to, bs_matrix from,
+                             bs_matrix ids, double scale);
+/* Whether a weight is quantized, and as wide as a whole number of blocks, as the fast kernels need.
+ */
+bool bs_has_whole_blocks(bs_matrix weight);
+/* The few-row kernel's module for a forward GEMM, the rows of its tile for x of this type, and the
+ * threads of each of its `tiles` blocks. */
+bs_module bs_few_row_quantized_module(const bs_launch *launch);
+int bs_few_quantized_rows(const bs_cuda_context *context, bs_dtype dtype);
+int bs_few_row_quantized_threads(bs_matrix weight, int64_t tiles);
+/* Whether the op is a LINEAR for that kernel, and its launcher. It takes a float32 bias and no
+ * scratch. */
+bool bs_cuda_decodes_in_registers(const bs_cuda_context *context, const bs_launch *launch);
+bs_cuda_op bs_cuda_few_row_quantized_linear;
+
 /* route.c */
 bs_cuda_op bs_cuda_route, bs_cuda_route_backward, bs_cuda_expert_load;
 bs_cuda_op_scratch bs_cuda_route_scratch;
@@ -73,6 +97,7 @@ bs_cuda_op_scratch bs_cuda_route_scratch;
 /* grouped_gemm.c: one launcher for the three ops. */
 bs_cuda_op bs_cuda_grouped_gemm;
 bs_cuda_op_scratch bs_cuda_grouped_gemm_scratch;
+bs_module bs_plain_grouped_module(const bs_launch *launch);
 /* Lists the modules, besides the plain kernels', that the op may use with any number of rows.
  * Returns how many there are. */
 enum { BS_MOST_FAST_GROUPED_MODULES = 2 };

@@ -20,6 +20,7 @@ typedef enum {
     BS_SPLIT_KEY_DECODING,
     BS_PLANNED_GEMMS,
     BS_FAST_GROUPED_GEMMS,
+    BS_FUSED_QUANTIZED_GEMMS,
     BS_JOINT_UPDATES,
     BS_GRAPHS, /* last, so that it is tested with the other paths as they will run */
     BS_FAST_PATH_COUNT
@@ -45,7 +46,7 @@ typedef struct {
     /* Set by `prepare`, and used only on the worker thread. */
     bool prepared;
     /* `allows` says that the GPU and the environment permit a fast path, and `takes` that the path
-     * has passed its self-test. Attention and the grouped GEMMs have a self-test for each module,
+     * has passed its self-test. Attention and our own GEMMs have a self-test for each module,
      * and use the module's `passed` instead of `takes`. */
     bool allows[BS_FAST_PATH_COUNT], takes[BS_FAST_PATH_COUNT];
     bool tf32; /* every float32 GEMM may use TF32 */

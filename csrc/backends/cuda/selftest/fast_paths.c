@@ -21,6 +21,8 @@ static const struct {
     [BS_PLANNED_GEMMS] = {"BLOCKSPREAD_PRODUCTS", "cuBLASLt", 0, bs_gemm_selftest},
     [BS_FAST_GROUPED_GEMMS] = {"BLOCKSPREAD_EXPERTS", "a fast matmul for experts", 0,
                                bs_experts_selftest},
+    [BS_FUSED_QUANTIZED_GEMMS] = {"BLOCKSPREAD_QUANTIZED", "a fused matmul for quantized weights",
+                                  0, bs_quantized_selftest},
     [BS_JOINT_UPDATES] = {"BLOCKSPREAD_UPDATES", "updating many tensors at once", 0,
                           bs_updates_selftest},
     [BS_GRAPHS] = {"BLOCKSPREAD_GRAPHS", "replaying CUDA graphs", 0, bs_graphs_selftest},
@@ -110,6 +112,10 @@ bs_status bs_cuda_test_module(bs_cuda_context *context, bs_module module) {
     case BS_SOURCE_few_row_gemm:
         return test(&bs_cuda_find_module(&context->modules, module)->passed, context,
                     BS_FAST_GROUPED_GEMMS, module);
+    case BS_SOURCE_few_row_quantized:
+        return test(&bs_cuda_find_module(&context->modules, module)->passed, context,
+                    module.variant.grouped ? BS_FAST_GROUPED_GEMMS : BS_FUSED_QUANTIZED_GEMMS,
+                    module);
     case BS_SOURCE_cache: return test_path(context, BS_SPLIT_KEY_DECODING);
     case BS_SOURCE_updates: return test_path(context, BS_JOINT_UPDATES);
     default: return BS_OK;

@@ -9,6 +9,7 @@
 #include "backends/cuda/runtime/memory.h"
 #include "backends/cuda/runtime/staging.h"
 #include "base/heap.h"
+#include "base/quantized_rows.h"
 
 enum { SELFTEST_BYTES = 1 << 20 };
 
@@ -27,7 +28,7 @@ static int64_t offset_of(const bs_selftest *selftest, bs_matrix matrix) {
 }
 
 bs_matrix bs_selftest_blank(bs_selftest *selftest, int64_t rows, int64_t width, bs_dtype dtype) {
-    const int64_t offset = reserve(selftest, rows * width * bs_dtype_bytes(dtype));
+    const int64_t offset = reserve(selftest, rows * bs_row_bytes(dtype, width));
     return bs_matrix_make(selftest->on_gpu + offset, rows, width, dtype);
 }
 
@@ -44,6 +45,20 @@ bs_matrix bs_selftest_random(bs_selftest *selftest, int64_t rows, int64_t width,
         } else {
             bs_convert_to_16_bits((uint16_t *)data + i, &value, dtype, 1);
         }
+    }
+    return matrix;
+}
+
+bs_matrix bs_selftest_quantized(bs_selftest *selftest, int64_t rows, int64_t width,
+                                bs_dtype dtype) {
+    const bs_row_layout layout =
+        dtype == BS_SCALED_INT8 ? bs_int8_layout(width) : bs_4_bit_layout(width);
+    const bs_matrix matrix = bs_selftest_blank(selftest, rows, width, dtype);
+    const int64_t offset = offset_of(selftest, matrix);
+    for (int64_t at = 0; at < bs_matrix_bytes(matrix) && !selftest->overflowed; at += 4) {
+        uint32_t bits = (uint32_t)bs_random_fold(offset, at);
+        if (at % layout.bytes >= layout.scales) bits = 0x3f000000U | bits >> 9;
+        memcpy(selftest->image + offset + at, &bits, sizeof bits);
     }
     return matrix;
 }

@@ -22,7 +22,7 @@ typedef struct {
 /* Adds the launches, and sets the tolerance. */
 typedef void bs_selftest_case(bs_selftest *selftest);
 bs_selftest_case bs_attention_selftest, bs_decoding_selftest, bs_gemm_selftest, bs_updates_selftest,
-    bs_graphs_selftest;
+    bs_graphs_selftest, bs_quantized_selftest;
 
 /* These create aligned, contiguous operands that hold NaN, random numbers in [least, 1), and a
  * column of `values`, respectively. */
@@ -30,6 +30,8 @@ bs_matrix bs_selftest_blank(bs_selftest *selftest, int64_t rows, int64_t width, 
 bs_matrix bs_selftest_random(bs_selftest *selftest, int64_t rows, int64_t width, bs_dtype dtype,
                              float least);
 bs_matrix bs_selftest_column(bs_selftest *selftest, const int32_t *values, int count);
+/* Random codes, with scales in [0.5, 1). The width is a multiple of 64. */
+bs_matrix bs_selftest_quantized(bs_selftest *selftest, int64_t rows, int64_t width, bs_dtype dtype);
 
 /* Adds a launch, and gives it scratch. Consecutive launches of one kind run together if they
  * can. */
