@@ -48,7 +48,8 @@ test-all: $(TEST_TOOLS) build ## Run the rest: most of CUDA, several processes, 
 test-thorough: $(TEST_TOOLS) build c-tests ## Run every test, with sweeps, soaks and fuzzers at full size
 	BLOCKSPREAD_TEST_THOROUGH=1 $(PYTEST) -m "" -o faulthandler_timeout=1800 $(ARGS)
 
-bench: $(TEST_TOOLS) $(VENV)/.has-bench build ## Time every CPU workload beside its peers; over an hour
+BENCH_TOOLS := $(VENV)/.has-bench $(if $(findstring --llama-cpp,$(ARGS)),$(VENV)/.has-llama-cpp)
+bench: $(TEST_TOOLS) $(BENCH_TOOLS) build ## Time every CPU workload beside its peers; over an hour
 	$(PY) benchmarks/run.py $(ARGS)
 
 # These install nothing, so without an environment they use $(PYTHON) as it is.

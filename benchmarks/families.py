@@ -86,6 +86,13 @@ def attention_flops(config: dict[str, Any], length: int) -> float:
     return float(12 * config["num_hidden_layers"] * inner * pairs)
 
 
+def lora_flops(config: dict[str, Any], length: int) -> float:
+    """For one row."""
+    return 4 * length * weights_read(config, config["intermediate_size"]) + attention_flops(
+        config, length
+    )
+
+
 def _lora_row(
     name: str, folder: Path, family: dict[str, Any], shape: tuple[int, int], rounds: int
 ) -> Row:
@@ -93,9 +100,10 @@ def _lora_row(
     save(folder, config)
     batch, (rows, length) = text_batch(config, *shape), shape
     ours, theirs = race([partial(side, folder, batch) for side in (OursWithLora, Peft)], rounds)
-    flops = 4 * length * weights_read(config, 1536) + attention_flops(config, length)
     workload = f"LoRA on {name}, {rows} × {length:,}"
-    return Row(workload, "PEFT", compare(ours, theirs), floor_seconds(rows * flops))
+    return Row(
+        workload, "PEFT", compare(ours, theirs), floor_seconds(rows * lora_flops(config, length))
+    )
 
 
 def decoders(folder: Path, options: argparse.Namespace) -> Iterator[Row]:

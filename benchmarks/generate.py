@@ -1,6 +1,7 @@
 """Generation in Flan-T5-small's shape, on one CPU device, from 64 tokens to exactly 32 new ones."""
 
 import argparse
+import json
 import os
 import types
 from collections.abc import Iterator
@@ -65,20 +66,21 @@ class CTranslate2(Ours):
         return [[0, *map(int, each.hypotheses[0])] for each in results]
 
 
-def convert(folder: Path) -> None:
+def convert(folder: Path, quantization: str | None = None) -> None:
     from ctranslate2.converters import TransformersConverter
     from transformers import logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
 
-    tokens = [str(each) for each in range(CONFIG["vocab_size"])]
-    tokenizer = types.SimpleNamespace(pad_token="0", eos_token="1", unk_token="2")
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokens = [str(each) for each in range(size)]
+    tokenizer = types.SimpleNamespace(pad_token="0", bos_token="0", eos_token="1", unk_token="2")
     tokenizer.get_vocab = lambda: {token: int(token) for token in tokens}
     tokenizer.convert_ids_to_tokens = tokens.__getitem__
     converter = TransformersConverter(str(folder))
     converter.load_tokenizer = lambda *arguments, **options: tokenizer
-    converter.convert(str(folder / "ctranslate2"))
+    converter.convert(str(folder / "ctranslate2"), quantization=quantization)
 
 
 def floor(rows: int, beams: int) -> float:

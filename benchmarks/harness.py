@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 
 class Contender(Protocol):
@@ -21,7 +22,7 @@ class Contender(Protocol):
     """
 
     def prepare(self) -> Any:
-        """Loads the model, and returns what all must agree on: a loss, or tokens."""
+        """Loads the model, and returns what all must agree on: a loss, tokens or logits."""
 
     def step(self) -> object:
         """Does the work that is timed."""
@@ -43,7 +44,15 @@ def _serve(pipe: Connection, make: Callable[[], Contender]) -> None:
         pipe.send((seconds, getattr(contender, "counted_bytes", resident)))
 
 
-def race(makers: Sequence[Callable[[], Contender]], rounds: int) -> list[dict[str, Any]]:
+def _are_equal(answers: NDArray[Any]) -> bool:
+    return np.allclose(answers, answers[0], rtol=1e-4 * (answers.dtype.kind == "f"), atol=0)
+
+
+def race(
+    makers: Sequence[Callable[[], Contender]],
+    rounds: int,
+    agree: Callable[[NDArray[Any]], bool] = _are_equal,
+) -> list[dict[str, Any]]:
     """For each contender: the seconds of each round after a warm-up, and its peak memory."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
@@ -54,7 +63,7 @@ def race(makers: Sequence[Callable[[], Contender]], rounds: int) -> list[dict[st
         processes[-1].start()
         theirs.close()
     answers = np.array([pipe.recv() for pipe in pipes])
-    if not np.allclose(answers, answers[0], rtol=1e-4 * (answers.dtype.kind == "f"), atol=0):
+    if not agree(answers):
         raise SystemExit(f"the contenders disagree: {answers}")
 
     results: list[dict[str, Any]] = [{"seconds": []} for _ in makers]

@@ -13,6 +13,7 @@ import families
 import growth
 import head
 import modules
+import quantized
 import replicas
 from harness import Row
 
@@ -27,6 +28,8 @@ GROUPS = {
     "decoders": families.decoders,
     "bert": families.bert,
     "experts": families.experts,
+    "qlora": quantized.qlora,
+    "quantized": quantized.generation,
     "modules": modules.rows,
     "replicas": replicas.rows,
     "generate": generate.rows,
@@ -60,6 +63,7 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=usual)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="also race torch.compile (slow)")
+    parser.add_argument("--llama-cpp", action="store_true", help="also race llama.cpp")
     parser.add_argument("--json", type=Path, default=Path("build/bench.json"))
     options = parser.parse_args()
 

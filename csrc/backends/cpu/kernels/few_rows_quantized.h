@@ -7,95 +7,79 @@
 #include "backends/cpu/kernels/few_rows.h"
 #include "backends/cpu/kernels/quantized.h"
 
-#ifndef AHEAD
-#define AHEAD 2048
-#endif
-#ifndef RUNS1
-#define RUNS1 4
-#endif
-enum { FUSED_ROWS = 4, MOST_RUNS = 8, BYTES_AHEAD = AHEAD };
+/* The hardware prefetcher alone loses a run at each jump from a row's codes to its scales. */
+enum { FUSED_ROWS = 4, FUSED_RUNS = 4, BYTES_AHEAD = 2048 };
 
 /* Rows of x, and one row of the weight from each run. */
 typedef struct {
     const float *x;
     int64_t x_stride, depth;
-    const char *weights[MOST_RUNS];
+    const char *weights[FUSED_RUNS];
     bs_row_layout layout;
     const level_table *table;
 } fused_tile;
 
-/* A single row of x alternates between two accumulators, to hide the latency of its additions. */
 INLINE void add_weights(vec sums[FUSED_ROWS], const fused_tile *t, vec weights, int64_t k,
-                        int64_t left, const int turn, const int rows) {
+                        int64_t left, const int rows) {
 #pragma GCC unroll 4
-    for (int i = 0; i < rows; i++) {
-        vec *sum = &sums[rows == 1 ? turn % 2 : i];
-        *sum = vec_fma(vec_load(t->x + i * t->x_stride + k, left), weights, *sum);
-    }
+    for (int i = 0; i < rows; i++)
+        sums[i] = vec_fma(vec_load(t->x + i * t->x_stride + k, left), weights, sums[i]);
 }
 
-INLINE void add_4_bit_rows(vec sums[MOST_RUNS][FUSED_ROWS], const fused_tile *t, const int rows,
-                           const int runs) {
-    for (int64_t block = 0; block < t->depth / BS_BLOCK_WEIGHTS; block++) {
-#pragma GCC unroll 8
-        for (int j = 0; j < runs; j++) {
-            const char *row = t->weights[j];
-            if (AHEAD) __builtin_prefetch(row + block * (BS_BLOCK_BYTES + 4) + BYTES_AHEAD);
-            vec weights[BLOCK_VECTORS];
-            decode_block(weights, row + block * BS_BLOCK_BYTES,
-                         ((const float *)(row + t->layout.scales))[block], t->table);
+/* A block's scale multiplies its sums, which are fewer than its weights. */
+INLINE void add_4_bit_block(vec sums[FUSED_ROWS], const fused_tile *t, const char *row,
+                            int64_t block, const int rows) {
+    __builtin_prefetch(row + block * (BS_BLOCK_BYTES + 4) + BYTES_AHEAD);
+    vec levels[BLOCK_VECTORS], own[FUSED_ROWS] = {0};
+    decode_block(levels, row + block * BS_BLOCK_BYTES, 1, t->table);
 #pragma GCC unroll 16
-            for (int i = 0; i < BLOCK_VECTORS; i++)
-                add_weights(sums[j], t, weights[i], (block * BLOCK_VECTORS + i) * LANES, LANES, i,
-                            rows);
-        }
-    }
+    for (int i = 0; i < BLOCK_VECTORS; i++)
+        add_weights(own, t, levels[i], (block * BLOCK_VECTORS + i) * LANES, LANES, rows);
+    const vec scale = vec_all(((const float *)(row + t->layout.scales))[block]);
+#pragma GCC unroll 4
+    for (int i = 0; i < rows; i++) sums[i] = vec_fma(own[i], scale, sums[i]);
 }
 
-INLINE void add_int8_rows(vec sums[MOST_RUNS][FUSED_ROWS], const fused_tile *t, const int rows,
-                          const int runs) {
-    int64_t k = 0;
-    for (; k + BS_BLOCK_WEIGHTS <= t->depth; k += BS_BLOCK_WEIGHTS) {
-#pragma GCC unroll 8
-        for (int j = 0; j < runs; j++) {
-            if (AHEAD) __builtin_prefetch(t->weights[j] + k + BYTES_AHEAD);
-#pragma GCC unroll 4
-            for (int i = 0; i < BLOCK_VECTORS; i++) {
-                const int64_t at = k + (int64_t)i * LANES;
-                add_weights(sums[j], t, load_int8(t->weights[j] + at), at, LANES, i, rows);
-            }
-        }
+INLINE void add_int8_block(vec sums[FUSED_ROWS], const fused_tile *t, const char *row,
+                           int64_t block, const int rows) {
+    __builtin_prefetch(row + block * BS_BLOCK_WEIGHTS + BYTES_AHEAD);
+#pragma GCC unroll 16
+    for (int i = 0; i < BLOCK_VECTORS; i++) {
+        const int64_t k = (block * BLOCK_VECTORS + i) * LANES;
+        add_weights(sums, t, load_int8(row + k), k, LANES, rows);
     }
-    for (; k < t->depth; k += LANES)
-#pragma GCC unroll 8
-        for (int j = 0; j < runs; j++)
-            add_weights(sums[j], t, load_int8(t->weights[j] + k), k, t->depth - k, 0, rows);
 }
 
 /* Computes the columns `columns.first`, `columns.first + run` and so on. A run that has ended
  * repeats the last column. */
 INLINE void multiply_fused_tile(const bs_launch *launch, fused_tile t, int64_t row,
-                                bs_range columns, int64_t run, const int rows, const int runs,
-                                const bool is_int8) {
-#pragma GCC unroll 8
-    for (int j = 0; j < runs; j++)
+                                bs_range columns, int64_t run, const int rows, const bool is_int8) {
+#pragma GCC unroll 4
+    for (int j = 0; j < FUSED_RUNS; j++)
         t.weights[j] = (const char *)launch->in[1].data +
                        bs_min(columns.first + j * run, columns.end - 1) * t.layout.bytes;
     t.x += row * t.x_stride;
-    vec sums[MOST_RUNS][FUSED_ROWS] = {0};
-    if (is_int8)
-        add_int8_rows(sums, &t, rows, runs);
-    else
-        add_4_bit_rows(sums, &t, rows, runs);
-#pragma GCC unroll 8
-    for (int j = 0; j < runs; j++) {
+    vec sums[FUSED_RUNS][FUSED_ROWS] = {0};
+    const int64_t blocks = t.depth / BS_BLOCK_WEIGHTS;
+    for (int64_t block = 0; block < blocks; block++) {
+#pragma GCC unroll 4
+        for (int j = 0; j < FUSED_RUNS; j++) {
+            if (is_int8)
+                add_int8_block(sums[j], &t, t.weights[j], block, rows);
+            else
+                add_4_bit_block(sums[j], &t, t.weights[j], block, rows);
+        }
+    }
+#pragma GCC unroll 4
+    for (int j = 0; j < FUSED_RUNS; j++) {
         if (columns.first + j * run >= columns.end) break;
+        for (int64_t k = blocks * BS_BLOCK_WEIGHTS; is_int8 && k < t.depth; k += LANES)
+            add_weights(sums[j], &t, load_int8(t.weights[j] + k), k, t.depth - k, rows);
         const float scale =
             is_int8 ? *(const float *)(t.weights[j] + t.layout.scales) * BS_INT8_STEP : 1;
 #pragma GCC unroll 4
         for (int i = 0; i < rows; i++)
-            store_sum(launch, row + i, columns.first + j * run,
-                      scale * vec_sum(rows == 1 ? sums[j][0] + sums[j][1] : sums[j][i]));
+            store_sum(launch, row + i, columns.first + j * run, scale * vec_sum(sums[j][i]));
     }
 }
 
@@ -107,26 +91,14 @@ INLINE void multiply_fused(const bs_launch *launch, bs_range own, const bool is_
                           .depth = x->width,
                           .layout = is_int8 ? bs_int8_layout(x->width) : bs_4_bit_layout(x->width),
                           .table = &table};
-    const int64_t run = bs_divide_up(own.end - own.first, x->rows == 1 ? RUNS1 : TILE_VECTORS);
+    const int64_t run = bs_divide_up(own.end - own.first, FUSED_RUNS);
     for (bs_range columns = own; columns.first < own.first + run; columns.first++) {
-        if (x->rows == 1) {
-            multiply_fused_tile(launch, t, 0, columns, run, 1, RUNS1, is_int8);
-            continue;
-        }
         for (int64_t row = 0; row < x->rows; row += FUSED_ROWS) {
             switch (x->rows - row) {
-            case 1:
-                multiply_fused_tile(launch, t, row, columns, run, 1, TILE_VECTORS, is_int8);
-                break;
-            case 2:
-                multiply_fused_tile(launch, t, row, columns, run, 2, TILE_VECTORS, is_int8);
-                break;
-            case 3:
-                multiply_fused_tile(launch, t, row, columns, run, 3, TILE_VECTORS, is_int8);
-                break;
-            default:
-                multiply_fused_tile(launch, t, row, columns, run, FUSED_ROWS, TILE_VECTORS,
-                                    is_int8);
+            case 1: multiply_fused_tile(launch, t, row, columns, run, 1, is_int8); break;
+            case 2: multiply_fused_tile(launch, t, row, columns, run, 2, is_int8); break;
+            case 3: multiply_fused_tile(launch, t, row, columns, run, 3, is_int8); break;
+            default: multiply_fused_tile(launch, t, row, columns, run, FUSED_ROWS, is_int8);
             }
         }
     }
