@@ -56,16 +56,23 @@ static uint32_t load16(const unsigned char *bytes) {
     return bits;
 }
 
-static float from_float16(uint32_t bits) {
-    const uint32_t magnitude = bits & 0x7fffU;
-    float value;
-    if (magnitude >= 0x7c00U)
-        value = magnitude == 0x7c00U ? INFINITY : NAN;
-    else if (magnitude >= 0x0400U)
-        value = from_bits((magnitude << 13) + ((127U - 15U) << 23));
-    else
-        value = (float)magnitude * 0x1p-24F;
-    return bits & 0x8000U ? -value : value;
+static uint32_t bits_of(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+/* Unlike a branch, this lets the compiler vectorize a loop of conversions. */
+static uint32_t choose(bool condition, uint32_t if_true, uint32_t if_false) {
+    return if_false ^ ((if_true ^ if_false) & -(uint32_t)condition);
+}
+
+static inline float from_float16(uint32_t bits) {
+    const int32_t size = (int32_t)(bits & 0x7fffU);
+    const uint32_t normal = ((uint32_t)size << 13) + ((127U - 15U) << 23);
+    const uint32_t finite = choose(size < 0x0400, bits_of((float)size * 0x1p-24F), normal);
+    const uint32_t beyond = choose(size == 0x7c00, bits_of(INFINITY), bits_of(NAN));
+    return from_bits(choose(size < 0x7c00, finite, beyond) | (bits & 0x8000U) << 16);
 }
 
 /* Shifted into a float16's fields, an E4M3 number is off only by the exponents' biases. */
@@ -102,12 +109,6 @@ void bs_convert_to_float32(float *out, const void *in, bs_dtype dtype, int64_t c
     }
 }
 
-static uint32_t bits_of(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits;
-}
-
 /* Drops the lowest bits, rounding to nearest with ties to even. */
 static uint32_t round_off(uint32_t bits, unsigned dropped) {
     return (bits + (1U << (dropped - 1)) - 1 + (bits >> dropped & 1U)) >> dropped;
@@ -119,13 +120,11 @@ static uint32_t to_bfloat16(float value) {
 
 static uint32_t to_float16(float value) {
     const float size = fabsf(value);
-    uint32_t magnitude;
-    if (!(size < 65520.0F))
-        magnitude = isnan(size) ? 0x7e00U : 0x7c00U;
-    else if (size < 0x1p-14F) /* subnormal: near 0.5, float32 has float16's smallest step */
-        magnitude = bits_of(size + 0.5F) - bits_of(0.5F);
-    else
-        magnitude = round_off(bits_of(size) - ((127U - 15U) << 23), 13);
+    const uint32_t normal = round_off(bits_of(size) - ((127U - 15U) << 23), 13);
+    /* Near 0.5, float32 has float16's smallest step. */
+    const uint32_t subnormal = bits_of(size + 0.5F) - bits_of(0.5F);
+    const uint32_t magnitude = choose(size < 65520.0F, choose(size < 0x1p-14F, subnormal, normal),
+                                      choose(isnan(size), 0x7e00U, 0x7c00U));
     return (bits_of(value) >> 16 & 0x8000U) | magnitude;
 }
 

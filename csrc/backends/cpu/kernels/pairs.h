@@ -49,9 +49,33 @@ INLINE void pair_columns(pair_block to, bs_matrix from, const bs_dtype dtype) {
     }
 }
 
+/* The same into a block whose `side_step` is 1 and whose side is padded to whole vectors. */
+INLINE void pair_columns_by_squares(pair_block to, bs_matrix from, const bs_dtype dtype) {
+    for (int64_t first = 0; first < from.rows; first += LANES) {
+        for (int64_t k = 0; k < from.width; k += (int64_t)2 * LANES) {
+            const int64_t left = from.width - k;
+            union {
+                halves parts[LANES][2];
+                vec rows[LANES];
+            } square;
+#pragma GCC unroll 2
+            for (int64_t i = 0; i < LANES; i++) {
+                const int64_t at = bs_min(first + i, from.rows - 1) * from.stride + k;
+                square.parts[i][0] = to_bfloat16(vec_load_as(from.data, at, left, dtype));
+                square.parts[i][1] = to_bfloat16(vec_load_as(from.data, at + LANES, left - LANES, dtype));
+            }
+            vec_transpose(square.rows);
+            for (int64_t i = 0; i < bs_min(LANES, bs_divide_up(left, 2)); i++)
+                vec_store(to.data + (k / 2 + i) * to.depth_step + first, square.rows[i], LANES);
+        }
+    }
+}
+
 static void make_pairs(pair_block to, bs_matrix from, bool by_rows) {
     if (by_rows)
         WITH_CONSTANT_DTYPE(from.dtype, pair_rows, to, from);
+    else if (to.side_step == 1 && to.depth_step % LANES == 0)
+        WITH_CONSTANT_DTYPE(from.dtype, pair_columns_by_squares, to, from);
     else
         WITH_CONSTANT_DTYPE(from.dtype, pair_columns, to, from);
 }
