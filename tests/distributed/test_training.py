@@ -47,7 +47,7 @@ CHANGES = {
 def curve(shape, source, optimizer="adamw", first=None, change=None, dtype="float32", **options):
     """Trains for four steps, with `change` applied after two. Returns the curve and the weights."""
     step = {key: options.pop(key) for key in ("schedule", "micro_batches") if key in options}
-    model = source.load(dtype=dtype)
+    model = source.load(dtype=dtype, quantize=options.pop("quantize", None))
     CHANGES[first](model)
     shape.spread(model, **options).train(seed=5)
     model._state.loss_scale.scale = min(model.loss_scale, 256.0)
@@ -63,6 +63,22 @@ def curve(shape, source, optimizer="adamw", first=None, change=None, dtype="floa
 def test_the_loss_curve_matches_that_of_one_process(on, shape):
     found = on(shape, curve, source(), micro_batches=2)
     assert_same_training(found, curve(Shape(), source()))
+
+
+@pytest.mark.parametrize(
+    ("shape", "offload"),
+    [
+        (Shape(2, 2, "cpu", 3), None),
+        (Shape(3, 1, "cpu", 3), "weights"),
+        (Shape(2, 1, "cuda", 3, devices=2), None),
+    ],
+    ids=str,
+)
+def test_qlora_matches_one_process(on, shape, offload):
+    options = {"first": "lora everywhere", "change": "recompute"}
+    options["quantize"] = {"*": "nf4", "*.k": "int8"}
+    found = on(shape, curve, source(), micro_batches=2, offload=offload, **options)
+    assert_same_training(found, curve(Shape(), source(), **options))
 
 
 def step(shape, source, batches, **options):

@@ -170,6 +170,27 @@ def test_the_quantized_weights_of_a_checkpoint(outcomes, tmp_path):
     outcomes.check()
 
 
+def test_the_state_of_a_bitsandbytes_weight(outcomes, tmp_path):
+    bs.init(GPT2, quantize="nf4").save_pretrained(tmp_path)
+    tensors = {key: each.copy() for key, each in load_file(tmp_path / "model.safetensors").items()}
+    name = "transformer.h.0.mlp.c_fc.weight"
+    key, parts = f"{name}.quant_state.bitsandbytes__nf4", [k for k in tensors if k.startswith(name)]
+    for rng in rounds(150):
+        state, changes = json.loads(tensors[key].tobytes()), {}
+        if rng.random() < 0.6:
+            state = damaged_json(rng, state, ["nested_offset", "nested_blocksize"])
+            changes[key] = np.frombuffer(json.dumps(state).encode(), np.uint8)
+        else:
+            shape = rng.choice([(), (0,), (1,), (16,), (32, 1), (8, 1), (1, 32), (2, 2, 2)])
+            changes[rng.choice(parts)] = np.ones(
+                shape, rng.choice(["u1", "i1", "i8", "f2", "f4", "?"])
+            )
+        save_file(tensors | changes, tmp_path / "model.safetensors")
+        with outcomes.of((state, changes), bs.CheckpointError, says=str(tmp_path)):
+            bs.spread_on_devices(tmp_path, ["cpu"])(IDS)
+    outcomes.check()
+
+
 def split_in_parts(folder):
     """Rewrites the tensors as one process of a mesh would, and returns the manifest's changes."""
     weights = load_file(folder / "weights.safetensors")

@@ -1,5 +1,6 @@
 """bitsandbytes' checkpoints load as they are, and ours load in transformers."""
 
+import functools
 import json
 import warnings
 
@@ -7,6 +8,7 @@ import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 
 import blockspread as bs
@@ -242,3 +244,18 @@ def test_floats_under_a_leftover_quantization_config_stay_floats():
         warnings.simplefilter("always")
         assert on_cpu(reference.state_dict(), config=config).quantization == {}
     assert "holds floats, which stay floats" in str(caught[0].message)
+
+
+@pytest.mark.hub
+def test_a_published_model_that_bitsandbytes_quantized(tmp_path):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    models.from_hub(name)
+    load = functools.partial(
+        transformers.AutoModelForCausalLM.from_pretrained, name, dtype=torch.float32
+    )
+    peer = load(quantization_config=quantized.config("nf4 twice"), device_map="cpu")
+    peer.save_pretrained(tmp_path)
+    ids = torch.tensor([bs.load_tokenizer(name).encode("The kettle is on, and the tea is green.")])
+    with torch.no_grad():
+        expected = quantized.holding(load(), quantized.decoded_weights(peer))(ids).logits
+    assert models.relative_error(on_cpu(tmp_path)(ids).logits, expected) < 1e-4
