@@ -29,6 +29,7 @@ from blockspread._devices import exchange
 
 LEARNING_RATE = 1e-5
 NEW_TOKENS = {"full": 32, "small": 32, "tiny": 4}
+SHORT_PROMPT = 8
 TRANSFER_BYTES, TRANSFERS_IN_A_ROUND = {"full": 64 << 20, "small": 64 << 20, "tiny": 4096}, 10
 WARM_UP_ROUNDS = 3  # the third captures CUDA graphs
 # How far the contenders' first loss and gradient norm may be apart.
@@ -85,14 +86,23 @@ class Workloads:
         self._vocab_size = self._module.config.vocab_size
         self._weight_bytes = sum(weight.nbytes for weight in self._module.parameters())
 
-    def _spread(self, devices: list[str]) -> bs.Model:
+    def _load(self, quantize: str | None = None) -> bs.Model:
         weights, dtype = self._module.state_dict(), self._machine.dtype
-        model = bs.load(weights, config=self._shape.config, dtype=dtype)
-        return model.spread_on_devices(devices, device_map="even")
+        return bs.load(weights, config=self._shape.config, dtype=dtype, quantize=quantize)
 
-    def _our_training(self, devices: list[str], ragged: bool, **options: Any) -> Contender:
+    def _load_nf4(self) -> bs.Model:
+        """Also gives the module the decoded weights, so that every contender has the same ones."""
+        model = self._load("nf4").spread_on_devices(["cuda:0"])
+        decoded = {name: torch.as_tensor(each) for name, each in model.state_dict().items()}
+        self._module.load_state_dict(decoded, strict=False)
+        return model
+
+    def _our_training(
+        self, model: bs.Model, devices: list[str], ragged: bool = False, **options: Any
+    ) -> Contender:
         batch = gpu_models.make_batch(self._shape, self._vocab_size, ragged=ragged)
-        training = OurTraining(self._spread(devices), batch, LEARNING_RATE, **options)
+        model.spread_on_devices(devices, device_map="even")
+        training = OurTraining(model, batch, LEARNING_RATE, **options)
         answer = training.measured_step()
         training.model.train(seed=0)
         return Contender(functools.partial(_our_step, training.model, training.step), answer)
@@ -109,7 +119,7 @@ class Workloads:
 
     def training(self, compiled: bool, ragged: bool = False) -> Race:
         makers = {
-            "ours": lambda: self._our_training(["cuda:0"], ragged),
+            "ours": lambda: self._our_training(self._load(), ["cuda:0"], ragged),
             "transformers": lambda: self._their_training(ragged, compiled=False),
         }
         if compiled:
@@ -117,27 +127,50 @@ class Workloads:
         return Race(self._shape.name, makers, in_turns=self._family != "llama" and not compiled)
 
     def pipeline(self, devices: list[str]) -> Race:
-        makers = {
-            name: functools.partial(self._our_training, listed, False, micro_batches=4)
-            for name, listed in [("ours", devices), ("one device", ["cuda:0"])]
-        }
+        def make(listed: list[str]) -> Contender:
+            return self._our_training(self._load(), listed, micro_batches=4)
+
+        makers = {"ours": lambda: make(devices), "one device": lambda: make(["cuda:0"])}
         return Race(self._shape.name, makers)
 
+    def _against_16_bits(self, make: Callable[[bs.Model], Contender]) -> Race:
+        """NF4 beside our own 16-bit model, which is made second."""
+        makers = {"ours": lambda: make(self._load_nf4()), "our 16 bits": lambda: make(self._load())}
+        return Race(self._shape.name, makers)
+
+    def qlora(self) -> Race:
+        lora: dict[str, Any] = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
+        return self._against_16_bits(
+            lambda model: self._our_training(model.add_lora(**lora), ["cuda:0"])
+        )
+
+    def _prompts(self, rows: int) -> Any:
+        """They have the length that T5's encoder trains on."""
+        shape = dataclasses.replace(gpu_models.SHAPES[self._machine.size]["t5"], rows=rows)
+        return gpu_models.make_batch(shape, self._vocab_size)["input_ids"]
+
+    def _our_generation(self, model: bs.Model, prompts: Any, count: int) -> Contender:
+        model.spread_on_devices(["cuda:0"], device_map="even")
+        generate = functools.partial(
+            model.generate, prompts, min_new_tokens=count, max_new_tokens=count
+        )
+        shortfall = gpu_models.greedy_shortfall(self._module, prompts, generate(), count)
+        is_right = shortfall < gpu_models.SHORTFALL_LIMITS[self._machine.dtype]
+        problem = f"our tokens' logits are {shortfall:.2f} standard deviations below the best"
+        step = functools.partial(_our_step, model, generate)
+        return Contender(step, problem=None if is_right else problem)
+
+    def nf4_generation(self, rows: int) -> Race:
+        """The prompts are short, so that nearly all the time is decoding."""
+        prompts, count = self._prompts(rows)[:, :SHORT_PROMPT], NEW_TOKENS[self._machine.size]
+        return self._against_16_bits(lambda model: self._our_generation(model, prompts, count))
+
     def generation(self, rows: int) -> Race:
-        """From prompts of the length that T5's encoder trains on."""
-        machine, count = self._machine, NEW_TOKENS[self._machine.size]
-        shape = dataclasses.replace(gpu_models.SHAPES[machine.size]["t5"], rows=rows)
-        prompts = gpu_models.make_batch(shape, self._vocab_size)["input_ids"]
+        machine, prompts, count = self._machine, self._prompts(rows), NEW_TOKENS[self._machine.size]
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
 
         def ours() -> Contender:
-            model = self._spread(["cuda:0"])
-            generate = functools.partial(model.generate, prompts, **lengths)
-            shortfall = gpu_models.greedy_shortfall(self._module, prompts, generate(), count)
-            is_right = shortfall < gpu_models.SHORTFALL_LIMITS[machine.dtype]
-            problem = f"our tokens' logits are {shortfall:.2f} standard deviations below the best"
-            step = functools.partial(_our_step, model, generate)
-            return Contender(step, problem=None if is_right else problem)
+            return self._our_generation(self._load(), prompts, count)
 
         def theirs() -> Contender:
             peer = copy.deepcopy(self._module).to(getattr(torch, machine.dtype))
@@ -194,6 +227,9 @@ def make_race(workload: str, machine: Machine, compiled: bool) -> Race:
         "generate-16": lambda: Workloads(machine, "t5").generation(16),
         "llama-generate-1": lambda: Workloads(machine, "llama").generation(1),
         "llama-generate-16": lambda: Workloads(machine, "llama").generation(16),
+        "qlora": lambda: Workloads(machine, "llama").qlora(),
+        "nf4-generate-1": lambda: Workloads(machine, "llama").nf4_generation(1),
+        "nf4-generate-16": lambda: Workloads(machine, "llama").nf4_generation(16),
         "twice": lambda: Workloads(machine, "t5").pipeline(["cuda:0", "cuda:0"]),
         "two-gpus": lambda: Workloads(machine, "t5").pipeline(["cuda:0", "cuda:1"]),
         "upload": lambda: transfer(machine, from_gpu=False),

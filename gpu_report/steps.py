@@ -32,8 +32,9 @@ _MEMORY_TESTS = "tests/placement/test_driver_memory.py"
 _NVRTC_TESTS = "tests/backends/cuda/test_compilation.py"
 _OTHER_BENCHMARKS = (
     *("llama", "llama-generate-1", "ragged", "gpt2", "generate-16", "llama-generate-16"),
-    *("twice", "two-gpus", "upload", "within-gpu"),
+    *("qlora", "twice", "two-gpus"),
 )
+_SHORT_BENCHMARKS = ("nf4-generate-1", "nf4-generate-16", "upload", "within-gpu")
 # A simulated run takes one test in this many. The test suite runs them all on the simulator.
 _REHEARSAL_SAMPLE = 8
 
@@ -183,6 +184,7 @@ def parts(arguments: Sequence[str] = (), *, simulated: bool) -> dict[str, Part]:
     ]
     third = [
         *(_benchmark(workload, 90, *rounds) for workload in _OTHER_BENCHMARKS),
+        *(_benchmark(workload, 60, *rounds) for workload in _SHORT_BENCHMARKS),
         _comparison("flan-t5", 150, "t5"),
         _comparison("llama", 150, "llama"),
     ]

@@ -48,6 +48,10 @@ def test_every_op_passes_in_every_type_that_it_takes(check, monkeypatch):
     every_op = set(re.findall(r'\] = "(\w+)"', (ROOT / "csrc/graph/ops.c").read_text()))
     every_op |= {"linear_large_input", "tanh", "tanh_backward"}
     every_op |= {"windowed_attention", "windowed_attention_backward"}
+    take_weights = {"embed", "convert"} | {
+        op for op in every_op if "linear" in op and not op.endswith("backward_weight")
+    }
+    every_op |= {f"quantized_{op}" for op in take_weights - {"linear_large_input"}}
     gpu, cpu = (
         {
             kind: {each["op"] for each in device["ops"] if each["dtype"] == kind}
@@ -65,9 +69,7 @@ def test_every_op_passes_in_every_type_that_it_takes(check, monkeypatch):
         "sgd",
         "adafactor",
     }
-    assert cpu["bfloat16"] == {"embed", "convert", "head_loss"} | {
-        op for op in every_op if "linear" in op and not op.endswith("backward_weight")
-    }
+    assert cpu["bfloat16"] == take_weights | {"head_loss"}
     assert [(each["source"], each["target"]) for each in report["transfers"]] == [
         ("cuda:0", "cpu:0"),
         ("cpu:0", "cuda:0"),

@@ -135,6 +135,33 @@ def test_ops_on_rows_that_lie_far_apart(simulator, back_end):
         assert_close(found, expected)
 
 
+@pytest.mark.parametrize("gpu", [None, pytest.param(0, marks=pytest.mark.simulated)])
+@pytest.mark.parametrize("dtype", ["nf4", "int8"])
+def test_quantized_rows_that_start_beyond_4_gib(simulator, gpu, dtype):
+    """The last rows are looked up, and are then the weight of the only expert that has tokens."""
+    device, outer, width = opening.shared_device(gpu, for_ops=True), 256, 2048
+    if gpu is not None:
+        simulator.limit_memory(gpu, 2**40)
+    harness = OpHarness(device, gpu, aligned=True)
+    weight = harness.quantized(dtype, outer, width)
+    last, row_bytes = weight.raw[0], weight.raw[0].shape[1]
+    experts = 2**32 // (outer * row_bytes) + 2
+    rows = experts * outer
+    whole = device.empty([rows * row_bytes], "uint8")
+    end = whole.view((rows - outer) * row_bytes, last.shape, (row_bytes, 1))
+    exchange.copy_into(end, last)
+    weight.raw = whole.view(0, (rows, row_bytes), (row_bytes, 1)), dtype, width
+
+    scale, x, dy = {"scale": 1}, harness.normal(1, width), harness.normal(1, outer)
+    (y,) = harness.run("embed", [x.shape], [weight, [rows - 1]], scale)
+    np.testing.assert_array_equal(y, weight.values[-1:])
+    offsets = np.arange(experts + 1) // experts
+    (y,) = harness.run("grouped_linear", [dy.shape], [x, weight, offsets], scale)
+    assert_close(y, x @ weight.values.T)
+    (dx,) = harness.run("grouped_linear_backward_input", [x.shape], [dy, weight, offsets], scale)
+    assert_close(dx, dy @ weight.values)
+
+
 def assert_ends_with_last_rows(stored):
     assert stored.shape == (sparse.VOCAB_SIZE, sparse.WIDTH)
     (piece,) = stored.pieces(sparse.VOCAB_SIZE - 8)

@@ -58,6 +58,10 @@ static inline void __syncthreads() {
     simulated::machine->barrier();
 }
 
+static inline void __syncwarp() {
+    simulated::machine->exchange(~0U, {});
+}
+
 template <class T> T __shfl_sync(unsigned mask, T value, unsigned source) {
     simulated::Offer offer;
     static_assert(sizeof value <= sizeof offer.bits);

@@ -38,6 +38,12 @@ inline float quick_exp2(float x) {
     return simulated::flushed(exp2f(x));
 }
 
+inline float look_up(const float *table, unsigned offsets, int index) {
+    const unsigned offset = offsets >> 8 * index & 0xff;
+    if (reinterpret_cast<uintptr_t>(table) % 256 != 0 || offset % 4 != 0) __builtin_trap();
+    return table[offset / 4];
+}
+
 namespace simulated {
 
 /* A copy that is under way. Its destination holds NaN until its thread waits for it. */

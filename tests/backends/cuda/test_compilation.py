@@ -79,12 +79,15 @@ def most_stack_bytes(name, module, architecture):
 
     Head sizes above 64 use nearly all 255 registers, and on sm_75 copies use some too, so a few
     values may be spilled. For sm_120, NVRTC 13.2 spills up to four even at head size 64. The plain
-    grouped GEMMs use all the 128 registers that let two blocks share a multiprocessor.
+    grouped GEMMs use all the 128 registers that let two blocks share a multiprocessor. So does the
+    few-row kernel of quantized weights, which without tensor cores spills outside its loops.
     """
     if name.startswith("tensor_attention"):
         return {80: 0, 90: 0, 120: 32}.get(architecture, 96) if module.head_size == 64 else 96
     if name.startswith("grouped_linear"):
         return 32
+    if name == "few_row_quantized_linear":
+        return 0 if has_tensor_instructions(name, module, architecture) else 64
     spill_free = ("split_attention", "many_", "search_", "norm", "qk_norm", "gather", "route")
     return 0 if name.startswith((*spill_free, "tensor_grouped", "few_row", "dequantize")) else None
 

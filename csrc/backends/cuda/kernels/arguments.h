@@ -5,6 +5,7 @@
 #define BS_BACKENDS_CUDA_KERNELS_ARGUMENTS_H
 
 #include "backends/cuda/kernels/search_arguments.h"
+#include "base/quantized_rows.h"
 #include "base/random.h"
 
 /* Blocks and grids have one dimension. */
@@ -140,6 +141,7 @@ typedef struct {
 /* Row t of `to` = scale * row ids[t] of `from`, or its row t if there are no ids. */
 typedef struct {
     bs_rows to, from;
+    bs_row_layout layout; /* of `from` */
     bs_int_column ids;
     bs_extent extent; /* of `to`; `aligned` also requires that no group crosses a block of codes */
     int first_column; /* of `from`; a multiple of BS_WIDE_GROUP */
@@ -258,6 +260,7 @@ typedef struct {
  * each row tile and column tile; see grouped.cuh. */
 typedef struct {
     bs_rows out, left, right;
+    bs_row_layout layout; /* of `right`, if it is quantized */
     bs_int_column offsets;
     const float *bias;         /* only for LINEAR, which has no offsets */
     int rows;                  /* likewise: the rows of `left` */

@@ -4,7 +4,7 @@
 BS_KERNEL(BS_BLOCK) bs_dequantize_rows(const bs_dequantize_arguments a) {
     const Levels &levels = share_levels(a.from.type);
     for_each_span(a.extent, [&](const Stretch &span) {
-        const QuantizedRow row(a.from, a.ids.data ? item_of(a.ids, span.row) : span.row);
+        const QuantizedRow row(a.from, a.layout, a.ids.data ? item_of(a.ids, span.row) : span.row);
         span.by_warp<BS_WIDE_GROUP>([&](auto place) {
             const auto column = static_cast<unsigned>(a.first_column + place.column);
             const auto weights = row.decode<decltype(place)::size>(levels, column);

@@ -9,6 +9,9 @@
 
 constexpr bool on_tensor_cores = variant.type != BS_KERNEL_FLOAT32 &&
                                  architecture >= (variant.type == BS_KERNEL_BFLOAT16 ? 80 : 75);
+/* Before sm_80, rounding to float16 takes an instruction of an eighth of the usual rate for each
+ * weight, so one row is quicker without tensor cores. */
+constexpr bool rounds_slowly = architecture < 80;
 constexpr int tile_rows = on_tensor_cores ? BS_FEW_TENSOR_ROWS : BS_FEW_ROWS;
 constexpr int row_lanes = BS_QUANTIZED_STEP_BYTES / BS_BLOCK_BYTES, lane_columns = 2;
 static_assert(BS_WARP / row_lanes * lane_columns == BS_FEW_ROW_COLUMNS, "a warp covers a tile");
@@ -32,6 +35,7 @@ BS_DEVICE_FUNCTION bs_rows x_of(const Work &work) {
 /* The weights are rounded to x's type, as in a large GEMM. Lanes 4 r to 4 r + 3 load row r of x. */
 template <bool int8, bool float16 = variant.type == BS_KERNEL_FLOAT16> struct TensorSums {
     static constexpr int groups = chunk_weights<int8> / BS_WIDE_GROUP;
+    static constexpr bool loads_ahead = true;
     float at[4] = {};
     Words<4> x[groups] = {};
 
@@ -64,6 +68,7 @@ template <bool int8, bool float16 = variant.type == BS_KERNEL_FLOAT16> struct Te
 /* Float32 arithmetic, which scales a chunk's sum instead of its weights. Every lane loads each row
  * of x. If x has fewer than `rows`, its last is repeated. */
 template <bool int8, int rows> struct PlainSums {
+    static constexpr bool loads_ahead = rows == 1; /* more rows need the registers */
     float at[rows][lane_columns] = {};
     bs_rows x[rows] = {};
 
@@ -79,7 +84,8 @@ template <bool int8, int rows> struct PlainSums {
                                                     chunks.at[1].unscaled<int8>(levels, group)};
             Place<rows>{}.each([&](int row) {
                 const Place<BS_WIDE_GROUP> place = {0, 1LL * group * BS_WIDE_GROUP};
-                const auto own = to_float32(fetch_present(x[row], place));
+                if (!x[row].data) __builtin_unreachable(); /* which spares each load a test */
+                const auto own = load(x[row], place);
                 Place<BS_WIDE_GROUP * lane_columns>{}.each([&](int i) {
                     const int column = i % lane_columns, k = i / lane_columns;
                     sums[row][column] += own.at[k] * weights[column].at[k];
@@ -103,12 +109,13 @@ template <bool int8, int rows> struct PlainSums {
 
 /* The whole block calls it. No load has a condition: a lane beyond the weight's last row repeats
  * that row, and a lane beyond the end of a row repeats the last chunk with a scale of 0. */
-template <bool int8, class Sums> BS_DEVICE_FUNCTION void sweep(Share &share, const Work &work) {
+template <bool int8, class Sums>
+BS_DEVICE_FUNCTION void sweep(Share &share, const Work &work, const bs_row_layout &layout) {
     constexpr int weights = chunk_weights<int8>;
     const bs_rows weight = {work.right.data, work.right.stride,
                             int8 ? BS_KERNEL_INT8 : BS_KERNEL_NF4};
-    const QuantizedRow upper(weight, lesser(own_column(0), work.columns - 1));
-    const QuantizedRow lower(weight, lesser(own_column(1), work.columns - 1));
+    const QuantizedRow upper(weight, layout, lesser(own_column(0), work.columns - 1));
+    const QuantizedRow lower(weight, layout, lesser(own_column(1), work.columns - 1));
     const auto own_depth = [&](int first) { return first + lane_in_warp() % row_lanes * weights; };
     const auto inside = [&](int first) { return lesser(own_depth(first), work.depth - weights); };
     const auto fetch_step = [&](int first) {
@@ -126,30 +133,49 @@ template <bool int8, class Sums> BS_DEVICE_FUNCTION void sweep(Share &share, con
         if (own_depth(first) >= work.depth) chunks.at[0].scale = chunks.at[1].scale = 0;
         /* The loads of x come first, so that they do not queue behind the next weights. */
         sums.start_step(work, inside(first));
-        if (first + stride < work.depth) next = fetch_step(first + stride);
+        const bool continues = first + stride < work.depth;
+        if (Sums::loads_ahead && continues) next = fetch_step(first + stride);
+        __syncwarp(); /* or the compiler would delay the loads, to save registers */
         sums.add_step(chunks, levels);
+        if (!Sums::loads_ahead && continues) next = fetch_step(first + stride);
     }
     sums.finish(share);
 }
 
-template <bool int8> BS_DEVICE_FUNCTION void multiply(Share &share, const Work &work) {
-    if constexpr (on_tensor_cores) {
-        sweep<int8, TensorSums<int8>>(share, work);
-    } else if (work.rows == 1) {
-        sweep<int8, PlainSums<int8, 1>>(share, work);
-    } else {
-        sweep<int8, PlainSums<int8, tile_rows>>(share, work);
+template <bool int8>
+BS_DEVICE_FUNCTION void multiply(Share &share, const Work &work, const bs_row_layout &layout) {
+    if constexpr (!on_tensor_cores || rounds_slowly) {
+        if (work.rows == 1) return sweep<int8, PlainSums<int8, 1>>(share, work, layout);
     }
+    if constexpr (on_tensor_cores) {
+        sweep<int8, TensorSums<int8>>(share, work, layout);
+    } else {
+        sweep<int8, PlainSums<int8, tile_rows>>(share, work, layout);
+    }
+}
+
+/* The tiles of rows that read the same weights are neighbours in the grid. */
+BS_DEVICE_FUNCTION Work find_dense_work(const bs_grouped_arguments &a) {
+    const int row = static_cast<int>(blockIdx.x % a.row_tiles) * tile_rows;
+    const int column = static_cast<int>(blockIdx.x / a.row_tiles) * BS_FEW_ROW_COLUMNS;
+    return {from_corner(a.out, row, column),
+            from_corner(a.left, row, 0),
+            weight_from_corner(a, column, 0),
+            lesser(tile_rows, a.rows - row),
+            lesser<int>(BS_FEW_ROW_COLUMNS, a.outer - column),
+            a.inner,
+            column};
 }
 
 BS_KERNEL(BS_BLOCK, 2) bs_few_row_quantized_linear(const bs_grouped_arguments a) {
     __shared__ Share shares[BS_BLOCK_WARPS];
-    const Work work = find_work<Form::forward, tile_rows, BS_FEW_ROW_COLUMNS, variant.grouped>(a);
+    const Work work = variant.grouped ? find_work<Form::forward, tile_rows, BS_FEW_ROW_COLUMNS>(a)
+                                      : find_dense_work(a);
     if (work.rows == 0) return;
     if (work.right.type == BS_KERNEL_INT8) {
-        multiply<true>(shares[warp_in_block()], work);
+        multiply<true>(shares[warp_in_block()], work, a.layout);
     } else {
-        multiply<false>(shares[warp_in_block()], work);
+        multiply<false>(shares[warp_in_block()], work, a.layout);
     }
     __syncthreads();
 

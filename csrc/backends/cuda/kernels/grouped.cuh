@@ -29,9 +29,10 @@ BS_DEVICE_FUNCTION bs_rows from_corner(const bs_rows &matrix, long long row, lon
             matrix.stride, matrix.type};
 }
 
-BS_DEVICE_FUNCTION bs_rows weight_from_corner(const bs_rows &weight, long long row, int column) {
-    if (!variant.quantized) return from_corner(weight, row, column);
-    return {const_cast<char *>(QuantizedRow(weight, row).data), weight.stride, weight.type};
+BS_DEVICE_FUNCTION bs_rows weight_from_corner(const bs_grouped_arguments &a, long long row,
+                                              int column) {
+    if (!variant.quantized) return from_corner(a.right, row, column);
+    return {static_cast<char *>(a.right.data) + row * a.layout.bytes, a.right.stride, a.right.type};
 }
 
 /* An expert's rows from `first` to its last. */
@@ -66,7 +67,7 @@ BS_DEVICE_FUNCTION ExpertRows find_row_tile(const bs_grouped_arguments &a, int t
 
 /* The whole block calls it. Blocks that run together take a few row tiles across many columns, so
  * that they find most of both factors in the L2 cache. */
-template <Form form, int tile_rows, int tile_columns, bool has_offsets = true>
+template <Form form, int tile_rows, int tile_columns>
 BS_DEVICE_FUNCTION Work find_work(const bs_grouped_arguments &a) {
     constexpr unsigned together = 8;
     const int width = form == Form::forward ? a.outer : a.inner;
@@ -90,14 +91,12 @@ BS_DEVICE_FUNCTION Work find_work(const bs_grouped_arguments &a) {
                 own.count,
                 column};
     } else {
-        const ExpertRows own = has_offsets
-                                   ? find_row_tile<tile_rows>(a, tile)
-                                   : ExpertRows{0, tile * tile_rows, a.rows - tile * tile_rows};
+        const ExpertRows own = find_row_tile<tile_rows>(a, tile);
         const long long weight_row = 1LL * own.expert * a.outer;
         return {from_corner(a.out, own.first, column),
                 from_corner(a.left, own.first, 0),
-                form == Form::forward ? weight_from_corner(a.right, weight_row + column, 0)
-                                      : weight_from_corner(a.right, weight_row, column),
+                form == Form::forward ? weight_from_corner(a, weight_row + column, 0)
+                                      : weight_from_corner(a, weight_row, column),
                 lesser(tile_rows, own.count),
                 columns,
                 form == Form::forward ? a.inner : a.outer,

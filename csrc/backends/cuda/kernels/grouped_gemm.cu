@@ -73,12 +73,13 @@ template <bool transposed> struct Loader {
 
     /* The same for a quantized weight. It waits for the codes, since there are no registers to hold
      * them, while the multiprocessor's other block computes. */
-    BS_DEVICE_FUNCTION void decode(const Work &work, const Levels &levels, int done) {
+    BS_DEVICE_FUNCTION void decode(const Work &work, const bs_row_layout &layout,
+                                   const Levels &levels, int done) {
         const auto place = place_after(done);
         const int present = count_present(place, work.columns, work.depth);
         held = {{}, BS_KERNEL_FLOAT32};
         if (present <= 0) return;
-        const QuantizedRow own(work.right, place.row);
+        const QuantizedRow own(work.right, layout, place.row);
         const int first = static_cast<int>(place.column) + (transposed ? work.first_column : 0);
         if (work.right.stride % BS_WIDE_GROUP == 0) {
             const auto weights = own.decode<BS_WIDE_GROUP>(levels, first);
@@ -162,7 +163,7 @@ template <Form form> BS_DEVICE_FUNCTION void multiply(const bs_grouped_arguments
     for (int done = 0, turn = 0;; done += step_depth, turn ^= 1) {
         left.request(work.left, work.rows, work.depth, done, a.aligned);
         if constexpr (variant.quantized) {
-            right.decode(work, *levels, done);
+            right.decode(work, a.layout, *levels, done);
         } else {
             right.request(work.right, work.columns, work.depth, done, a.aligned);
         }

@@ -66,9 +66,10 @@ BS_DEVICE_FUNCTION Element *address_of(const bs_rows &matrix, Place<n> place) {
     return static_cast<Element *>(matrix.data) + place.row * matrix.stride + place.column;
 }
 
-template <int n>
-BS_DEVICE_FUNCTION Fetched<n> fetch_present(const bs_rows &matrix, Place<n> place) {
+/* An absent matrix reads as zeros. */
+template <int n> BS_DEVICE_FUNCTION Fetched<n> fetch(const bs_rows &matrix, Place<n> place) {
     Fetched<n> fetched = {{}, matrix.type};
+    if (!matrix.data) return fetched;
     if (matrix.type == BS_KERNEL_FLOAT32) {
         fetched.words = *reinterpret_cast<const Words<n> *>(address_of<float>(matrix, place));
     } else if constexpr (n == 1) {
@@ -80,11 +81,6 @@ BS_DEVICE_FUNCTION Fetched<n> fetch_present(const bs_rows &matrix, Place<n> plac
         for (int i = 0; i < n / 2; i++) fetched.words.at[i] = pairs.at[i];
     }
     return fetched;
-}
-
-/* An absent matrix reads as zeros. */
-template <int n> BS_DEVICE_FUNCTION Fetched<n> fetch(const bs_rows &matrix, Place<n> place) {
-    return matrix.data ? fetch_present(matrix, place) : Fetched<n>{{}, matrix.type};
 }
 
 template <int n> BS_DEVICE_FUNCTION Group<n> to_float32(const Fetched<n> &fetched) {

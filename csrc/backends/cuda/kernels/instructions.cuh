@@ -55,6 +55,13 @@ __device__ __forceinline__ unsigned shared_address(const void *data) {
     return static_cast<unsigned>(__cvta_generic_to_shared(data));
 }
 
+/* The float at an offset in a table in shared memory, which starts on a multiple of 256 bytes. The
+ * offset is byte `index` of `offsets`, and one instruction makes it the address's last byte. */
+__device__ __forceinline__ float look_up(const float *table, unsigned offsets, int index) {
+    const unsigned address = __byte_perm(offsets, shared_address(table), 0x7650 + index);
+    return *static_cast<const float *>(__cvta_shared_to_generic(address));
+}
+
 /* From sm_80 on. Starts to copy 4 or 16 aligned bytes from global to shared memory; or unless
  * `present`, to write zeros without reading. */
 template <int bytes>

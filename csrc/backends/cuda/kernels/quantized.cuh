@@ -3,17 +3,12 @@
 #define BS_BACKENDS_CUDA_KERNELS_QUANTIZED_CUH
 
 #include "backends/cuda/kernels/groups.cuh"
-#include "base/quantized_rows.h"
 
 /* A 4-bit type's levels, in shared memory. Each has a bank of its own, and lanes that read one word
  * share the read, so a warp's lookups never conflict. */
-struct alignas(16) Levels {
+struct alignas(256) Levels {
     static constexpr int count = 16;
     float at[count];
-
-    BS_DEVICE_FUNCTION float at_byte(unsigned offset) const {
-        return *reinterpret_cast<const float *>(reinterpret_cast<const char *>(at) + offset);
-    }
 };
 
 /* The whole block calls it, once. It is a barrier. */
@@ -54,7 +49,7 @@ struct Chunk {
                 return signed_byte(codes.at[2 * index + i / 4], i % 4);
             } else {
                 const unsigned offsets = index % 2 ? codes.at[i] >> 2 : codes.at[i] << 2;
-                return levels.at_byte(__byte_perm(offsets & 0x3c3c3c3cU, 0, 0x4440 + index / 2));
+                return look_up(levels.at, offsets & 0x3c3c3c3cU, index / 2);
             }
         });
     }
@@ -85,12 +80,10 @@ struct QuantizedRow {
     bs_row_layout layout;
     bool int8;
 
-    /* The matrix's stride is its width. */
-    BS_DEVICE_FUNCTION QuantizedRow(const bs_rows &matrix, long long row)
-        : int8(matrix.type == BS_KERNEL_INT8) {
-        layout = int8 ? bs_int8_layout(matrix.stride) : bs_4_bit_layout(matrix.stride);
-        data = static_cast<const char *>(matrix.data) + row * layout.bytes;
-    }
+    BS_DEVICE_FUNCTION QuantizedRow(const bs_rows &matrix, const bs_row_layout &its_layout,
+                                    long long row)
+        : data(static_cast<const char *>(matrix.data) + row * its_layout.bytes), layout(its_layout),
+          int8(matrix.type == BS_KERNEL_INT8) {}
 
     template <class T> BS_DEVICE_FUNCTION const T &item(long long offset, long long index) const {
         return reinterpret_cast<const T *>(data + offset)[index];

@@ -109,8 +109,8 @@ template <bool transposed> struct Decoder {
     int rows, width; /* what is left of the weight, from there on */
     Chunk held;
 
-    BS_DEVICE_FUNCTION explicit Decoder(const Work &work)
-        : levels(share_levels(work.right.type)), source(work.right, row()),
+    BS_DEVICE_FUNCTION Decoder(const Work &work, const bs_row_layout &layout)
+        : levels(share_levels(work.right.type)), source(work.right, layout, row()),
           place(column() + (transposed ? work.first_column : 0)),
           rows((transposed ? work.depth : work.columns) - row()),
           width((transposed ? work.columns : work.depth) - column()), held{} {}
@@ -150,9 +150,10 @@ template <bool transposed> struct Decoder {
     }
 };
 
-template <bool transposed> BS_DEVICE_FUNCTION auto right_loader(const Work &work) {
+template <bool transposed>
+BS_DEVICE_FUNCTION auto right_loader(const bs_grouped_arguments &a, const Work &work) {
     if constexpr (variant.quantized) {
-        return Decoder<transposed>(work);
+        return Decoder<transposed>(work, a.layout);
     } else {
         return Loader<transposed>(work.right, work.columns, work.depth);
     }
@@ -246,7 +247,7 @@ template <Form form> BS_DEVICE_FUNCTION void multiply(const bs_grouped_arguments
                                : 0;
 
     Loader<left_is_transposed<form>> left(work.left, work.rows, work.depth);
-    auto right = right_loader<right_is_transposed<form>>(work);
+    auto right = right_loader<right_is_transposed<form>>(a, work);
     const auto request = [&](Step<form> &step) {
         left.request(step.left);
         right.request(step.right);

@@ -134,6 +134,7 @@ static bs_status launch_tiles(const bs_cuda_context *context, const bs_launch *l
         .out = bs_typed(gemm->out),
         .left = bs_typed(gemm->left),
         .right = bs_typed(gemm->right),
+        .layout = bs_layout_of(gemm->right),
         .offsets = bs_ints(launch->in[2]),
         .experts = (int)gemm->experts,
         .inner = (int)gemm->inner,

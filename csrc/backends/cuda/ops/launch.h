@@ -70,6 +70,12 @@ static inline bs_rows bs_typed(bs_matrix matrix) {
     return (bs_rows){matrix.data, matrix.stride, (int)matrix.dtype};
 }
 
+/* It means nothing for a float matrix. */
+static inline bs_row_layout bs_layout_of(bs_matrix matrix) {
+    return matrix.dtype == BS_SCALED_INT8 ? bs_int8_layout(matrix.stride)
+                                          : bs_4_bit_layout(matrix.stride);
+}
+
 static inline bs_float_rows bs_floats(bs_matrix matrix) {
     return (bs_float_rows){matrix.data, matrix.stride};
 }

@@ -1,7 +1,6 @@
 /* Launches the two kernels that only quantized weights have: one decodes rows into memory, and one
  * multiplies a few rows by a weight that it decodes in registers. */
 #include "backends/cuda/ops/ops.h"
-#include "base/quantized_rows.h"
 
 _Static_assert(BS_KERNEL_NF4 == (int)BS_NF4 && BS_KERNEL_FP4 == (int)BS_FP4 &&
                    BS_KERNEL_INT8 == (int)BS_SCALED_INT8,
@@ -11,6 +10,7 @@ bs_status bs_cuda_dequantize(const bs_cuda_context *context, bs_matrix to, bs_ma
                              bs_matrix ids, double scale) {
     bs_dequantize_arguments arguments = {.to = bs_typed(to),
                                          .from = bs_typed(from),
+                                         .layout = bs_layout_of(from),
                                          .ids = bs_ints(ids),
                                          .extent = BS_EXTENT(to),
                                          .first_column = from.first_column,
@@ -64,6 +64,7 @@ bs_status bs_cuda_few_row_quantized_linear(const bs_cuda_context *context,
     const bs_grouped_arguments arguments = {.out = bs_typed(launch->out[0]),
                                             .left = bs_typed(x),
                                             .right = bs_typed(weight),
+                                            .layout = bs_layout_of(weight),
                                             .bias = launch->in[2].data,
                                             .rows = (int)x.rows,
                                             .inner = (int)weight.width,

@@ -2,8 +2,6 @@
  * The other sizes cross a tile's edge, and a step's. */
 #include "backends/cuda/selftest/experts.h"
 
-#include "base/quantized_rows.h"
-
 enum { EXPERTS = 3, LAST_ROWS = 3 };
 
 typedef struct {
@@ -58,6 +56,7 @@ void bs_experts_selftest(bs_selftest *selftest) {
     if (module.source == BS_SOURCE_few_row_gemm) {
         add_few_rows(selftest, dtype, BS_FEW_ROWS, (int64_t)(BS_WARP + 1) * BS_WIDE_GROUP);
     } else if (module.source == BS_SOURCE_few_row_quantized) {
+        if (dtype != BS_FLOAT32) selftest->tolerance = 2e-3; /* it may not round the weights */
         add_few_rows(selftest, BS_NF4, BS_FEW_TENSOR_ROWS,
                      2 * BS_QUANTIZED_STEP_BYTES + BS_BLOCK_WEIGHTS);
         add_few_rows(selftest, BS_SCALED_INT8, BS_FEW_TENSOR_ROWS,

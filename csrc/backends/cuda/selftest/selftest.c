@@ -9,7 +9,6 @@
 #include "backends/cuda/runtime/memory.h"
 #include "backends/cuda/runtime/staging.h"
 #include "base/heap.h"
-#include "base/quantized_rows.h"
 
 enum { SELFTEST_BYTES = 1 << 20 };
 
@@ -51,9 +50,8 @@ bs_matrix bs_selftest_random(bs_selftest *selftest, int64_t rows, int64_t width,
 
 bs_matrix bs_selftest_quantized(bs_selftest *selftest, int64_t rows, int64_t width,
                                 bs_dtype dtype) {
-    const bs_row_layout layout =
-        dtype == BS_SCALED_INT8 ? bs_int8_layout(width) : bs_4_bit_layout(width);
     const bs_matrix matrix = bs_selftest_blank(selftest, rows, width, dtype);
+    const bs_row_layout layout = bs_layout_of(matrix);
     const int64_t offset = offset_of(selftest, matrix);
     for (int64_t at = 0; at < bs_matrix_bytes(matrix) && !selftest->overflowed; at += 4) {
         uint32_t bits = (uint32_t)bs_random_fold(offset, at);

@@ -4,7 +4,7 @@ No case takes its inputs from another op, so a faulty op spoils only its own lin
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from ..._core import Activation
 from . import references
 from .harness import (
     DROPOUT,
+    QUANTIZED_DTYPES,
     Array,
     Matrix,
     OpHarness,
@@ -48,10 +49,12 @@ class Case:
 
 
 class Source:
-    """Draws a case's random operands. Weights have `dtype`, and on a GPU so do activations."""
+    """Draws a case's random operands. On a GPU, activations have `dtype`."""
 
-    def __init__(self, harness: OpHarness, rows: int, width: int, dtype: str) -> None:
-        self.harness, self.rows, self.width, self.weight_type = harness, rows, width, dtype
+    def __init__(
+        self, harness: OpHarness, rows: int, width: int, dtype: str, weight_type: str
+    ) -> None:
+        self.harness, self.rows, self.width, self.weight_type = harness, rows, width, weight_type
         self.activation_type = "float32" if harness.gpu is None else dtype
         self.sequences = split_in_sequences(rows)
 
@@ -64,7 +67,10 @@ class Source:
         return self._draw(self.activation_type, shape)
 
     def weight(self, *shape: int) -> tuple[Array, Any]:
-        return self._draw(self.weight_type, shape)
+        if self.weight_type not in QUANTIZED_DTYPES:
+            return self._draw(self.weight_type, shape)
+        stored = self.harness.quantized(self.weight_type, *shape)
+        return stored.values, stored
 
     def blank(self, like: Array) -> Any:
         return self.harness.put(like * np.nan, dtype=self.activation_type)
@@ -446,3 +452,24 @@ def sgd(s: Source) -> Case:
 @_case
 def adafactor(s: Source) -> Case:
     return _update(s, references.adafactor, np.abs(s.harness.normal(1, s.rows + s.width)))
+
+
+@_case
+def quantized_convert(s: Source) -> Case:
+    weight, stored = s.weight(s.rows, s.width)
+    expected = [rounded(weight, s.activation_type)]
+    return Case([s.blank(weight)], [stored], expected, roundings=0, op="convert")
+
+
+def _add_quantized(make: Callable[[Source], Case]) -> None:
+    """The same case, whose decoded weight may also be rounded to the activations' dtype."""
+
+    def make_quantized(s: Source) -> Case:
+        case = make(s)
+        return replace(case, op=make.__name__, roundings=case.roundings + 1)
+
+    CASES[f"quantized_{make.__name__}"] = make_quantized
+
+
+for _make in (embed, linear, linear_backward_input, grouped_linear, grouped_linear_backward_input):
+    _add_quantized(_make)

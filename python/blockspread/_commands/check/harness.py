@@ -16,6 +16,7 @@ Settings = dict[str, Any]
 
 DROPOUT: Settings = {"dropout": 0.3, "seed": 0xFEEDFACE12345678, "site": 5}
 HALF_DTYPES = ("float16", "bfloat16")
+QUANTIZED_DTYPES = ("nf4", "fp4", "int8")
 
 
 def _stored(values: ArrayLike, dtype: str) -> Array:

@@ -1,5 +1,6 @@
 """Runs every case on one device, and keeps each op's worst error in each dtype."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterator
@@ -9,13 +10,15 @@ from ... import _api, _core
 from ..._devices.naming import DeviceName
 from ...errors import DeviceError, Error
 from .cases import CASES, Case, Source
-from .harness import HALF_DTYPES, OpHarness, relative_error
+from .harness import HALF_DTYPES, QUANTIZED_DTYPES, OpHarness, relative_error
 
 TYPES = ("float32", *HALF_DTYPES)
 
 # Rows, width, and whether rows are aligned. The first size has as few rows as decoding does. The
 # last is large enough for the CPU's thread pool, for tensor cores and for split keys.
 _SIZES = ((7, 72, True), (12, 19, False), (21, 67, False), (70, 128, True))
+# The kernels for few rows of a quantized weight take only whole blocks of 64.
+_QUANTIZED_SIZES = ((7, 320, True), *_SIZES[2:])
 _FLOAT32_LIMIT = 2e-5
 _HALF_UNITS = {"float32": 0.0, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
@@ -34,7 +37,7 @@ def _limit(op: str, case: Case, source: Source) -> float:
     limit = _FLOAT32_LIMIT + case.roundings * _HALF_UNITS[source.activation_type]
     on_host = source.harness.gpu is None
     allowed = os.environ.get("BLOCKSPREAD_BFLOAT16" if on_host else "BLOCKSPREAD_TF32") == "1"
-    if allowed and op.startswith(("linear", "grouped", "head")):
+    if allowed and ("linear" in op or op == "head_loss"):
         limit += 8 * _HALF_UNITS["bfloat16" if on_host else "float16"]
     return limit
 
@@ -42,8 +45,11 @@ def _limit(op: str, case: Case, source: Source) -> float:
 def _measure(device: _core.Device, gpu: int | None, op: str, dtype: str) -> Outcome | None:
     """Returns None if no operand of the op can have this dtype on this device."""
     worst = 0.0
-    for rows, width, aligned in _SIZES:
-        source = Source(OpHarness(device, gpu, aligned), rows, width, dtype)
+    is_quantized = op.startswith("quantized")
+    choices = (QUANTIZED_DTYPES, _QUANTIZED_SIZES) if is_quantized else ((dtype,), _SIZES)
+    for weight_type, (rows, width, aligned) in itertools.product(*choices):
+        source = Source(OpHarness(device, gpu, aligned), rows, width, dtype, weight_type)
+        size = f"{rows} rows of {width}" + (f" with {weight_type}" if is_quantized else "")
         case = CASES[op](source)
         if dtype in HALF_DTYPES and not case.is_half_precision:
             return None
@@ -52,7 +58,7 @@ def _measure(device: _core.Device, gpu: int | None, op: str, dtype: str) -> Outc
         )
         limit = _limit(op, case, source)
         for index, pair in enumerate(zip(found, case.expected, strict=True)):
-            error, where = relative_error(*pair), f"output {index}, at {rows} rows of {width},"
+            error, where = relative_error(*pair), f"output {index}, at {size},"
             if not math.isfinite(error):
                 return Outcome(op, dtype, None, limit, f"{where} is not finite")
             if error > limit:

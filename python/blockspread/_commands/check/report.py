@@ -31,7 +31,7 @@ def _cell(outcome: ops.Outcome | None) -> str:
 
 
 def _say_row(say: Say, first: str, cells: Sequence[str]) -> None:
-    say(f"  {first:<24}" + "".join(f"{cell:>10}" for cell in cells))
+    say(f"  {first:<39}" + "".join(f"{cell:>10}" for cell in cells))
 
 
 def _check_device(name: DeviceName, say: Say) -> tuple[dict[str, Any], _core.Device | None]:
