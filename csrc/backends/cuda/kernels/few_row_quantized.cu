@@ -12,7 +12,7 @@ constexpr bool on_tensor_cores = variant.type != BS_KERNEL_FLOAT32 &&
 /* Before sm_80, rounding to float16 takes an instruction of an eighth of the usual rate for each
  * weight, so one row is quicker without tensor cores. */
 constexpr bool rounds_slowly = architecture < 80;
-constexpr int tile_rows = on_tensor_cores ? BS_FEW_TENSOR_ROWS : BS_FEW_ROWS;
+constexpr int tile_rows = on_tensor_cores ? int{BS_FEW_TENSOR_ROWS} : int{BS_FEW_ROWS};
 constexpr int row_lanes = BS_QUANTIZED_STEP_BYTES / BS_BLOCK_BYTES, lane_columns = 2;
 static_assert(BS_WARP / row_lanes * lane_columns == BS_FEW_ROW_COLUMNS, "a warp covers a tile");
 
@@ -65,16 +65,26 @@ template <bool int8, bool float16 = variant.type == BS_KERNEL_FLOAT16> struct Te
     }
 };
 
+/* Eight elements of the variant's type. Unlike load(), it has no test for an absent matrix. */
+BS_DEVICE_FUNCTION Group<BS_WIDE_GROUP> load_group(const void *row, int group) {
+    constexpr int count = variant.type == BS_KERNEL_FLOAT32 ? BS_WIDE_GROUP : BS_WIDE_GROUP / 2;
+    const auto words = static_cast<const Words<count> *>(row)[group];
+    Fetched<BS_WIDE_GROUP> fetched = {{}, variant.type};
+    Place<count>{}.each([&](int i) { fetched.words.at[i] = words.at[i]; });
+    return to_float32(fetched);
+}
+
 /* Float32 arithmetic, which scales a chunk's sum instead of its weights. Every lane loads each row
  * of x. If x has fewer than `rows`, its last is repeated. */
 template <bool int8, int rows> struct PlainSums {
     static constexpr bool loads_ahead = rows == 1; /* more rows need the registers */
     float at[rows][lane_columns] = {};
-    bs_rows x[rows] = {};
+    const void *x[rows] = {};
 
     BS_DEVICE_FUNCTION void start_step(const Work &work, int depth) {
-        Place<rows>{}.each(
-            [&](int row) { x[row] = from_corner(x_of(work), lesser(row, work.rows - 1), depth); });
+        Place<rows>{}.each([&](int row) {
+            x[row] = from_corner(x_of(work), lesser(row, work.rows - 1), depth).data;
+        });
     }
 
     BS_DEVICE_FUNCTION void add_step(const Chunks &chunks, const Levels &levels) {
@@ -83,9 +93,7 @@ template <bool int8, int rows> struct PlainSums {
             const Group<BS_WIDE_GROUP> weights[] = {chunks.at[0].unscaled<int8>(levels, group),
                                                     chunks.at[1].unscaled<int8>(levels, group)};
             Place<rows>{}.each([&](int row) {
-                const Place<BS_WIDE_GROUP> place = {0, 1LL * group * BS_WIDE_GROUP};
-                if (!x[row].data) __builtin_unreachable(); /* which spares each load a test */
-                const auto own = load(x[row], place);
+                const auto own = load_group(x[row], group);
                 Place<BS_WIDE_GROUP * lane_columns>{}.each([&](int i) {
                     const int column = i % lane_columns, k = i / lane_columns;
                     sums[row][column] += own.at[k] * weights[column].at[k];
