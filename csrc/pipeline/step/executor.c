@@ -69,7 +69,8 @@ static bs_launch bind_operands(const bs_executor *executor, const bs_op *op) {
     launch.queries = bs_batch_sequences(batch, (const int32_t *)arena, op->side, micro_batch);
     launch.keys = bs_batch_sequences(batch, (const int32_t *)arena, op->key_side, micro_batch);
     launch.queries.first_sample += step->options->first_sample;
-    launch.scratch = arena + step->layout.arenas[executor->device].scratch;
+    const bs_arena_layout *at = &step->layout.arenas[executor->device];
+    launch.scratch = arena + (op->kind == BS_OP_HEAD_LOSS ? at->head_scratch : at->scratch);
     launch.settings.label_smoothing = step->options->label_smoothing;
     launch.settings.z_loss = step->options->z_loss;
     if (op->kind == BS_OP_HEAD_LOSS) launch.settings.chunk_rows = step->layout.head_rows;

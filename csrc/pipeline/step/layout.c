@@ -77,16 +77,34 @@ static void place_slots(const planning *plan, int stage, int count, int64_t *end
     slots->start = take(end, bs_size_multiply(slots->bytes, count));
 }
 
-/* Places one pass's temporaries, and raises `*bytes` and `*scratch` to what the pass needs. */
-static bs_status place_pass(const planning *plan, bs_pass pass, int64_t *bytes, int64_t *scratch) {
+/* The most bytes that any of a device's passes needs. */
+typedef struct {
+    int64_t temporaries, scratch;
+    int64_t head_scratch,
+        below_head; /* `below_head` is the temporaries that the head leaves alone */
+} pass_needs;
+
+/* The end of the last of `count` placed temporaries that is alive at an op. */
+static int64_t end_of_alive(const bs_lifetime *lives, int count, int place) {
+    int64_t end = 0;
+    for (const bs_lifetime *life = lives; life < lives + count; life++)
+        if (life->first <= place && place <= life->last)
+            end = bs_max(end, bs_aligned(bs_size_add(life->offset, life->bytes)));
+    return end;
+}
+
+/* Places one pass's temporaries, and raises `needs` to what the pass needs. */
+static bs_status place_pass(const planning *plan, bs_pass pass, pass_needs *needs) {
     const bs_staged *staged = plan->staged;
     const bs_device *device = plan->placed->devices[staged->stage_device[pass.stage]];
     const int *starts = &staged->pass_starts[bs_pass_number(staged, pass)];
-    int count = 0;
+    int count = 0, head = -1;
     for (int place = starts[0]; place < starts[1]; place++) {
         const bs_op *op = bs_staged_op(staged, place);
         if (plan->batch->capacity.tokens[op->side] == 0) continue;
         const bs_launch launch = bs_launch_shapes(&staged->program, op, &plan->batch->capacity);
+        if (op->kind == BS_OP_HEAD_LOSS) head = place;
+        int64_t *scratch = head == place ? &needs->head_scratch : &needs->scratch;
         *scratch = bs_max(*scratch, bs_device_scratch_bytes(device, &launch));
         for (int i = 0; i < BS_MAX_OUTPUTS; i++) {
             const int value = op->out[i].value;
@@ -102,7 +120,8 @@ static bs_status place_pass(const planning *plan, bs_pass pass, int64_t *bytes, 
     BS_TRY(bs_pack_lifetimes(&needed, plan->lives, count));
     for (int i = 0; i < count; i++)
         plan->layout->offsets[plan->life_values[i]] = plan->lives[i].offset;
-    *bytes = bs_max(*bytes, needed);
+    needs->temporaries = bs_max(needs->temporaries, needed);
+    if (head >= 0) needs->below_head = end_of_alive(plan->lives, count, head);
     return BS_OK;
 }
 
@@ -143,31 +162,30 @@ static int64_t training_bytes(const bs_placed_model *placed, int device) {
 /* Each chunk of the loss reads and writes the head's whole gradient, so larger chunks are faster.
  * They may take half of the spare memory, which is 7/8 of the device's size less what training
  * needs. The chunk size decides the order of a sum, and so its bits, so it must not depend on what
- * is free or held at the moment. `besides` is the arena's bytes without its scratch. Returns the
- * new scratch size. */
-static int64_t enlarge_loss_chunks(const planning *plan, int device, int64_t besides,
-                                   int64_t scratch) {
+ * is free or held at the moment. `besides` is the arena's bytes without its scratch. */
+static void enlarge_loss_chunks(pass_needs *needs, const planning *plan, int device,
+                                int64_t besides) {
+    const int64_t scratch = bs_max(needs->scratch, needs->head_scratch);
     const bs_placed_model *placed = plan->placed;
     const bs_op_list *program = &plan->staged->program;
     const bs_op *op = program->ops.items, *end = op + program->ops.count;
     while (op < end && op->kind != BS_OP_HEAD_LOSS) op++;
-    if (op == end || !op->out[2].value || placed->unit_device[op->unit] != device) return scratch;
+    if (op == end || !op->out[2].value || placed->unit_device[op->unit] != device) return;
     const bs_backend *backend = placed->devices[device]->backend;
     bs_launch head = bs_launch_shapes(program, op, &plan->batch->capacity);
-    if (head.in[0].rows <= backend->head_rows) return scratch;
+    if (head.in[0].rows <= backend->head_rows) return;
 
     const int64_t needed =
         bs_size_add(training_bytes(placed, device), bs_size_add(besides, scratch));
     const int64_t spare = (placed->sizes[device] / 8 * 7 - needed) / 2;
     for (int64_t rows = backend->most_head_rows; rows > backend->head_rows; rows /= 2) {
         head.settings.chunk_rows = (int)rows;
-        const int64_t bytes =
-            bs_max(scratch, bs_device_scratch_bytes(placed->devices[device], &head));
-        if (bytes - scratch > spare) continue;
+        const int64_t bytes = bs_device_scratch_bytes(placed->devices[device], &head);
+        if (bs_max(0, bytes - scratch) > spare) continue;
         plan->layout->head_rows = (int)rows;
-        return bytes;
+        needs->head_scratch = bytes;
+        return;
     }
-    return scratch;
 }
 
 static bs_status place_device(const planning *plan, int device, const int *kept) {
@@ -177,20 +195,22 @@ static bs_status place_device(const planning *plan, int device, const int *kept)
     arena->whole = arena->end;
     place_whole_values(plan, device, &arena->end);
     arena->slots = arena->end;
-    int64_t temporaries = 0, scratch = 0;
+    pass_needs needs = {0};
     for (int stage = 0; stage < staged->stage_count; stage++) {
         if (staged->stage_device[stage] != device) continue;
         place_slots(plan, stage, kept[stage], &arena->end);
         for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++)
-            BS_TRY(place_pass(plan, (bs_pass){stage, phase}, &temporaries, &scratch));
+            BS_TRY(place_pass(plan, (bs_pass){stage, phase}, &needs));
     }
-    arena->temporaries = take(&arena->end, temporaries);
+    arena->temporaries = take(&arena->end, needs.temporaries);
+    arena->head_scratch = bs_size_add(arena->temporaries, needs.below_head);
     const int64_t prefetched = flat_param_bytes(plan, device, false);
     const int64_t gradients = staged->request.backward ? flat_param_bytes(plan, device, true) : 0;
     if (!plan->lean)
-        scratch = enlarge_loss_chunks(
-            plan, device, bs_size_add(arena->end, bs_size_add(prefetched, gradients)), scratch);
-    arena->scratch = take(&arena->end, scratch);
+        enlarge_loss_chunks(&needs, plan, device,
+                            bs_size_add(arena->end, bs_size_add(prefetched, gradients)));
+    const int64_t overhang = bs_size_add(arena->head_scratch, needs.head_scratch) - arena->end;
+    arena->scratch = take(&arena->end, bs_max(needs.scratch, overhang));
     arena->prefetched = take(&arena->end, prefetched);
     arena->gradients = take(&arena->end, gradients);
     return BS_OK;

@@ -3,6 +3,9 @@
  *
  *   | the batch | whole-batch values | each stage's slots | temporaries | op scratch |
  *   | prefetched weights | gradients that are being reduced |
+ *
+ * The fused head needs far more scratch than any other op, at a time when few temporaries are
+ * alive. So its scratch starts just above those, and runs on into the other ops' scratch.
  */
 #ifndef BS_PIPELINE_STEP_LAYOUT_H
 #define BS_PIPELINE_STEP_LAYOUT_H
@@ -13,6 +16,7 @@
 /* Where each region starts, and where the arena ends. */
 typedef struct {
     int64_t whole, slots, temporaries, scratch, prefetched, gradients, end;
+    int64_t head_scratch;
 } bs_arena_layout;
 
 typedef struct {
