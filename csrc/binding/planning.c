@@ -38,6 +38,7 @@ static int to_workload(PyObject *tuple, void *result) {
         return 0;
     w->optimizer = BS_OP_COUNT;
     if (!Py_IsNone(optimizer) && !bs_py_to_op_kind(optimizer, &w->optimizer)) return 0;
+    w->pairing = BS_PAIRS_IF_NEEDED;
     w->rows = rows;
     w->length[BS_SOURCE] = source;
     w->length[BS_TARGET] = target;
@@ -101,11 +102,11 @@ static PyObject *placement_tuple(const search_call *call) {
                                            (long long)own->activations));
     }
     const bs_step_report *step = &found->report.step;
-    PyObject *tuple = loads
-                          ? Py_BuildValue("OOLiidd", devices, loads,
-                                          (long long)found->report.host_bytes, step->micro_batches,
-                                          (int)step->schedule, step->seconds, step->busy_seconds)
-                          : NULL;
+    PyObject *tuple =
+        loads ? Py_BuildValue("OOLiiidd", devices, loads, (long long)found->report.host_bytes,
+                              step->micro_batches, (int)step->schedule, (int)step->in_pairs,
+                              step->seconds, step->busy_seconds)
+              : NULL;
     Py_XDECREF(devices);
     Py_XDECREF(loads);
     return tuple;

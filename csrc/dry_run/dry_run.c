@@ -74,6 +74,7 @@ static bs_status run_step(const dry_run *run) {
                     .balances = trains && rules->balances},
         .schedule = run->workload->schedule,
         .chooses_schedule = run->workload->chooses_schedule,
+        .never_pairs = run->workload->pairing == BS_PAIRS_NEVER,
         .micro_batches = run->workload->micro_batches,
         .output_device = run->output_device,
         .report = &run->report->step};

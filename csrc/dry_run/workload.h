@@ -4,6 +4,10 @@
 
 #include "pipeline/schedule/schedule.h"
 
+/* Whether a model that recomputes its blocks does so in pairs: see graph/recompute.h. A step pairs
+ * them only if it must. With BS_PAIRS_EXPECTED the cost model assumes that it will. */
+typedef enum { BS_PAIRS_IF_NEEDED, BS_PAIRS_NEVER, BS_PAIRS_EXPECTED } bs_pairing;
+
 typedef struct {
     int64_t rows; /* with 0 rows, only the parameter buffers are allocated */
     int64_t length[BS_SIDE_COUNT];
@@ -12,6 +16,7 @@ typedef struct {
     int64_t micro_batches; /* at most `rows`; with 0, the step chooses */
     bs_schedule_kind schedule;
     bool chooses_schedule; /* the step may replace `schedule` */
+    bs_pairing pairing;
     int new_tokens, beams; /* 0 new tokens: no generation */
 } bs_workload;
 

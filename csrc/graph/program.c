@@ -127,7 +127,7 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
         BS_TRY(bs_use_half_activations(program, graph, half_precision_units, request->results));
     if (request->backward) BS_TRY(bs_append_gradient_ops(program, graph, request->balances));
     if (request->backward && graph->options.recomputes)
-        BS_TRY(bs_recompute_blocks(program, graph, unit_device));
+        BS_TRY(bs_recompute_blocks(program, graph, unit_device, request->in_pairs));
     if (unit_device) fuse_residuals(program, unit_device);
     return BS_OK;
 }

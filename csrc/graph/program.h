@@ -17,6 +17,7 @@ typedef struct {
     bool backward; /* needs the losses, and excludes every other result */
     bool balances; /* the gradients include those of the routers' balancing loss */
     bool defers;   /* the weight-gradient GEMMs get their own passes */
+    bool in_pairs; /* any recomputation keeps only every second block's input */
     bool is_long;  /* see `short_positions` in bs_batch_rules */
     bool lacks_token_types, lacks_languages; /* their embeddings add nothing */
     uint8_t loss;                            /* a bs_loss */

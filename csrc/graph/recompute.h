@@ -7,7 +7,17 @@
 #include "graph/graph.h"
 
 /* The list must already have its gradient ops. A block whose attention and MLP are on different
- * devices counts as two blocks. */
-bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph, const int *unit_device);
+ * devices counts as two blocks.
+ *
+ * With `in_pairs`, a stage keeps only every second block's input. The second block of a pair runs
+ * the first again to get its input, which costs half a forward pass in all. */
+bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph, const int *unit_device,
+                              bool in_pairs);
+
+/* A block can run its neighbour's ops only if that block's weights stay on the device. */
+static inline bool bs_can_recompute_in_pairs(const bs_graph *graph) {
+    const bs_graph_options *options = &graph->options;
+    return options->recomputes && !options->offloads_weights && options->zero < BS_SHARDS_WEIGHTS;
+}
 
 #endif

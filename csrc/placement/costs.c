@@ -107,6 +107,7 @@ static bs_status estimate_units(const estimator *e) {
     const bs_request request = {
         .results = {[BS_RESULT_LOSSES] = has_loss, [BS_RESULT_HIDDEN] = !has_loss},
         .dropout = bs_workload_trains(e->workload),
+        .in_pairs = e->workload->pairing == BS_PAIRS_EXPECTED,
         .backward = has_loss && bs_workload_trains(e->workload)};
     bs_op_list program = {0};
     bool *half_precision_units = NULL;

@@ -4,9 +4,10 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "graph/recompute.h"
 #include "placement/placement.h"
 
-enum { MOST_ATTEMPTS = 6, MOST_SETTINGS = 3, MICRO_BATCHES_PER_DEVICE = 4 };
+enum { MOST_ATTEMPTS = 6, MOST_SETTINGS = 4, MICRO_BATCHES_PER_DEVICE = 4 };
 
 /* A V must be this much faster: it has twice the transfers, which a dry run does not time. */
 static const double V_HURDLE = 1.04;
@@ -61,6 +62,7 @@ static bs_workload setting_of(const bs_workload *workload, int64_t default_micro
     bs_workload setting = *workload;
     if (!setting.micro_batches) setting.micro_batches = default_micro_batches;
     setting.chooses_schedule = false;
+    setting.pairing = BS_PAIRS_NEVER;
     return setting;
 }
 
@@ -70,11 +72,18 @@ static bs_workload usual_setting(const bs_workload *workload, int device_count) 
 }
 
 /* Lists the settings that a step may choose, from the fastest to the smallest, and counts them. */
-static int list_settings(bs_workload *settings, const bs_workload *workload, int device_count) {
+static int list_settings(bs_workload *settings, const bs_search *search,
+                         const bs_workload *workload) {
+    const int device_count = search->device_count;
     bs_workload finest = setting_of(workload, workload->rows);
     int count = 0;
     settings[count++] = usual_setting(workload, device_count);
     if (finest.micro_batches != settings[0].micro_batches) settings[count++] = finest;
+    if (bs_workload_trains(workload) && workload->schedule != BS_ZERO_BUBBLE &&
+        bs_can_recompute_in_pairs(search->graph)) {
+        finest.pairing = BS_PAIRS_EXPECTED;
+        settings[count++] = finest;
+    }
     if (workload->chooses_schedule && bs_workload_trains(workload) && finest.micro_batches > 1 &&
         device_count > 1) {
         finest.schedule = BS_NAIVE;
@@ -172,7 +181,7 @@ bs_status bs_search_fitting(bs_placement *found, bool *fits, const bs_search *se
                             const bs_workload *workload) {
     if (search->fixed) return adopt(found, fits, search, search->fixed, workload);
     bs_workload settings[MOST_SETTINGS];
-    const int count = list_settings(settings, workload, search->device_count);
+    const int count = list_settings(settings, search, workload);
     const bs_workload *smallest = &settings[count - 1];
     bool may_fit = false;
     *fits = false;

@@ -101,7 +101,7 @@ _Workload = tuple[int, int, int, str | None, bool, int, int, int, int]
 # bs_search's specs, balance, fixed placement and output device.
 _Search = tuple[tuple[_DeviceSpec, ...], Balance, Sequence[int] | None, int]
 # The fields of bs_placement: see `_placement.search.Placement`.
-_Placement = tuple[list[int], list[tuple[float, tuple[int, ...]]], int, int, int, float, float]
+_Placement = tuple[list[int], list[tuple[float, tuple[int, ...]]], int, int, int, int, float, float]
 # Longest, first sample, offsets, first visible, owner, visible: see bs_sequences.
 _Sequences = tuple[int, int, Tensor, Tensor, Tensor, Tensor]
 # Source ids and mask, target ids and mask, labels, label weights, positions.

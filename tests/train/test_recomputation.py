@@ -28,6 +28,35 @@ def test_the_gradients_are_the_same_to_the_bit(devices, name, dtype):
     assert_recomputing_changes_nothing(model, name)
 
 
+def assert_pairs_change_nothing(devices, name, dtype, **layers):
+    """With the micro-batches and the schedule fixed, a step has no other way to take less."""
+
+    def spread(**options):
+        model = bs.init(families.module(name).config.to_dict() | layers, dtype=dtype)
+        model.gradient_checkpointing_enable()
+        return model.spread_on_devices(devices, device_map="even", **options)
+
+    def step(model):
+        return models.step(model.train(seed=3), inputs, micro_batches=2, schedule="1f1b")
+
+    inputs, roomy = families.batch(name), spread()
+    loss, grads = step(roomy)
+    tight = spread(max_memory={i: peak - 1 for i, peak in enumerate(roomy.peak_bytes().values())})
+    again = step(tight)
+    assert again[0] == loss
+    assert models.same_bits(again[1], grads)
+
+
+def test_a_step_that_is_short_of_memory_recomputes_in_pairs_to_the_same_bits(devices):
+    assert_pairs_change_nothing(devices(2), "t5", "bfloat16", num_layers=9, num_decoder_layers=9)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mixtral"])
+def test_other_blocks_are_recomputed_in_pairs_too(name):
+    layers = {"n_layer" if name == "gpt2" else "num_hidden_layers": 19}
+    assert_pairs_change_nothing(["cpu", "cpu"], name, "float32", **layers)
+
+
 def test_a_frozen_first_stage_with_lora_later(devices):
     model = models.tiny(devices(2), device_map={"encoder": 0, "decoder": 1})
     model.add_lora(lora_dropout=0.1, target_modules=r"decoder\..*\.(q|v|wo)")

@@ -3,6 +3,7 @@
 
 #include "base/sizes.h"
 #include "graph/cost.h"
+#include "graph/recompute.h"
 #include "pipeline/step/step_state.h"
 
 /* Rough figures: the speed-up of a 16-bit GEMM on tensor cores over float32, the time to launch an
@@ -120,6 +121,12 @@ bool bs_may_defer(const bs_step *step) {
     return step->staged->links.count > 0 && !graph->recomputes && graph->zero < BS_SHARDS_GRADIENTS;
 }
 
+bool bs_may_pair(const bs_step *step) {
+    const bs_step_options *options = step->options;
+    return options->request.backward && !options->never_pairs &&
+           options->schedule != BS_ZERO_BUBBLE && bs_can_recompute_in_pairs(step->placed->graph);
+}
+
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory) {
     const bs_step_options *options = step->options;
     const int64_t usual = step->size.usual;
@@ -135,6 +142,13 @@ bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, b
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_ZERO_BUBBLE};
         if (for_memory && chooses && parts > 1)
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_NAIVE};
+        /* Smaller micro-batches save memory without any more arithmetic, so they come first. */
+        if (!for_memory || next_count(step, parts) || !bs_may_pair(step)) continue;
+        choices[(*count)++] =
+            (bs_choice){.micro_batches = parts, .schedule = options->schedule, .in_pairs = true};
+        if (chooses && parts > 1)
+            choices[(*count)++] =
+                (bs_choice){.micro_batches = parts, .schedule = BS_NAIVE, .in_pairs = true};
     }
     if (*count < 2) return BS_OK;
     BS_TRY(simulate_all(choices, *count, step));

@@ -9,6 +9,7 @@
 typedef struct {
     int micro_batches;
     bs_schedule_kind schedule;
+    bool in_pairs;                /* see bs_request */
     double seconds, busy_seconds; /* `busy_seconds` is summed over the devices */
 } bs_step_report;
 
@@ -16,6 +17,7 @@ typedef struct {
     bs_request request;
     bs_schedule_kind schedule;
     bool chooses_schedule; /* zero-bubble if that is faster, or naive if only that fits */
+    bool never_pairs;      /* blocks are not recomputed in pairs, even if only that fits */
     int64_t micro_batches; /* at most; 0 chooses the fastest that fits */
     uint64_t seed;         /* of this step's dropout masks */
     double label_smoothing, z_loss;

@@ -177,13 +177,22 @@ static bs_status try_choice(bs_step *step, const bs_padded_batch *padded, bs_cho
     return take_arenas_or_lean_ones(step, force);
 }
 
+/* It needs no preparing, since it only repeats more of the same ops. */
+static bs_status find_paired_program(bs_step *step) {
+    bs_request request = step->options->request;
+    request.in_pairs = true;
+    return bs_placed_model_program(&step->programs[2], step->placed, &request);
+}
+
 /* Takes the fastest choice that fits in every process. If none seems to, it tries the most
  * micro-batches anyway. */
 static bs_status choose(bs_step *step, const bs_padded_batch *padded) {
     const bs_choice last = {.micro_batches =
                                 step->options->micro_batches ? step->size.usual : step->size.most,
-                            .schedule = step->options->schedule};
+                            .schedule = step->options->schedule,
+                            .in_pairs = bs_may_pair(step)};
     for (int for_memory = 0; for_memory < 2; for_memory++) {
+        if (for_memory && last.in_pairs) BS_TRY(find_paired_program(step));
         bs_choice choices[BS_MOST_CHOICES];
         int count;
         BS_TRY(bs_choices_list(choices, &count, step, for_memory));
@@ -200,7 +209,7 @@ static bs_status choose(bs_step *step, const bs_padded_batch *padded) {
 
 static void report(bs_step_report *result, const bs_step *step) {
     *result = (bs_step_report){step->batch.micro_batch_count, step->choice.schedule,
-                               step->choice.seconds, 0};
+                               step->choice.in_pairs, step->choice.seconds, 0};
     for (int stage = 0; stage < step->staged->stage_count; stage++)
         for (bs_phase phase = BS_FORWARD; phase < BS_PHASE_COUNT; phase++)
             result->busy_seconds += result->micro_batches * step->stages[stage].seconds[phase];

@@ -20,6 +20,7 @@ typedef struct {
 typedef struct {
     int64_t micro_batches;
     bs_schedule_kind schedule;
+    bool in_pairs;  /* see bs_request */
     double seconds; /* simulated */
 } bs_choice;
 
@@ -39,9 +40,9 @@ typedef struct {
 typedef struct {
     bs_placed_model *placed;
     const bs_step_options *options;
-    /* `staged` is the chosen program: programs[0], or programs[1] if weight gradients are
-     * deferred. */
-    const bs_staged *staged, *programs[2];
+    /* `staged` is the chosen program: programs[0], programs[1] if weight gradients are deferred, or
+     * programs[2] if blocks are recomputed in pairs. The last is made only when memory is short. */
+    const bs_staged *staged, *programs[3];
     bs_batch batch;
     bs_step_size size;
     bs_choice choice;
@@ -67,7 +68,7 @@ static inline char **bs_step_whole(const bs_step *step, int device, int value) {
 }
 
 static inline const bs_staged *bs_step_program(const bs_step *step, bs_choice choice) {
-    return step->programs[choice.schedule == BS_ZERO_BUBBLE];
+    return step->programs[choice.in_pairs ? 2 : choice.schedule == BS_ZERO_BUBBLE];
 }
 
 static inline bs_trace *bs_step_trace(const bs_step *step, int device) {
@@ -148,11 +149,14 @@ bs_status bs_reduction_reopen(const bs_placed_model *placed, int param_copy);
 
 /* choice.c: how many micro-batches, and which schedule. */
 
-/* Powers of two up to the most rows, and two more, for each of two schedules. */
-enum { BS_MOST_CHOICES = 2 * 34 };
+/* Powers of two up to the most rows, two more, and one in pairs, for each of two schedules. */
+enum { BS_MOST_CHOICES = 2 * 35 };
 
 /* Whether the options leave the zero-bubble schedule among the choices. */
 bool bs_may_defer(const bs_step *step);
+
+/* Whether the options leave recomputation in pairs among the choices. */
+bool bs_may_pair(const bs_step *step);
 
 /* Lists the choices that the options allow for the step's size, fastest first. Without `for_memory`
  * it lists the choices that may be fastest, and with it the slower choices that may save memory. */

@@ -13,6 +13,10 @@ from .plans import Plan
 from .search import Placement, Search, as_described, trains_quantized
 from .workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
 
+_IN_PAIRS = (
+    "To fit, a step keeps only every second block's input, which costs half a forward pass more."
+)
+
 
 class Planner(Search):
     def for_spreading(self, before: list[int] | None) -> tuple[list[int], Plan]:
@@ -70,6 +74,8 @@ class Planner(Search):
         if not plan.fits:
             changes = self._advice(workload) or [advice.NO_REMEDY]
             plan = dataclasses.replace(plan, advice=[_shortfall(plan), *changes])
+        elif found.recomputes_in_pairs:
+            plan = dataclasses.replace(plan, advice=[*plan.advice, _IN_PAIRS])
         return found.devices, plan
 
     def advice_on_schedule(self, workload: Workload, plan: Plan) -> list[str]:

@@ -24,9 +24,10 @@ class Placement(NamedTuple):
     # For each device: its estimated seconds, and its bytes of each of `plans.PARTS`.
     loads: list[tuple[float, tuple[int, ...]]]
     host_bytes: int
-    # The last four fields describe a step. They are 0 if the workload has no step.
+    # The last five fields describe a step. They are 0 if the workload has no step.
     micro_batches: int
     schedule: int
+    recomputes_in_pairs: int
     step_seconds: float
     busy_seconds: float
 
