@@ -73,6 +73,13 @@ def test_plan_has_every_flag_of_finetune():
             {"device_map": "even"},
             {"optimizer": None, "max_new_tokens": 5, "num_beams": 2},
         ),
+        ("--quantize nf4 --lora-r 2", {"quantize": "nf4"}, {"lora_rank": 2}),
+        (
+            "--quantize *=fp4,lm_head=int8,encoder.*=none",
+            {"quantize": {"*": "fp4", "lm_head": "int8", "encoder.*": None}},
+            None,
+        ),
+        ('--quantization-config {"load_in_8bit":true}', {"quantize": "int8"}, None),
         ("--no-gradient-checkpointing", {}, None),
     ],
 )
@@ -89,7 +96,9 @@ def test_a_plans_advice_is_flags_that_work(plan):
     assert plan(LLAMA_8B, " ".join([given, *first]))["fits"]
 
 
-@pytest.mark.parametrize("more", [[], ["--bf16", "--lora-r=2", "--lora-dropout=0.1"]])
+@pytest.mark.parametrize(
+    "more", [[], ["--bf16", "--lora-r=2", "--lora-dropout=0.1", "--quantize=nf4"]]
+)
 def test_a_plan_with_the_data_has_the_peak_of_the_run(job, capsys, more):
     job = [*job, *more, "--device-map=even"]
     assert cli.main(["plan", *job, "--json"]) == 0
@@ -99,7 +108,7 @@ def test_a_plan_with_the_data_has_the_peak_of_the_run(job, capsys, more):
     assert bs.fit(**options).model.peak_bytes() == pytest.approx(found["peak_bytes"], rel=0.01)
 
 
-@pytest.mark.parametrize("share", [0.4, 0.9])
+@pytest.mark.parametrize("share", [0.23, 0.4, 0.9])
 def test_finetune_runs_with_each_change_that_it_or_a_plan_advises(job, capsys, share):
     """The weights do not fit; a step runs out of memory; and an update does."""
     assert (
@@ -135,6 +144,10 @@ def test_mistakes_are_named(job, tmp_path, capsys):
         ([], "plan needs MODEL"),
         ([config, job[1]], "needs --tokenizer"),
         ([*job, "--lora-alpha=2"], "has no effect without lora_r"),
+        ([*job, "--quantize=nf4"], "pass --lora-r 8 to train adapters over them, or --optim none"),
+        ([*job, "--quantize=q4"], "must be one of 'nf4', 'fp4', 'int8'"),
+        ([*job, "--quantize=*=nf4,int8"], "must read like *=nf4,lm_head=int8"),
+        ([*job, "--quantize=head=nf4"], "matches no module"),
         ([*job, "--pipeline-parallel=3"], "all 3 processes"),
         ([*job, "--freeze=*"], "every weight is frozen"),
         ([*job, f"--train={tmp_path}/absent.csv"], "absent.csv"),

@@ -52,16 +52,17 @@ def follow(source, given):
 
 def test_llama_8b_on_two_gpus_is_advised_bfloat16_and_lora_and_not_the_half_idle_lora_alone():
     given = job(2, 24, 4, 2048)
-    (first, found), *_, (last, _) = follow(LLAMA_8B, given)
+    (first, found), (more, _), (last, _) = follow(LLAMA_8B, given)
     assert first == {"dtype": "bfloat16", "lora_rank": 8}
     assert found.idle_share < 0.2
+    assert last["offload"] == "optimizer"
 
     alone = plan(LLAMA_8B, **given, lora_rank=8)
     assert (alone.fits, alone.idle_share) == (True, pytest.approx(0.5))
     assert "only with the naive schedule" in alone.advice[0]
     assert arguments_in(alone.advice[1]) == {"dtype": "bfloat16"}
 
-    fewer = plan(LLAMA_8B, **given | {"devices": last["devices"][:-1]})
+    fewer = plan(LLAMA_8B, **given | {"devices": more["devices"][:-1]})
     assert (fewer.fits, fewer.schedule) == (True, "naive")
 
 
@@ -81,6 +82,9 @@ def test_single_changes_are_listed_from_the_cheapest():
         (LLAMA_8B, job(1, 20, 4, 2048), "dtype lora_rank gradient_checkpointing"),
         (LLAMA_8B, job(2, 24, 512, 2048), "dtype lora_rank batch_size"),
         (LLAMA_8B, job(1, 24, 1, 128, optimizer=None), "dtype"),
+        (LLAMA_8B, job(1, 12, 2, 2048), "dtype lora_rank gradient_checkpointing quantize"),
+        (LLAMA_70B, job(1, 48, 1, 128, optimizer=None), "dtype quantize"),
+        (LLAMA_70B, job(1, 48, 1, 128, optimizer=None, quantize="int8"), "dtype quantize"),
         (LLAMA_70B, job(1, 24, 1, 128), "dtype lora_rank offload"),
         (LLAMA_70B, job(1, 24, 1, 128, offload="optimizer"), "dtype lora_rank offload"),
         (MT5_XL, job(4, 18, 32, 128, micro_batches=1), "micro_batches"),
@@ -92,12 +96,22 @@ def test_changes_are_combined_as_far_as_is_needed(source, given, first):
     assert list(follow(source, given)[0][0]) == first.split()
 
 
+def test_offload_is_also_advised_with_four_bits_for_a_smaller_host():
+    *_, (floats, large), (quantized, small) = follow(LLAMA_70B, job(1, 24, 1, 128))
+    assert quantized == floats | {"quantize": "nf4"}
+    assert small.host_bytes < large.host_bytes / 3
+
+
 def test_a_remedy_that_leaves_devices_idle_says_so_and_follows_the_others():
-    assert plan(LLAMA_8B, **job(2, 18, 2, 700, lora_rank=8)).advice[1:4] == [
+    *busy, idle = plan(LLAMA_8B, **job(2, 18, 2, 800, lora_rank=8)).advice[1:]
+    assert busy == [
         'It would fit with dtype="bfloat16".',
         "It would fit with gradient_checkpointing=True.",
-        "It would fit with batch_size=1, but the devices would be idle about 50% of the time.",
     ]
+    share = plan(LLAMA_8B, **job(3, 18, 2, 800, lora_rank=8)).idle_share
+    assert idle.endswith(
+        f"3 such devices, but the devices would be idle about {share:.0%} of the time."
+    )
 
 
 def test_there_may_be_no_remedy():

@@ -211,6 +211,8 @@ def make_plan(
         capacities,
         seconds=seconds,
         memory=memory if trains else [(own[0], 0, 0, 0) for own in memory],
-        summary=("Training with AdamW" if trains else "Inference") + types + counted,
+        summary=("Training with AdamW" if trains else "Inference")
+        + f",{types}" * bool(types)
+        + counted,
     )
     return dataclasses.replace(plan, advice=advice + plan.advice)

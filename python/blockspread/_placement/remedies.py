@@ -1,6 +1,7 @@
 """Finds changes that make a workload fit. Each remedy is checked by planning it."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,8 +22,8 @@ _FOR_FULL_TRAINING = frozenset({"optimizer", "freeze_embeds", "offload_optimizer
 # These changes are for frozen weights, so training needs LoRA. They cost more than bfloat16 does,
 # and it halves the weights that are offloaded or left unquantized, so they never come without it.
 _NEEDS = dict.fromkeys(["quantize", "offload_weights"], frozenset({"dtype", "lora_rank"}))
-# The changes that make another model, and not only another workload.
-_OF_MODEL = frozenset({"dtype", "quantize", *_OFFLOADS})
+# The changes to the build options. The others are to the workload, or the device map.
+_OF_BUILD = frozenset({"dtype", "quantize", *_OFFLOADS})
 # More devices are advised beside other remedies only if they would idle for at most this share.
 _MOST_IDLE = 0.75
 
@@ -78,6 +79,11 @@ def is_serial(found: Placement, work: Workload) -> bool:
     return found.schedule == _core.Schedule.NAIVE and work.schedule != "naive"
 
 
+def _without_serial(work: Workload) -> Workload:
+    """1F1B takes the least memory of the schedules that overlap, and it alone is quick to plan."""
+    return dataclasses.replace(work, schedule="1f1b") if work.schedule == "auto" else work
+
+
 class _Trials:
     """Plans a workload with some of the changes, and with batches of any size."""
 
@@ -85,43 +91,64 @@ class _Trials:
         self._search, self._work = search, work
         self._changes = _changes(search, work)
         self._definitions: dict[_Names, ModelDefinition] = {}
-        self._found: dict[tuple[_Names, int], Placement | None] = {}
+        self._found: dict[tuple[_Names, int, bool], Placement | None] = {}
 
     def _offload(self, names: _Names) -> frozenset[str]:
         added = (kind for name, kind in _OFFLOADS.items() if name in names)
         return self._search.definition.build_options.offload.union(added)
 
+    def _workload(self, names: _Names) -> Workload:
+        fields = names - _OF_BUILD - {"device_map"}
+        return dataclasses.replace(self._work, **{name: self._changes[name] for name in fields})
+
     def _definition(self, names: _Names) -> ModelDefinition:
-        if names not in self._definitions:
-            dtype = {"dtype": self._changes["dtype"]} if "dtype" in names else {}
-            definition = self._search.definition.updated(offload=self._offload(names), **dtype)
+        """Building a graph takes a while, so each change is applied to an earlier result."""
+        if names in self._definitions:
+            return self._definitions[names]
+        if names & _OF_BUILD:
+            definition = self._definition(names - _OF_BUILD)
+            options: dict[str, Any] = {"offload": self._offload(names)}
+            if "dtype" in names:
+                options["dtype"] = self._changes["dtype"]
             if "quantize" in names:
-                floats = definition.updated(quantized={})
-                definition = quantization.quantized(floats, self._changes["quantize"])
-            self._definitions[names] = definition
-        return self._definitions[names]
+                options["quantized"] = self._four_bits
+            definition = definition.updated(**options)
+        else:
+            start = self._definition(names & {"lora_rank"}) if names - {"lora_rank"} else None
+            definition = as_described(start or self._search.definition, self._workload(names))
+        self._definitions[names] = definition
+        return definition
+
+    @functools.cached_property
+    def _four_bits(self) -> Mapping[str, str]:
+        floats = self._search.definition.updated(quantized={})
+        return quantization.quantized(floats, self._changes["quantize"]).build_options.quantized
 
     def _changed(self, names: _Names, rows: int) -> tuple[Search, Workload]:
-        fields = {name: self._changes[name] for name in names - _OF_MODEL - {"device_map"}}
-        work = dataclasses.replace(self._work, batch_size=rows, **fields)
-        search = dataclasses.replace(self._search, definition=self._definition(names & _OF_MODEL))
+        search = dataclasses.replace(self._search, definition=self._definition(names))
         if "device_map" in names:
             search = search.with_devices(len(search.capacities.specs))
-        return search, work
+        return search, dataclasses.replace(self._workload(names), batch_size=rows)
 
     def _fitting(self, names: _Names, rows: int, *, serial: bool) -> Placement | None:
         """With `serial`, a fit with the naive schedule counts too."""
-        if (names, rows) not in self._found:
+        if found := self._found.get((names, rows, False)):
+            return found
+        if (key := (names, rows, serial)) not in self._found:
             search, work = self._changed(names, rows)
-            self._found[names, rows] = search.find_fitting(work)
-        found = self._found[names, rows]
-        return None if found is None or (is_serial(found, self._work) and not serial) else found
+            self._found[key] = search.find_fitting(work if serial else _without_serial(work))
+        return self._found[key]
 
-    def _remedy(self, settings: Mapping[str, Any], found: Placement) -> Remedy:
-        work, devices = self._work, len(self._search.capacities.specs)
-        rows, more = settings.get("batch_size", work.batch_size), settings.get("devices", devices)
-        # With fewer rows than devices, some devices wait under any schedule.
-        starves = rows / more < min(1, work.batch_size / devices)
+    def _starves(self, rows: int, devices: int) -> bool:
+        """Whether a change leaves too few rows to give work to every device."""
+        return rows / devices < min(1, self._work.batch_size / len(self._search.capacities.specs))
+
+    def _describe(
+        self, settings: Mapping[str, Any], found: Placement, search: Search, work: Workload
+    ) -> Remedy:
+        starves = self._starves(work.batch_size, len(search.capacities.specs))
+        if starves or found.host_bytes:  # the figures are to be those of the best placement
+            found = search.find(work, None)
         idles = is_serial(found, work) or (starves and found.idle_share > 0)
         return Remedy(settings, found.host_bytes, found.idle_share if idles else None)
 
@@ -135,10 +162,7 @@ class _Trials:
             settings["batch_size"] = rows
         found = self._fitting(names, rows, serial=True)
         assert found is not None
-        if found.host_bytes:  # they depend on the placement, so find the one that will be used
-            search, work = self._changed(names, rows)
-            found = search.find(work, None)
-        return self._remedy(settings, found)
+        return self._describe(settings, found, *self._changed(names, rows))
 
     def combinations(self, rows: int, *, serial: bool = False) -> Iterator[_Names]:
         """Yields each change that can help, with the cheapest earlier changes that it needs."""
@@ -172,18 +196,20 @@ class _Trials:
                 smaller = names | {"quantize"}
                 yield from [smaller] if self._fitting(smaller, rows, serial=serial) else []
 
-    def halvings(self) -> list[int]:
-        """The smaller batches to try, from one row up. Small batches plan fastest."""
-        rows = int(self._work.batch_size)
-        return [rows >> shift for shift in reversed(range(1, rows.bit_length()))]
+    def halvings(self, *, busy: bool) -> list[int]:
+        """The smaller batches, smallest first. With `busy`, only those that feed every device."""
+        rows, devices = int(self._work.batch_size), len(self._search.capacities.specs)
+        sizes = [rows >> shift for shift in reversed(range(1, rows.bit_length()))]
+        return [size for size in sizes if not (busy and self._starves(size, devices))]
 
     def smaller_batch(self, names: _Names = frozenset()) -> list[Remedy]:
         """The largest halving of the batch that fits, and if possible keeps the devices busy."""
-        fitting = itertools.takewhile(
-            lambda rows: self._fitting(names, rows, serial=True), self.halvings()
-        )
-        found = [self.remedy(names, rows) for rows in fitting]
-        return ([each for each in found if each.idle_share is None] or found)[-1:]
+        for serial in (False, True):
+            fits = functools.partial(self._fitting, names, serial=serial)
+            # Small batches plan fastest, so they go first.
+            if sizes := list(itertools.takewhile(fits, self.halvings(busy=not serial))):
+                return [self.remedy(names, sizes[-1])]
+        return []
 
     def more_devices(self) -> list[Remedy]:
         """The fewest GPUs that fit and overlap. More CPU devices would share the same memory."""
@@ -192,11 +218,10 @@ class _Trials:
         low, high = len(specs), min(_core.MAX_DEVICES, blocks)
         if low >= high or any(spec.kind != _core.DeviceKind.CUDA for spec in specs):
             return []
-        search = dataclasses.replace(search, definition=as_described(search.definition, work))
+        search = dataclasses.replace(search, definition=self._definition(frozenset()))
 
         def plan(count: int) -> Placement | None:
-            found = search.with_devices(count).find_fitting(work)
-            return None if found is None or is_serial(found, work) else found
+            return search.with_devices(count).find_fitting(_without_serial(work))
 
         # Each device has buffers for the whole batch, so often no count is enough.
         if (best := plan(count := low + 1)) is None:
@@ -209,7 +234,7 @@ class _Trials:
             else:
                 low = middle
         auto = {} if search.placement_options.device_map == "auto" else {"device_map": "auto"}
-        return [self._remedy({"devices": count, **auto}, best)]
+        return [self._describe({"devices": count, **auto}, best, search.with_devices(count), work)]
 
 
 def _rank(remedy: Remedy) -> tuple[bool, bool]:
@@ -228,7 +253,7 @@ def remedies(search: Search, work: Workload) -> list[Remedy]:
             found.extend(each for each in new if all(_rank(each) < _rank(old) for old in found))
 
     # Each fallback is tried only while nothing that has been found is as good as it could be.
-    enough = [size for size in trials.halvings() if size >= len(search.capacities.specs)]
+    enough = trials.halvings(busy=True)
     if enough and all(_rank(each) > (False, False) for each in found):
         add_first(trials.combinations(enough[0]), smaller=True)
     if all("offload" in each.settings for each in found):
