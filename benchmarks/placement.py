@@ -78,9 +78,9 @@ def whole_modules(device_map: dict[str, int], plan: bs.Plan) -> dict[str, int]:
 
 
 def seconds_to_plan(config: dict[str, Any], count: int, size: str, work: bs.Workload) -> float:
-    start = time.perf_counter()
+    start = time.process_time()
     bs.plan(config, range(count), max_memory=size, workload=work)
-    return time.perf_counter() - start
+    return time.process_time() - start
 
 
 def main() -> int:
