@@ -11,13 +11,13 @@ typedef enum { BS_PAIRS_IF_NEEDED, BS_PAIRS_NEVER, BS_PAIRS_EXPECTED } bs_pairin
 typedef struct {
     int64_t rows; /* with 0 rows, only the parameter buffers are allocated */
     int64_t length[BS_SIDE_COUNT];
-    bs_op_kind optimizer;  /* an update op; or BS_OP_COUNT, for no training */
-    bool has_mean;         /* the optimizer keeps a running mean of the gradients */
     int64_t micro_batches; /* at most `rows`; with 0, the step chooses */
+    bs_op_kind optimizer;  /* an update op; or BS_OP_COUNT, for no training */
     bs_schedule_kind schedule;
-    bool chooses_schedule; /* the step may replace `schedule` */
     bs_pairing pairing;
     int new_tokens, beams; /* 0 new tokens: no generation */
+    bool has_mean;         /* the optimizer keeps a running mean of the gradients */
+    bool chooses_schedule; /* the step may replace `schedule` */
 } bs_workload;
 
 static inline bool bs_workload_trains(const bs_workload *workload) {

@@ -60,7 +60,8 @@ static bs_status allocate(void **data, int ordinal, bs_memory_kind kind, int64_t
 
 static bs_tuning adapt_and_freeze_queries(void *context, const char *name) {
     (void)context;
-    return strstr(name, ".q.weight") ? (bs_tuning){true, 2, 1, 0} : (bs_tuning){0};
+    return strstr(name, ".q.weight") ? (bs_tuning){.frozen = true, .rank = 2, .scale = 1}
+                                     : (bs_tuning){0};
 }
 
 static bs_status build_graph(bs_graph **graph, bool tuned) {
