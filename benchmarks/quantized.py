@@ -48,16 +48,15 @@ def qlora(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         model.save_pretrained(folder / "decoded", dtype="float32")
     for rows, length in (8, 256), (2, 2048):
         batch = families.text_batch(config, rows, length)
-        sides = (
-            partial(families.OursWithLora, folder / "nf4", batch),
-            partial(PeftWithBitsAndBytes, folder / "nf4", batch),
-            partial(families.OursWithLora, folder / "decoded", batch),
-        )
-        ours, theirs, floats = race(sides, options.rounds)
-        floor = floor_seconds(rows * families.lora_flops(config, length))
+        ours = partial(families.OursWithLora, folder / "nf4", batch)
         workload = f"QLoRA, {rows} × {length:,}"
-        yield Row(workload, "PEFT with bitsandbytes", compare(ours, theirs), floor, 1.5)
-        yield Row(workload, "ours in float32", compare(ours, floats), target=1 / 1.1)
+        # Each race has two sides, because three might not fit in memory.
+        pair = race([ours, partial(PeftWithBitsAndBytes, folder / "nf4", batch)], options.rounds)
+        floor = floor_seconds(rows * families.lora_flops(config, length))
+        yield Row(workload, "PEFT with bitsandbytes", compare(*pair), floor, 1.5)
+        floats = partial(families.OursWithLora, folder / "decoded", batch)
+        pair = race([ours, floats], options.rounds)
+        yield Row(workload, "ours in float32", compare(*pair), target=1 / 1.1)
 
 
 class Ours(peers.Generator):
