@@ -7,8 +7,7 @@
 #include "backends/cpu/kernels/few_rows.h"
 #include "backends/cpu/kernels/quantized.h"
 
-/* The hardware prefetcher alone loses a run at each jump from a row's codes to its scales. */
-enum { FUSED_ROWS = 4, FUSED_RUNS = 4, BYTES_AHEAD = 2048 };
+enum { FUSED_ROWS = 4, FUSED_RUNS = 4 };
 
 /* Rows of x, and one row of the weight from each run. */
 typedef struct {
@@ -19,34 +18,58 @@ typedef struct {
     const level_table *table;
 } fused_tile;
 
-INLINE void add_weights(vec sums[FUSED_ROWS], const fused_tile *t, vec weights, int64_t k,
-                        int64_t left, const int rows) {
+/* Adds vector `index` of a block. A single row of x alternates between two accumulators, so that it
+ * does not wait for its additions. */
+INLINE void add_weights(vec *sums, const fused_tile *t, vec weights, int64_t block, const int index,
+                        const int rows) {
+    const float *x = t->x + block * BS_BLOCK_WEIGHTS + (int64_t)index * LANES;
 #pragma GCC unroll 4
-    for (int i = 0; i < rows; i++)
-        sums[i] = vec_fma(vec_load(t->x + i * t->x_stride + k, left), weights, sums[i]);
+    for (int i = 0; i < rows; i++) {
+        vec *sum = &sums[rows == 1 ? index % 2 : i];
+        *sum = vec_fma(weights, vec_load(x + i * t->x_stride, LANES), *sum);
+    }
 }
 
-/* A block's scale multiplies its sums, which are fewer than its weights. */
-INLINE void add_4_bit_block(vec sums[FUSED_ROWS], const fused_tile *t, const char *row,
-                            int64_t block, const int rows) {
-    __builtin_prefetch(row + block * (BS_BLOCK_BYTES + 4) + BYTES_AHEAD);
-    vec levels[BLOCK_VECTORS], own[FUSED_ROWS] = {0};
-    decode_block(levels, row + block * BS_BLOCK_BYTES, 1, t->table);
+/* A block's scale is applied where that takes the fewest multiplications: to the levels if one
+ * vector holds them all, and otherwise to the block's own sums. */
+INLINE void add_4_bit_block(vec *sums, const fused_tile *t, const char *row, int64_t block,
+                            const int rows) {
+    const bool scales_levels = LANES == 16;
+    const float scale = ((const float *)(row + t->layout.scales))[block];
+    vec weights[BLOCK_VECTORS], own[FUSED_ROWS] = {0};
+    decode_block(weights, row + block * BS_BLOCK_BYTES, scales_levels ? scale : 1, t->table);
 #pragma GCC unroll 16
     for (int i = 0; i < BLOCK_VECTORS; i++)
-        add_weights(own, t, levels[i], (block * BLOCK_VECTORS + i) * LANES, LANES, rows);
-    const vec scale = vec_all(((const float *)(row + t->layout.scales))[block]);
+        add_weights(scales_levels ? sums : own, t, weights[i], block, i, rows);
+    if (scales_levels) return;
+    if (rows == 1) own[0] += own[1];
 #pragma GCC unroll 4
-    for (int i = 0; i < rows; i++) sums[i] = vec_fma(own[i], scale, sums[i]);
+    for (int i = 0; i < rows; i++) sums[i] = vec_fma(own[i], vec_all(scale), sums[i]);
 }
 
-INLINE void add_int8_block(vec sums[FUSED_ROWS], const fused_tile *t, const char *row,
-                           int64_t block, const int rows) {
-    __builtin_prefetch(row + block * BS_BLOCK_WEIGHTS + BYTES_AHEAD);
+INLINE void add_int8_block(vec *sums, const fused_tile *t, const char *row, int64_t block,
+                           const int rows) {
 #pragma GCC unroll 16
-    for (int i = 0; i < BLOCK_VECTORS; i++) {
-        const int64_t k = (block * BLOCK_VECTORS + i) * LANES;
-        add_weights(sums, t, load_int8(row + k), k, LANES, rows);
+    for (int i = 0; i < BLOCK_VECTORS; i++)
+        add_weights(sums, t, load_int8(row + (block * BLOCK_VECTORS + i) * LANES), block, i, rows);
+}
+
+/* Adds `count` blocks of each run, which are at most about a cache line. The prefetch is more than
+ * a row ahead, because a row's scales lie at its end and are needed at its start. */
+INLINE void add_blocks(vec sums[FUSED_RUNS][FUSED_ROWS], const fused_tile *t, int64_t first,
+                       const int count, const int rows, const bool is_int8) {
+    const int64_t block_bytes = is_int8 ? BS_BLOCK_WEIGHTS : BS_BLOCK_BYTES + sizeof(float);
+    const int64_t ahead = first * block_bytes + bs_max(2048, is_int8 ? 0 : t->layout.bytes + 1024);
+#pragma GCC unroll 4
+    for (int j = 0; j < FUSED_RUNS; j++) {
+        __builtin_prefetch(t->weights[j] + ahead);
+#pragma GCC unroll 2
+        for (int64_t block = first; block < first + count; block++) {
+            if (is_int8)
+                add_int8_block(sums[j], t, t->weights[j], block, rows);
+            else
+                add_4_bit_block(sums[j], t, t->weights[j], block, rows);
+        }
     }
 }
 
@@ -61,20 +84,19 @@ INLINE void multiply_fused_tile(const bs_launch *launch, fused_tile t, int64_t r
     t.x += row * t.x_stride;
     vec sums[FUSED_RUNS][FUSED_ROWS] = {0};
     const int64_t blocks = t.depth / BS_BLOCK_WEIGHTS;
-    for (int64_t block = 0; block < blocks; block++) {
-#pragma GCC unroll 4
-        for (int j = 0; j < FUSED_RUNS; j++) {
-            if (is_int8)
-                add_int8_block(sums[j], &t, t.weights[j], block, rows);
-            else
-                add_4_bit_block(sums[j], &t, t.weights[j], block, rows);
-        }
-    }
+    int64_t block = 0;
+    for (; rows == 1 && !is_int8 && block + 2 <= blocks; block += 2)
+        add_blocks(sums, &t, block, 2, 1, false);
+    for (; block < blocks; block++) add_blocks(sums, &t, block, 1, rows, is_int8);
 #pragma GCC unroll 4
     for (int j = 0; j < FUSED_RUNS; j++) {
         if (columns.first + j * run >= columns.end) break;
         for (int64_t k = blocks * BS_BLOCK_WEIGHTS; is_int8 && k < t.depth; k += LANES)
-            add_weights(sums[j], &t, load_int8(t.weights[j] + k), k, t.depth - k, rows);
+#pragma GCC unroll 4
+            for (int i = 0; i < rows; i++)
+                sums[j][i] = vec_fma(load_int8(t.weights[j] + k),
+                                     vec_load(t.x + i * t.x_stride + k, t.depth - k), sums[j][i]);
+        if (rows == 1) sums[j][0] += sums[j][1];
         const float scale =
             is_int8 ? *(const float *)(t.weights[j] + t.layout.scales) * BS_INT8_STEP : 1;
 #pragma GCC unroll 4
