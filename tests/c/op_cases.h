@@ -7,9 +7,9 @@
 /* Rows, width, and a third size. The small GEMM has separate code for each low row count. A CPU
  * device splits the last five cases among its threads, and the last case spans several panels of a
  * 16-bit weight. */
-static const int64_t CASE_SIZES[][3] = {{1, 1, 1},     {2, 4, 3},    {3, 36, 5},    {4, 9, 18},
-                                        {5, 19, 7},    {6, 8, 40},   {7, 64, 33},   {16, 35, 66},
-                                        {1, 192, 128}, {2, 128, 64}, {13, 133, 67}, {71, 117, 21},
+static const int64_t CASE_SIZES[][3] = {{1, 1, 1},    {2, 4, 3},    {3, 36, 5},    {4, 9, 18},
+                                        {5, 19, 7},   {6, 8, 40},   {7, 64, 33},   {16, 35, 66},
+                                        {1, 192, 64}, {2, 128, 64}, {13, 133, 67}, {71, 117, 21},
                                         {18, 523, 17}};
 
 /* Each size has four variants, whose two bits choose among an op's options. */

@@ -290,6 +290,16 @@ def test_saving_over_the_base_keeps_what_checkpoints_need(base, run, monkeypatch
     assert_restores(run, bs.load(base.rename(base.with_name("moved"))), model.state_dict())
 
 
+def test_the_base_is_kept_for_checkpoints_that_this_process_never_saw(base, run, tmp_path):
+    model, _ = start(base)
+    bs.save_checkpoint(run, model)
+    copy = shutil.copytree(base, tmp_path / "copy")  # with new dates and inodes
+    shutil.rmtree(base)
+    with pytest.warns(bs.Warning, match="old files are kept"):
+        bs.init(model.config).save_pretrained(copy)
+    assert_restores(run, bs.load(copy), model.state_dict())
+
+
 def test_a_load_that_stopped_halfway_can_be_repeated(base, run, tmp_path, monkeypatch):
     model, _ = start(base)
     weights = model.state_dict()

@@ -39,6 +39,24 @@ def advised(text):
     return [each.split() for each in re.findall(r"It would fit with (--[^.]*?)(?:\.|, |$)", text)]
 
 
+def test_generation_is_planned_with_or_without_data(job, capsys):
+    def peak(*flags):
+        assert cli.main(["plan", *flags, "--optimizer=none", "--json"]) == 0
+        return sum(json.loads(capsys.readouterr().out)["peak_bytes"].values())
+
+    assert peak(*job, "--max-new-tokens=500") > peak(*job)
+    bare = [job[0], "--devices=cpu", "--seq-len=8"]
+    generating = peak(*bare, "--predict-with-generate", "--generation-max-length=500")
+    assert generating == peak(*bare, "--max-new-tokens=500") > peak(*bare)
+
+
+def test_a_config_keeps_its_quantization_under_overrides(plan):
+    config = LLAMA_8B | {"quantization_config": {"load_in_4bit": True}}
+    flags = "--devices 0 --max-memory 24GiB --optimizer none"
+    overridden = plan(config, f"{flags} --config-overrides rms_norm_eps=0.001")
+    assert overridden["memory"] == plan(config, flags)["memory"]
+
+
 def test_plan_has_every_flag_of_finetune():
     def flags_of(*command):
         return set(flags.known_flags(cli.make_parser().parse_args(command).command))

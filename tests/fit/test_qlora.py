@@ -1,6 +1,7 @@
 """`fit` trains adapters over quantized weights, and saves what transformers and PEFT load."""
 
 import json
+import shutil
 
 import numpy as np
 import peft
@@ -10,7 +11,7 @@ import transformers
 
 import blockspread as bs
 from blockspread import cli
-from support import tuning
+from support import models, tuning
 
 PAIRS = tuning.pairs(8)
 QLORA = {"quantize": "nf4", "lora_r": 2, "max_steps": 4, "batch_size": 4}
@@ -61,11 +62,42 @@ def test_every_way_to_ask_trains_the_same_model(base, tmp_path):
 def test_a_run_resumes_only_with_the_same_types(base, tmp_path):
     options = QLORA | {"output_dir": tmp_path / "out", "lr_scheduler_type": "constant"}
     tuning.fit(base, PAIRS, **options | {"max_steps": 2})
-    with pytest.raises(ValueError, match="quantize was 'nf4' and is now 'fp4'"):
+    with pytest.raises(bs.CheckpointError, match="in nf4, but this model has it in fp4"):
         tuning.fit(base, PAIRS, resume=True, **options | {"quantize": "fp4"})
     resumed = tuning.fit(base, PAIRS, resume=True, **options).model.state_dict()
     whole = tuning.fit(base, PAIRS, **options | {"output_dir": None}).model.state_dict()
     assert all(np.array_equal(resumed[name], whole[name]) for name in whole)
+
+
+def test_a_run_that_saved_over_its_quantized_base_resumes_as_advised(base, tmp_path):
+    bs.load(base, quantize="nf4").save_pretrained(folder := tmp_path / "nf4")
+    options = QLORA | {"quantize": None, "lr_scheduler_type": "constant"}
+    whole = tuning.fit(folder, PAIRS, **options).model.state_dict()
+    options["output_dir"] = folder
+    with pytest.warns(bs.Warning, match="old files are kept"):
+        tuning.fit(folder, PAIRS, overwrite_output_dir=True, **options | {"max_steps": 2})
+    with pytest.raises(bs.CheckpointError, match="quantize= of that run, which used nf4"):
+        tuning.fit(folder, PAIRS, resume=True, **options)
+    resumed = tuning.fit(folder, PAIRS, resume=True, **options | {"quantize": "nf4"})
+    assert models.same_bits(resumed.model.state_dict(), whole)
+
+
+def test_self_contained_checkpoints_need_no_base(base, tmp_path):
+    out = tmp_path / "out"
+    tuned = tuning.fit(base, PAIRS, output_dir=out, self_contained_checkpoints=True, **QLORA).model
+    shutil.rmtree(base)
+    other = bs.init(tuned.config, quantize="nf4").spread_on_devices(["cpu"])
+    bs.load_checkpoint(out / "checkpoint-4", other)
+    assert models.same_bits(other.state_dict(), tuned.state_dict())
+
+
+def test_a_quantized_checkpoint_is_not_advised_to_quantize(tmp_path):
+    base = tuning.save_model(tmp_path / "base", "causal-lm", n_embd=192)
+    bs.load(base, quantize="int8").save_pretrained(tmp_path / "int8")
+    size = (tmp_path / "int8/model.safetensors").stat().st_size
+    with pytest.raises(bs.PlacementError) as caught:
+        tuning.fit(tmp_path / "int8", PAIRS, lora_r=2, devices=["cpu"], max_memory=size)
+    assert "quantize=" not in str(caught.value)
 
 
 def test_training_without_lora_is_refused_before_the_data_is_read(base, tmp_path, capsys):

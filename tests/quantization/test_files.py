@@ -105,9 +105,7 @@ def test_a_checkpoints_own_quantization_wins_over_a_type(tmp_path):
         save_quantized(tmp_path, llm_int8_skip_modules=["lm_head", "v_proj"])
     )
     assert on_cpu(tmp_path, quantize="nf4").quantization.keys() == expected.keys()
-    with pytest.warns(
-        bs.Warning, match="quantized to nf4 already, and keeps that in place of int8"
-    ):
+    with pytest.warns(bs.Warning, match="quantized to nf4 already, and keeps that instead of int8"):
         assert_holds(on_cpu(tmp_path, quantize="int8"), expected)
     with pytest.warns(bs.Warning, match="rounded twice"):
         assert on_cpu(tmp_path, quantize={"*": "int8"}).quantization[UP] == "int8"

@@ -129,6 +129,17 @@ def test_random_weights_are_those_of_the_float_model_quantized():
         later.spread_on_devices(["cpu"], quantize={"lm_head": "int8"})
 
 
+def test_a_later_quantize_applies_on_top_of_an_earlier_one():
+    def weights(first, then):
+        model = bs.load(families.module("llama 3"), quantize=first)
+        return model.spread_on_devices(["cpu"], quantize=then).state_dict()
+
+    both = weights({"lm_head": "int8"}, "int8")
+    assert models.same_bits(both, weights({"lm_head": "int8", "model.layers": "int8"}, None))
+    twice = quantized.config("nf4 twice")
+    assert models.same_bits(weights("nf4", twice), weights(twice, None))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

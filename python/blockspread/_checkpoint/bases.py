@@ -17,7 +17,7 @@ from .. import _core
 from .._devices import exchange
 from .._distributed.group import ProcessGroup
 from .._io import folders
-from .._io.repository import Repository, stamp_of
+from .._io.repository import Repository
 from .._io.stored import Stored
 from .._loading import packing
 from .._loading.base import Base, stored_type
@@ -32,9 +32,8 @@ from . import fingerprints, packed_rows
 _CALL = "finding the base model"
 # The subfolders in which `keep` puts a base's files are numbered from 1.
 _KEPT = "base-"
-
-# By folder, the bases of the checkpoints that this process has saved or loaded.
-_needed: dict[Path, Base] = {}
+# An empty file in a model's folder, which tells every process that checkpoints need that model.
+_MARK = ".blockspread-base"
 
 
 def _open(name: str, revision: str | None, family: Family) -> tuple[Base, dict[str, Stored]]:
@@ -54,6 +53,13 @@ def _reopen(base: Base, group: ProcessGroup) -> dict[str, Stored] | None:
     return sources if all(group.all_gather(_CALL, sources is not None)) else None
 
 
+def _mark(base: Base) -> None:
+    """A read-only folder needs no mark, and nor does the hub's cache."""
+    if base.revision is None:
+        with contextlib.suppress(OSError):
+            (base.folder / _MARK).touch()
+
+
 def describe(state: ModelState) -> dict[str, Any] | None:
     """The manifest's entry for the weights that need not be saved, or None if all must be."""
     definition, group = state.definition, state.group
@@ -71,7 +77,7 @@ def describe(state: ModelState) -> dict[str, Any] | None:
         )
         return None
     fingerprints.complete(base.digests, sources, names, group)
-    _needed[base.folder] = base
+    _mark(base)
     return {
         "name": base.name,
         "revision": base.revision,
@@ -90,21 +96,21 @@ def describe(state: ModelState) -> dict[str, Any] | None:
 
 def keep(folder: Path) -> None:
     """Call this before `folder`'s model is replaced. It keeps files that checkpoints need."""
-    base = _needed.get(folder.resolve())
-    try:  # any other failure stops the save
-        if base is None or base.stamps != {name: stamp_of(folder / name) for name in base.stamps}:
-            return
-    except FileNotFoundError:
+    if not (folder / _MARK).exists():
+        return
+    try:
+        (repository := Repository(folder)).tensors()
+    except CheckpointError:  # the model is gone or damaged already
         return
     kept = next(p for i in itertools.count(1) if not os.path.lexists(p := folder / f"{_KEPT}{i}"))
     with folders.replacing(kept, lambda name: False) as partial:
-        for name in (*base.stamps, "config.json"):
-            if path := folders.current(base.folder, name):
+        for name in (*repository.stamps, "config.json"):
+            if path := folders.current(folder, name):
                 try:
                     os.link(path.resolve(), partial / name)
                 except OSError:  # a file system without hard links
                     shutil.copyfile(path, partial / name)
-    del _needed[base.folder]
+    (folder / _MARK).unlink()
     warn(
         f"checkpoints take their frozen weights from the model in {folder}, so its old files are "
         f"kept in {kept}. Delete that folder when you no longer need those checkpoints"
@@ -215,7 +221,7 @@ class Record:
             rounded = {name: _as_held(saved, name, sources[name]) for name in to_round}
         exact = {name: sources[name] for name in self.weights if name not in rounded}
         writes = {name: source for name, source in exact.items() if name not in held} | rounded
-        _needed[base.folder] = base
+        _mark(base)
         return Found(writes, base, exact)
 
     def _in_own_base(self, state: ModelState) -> tuple[Found | None, set[str]]:
@@ -281,6 +287,6 @@ class Record:
         raise CheckpointError(
             f"the checkpoint in {checkpoint} takes {len(self.weights)} frozen weights from its "
             f"base model, {self.name}{revision}. This model's {wrong} could not be matched to it, "
-            f"and the base cannot be read under that name: {problems[0]}. Load the model from a "
+            f"and that name no longer gives the base: {problems[0]}. Load the model from a "
             "copy of that base, or make the base available under that name again"
         )

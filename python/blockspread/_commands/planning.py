@@ -28,6 +28,7 @@ _OWN_FIELDS = ("seq_len", "target_len", "schedule", "max_new_tokens")
 _OF_WORKLOAD = (
     *_OWN_FIELDS,
     *("train", "batch_size", "micro_batches", "optim", "adafactor", "num_beams"),
+    "predict_with_generate",
     *("max_seq_length", "max_source_length", "max_target_length"),
     *("lora_r", "freeze", "freeze_embeds", "gradient_checkpointing"),
 )
@@ -95,15 +96,19 @@ def _read_options(given: argparse.Namespace) -> tuple[Options, str | None]:
     return options, models.optimizer_name(options)
 
 
-def _with_generation(work: Workload, job: Job, options: Options) -> Workload:
+def _with_generation(work: Workload, family: Family, options: Options) -> Workload:
     """Adds what --predict-with-generate generates, as far as the model has positions for it."""
     wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
-    prompt = 1 if job.family.has_source else work.seq_len
-    return dataclasses.replace(work, max_new_tokens=int(min(wanted, job.family.positions - prompt)))
+    prompt = 1 if family.has_source else work.seq_len
+    return dataclasses.replace(work, max_new_tokens=int(min(wanted, family.positions - prompt)))
 
 
 def _workload(
-    given: argparse.Namespace, options: Options, optimizer: str | None, job: Job | None
+    given: argparse.Namespace,
+    options: Options,
+    optimizer: str | None,
+    family: Family,
+    job: Job | None,
 ) -> Workload | None:
     if all(getattr(given, name) is None or getattr(given, name) is False for name in _OF_WORKLOAD):
         return None
@@ -113,9 +118,9 @@ def _workload(
     elif (step := models.largest_step(job.corpus, job.family, options, 1)) is None:
         raise ValueError("a batch of the longest rows is too large to plan; lower --batch-size")
     else:
-        work = _with_generation(step, job, options) if options.predict_with_generate else step
+        work = step
     fields = {name: value for name in _OWN_FIELDS if (value := getattr(given, name)) is not None}
-    return dataclasses.replace(
+    work = dataclasses.replace(
         work,
         optimizer=optimizer,
         micro_batches=options.micro_batches,
@@ -123,6 +128,7 @@ def _workload(
         freeze_embeds=options.freeze_embeds,
         **fields,
     )
+    return _with_generation(work, family, options) if options.predict_with_generate else work
 
 
 def _read_job(given: argparse.Namespace, name: str, family: Family, options: Options) -> Job | None:
@@ -136,7 +142,7 @@ def _read_job(given: argparse.Namespace, name: str, family: Family, options: Opt
 def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     if (name := flags.model_of(given)) is None:
         raise ValueError("plan needs MODEL")
-    if given.train and given.max_new_tokens:  # in finetune, the two flags are one
+    if given.predict_with_generate and given.max_new_tokens:  # in finetune, the two flags are one
         given.generation_max_length, given.max_new_tokens = given.max_new_tokens, None
     options, optimizer = _read_options(given)
     source: Any = read_object(Path(name)) if os.path.isfile(name) else name
@@ -155,7 +161,7 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     definition = state_of(model).definition.updated(
         offload=read_offload(options.offload), **read_sharding(replicas, options.zero or 0)
     )
-    work = _workload(given, options, optimizer, job)
+    work = _workload(given, options, optimizer, family, job)
     if work and work.optimizer and not (definition.trained or trains_quantized(definition)):
         raise ValueError("every weight is frozen, so there is nothing to train")
     placement = PlacementOptions(

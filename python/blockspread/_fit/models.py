@@ -184,7 +184,7 @@ def open_model(model: Any, family: Family, options: Options) -> Model:
         return model
     return load(
         model,
-        config=family.config,
+        config=family.source_config,
         task=family.task,
         dtype=options.dtype or "float32",
         revision=options.revision,

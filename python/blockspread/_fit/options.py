@@ -171,7 +171,7 @@ class Options:
         "by default float32; fp16 and bf16 are short for the 16-bit types",
         "torch_dtype",
     )
-    quantize: Any = _binding(
+    quantize: Any = _option(
         None,
         Kind(_quantization, metavar="TYPE"),
         "hold frozen weights in nf4, fp4 or int8, or by globs, as in '*=nf4,lm_head=int8'",
@@ -345,6 +345,9 @@ class Options:
     )
     save_steps: int = _option(500, _count(0), "updates between checkpoints; 0 saves only on Ctrl-C")
     save_total_limit: int | None = _option(None, _count(1), "keep only the last checkpoints")
+    self_contained_checkpoints: bool = _option(
+        False, _SWITCH, "also save a LoRA or quantized run's frozen weights in each checkpoint"
+    )
     logging_steps: int = _option(50, _count(1), "updates between lines of the history")
     disable_tqdm: bool = _option(False, _SWITCH, "print lines, but no progress bar")
     quiet: bool = _option(False, _SWITCH, "print nothing but warnings")

@@ -187,7 +187,13 @@ class Trainer:
         if not self._group.broadcast("a checkpoint", is_saved):
             if announce:
                 self._progress.say(f"Saving {path}")
-            save_checkpoint(path, self._model, self._optimizer, extra=state.to_extra())
+            save_checkpoint(
+                path,
+                self._model,
+                self._optimizer,
+                extra=state.to_extra(),
+                self_contained=self._options.self_contained_checkpoints,
+            )
             self._saved_step = state.step
             if self._options.save_total_limit and self._group.rank == 0:
                 self._folder.keep_last(self._options.save_total_limit)

@@ -36,6 +36,9 @@ class Family:
     def __init__(self, config: Mapping[str, Any], task: str) -> None:
         # What the checkpoint says of itself. `self.config` describes the decoded model.
         self.quantization = quantization_config.from_model_config(config.get("quantization_config"))
+        self._quantization_fields = {
+            key: config[key] for key in _QUANTIZATION_FIELDS if key in config
+        }
         config = {key: value for key, value in config.items() if key not in _QUANTIZATION_FIELDS}
         # `core_model` is what `_core.Graph` is built from.
         self.core_model, traits = _core.read_model(dict(config), task)
@@ -119,6 +122,11 @@ class Family:
         }
         self.weightless |= {bias: head} if bias and head else {}
 
+    @property
+    def source_config(self) -> dict[str, Any]:
+        """`config`, with what the checkpoint says of its quantization."""
+        return self.config | self._quantization_fields
+
     def with_config(self, **changes: Any) -> "Family":
         """The same model for the same task, with some fields replaced.
 
@@ -126,9 +134,11 @@ class Family:
         """
         section = self._traits["section"]
         if not section:
-            return Family({**self.config, **changes}, self.task)
+            return Family({**self.source_config, **changes}, self.task)
         outer = {key: changes.pop(key) for key in _CLASS_FIELDS if key in changes}
-        return Family({**self.config, **outer, section: {**self.text_config, **changes}}, self.task)
+        return Family(
+            {**self.source_config, **outer, section: {**self.text_config, **changes}}, self.task
+        )
 
     def untrainable_fields(self) -> list[str]:
         """Every field that must be 0 before the model can run in training mode."""

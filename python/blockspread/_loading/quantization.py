@@ -44,22 +44,37 @@ def _like_transformers(definition: ModelDefinition, config: BitsAndBytes) -> dic
     }
 
 
-def _by_config(definition: ModelDefinition, config: BitsAndBytes) -> dict[str, str]:
-    """As in transformers, linear layers that are quantized already stay as they are."""
-    present, wanted = definition.build_options.quantized, _like_transformers(definition, config)
-    if not present:
-        return wanted
-    if config.dtype not in present.values():
-        own = next(iter(present.values()))
-        warn(f"the model is quantized to {own} already, and keeps that in place of {config.dtype}")
-    stacks = {name: dtype for name, dtype in wanted.items() if definition.uses[name] == "experts"}
-    return {**stacks, **present}
+def _stored_types(definition: ModelDefinition) -> dict[str, str]:
+    """The types that the checkpoint decided, as opposed to an earlier `quantize=`."""
+    sources, present = definition.sources, definition.build_options.quantized
+    if definition.family.quantization and not sources:  # they have been read
+        return dict(present)
+    return {
+        name: dtype for name, dtype in present.items() if name in sources and sources[name].packed
+    }
+
+
+def _by_config(definition: ModelDefinition, config: BitsAndBytes) -> ModelDefinition:
+    """As in transformers, a checkpoint that is quantized already keeps its linear layers."""
+    stored, wanted = _stored_types(definition), _like_transformers(definition, config)
+    if stored:
+        if config.dtype not in stored.values():
+            own = next(iter(stored.values()))
+            warn(
+                f"the model is quantized to {own} already, and keeps that instead of {config.dtype}"
+            )
+        stacks = (name for name in wanted if definition.uses[name] == "experts")
+        wanted = {name: config.dtype for name in stacks if name not in stored}
+    if not wanted:
+        return definition
+    types = {**definition.build_options.quantized, **wanted}
+    return definition.updated(quantized=types, rounds_scales=config.rounds_scales)
 
 
 def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str, str]:
     names = {name: name for name in definition.shapes} | definition.ties
-    candidates, present = _candidates(definition), definition.build_options.quantized
-    chosen: dict[str, str | None] = dict(present)
+    candidates, stored = _candidates(definition), _stored_types(definition)
+    chosen: dict[str, str | None] = dict(definition.build_options.quantized)
     for pattern, dtype in globs.items():
         if not isinstance(pattern, str):
             raise TypeError(f"quantize's keys must be globs for module names, not {pattern!r}")
@@ -86,7 +101,7 @@ def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str
             )
         chosen |= dict.fromkeys(matches, dtype)
     quantized = {name: dtype for name in candidates if (dtype := chosen.get(name))}
-    if twice := [name for name, dtype in quantized.items() if present.get(name, dtype) != dtype]:
+    if twice := [name for name, dtype in quantized.items() if stored.get(name, dtype) != dtype]:
         warn(
             f"{listing(twice, 3)} were quantized to another type already, so they are rounded "
             "twice; quantizing the original model would be more exact"
@@ -108,9 +123,7 @@ def quantized(
         return definition
     else:
         config = BitsAndBytes(choice("quantize", quantize, TYPES))
-    return definition.updated(
-        quantized=_by_config(definition, config), rounds_scales=config.rounds_scales
-    )
+    return _by_config(definition, config)
 
 
 def as_stored(definition: ModelDefinition, origin: str) -> ModelDefinition:

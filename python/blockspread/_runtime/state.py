@@ -218,7 +218,7 @@ class ModelState:
         """The definition with the user's quantization, which applies as the weights are read."""
         old = self.definition
         new = quantization.quantized(old, quantize, quantization_config)
-        if new.build_options.quantized == old.build_options.quantized:
+        if new is old:
             return old
         if self.placed:
             raise ValueError(

@@ -62,7 +62,8 @@ INLINE void pair_columns_by_squares(pair_block to, bs_matrix from, const bs_dtyp
             for (int64_t i = 0; i < LANES; i++) {
                 const int64_t at = bs_min(first + i, from.rows - 1) * from.stride + k;
                 square.parts[i][0] = to_bfloat16(vec_load_as(from.data, at, left, dtype));
-                square.parts[i][1] = to_bfloat16(vec_load_as(from.data, at + LANES, left - LANES, dtype));
+                square.parts[i][1] =
+                    to_bfloat16(vec_load_as(from.data, at + LANES, left - LANES, dtype));
             }
             vec_transpose(square.rows);
             for (int64_t i = 0; i < bs_min(LANES, bs_divide_up(left, 2)); i++)
