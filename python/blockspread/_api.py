@@ -159,6 +159,11 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
     if _is_module(model):
         from .torch import _spreading
 
+        if options.keys() & {"quantize", "quantization_config"}:
+            raise ValueError(
+                "only a native model can be quantized; use bs.load(module, quantize=...), or "
+                "have transformers quantize the module as it loads"
+            )
         return _spreading.spread(model, devices, **options)
     if not isinstance(model, Model):
         if options.get("mesh") is None:  # a mesh checks later, so that all its ranks raise

@@ -77,6 +77,8 @@ def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
         revision=shared.revision,
         quantize=shared.quantize,
     )
+    if options.adapter:
+        model.load_adapter(options.adapter)
     if not state_of(model).definition.family.generates:
         raise ValueError(f"{options.model} is a model for {model.task}, which generates no text")
     tokenizer, settings = _choose_languages(
@@ -99,6 +101,7 @@ def _generate(options: argparse.Namespace, say: Callable[[str], None]) -> dict[s
 def _add_generate_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("model", metavar="MODEL", help="a hub name or a folder")
     command.add_argument("text", metavar="TEXT")
+    command.add_argument("--adapter", metavar="NAME", help="a LoRA adapter's folder or hub name")
     for name in _MODEL_OPTIONS:
         flags.add_option(command, name)
     command.add_argument("--do-sample", "--do_sample", action=argparse.BooleanOptionalAction)

@@ -238,7 +238,7 @@ static inline void fill_update(op_case *c, bs_matrix *out, bs_matrix *in) {
                      guarded_matrix(&c->pool, factored ? 1 : c->rows,
                                     c->width + (factored ? c->rows : 0), BS_FLOAT32, POSITIVE));
     out[3] = only_if(c->float_type != BS_FLOAT32,
-                     guarded_matrix(&c->pool, c->rows, c->width, c->weight_type, BLANK));
+                     guarded_matrix(&c->pool, c->rows, c->width, c->float_type, BLANK));
 }
 
 /* The ops whose first input and first output are both [rows, width]. */

@@ -211,7 +211,8 @@ def test_a_sibling_gets_the_bases_weights_or_is_refused(base, run, tmp_path):
     model, optimizer = start(base)
     bs.save_checkpoint(run, model, optimizer)
     sibling = make_sibling(base, tmp_path / "sibling")
-    assert_restores(run, bs.load(sibling), model.state_dict())
+    with pytest.warns(bs.Warning, match=f"trained over {base}, whose frozen weights now replace"):
+        assert_restores(run, bs.load(sibling), model.state_dict())
 
     other = bs.load(sibling)
     its_optimizer, before = bs.AdamW(other, 0.01), other.state_dict()

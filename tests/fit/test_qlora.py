@@ -78,7 +78,8 @@ def test_a_run_that_saved_over_its_quantized_base_resumes_as_advised(base, tmp_p
         tuning.fit(folder, PAIRS, overwrite_output_dir=True, **options | {"max_steps": 2})
     with pytest.raises(bs.CheckpointError, match="quantize= of that run, which used nf4"):
         tuning.fit(folder, PAIRS, resume=True, **options)
-    resumed = tuning.fit(folder, PAIRS, resume=True, **options | {"quantize": "nf4"})
+    with pytest.warns(bs.Warning, match="rounding it to 4 bits can undo"):
+        resumed = tuning.fit(folder, PAIRS, resume=True, **options | {"quantize": "nf4"})
     assert models.same_bits(resumed.model.state_dict(), whole)
 
 
@@ -119,3 +120,17 @@ def test_generate_takes_the_same_flags(base, capsys):
     model = bs.load(base, dtype="bfloat16", quantize={"*": "fp4"}).spread_on_devices(["cpu"])
     expected = model.generate([tuning.ids("say one")], max_new_tokens=8).tolist()
     assert [json.loads(capsys.readouterr().out)["ids"]] == expected
+
+
+def test_an_adapter_alone_is_saved_and_generates_over_the_quantized_base(base, tmp_path, capsys):
+    options = QLORA | {"learning_rate": 0.3, "output_dir": tmp_path / "out"}
+    tuned = tuning.fit(base, PAIRS, save_adapter_only=True, **options).model.eval()
+    assert not list((tmp_path / "out").glob("*.safetensors"))
+
+    def generate(*flags):
+        common = ["--devices=cpu", "--max-new-tokens=8", "--json", "--quantize=NF4"]
+        assert cli.main(["generate", str(base), "say one", *common, *flags]) == 0
+        return [json.loads(capsys.readouterr().out)["ids"]]
+
+    expected = tuned.generate([tuning.ids("say one")], max_new_tokens=8).tolist()
+    assert generate(f"--adapter={tmp_path}/out/adapter") == expected != generate()

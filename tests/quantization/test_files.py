@@ -211,7 +211,9 @@ def test_int8_in_a_gpus_own_layout_is_refused(tmp_path):
 def test_other_methods_are_refused_by_name(method, name):
     config = {"model_type": "llama", "quantization_config": {"quant_method": method, "bits": 4}}
     for call in (bs.init, bs.plan):
-        with pytest.raises(bs.CheckpointError, match=f'quantized with {name}.*quantize="nf4"'):
+        with pytest.raises(
+            bs.CheckpointError, match=f'^the model is quantized with {name}.*quantize="nf4"'
+        ):
             call(config)
 
 

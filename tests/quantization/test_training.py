@@ -97,6 +97,9 @@ def test_saving_merges_exactly_and_merging_rounds_again(tmp_path):
     saved = families.from_folder("gpt2", tmp_path / "merged")
     families.assert_same_outputs("gpt2", model, saved)
 
+    with pytest.warns(bs.Warning, match="rounding it to 4 bits can undo"):
+        bs.load(tmp_path / "merged", quantize="nf4")
+
     with pytest.warns(bs.Warning, match="merging must quantize .* again.*save_pretrained"):
         model.merge_adapter()
     assert not model.has_adapter

@@ -129,6 +129,13 @@ def test_random_weights_are_those_of_the_float_model_quantized():
         later.spread_on_devices(["cpu"], quantize={"lm_head": "int8"})
 
 
+def test_a_compute_dtype_that_the_model_does_not_have_is_reported():
+    config = quantized.config("nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    with pytest.warns(bs.Warning, match="computes in float32.*pass dtype='bfloat16'"):
+        ours(quantization_config=config)
+    assert ours(quantization_config=config, dtype="bfloat16").dtype == "bfloat16"
+
+
 def test_a_later_quantize_applies_on_top_of_an_earlier_one():
     def weights(first, then):
         model = bs.load(families.module("llama 3"), quantize=first)

@@ -282,6 +282,12 @@ class Record:
             elif other := self._difference(base, sources, group):
                 problems.append(f"the model that is there now has other values for {other}")
             else:
+                own = state.definition.base
+                if own and own.folder not in (base.folder, base.folder.parent):
+                    warn(
+                        f"the checkpoint in {checkpoint} was trained over {name}, whose frozen "
+                        f"weights now replace those that this model had from {own.name}"
+                    )
                 return self._take(state, base, sources, set())
         revision = f" at revision {self.revision}" if self.revision else ""
         raise CheckpointError(

@@ -15,7 +15,7 @@ from .._io import bitsandbytes_tensors, folders
 from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
-from .._loading import experts, lora
+from .._loading import experts, lora, quantization_config
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family
 from .._runtime.state import ModelState
@@ -173,6 +173,8 @@ def _write(
     kept = None if is_decoded else quantized.kept_weights(definition)
     if kept:
         config["quantization_config"] = quantized.config_for(definition, kept)
+    elif definition.build_options.quantized and definition.build_options.adapters:
+        config[quantization_config.MERGED] = True
     tensors = _tensors(state, dtype, kept)
     # transformers rounds every weight to this type as it loads.
     weights = (at for name, at in tensors.items() if not bitsandbytes_tensors.is_companion(name))

@@ -145,7 +145,8 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     if given.predict_with_generate and given.max_new_tokens:  # in finetune, the two flags are one
         given.generation_max_length, given.max_new_tokens = given.max_new_tokens, None
     options, optimizer = _read_options(given)
-    source: Any = read_object(Path(name)) if os.path.isfile(name) else name
+    is_config = os.path.isfile(name) and not name.lower().endswith(".gguf")
+    source: Any = read_object(Path(name)) if is_config else name
     config = Repository(name, options.revision).config() if source is name else source
     classes = len(options.label_list) if options.label_list else given.num_labels
     family = models.with_overrides(read_config(config, given.task, classes), options)

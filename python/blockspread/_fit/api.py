@@ -287,7 +287,8 @@ class _Run:
             model.save_adapter(folder.path / ADAPTER)
             # Rounding to 16 bits changes a weight far less than quantizing it did.
             dtype = model.dtype if model.quantization else None
-        model.save_pretrained(folder.path, tokenizer=self.tokenizer, dtype=dtype)
+        if not self.options.save_adapter_only:
+            model.save_pretrained(folder.path, tokenizer=self.tokenizer, dtype=dtype)
         texts = {RESULTS: to_json(result.to_dict()) + "\n"}
         if result.predictions is not None:
             lines = (text.replace("\r", "\\r").replace("\n", "\\n") for text in result.predictions)

@@ -77,7 +77,9 @@ def _quantization(name: str, value: Any) -> str | dict[str, Any]:
     if isinstance(value, Mapping):
         return dict(value)
     if not isinstance(value, str) or "=" not in value:
-        return choice(name, value, quantization_config.TYPES)
+        return choice(
+            name, value.lower() if isinstance(value, str) else value, quantization_config.TYPES
+        )
     globs: dict[str, Any] = {}
     for pair in value.split(","):
         pattern, _, dtype = (each.strip() for each in pair.rpartition("="))
@@ -345,6 +347,7 @@ class Options:
     )
     save_steps: int = _option(500, _count(0), "updates between checkpoints; 0 saves only on Ctrl-C")
     save_total_limit: int | None = _option(None, _count(1), "keep only the last checkpoints")
+    save_adapter_only: bool = _option(False, _SWITCH, "at the end, save no merged model")
     self_contained_checkpoints: bool = _option(
         False, _SWITCH, "also save a LoRA or quantized run's frozen weights in each checkpoint"
     )
@@ -380,6 +383,7 @@ _MEANINGS = {alias: name for name, spec in SPECS.items() for alias in (name, *sp
 def _check_combination(options: Options, given: Iterable[str]) -> None:
     needs = {
         "lora_": ("lora_r", options.lora_r),
+        "save_adapter_only": ("lora_r", options.lora_r),
         "adam_": ("optim='adamw'", options.optim == "adamw"),
         "momentum": ("optim='sgd'", options.optim == "sgd"),
         "overwrite_output_dir": ("output_dir", options.output_dir),

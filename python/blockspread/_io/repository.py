@@ -174,7 +174,8 @@ class Repository:
         if path is None and (lora := self.find_optional("adapter_config.json")):
             raise CheckpointError(
                 f"{self._name} holds only an adapter; load its base model "
-                f"({read_object(lora).get('base_model_name_or_path')}), and then call load_adapter"
+                f"({read_object(lora).get('base_model_name_or_path')}), and then call "
+                "load_adapter, or pass --adapter to blockspread generate"
             )
         return read_object(path or self.require("config.json"))
 

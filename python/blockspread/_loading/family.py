@@ -16,7 +16,12 @@ from ..errors import CheckpointError
 from . import quantization_config, tasks
 
 _CLASS_FIELDS = ("num_labels", "id2label", "label2id", "problem_type")
-_QUANTIZATION_FIELDS = ("quantization_config", "_is_quantized", "_pre_quantization_dtype")
+_QUANTIZATION_FIELDS = (
+    "quantization_config",
+    "_is_quantized",
+    "_pre_quantization_dtype",
+    quantization_config.MERGED,
+)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -263,5 +268,7 @@ def read_config(config: Any, task: str | None, num_labels: int | None) -> Family
         }
     try:
         return Family(config, task)
+    except CheckpointError:
+        raise
     except ValueError as error:
         raise CheckpointError(f"the config is wrong: {error}") from error

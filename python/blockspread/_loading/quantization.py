@@ -109,21 +109,38 @@ def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str
     return quantized
 
 
+def _apply(definition: ModelDefinition, quantize: Any, quantization_config: Any) -> ModelDefinition:
+    if quantization_config is None and not configs.is_config(quantize):
+        if isinstance(quantize, Mapping):
+            return definition.updated(quantized=_by_globs(definition, quantize))
+        return _by_config(definition, BitsAndBytes(choice("quantize", quantize, TYPES)))
+    config = configs.from_argument(quantization_config if quantize is None else quantize)
+    wanted = config.compute_dtype
+    if wanted in ("bfloat16", "float16") and definition.build_options.dtype == "float32":
+        warn(
+            f"the model computes in float32, since bnb_4bit_compute_dtype does not set its type; "
+            f"pass dtype={wanted!r} as well"
+        )
+    return _by_config(definition, config)
+
+
 def quantized(
     definition: ModelDefinition, quantize: Any = None, quantization_config: Any = None
 ) -> ModelDefinition:
     """Checks and applies the user's arguments."""
+    if quantize is None and quantization_config is None:
+        return definition
     if quantize is not None and quantization_config is not None:
         raise ValueError("pass quantize or quantization_config, not both")
-    if quantization_config is not None or configs.is_config(quantize):
-        config = configs.from_argument(quantization_config if quantize is None else quantize)
-    elif isinstance(quantize, Mapping):
-        return definition.updated(quantized=_by_globs(definition, quantize))
-    elif quantize is None:
-        return definition
-    else:
-        config = BitsAndBytes(choice("quantize", quantize, TYPES))
-    return _by_config(definition, config)
+    new = _apply(definition, quantize, quantization_config)
+    has_4_bits = bool(set(new.build_options.quantized.values()) - {"int8"})
+    if has_4_bits and definition.family.source_config.get(configs.MERGED):
+        warn(
+            "this model is a quantized base with an adapter merged in, and rounding it to 4 bits "
+            "can undo nearly all that the adapter learnt. Quantize the base model, and load the "
+            "adapter over it"
+        )
+    return new
 
 
 def as_stored(definition: ModelDefinition, origin: str) -> ModelDefinition:

@@ -10,6 +10,9 @@ from ..errors import CheckpointError
 
 TYPES = ("nf4", "fp4", "int8")
 
+# A config field of ours. It marks floats that are decoded weights plus a small update.
+MERGED = "merged_over_quantized_weights"
+
 _KEYS = (
     "quant_method",
     "load_in_4bit",
@@ -40,12 +43,14 @@ _INSTEAD = (
 
 @dataclass(frozen=True)
 class BitsAndBytes:
-    """The settings that decide a model's weights."""
+    """The settings of a `BitsAndBytesConfig` that matter here."""
 
     dtype: str
     rounds_scales: bool = False
     # The modules that stay floats. None stands for the head and the tied weights.
     skipped: tuple[str, ...] | None = None
+    # The type that bitsandbytes would multiply in. Here the model's own type decides that.
+    compute_dtype: str = "float32"
 
     def skips(self, module: str) -> bool:
         """An entry is the end of a name, or a regular expression for a module or a parent."""
@@ -88,7 +93,8 @@ def _read(fields: Mapping[str, Any]) -> BitsAndBytes:
         return BitsAndBytes("int8", skipped=skipped)
     dtype = choice("bnb_4bit_quant_type", fields.get("bnb_4bit_quant_type", "fp4"), TYPES[:2])
     twice = flag("bnb_4bit_use_double_quant", fields.get("bnb_4bit_use_double_quant"))
-    return BitsAndBytes(dtype, twice, skipped)
+    compute_dtype = str(fields.get("bnb_4bit_compute_dtype")).removeprefix("torch.")
+    return BitsAndBytes(dtype, twice, skipped, compute_dtype)
 
 
 def from_argument(value: Any) -> BitsAndBytes:

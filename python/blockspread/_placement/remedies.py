@@ -149,7 +149,7 @@ class _Trials:
         starves = self._starves(work.batch_size, len(search.capacities.specs))
         if starves or found.host_bytes:  # the figures are to be those of the best placement
             found = search.find(work, None)
-        idles = is_serial(found, work) or (starves and found.idle_share > 0)
+        idles = (is_serial(found, work) or starves) and found.idle_share >= 0.01
         return Remedy(settings, found.host_bytes, found.idle_share if idles else None)
 
     def remedy(self, names: _Names, rows: int) -> Remedy:

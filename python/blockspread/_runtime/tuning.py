@@ -63,8 +63,8 @@ def merge_adapter(state: ModelState) -> None:
         if rounded := [name for name in options.adapters if name in options.quantized]:
             warn(
                 f"merging must quantize {listing(rounded, 2)} again, which changes the results and "
-                "loses much of a small update. save_pretrained() before merging saves the merged "
-                "model in floats, without that rounding"
+                "can undo nearly all of a small update. save_pretrained() before merging saves "
+                "the merged model in floats, without that rounding"
             )
         for name in options.adapters:
             merged = stored.in_memory(lora.merged(definition, name, param_buffers.read), name)
