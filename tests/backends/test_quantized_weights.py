@@ -43,7 +43,8 @@ def check_linear(harness, dtype, rows, inner, outer):
 
 @EVERY_TYPE
 @pytest.mark.parametrize(
-    "sizes", [(1, 1, 1), (1, 320, 37), (2, 64, 9), (4, 19, 7), (7, 128, 70), (16, 70, 150)]
+    "sizes",
+    [(1, 1, 1), (1, 320, 37), (2, 64, 9), (4, 19, 7), (7, 128, 70), (16, 70, 150), (1, 4096, 99)],
 )
 def test_linear_of_few_rows(harness, dtype, sizes):
     check_linear(harness, dtype, *sizes)

@@ -19,8 +19,12 @@ static void run_case(op_case *c, const bs_isa *isa, bs_op_kind kind, int number)
     const bs_cpu_kernel *kernel = &isa->kernels[kind];
     make_case(c, kind, number);
     const int64_t floats = kernel->scratch_floats ? kernel->scratch_floats(&c->launch) : 0;
-    bs_share share = {
-        .launch = &c->launch, .isa = isa, .threads = THREADS, .scratch_floats = bs_aligned(floats)};
+    _Atomic int64_t taken = 0;
+    bs_share share = {.taken = &taken,
+                      .launch = &c->launch,
+                      .isa = isa,
+                      .threads = THREADS,
+                      .scratch_floats = bs_aligned(floats)};
     c->launch.scratch =
         guarded_scratch(&c->pool, share.scratch_floats * THREADS * (int64_t)sizeof(float));
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++)

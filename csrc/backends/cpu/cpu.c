@@ -153,13 +153,16 @@ static bs_status cpu_run(bs_device_context *context, const bs_launch *launch) {
                        (long long)longest_side, INT_MAX);
 
     const bs_cpu_kernel *kernel = find_kernel(cpu, launch);
+    _Alignas(64) _Atomic int64_t taken = 0;
     const bs_share share = {.launch = launch,
                             .isa = cpu->isa,
                             .in_bfloat16 = cpu->in_bfloat16,
                             .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
                             .scratch_floats = thread_scratch_floats(kernel, launch),
-                            .interrupt = bs_interrupt_watched()};
+                            .interrupt = bs_interrupt_watched(),
+                            .taken = &taken};
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {
+        taken = 0;
         if (share.threads == 1)
             kernel->phases[i](&share);
         else

@@ -281,7 +281,9 @@ static void multiply_expert_tile(bs_share share, const bs_launch *op, bs_tile ti
                                .out = {part.c},
                                .in = {part.a, part.b},
                                .scratch = scratch};
-        share.isa->kernels[BS_OP_LINEAR].phases[0](&(bs_share){.launch = &few, .threads = 1});
+        _Atomic int64_t taken = 0;
+        share.isa->kernels[BS_OP_LINEAR].phases[0](
+            &(bs_share){.launch = &few, .threads = 1, .taken = &taken});
     } else if (share.isa->multiply_in_quads && bs_fits_quads(&p) && !share.in_bfloat16 &&
                !blas_does_all) {
         share.isa->multiply_in_quads(&part, scratch);

@@ -2,6 +2,8 @@
 #ifndef BS_BACKENDS_CPU_SHARE_H
 #define BS_BACKENDS_CPU_SHARE_H
 
+#include <stdatomic.h>
+
 #include "base/interrupt.h"
 #include "base/sizes.h"
 #include "graph/ops.h"
@@ -19,6 +21,8 @@ typedef struct {
     int thread, threads;
     int64_t scratch_floats;        /* each thread's part of the launch's scratch */
     const bs_interrupt *interrupt; /* or NULL */
+    _Atomic int64_t
+        *taken; /* for bs_share_take; all threads have the same, and each phase starts it at 0 */
 } bs_share;
 
 /* An op whose time grows faster than its operands' size calls this between pieces of its work, and
@@ -40,6 +44,18 @@ static inline bs_range bs_share_range(const bs_share *share, int64_t count, int6
     const int64_t units = bs_divide_up(count, unit);
     return (bs_range){bs_min(count, units * share->thread / share->threads * unit),
                       bs_min(count, units * (share->thread + 1) / share->threads * unit)};
+}
+
+/* Takes the next part of [0, count), which is empty once all are taken. Parts are multiples of
+ * `unit` and shrink towards the end, so that cores of unequal speed finish together. Which thread
+ * gets an item is a matter of chance, so its result must not depend on that. */
+static inline bs_range bs_share_take(const bs_share *share, int64_t count, int64_t unit) {
+    bs_range part = {.first = atomic_load(share->taken)};
+    do {
+        const int64_t size = bs_divide_up(count - part.first, 2 * share->threads - 1);
+        part.end = bs_min(count, part.first + bs_round_up(size, unit));
+    } while (!atomic_compare_exchange_weak(share->taken, &part.first, part.end));
+    return part;
 }
 
 /* This thread's part of the elements of a matrix with no gaps. */

@@ -145,19 +145,26 @@ static int64_t any_few_rows_scratch(const bs_launch *launch) {
     return is_ragged(&launch->in[1]) ? launch->in[1].width : few_rows_scratch(launch);
 }
 
-/* The linear op for a few rows, with a weight of any type. */
-static void linear_any_few_rows(const bs_share *share) {
+/* Decoding keeps a core's arithmetic busy, so a slower core must take fewer rows of the weight. */
+static void linear_few_rows_quantized(const bs_share *share) {
+    enum { LEAST_WEIGHTS = 1 << 17 }; /* each part starts with loads that nothing has prefetched */
     const bs_launch *launch = share->launch;
     const bs_matrix *weight = &launch->in[1];
-    const bs_range own = bs_share_range(share, launch->out[0].width, 16);
-    if (!bs_dtype_is_quantized(weight->dtype))
-        linear_few_rows(share);
-    else if (is_ragged(weight))
-        multiply_ragged(launch, bs_share_scratch(share, share->thread), own);
-    else if (weight->dtype == BS_SCALED_INT8)
-        multiply_fused(launch, own, true);
-    else
-        multiply_fused(launch, own, false);
+    const int64_t unit = bs_round_up(bs_divide_up(LEAST_WEIGHTS, weight->width), 16);
+    for (bs_range own; (own = bs_share_take(share, weight->rows, unit)).first < weight->rows;) {
+        if (is_ragged(weight))
+            multiply_ragged(launch, bs_share_scratch(share, share->thread), own);
+        else if (weight->dtype == BS_SCALED_INT8)
+            multiply_fused(launch, own, true);
+        else
+            multiply_fused(launch, own, false);
+    }
+}
+
+/* The linear op for a few rows, with a weight of any type. */
+static void linear_any_few_rows(const bs_share *share) {
+    const bool is_quantized = bs_dtype_is_quantized(share->launch->in[1].dtype);
+    (is_quantized ? linear_few_rows_quantized : linear_few_rows)(share);
 }
 
 #endif
