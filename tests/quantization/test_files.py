@@ -4,7 +4,6 @@ import functools
 import json
 import warnings
 
-import bitsandbytes.functional as bnb
 import numpy as np
 import pytest
 import torch
@@ -14,7 +13,7 @@ from safetensors.torch import load_file, save_file
 import blockspread as bs
 from support import families, models, quantized
 from support.effort import THOROUGH
-from support.quantized import on_cpu
+from support.quantized import bnb, on_cpu
 
 NAMES = list(families.FAMILIES) if THOROUGH else ["t5", "gpt2", *families.KINDS]
 UP = "model.layers.0.mlp.up_proj.weight"

@@ -25,7 +25,12 @@ def tuned(name, devices, folder, quantize="nf4", changes=None, **options):
     model.add_lora(r=2, lora_alpha=5, target_modules="all-linear")
     families.train(name, model, bs.AdamW(model, lr=0.05), [0])
     model.save_adapter(folder)
-    decoded = quantized.rounded_like(families.module(name, **changes or {}), model.quantization)
+    decoded = families.module(name, **changes or {})
+    if quantized.bnb:
+        quantized.rounded_like(decoded, model.quantization)
+    else:  # test_weights.py shows that these are the same weights
+        own = model.state_dict()
+        quantized.holding(decoded, {key: torch.from_numpy(own[key]) for key in model.quantization})
     return model, peft.PeftModel.from_pretrained(decoded, folder, is_trainable=True).eval()
 
 

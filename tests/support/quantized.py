@@ -1,12 +1,20 @@
 """The reference for quantized models: bitsandbytes' own weights, held by a float model."""
 
-import bitsandbytes.functional as bnb
+import importlib.util
+
 import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
 import blockspread as bs
 from support import families
+
+# A stock GPU image lacks it, and must still collect every test and run those that use a GPU.
+bnb = (
+    importlib.import_module("bitsandbytes.functional")
+    if importlib.util.find_spec("bitsandbytes")
+    else None
+)
 
 CONFIGS = {
     "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
