@@ -81,7 +81,7 @@ def test_16_bits_are_as_near_as_with_float_weights(dtype, devices, tmp_path):
         floats = bs.spread_on_devices(weights, devices, config=model.config, dtype=dtype)
         return gradients(floats.load_adapter(tmp_path))
 
-    exact = of_floats(["cpu"], "float32")
+    exact = of_floats(devices(1), "float32")
     usual_error = models.relative_error(of_floats(devices(2), dtype), exact)
     assert models.relative_error(gradients(model), exact) < 1.5 * usual_error
 
