@@ -130,7 +130,8 @@ def test_a_lora_checkpoint_finds_its_base_by_commit(hub, tmp_path):
     with pytest.raises(bs.CheckpointError, match=f"its base model, {NAME} at revision {OLD}"):
         bs.load_checkpoint(tmp_path / "run", other)
     hub.commits[OLD] = files
-    bs.load_checkpoint(tmp_path / "run", other)
+    with pytest.warns(bs.Warning, match=f"trained over {NAME} at revision {OLD}"):
+        bs.load_checkpoint(tmp_path / "run", other)
     assert models.same_bits(other.state_dict(), model.state_dict())
 
 

@@ -142,6 +142,10 @@ class Found:
     sources: Mapping[str, Stored] = field(default_factory=dict)
 
 
+def _spelt(name: str, revision: str | None) -> str:
+    return f"{name} at revision {revision}" if revision else name
+
+
 def _first_of_ranks(group: ProcessGroup, problem: str | None) -> str | None:
     return next((each for each in group.all_gather(_CALL, problem) if each), None)
 
@@ -285,14 +289,15 @@ class Record:
                 own = state.definition.base
                 if own and own.folder not in (base.folder, base.folder.parent):
                     warn(
-                        f"the checkpoint in {checkpoint} was trained over {name}, whose frozen "
-                        f"weights now replace those that this model had from {own.name}"
+                        f"the checkpoint in {checkpoint} was trained over "
+                        f"{_spelt(name, revision)}, whose frozen weights now replace those that "
+                        f"this model had from {_spelt(own.name, own.revision)}"
                     )
                 return self._take(state, base, sources, set())
-        revision = f" at revision {self.revision}" if self.revision else ""
+        recorded = _spelt(self.name, self.revision)
         raise CheckpointError(
             f"the checkpoint in {checkpoint} takes {len(self.weights)} frozen weights from its "
-            f"base model, {self.name}{revision}. This model's {wrong} could not be matched to it, "
+            f"base model, {recorded}. This model's {wrong} could not be matched to it, "
             f"and that name no longer gives the base: {problems[0]}. Load the model from a "
             "copy of that base, or make the base available under that name again"
         )

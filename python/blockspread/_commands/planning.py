@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -145,6 +146,15 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     if given.predict_with_generate and given.max_new_tokens:  # in finetune, the two flags are one
         given.generation_max_length, given.max_new_tokens = given.max_new_tokens, None
     options, optimizer = _read_options(given)
+    placement_options = functools.partial(
+        PlacementOptions,
+        options.devices,
+        options.device_map or "auto",
+        options.max_memory,
+        None,
+        "auto",
+    )
+    placement_options()  # wrong devices are reported before anything is downloaded
     is_config = os.path.isfile(name) and not name.lower().endswith(".gguf")
     source: Any = read_object(Path(name)) if is_config else name
     config = Repository(name, options.revision).config() if source is name else source
@@ -165,9 +175,7 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     work = _workload(given, options, optimizer, family, job)
     if work and work.optimizer and not (definition.trained or trains_quantized(definition)):
         raise ValueError("every weight is frozen, so there is nothing to train")
-    placement = PlacementOptions(
-        options.devices, options.device_map or "auto", options.max_memory, None, "auto", work
-    )
+    placement = placement_options(work)
     processes = options.pipeline_parallel or 1
     if len(placement.names) % processes:
         raise ValueError(
