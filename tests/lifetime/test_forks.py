@@ -158,7 +158,8 @@ def test_a_child_can_train_a_module_that_another_thread_was_training():
             wait()
             return output.square().mean()
 
-        batch = {"labels": torch.ones(2), "loss_fn": loss_fn}
+        # A second micro-batch could hold one of PyTorch's own locks at the fork.
+        batch = {"labels": torch.ones(2), "loss_fn": loss_fn, "micro_batches": 1}
         return bs.forward_backward(module, torch.ones(2, 5), **batch).loss.item()
 
     def fork():
