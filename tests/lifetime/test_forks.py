@@ -169,5 +169,6 @@ def test_a_child_can_train_a_module_that_another_thread_was_training():
         finally:
             gate.opened.set()
 
+    gate.put(None)  # it waits in the second call
     parent, child = threads.at_once(lambda: step(lambda: gate.put(None)), fork)
     assert child == parent
