@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import blockspread as bs
 from blockspread import _core, cli
 from package.test_layers import LAYERS as C_LAYERS
 from support import jobs, models, processes, tuning
@@ -74,6 +75,8 @@ def test_a_command_runs_on_a_tiny_model(words, tmp_path, monkeypatch):
         Path(name).write_text("source,target\n" + "".join(f"{s},{t}\n" for s, t in pairs))
     arguments = [re.sub("^google/.*", "tiny", w) for w in words[words.index("blockspread") + 1 :]]
     arguments += [] if "--devices" in arguments else ["--devices", "cpu"]
+    if "--adapter" in words:
+        bs.load("tiny").add_lora().save_adapter("tuned/adapter")
     if words[0] == "srun":
         status, _, errors = jobs.run(4, "-m", "blockspread", *arguments)
         assert status == 0, errors
