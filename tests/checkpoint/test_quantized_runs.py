@@ -4,11 +4,11 @@ import json
 
 import numpy as np
 import pytest
-from bitsandbytes.functional import get_4bit_type
 from safetensors.numpy import load_file, save_file
 
 import blockspread as bs
 from support import families, models
+from support.quantized import bnb
 
 pytestmark = pytest.mark.filterwarnings("ignore:merging must quantize")
 DOUBLE = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -119,7 +119,7 @@ def decode(rows, dtype, width):
     words = rows[:, : 32 * count].view("<u4").reshape(-1, count, 1, 8)
     codes = words >> 4 * np.arange(8).reshape(8, 1) & 15
     scales = rows[:, 32 * count : 36 * count].view("<f4").reshape(-1, count, 1, 1)
-    values = (get_4bit_type(dtype, "cpu").numpy()[codes] * scales).reshape(len(rows), -1)
+    values = (bnb.get_4bit_type(dtype, "cpu").numpy()[codes] * scales).reshape(len(rows), -1)
     firsts = rows[:, 36 * count :].view("<i4")[:, :1] if width % 64 else 0
     return values[np.arange(len(rows))[:, None], firsts + np.arange(width)]
 

@@ -58,7 +58,7 @@ def test_the_fast_paths_at_fault_are_named(run, faulty):
     (result,) = run(script("step", code, has_fast_paths=True))
     named = list(result["passes_with"])
     assert result["status"] == "failed"
-    assert named == faulty
+    assert named == list(faulty)
 
 
 def test_a_fault_of_the_plain_kernels_blames_no_fast_path(run):

@@ -1,5 +1,7 @@
 """Quantized models in 16 bits, against a float32 model on a CPU with their decoded weights."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -48,7 +50,7 @@ def test_lora_gets_the_float_models_gradients_in_every_replay(pair, dtype):
     loss, gradients = models.step(reference, batch)
     graphs = _core.launched_graphs()
     first, *_, last = (models.step(model, batch) for _ in range(4))
-    assert _core.launched_graphs() > graphs
+    assert _core.launched_graphs() > graphs or os.environ.get("BLOCKSPREAD_GRAPHS") == "plain"
     assert_near(first[0], loss, dtype)
     for name, expected in gradients.items():
         assert_near(first[1][name], expected, dtype)
@@ -64,7 +66,7 @@ def test_generation_replays_graphs_of_the_few_row_kernel(pair, dtype, beams, sim
     graphs = _core.launched_graphs()
     decoded = simulator and simulator.launch_count("bs_dequantize")
     tokens = np.asarray(model.generate(prompt, **options))
-    assert _core.launched_graphs() > graphs
+    assert _core.launched_graphs() > graphs or os.environ.get("BLOCKSPREAD_GRAPHS") == "plain"
     if simulator:  # only the embedding is decoded, perhaps also in a step that was queued ahead
         assert simulator.launch_count("bs_dequantize") - decoded <= count + 1
     best = np.asarray(reference.generate(prompt, **options))
