@@ -24,3 +24,9 @@ def script(code, **environment):
     result = run("-c", textwrap.dedent(code), **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout.strip()
+
+
+def rerun_on_sm_75(request, selection):
+    """Runs the chosen tests of the calling test's file in a new process, on a simulated sm_75."""
+    pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
+    return run(*pytest, request.path, "-k", selection, SIMULATED_CUDA_ARCHITECTURE="75")

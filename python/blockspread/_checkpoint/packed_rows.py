@@ -54,7 +54,7 @@ def as_source(
         whole = packing.decode(definition, name, np.concatenate(list(pieces())))
         return _core.wrap(whole[first:end], "float32")
 
-    packed = Packed(definition.dtype_of(name), definition.matrix_shape(name)[1], pieces)
+    packed = Packed(definition.dtype_of(name), pieces)
     return Stored(definition.shapes[name], "float32", read_rows, packed=packed)
 
 

@@ -79,11 +79,8 @@ def _own_family(model: Any, options: Options) -> Family:
 
 
 def _refuse_quantized_training(definition: ModelDefinition) -> None:
-    quantization.refuse_to_train(
-        definition,
-        definition.shapes.keys() - definition.build_options.frozen,
-        f"pass {advice.spell('lora_rank', USUAL_LORA_RANK)} to train adapters over them",
-    )
+    rank = advice.spell("lora_rank", USUAL_LORA_RANK)
+    quantization.check_trainable(definition, f"pass {rank} to train adapters over them")
 
 
 def check_quantization(model: Any, family: Family, options: Options) -> None:

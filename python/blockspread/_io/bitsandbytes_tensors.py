@@ -143,7 +143,7 @@ def _as_stored(dtype: str, shape: tuple[int, int], read: _ReadFlat, lasts: bool)
         rows = pack(first - skipped, end)[skipped:]
         return _core.wrap(_core.dequantize(rows, dtype, width), "float32")
 
-    return Stored(shape, "float32", decode, lasts, Packed(dtype, width, pieces))
+    return Stored(shape, "float32", decode, lasts, Packed(dtype, pieces))
 
 
 def join(tensors: Mapping[str, Stored], origin: str) -> dict[str, Stored]:

@@ -46,10 +46,12 @@ TOKENIZER_FILES = (
     "target.spm",
     "chat_template.jinja",
 )
-_GGUF = (
-    "{} is in GGUF. blockspread reads floats and bitsandbytes' formats, so load the model that it "
-    'was made from, with quantize="nf4" or "int8"'
+# What to do about a model in a quantized format that we do not read.
+LOAD_THE_ORIGINAL = (
+    "blockspread reads floats and bitsandbytes' formats, so load the model that it was made from, "
+    'with quantize="nf4" or "int8"'
 )
+_GGUF = "{} is in GGUF. " + LOAD_THE_ORIGINAL
 
 
 class Repository:

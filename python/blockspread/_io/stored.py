@@ -31,10 +31,9 @@ def block_ranges(shape: tuple[int, ...]) -> Iterator[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class Packed:
-    """A quantized weight as the core holds it: a row for each output, of `width` inputs."""
+    """A quantized weight as the core holds it: a row for each output."""
 
     dtype: str
-    width: int
     # Yields all the rows in order, as arrays of [rows, bytes in a row].
     pieces: Callable[[], Iterator[NDArray[np.uint8]]]
 

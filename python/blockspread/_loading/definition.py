@@ -1,6 +1,7 @@
 """A model before it is on any device: its config, its graph, and where each weight comes from."""
 
 import dataclasses
+import fnmatch
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -116,6 +117,12 @@ class ModelDefinition:
     def dtype_of(self, name: str) -> str:
         floats = "float32" if self.uses[name] == "other" else self.build_options.dtype
         return self.build_options.quantized.get(name, floats)
+
+    def matching(self, pattern: str) -> set[str]:
+        """The weights whose names, or whose modules' names, match a glob. Tied names count too."""
+        names = {name: name for name in self.shapes} | self.ties
+        found = [*fnmatch.filter(names, pattern), *fnmatch.filter(names, f"{pattern}.*")]
+        return {names[name] for name in found}
 
     def matrix_shape(self, name: str) -> tuple[int, int]:
         """A large weight's rows and width in the core, where a row is one output of one expert."""

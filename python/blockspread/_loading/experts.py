@@ -50,7 +50,7 @@ def stack(parts: Sequence[Stored], shape: tuple[int, ...]) -> Stored:
         return (piece for part in packed for piece in part.pieces())
 
     has_one_type = len(packed) == len(parts) and len({part.dtype for part in packed}) == 1
-    joined = Packed(packed[0].dtype, shape[-1], pieces) if has_one_type else None
+    joined = Packed(packed[0].dtype, pieces) if has_one_type else None
     return Stored(shape, parts[0].dtype, read, all(part.lasts for part in parts), joined)
 
 

@@ -1,7 +1,6 @@
 """Decides which of a model's weights are quantized, and to which types."""
 
 from collections.abc import Collection, Iterable, Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from .._io import bitsandbytes_tensors
@@ -12,6 +11,8 @@ from . import quantization_config as configs
 from .definition import ModelDefinition
 from .lora_targets import module_of
 from .quantization_config import TYPES, BitsAndBytes
+
+_ADD_LORA = "call add_lora() to train adapters over them, or freeze() them to train only the rest"
 
 
 def _candidates(definition: ModelDefinition) -> list[str]:
@@ -72,7 +73,6 @@ def _by_config(definition: ModelDefinition, config: BitsAndBytes) -> ModelDefini
 
 
 def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str, str]:
-    names = {name: name for name in definition.shapes} | definition.ties
     candidates, stored = _candidates(definition), _stored_types(definition)
     chosen: dict[str, str | None] = dict(definition.build_options.quantized)
     for pattern, dtype in globs.items():
@@ -80,13 +80,8 @@ def _by_globs(definition: ModelDefinition, globs: Mapping[Any, Any]) -> dict[str
             raise TypeError(f"quantize's keys must be globs for module names, not {pattern!r}")
         if dtype is not None:
             choice(f"quantize[{pattern!r}]", dtype, TYPES)
-        matches = {
-            weight
-            for name, weight in names.items()
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
-        if not matches:
-            modules = list(map(module_of, names))
+        if not (matches := definition.matching(pattern)):
+            modules = [module_of(name) for name in (*definition.shapes, *definition.ties)]
             nearest = suggestion(pattern, modules)
             if any(module.endswith(f".{pattern}") for module in modules):
                 nearest = f" Did you mean {f'*.{pattern}'!r}?"
@@ -179,10 +174,9 @@ def refuse_to_train(definition: ModelDefinition, names: Iterable[str], advice: s
         )
 
 
-def check_trainable(definition: ModelDefinition) -> None:
+def check_trainable(
+    definition: ModelDefinition,
+    advice: str = _ADD_LORA,
+) -> None:
     """Training must not pass over quantized weights that the user has not frozen."""
-    refuse_to_train(
-        definition,
-        definition.shapes.keys() - definition.build_options.frozen,
-        "call add_lora() to train adapters over them, or freeze() them to train only the rest",
-    )
+    refuse_to_train(definition, definition.shapes.keys() - definition.build_options.frozen, advice)

@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._io.repository import LOAD_THE_ORIGINAL
 from .._util.arguments import choice, flag, strings, suggestion
 from ..errors import CheckpointError
 
@@ -35,10 +36,6 @@ _FOREIGN_TENSORS = {
     "weight_scale_inv": "FP8",
     "weight_scale": "FP8 or compressed-tensors",
 }
-_INSTEAD = (
-    "blockspread reads floats and bitsandbytes' formats, so load the model that it was made from, "
-    'with quantize="nf4" or "int8"'
-)
 
 
 @dataclass(frozen=True)
@@ -119,7 +116,7 @@ def from_model_config(fields: Any) -> BitsAndBytes | None:
     fields = fields.to_dict() if hasattr(fields, "to_dict") else fields
     is_known = isinstance(fields, Mapping) and is_config(fields)
     if method := _foreign_method(fields) if is_known else "a method that its config does not name":
-        raise CheckpointError(f"the model is quantized with {method}. {_INSTEAD}")
+        raise CheckpointError(f"the model is quantized with {method}. {LOAD_THE_ORIGINAL}")
     try:
         return _read(fields)
     except (TypeError, ValueError) as error:
@@ -130,7 +127,7 @@ def refuse_foreign_tensors(names: Collection[str], origin: str) -> None:
     """Catches another method's checkpoint whose config does not declare it."""
     for name in names:
         if method := _FOREIGN_TENSORS.get(name.rpartition(".")[2]):
-            raise CheckpointError(f"{origin} has {name}, so it is in {method}. {_INSTEAD}")
+            raise CheckpointError(f"{origin} has {name}, so it is in {method}. {LOAD_THE_ORIGINAL}")
 
 
 def to_model_config(dtype: str, float_type: str, skipped: Collection[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Changes what a model trains: freezing, LoRA adapters and the vocabulary size."""
 
-import fnmatch
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,18 +16,16 @@ from .state import ModelState
 
 
 def _find_weights(definition: ModelDefinition, patterns: str | Iterable[str]) -> set[str]:
-    """Each pattern is a glob for a weight's or a module's name. Tied names count too."""
-    names = {name: name for name in definition.shapes} | definition.ties
     found = set()
     for pattern in strings("a pattern", patterns):
-        matches = [*fnmatch.filter(names, pattern), *fnmatch.filter(names, f"{pattern}.*")]
-        if not matches:
+        if not (matches := definition.matching(pattern)):
+            names = [*definition.shapes, *definition.ties]
             example = next(name for name, use in definition.uses.items() if use == "projection")
             raise ValueError(
                 f"{pattern!r} matches no weight. It is a glob for a whole name, such as "
                 f"{example!r}.{suggestion(pattern, names)}"
             )
-        found |= {names[match] for match in matches}
+        found |= matches
     return found
 
 

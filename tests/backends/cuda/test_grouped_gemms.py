@@ -1,8 +1,6 @@
 """The grouped GEMMs' three kernels: which one runs, its edges, and its self-test."""
 
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ from backends.cuda.harness import BFLOAT16, FLOAT16, Module
 from backends.test_16_bit_activations import assert_rounded, blank, draw
 from blockspread._commands.check import references
 from blockspread._devices import opening
+from support import processes
 from support.harness import OpHarness, assert_close, rounded
 
 KERNELS = ("few_row_linear", "tensor_grouped", "grouped")
@@ -143,12 +142,7 @@ def test_only_a_faulty_kernel_leaves_a_notice(
 @pytest.mark.unsanitized
 def test_tensor_cores_on_sm_75(request):
     """Its loads pass through registers, and it has no bfloat16. It needs a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    result = subprocess.run(
-        [*command, "-k", "(direction and float16 and not bfloat16) or (choice and float16)"],
-        env=os.environ | {"SIMULATED_CUDA_ARCHITECTURE": "75"},
-        cwd=request.config.rootpath,
-        capture_output=True,
-        text=True,
+    result = processes.rerun_on_sm_75(
+        request, "(direction and float16 and not bfloat16) or (choice and float16)"
     )
     assert result.returncode == 0, result.stdout

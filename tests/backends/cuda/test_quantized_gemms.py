@@ -4,8 +4,6 @@ tests/backends/test_quantized_weights.py has what every back end must do in floa
 """
 
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -15,6 +13,7 @@ from backends.test_16_bit_activations import assert_rounded, blank, draw
 from blockspread import _core
 from blockspread._commands.check import references
 from blockspread._devices import exchange, opening
+from support import processes
 from support.harness import HALF_DTYPES, OpHarness, rounded
 
 KERNELS = ("few_row_quantized", "dequantize", "tensor_grouped", "grouped")
@@ -229,12 +228,5 @@ def test_only_a_faulty_kernel_leaves_a_notice(
 @pytest.mark.unsanitized
 def test_sm_75(request):
     """It has other instructions, and keeps one row off its tensor cores. It needs a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    result = subprocess.run(
-        [*command, "-k", "dense and float16 and not bfloat16"],
-        env=os.environ | {"SIMULATED_CUDA_ARCHITECTURE": "75"},
-        cwd=request.config.rootpath,
-        capture_output=True,
-        text=True,
-    )
+    result = processes.rerun_on_sm_75(request, "dense and float16 and not bfloat16")
     assert result.returncode == 0, result.stdout

@@ -1,8 +1,6 @@
 """Attention on tensor cores, which takes aligned 16-bit operands, against float64 NumPy."""
 
 import os
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -10,6 +8,7 @@ import pytest
 from backends.test_attention import check, check_window
 from blockspread import _core
 from blockspread._devices import opening
+from support import processes
 from support.harness import DROPOUT, HALF_DTYPES, OpHarness, Sequences, assert_close, rounded
 
 CAUSAL = pytest.mark.parametrize("causal", [False, True], ids=["", "causal"])
@@ -187,14 +186,7 @@ def test_which_kernels_run(harness, simulator, size):
 @pytest.mark.unsanitized
 def test_all_of_this_on_sm_75(request):
     """sm_75 has other instructions and one stage of shared memory, so it needs a new process."""
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    result = subprocess.run(
-        [*command, "-k", "not sm_75 and not bfloat16 and not huge"],
-        env=os.environ | {"SIMULATED_CUDA_ARCHITECTURE": "75"},
-        cwd=request.config.rootpath,
-        capture_output=True,
-        text=True,
-    )
+    result = processes.rerun_on_sm_75(request, "not sm_75 and not bfloat16 and not huge")
     assert result.returncode == 0, result.stdout
 
 
