@@ -50,6 +50,11 @@ def _offloaded(name: str, value: Any) -> list[str]:
     return [choice(name, kind, ("optimizer", "weights")) for kind in _names(name, value)]
 
 
+def _reporters(name: str, value: Any) -> list[str]:
+    chosen = [choice(name, each, ("tensorboard", "none")) for each in _names(name, value)]
+    return [each for each in chosen if each != "none"]
+
+
 def _overrides(name: str, value: Any) -> dict[str, Any]:
     """Takes a dict, a JSON object, or "a=1,b=text"."""
     try:
@@ -124,10 +129,18 @@ _COLUMN = Kind(lambda name, value: str(_instance(str | int, "a name")(name, valu
 _MESH = Kind(_instance(bool | Mesh, "a bs.Mesh, or False"), None)
 _ANY = Kind(lambda name, value: value)  # checked by the call that receives it
 
+_CAUSAL = ("causal-lm",)
 _GENERATIVE = ("seq2seq", "causal-lm")
 _TAGGING = ("token-classification",)
 _SEQUENCES = ("sequence-classification",)
 TASKS = (*_GENERATIVE, "masked-lm", *_TAGGING, *_SEQUENCES)
+# The names of transformers' pipelines.
+_TASK_SYNONYMS = {
+    "text-classification": "sequence-classification",
+    "text-generation": "causal-lm",
+    "fill-mask": "masked-lm",
+    "ner": "token-classification",
+}
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
 REGRESSION = "regression"
 
@@ -165,7 +178,9 @@ _binding = functools.partial(_option, binding=True)
 class Options:
     """The checked options of a run. `read_options` makes them."""
 
-    task: str | None = _option(None, _one_of(*TASKS), "by default the config's", heading="model")
+    task: str | None = _option(
+        None, _one_of(*TASKS, **_TASK_SYNONYMS), "by default the config's", heading="model"
+    )
     revision: str | None = _option(None, _TEXT, "the model's branch or commit", "model_revision")
     dtype: str | None = _binding(
         None,
@@ -232,6 +247,17 @@ class Options:
     )
     encoding: str = _option("utf-8", _TEXT, "the files' encoding")
     source_prefix: str = _option("", _TEXT, "goes before every source or prompt", tasks=_GENERATIVE)
+    chat_template: Any = _option(
+        None,
+        Kind(_instance(str | os.PathLike, "a string or a path"), metavar="TEMPLATE"),
+        "a Jinja file or text, or a model to take it from; auto is the model's own. Prompts and "
+        "completions then go through it too",
+        "chat_template_path",
+        tasks=_CAUSAL,
+    )
+    train_on_prompt: bool = _option(
+        False, _SWITCH, "also score the prompt, and every turn of a chat", tasks=_CAUSAL
+    )
     max_source_length: int | None = _option(
         None, _count(1), "tokens kept of a source or prompt; for seq2seq 1024", tasks=_GENERATIVE
     )
@@ -284,6 +310,9 @@ class Options:
     micro_batches: int | None = _option(None, _count(1), "parts of a batch; more take less memory")
     shuffle: bool = _binding(True, _SWITCH, "a new order for each epoch; otherwise the data's own")
     group_by_length: bool = _binding(True, _SWITCH, "put rows of similar length in one batch")
+    packing: bool = _binding(
+        False, _SWITCH, "fill each row with examples, up to max_seq_length", tasks=TASKS[1:]
+    )
     seed: int = _binding(42, _count(0, 2**32 - 1), "seeds the order, masking, dropout and LoRA")
     optim: str = _binding(
         "adamw",
@@ -307,12 +336,18 @@ class Options:
     max_grad_norm: float = _binding(1.0, _real(), "clips the gradient norm; 0 turns clipping off")
     label_smoothing: float = _binding(0.0, _real(most=1), "as in PyTorch", "label_smoothing_factor")
     z_loss: float = _binding(0.0, _real(), "the weight of the squared log-sum-exp")
+    beta: float = _binding(
+        0.1, _real(), "for preferences: how closely DPO holds to the reference", tasks=_GENERATIVE
+    )
     freeze_embeds: bool = _binding(False, _SWITCH, "leave token and position embeddings unchanged")
     freeze: list[str] | None = _binding(None, _NAMES, "globs of other weights to leave unchanged")
     lora_r: int | None = _binding(None, _count(1), "train only adapters of this rank", "lora_rank")
     lora_alpha: float = _binding(8.0, _real(), "the adapters are scaled by this over the rank")
     lora_dropout: float = _binding(0.0, _real(below=1), "dropout on the adapters' input")
     lora_target_modules: list[str] | None = _binding(None, _NAMES, "name suffixes, or all-linear")
+    lora_modules_to_save: list[str] | None = _binding(
+        None, _NAMES, "modules to train in full, and to save with the adapters"
+    )
     gradient_checkpointing: bool = _option(False, _SWITCH, "recompute blocks, to save memory")
 
     eval_steps: int | None = _option(
@@ -323,7 +358,7 @@ class Options:
         None, _count(1), "by default batch_size", "per_device_eval_batch_size"
     )
     predict_with_generate: bool = _option(
-        False, _SWITCH, "also generate, for BLEU, chrF and exact matches", tasks=_GENERATIVE
+        False, _SWITCH, "also generate, for BLEU, chrF, ROUGE and exact matches", tasks=_GENERATIVE
     )
     num_beams: int | None = _option(
         None, _count(1), "by default the model's", "generation_num_beams", tasks=_GENERATIVE
@@ -335,6 +370,19 @@ class Options:
         "val_max_target_length",
         "max_new_tokens",
         tasks=_GENERATIVE,
+    )
+    metric_for_best_model: str | None = _option(
+        None, _TEXT, "the metric that says which evaluation is best; by default loss"
+    )
+    greater_is_better: bool | None = _option(
+        None, _SWITCH, "whether that metric should rise; by default its name decides"
+    )
+    early_stopping_patience: int | None = _option(
+        None, _count(1), "stop after this many evaluations without a better metric"
+    )
+    early_stopping_threshold: float = _option(0.0, _real(), "the least change that is better")
+    load_best_model_at_end: bool = _option(
+        False, _SWITCH, "end with the weights of the best evaluation, not of the last update"
     )
 
     output_dir: Any = _option(None, _PATH, "for the model and checkpoints", heading="output")
@@ -352,6 +400,9 @@ class Options:
         False, _SWITCH, "also save a LoRA or quantized run's frozen weights in each checkpoint"
     )
     logging_steps: int = _option(50, _count(1), "updates between lines of the history")
+    report_to: list[str] | None = _option(
+        None, Kind(_reporters, metavar="tensorboard"), "also log to TensorBoard, in output_dir/runs"
+    )
     disable_tqdm: bool = _option(False, _SWITCH, "print lines, but no progress bar")
     quiet: bool = _option(False, _SWITCH, "print nothing but warnings")
 
@@ -387,6 +438,7 @@ def _check_combination(options: Options, given: Iterable[str]) -> None:
         "adam_": ("optim='adamw'", options.optim == "adamw"),
         "momentum": ("optim='sgd'", options.optim == "sgd"),
         "overwrite_output_dir": ("output_dir", options.output_dir),
+        "early_stopping_threshold": ("early_stopping_patience", options.early_stopping_patience),
     }
     for name in given:
         for start, (other, is_met) in needs.items():
@@ -396,8 +448,9 @@ def _check_combination(options: Options, given: Iterable[str]) -> None:
         raise ValueError("warmup_steps and warmup_ratio both set the warm-up; pass one of them")
     if not options.num_train_epochs and not options.max_steps:
         raise ValueError("num_train_epochs must be above 0")
-    if not options.mlm_probability:
-        raise ValueError("mlm_probability must be above 0")
+    for name in ("mlm_probability", "beta"):
+        if not getattr(options, name):
+            raise ValueError(f"{name} must be above 0")
     if options.resume is True and options.output_dir is None:
         raise ValueError("resume=True needs the output_dir that has the checkpoints")
     if options.output_dir == "":

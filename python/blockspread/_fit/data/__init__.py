@@ -3,7 +3,33 @@
 Every mistake is a ValueError that names the file, the line and the cause.
 """
 
-from .examples import Example, Labelled, Layout, Pair, Tagged, Text, Tokenized
-from .sources import read_examples
+from .examples import (
+    Chat,
+    Example,
+    Instruction,
+    Labelled,
+    Layout,
+    Message,
+    Pair,
+    Preference,
+    Tagged,
+    Text,
+    Tokenized,
+)
+from .sources import Reader, read_examples
 
-__all__ = ["Example", "Labelled", "Layout", "Pair", "Tagged", "Text", "Tokenized", "read_examples"]
+__all__ = [
+    "Chat",
+    "Example",
+    "Instruction",
+    "Labelled",
+    "Layout",
+    "Message",
+    "Pair",
+    "Preference",
+    "Reader",
+    "Tagged",
+    "Text",
+    "Tokenized",
+    "read_examples",
+]

@@ -37,6 +37,40 @@ class Pair(NamedTuple):
     target: str
 
 
+class Instruction(NamedTuple):
+    """A row in Alpaca's format. It is a chat if the model has a template, and otherwise a pair."""
+
+    where: str
+    instruction: str
+    input: str  # which may be empty, as `system` may
+    output: str
+    system: str = ""
+
+
+# A turn as chat templates take it: a "role", a "content" that is a string, and perhaps further
+# fields, such as "tool_calls". The model's own turns have the role "assistant".
+Message = dict[str, Any]
+
+
+class Chat(NamedTuple):
+    """A conversation, which goes through the model's chat template."""
+
+    where: str
+    messages: list[Message]
+    # How many of the messages are a prompt, in which not even the assistant's turns are scored.
+    prompt_length: int = 0
+    # The template's other variables, such as "tools" and "enable_thinking".
+    variables: dict[str, Any] | None = None
+
+
+class Preference(NamedTuple):
+    """Two answers to one prompt. Both are pairs, or both are chats."""
+
+    where: str
+    chosen: Pair | Chat
+    rejected: Pair | Chat
+
+
 class Text(NamedTuple):
     """A document. A language model is trained on all of its tokens."""
 
@@ -74,7 +108,7 @@ class Labelled(NamedTuple):
     label: str | tuple[str, ...]
 
 
-Example = Pair | Text | Tagged | Tokenized | Labelled
+Example = Pair | Instruction | Chat | Preference | Text | Tagged | Tokenized | Labelled
 # The tasks that can learn from plain documents.
 READS_DOCUMENTS = ("causal-lm", "masked-lm")
 

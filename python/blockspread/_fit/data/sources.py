@@ -2,7 +2,7 @@
 
 import itertools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -108,3 +108,22 @@ def read_examples(data: Any, layout: Layout, name: str, most: int | None = None)
             f"{source} or {target} is empty; the first is {incomplete[0]}"
         )
     return examples
+
+
+class Reader:
+    """Yields the first `most` examples of a file or a sequence, all of one kind, once."""
+
+    def __init__(self, data: Any, layout: Layout, name: str, most: int | None = None) -> None:
+        self._arguments = data, layout, name, most
+        # Each role's column, such as {"source": "question"}, and the columns that are not used.
+        self.used_columns: dict[str, str] = {}
+        self.unused_columns: list[str] = []
+        # The names behind a column of class numbers, if the data has them.
+        self.class_names: list[str] | None = None
+
+    def __iter__(self) -> Iterator[Example]:
+        return iter(read_examples(*self._arguments))
+
+    def share_read(self) -> float | None:
+        """How much has been read, from 0 to 1, if that is known."""
+        return None
