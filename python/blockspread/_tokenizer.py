@@ -5,15 +5,20 @@ transformers is imported when the first tokenizer is loaded, because importing i
 
 # ruff: noqa: SLF001  (the functions here give the package what a Tokenizer keeps from users)
 
+import copy
 import functools
+import inspect
 import os
-from collections.abc import Iterable, Mapping
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 import numpy as np
 from numpy.typing import NDArray
 
+from . import _tokens
+from ._chat_template import ChatTemplate, Rendering
 from ._devices.inputs import IGNORED, read_ids
 from ._io.repository import Repository
 from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
@@ -24,6 +29,8 @@ from .errors import warn
 _SIDES = ("text", "text_target")
 _LANGUAGES = dict(zip(_SIDES, ("src_lang", "tgt_lang"), strict=True))
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"  # what the first bytes of a character decode to
+# transformers pads and truncates by changing the tokenizer's state, which other threads would see.
+_changing_state = threading.Lock()
 
 
 def _read_texts(value: Any, name: str) -> list[str]:
@@ -214,7 +221,6 @@ class Tokenizer:
         rows: list[list[int]] = batch["input_ids"]
         if max_length is None:
             return rows
-        # transformers truncates by changing the tokenizer's state, which other threads would see.
         prefix, suffix = self._frames[next(iter(texts))] if special else ([], [])
         most = integer("max_length", max_length, max(len(prefix) + len(suffix), 1))
         return [row if len(row) <= most else row[: most - len(suffix)] + suffix for row in rows]
@@ -228,6 +234,7 @@ class Tokenizer:
         max_length: int | None = None,
         add_special_tokens: bool = True,
         return_token_type_ids: bool | None = None,
+        **options: Any,
     ) -> dict[str, NDArray[np.int64]]:
         """Returns `input_ids` and `attention_mask`, each [rows, length], padded to the longest row.
 
@@ -238,10 +245,18 @@ class Tokenizer:
         Nothing is truncated unless `max_length` is given. Long texts and targets are then truncated
         on the right, the longer text of a pair first, and keep their special tokens.
 
+        Other `options` go to transformers, such as `truncation`, `truncation_side`,
+        `is_split_into_words` and `return_offsets_mapping`. The result is then its `BatchEncoding`.
+
         >>> tokenizer(["Hello", "Hello world"])["input_ids"].tolist()
         [[8774, 1, 0], [8774, 296, 1]]
         >>> out = model.forward(**tokenizer("Hello", text_target="Hallo"))
         """
+        if options:
+            options = {"truncation": max_length is not None, **options, "max_length": max_length}
+            options["add_special_tokens"] = add_special_tokens
+            options["return_token_type_ids"] = return_token_type_ids
+            return self._pass_on(text_or_texts, text_pair, text_target, options)
         texts = _read_texts(text_or_texts, "text")
 
         def one_for_each(value: Any, name: str) -> list[str]:
@@ -271,6 +286,93 @@ class Tokenizer:
             targets = one_for_each(text_target, "text_target")
             labels = self._rows(max_length, add_special_tokens, text_target=targets)
             batch["labels"] = _pad(labels, IGNORED, "right")
+        return batch
+
+    @functools.cached_property
+    def _changeable(self) -> Any:
+        """A copy of transformers' tokenizer, for the calls that change its state."""
+        inner = copy.deepcopy(self._inner)
+        inner.pad_token = token_of(self, self.pad_token_id or 0)
+        return inner
+
+    def _pass_on(self, text: Any, pair: Any, target: Any, options: dict[str, Any]) -> Any:
+        known = [*inspect.signature(self._inner.__call__).parameters, "truncation_side"]
+        for name in options:
+            if name not in known:  # transformers would ignore it
+                raise TypeError(f"a tokenizer has no option {name!r}.{suggestion(name, known)}")
+        side = choice("truncation_side", options.pop("truncation_side", "right"), ("left", "right"))
+        usual = {"padding": True, "padding_side": self.padding_side, "return_tensors": "np"}
+        options = {**usual, "verbose": False, **options}
+        if options["add_special_tokens"]:
+            self._warn_of_language("text")
+        with _changing_state:
+            self._changeable.truncation_side = side
+            batch = self._changeable(text, pair, **options)
+            if target is not None:
+                fixed = {"padding": True, "padding_side": "right", "return_attention_mask": True}
+                labels = self._changeable(text_target=target, **options | fixed)
+                batch["labels"] = np.where(labels["attention_mask"], labels["input_ids"], IGNORED)
+        return batch
+
+    @property
+    def chat_template(self) -> str | dict[str, str] | None:
+        """The Jinja template that turns messages into text, or None. A few models name several.
+
+        >>> print(tokenizer.chat_template)
+        None
+        """
+        return self._inner.chat_template or None
+
+    def apply_chat_template(
+        self,
+        conversation: Sequence[Any],
+        *,
+        tokenize: bool = True,
+        return_dict: bool = True,
+        return_assistant_tokens_mask: bool = False,
+        **options: Any,
+    ) -> Any:
+        """Renders a list of messages, or a list of such lists, as transformers does.
+
+        The result is a padded batch; or text with ``tokenize=False``; or lists of ids with
+        ``return_dict=False``. The `options` are transformers', such as `add_generation_prompt` and
+        `tools`, or the template's own variables. `return_assistant_tokens_mask` adds
+        `assistant_masks`, which is 1 for the assistant's turns and their end tokens, whether or not
+        the template marks them.
+
+        >>> messages = [{"role": "user", "content": "Name a colour."}]
+        >>> ids = model.generate(**tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+        """
+        if not isinstance(conversation, list | tuple) or not conversation:
+            raise TypeError("conversation must be a list of messages, each with a role and content")
+        is_batch = isinstance(conversation[0], list | tuple)
+        template = ChatTemplate(self._inner, options.pop("chat_template", None))
+        names = ("padding", "truncation", "max_length", "return_tensors")
+        shape = {name: options.pop(name) for name in names if name in options}
+        chats: Sequence[Any] = conversation if is_batch else [conversation]
+        if return_assistant_tokens_mask:
+            if not (tokenize and return_dict):
+                raise ValueError("return_assistant_tokens_mask needs tokenize and return_dict")
+            found = [template.find_turns(chat, **options) for chat in chats]
+            return self._with_masks(found, shape)
+        texts = [template.render(chat, **options) for chat in chats]
+        if tokenize and return_dict:
+            return self(texts, add_special_tokens=False, **shape)
+        rows: Any = texts
+        if tokenize:
+            lists = {"padding": False, "return_tensors": None, **shape}
+            rows = self(texts, add_special_tokens=False, **lists)["input_ids"]
+        return rows if is_batch else rows[0]
+
+    def _with_masks(self, chats: list[Rendering], shape: dict[str, Any]) -> Any:
+        texts = [chat.text for chat in chats]
+        batch = self(texts, add_special_tokens=False, **shape)
+        is_token = np.asarray(batch["attention_mask"]) != 0
+        batch["assistant_masks"] = masks = np.zeros(is_token.shape, np.int64)
+        for row, (chat, tokens) in enumerate(zip(chats, tokenize(self, texts), strict=True)):
+            columns = np.flatnonzero(is_token[row])
+            for turn in chat.turns:
+                masks[row, columns[slice(*_tokens.token_range(tokens, turn.start, turn.end))]] = 1
         return batch
 
     def encode(self, text: str) -> list[int]:
@@ -357,6 +459,20 @@ def plain_ids(tokenizer: Tokenizer, text: str, *, is_target: bool = False) -> li
     return tokenizer._rows(None, False, **{_SIDES[is_target]: [text]})[0]
 
 
+def tokenize(
+    tokenizer: Tokenizer, texts: Sequence[str], *, is_target: bool = False
+) -> Sequence[_tokens.Tokens]:
+    return _tokens.tokenize(tokenizer._inner, texts, _SIDES[is_target])
+
+
+def tokenize_long(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
+    return _tokens.tokenize_long(tokenizer._inner, text)
+
+
+def chat_template_of(tokenizer: Tokenizer) -> ChatTemplate:
+    return ChatTemplate(tokenizer._inner)
+
+
 def encode_pair(tokenizer: Tokenizer, first: str, second: str, max_length: int) -> EncodedPair:
     return tokenizer._pair(first, second, max_length, True)
 
@@ -431,6 +547,7 @@ def _load(repository: Repository, settings: Mapping[str, Any]) -> Tokenizer:
     # The languages are set afterwards, since not every class checks them.
     others = {key: value for key, value in settings.items() if key not in _LANGUAGES.values()}
     inner, config, options = read_tokenizer(repository, others)
+    inner.chat_template = settings.get("chat_template", inner.chat_template)
     _set_languages(inner, settings)
     tokenizer = Tokenizer(inner, config, repository)
     tokenizer._settings = dict(settings)

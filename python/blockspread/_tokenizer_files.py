@@ -23,6 +23,7 @@ _FORMATS = {
     ("vocab.txt",): "BertTokenizerFast",
 }
 _SETTINGS = ("config.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+_TEMPLATE_FILE = "chat_template.jinja"
 
 
 def import_transformers() -> Any:
@@ -183,6 +184,13 @@ def copy_files(files: Mapping[str, Path], folder: Path, settings: Mapping[str, A
         shutil.copyfile(path, folder / name)
     if not (settings and files):
         return list(files)
-    path = folder / "tokenizer_config.json"
+    path, names = folder / "tokenizer_config.json", list(files)
+    template = settings.get("chat_template")
+    if isinstance(template, dict):
+        listed = [{"name": name, "template": text} for name, text in template.items()]
+        settings = {**settings, "chat_template": listed}
+    if template and _TEMPLATE_FILE in names:  # transformers would prefer the file
+        (folder / _TEMPLATE_FILE).unlink()
+        names.remove(_TEMPLATE_FILE)
     write_object(path, {**(read_object(path) if path.name in files else {}), **settings})
-    return list(dict.fromkeys([*files, path.name]))
+    return list(dict.fromkeys([*names, path.name]))
