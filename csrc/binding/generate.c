@@ -60,20 +60,21 @@ PyObject *bs_py_placed_model_generate(PyObject *self, PyObject *arguments, PyObj
                             "stopping",
                             "on_token",
                             "first_row",
+                            "without_adapters",
                             NULL};
     bs_padded_batch prompts = {0};
     bs_generation o = {0};
     streaming stream;
     PyObject *sequence_object, *end_object, *bad_object;
-    int renormalizes, sample, stopping;
+    int renormalizes, sample, stopping, without_adapters;
     unsigned long long seed;
     long long first_row;
     if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "OO&iiiiOdiOpiipddiKdiOL", names, &sequence_object, bs_py_to_batch,
-            &prompts, &o.beams, &o.returned, &o.max_length, &o.min_length, &end_object,
-            &o.repetition_penalty, &o.banned_ngram, &bad_object, &renormalizes, &o.forced_first,
-            &o.forced_last, &sample, &o.temperature, &o.top_p, &o.top_k, &seed, &o.length_penalty,
-            &stopping, &stream.callback, &first_row))
+            arguments, keywords, "OO&iiiiOdiOpiipddiKdiOLp", names, &sequence_object,
+            bs_py_to_batch, &prompts, &o.beams, &o.returned, &o.max_length, &o.min_length,
+            &end_object, &o.repetition_penalty, &o.banned_ngram, &bad_object, &renormalizes,
+            &o.forced_first, &o.forced_last, &sample, &o.temperature, &o.top_p, &o.top_k, &seed,
+            &o.length_penalty, &stopping, &stream.callback, &first_row, &without_adapters))
         return NULL;
     PyArrayObject *sequences = bs_py_plain_array(sequence_object, NPY_INT64);
     PyArrayObject *end_ids = sequences ? bs_py_plain_array(end_object, NPY_INT64) : NULL;
@@ -87,6 +88,7 @@ PyObject *bs_py_placed_model_generate(PyObject *self, PyObject *arguments, PyObj
     o.renormalizes = renormalizes;
     o.sample = sample;
     o.seed = seed;
+    o.without_adapters = without_adapters;
     o.first_row = first_row;
     o.stopping = (bs_beam_stopping)stopping;
     o.on_token = Py_IsNone(stream.callback) ? NULL : call_back;

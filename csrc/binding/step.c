@@ -70,36 +70,54 @@ typedef struct {
 
 static bool read_step(step_call *call, const bs_batch_rules *rules, PyObject *arguments,
                       PyObject *keywords) {
-    static char *names[] = {"batch",          "backward",      "logits",          "states",
-                            "routers",        "dropout",       "schedule",        "micro_batches",
-                            "seed",           "loss",          "label_smoothing", "z_loss",
-                            "gradient_scale", "balance_scale", "output_device",   "trace",
-                            "explain",        "first_sample",  "leaves_results",  NULL};
+    static char *names[] = {"batch",
+                            "backward",
+                            "logits",
+                            "states",
+                            "routers",
+                            "dropout",
+                            "schedule",
+                            "micro_batches",
+                            "seed",
+                            "loss",
+                            "label_smoothing",
+                            "z_loss",
+                            "gradient_scale",
+                            "balance_scale",
+                            "output_device",
+                            "trace",
+                            "explain",
+                            "first_sample",
+                            "leaves_results",
+                            "hidden",
+                            "without_adapters",
+                            NULL};
     const bs_padded_batch *padded = &call->padded;
     bs_step_options *options = &call->options;
     PyObject *batch;
-    int backward, logits, states, dropout, schedule, loss, leaves_results = 0;
+    int backward, logits, states, dropout, schedule, loss;
+    int leaves_results = 0, hidden = 1, without_adapters = 0;
     long long micro_batches;
     unsigned long long seed;
     if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O!pppppiLKiddddipp|ip", names, &PyTuple_Type, &batch, &backward,
+            arguments, keywords, "O!pppppiLKiddddipp|ippp", names, &PyTuple_Type, &batch, &backward,
             &logits, &states, &call->routers, &dropout, &schedule, &micro_batches, &seed, &loss,
             &options->label_smoothing, &options->z_loss, &options->gradient_scale,
             &call->balance_scale, &options->output_device, &call->trace, &call->explain,
-            &options->first_sample, &leaves_results) ||
+            &options->first_sample, &leaves_results, &hidden, &without_adapters) ||
         !read_batch(&call->padded, batch, rules))
         return false;
     if (schedule < BS_PY_AUTO || schedule >= BS_SCHEDULE_KIND_COUNT || micro_batches < 0 ||
         loss < 0 || loss >= BS_LOSS_COUNT || (loss == BS_CROSS_ENTROPY) != !padded->targets ||
-        (backward && !padded->labels) || (call->routers && !rules->experts)) {
+        (backward && (!padded->labels || without_adapters)) || (call->routers && !rules->experts)) {
         PyErr_SetString(PyExc_ValueError, "the step's options are out of range");
         return false;
     }
     options->request =
         (bs_request){.results = {[BS_RESULT_LOSSES] = padded->labels != NULL,
                                  [BS_RESULT_LOGITS] = logits && !backward,
-                                 [BS_RESULT_HIDDEN] = !backward,
-                                 [BS_RESULT_ENCODER_HIDDEN] = !backward,
+                                 [BS_RESULT_HIDDEN] = hidden && !backward,
+                                 [BS_RESULT_ENCODER_HIDDEN] = hidden && !backward,
                                  [BS_RESULT_STATES] = states && !backward,
                                  [BS_RESULT_ENCODER_STATES] = states && !backward,
                                  [BS_RESULT_ROUTER_LOGITS] = call->routers && !backward},
@@ -107,6 +125,7 @@ static bool read_step(step_call *call, const bs_batch_rules *rules, PyObject *ar
                      .backward = backward,
                      .balances = call->routers && backward,
                      .is_long = bs_padded_is_long(padded, rules),
+                     .without_adapters = without_adapters,
                      .lacks_token_types = rules->adds_only_given && !padded->token_types,
                      .lacks_languages = rules->adds_only_given && !padded->languages,
                      .loss = (uint8_t)loss};

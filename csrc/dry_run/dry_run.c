@@ -128,7 +128,7 @@ static bs_status run_group(bs_async_decode_group *group, const dry_run *run,
 static bs_status run_generation(const dry_run *run) {
     int groups;
     bs_search_gpus gpus;
-    BS_TRY(bs_decoder_prepare(&groups, run->placed));
+    BS_TRY(bs_decoder_prepare(&groups, run->placed, false));
     BS_TRY(bs_async_decode_find_gpus(&gpus, run->placed, run->workload->beams));
     groups = (int)bs_min(groups, run->batch.rows);
     const int64_t length = run->placed->graph->rules.has_source ? 1 : run->batch.length[BS_TARGET];

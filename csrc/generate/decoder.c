@@ -8,13 +8,15 @@
 #include "pipeline/state/mesh.h"
 #include "pipeline/step/prepare.h"
 
-static bs_request request_for(bs_cache_use use, bool is_long) {
-    return (bs_request){
-        .results[BS_RESULT_LOGITS] = use == BS_DECODE, .is_long = is_long, .cache = (uint8_t)use};
+static bs_request request_for(bs_cache_use use, bool is_long, bool without_adapters) {
+    return (bs_request){.results[BS_RESULT_LOGITS] = use == BS_DECODE,
+                        .is_long = is_long,
+                        .without_adapters = without_adapters,
+                        .cache = (uint8_t)use};
 }
 
 bs_status bs_decoder_program(const bs_staged **staged, bs_placed_model *placed) {
-    const bs_request request = request_for(BS_DECODE, false);
+    const bs_request request = request_for(BS_DECODE, false, false);
     return bs_placed_model_program(staged, placed, &request);
 }
 
@@ -44,10 +46,10 @@ bool bs_decoder_uses_communicator(const bs_placed_model *placed) {
            placed->graph->options.zero == BS_SHARDS_WEIGHTS;
 }
 
-static bs_status prepare_programs(bs_placed_model *placed) {
+static bs_status prepare_programs(bs_placed_model *placed, bool without_adapters) {
     for (int is_long = 0; is_long <= (placed->graph->rules.short_positions > 0); is_long++) {
         for (bs_cache_use use = BS_PREFILL; use <= BS_DECODE; use++) {
-            const bs_request request = request_for(use, is_long);
+            const bs_request request = request_for(use, is_long, without_adapters);
             const bs_staged *staged;
             BS_TRY(bs_placed_model_program(&staged, placed, &request));
             BS_TRY(bs_prepare_program(placed, staged));
@@ -56,10 +58,10 @@ static bs_status prepare_programs(bs_placed_model *placed) {
     return BS_OK;
 }
 
-bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed) {
+bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed, bool without_adapters) {
     const bs_staged *staged;
     bs_placed_model_release_arenas(placed);
-    BS_TRY(prepare_programs(placed));
+    BS_TRY(prepare_programs(placed, without_adapters));
     BS_TRY(bs_decoder_program(&staged, placed));
 
     /* A device runs one decoder's step at a time. If a token returns to a device, that device waits
@@ -182,7 +184,7 @@ static bs_step_options complete(bs_padded_batch *batch, const bs_decoder *d, bs_
 }
 
 static bs_request next_request(const bs_decoder *d, bs_cache_use use) {
-    return request_for(use, d->steps >= d->first_long_step);
+    return request_for(use, d->steps >= d->first_long_step, d->without_adapters);
 }
 
 static bs_status run(bs_decoder *d, bs_padded_batch *batch, bs_request request) {
@@ -261,6 +263,7 @@ bs_status bs_decoder_open(bs_decoder *decoder, const bs_placed_model *placed,
                      .slots_per_row = decoding.slots_per_row,
                      .most_steps = decoding.most_steps,
                      .first_long_step = decoding.first_long_step,
+                     .without_adapters = decoding.without_adapters,
                      .slots = prompts->rows * decoding.slots_per_row,
                      .pitch = pitch,
                      .rings = bs_rings_make((int)placed->graph->rules.window,

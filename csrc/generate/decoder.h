@@ -21,7 +21,8 @@ typedef struct {
 /* What all of a call's decoders have in common. */
 typedef struct {
     int slots_per_row, most_steps;
-    int first_long_step; /* from bs_first_long_step */
+    int first_long_step;   /* from bs_first_long_step */
+    bool without_adapters; /* see bs_request */
 } bs_decoding;
 
 typedef struct {
@@ -30,6 +31,7 @@ typedef struct {
     int slots_per_row, most_steps, first_long_step, steps;
     int64_t slots, pitch; /* `pitch` is the longest that a history can get */
     bs_rings rings;
+    bool without_adapters;
     bool has_full_layers; /* some layer attends to the whole history */
     BS_LIST(bs_slab_part) caches;
     BS_LIST(int) cache_devices;
@@ -75,7 +77,7 @@ bool bs_decoder_uses_communicator(const bs_placed_model *placed);
 
 /* Call this once, before opening any of a call's decoders. The decoders may then run on several
  * threads, and `*most_at_once` is set to how many of them can overlap. */
-bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed);
+bs_status bs_decoder_prepare(int *most_at_once, bs_placed_model *placed, bool without_adapters);
 
 /* Allocates the caches, and runs the prefill over the source and all but the last token of each
  * prompt. `decoder` starts zeroed, and must be closed even after a failure. */

@@ -142,7 +142,7 @@ bs_status bs_generate(int64_t *sequences, int *length, bs_placed_model *placed,
     BS_TRY(bs_padded_check(prompts, rules));
     BS_TRY(check_gaps(prompts, rules->window, options->max_length));
     int most_at_once;
-    BS_TRY(bs_decoder_prepare(&most_at_once, placed));
+    BS_TRY(bs_decoder_prepare(&most_at_once, placed, options->without_adapters));
     generating all = {.placed = placed,
                       .options = options,
                       .decoding = bs_decoding_of(prompts, options, rules),

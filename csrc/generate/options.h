@@ -13,6 +13,7 @@ typedef struct {
     int max_length, min_length;
     const int64_t *end_ids;
     int end_id_count;
+    bool without_adapters; /* see bs_request */
 
     int banned_ngram; /* 0: none */
     double repetition_penalty;

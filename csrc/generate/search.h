@@ -44,7 +44,8 @@ static inline bs_decoding bs_decoding_of(const bs_padded_batch *prompts,
                                          const bs_batch_rules *rules) {
     return (bs_decoding){.slots_per_row = bs_slots_per_row(options),
                          .most_steps = options->max_length - (int)prompts->length[BS_TARGET],
-                         .first_long_step = bs_first_long_step(prompts, rules)};
+                         .first_long_step = bs_first_long_step(prompts, rules),
+                         .without_adapters = options->without_adapters};
 }
 
 /* Enough candidates that `beams` of them stay live, even if each beam's best tokens are end ids. */

@@ -257,7 +257,8 @@ void bs_add_low_rank(bs_builder *builder, bs_operand y, bs_operand x, bs_low_ran
                       .in = {emit(builder, down, x, term.b.width), term.b, term.offsets},
                       .settings = {.scale = term.scale, .adds = true},
                       .unit = builder->graph->units.count - 1,
-                      .side = value_of(builder, x).side};
+                      .side = value_of(builder, x).side,
+                      .is_adapter = true};
     bs_op_list_add_op(&builder->graph->list, &up);
 }
 

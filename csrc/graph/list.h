@@ -77,6 +77,7 @@ typedef struct {
     int unit; /* the part of the model that it belongs to */
     bs_phase phase;
     bs_side side, key_side;
+    bool is_adapter; /* it adds a LoRA adapter's term, which a request may leave out */
 } bs_op;
 
 /* Outputs, then inputs, for passes that treat them alike. */

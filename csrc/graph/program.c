@@ -41,6 +41,8 @@ static bs_status copy_ops(bs_op_list *program, const bs_op_list *all, const bs_r
     BS_TRY(program->status);
     for (int i = 0, caches = 0; i < all->ops.count; i++) {
         bs_op op = all->ops.items[i];
+        /* drop_unneeded then removes the adapter's other ops. */
+        if (op.is_adapter && request->without_adapters) continue;
         specialize(&op, program, request);
         if (request->cache != BS_WITHOUT_CACHE && bs_op_has_cache(&op))
             bs_append_cached_attention(program, &op, caches++, (bs_cache_use)request->cache);

@@ -14,11 +14,12 @@ typedef enum { BS_CROSS_ENTROPY, BS_SQUARED_ERROR, BS_BINARY_CROSS_ENTROPY, BS_L
 typedef struct {
     bool results[BS_RESULT_KIND_COUNT]; /* which are wanted */
     bool dropout;
-    bool backward; /* needs the losses, and excludes every other result */
-    bool balances; /* the gradients include those of the routers' balancing loss */
-    bool defers;   /* the weight-gradient GEMMs get their own passes */
-    bool in_pairs; /* any recomputation keeps only every second block's input */
-    bool is_long;  /* see `short_positions` in bs_batch_rules */
+    bool backward;         /* needs the losses, and excludes every other result */
+    bool balances;         /* the gradients include those of the routers' balancing loss */
+    bool defers;           /* the weight-gradient GEMMs get their own passes */
+    bool in_pairs;         /* any recomputation keeps only every second block's input */
+    bool is_long;          /* see `short_positions` in bs_batch_rules */
+    bool without_adapters; /* runs the base model; not with `backward` */
     bool lacks_token_types, lacks_languages; /* their embeddings add nothing */
     uint8_t loss;                            /* a bs_loss */
     uint8_t cache;                           /* a bs_cache_use */

@@ -290,6 +290,9 @@ class _Traits(TypedDict):
     classes: int
     token_types: int
     languages: int
+    source_vocabulary: int
+    short_positions: int
+    counts_padding: bool
     experts: int
     balances: bool
     balance_weight: float
@@ -479,6 +482,8 @@ class PlacedModel:
         explain: bool,
         first_sample: int = ...,
         leaves_results: bool = ...,
+        hidden: bool = ...,
+        without_adapters: bool = ...,
     ) -> Any:
         """Returns [spans, losses, balancing loss, (kind, tensor), ...], or the plan as text."""
 

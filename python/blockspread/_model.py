@@ -4,6 +4,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
 
@@ -17,7 +18,7 @@ from ._distributed.mesh import Mesh
 from ._placement import plans
 from ._placement.plans import Plan
 from ._placement.workload import Workload
-from ._runtime import generation, steps, tuning, updates
+from ._runtime import generation, scoring, steps, tuning, updates
 from ._runtime.batches import LossOptions, read_batch
 from ._runtime.outputs import Output
 from ._runtime.state import DropoutState, ModelState
@@ -325,6 +326,18 @@ class Model:
         return steps.run(self._state, step)
 
     @_collective
+    def score(self, prompts: Iterable[Any], continuations: Iterable[Any]) -> NDArray[np.float64]:
+        """Returns each continuation's log-likelihood, given its prompt.
+
+        Both are lists of id lists, of any lengths and without padding. For an encoder-decoder, the
+        prompt is the source. The pairs are batched to fit in memory, and dropout is always off. In
+        a mesh, each replica passes its own pairs.
+
+        >>> model.score([[1, 2, 3], [1, 7]], [[4, 5], [6]])
+        """
+        return scoring.score(self._state, prompts, continuations)
+
+    @_collective
     def explain(
         self,
         input_ids: Any,
@@ -527,6 +540,17 @@ class Model:
         settings = r, lora_alpha, lora_dropout, target_modules, use_rslora, modules_to_save
         tuning.add_lora(self._state, seed, *settings, target_parameters)
         return self
+
+    def disable_adapter(self) -> AbstractContextManager[None]:
+        """Inside this block, `forward`, `score` and `generate` run the base model, on any thread.
+
+        Nothing is moved or copied, and gradients and optimizer state are kept. An adapter that
+        includes whole weights, such as `modules_to_save`, is refused: the base's values are gone.
+
+        >>> with model.disable_adapter():
+        ...     reference = model.score(prompts, continuations)
+        """
+        return self._state.disabling_adapter()
 
     def save_adapter(self, directory: _Path) -> None:
         """Writes PEFT's adapter_config.json and adapter_model.safetensors, atomically.

@@ -172,7 +172,7 @@ static void errors_and_interrupts_stop_steps_and_generation_on_every_thread(void
     if (CHECK(open_model(&model, DEVICES) == BS_OK &&
               take_step(&before, model.placed, true, NULL, NULL) == BS_OK)) {
         int groups;
-        CHECK(bs_decoder_prepare(&groups, model.placed) == BS_OK && groups > 1);
+        CHECK(bs_decoder_prepare(&groups, model.placed, false) == BS_OK && groups > 1);
         for (int ops = -1; ops < 170; ops += 19) check_stops(model.placed, ops);
         CHECK(take_step(&after, model.placed, true, NULL, NULL) == BS_OK && after == before);
     }

@@ -56,7 +56,7 @@ def _write(
         return Outgoing(definition.shapes[name], "float32", functools.partial(read, name))
 
     build_options = definition.build_options
-    changed = build_options.beside_adapter.union(definition.trained)
+    changed = set(lora.saved_whole(definition))
     tensors = {}
     for name in lora.own_weights(definition):
         if name in changed:

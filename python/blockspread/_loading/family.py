@@ -68,8 +68,11 @@ class Family:
         self.has_source = len(traits["stacks"]) == 2
         # The rest are as in bs_model and bs_batch_rules; see csrc/models/family.h.
         self.vocabulary, self.classes = traits["vocabulary"], traits["classes"]
+        self.source_vocabulary = traits["source_vocabulary"]
         self.token_types, self.languages = traits["token_types"], traits["languages"]
-        self.experts = traits["experts"]
+        self.experts, self.short_positions = traits["experts"], traits["short_positions"]
+        # Whether padding takes up positions, if the batch gives none.
+        self.counts_padding = traits["counts_padding"]
         self.balances, self.balance_weight = traits["balances"], traits["balance_weight"]
         self.pools_last_token = traits["pools_last_token"]
         self.decodes_source = traits["decodes_source"]

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io.stored import Stored, normal, uniform
-from .._util.arguments import integer, number
+from .._util.arguments import integer, listing, number
 from .._util.limits import LORA_RANK, NUMBER
 from . import experts, lora_targets, quantization
 from .definition import Adapter, ModelDefinition
@@ -41,6 +41,22 @@ def own_weights(definition: ModelDefinition) -> list[str]:
 def save_with_adapter(definition: ModelDefinition, names: Iterable[str]) -> None:
     whole = definition.build_options.beside_adapter.union(names)
     definition.build_options = dataclasses.replace(definition.build_options, beside_adapter=whole)
+
+
+def saved_whole(definition: ModelDefinition) -> list[str]:
+    """The base weights that are part of the adapter: those that are or were trained, or resized."""
+    changed = definition.build_options.beside_adapter.union(definition.trained)
+    return [name for name in own_weights(definition) if name in changed]
+
+
+def check_can_disable(definition: ModelDefinition) -> None:
+    check_present(definition, "disable")
+    if whole := saved_whole(definition):
+        raise ValueError(
+            f"disable_adapter() cannot give the base model, because the adapter includes "
+            f"{listing(whole, 4)} in full, and the base's values are not kept. Load the base as a "
+            "second model, or compute its results before training"
+        )
 
 
 def check_present(definition: ModelDefinition, verb: str) -> None:

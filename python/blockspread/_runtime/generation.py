@@ -122,7 +122,11 @@ class Generation:
         }
 
     def run(
-        self, placed: _core.PlacedModel, group: ProcessGroup, same: Mapping[str, Any]
+        self,
+        placed: _core.PlacedModel,
+        group: ProcessGroup,
+        same: Mapping[str, Any],
+        runs_base: bool,
     ) -> NDArray[np.int64]:
         prompts = self._batch.target_ids.repeat(self._options["returned"], axis=0)
         shape = len(prompts), self._options["max_length"]
@@ -133,10 +137,12 @@ class Generation:
 
         options = dict(self._options)
         seed = options.pop("seed")
+        same = {**same, "being inside disable_adapter()": runs_base}
         joined = global_batch.join(
             group, "generate", self._batch, seed=seed, same=same, settings=options
         )
         options |= {"seed": joined.pipeline_seed, "first_row": joined.rows_before}
+        options["without_adapters"] = runs_base
         if streamer is not None:
             streamer.put(prompts)
         callback = None if streamer is None else on_token
@@ -168,7 +174,8 @@ def generate(
             state.advising(placed, call.describe_work()),
             placed.running(),
         ):
-            return placed.deliver_from_host(call.run(placed.core, state.group, placed.identity))
+            ids = call.run(placed.core, state.group, placed.identity, state.runs_base())
+            return placed.deliver_from_host(ids)
     finally:
         if streamer is not None:
             streamer.end()  # otherwise a reader on another thread would wait for ever

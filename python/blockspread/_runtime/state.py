@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from .._distributed.group import SINGLE_PROCESS, ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._io.repository import Repository
-from .._loading import packing, quantization
+from .._loading import lora, packing, quantization
 from .._loading.definition import ModelDefinition
 from .._placement import advice
 from .._placement.options import PlacementOptions, read_offload, read_sharding
@@ -67,6 +67,7 @@ class ModelState:
         self._lock = threading.RLock()
         # True if a thread that will never run again was in the middle of a call.
         self._is_stranded = False
+        self._disabling_blocks: set[object] = set()
         self._optimizer_numbers = itertools.count(1)
         # The buffers of collected optimizers. A finalizer cannot take the lock to free them.
         self._abandoned_buffer_ids: list[int] = []
@@ -133,6 +134,32 @@ class ModelState:
             self.placed.param_buffers.serve(save)
         else:
             save()
+
+    # Running the base model
+
+    @property
+    def can_disable_adapter(self) -> bool:
+        """Whether there is an adapter, and leaving it out gives the base, now and after updates."""
+        definition = self.definition
+        return bool(definition.build_options.adapters) and not lora.saved_whole(definition)
+
+    @scope
+    def disabling_adapter(self) -> Iterator[None]:
+        """See `Model.disable_adapter`. Blocks may nest, and other threads' may end in any order."""
+        block = object()
+        try:
+            with self.locked():
+                lora.check_can_disable(self.definition)
+                self._disabling_blocks.add(block)
+            yield
+        finally:
+            self._disabling_blocks.discard(block)
+
+    def runs_base(self) -> bool:
+        """Whether a call must leave the adapter out. The caller holds the lock."""
+        if is_disabled := bool(self._disabling_blocks):
+            lora.check_can_disable(self.definition)  # the model may have changed inside the block
+        return is_disabled
 
     # Locking
 

@@ -34,11 +34,16 @@ class Step:
     balances: bool | None = None
     # `router_aux_loss_coef`; None leaves it to the config.
     balance_weight: float | None = None
+    # For `score`: dropout is off, and the losses are the only result.
+    only_scores: bool = False
+
+    def has_dropout(self, state: ModelState) -> bool:
+        return state.is_training and not self.only_scores
 
 
 def _check(state: ModelState, step: Step) -> None:
     family = state.definition.family
-    if state.is_training and (field := family.untrainable_by):
+    if step.has_dropout(state) and (field := family.untrainable_by):
         zeros = ", ".join(f"{each!r}: 0" for each in family.untrainable_fields())
         raise ValueError(
             f"{field} is {family.text_config[field]}, which blockspread does not compute in "
@@ -52,6 +57,12 @@ def _check(state: ModelState, step: Step) -> None:
 
 def _core_arguments(state: ModelState, step: Step) -> dict[str, Any]:
     _check(state, step)
+    runs_base = state.runs_base()
+    if runs_base and step.backward:
+        raise ValueError(
+            "forward_backward cannot run inside disable_adapter(), since the base model has "
+            "nothing to train; call it after the block"
+        )
     balances = state.definition.family.balances if step.balances is None else step.balances
     count = 0 if step.micro_batches is None else integer("micro_batches", step.micro_batches, 1)
     return {
@@ -60,10 +71,12 @@ def _core_arguments(state: ModelState, step: Step) -> dict[str, Any]:
         "micro_batches": min(count, 2**31),
         "backward": step.backward,
         "logits": step.returns_logits,
+        "hidden": not step.only_scores,
         "states": step.returns_hidden_states,
         "routers": bool(balances),
         "loss": int(step.batch.loss),
-        "dropout": state.is_training,
+        "dropout": step.has_dropout(state),
+        "without_adapters": runs_base,
         "seed": state.dropout.step_seed(),
         "label_smoothing": step.loss.label_smoothing,
         "z_loss": step.loss.z_loss,
@@ -105,10 +118,11 @@ def _execute(
     same = {name: arguments[name] for name in _SHARED_ARGUMENTS} | loss.settings() | placed.identity
     same |= {"return_logits": step.returns_logits, "router_aux_loss_coef": balance_weight}
     same |= {"output_hidden_states": step.returns_hidden_states}
+    same |= {"being inside disable_adapter()": arguments["without_adapters"]}
     same |= {"having labels": labels is not None, "having gradients": has_gradients}
     joined = global_batch.join(
         group,
-        "forward_backward" if step.backward else "forward",
+        "forward_backward" if step.backward else "score" if step.only_scores else "forward",
         step.batch,
         seed=arguments["seed"],
         labels=0 if labels is None else int((labels[:, shift:] != IGNORED).sum()),
@@ -169,7 +183,7 @@ def run(state: ModelState, step: Step) -> Output:
             placed.running(),
         ):
             output = _execute(state, placed, step, arguments)
-        state.dropout.steps += state.is_training
+        state.dropout.steps += arguments["dropout"]
         return output
 
 
