@@ -138,6 +138,9 @@ def test_the_rows_have_the_documented_layout(tmp_path, dtype):
 def test_damaged_rows_are_refused(bases, tmp_path):
     model, path = merged(bases / "gpt2", quantize="nf4"), tmp_path / "quantized.safetensors"
     bs.save_checkpoint(tmp_path, model)
+    manifest = json.loads((tmp_path / "checkpoint.json").read_text())
+    del manifest["checksums"]  # which would refuse the file first
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
     stored, before = load_file(path), model.state_dict()
     save_file(stored | {MERGED: stored[MERGED][1:]}, path)
     with pytest.raises(bs.CheckpointError, match=f"does not have {MERGED} as uint8"):

@@ -140,7 +140,7 @@ def save_to_a_full_disk(shape, source, folder):
     model = shape.spread(source.load())
     with pytest.MonkeyPatch.context() as patch:
         if model.mesh.rank == 1:
-            patch.setattr(shards, "write_safetensors", fail)
+            patch.setattr(shards, "write_with_checksum", fail)
         with pytest.raises(bs.Error, match="No space left") as caught:
             bs.save_checkpoint(folder, model)
     return type(caught.value)

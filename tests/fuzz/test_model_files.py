@@ -6,6 +6,7 @@ import json
 import pickletools
 import struct
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from support.fuzzing import INTEGERS, ODD_VALUES, damaged_json, rounds
 
 pytestmark = pytest.mark.unsanitized
 
+PART = "part-00000-of-00001.safetensors"
 IDS = np.array([[1, 2, 1]])
 GPT2 = {"model_type": "gpt2", "vocab_size": 9, "n_embd": 4, "n_head": 2, "n_layer": 1}
 GPT2 |= {"n_positions": 16, "bos_token_id": 0, "eos_token_id": 0}
@@ -153,6 +155,7 @@ def test_the_quantized_weights_of_a_checkpoint(outcomes, tmp_path):
     bs.save_checkpoint(tmp_path, model)
     path, rows = tmp_path / "checkpoint.json", load_file(tmp_path / "quantized.safetensors")
     original = json.loads(path.read_text())
+    del original["checksums"]  # which would refuse all the noise
     for rng in rounds(60):
         changes, noise = {}, {}
         if rng.random() < 0.7:
@@ -197,9 +200,12 @@ def split_in_parts(folder):
     tensors = {f"weights.{name}": each for name, each in weights.items()}
     tensors |= load_file(folder / "optimizer.safetensors")
     flat = {f"{name}@0": each.ravel() for name, each in tensors.items()}
-    save_file(flat, folder / "part-00000-of-00001.safetensors")
+    save_file(flat, folder / PART)
     shapes = {name: list(each.shape) for name, each in tensors.items()}
-    return {"version": 2, "parts": {"count": 1, "shapes": shapes, "transposed": []}}
+    contents = (folder / PART).read_bytes()
+    checksums = {PART: {"bytes": len(contents), "crc32": [zlib.crc32(contents)]}}
+    parts = {"count": 1, "shapes": shapes, "transposed": []}
+    return {"version": 2, "parts": parts, "checksums": checksums}
 
 
 def test_shard_indexes(outcomes, tmp_path):

@@ -1,10 +1,8 @@
 """Digests of weights' values, which do not depend on the files that hold the values."""
 
 import hashlib
-import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -12,9 +10,8 @@ from numpy.typing import NDArray
 
 from .._distributed.group import ProcessGroup
 from .._io.stored import Stored
+from .._util.threads import map_in_threads
 
-# More threads than this wait for the disk.
-_MOST_THREADS = 8
 # A few weights are compared first, so that another model is seldom read in full.
 _FIRST_COMPARED = 8
 
@@ -29,26 +26,14 @@ def digest(pieces: Iterable[NDArray[Any]], stop: threading.Event | None = None) 
     return state.hexdigest()
 
 
-def _in_threads(sources: Sequence[Stored]) -> list[str]:
-    stop = threading.Event()
-    with ThreadPoolExecutor(min(_MOST_THREADS, len(os.sched_getaffinity(0)))) as pool:
-        try:
-            try:
-                results = pool.map(lambda source: digest(source.pieces(), stop), sources)
-            except RuntimeError:  # an exit handler may save a checkpoint, but cannot start threads
-                return [digest(source.pieces()) for source in sources]
-            return list(results)
-        finally:
-            stop.set()
-
-
 def complete(
     known: dict[str, str], sources: Mapping[str, Stored], names: Sequence[str], group: ProcessGroup
 ) -> None:
     """Adds the digests of `names` to `known`. The ranks divide the reading among themselves."""
     share = names[group.rank :: group.size]
     missing = [name for name in share if name not in known]
-    known.update(zip(missing, _in_threads([sources[name] for name in missing]), strict=True))
+    digests = map_in_threads(lambda name, stop: digest(sources[name].pieces(), stop), missing)
+    known.update(zip(missing, digests, strict=True))
     for found in group.all_gather("reading the base model", {name: known[name] for name in share}):
         known.update(found)
 

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _core
-from .._io.safetensors_file import Outgoing, open_safetensors, write_safetensors
+from .._io.safetensors_file import Outgoing, open_safetensors, write_with_checksum
 from .._io.stored import Packed, Stored, block_ranges
 from .._loading import packing
 from .._loading.definition import ModelDefinition
@@ -29,20 +29,22 @@ def _shape(definition: ModelDefinition, name: str) -> tuple[int, int]:
     return rows, _core.row_bytes(definition.dtype_of(name), width)
 
 
-def write(folder: Path | None, param_buffers: ParamBuffers, names: Iterable[str]) -> None:
-    """All ranks call this. Rank 0 has the folder, and writes."""
+def write(folder: Path | None, param_buffers: ParamBuffers, names: Iterable[str]) -> dict[str, Any]:
+    """All ranks call this. Rank 0 has the folder, writes, and gets the file's checksum."""
     definition, read = param_buffers.definition, param_buffers.read_packed
     tensors = {
         name: Outgoing(_shape(definition, name), "uint8", functools.partial(read, name))
         for name in names
     }
+    checksums: dict[str, Any] = {}
 
     def work() -> None:
         assert folder is not None
-        write_safetensors(folder / FILE, tensors)
+        checksums.update(write_with_checksum(folder / FILE, tensors))
 
     if tensors:
         param_buffers.serve(work)
+    return checksums
 
 
 def as_source(

@@ -19,7 +19,7 @@ from .._loading import experts, lora, quantization_config
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family
 from .._runtime.state import ModelState
-from .._tokenizer import check_tokenizer, save_files
+from .._tokenizer import Tokenizer, check_tokenizer, save_files
 from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
 from ..errors import CheckpointError, warn
@@ -157,6 +157,21 @@ def _write_weights(partial: Path, tensors: Mapping[str, Outgoing], most_bytes: i
     folders.write_object(partial / "model.safetensors.index.json", index)
 
 
+def _write_settings(folder: Path, state: ModelState, config: Mapping[str, Any]) -> None:
+    folders.write_object(folder / "config.json", dict(sorted(config.items())))
+    if state.definition.family.generates:
+        folders.write_object(folder / "generation_config.json", state.generation_config)
+
+
+def write_without_weights(folder: Path, state: ModelState, tokenizer: Tokenizer | None) -> None:
+    """Writes the config, the generation config and the tokenizer's files, as for a checkpoint."""
+    definition, dtype = state.definition, state.definition.build_options.dtype
+    if (source := state.repository if tokenizer is None else tokenizer) is not None:
+        save_files(source, folder)
+    config = definition.family.saved_config(definition.ties)
+    _write_settings(folder, state, config | {"dtype": dtype, "torch_dtype": dtype})
+
+
 def _write(
     directory: str | os.PathLike[str],
     state: ModelState,
@@ -180,7 +195,6 @@ def _write(
     weights = (at for name, at in tensors.items() if not bitsandbytes_tensors.is_companion(name))
     widest = max(weights, key=lambda tensor: tensor.element_bytes)
     config["dtype"] = config["torch_dtype"] = widest.dtype
-    generation = state.generation_config if definition.family.generates else None
     copied: list[str] = []
 
     def is_ours(name: str) -> bool:
@@ -190,9 +204,7 @@ def _write(
 
     with folders.replacing(directory, is_ours) as partial:
         copied = [] if source is None else save_files(source, partial)
-        folders.write_object(partial / "config.json", dict(sorted(config.items())))
-        if generation is not None:
-            folders.write_object(partial / "generation_config.json", generation)
+        _write_settings(partial, state, config)
         _write_weights(partial, tensors, most_bytes)
         bases.keep(partial.parent)
     if (partial.parent / "adapter_config.json").exists():

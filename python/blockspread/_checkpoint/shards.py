@@ -17,7 +17,7 @@ from .. import _core
 from .._devices import exchange
 from .._distributed.group import ProcessGroup
 from .._io import folders
-from .._io.safetensors_file import Outgoing, open_safetensors, write_safetensors
+from .._io.safetensors_file import Outgoing, open_safetensors, write_with_checksum
 from .._io.stored import Stored
 from .._runtime.buffers import ParamBuffers
 from .._util.arguments import integer
@@ -37,7 +37,7 @@ class Entry(NamedTuple):
     dtype: str
 
 
-def _file(rank: int, count: int) -> str:
+def file_name(rank: int, count: int) -> str:
     return f"part-{rank:05}-of-{count:05}.safetensors"
 
 
@@ -45,7 +45,9 @@ def _not_shared(folder: Path) -> SaveError:
     return SaveError(f"{folder} is not on a file system that all processes share")
 
 
-def _write_own(path: Path, param_buffers: ParamBuffers, entries: Mapping[str, Entry]) -> None:
+def _write_own(
+    path: Path, param_buffers: ParamBuffers, entries: Mapping[str, Entry]
+) -> dict[str, Any]:
     own = {}
     for key, (name, buffer_id, _, dtype) in entries.items():
         first, count = param_buffers.owned_range(name, buffer_id)
@@ -55,10 +57,11 @@ def _write_own(path: Path, param_buffers: ParamBuffers, entries: Mapping[str, En
     if not path.parent.is_dir():
         raise _not_shared(path.parent.parent)
     try:
-        write_safetensors(path, own)
+        checksum = write_with_checksum(path, own)
         folders.flush(path)
     except OSError as error:
         raise folders.save_error(path.parent.parent, error) from error
+    return checksum
 
 
 @scope
@@ -71,23 +74,22 @@ def written(
 ) -> Iterator[tuple[Path | None, dict[str, Any]]]:
     """Writes this rank's shard, and yields when every rank's shard is on disk.
 
-    It yields the folder for the manifest (None except on rank 0) and the manifest's entry for the
+    It yields the folder for the manifest (None except on rank 0) and the manifest's entries for the
     shards. Nothing is committed unless every rank, and the caller's block, succeeds.
     """
     with group.propagating_errors(_CALL), contextlib.ExitStack() as stack:
         partial = None if group.rank else stack.enter_context(folders.replacing(directory, is_ours))
         shared = group.broadcast(_CALL, partial.absolute() if partial else Path())
-        _write_own(shared / _file(group.rank, group.size), param_buffers, entries)
-        group.barrier(_CALL)
-        if partial and not all(
-            (partial / _file(i, group.size)).exists() for i in range(group.size)
-        ):
+        own = _write_own(shared / file_name(group.rank, group.size), param_buffers, entries)
+        checksums = dict(item for each in group.all_gather(_CALL, own) for item in each.items())
+        if partial and not all((partial / name).exists() for name in checksums):
             raise _not_shared(partial.parent)
         transposed = [
             k for k, each in entries.items() if param_buffers.is_transposed(each.name, each.shape)
         ]
         shapes = {key: each.shape for key, each in entries.items()}
-        yield partial, {"count": group.size, "shapes": shapes, "transposed": transposed}
+        parts = {"count": group.size, "shapes": shapes, "transposed": transposed}
+        yield partial, {"parts": parts, "checksums": checksums}
 
 
 def _joined(shape: tuple[int, ...], parts: Mapping[int, Stored], transposed: bool) -> Stored:
@@ -125,7 +127,7 @@ def open_parts(find: Callable[[str], Path], described: Mapping[str, Any]) -> dic
     count = integer("the number of parts", described["count"], 1)
     found: dict[str, dict[int, Stored]] = {key: {} for key in described["shapes"]}
     for rank in range(count):
-        for label, part in open_safetensors(find(_file(rank, count))).items():
+        for label, part in open_safetensors(find(file_name(rank, count))).items():
             key, _, first = label.rpartition("@")
             found[key][int(first)] = part
     tensors, transposed = {}, set(described["transposed"])
@@ -133,7 +135,7 @@ def open_parts(find: Callable[[str], Path], described: Mapping[str, Any]) -> dic
         shape = tuple(integer("a size", size, 1) for size in listed)
         parts = dict(sorted(found[key].items()))
         if not _is_whole(shape, parts):
-            folder = find(_file(0, count)).parent
+            folder = find(file_name(0, count)).parent
             raise CheckpointError(f"the parts in {folder} do not add up to {key}")
         tensors[key] = _joined(shape, parts, key in transposed)
     return tensors

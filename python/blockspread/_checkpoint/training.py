@@ -7,14 +7,14 @@ import dataclasses
 import functools
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from .._io import folders
-from .._io.repository import read_object
-from .._io.safetensors_file import Outgoing, open_safetensors, write_safetensors
+from .._io.safetensors_file import Outgoing, open_safetensors, write_with_checksum
 from .._io.stored import Stored
+from .._loading.base import Base
 from .._loading.definition import Adapter, ModelDefinition, check_shapes
 from .._loading.family import Family
 from .._runtime.buffers import WEIGHTS
@@ -22,22 +22,29 @@ from .._runtime.optimizer import OptimizerState
 from .._runtime.placed_model import PlacedModel
 from .._runtime.state import DropoutState, ModelState
 from .._util.arguments import integer, listing, number, strings
-from .._util.limits import LORA_RANK, MANIFEST_BYTES, NUMBER, check_nesting
+from .._util.limits import LORA_RANK, NUMBER, check_nesting
 from ..errors import CheckpointError, warn
-from . import bases, packed_rows, shards
+from . import bases, manifests, packed_rows, shards
+from .manifests import MANIFEST, OPTIMIZER_FILE, WEIGHTS_FILE
 from .pretrained import with_masters
 
-# A single process writes full tensors, as version 1. Several ranks write shards, as version 2.
-# Version 3 is either layout, for a checkpoint that names its base or has quantized weights.
-_FORMAT, _VERSION = "blockspread-checkpoint", 3
-_MANIFEST, _WEIGHTS, _STATE = "checkpoint.json", "weights.safetensors", "optimizer.safetensors"
 _LOADING = "load_checkpoint"
+
+
+def _generation_config(state: ModelState) -> dict[str, Any] | None:
+    """Damage to the file that it comes from must not stop a checkpoint."""
+    try:
+        return state.generation_config if state.definition.family.generates else None
+    except CheckpointError:
+        return None
 
 
 def _describe_model(state: ModelState) -> dict[str, Any]:
     build_options = state.definition.build_options
     return {
+        "name": state.name if state.repository else None,
         "config": state.definition.family.config,
+        "generation_config": _generation_config(state),
         "task": state.definition.family.task,
         "dtype": state.definition.build_options.dtype,
         "frozen": sorted(build_options.frozen),
@@ -49,10 +56,6 @@ def _describe_model(state: ModelState) -> dict[str, Any]:
         "dropout": dataclasses.asdict(state.dropout),
         "loss_scale": {"scale": state.loss_scale.scale, "good_steps": state.loss_scale.good_steps},
     }
-
-
-def _is_ours(name: str) -> bool:
-    return name in (_WEIGHTS, _STATE, packed_rows.FILE) or bool(shards.FILES.fullmatch(name))
 
 
 def _weights(state: ModelState, left_out: Collection[str]) -> dict[str, shards.Entry]:
@@ -76,13 +79,15 @@ def _optimizer_entries(
     }
 
 
-def _write_whole(path: Path, entries: Mapping[str, shards.Entry], placed: PlacedModel) -> None:
+def _write_whole(
+    path: Path, entries: Mapping[str, shards.Entry], placed: PlacedModel
+) -> dict[str, Any]:
     read = placed.param_buffers.read
     tensors = {
         key: Outgoing(shape, dtype, functools.partial(read, name, buffer_id, shape))
         for key, (name, buffer_id, shape, dtype) in entries.items()
     }
-    write_safetensors(path, tensors)
+    return write_with_checksum(path, tensors)
 
 
 def _describe_optimizer(optimizer: OptimizerState, placed: PlacedModel) -> dict[str, Any]:
@@ -104,7 +109,9 @@ def save(
     optimizer: OptimizerState | None,
     extra: Mapping[str, Any] | None,
     self_contained: bool,
+    add_files: Callable[[Path], object] = lambda folder: None,
 ) -> None:
+    """Rank 0 calls `add_files` with a folder, whose files are committed with the checkpoint's."""
     group = state.group
     with group.propagating_errors("save_checkpoint"), state.on_devices() as placed:
         try:
@@ -122,7 +129,7 @@ def save(
         packed = [name for name in quantized if name not in named]
         moments = _optimizer_entries(optimizer, state.definition) if optimizer else {}
         manifest = {
-            "format": _FORMAT,
+            "format": manifests.FORMAT,
             "version": 1 if group.size == 1 else 2,
             "model": _describe_model(state),
             "optimizer": optimizer and _describe_optimizer(optimizer, placed),
@@ -132,24 +139,24 @@ def save(
             quantization = packed_rows.describe(state.definition)
             manifest |= {"version": 3, "base": base, "quantization": quantization, "parts": None}
         if group.size == 1:
-            with folders.replacing(directory, _is_ours) as partial:
-                _write_whole(partial / _WEIGHTS, weights, placed)
-                packed_rows.write(partial, placed.param_buffers, packed)
+            with folders.replacing(directory, manifests.holds_tensors) as partial:
+                add_files(partial)
+                checksums = _write_whole(partial / WEIGHTS_FILE, weights, placed)
+                checksums |= packed_rows.write(partial, placed.param_buffers, packed)
                 if optimizer is not None:
-                    _write_whole(partial / _STATE, moments, placed)
-                folders.write_object(partial / _MANIFEST, manifest)
+                    checksums |= _write_whole(partial / OPTIMIZER_FILE, moments, placed)
+                folders.write_object(partial / MANIFEST, manifest | {"checksums": checksums})
             return
         group.barrier(
             "save_checkpoint", {**placed.identity, "the number of state tensors": len(moments)}
         )
         entries = {f"weights.{name}": entry for name, entry in weights.items()} | moments
-        with shards.written(directory, _is_ours, group, placed.param_buffers, entries) as (
-            folder,
-            found,
-        ):
-            packed_rows.write(folder, placed.param_buffers, packed)
+        buffers, is_ours = placed.param_buffers, manifests.holds_tensors
+        with shards.written(directory, is_ours, group, buffers, entries) as (folder, found):
+            found["checksums"] |= packed_rows.write(folder, buffers, packed)
             if folder is not None:
-                folders.write_object(folder / _MANIFEST, manifest | {"parts": found})
+                add_files(folder)
+                folders.write_object(folder / MANIFEST, manifest | found)
 
 
 def _report_changes(owner: str, then: Mapping[str, Any], now: Mapping[str, Any]) -> None:
@@ -166,15 +173,7 @@ class _Saved:
 
     def __init__(self, folder: Path, state: ModelState, optimizer: OptimizerState | None) -> None:
         self._folder = folder
-        path = self._find(_MANIFEST)
-        manifest = read_object(path, MANIFEST_BYTES)
-        if manifest.get("format") != _FORMAT:
-            raise CheckpointError(f"{path} is not a blockspread checkpoint")
-        if manifest.get("version") not in range(1, _VERSION + 1):
-            raise CheckpointError(
-                f"{path} has the format version {manifest.get('version')!r}, and this blockspread "
-                f"reads up to {_VERSION}; upgrade it"
-            )
+        manifest = manifests.read(folder)
         try:
             self.extra: dict[str, Any] = dict(manifest["extra"])
             version = manifest["version"]
@@ -189,13 +188,10 @@ class _Saved:
         except CheckpointError:
             raise
         except (AttributeError, KeyError, TypeError, ValueError) as error:
-            raise CheckpointError(f"{path} is damaged: {error!r}") from error
+            raise CheckpointError(f"{folder / MANIFEST} is damaged: {error!r}") from error
 
     def _find(self, name: str) -> Path:
-        path = folders.current(self._folder, name)
-        if path is None:
-            raise CheckpointError(f"{self._folder} is not a whole checkpoint: it has no {name}")
-        return path
+        return manifests.find(self._folder, name)
 
     def _tensors(self, file: str) -> dict[str, Stored]:
         if self._parts is None:
@@ -203,7 +199,7 @@ class _Saved:
         return {
             key.removeprefix("weights."): tensor
             for key, tensor in self._parts.items()
-            if key.startswith("weights.") == (file == _WEIGHTS)
+            if key.startswith("weights.") == (file == WEIGHTS_FILE)
         }
 
     def _read_model(
@@ -235,7 +231,7 @@ class _Saved:
     def _read_weights(
         self, config: Mapping[str, Any], quantization: Mapping[str, Any] | None
     ) -> None:
-        self.weights = self._tensors(_WEIGHTS)
+        self.weights = self._tensors(WEIGHTS_FILE)
         complaint = f"the checkpoint in {self._folder} is of another model"
         size = config.get("vocab_size")
         if size != self.definition.family.config.get("vocab_size"):
@@ -272,7 +268,7 @@ class _Saved:
             raise CheckpointError(
                 f"{where} and this optimizer differ in whether they have momentum"
             )
-        tensors = self._tensors(_STATE)
+        tensors = self._tensors(OPTIMIZER_FILE)
         self.optimizer_state: dict[str, dict[str, Stored]] = {}
         for part in self.updates:
             shapes = optimizer.shapes(self.definition, part)
@@ -280,6 +276,14 @@ class _Saved:
             check_shapes(expected, tensors, f"the optimizer's state in {self._folder} is damaged")
             self.optimizer_state[part] = {name: tensors[f"{part}.{name}"] for name in shapes}
         _report_changes("optimizer", saved["settings"], optimizer.settings())
+
+
+def _name_base(saved: ModelDefinition, base: Base, own: ModelDefinition) -> None:
+    """The base may have moved since the save, and an adapter must say where it is now."""
+    key, config = "base_model_name_or_path", saved.build_options.adapter_config
+    if config:
+        as_given = own.build_options.adapter_config.get(key) if base is own.base else None
+        config[key] = as_given or base.name
 
 
 def _reshape_and_restore(
@@ -352,10 +356,13 @@ def load(
     """Returns the checkpoint's `extra`."""
     with state.group.propagating_errors(_LOADING), state.locked():
         folder = Path(directory).expanduser()
+        manifests.verify(folder, state.group, with_optimizer=optimizer is not None)
         saved = _Saved(folder, state, optimizer)
         steps = optimizer and saved.steps
         same = {"the checkpoint's dropout state": saved.dropout, "its steps": steps}
         state.group.barrier(_LOADING, same | {"its base": saved.base and saved.base.name})
         found = saved.base.find(state, folder) if saved.base else bases.Found()
+        if found.base is not None:
+            _name_base(saved.definition, found.base, state.definition)
         _reshape_and_restore(saved, found, state, optimizer)
     return saved.extra

@@ -5,19 +5,22 @@ for each storage. Before, it was five pickles (a magic number, a version, facts 
 the state dict, the storages' keys) and then each storage after its 64-bit count of elements.
 """
 
+import functools
 import io
 import math
 import struct
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
 from .. import _core
 from .._util.limits import PICKLE_BYTES
 from ..errors import CheckpointError
+from .checksums import crc_of
 from .open_file import OpenFile
 from .pickle_data import Refusal, damaged
 from .pytorch_pickle import Pickles, View
@@ -32,8 +35,16 @@ _BIG_ENDIAN = "holds big-endian data; load and save it again on a little-endian 
 # With strides of 0, four bytes can claim to be a tensor that would take years to read.
 _MOST_REPEATED_ELEMENTS = 1 << 22
 
-# The tensors by name, and where in the file each storage starts, by key.
-_Contents = tuple[dict[str, View], dict[str, int]]
+
+class _Place(NamedTuple):
+    """Where a storage starts in the file, and a function that raises if its bytes are damaged."""
+
+    start: int
+    verify: Callable[[], None] = lambda: None
+
+
+# The tensors by name, and the storages by key.
+_Contents = tuple[dict[str, View], dict[str, _Place]]
 
 
 def _member_start(file: OpenFile, member: zipfile.ZipInfo) -> int:
@@ -63,6 +74,19 @@ def _member_bytes(file: OpenFile, member: zipfile.ZipInfo) -> bytes:
     return data
 
 
+def _place(file: OpenFile, member: zipfile.ZipInfo) -> _Place:
+    """A storage is verified at its first read, since planning opens a file and reads no weight."""
+    start = _member_start(file, member)
+
+    @functools.cache
+    def verify() -> None:
+        if member.CRC and crc_of(file, start, start + member.file_size) != member.CRC:
+            refusal = damaged(f"{member.filename!r} fails its checksum")
+            raise CheckpointError(f"{file.path} {refusal}")
+
+    return _Place(start, verify)
+
+
 def _read_zip(file: OpenFile, stream: BinaryIO) -> _Contents:
     try:
         with zipfile.ZipFile(stream) as archive:
@@ -75,20 +99,20 @@ def _read_zip(file: OpenFile, stream: BinaryIO) -> _Contents:
     if "byteorder" in members and _member_bytes(file, members["byteorder"]) != b"little":
         raise Refusal(_BIG_ENDIAN)
 
-    pickles, starts = Pickles(), {}
+    pickles, places = Pickles(), {}
     views = pickles.state_dict(io.BytesIO(_member_bytes(file, members["data.pkl"])))
     for key, storage in pickles.storages.items():
         member = members.get(f"data/{key}")
         if member is None:
             raise damaged(f"storage {key!r} is missing")
-        starts[key] = _member_start(file, member)
+        places[key] = _place(file, member)
         if member.file_size != storage.bytes:
             raise damaged(f"storage {key!r} has {member.file_size} bytes, not {storage.bytes}")
-    return views, starts
+    return views, places
 
 
 def _read_pre_zip(file: OpenFile, stream: BinaryIO) -> _Contents:
-    pickles, starts = Pickles(), {}
+    pickles, places = Pickles(), {}
     if pickles.value(stream) != _PRE_ZIP_MAGIC or pickles.value(stream) != _PRE_ZIP_VERSION:
         raise Refusal("lacks PyTorch's magic number, so it is damaged or not from torch.save")
     system = pickles.value(stream)
@@ -107,17 +131,17 @@ def _read_pre_zip(file: OpenFile, stream: BinaryIO) -> _Contents:
 
     end = stream.tell()
     for key in keys:
-        storage, starts[key] = pickles.storages[key], end + 8
-        end = starts[key] + storage.bytes
+        storage, start = pickles.storages[key], end + 8
+        places[key], end = _Place(start), start + storage.bytes
         if end > file.size:
             raise damaged(f"storage {key!r} ends outside the file")
-        count = int(file.read(starts[key] - 8, 1, "<i8")[0])
+        count = int(file.read(start - 8, 1, "<i8")[0])
         if count != storage.count:
             raise damaged(f"storage {key!r} has {count} elements, not {storage.count}")
-    return views, starts
+    return views, places
 
 
-def _stored(file: OpenFile, name: str, view: View, storage_start: int) -> Stored:
+def _stored(file: OpenFile, name: str, view: View, place: _Place) -> Stored:
     shape, dtype, element = view.shape, view.element.name, view.element.raw
     held = view.storage.bytes // element.itemsize
     reach = sum((size - 1) * stride for size, stride in zip(shape, view.strides, strict=True))
@@ -133,9 +157,14 @@ def _stored(file: OpenFile, name: str, view: View, storage_start: int) -> Stored
             f"stretches {held} elements to the shape {list(shape)} for {name!r}; if that is meant, "
             "save tensor.contiguous() instead"
         )
-    start = storage_start + view.offset * element.itemsize
+    start = place.start + view.offset * element.itemsize
     rows = StridedRows(file, start, shape, view.strides, element)
-    return Stored(shape, dtype, lambda first, end: _core.wrap(rows.read(first, end), dtype))
+
+    def read_rows(first: int, end: int) -> _core.Tensor:
+        place.verify()
+        return _core.wrap(rows.read(first, end), dtype)
+
+    return Stored(shape, dtype, read_rows)
 
 
 def open_pytorch(path: Path) -> dict[str, Stored]:
@@ -147,9 +176,9 @@ def open_pytorch(path: Path) -> dict[str, Stored]:
                 raise Refusal("is a Git LFS pointer, not the weights; run `git lfs pull`")
             stream.seek(0)
             read = _read_zip if opening.startswith(_ZIP_MAGIC) else _read_pre_zip
-            views, starts = read(file, stream)
+            views, places = read(file, stream)
         return {
-            name: _stored(file, name, view, starts[view.storage.key])
+            name: _stored(file, name, view, places[view.storage.key])
             for name, view in views.items()
         }
     except OSError as error:

@@ -8,7 +8,7 @@ memory at once.
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from .. import _core
 from .._devices.exchange import RAW_TYPES
 from ..errors import CheckpointError
+from .checksums import Checksum
 from .open_file import OpenFile
 from .stored import Stored
 
@@ -85,7 +86,7 @@ class Outgoing:
         return math.prod(self.shape) * self.element_bytes
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, Outgoing]) -> None:
+def _pieces(tensors: Mapping[str, Outgoing]) -> Iterator[bytes | memoryview]:
     codes = {dtype: code for code, dtype in _TYPES.items()}
     # The widest types come first, so that every tensor is aligned.
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_bytes)
@@ -96,11 +97,25 @@ def write_safetensors(path: Path, tensors: Mapping[str, Outgoing]) -> None:
         header[name] = {"dtype": codes[tensor.dtype], "shape": tensor.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    yield len(text).to_bytes(8, "little") + text
+    for name, tensor in ordered:
+        values = tensor.fetch()
+        data = _core.to_half(values, tensor.dtype) if tensor.element_bytes == 2 else values
+        if tensor.dtype == "float16" and (np.isinf(data) & np.isfinite(values)).any():
+            raise ValueError(f'{name} is too large for float16; save it as "bfloat16"')
+        yield data.data
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, Outgoing]) -> None:
     with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for name, tensor in ordered:
-            values = tensor.fetch()
-            data = _core.to_half(values, tensor.dtype) if tensor.element_bytes == 2 else values
-            if tensor.dtype == "float16" and (np.isinf(data) & np.isfinite(values)).any():
-                raise ValueError(f'{name} is too large for float16; save it as "bfloat16"')
-            file.write(data.data)
+        file.writelines(_pieces(tensors))
+
+
+def write_with_checksum(path: Path, tensors: Mapping[str, Outgoing]) -> dict[str, Any]:
+    """`write_safetensors`, which also returns the file's checksum under the file's name."""
+    checksum = Checksum()
+    with path.open("wb") as file:
+        for piece in _pieces(tensors):
+            checksum.update(piece)
+            file.write(piece)
+    return {path.name: checksum.describe()}
