@@ -108,9 +108,9 @@ def test_large_files(tmp_path):
             "1.00 GiB",
         ),
         (
-            "t.csv",
+            "t.txt",
             limits.DATA_BYTES,
-            lambda path: read_examples(path, Layout("seq2seq"), ""),
+            lambda path: read_examples(path, Layout("causal-lm"), ""),
             "16.00 GiB",
         ),
     ]:

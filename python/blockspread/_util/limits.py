@@ -32,7 +32,7 @@ JSON_BYTES = 2**26
 MANIFEST_BYTES = 2**30  # a manifest holds the caller's `extra`, and a run's whole history
 PICKLE_BYTES = 2**25  # a tensor takes about 150 bytes and 35 instructions
 PICKLE_INSTRUCTIONS = 2**21
-DATA_BYTES = 2**34
+DATA_BYTES = 2**34  # of a line, a JSON value or a document; data files themselves are streamed
 # A gzip file may unpack to UNPACKED_BYTES, or to UNPACKED_RATIO times its own size.
 UNPACKED_BYTES = 2**27
 UNPACKED_RATIO = 200

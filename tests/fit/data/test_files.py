@@ -123,7 +123,7 @@ def test_spaces_are_text_unless_they_line_the_columns_up(read):
 
 
 def test_quotes_in_a_tsv_are_text_unless_they_can_be_quoting(read):
-    for pairs in [('"No," he said', "x"), ("y", "z")], [('"One', "x"), ('two"', "y")]:
+    for pairs in [('"No," he said', "x"), ("y", "z")], [('"One', '"x'), ('two"', 'y"')]:
         assert read({"t.tsv": "src\ttgt\n" + "".join(f"{a}\t{b}\n" for a, b in pairs)}) == pairs
     assert read({"t.tsv": table(ONE_LINE, delimiter="\t")}) == ONE_LINE
 
@@ -206,9 +206,9 @@ def test_half_an_example_is_left_out_with_a_warning(read):
         ({"t.jsonl": '["a", "\\ud83d"]'}, {}, "line 1: the target .* half of a character"),
         ({"t.jsonl": '{"translation": {"en": "a", "ro": "b"}}'}, {}, "'en', 'ro'.*--source-lang"),
         (
-            {"t.jsonl": '{"instruction": "a", "input": "b", "output": "c"}'},
+            {"t.jsonl": '{"prompt": "a", "input": "b", "output": "c"}'},
             {},
-            "the source could be any of 'instruction', 'input'; choose with --source-column",
+            "the source could be any of 'prompt', 'input'; choose with --source-column",
         ),
         ({"t.source": "a\nb\n", "t.target": "x\n"}, {}, "t.source has 2 lines, but .*target has 1"),
         ({"t.source": "a\n\nb\nc", "t.target": "x\ny\n\nz"}, {}, "source, line 2: .* out of step"),

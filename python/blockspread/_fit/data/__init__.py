@@ -16,7 +16,7 @@ from .examples import (
     Text,
     Tokenized,
 )
-from .sources import Reader, read_examples
+from .reader import Reader, read_examples
 
 __all__ = [
     "Chat",

@@ -1,12 +1,22 @@
-"""Decides which fields of a record hold the source and the target."""
+"""Decides from a row's field names which kind of example it is, and each field's role."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..._util.arguments import listing, suggestion
-from ...errors import warn
-from .examples import Layout, spellings_of
+from .examples import (
+    Chat,
+    Instruction,
+    Labelled,
+    Layout,
+    Pair,
+    Preference,
+    Tagged,
+    Text,
+    Tokenized,
+    spellings_of,
+)
 
 # The column names that are recognized without an option, as `plain` spells them.
 _SOURCES = (
@@ -27,14 +37,36 @@ _FIRST_TEXTS = (*_SOURCES, "sentence", "review", *(first for first, _ in _PAIRS)
 _SECOND_TEXTS = ("text_pair", *(second for _, second in _PAIRS))
 # A text with one of these names seldom stands alone.
 _HALVES = ("question", "context", "prompt", *(first for first, _ in _PAIRS))
-_ROW_NAMES = ("", "id", "idx", "index")
+_ROW_NAMES = ("", "id", "idx", "index", "unnamed:_0", "_index_level_0_")
 _LABELS = ("labels", "class", "category", "sentiment", "target", "score", "rating")
+CHATS = ("messages", "conversations", "conversation", "chat")
+# The first of these that a row of preferences has is its prompt.
+_PROMPTS = ("prompt", "question", "instruction", "input", "query", "conversations")
+# Fields that have a role even if their value is an object.
+WHOLE_OBJECTS = ("chosen", "rejected", "chat_template_kwargs", "image", "video", "audio")
+_Usual = dict[str, tuple[str, ...]]
+_SYSTEM: _Usual = {"system": ("system", "system_prompt")}
+_BESIDE_INSTRUCTION = {"input": ("input", "context"), **_SYSTEM, "history": ("history",)}
+_BESIDE_CHAT = {
+    **_SYSTEM,
+    "tools": ("tools", "functions"),
+    "chat_template_kwargs": ("chat_template_kwargs",),
+    "media": ("images", "image", "videos", "video", "audios", "audio"),
+}
+_BESIDE_IDS = ("attention_mask", "token_type_ids", "position_ids", "seq_lengths")
+_LOSS_MASKS = ("completion_mask", "assistant_masks")
 
 
 class Columns(NamedTuple):
-    source: str
-    target: str | None  # None for documents
-    text_pair: str | None = None
+    kind: type
+    # Each role's column, with the target or the label after the texts.
+    roles: dict[str, str]
+    # The further columns that are used if a row's values turn out to be messages.
+    chat_roles: dict[str, str]
+
+    @property
+    def names(self) -> set[str]:
+        return {*self.roles.values(), *self.chat_roles.values()}
 
 
 def plain(name: str) -> str:
@@ -76,7 +108,7 @@ def _usual(names: Sequence[str], usual: Sequence[str], role: str, taken: str | N
     return _one([name for name in names if plain(name) in usual and name != taken], role)
 
 
-def names_language(names: Sequence[str], language: str | None) -> str | None:
+def _names_language(names: Sequence[str], language: str | None) -> str | None:
     """The spelling of the language that is a field's name, if any is."""
     last_parts = {part for name in names for part in (plain(name), plain(name).rpartition(".")[2])}
     return next((each for each in spellings_of(language) if plain(each) in last_parts), None)
@@ -84,7 +116,7 @@ def names_language(names: Sequence[str], language: str | None) -> str | None:
 
 def _named(names: Sequence[str], column: str | None, language: str | None, role: str) -> str | None:
     """A language need not name a field, since it may be meant for the tokenizer alone."""
-    wanted = column or names_language(names, language)
+    wanted = column or _names_language(names, language)
     if not wanted and language and any(plain(name).startswith("translation.") for name in names):
         raise ValueError(
             f"there is no {language!r} among {_shown(names)}. If the language's field has another "
@@ -122,7 +154,9 @@ def _classifier_columns(
             f"{text!r} could be the first of two texts, beside {_shown(others)}. Name the second "
             "with --text-pair-column, or the only text with --source-column"
         )
-    return Columns(text, label, second)
+    return Columns(
+        Labelled, {"text": text, **({"text_pair": second} if second else {}), "label": label}, {}
+    )
 
 
 def _ignored_labels(names: Sequence[str], layout: Layout, usual: Sequence[str]) -> str | None:
@@ -137,14 +171,108 @@ def _ignored_labels(names: Sequence[str], layout: Layout, usual: Sequence[str]) 
     )
 
 
-def warn_of_labels(names: Sequence[str], layout: Layout) -> None:
-    """Documents that have a label are accepted for a causal model, but not in silence."""
-    if message := _ignored_labels(names, layout, ["label"]):
-        warn(message)
+def what_is_ignored(names: Sequence[str], columns: Columns, layout: Layout) -> str | None:
+    """A warning for a causal model's data, if its usual names leave out chats or labels."""
+    if layout.task != "causal-lm" or layout.source_column or columns.kind not in (Text, Pair):
+        return None
+    used = _shown([*columns.roles.values()])
+    others = [name for name in names if name not in columns.names]
+    if chat := _first(others, CHATS[:2]):
+        return (
+            f"{used} will be learnt, and {chat!r} ignored. Choose with --source-column: "
+            f"{chat} for the chats, or {next(iter(columns.roles.values()))} as it is now"
+        )
+    return _ignored_labels(names, layout, ["label"]) if columns.kind is Text else None
 
 
-def choose_columns(names: Sequence[str], layout: Layout) -> Columns:
-    """Raises a ValueError, which says what to pass, unless there is just one sensible choice."""
+def _first(names: Sequence[str], usual: Sequence[str]) -> str | None:
+    return next((name for each in usual for name in names if plain(name) == each), None)
+
+
+def _optional(names: Sequence[str], usual: _Usual, taken: Collection[str | None]) -> dict[str, str]:
+    free = [name for name in names if name not in taken]
+    return {role: name for role, each in usual.items() if (name := _first(free, each))}
+
+
+def _beside_chats(kind: type, names: Sequence[str], **roles: str) -> Columns:
+    return Columns(kind, roles, _optional(names, _BESIDE_CHAT, roles.values()))
+
+
+def _token_columns(names: Sequence[str], task: str) -> Columns:
+    own = ("input_ids", *_BESIDE_IDS, *(_LOSS_MASKS if task == "causal-lm" else ()))
+    labels = ("labels", "label") if task == "sequence-classification" else ("labels",)
+    return Columns(
+        Tokenized, _optional(names, {**{n: (n,) for n in own}, "labels": labels}, ()), {}
+    )
+
+
+def _instruction_columns(names: Sequence[str], target: str) -> Columns | None:
+    """Alpaca's and Dolly's rows. An instruction and an output with nothing more are a pair."""
+    free = [name for name in names if name != target]
+    instruction = _usual(free, ["instruction"], "source", None)
+    more = _optional(free, _BESIDE_INSTRUCTION, ())
+    inputs = [name for name in free if plain(name) in _BESIDE_INSTRUCTION["input"]]
+    if instruction is None or not more or len(inputs) > 1:
+        return None
+    return Columns(Instruction, {"instruction": instruction, **more, "output": target}, {})
+
+
+def _preference_columns(names: Sequence[str], source: str | None) -> Columns | None:
+    answers = _optional(names, {"chosen": ("chosen",), "rejected": ("rejected",)}, [source])
+    if len(answers) < 2:
+        return None
+    prompt = source or _first(names, _PROMPTS)
+    more = _optional(names, _BESIDE_INSTRUCTION if prompt else _SYSTEM, [prompt])
+    return _beside_chats(
+        Preference, names, **({"prompt": prompt} if prompt else {}), **more, **answers
+    )
+
+
+def _generative_columns(
+    names: Sequence[str], layout: Layout, source: str | None, target: str | None, chats: list[str]
+) -> Columns | None:
+    """Finds every kind of row that a language model learns from, other than a pair."""
+    if source in chats and not layout.target_column:
+        return _beside_chats(Chat, names, messages=source)
+    if target is not None:
+        if source is not None:
+            return None
+        if chats and not layout.target_column and not _first(names, _SOURCES):
+            return _beside_chats(Chat, names, messages=chats[0])
+        return _instruction_columns(names, target)
+    # Beside a document's text, "source" says where it came from.
+    text = (
+        (source or _usual(names, ["text"], "source", None)) if layout.task == "causal-lm" else None
+    )
+    if (text is None or plain(text) != "text") and (found := _preference_columns(names, source)):
+        return found
+    if text is not None:
+        return _beside_chats(Text, names, text=text)
+    if source is None and (chat := _one(chats, "source")):
+        return _beside_chats(Chat, names, messages=chat)
+    return None
+
+
+def _masked_columns(names: Sequence[str], layout: Layout, text: str | None) -> Columns:
+    if message := _ignored_labels(names, layout, ("label", *_LABELS, *_TAGS)):
+        raise ValueError(message)
+    text = text or _usual(names, ["text"], "source", None)
+    text = text or _usual(names, _FIRST_TEXTS, "source", None)
+    if text is None:
+        raise ValueError(f"found {_shown(names)}; choose the text with --source-column")
+    return Columns(Text, {"text": text}, {})
+
+
+def choose_columns(
+    names: Sequence[str], layout: Layout, not_chats: Collection[str] = ()
+) -> Columns:
+    """Raises a ValueError, which says what to pass, unless there is just one sensible choice.
+
+    `not_chats` are columns that are known to hold something else than messages.
+    """
+    is_named = layout.source_column or _names_language(names, layout.source_lang)
+    if not is_named and _first(names, ["input_ids"]):
+        return _token_columns(names, layout.task)
     source = _named(names, layout.source_column, layout.source_lang, "source")
     target = _named(names, layout.target_column, layout.target_lang, "target")
     if source is not None and source == target:
@@ -152,36 +280,33 @@ def choose_columns(names: Sequence[str], layout: Layout) -> Columns:
     if layout.task == "sequence-classification":
         return _classifier_columns(names, layout, source, target)
     if layout.task == "masked-lm":
-        if message := _ignored_labels(names, layout, ("label", *_LABELS, *_TAGS)):
-            raise ValueError(message)
-        source = source or _usual(names, ["text"], "source", None)
-        source = source or _usual(names, _FIRST_TEXTS, "source", None)
-        if source is None:
-            raise ValueError(f"found {_shown(names)}; choose the text with --source-column")
-        return Columns(source, None)
+        return _masked_columns(names, layout, source)
 
     languages = [name for name in names if plain(name).startswith("translation.")]
     if len(languages) == 2 and (source in languages) != (target in languages):
         (other,) = set(languages) - {source, target}
         source, target = source or other, target or other
     tagging = layout.task == "token-classification"
-    target = target or _usual(names, _TAGS if tagging else _TARGETS, "target", source)
-    if layout.task == "causal-lm" and target is None:
-        # Beside a document's text, "source" says where it came from.
-        source = source or _usual(names, ["text"], "source", None)
-        if source is not None:
-            return Columns(source, None)
+    chats = [name for name in names if plain(name) in CHATS and name not in not_chats]
+    if source not in chats:
+        target = target or _usual(names, _TAGS if tagging else _TARGETS, "target", source)
+    if not tagging and (found := _generative_columns(names, layout, source, target, chats)):
+        return found
     source = source or _usual(names, _WORDS if tagging else _SOURCES, "source", target)
     if source is not None and target is not None:
-        return Columns(source, target)
+        if tagging:
+            return Columns(Tagged, {"words": source, "tags": target}, {})
+        return _beside_chats(Pair, names, source=source, target=target)
 
     if languages:
-        found = _shown([name.partition(".")[2] for name in languages])
-        raise ValueError(f"the languages are {found}; choose with --source-lang and --target-lang")
+        found_languages = _shown([name.partition(".")[2] for name in languages])
+        raise ValueError(
+            f"the languages are {found_languages}; choose with --source-lang and --target-lang"
+        )
     roles = [role for role, name in [("source", source), ("target", target)] if name is None]
     flags = " and ".join(f"--{role}-column" for role in roles)
-    documents = ", or the text to learn with --source-column alone" * (layout.task == "causal-lm")
+    documents = ", or the text or chat to learn with --source-column alone"
     raise ValueError(
         f"found {_shown(names)}, with no usual name for the {' or the '.join(roles)}; "
-        f"choose with {flags}{documents}"
+        f"choose with {flags}{documents * (layout.task == 'causal-lm' and target is None)}"
     )

@@ -1,6 +1,7 @@
 """The kinds of example, and the options that say how to find them in a file."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,11 +23,29 @@ class Layout:
     encoding: str = "utf-8"
 
 
-class Record(NamedTuple):
-    """An example as it was stored: a mapping of fields, a pair or a string."""
+# An example as it was stored: its place, such as "train.csv, line 3", and a mapping of fields, a
+# list or a string. It is a plain tuple because one is made for every row.
+Record = tuple[str, Any]
+# How many rows at the start of the data show how all of it is laid out.
+SAMPLE_ROWS = 1000
 
-    where: str  # such as "train.csv, line 3"
-    value: Any
+
+@dataclass(frozen=True)
+class Source:
+    """A file or a sequence that is open for reading."""
+
+    records: Iterator[Record]
+    share_read: Callable[[], float | None]
+    # The names behind each column of class numbers.
+    class_names: Mapping[str, list[str]] = field(default_factory=dict)
+    # The source's column and the target's, if the format decides them.
+    columns: tuple[str, str] | None = None
+
+
+class LeftOut(NamedTuple):
+    """Stands for a row that cannot be learnt from. Such rows are counted in a warning."""
+
+    reason: str  # which continues "left out 3 examples, "
 
 
 class Pair(NamedTuple):

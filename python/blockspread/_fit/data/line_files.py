@@ -1,19 +1,28 @@
-"""Reads files without named fields: plain text, pairs of parallel files, and CoNLL."""
+"""Reads plain text, and pairs of parallel files."""
 
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 
 from .examples import Layout, Record, spellings_of
-from .files import read_lines
+from .files import TextFile, check_held
 
 
-def read_plain_text(path: Path, layout: Layout) -> list[Record]:
+def _filled_lines(file: TextFile) -> Iterator[Record]:
+    prefix = f"{file.path}, line "
+    lines = enumerate(map(str.strip, file.lines()), 1)
+    return ((f"{prefix}{number}", line) for number, line in lines if line)
+
+
+def read_plain_text(file: TextFile, layout: Layout) -> Iterator[Record]:
     """Reads one document, inner empty lines included, or with `line_by_line` one for each line."""
-    lines = read_lines(path, layout.encoding)
-    filled = [index for index, line in enumerate(lines) if line.strip()]
-    if layout.line_by_line or not filled:
-        return [Record(f"{path}, line {index + 1}", lines[index].strip()) for index in filled]
-    return [Record(str(path), "\n".join(lines[filled[0] : filled[-1] + 1]))]
+    if layout.line_by_line:
+        return _filled_lines(file)
+    check_held(file.path, file.path.stat().st_size)
+    text = "".join(file.blocks())
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return iter([(str(file.path), text[start : end if end >= 0 else None])])
 
 
 def find_parallel(path: Path, layout: Layout) -> tuple[Path, Path] | None:
@@ -32,54 +41,51 @@ def find_parallel(path: Path, layout: Layout) -> tuple[Path, Path] | None:
     return None
 
 
-def read_parallel(source: Path, target: Path, layout: Layout) -> list[Record]:
-    """Pairs line n of `source` with line n of `target`."""
-    sides = [
-        [line.strip() for line in read_lines(path, layout.encoding)] for path in (source, target)
-    ]
-    for lines in sides:
-        while lines and not lines[-1]:
-            lines.pop()
-    filled = [[index for index, line in enumerate(lines) if line] for lines in sides]
-    same_length, same_count = len(sides[0]) == len(sides[1]), len(filled[0]) == len(filled[1])
-    if same_length and same_count and filled[0] != filled[1]:
-        first = min(set(filled[0]) ^ set(filled[1]))
-        empty, other = (target, source) if sides[0][first] else (source, target)
+def _count_lines(file: TextFile) -> tuple[int, int]:
+    """The number of the last line that has text, and how many lines have text."""
+    last = filled = 0
+    for number, line in enumerate(file.lines(), 1):
+        if line.strip():
+            last, filled = number, filled + 1
+    return last, filled
+
+
+def _empty_lines_count(source: TextFile, target: TextFile, line: int, empty: TextFile) -> bool:
+    """Decides what it means that `line` is empty in only one file.
+
+    If the files are equally long, a pair lacks one side. If they have equally many lines of text,
+    the empty lines are only spacing.
+    """
+    (length, filled), (other_length, other_filled) = _count_lines(source), _count_lines(target)
+    if length == other_length and filled == other_filled:
+        other = target if empty is source else source
         raise ValueError(
-            f"{empty}, line {first + 1}: it is empty, and the same line of {other} is not. Later "
-            "the reverse happens, so the lines between may be out of step; remove the empty "
+            f"{empty.path}, line {line}: it is empty, and the same line of {other.path} is not. "
+            "Later the reverse happens, so the lines between may be out of step; remove the empty "
             "lines, or the pairs that have one"
         )
-    if not same_length and not same_count:
+    if length != other_length and filled != other_filled:
         raise ValueError(
-            f"{source} has {len(sides[0])} lines, but {target} has {len(sides[1])}; each source "
+            f"{source.path} has {length} lines, but {target.path} has {other_length}; each source "
             "needs its target on the same line"
         )
-    first_lines, second_lines = (range(len(sides[0])),) * 2 if same_length else filled
-    return [
-        Record(f"{source}, line {first + 1}", (sides[0][first], sides[1][second]))
-        for first, second in zip(first_lines, second_lines, strict=True)
-    ]
+    return length == other_length
 
 
-def read_conll(path: Path, layout: Layout) -> list[Record]:
-    """A word on each line, with its tag last, and an empty line after each sentence."""
-    rows = [
-        (number, [] if line.startswith("-DOCSTART-") else line.split())
-        for number, line in enumerate(read_lines(path, layout.encoding), 1)
-    ]
-    width = next((len(cells) for _, cells in rows if cells), 0)
-    for number, cells in rows:
-        if cells and len(cells) != max(width, 2):
-            raise ValueError(
-                f"{path}, line {number}: expected {max(width, 2)} fields, the word first and its "
-                f"tag last, but found {len(cells)}"
-            )
-    groups = itertools.groupby(rows, lambda row: bool(row[1]))
-    return [
-        Record(
-            f"{path}, line {sentence[0][0]}",
-            ([cells[0] for _, cells in sentence], [cells[-1] for _, cells in sentence]),
-        )
-        for sentence in (list(group) for is_sentence, group in groups if is_sentence)
-    ]
+def read_parallel(source: TextFile, target: TextFile) -> Iterator[Record]:
+    """Pairs line n of `source` with line n of `target`."""
+    prefix, paired, is_decided = f"{source.path}, line ", 0, False
+    sides = (map(str.strip, file.lines()) for file in (source, target))
+    for number, pair in enumerate(itertools.zip_longest(*sides, fillvalue=""), 1):
+        if all(pair):
+            paired += 1
+        elif any(pair) and not is_decided:
+            is_decided = True
+            if not _empty_lines_count(source, target, number, target if pair[0] else source):
+                break
+        yield f"{prefix}{number}", pair
+    else:
+        return
+    filled = zip(_filled_lines(source), _filled_lines(target), strict=True)
+    for (where, first), (_, second) in itertools.islice(filled, paired, None):
+        yield where, (first, second)

@@ -1,235 +1,157 @@
-"""Turns a record into an example, and checks its values."""
+"""Turns a row into an example, once its columns are known."""
 
-import ast
-import contextlib
-import math
-import numbers
-import re
-import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from ..._devices.inputs import IGNORED, read_ids
-from ..._runtime.batches import check_shape
 from ..._util.arguments import is_integer
 from ..._util.limits import check_nesting
-from .columns import Columns, choose_columns, names_language, warn_of_labels
+from .cells import as_label, as_tags, as_words, filled_text, is_empty
+from .chats import (
+    NO_PAIR,
+    check_takes_chats,
+    make_answered_chat,
+    make_chat,
+    make_instruction,
+    make_preference,
+)
+from .columns import Columns, plain
 from .examples import (
     READS_DOCUMENTS,
+    Chat,
     Example,
+    Instruction,
     Labelled,
     Layout,
+    LeftOut,
     Pair,
-    Record,
+    Preference,
     Tagged,
     Text,
-    Tokenized,
 )
+from .messages import holds_messages
+from .tokenized import make_tokenized
 
-_KINDS = {
-    "causal-lm": "a mapping, a pair or a string",
+Row = Mapping[Any, Any]
+Builder = Callable[[str, Row], Example | LeftOut]
+
+_SHAPES = {
+    "causal-lm": "a mapping, a pair, a list of messages or a string",
     "masked-lm": "a mapping or a string",
     "sequence-classification": "a mapping, or one or two texts and a label",
 }
+_LISTS = (list, tuple)
+_NO_TEXT = LeftOut("whose text is empty")
+_NO_LABEL = LeftOut("whose text or label is empty")
 
 
-def _is_empty(value: Any) -> bool:
-    if isinstance(value, str):
-        return not value.strip()
-    if isinstance(value, Mapping | list | tuple):
-        return all(map(_is_empty, value.values() if isinstance(value, Mapping) else value))
-    return value is None or (isinstance(value, float) and math.isnan(value))  # as pandas has it
+def _text(where: str, value: Any) -> Text | LeftOut:
+    return Text(where, text) if (text := filled_text(value, "the text")) else _NO_TEXT
 
 
-def _flatten(fields: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in fields.items():
-        if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
+def _pair(where: str, source: Any, target: Any) -> Pair | LeftOut:
+    source, target = filled_text(source, "the source"), filled_text(target, "the target")
+    return Pair(where, source, target) if source and target else NO_PAIR
 
 
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        return str(value)
-    if not isinstance(value, str):
-        raise ValueError(f"{name} must be text, not {type(value).__name__}")
-    try:
-        value.encode()
-    except UnicodeEncodeError as error:
-        raise ValueError(f"{name} holds {value[error.start]!r}, half of a character") from error
-    return value
-
-
-def _items(value: Any, name: str) -> list[Any]:
-    """Reads a list.
-
-    A CSV cell holds a list as Python prints it, or with spaces between the items.
-    """
-    if isinstance(value, str):
-        if re.fullmatch(r"""\s*\[(['"].*['"]|-?\d+(, *-?\d+)*)\]\s*""", value):
-            if re.search(r"""['"]\s+['"]""", value) and "," not in value:
-                raise ValueError(f"{name} is a list with no commas between its items")
-            # Python's parser raises RecursionError or MemoryError if an expression is too deep.
-            with contextlib.suppress(
-                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-            ):
-                return list(ast.literal_eval(value.strip()))
-        return value.split()
-    items = value.tolist() if hasattr(value, "tolist") else value
-    if not isinstance(items, list | tuple):
-        raise ValueError(f"{name} must be a list, not {type(value).__name__}")
-    return list(items)
-
-
-def _tag(value: Any) -> str | int:
-    if is_integer(value) or (isinstance(value, str) and re.fullmatch(r"-100|[0-9]{1,9}", value)):
-        return int(value)
-    if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"a tag must be a name or an integer, not {value!r}")
-    return value.strip()
-
-
-def _tagged(where: str, words: Any, tags: Any) -> Tagged:
-    words, tags = _items(words, "the words"), _items(tags, "the tags")
+def _tagged(where: str, words: Any, tags: Any) -> Tagged | LeftOut:
+    if is_empty(words) or is_empty(tags):
+        return NO_PAIR
+    words, tags = as_words(words), as_tags(tags)
     if len(words) != len(tags):
         raise ValueError(f"there are {len(words)} words, but {len(tags)} tags")
-    return Tagged(where, [_text(word, "each word") for word in words], [_tag(tag) for tag in tags])
+    return Tagged(where, words, tags) if words else NO_PAIR
 
 
-def _ids(fields: Mapping[str, Any], name: str) -> NDArray[np.int64]:
-    ids = read_ids(fields[name], name)
-    if ids.ndim == 2 and len(ids) == 1:  # as a tokenizer gives one text
-        ids = ids[0]
-    if ids.ndim != 1:
-        raise ValueError(f"{name} must be one row of integers, but its shape is {ids.shape}")
-    return ids
+def _labelled(where: str, texts: Sequence[Any], value: Any) -> Labelled | LeftOut:
+    label = as_label(value)
+    first = filled_text(texts[0], "the text")
+    second = filled_text(texts[1], "the second text") if len(texts) > 1 else None
+    if label is None or not first or second == "":
+        return _NO_LABEL
+    return Labelled(where, first, second, label)
 
 
-def _label_text(value: Any) -> str:
-    if not isinstance(value, str | numbers.Real) or _is_empty(value):
-        raise ValueError(f"a label must be a name, a number or a list of them, not {value!r}")
-    return unicodedata.normalize("NFC", _text(str(value), "the label").strip())
+def _is_answered_chat(source: Any, target: Any) -> bool:
+    """Text that looks like messages may be what a model is to read or write, unless both do."""
+    if isinstance(source, str) and isinstance(target, str):
+        return source[:1] == "[" and holds_messages(source) and holds_messages(target)
+    return any(holds_messages(each) for each in (source, target) if not isinstance(each, str))
 
 
-def _label(value: Any) -> str | tuple[str, ...] | None:
-    """Returns None for a missing label. An empty list says that no class applies."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.*\]\s*", value, re.DOTALL):
-        # A cell holds a list as Python or JSON prints it. Python would join 'a' 'b' into one name.
-        cell, value = value.strip(), None
-        if not re.search(r"""['"]\s+['"]""", cell):
-            with contextlib.suppress(
-                ValueError, TypeError, SyntaxError, RecursionError, MemoryError
-            ):
-                value = ast.literal_eval(cell)
-        if not isinstance(value, list):
-            raise ValueError(
-                f"the label {cell[:40]!r} looks like a list, but is not written as ['a', 'b'] or "
-                "[0, 1] are"
-            )
-    if isinstance(value, list | tuple):
-        items = (each.item() if hasattr(each, "item") else each for each in value)
-        # Booleans in a list say which classes apply, and are not the classes' names.
-        return tuple(_label_text(int(each) if isinstance(each, bool) else each) for each in items)
-    return None if _is_empty(value) else _label_text(value)
+def builder_for(columns: Columns, layout: Layout) -> Builder:
+    """Returns the function that reads rows with these columns. It runs once for every row."""
+    task, kind, roles = layout.task, columns.kind, columns.roles | columns.chat_roles
+    names = list(columns.roles.values())
+
+    def fields(row: Row) -> dict[str, Any]:
+        return {role: row.get(name) for role, name in roles.items()}
+
+    def chat(where: str, row: Row) -> Example | LeftOut:
+        check_takes_chats(task)
+        return make_chat(where, fields(row))
+
+    is_text = task != "causal-lm" or plain(names[0]) == "text"
+
+    def text(where: str, row: Row) -> Example | LeftOut:
+        value = row.get(names[0])
+        is_document = isinstance(value, str) and (is_text or not value.startswith("["))
+        if not is_document and holds_messages(value):
+            check_takes_chats(task)
+            return make_chat(where, {**fields(row), "messages": value})
+        return _text(where, value)
+
+    # In a table, these columns hold messages as text even if the other column is plain text.
+    expects_messages = kind is Pair and plain(names[1]) in ("chosen", "rejected", "messages")
+
+    def pair(where: str, row: Row) -> Example | LeftOut:
+        source, target = row.get(names[0]), row.get(names[1])
+        if _is_answered_chat(source, target) or (expects_messages and holds_messages(target)):
+            check_takes_chats(task)
+            return make_answered_chat(where, fields(row))
+        return _pair(where, source, target)
+
+    def labelled(where: str, row: Row) -> Example | LeftOut:
+        *texts, label = map(row.get, names)
+        return _labelled(where, texts, label)
+
+    builders: dict[type, Builder] = {
+        Text: text,
+        Pair: pair,
+        Chat: chat,
+        Labelled: labelled,
+        Tagged: lambda where, row: _tagged(where, *map(row.get, names)),
+        Instruction: lambda where, row: make_instruction(where, fields(row), task),
+        Preference: lambda where, row: make_preference(where, fields(row), task),
+    }
+    return builders.get(kind, lambda where, row: make_tokenized(where, fields(row), task))
 
 
-def _tokenized(where: str, fields: Mapping[str, Any], task: str) -> Tokenized | Labelled:
-    ids = _ids(fields, "input_ids")
-
-    def column(name: str) -> NDArray[np.int64] | None:
-        if fields.get(name) is None:
-            return None
-        check_shape(name, (found := _ids(fields, name)).shape, "input_ids", ids.shape)
-        return found
-
-    mask, types = column("attention_mask"), column("token_type_ids")
-    kept = np.ones(len(ids), bool) if mask is None else mask != 0
-    inputs = Tokenized(where, ids[kept], None, None if types is None else types[kept])
-    if task == "sequence-classification":
-        label = _label(fields.get("labels", fields.get("label")))
-        if label is not None:
-            return Labelled(where, inputs, None, label)
-    elif task == "seq2seq" and fields.get("labels") is not None:
-        labels = _ids(fields, "labels")
-        return inputs._replace(labels=labels[: len(np.trim_zeros(labels != IGNORED, "b"))])
-    elif (given := column("labels")) is not None:
-        return inputs._replace(labels=given[kept])
-    if task not in READS_DOCUMENTS:
-        raise ValueError("there are input_ids, but no labels")
-    return inputs._replace(labels=inputs.input_ids if task == "causal-lm" else None)
-
-
-class Interpreter:
-    """Reads the records of one file or sequence."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._columns: dict[tuple[str, ...], Columns] = {}
-        # The locations of the records that have a source or a target, but not both.
-        self.incomplete: list[str] = []
-
-    def example(self, record: Record) -> Example | None:
-        """Returns None for a record with nothing to learn."""
-        try:
-            check_nesting("the example", record.value)
-            return None if _is_empty(record.value) else self._interpret(*record)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"{record.where}: {error}") from error
-
-    def _interpret(self, where: str, value: Any) -> Example | None:
-        layout = self._layout
-        if isinstance(value, Mapping):
-            fields = dict(_flatten(value))
-            names = tuple(fields)
-            if "input_ids" in value and not (
-                layout.source_column or names_language(names, layout.source_lang)
-            ):
-                return _tokenized(where, value, layout.task)
-            if names not in self._columns:
-                self._columns[names] = choose_columns(names, layout)
-                if self._columns[names].target is None and len(self._columns) == 1:
-                    warn_of_labels(names, layout)
-            source, target, second = self._columns[names]
-            if target is not None and layout.task == "sequence-classification":
-                texts = [fields[name] for name in (source, second) if name is not None]
-                return self._labelled(where, texts, fields[target])
-            if target is not None:
-                return self._pair(where, fields[source], fields[target])
-            text = fields[source]
-            return None if _is_empty(text) else Text(where, _text(text, repr(source)))
-        size = len(value) if isinstance(value, list | tuple) else None
-        if layout.task == "sequence-classification" and size in (2, 3):
-            return self._labelled(where, value[:-1], value[-1])
-        if layout.task != "masked-lm" and size == 2:
-            return self._pair(where, *value)
-        if isinstance(value, str) and layout.task in READS_DOCUMENTS:
-            return Text(where, _text(value, "the text"))
-        raise ValueError(
-            f"an example for {layout.task} must be {_KINDS.get(layout.task, 'a mapping or a pair')}"
-            f", not a {type(value).__name__}{'' if size is None else f' of {size}'}"
-            + ". To learn labels, pass a --task"
-            * (layout.task == "masked-lm")
-        )
-
-    def _labelled(self, where: str, texts: Sequence[Any], value: Any) -> Labelled | None:
-        label = _label(value)
-        if label is None or any(map(_is_empty, texts)):
-            self.incomplete.append(where)
-            return None
-        first, *second = (_text(text, "the text") for text in texts)
-        return Labelled(where, first, second[0] if second else None, label)
-
-    def _pair(self, where: str, source: Any, target: Any) -> Example | None:
-        if _is_empty(source) or _is_empty(target):
-            self.incomplete.append(where)
-            return None
-        if self._layout.task == "token-classification":
-            return _tagged(where, source, target)
-        if is_integer(source) and is_integer(target):
+def from_unnamed(where: str, value: Any, task: str) -> Example | LeftOut:
+    """Reads a string or a list, whose parts have their roles by position."""
+    if isinstance(value, str) and task in READS_DOCUMENTS:
+        return _text(where, value)
+    if type(value) is LeftOut:
+        return value
+    size = len(value) if isinstance(value, _LISTS) else None
+    if size and not isinstance(value[0], str) and holds_messages(value):
+        check_takes_chats(task)
+        return make_chat(where, {"messages": value})
+    if task == "sequence-classification" and size in (2, 3):
+        return _labelled(where, value[:-1], value[-1])
+    if task == "token-classification" and size == 2:
+        return _tagged(where, *value)
+    if task != "masked-lm" and size == 2:
+        source, target = value
+        if _is_answered_chat(source, target):
+            check_takes_chats(task)
+            return make_answered_chat(where, {"source": source, "target": target})
+        if not isinstance(source, str) and is_integer(source) and is_integer(target):
             raise ValueError('two integers are not a pair of texts; give ids as {"input_ids": ...}')
-        return Pair(where, _text(source, "the source"), _text(target, "the target"))
+        return _pair(where, source, target)
+    check_nesting("the example", value)
+    raise ValueError(
+        f"an example for {task} must be {_SHAPES.get(task, 'a mapping or a pair')}"
+        f", not a {type(value).__name__}{'' if size is None else f' of {size}'}"
+        + ". To learn labels, pass a --task"
+        * (task == "masked-lm")
+    )

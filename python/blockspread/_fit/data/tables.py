@@ -1,176 +1,152 @@
-"""Reads CSV and TSV, as programs write them and as spreadsheets save them."""
+"""Reads CSV and TSV, as programs write them and as spreadsheets save them.
+
+docs/data.md states the rules. headers.py finds the header and the separator.
+"""
 
 import contextlib
 import csv
 import io
 import itertools
-from collections.abc import Iterator
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterator
+from typing import Any
 
-from .columns import choose_columns, plain
-from .examples import Layout, Record
-from .files import read_text, suffix_of
+from ...errors import warn
+from .cells import parse
+from .columns import plain
+from .examples import SAMPLE_ROWS, Layout, LeftOut, Record
+from .files import TextFile, suffix_of
+from .headers import NO_SEPARATOR, Header, find_header, width_of
 
-_SEPARATORS = ",;\t|"
-_MOST_TITLE_ROWS = 30
-# What two columns without a header stand for, where they are not a source and a target.
-_PAIR_NAMES = {"token-classification": ["words", "tags"], "masked-lm": ["text", "label"]}
-
-_Row = tuple[int, list[str]]  # the line that it starts on, and its cells
+_REPEATED = LeftOut("which repeat the header")
 
 
-class _Header(NamedTuple):
-    separator: str
-    line: int  # 0 if the file has none
-    cells: list[str]
-    # The fewest cells that a row must have, and why this row cannot be the header, if it cannot.
-    needed: int
-    problem: str = ""
+class _RowError(ValueError):
+    def __init__(self, file: TextFile, line: int, cause: str) -> None:
+        super().__init__(f"{file.path}, line {line}: {cause}")
+        self.line = line
 
-    @property
-    def names(self) -> list[str]:
-        return [cell.strip() for cell in self.cells]
 
-    @property
-    def is_padded(self) -> bool:
-        """Whether spaces line the columns up. Otherwise they are part of the text."""
-        return any(cell.startswith(" ") for cell in self.cells[1:]) or all(
-            cell.endswith(" ") for cell in self.cells
+def _lines(file: TextFile) -> Iterator[str]:
+    """Lines with their endings, as `csv` needs them."""
+    return itertools.chain.from_iterable(io.StringIO(each, newline="") for each in file.blocks())
+
+
+def _rows(
+    file: TextFile, lines: Iterator[str], header: Header, *, is_quoted: bool
+) -> Iterator[tuple[int, list[str]]]:
+    """Yields each row under the header that is not empty, with the line that it starts on."""
+    reader = csv.reader(
+        itertools.islice(lines, header.end, None),
+        delimiter=header.separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.is_padded,
+        strict=True,
+    )
+    width, first = width_of(header.cells), header.end + 1
+    line = first
+    try:
+        for cells in reader:
+            if cells and (cells[0].strip() or "".join(cells).strip()):
+                if len(cells) != width and not header.takes(cells):
+                    raise _RowError(
+                        file,
+                        line,
+                        f"expected {width} fields but found {len(cells)}. A text that holds "
+                        f"{header.separator!r} or a line break must be in quotes",
+                    )
+                yield line, cells
+            line = first + reader.line_num
+    except csv.Error as error:
+        cause = str(error).replace(NO_SEPARATOR, "\\n")
+        raise _RowError(
+            file,
+            line,
+            f"a quoted field does not end where it should ({cause}). Inside quotes, write a "
+            "quotation mark twice",
+        ) from error
+
+
+def _is_quoted(file: TextFile, header: Header, most: int | None) -> bool:
+    """Spreadsheets and `csv.writer` quote a TSV's cells, but in most corpora a quote is text.
+
+    Only all the rows together show which it is, so they are read beforehand.
+    """
+
+    def rows(header: Header, *, is_quoted: bool) -> Iterator[tuple[int, list[str]]]:
+        found = _rows(file, _lines(file), header, is_quoted=is_quoted)
+        return itertools.islice(found, most and max(most, SAMPLE_ROWS))
+
+    def fails_at(header: Header) -> int | None:
+        try:
+            for _ in rows(header, is_quoted=False):
+                pass
+        except _RowError as error:
+            return error.line
+        return None
+
+    # Most corpora have no quotes at all, which is quick to see.
+    if most is None and not any('"' in piece for piece in file.pieces()):
+        return False
+    spanning = None
+    try:
+        for line, cells in rows(header, is_quoted=True):
+            if "\t" in (text := "".join(cells)) and "\n" in text and spanning is None:
+                spanning = line
+    except _RowError as error:
+        # If neither way reads the file, report the mistake of the way that gets further.
+        literal = fails_at(header)
+        return literal is not None and literal <= error.line
+    whole_rows = header._replace(fewest=len(header.cells))
+    if spanning and header.separator == "\t" and fails_at(whole_rows) is None:
+        warn(
+            f"{file.path}, line {spanning}: a quoted cell holds a tab and a line break, and is "
+            "read as one cell. If these lines are separate rows, put each cell that has a "
+            "quotation mark in quotes, and write that mark twice"
         )
+    return True
 
 
-class _Table:
-    def __init__(self, path: Path, layout: Layout) -> None:
-        self._path, self._layout = path, layout
-        self._text = read_text(path, layout.encoding)
-
-    def _rows(self, separator: str, after: int = 0, **dialect: Any) -> Iterator[_Row]:
-        """Yields the non-empty rows after the line `after`."""
-        lines = itertools.islice(io.StringIO(self._text, newline=None), after, None)
-        reader = csv.reader(lines, delimiter=separator, **dialect)
-        line = after + 1
-        try:
-            for cells in reader:
-                if any(cell.strip() for cell in cells):
-                    yield line, cells
-                line = after + reader.line_num + 1
-        except csv.Error as error:
-            raise ValueError(
-                f"{self._path}, line {line}: a quoted field does not end where it should "
-                f"({error}). Inside quotes, write a quotation mark twice"
-            ) from error
-
-    def _judge(self, separator: str, line: int, cells: list[str]) -> _Header:
-        # The quotes are still there if a space came before them.
-        cells = [cell.replace('"', "") for cell in cells]
-        header = _Header(separator, line, cells, 0)
-        try:
-            columns = choose_columns(header.names, self._layout)
-        except ValueError as error:
-            return header._replace(problem=str(error))
-        return header._replace(needed=1 + max(header.names.index(n) for n in columns if n))
-
-    def _candidates(self, separator: str) -> Iterator[_Header]:
-        for line, cells in itertools.islice(self._rows(separator), _MOST_TITLE_ROWS + 1):
-            yield self._judge(separator, line, cells)
-
-    def _headers(self, separators: str) -> list[_Header]:
-        """The header is the first row that names the columns, and it shows the separator."""
-        candidates = [header for each in separators for header in self._candidates(each)]
-        if usable := [header for header in candidates if not header.problem]:
-            # A title may be a usable name on its own, as "Text" is.
-            first = min(usable, key=lambda header: (len(header.cells) == 1, header.line))
-            return [each for each in usable if (each.line, each.cells) == (first.line, first.cells)]
-        if not candidates:
-            return []
-        # Report the likeliest header: the first row of the shape that most rows have.
-        shapes = [(header.separator, len(header.cells)) for header in candidates]
-        split = [shape for shape in shapes if shape[1] > 1] or shapes
-        likeliest = candidates[shapes.index(max(split, key=shapes.count))]
-        raise ValueError(
-            f"{self._path}, line {likeliest.line}: {likeliest.problem.rstrip('.')}"
-            f"{'' if likeliest.problem.endswith('?') else '.'} If no row names the columns, pass "
-            "--no-header"
-        )
-
-    def _numbered_headers(self, separators: str) -> list[_Header]:
-        """Without a header, the columns are named 1, 2, ..., and a row of two cells is a pair."""
-        layout, headers = self._layout, []
-        for separator in separators:
-            for _, cells in itertools.islice(self._rows(separator), 1):
-                names = [str(number + 1) for number in range(len(cells))]
-                if not layout.source_column and not layout.target_column and len(names) <= 2:
-                    pair = _PAIR_NAMES.get(layout.task, ["source", "target"])
-                    names = pair if len(names) == 2 else ["text"]
-                headers.append(self._judge(separator, 0, names))
-        if layout.task == "masked-lm" and headers and len(headers[0].cells) > 1:
-            del headers[1:]  # another separator would make the whole row one text
-        headers.sort(key=lambda header: len(header.cells) == 1)
-        usable = [header for header in headers if not header.problem]
-        if headers and not usable:
-            raise ValueError(f"{self._path}, whose columns go by number: {headers[0].problem}")
-        return [each for each in usable if len(each.cells) == len(usable[0].cells)]
-
-    def _records(self, header: _Header, **dialect: Any) -> list[Record]:
-        names, records = header.names, []
-        again = [plain(name) for name in names]
-        padded = header.is_padded
-        for line, cells in self._rows(
-            header.separator, header.line, skipinitialspace=padded, strict=True, **dialect
-        ):
-            where = f"{self._path}, line {line}"
-            # Text to the right of the last named column has spilled out of its field.
-            spilled = any(cell.strip() for cell in cells[_width(names) :])
-            if spilled or len(cells) < header.needed:
-                raise ValueError(
-                    f"{where}: expected {_width(names)} fields but found {len(cells)}. A text "
-                    f"that holds {header.separator!r} or a line break must be in quotes"
-                )
-            if header.line and all(plain(a) == b for a, b in zip(cells, again, strict=False)):
-                continue  # a repeated header, where two files were joined
-            values = [cell.strip() for cell in cells] if padded else cells
-            records.append(Record(where, dict(itertools.zip_longest(names, values[: len(names)]))))
-        return records
-
-    def _read_under(self, header: _Header) -> list[Record]:
-        """Reads a TSV with and without quoting: spreadsheets quote fields, most corpora do not."""
-        literal = None
-        has_tabs = len(header.cells) > 1 or suffix_of(self._path) != ".csv"
-        if header.separator == "\t" and has_tabs and '"' in self._text:
-            with contextlib.suppress(ValueError):
-                literal = self._records(header, quoting=csv.QUOTE_NONE)
-        try:
-            quoted = self._records(header)
-        except ValueError:
-            if literal is None:
-                raise
-            return literal
-        swallowed_rows = literal and len(header.cells) > 1 and len(literal) > len(quoted)
-        return literal if literal and swallowed_rows else quoted
-
-    def read(self) -> list[Record]:
-        usual = "," if suffix_of(self._path) == ".csv" else "\t"
-        separators = usual + _SEPARATORS.replace(usual, "")
-        find = self._headers if self._layout.header else self._numbered_headers
-        errors = []
-        for header in find(separators):  # several only if the header leaves the separator open
-            try:
-                return self._read_under(header)
-            except ValueError as error:
-                errors.append(error)
-        if errors:
-            raise errors[0]
-        return []
-
-
-def _width(names: list[str]) -> int:
-    return 1 + max(index for index, name in enumerate(names) if name)
-
-
-def read_table(path: Path, layout: Layout) -> list[Record]:
+@contextlib.contextmanager
+def _long_fields() -> Iterator[None]:
     limit = csv.field_size_limit(2**31 - 1)  # a document may be longer than the usual 128 KiB
     try:
-        return _Table(path, layout).read()
+        yield
     finally:
         csv.field_size_limit(limit)
+
+
+def _translations(where: str, cell: str) -> Any:
+    """`datasets` writes a translation's texts into one cell, as a dict."""
+    try:
+        return parse(cell, "the translation") if cell.strip() else None
+    except ValueError as error:
+        raise ValueError(f"{where}: {error}") from error
+
+
+def read_table(file: TextFile, layout: Layout, most: int | None) -> Generator[Record, None, None]:
+    with _long_fields():
+        lines = _lines(file)
+        sample = list(itertools.islice(lines, SAMPLE_ROWS))
+        if (header := find_header(file.path, sample, layout)) is None:
+            return
+        is_tsv = header.separator == "\t" or (
+            header.separator == NO_SEPARATOR and suffix_of(file.path) != ".csv"
+        )
+        # A pipe cannot be read twice.
+        is_quoted = not is_tsv or not file.path.is_file() or _is_quoted(file, header, most)
+        prefix, names, is_padded = f"{file.path}, line ", header.names, header.is_padded
+        last = header.fewest - 1
+        mark, again = names[last].casefold() if header.line else None, [*map(plain, names)]
+        for line, cells in _rows(file, itertools.chain(sample, lines), header, is_quoted=is_quoted):
+            where = f"{prefix}{line}"
+            if cells[last].strip().casefold() == mark and [*map(plain, cells)] == again:
+                # Two files were joined here. It is less sure if the row could well be data.
+                if len(cells) == 1 or [*map(str.strip, cells)] != names:
+                    yield where, _REPEATED
+                continue
+            row: dict[str, Any] = dict(
+                zip(names, map(str.strip, cells) if is_padded else cells, strict=False)
+            )
+            if header.holds_translations:
+                row["translation"] = _translations(where, row.get("translation", ""))
+            yield where, row
