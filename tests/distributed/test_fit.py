@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import numpy as np
 import pytest
@@ -33,7 +34,10 @@ def fit(shape, job, stop_at=None, **options):
     if shape.size > 1:
         options |= {"pipeline_parallel": shape.pipeline, "zero": shape.zero}
     try:
-        result = bs.fit(*job, callback=callback, devices="cpu", **OPTIONS, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            # Importing it would take each process longer than the run.
+            patch.setitem(sys.modules, "rouge_score.rouge_scorer", None)
+            result = bs.fit(*job, callback=callback, devices="cpu", **OPTIONS, **options)
     except SystemExit as stop:
         return stop.code
     return result.history, result.predictions, len(seen)

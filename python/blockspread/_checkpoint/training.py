@@ -278,12 +278,11 @@ class _Saved:
         _report_changes("optimizer", saved["settings"], optimizer.settings())
 
 
-def _name_base(saved: ModelDefinition, base: Base, own: ModelDefinition) -> None:
+def _naming_base(saved: ModelDefinition, base: Base, own: ModelDefinition) -> ModelDefinition:
     """The base may have moved since the save, and an adapter must say where it is now."""
     key, config = "base_model_name_or_path", saved.build_options.adapter_config
-    if config:
-        as_given = own.build_options.adapter_config.get(key) if base is own.base else None
-        config[key] = as_given or base.name
+    as_given = own.build_options.adapter_config.get(key) if base is own.base else None
+    return saved.updated(adapter_config={**config, key: as_given or base.name}) if config else saved
 
 
 def _reshape_and_restore(
@@ -363,6 +362,6 @@ def load(
         state.group.barrier(_LOADING, same | {"its base": saved.base and saved.base.name})
         found = saved.base.find(state, folder) if saved.base else bases.Found()
         if found.base is not None:
-            _name_base(saved.definition, found.base, state.definition)
+            saved.definition = _naming_base(saved.definition, found.base, state.definition)
         _reshape_and_restore(saved, found, state, optimizer)
     return saved.extra

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from .._devices.inputs import IGNORED
+from .._loading.family import Family
 from .._model import Model, state_of
 from .._runtime import generation_settings
 from .._runtime.generation import Generation
@@ -16,36 +17,49 @@ from .encoding import USUAL_TARGET_LENGTH
 from .interrupts import Interrupts
 from .labels import score_rows
 from .languages import generation_settings_for
+from .metrics import (
+    ENTITIES,
+    OF_TEXTS,
+    ROUGE,
+    OptionalMetrics,
+    entity_tags,
+    score_entities,
+    score_rouge,
+    score_texts,
+)
 from .options import Options
 from .progress import Progress
-from .rows import Row, in_parts, inputs_of, own_part
+from .rows import Row, fingerprint, in_parts, inputs_of, own_part
 
 
-def import_sacrebleu() -> Any:
-    try:
-        import sacrebleu
-    except ImportError as error:
-        raise ValueError(
-            "predict_with_generate needs sacrebleu: pip install 'blockspread[metrics]'"
-        ) from error
-    return sacrebleu
+def optional_metrics(family: Family, corpus: Corpus, options: Options) -> list[OptionalMetrics]:
+    """The metrics that suit the run, but whose packages may be missing."""
+    has_entities = family.task == "token-classification" and entity_tags(corpus.classes)
+    suits = {ROUGE: options.predict_with_generate, ENTITIES: corpus.eval and has_entities}
+    return [each for each in suits if suits[each]]
 
 
-def score_texts(
-    predictions: Sequence[str], references: Sequence[str], language: str | None
-) -> dict[str, float]:
-    """BLEU and chrF are out of 100, as sacrebleu gives them."""
-    sacrebleu = import_sacrebleu()
-    references = [text.strip() for text in references]
-    # Japanese and Korean have tokenizers too, but those need other packages.
-    tokenize = "zh" if (language or "").startswith("zh") else "13a"
-    bleu = sacrebleu.BLEU(tokenize=tokenize, force=True)
-    same = [first == second for first, second in zip(predictions, references, strict=True)]
-    return {
-        "bleu": bleu.corpus_score(predictions, [references]).score,
-        "chrf": sacrebleu.CHRF().corpus_score(predictions, [references]).score,
-        "exact_match": sum(same) / len(same),
-    }
+def metric_names(family: Family, corpus: Corpus, options: Options) -> list[str]:
+    """The metrics that `Evaluator.run` will return, without their "eval_"."""
+    if not corpus.eval:
+        return []
+    names = ["loss"]
+    if family.task == "token-classification":
+        names += ["accuracy"]
+    if corpus.problem_type:
+        names += score_rows(corpus.problem_type, np.zeros((1, 1)), np.zeros((1, 1)))
+    if family.task in ("causal-lm", "masked-lm"):
+        names += ["perplexity"]
+    if options.predict_with_generate:
+        names += OF_TEXTS
+    optional = optional_metrics(family, corpus, options)
+    return names + [name for each in optional if each.is_installed() for name in each.names]
+
+
+def identity(corpus: Corpus, options: Options) -> dict[str, Any]:
+    """What the metrics depend on besides the weights."""
+    generating = {name: getattr(options, name) for name in ("num_beams", "generation_max_length")}
+    return {"sha256": fingerprint(corpus.eval), **generating}
 
 
 class Evaluator:
@@ -58,6 +72,7 @@ class Evaluator:
         self._model, self._tokenizer, self._rows, self._options = model, tokenizer, rows, options
         self._family = state_of(model).definition.family
         self._size = options.eval_batch_size or options.batch_size
+        self._names = metric_names(self._family, corpus, options)
         # What the last evaluation generated, in the order of the rows.
         self.predictions: list[str] | None = None
         if options.predict_with_generate:
@@ -79,8 +94,8 @@ class Evaluator:
         rows = sorted(self._rows, key=lambda row: -row.num_tokens)
         tagging = self._family.task == "token-classification"
         problem_type = self._corpus.problem_type
-        total, right, group = 0.0, 0, state_of(self._model).group
-        # A sequence classifier's logits and labels, for each of this replica's rows.
+        total, group = 0.0, state_of(self._model).group
+        # For each of this replica's rows: its words' guessed classes or its logits, and its labels.
         scored: list[tuple[Any, Any]] = []
         for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
             interrupts.check_pending()
@@ -95,18 +110,25 @@ class Evaluator:
             total += float(out["loss"])
             if tagging:
                 guesses, labels = out["logits"].numpy().argmax(-1), batch["labels"]
-                right += int((guesses == labels)[labels != IGNORED].sum())
+                for guess, label in zip(guesses, labels, strict=True):
+                    scored.append((guess[label != IGNORED], label[label != IGNORED]))
             elif problem_type and own_part(part, group):
                 scored += zip(out["logits"].numpy().copy(), batch["labels"], strict=True)
         count = sum(row.num_labels for row in rows)
         metrics = {"loss": total / count}
-        if tagging:
-            metrics["accuracy"] = sum(group.gather_replicas(right)) / count
-        if problem_type:
+        if tagging or problem_type:
             everyone = [row for theirs in group.gather_replicas(scored) for row in theirs]
-            metrics |= score_rows(problem_type, *map(np.array, zip(*everyone, strict=True)))
+            metrics |= self._score_classes(*zip(*everyone, strict=True))
         if self._family.task in ("causal-lm", "masked-lm"):
             metrics["perplexity"] = math.inf if metrics["loss"] > 700 else math.exp(metrics["loss"])
+        return metrics
+
+    def _score_classes(self, outputs: Sequence[Any], labels: Sequence[Any]) -> dict[str, float]:
+        if self._corpus.problem_type:
+            return score_rows(self._corpus.problem_type, np.array(outputs), np.array(labels))
+        metrics = {"accuracy": float(np.mean(np.concatenate(outputs) == np.concatenate(labels)))}
+        if "f1" in self._names and (tags := entity_tags(self._corpus.classes)):
+            metrics |= score_entities(outputs, labels, tags)
         return metrics
 
     def _max_new_tokens(self, row: Row) -> int:
@@ -162,6 +184,8 @@ class Evaluator:
         everyone = sorted(item for theirs in group.gather_replicas(own) for item in theirs.items())
         self.predictions = predictions = [text for _, (text, _) in everyone]
         length = sum(count for _, (_, count) in everyone)
-        references = [row.reference or "" for row in self._rows]
+        references = [(row.reference or "").strip() for row in self._rows]
         scores = score_texts(predictions, references, self._options.target_lang)
+        if "rouge1" in self._names:
+            scores |= score_rouge(predictions, references)
         return {**scores, "gen_len": length / len(predictions)}

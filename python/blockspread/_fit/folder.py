@@ -1,88 +1,191 @@
-"""A run's output folder: which checkpoints it has, and what may be replaced."""
+"""A run's output folder: who holds it, which checkpoints it has, and what may be replaced.
 
+An earlier run's files stay until the new run has a whole save. So its first checkpoint is written
+in a hidden folder, beside a list of the files that it replaces. Once that checkpoint is whole, they
+are removed and it is moved into place. If the process dies in between, the next run finishes that.
+"""
+
+import contextlib
+import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .._io import folders
+from .._checkpoint import manifests
+from .._io import folders, locks
 from .._util.arguments import listing
+from .._util.signals import scope
 from ..errors import CheckpointError, warn
-from .options import Options
-from .state import MANIFEST
+from .state import read_state
 
 RESULTS, PREDICTIONS, ADAPTER = "results.json", "generated_predictions.txt", "adapter"
+_LOCK, _STAGING, _REMOVING = ".blockspread-run", ".blockspread-next", ".blockspread-removing"
+_REPLACED = "replaced.json"
+
+
+def is_complete(checkpoint: Path) -> bool:
+    """Whether a save was committed there. Its files may have been damaged since."""
+    return folders.current(checkpoint, manifests.MANIFEST) is not None
+
+
+def is_ours(checkpoint: Path) -> bool:
+    """Whether blockspread saved it, even if it has lost its manifest."""
+    names = (each.name for each in checkpoint.glob("*"))
+    return is_complete(checkpoint) or any(map(manifests.holds_tensors, names))
+
+
+def is_damaged(checkpoint: Path) -> bool:
+    """It reads the whole checkpoint."""
+    try:
+        read_state(checkpoint)
+        manifests.verify(checkpoint)
+    except CheckpointError as error:
+        return isinstance(error, manifests.DamagedError)
+    return False
 
 
 class Folder:
+    """In a mesh, only rank 0 holds and changes the folder."""
+
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))
+        # The working directory may change during the run.
+        self.path = Path(os.path.expanduser(path)).absolute()
+        # The names of an earlier run's files, which go once this run has a whole save.
+        self._replaced: list[str] = []
 
     def checkpoint(self, step: int) -> Path:
         return self.path / f"checkpoint-{step}"
 
-    def _steps(self) -> list[int]:
+    def is_at(self, path: str | Path) -> bool:
+        return bool(path) and Path(path).resolve() == self.path.resolve()
+
+    def has_model(self) -> bool:
+        return folders.current(self.path, "config.json") is not None
+
+    def steps(self) -> list[int]:
         """The step of every checkpoint in the folder, even if another program wrote it."""
         names = (re.fullmatch(r"checkpoint-(0|[1-9]\d*)", e.name) for e in self.path.glob("*"))
         return sorted(int(name[1]) for name in names if name)
 
-    def complete_steps(self) -> list[int]:
-        return [step for step in self._steps() if _is_complete(self.checkpoint(step))]
+    def own_steps(self) -> list[int]:
+        """The steps of this run's complete checkpoints."""
+        paths = {step: self.checkpoint(step) for step in self.steps()}
+        return [s for s, at in paths.items() if at.name not in self._replaced and is_complete(at)]
 
-    def check_writable(self) -> None:
-        """Creates nothing, in case the run never starts."""
-        nearest = next(at for at in (self.path, *self.path.parents) if os.path.lexists(at))
-        try:
-            tempfile.TemporaryFile(dir=nearest).close()
-        except OSError as error:
-            raise ValueError(
-                f"the output folder {self.path} cannot be written: {nearest}: {error.strerror}"
-            ) from error
+    @scope
+    def held(self) -> Iterator[None]:
+        """Keeps other runs out. A run that saves nothing leaves nothing."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.enter_context(locks.holding(self.path / _LOCK))
+                tempfile.TemporaryFile(dir=self.path).close()
+            except locks.HeldError as holder:
+                raise ValueError(
+                    f"another run ({holder}) is using {self.path}. Wait for it to end, or choose "
+                    "another --output-dir"
+                ) from None
+            except OSError as error:
+                nearest = next(at for at in (self.path, *self.path.parents) if os.path.lexists(at))
+                cause = error.strerror if nearest.is_dir() else "Not a directory"
+                raise ValueError(
+                    f"the output folder {self.path} cannot be written: {nearest}: {cause}"
+                ) from error
+            self._finish_replacing()
+            yield
 
-    def _holds(self, checkpoint: Path | None) -> bool:
-        return checkpoint is not None and checkpoint.parent.resolve() == self.path.resolve()
+    def claim(self, resumed: Path | None, step: int, *, overwrite: bool) -> None:
+        """Refuses another run's work, or with `overwrite` marks it as replaced. It changes nothing.
 
-    def _foreign(self, resumed: Path | None, step: int) -> list[Path]:
-        """The checkpoints that do not belong to the run that is `resumed` at `step`."""
-        last = step if self._holds(resumed) else -1
-        return [self.checkpoint(each) for each in self._steps() if each > last]
-
-    def check_free(self, resumed: Path | None, step: int) -> None:
-        """Refuses a folder with another run's work.
-
-        Hidden files from a killed save do not count.
+        The run is `resumed` at `step`. Its own later checkpoints are replaced if they are damaged.
         """
-        foreign = self._foreign(resumed, step)
-        names = [at.name for at in foreign if _is_complete(at) or any(at.glob("[!.]*"))]
-        if names:
-            advice = "Resume from the last" if resumed else "Pass --resume to continue that run"
-            if not self.complete_steps():
-                advice = "They are not blockspread's. Choose another folder"
+        is_resumed_here = resumed is not None and self.is_at(resumed.parent)
+        foreign = [self.checkpoint(at) for at in self.steps() if at > step or not is_resumed_here]
+        self._replaced = [each.name for each in foreign]
+        has_adapter = folders.current(self.path / ADAPTER, "adapter_config.json") is not None
+        if overwrite:
+            self._replaced += [RESULTS, PREDICTIONS] + [ADAPTER] * has_adapter
+            return
+        # Hidden files from a killed save do not count.
+        used = [each for each in foreign if is_complete(each) or any(each.glob("[!.]*"))]
+        if is_resumed_here:
+            used = [each for each in used if not (is_ours(each) and is_damaged(each))]
+        if used:
+            advice = "Pass --resume to continue that run"
+            if not all(map(is_ours, used)):
+                advice = "They are not all blockspread's. Choose another folder"
+            elif resumed:
+                advice = "Resume from the last"
             raise ValueError(
-                f"{self.path} already has {listing(names, 4)}. {advice}, or pass "
-                "--overwrite-output-dir to delete them"
+                f"{self.path} already has {listing([each.name for each in used], 4)}. {advice}, "
+                "or pass --overwrite-output-dir to delete them"
             )
-        if not self._holds(resumed) and (self.path / "config.json").exists():
+        if not is_resumed_here and (has_adapter or self.has_model()):
             raise ValueError(
                 f"{self.path} already has a model. Choose another folder, or pass "
                 "--overwrite-output-dir to replace it"
             )
 
-    def clear(self, resumed: Path | None, step: int) -> None:
-        """Removes files that could be taken for this run's. An old model stays until replaced."""
-        for checkpoint in self._foreign(resumed, step):
-            _remove(checkpoint)
-        for name in (RESULTS, PREDICTIONS):
-            (self.path / name).unlink(missing_ok=True)
-        if (self.path / ADAPTER / "adapter_config.json").exists():
-            shutil.rmtree(self.path / ADAPTER)
+    def check_spares(self, model_folder: str) -> None:
+        """A run reads the files of the model that it started from until its last save."""
+        source = Path(model_folder).resolve()
+        if self.is_at(source.parent) and source.name in self._replaced:
+            raise ValueError(
+                f"--overwrite-output-dir would delete {source}, which is the model to train. "
+                "Choose another --output-dir"
+            )
 
-    def keep_last(self, count: int) -> None:
-        for step in self.complete_steps()[:-count]:
+    @scope
+    def saving(self, step: int) -> Iterator[Path]:
+        """Yields the path at which to save the checkpoint of `step`."""
+        if not self._replaced:
+            yield self.checkpoint(step)
+            return
+        staging = self.path / _STAGING
+        try:
+            with folders.replacing(staging, lambda name: False) as partial:
+                folders.write_object(partial / _REPLACED, self._replaced)
+            yield staging / self.checkpoint(step).name
+        finally:
+            self._finish_replacing()
+
+    def _finish_replacing(self) -> None:
+        staging = self.path / _STAGING
+        try:
+            for checkpoint in filter(is_complete, list(staging.glob("checkpoint-*"))):
+                self._replaced = json.loads((staging / _REPLACED).read_text())
+                self.remove_replaced()
+                folders.flush(self.path)
+                checkpoint.rename(self.path / checkpoint.name)
+        except OSError as error:
+            raise folders.save_error(self.path, error) from error
+        for name in (_STAGING, _REMOVING):
+            shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def remove_replaced(self, *rewritten: str) -> None:
+        """Call this once a save is whole. An earlier run's model stays until it is overwritten."""
+        for entry in list(self.path.iterdir()):
+            if entry.name in self._replaced and entry.name not in rewritten:
+                self._remove(entry)
+        self._replaced = []
+
+    def _remove(self, entry: Path) -> None:
+        if entry.is_symlink() or not entry.is_dir():
+            entry.unlink()
+            return
+        # It is hidden first, so that a kill cannot leave what looks like a damaged checkpoint.
+        shutil.rmtree(self.path / _REMOVING, ignore_errors=True)
+        shutil.rmtree(entry.rename(self.path / _REMOVING))
+
+    def keep_last(self, count: int, best: int | None) -> None:
+        """The last checkpoint and the `best` one count, and stay even if `count` is 1."""
+        steps = self.own_steps()
+        removable = [step for step in steps[:-1] if step != best]
+        for step in removable[: max(0, len(steps) - count)]:
             try:
-                _remove(self.checkpoint(step))
+                self._remove(self.checkpoint(step))
             except OSError as error:
                 warn(f"{self.checkpoint(step)} could not be removed: {error}")
 
@@ -90,30 +193,3 @@ class Folder:
         with folders.replacing(self.path, PREDICTIONS.__eq__) as partial:
             for name, text in texts.items():
                 (partial / name).write_text(text, encoding="utf-8")
-
-
-def _is_complete(checkpoint: Path) -> bool:
-    return folders.current(checkpoint, MANIFEST) is not None
-
-
-def _remove(checkpoint: Path) -> None:
-    if checkpoint.is_symlink() or not checkpoint.is_dir():
-        checkpoint.unlink()
-        return
-    # Remove the manifest first, so that a partly removed checkpoint never looks complete.
-    (checkpoint / MANIFEST).unlink(missing_ok=True)
-    shutil.rmtree(checkpoint)
-
-
-def find_resumed(options: Options) -> Path | None:
-    """The checkpoint to resume from. A folder of checkpoints means the last checkpoint in it."""
-    if options.resume is False:
-        return None
-    folder = Folder(options.output_dir if options.resume is True else options.resume)
-    if options.resume is not True and _is_complete(folder.path):
-        return folder.path
-    if steps := folder.complete_steps():
-        return folder.checkpoint(steps[-1])
-    if options.resume is not True:
-        raise CheckpointError(f"{folder.path} is not a complete checkpoint, and holds none")
-    return None

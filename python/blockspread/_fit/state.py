@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .._io.folders import current
-from .._io.repository import read_object
-from .._util.limits import MANIFEST_BYTES
+from .._checkpoint import manifests
 from ..errors import CheckpointError, warn
 from .options import DEFAULTS, SPECS, Options
 
-MANIFEST = "checkpoint.json"  # a checkpoint is complete exactly when it has this file
 # Raise this when a field changes its meaning, or when the same options give other batches.
 _VERSION = 1
+# The fields that the first release did not save.
+_LATER_FIELDS = ("model_folder", "evaluation", "ranked_from")
 
 
 @dataclass
@@ -35,11 +34,35 @@ class State:
     rate: float = 0.0
     tokens: int = 0
     seconds: float = 0.0
+    # Where the model was loaded from, if that was a folder.
+    model_folder: str = ""
+    # What the metrics depend on besides the weights, and the first entry of the history since that
+    # last changed. Earlier evaluations cannot be compared with later ones.
+    evaluation: dict[str, Any] = field(default_factory=dict)
+    ranked_from: int = 0
 
     def to_extra(self) -> dict[str, Any]:
         return {"fit": {"version": _VERSION, **for_json(vars(self))}}
 
-    def check_continues(self, saved: "State", path: Path) -> None:
+    def follows(self, earlier: "State") -> bool:
+        """Whether this run has been in the state `earlier`."""
+        history = for_json(self.history[: len(earlier.history)])
+        same = (self.options, self.data, history)
+        return same == (earlier.options, earlier.data, for_json(earlier.history))
+
+    def continuing(self, saved: "State", path: Path) -> "State":
+        """The state in which this new run goes on from `saved`, if it may."""
+        self._check_continues(saved, path)
+        is_comparable = saved.evaluation in ({}, self.evaluation)
+        return dataclasses.replace(
+            saved,
+            total_steps=self.total_steps,
+            model_folder=self.model_folder,
+            evaluation=self.evaluation,
+            ranked_from=saved.ranked_from if is_comparable else len(saved.history),
+        )
+
+    def _check_continues(self, saved: "State", path: Path) -> None:
         before = {**DEFAULTS, **saved.options}  # an option may be newer than the checkpoint
         changed = [
             f"{name} was {before.get(name)!r} and is now {value!r}"
@@ -91,10 +114,15 @@ def to_json(value: Any) -> str:
     return json.dumps(for_json(value), indent=2, allow_nan=False)
 
 
+def _is_entry(entry: Any) -> bool:
+    has_step = isinstance(entry, dict) and isinstance(entry.get("step"), int)
+    return has_step and all(isinstance(each, int | float | None) for each in entry.values())
+
+
 def _is_sound(name: str, value: Any) -> bool:
     """Whether a field of the right type also holds what a run needs."""
     if name == "history":
-        return all(isinstance(entry, dict) and "step" in entry for entry in value)
+        return all(map(_is_entry, value))
     if name in ("losses", "norms"):
         return all(isinstance(each, float) for each in value)
     if name == "data":
@@ -104,8 +132,7 @@ def _is_sound(name: str, value: Any) -> bool:
 
 def read_state(checkpoint: Path) -> State:
     """Reads `fit`'s state from a checkpoint's manifest, and no weights."""
-    path = current(checkpoint, MANIFEST) or checkpoint / MANIFEST
-    extra = read_object(path, MANIFEST_BYTES).get("extra")
+    extra = manifests.read(checkpoint).get("extra")
     saved = extra.get("fit") if isinstance(extra, dict) else None
     if not isinstance(saved, dict):
         raise CheckpointError(f"{checkpoint} was not saved by fit, so it has no place in the data")
@@ -115,12 +142,13 @@ def read_state(checkpoint: Path) -> State:
             f"version {_VERSION}; resume with the blockspread that saved it"
         )
     blank = State({}, {}, 0)
+    saved = {name: getattr(blank, name) for name in _LATER_FIELDS} | saved
     for each in dataclasses.fields(State):
         value = saved.get(each.name)
         if not isinstance(value, type(getattr(blank, each.name))) or not _is_sound(
             each.name, value
         ):
-            raise CheckpointError(
+            raise manifests.DamagedError(
                 f"{checkpoint} is damaged: fit's {each.name!r} is missing or wrong"
             )
     state = State(**{each.name: saved[each.name] for each in dataclasses.fields(State)})
