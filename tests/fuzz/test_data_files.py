@@ -5,13 +5,34 @@ import json
 
 import pytest
 
-from blockspread._fit.data import Layout, Pair, Tagged, Text, read_examples
+from blockspread._fit.data import (
+    Chat,
+    Instruction,
+    Layout,
+    Pair,
+    Preference,
+    Tagged,
+    Text,
+    read_examples,
+)
 from support.fuzzing import damaged_bytes, damaged_json, rounds
 
 pytestmark = pytest.mark.unsanitized
 
 TASKS = ["seq2seq", "causal-lm", "token-classification"]
+CALL = {"function": {"name": "f", "arguments": '{"a": 1}'}}
+CHAT = [
+    {"role": "user", "content": [{"type": "text", "text": "a"}]},
+    {"role": "assistant", "content": "b", "tool_calls": [CALL], "weight": 1},
+    {"from": "observation", "value": {"c": 1}},
+]
 RECORDS = [
+    {"messages": CHAT, "tools": [{"name": "f"}], "chat_template_kwargs": {"a": 1}, "system": "s"},
+    {"prompt": CHAT[:1], "completion": CHAT[1:]},
+    {"prompt": "a", "chosen": CHAT, "rejected": CHAT[:2]},
+    {"chosen": "a b", "rejected": "a c"},
+    {"instruction": "a", "input": "b", "output": "c", "history": [["d", "e"]]},
+    {"input_ids": [1, 2], "completion_mask": [0, 1], "position_ids": [0, 1]},
     {"source": "a b", "target": "c"},
     {"translation": {"en": "a", "de": "b"}},
     {"text": "a b"},
@@ -25,6 +46,8 @@ FILES = {
     "tags.csv": b"tokens,tags\n\"['a', 'b']\",\"[1, 2]\"\nc d,O B\n",
     "t.txt": b"text\tsummary\na\tb\n\nc\td\n",
     "t.conll": b"-DOCSTART- O\n\na O\nb B\n\nc O\n",
+    "t.conllu": b"# a\n1-2\tab" + b"\t_" * 8 + b"\n1\ta" + b"\tX" * 8 + b"\n",
+    "chat.csv": b"messages\n\"[{'role': 'user', 'content': 'a'} {'from': 'gpt', 'value': 'b'}]\"\n",
     "t.jsonl": b'{"source": "a", "target": 1.50}\n{"source": "\\u00e9", "target": "b"}\n',
     "t.source": b"a\n\nb\n",
     "t.csv.gz": gzip.compress(b"source,target\na,b\n", mtime=0),
@@ -35,15 +58,28 @@ PIECES = [
 ]
 
 
+def check_example(example):
+    if isinstance(example, Pair | Text):
+        assert all(text.strip() and text.encode() for text in example[1:])
+    elif isinstance(example, Instruction):
+        assert all(map(str.strip, [example.instruction, example.output]))
+    elif isinstance(example, Chat):
+        assert all(isinstance(message["content"], str) for message in example.messages)
+        assert "assistant" in [each["role"] for each in example.messages[example.prompt_length :]]
+    elif isinstance(example, Preference):
+        assert type(example.chosen) is type(example.rejected)
+        check_example(example.chosen)
+        check_example(example.rejected)
+    elif isinstance(example, Tagged):
+        assert len(example.words) == len(example.tags)
+    else:
+        assert example.input_ids.ndim == example.labels.ndim == 1
+
+
 def check(outcomes, path, layout):
     with outcomes.of((path.name, path.read_bytes(), layout), ValueError, says=str(path.parent)):
         for example in read_examples(path, layout, "train"):
-            if isinstance(example, Pair | Text):
-                assert all(text.strip() and text.encode() for text in example[1:])
-            elif isinstance(example, Tagged):
-                assert len(example.words) == len(example.tags)
-            else:
-                assert example.input_ids.ndim == example.labels.ndim == 1
+            check_example(example)
 
 
 def test_damaged_bytes(outcomes, tmp_path):
@@ -65,7 +101,7 @@ def test_damaged_bytes(outcomes, tmp_path):
 
 
 def test_damaged_records(outcomes, tmp_path):
-    for rng in rounds(300):
+    for rng in rounds(600):
         records = damaged_json(rng, [rng.choice(RECORDS)] * 2)
         path = tmp_path / rng.choice(["t.json", "t.jsonl"])
         lines = "\n".join(map(json.dumps, records))

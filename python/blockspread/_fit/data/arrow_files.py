@@ -32,6 +32,21 @@ def _class_names(schema: Any) -> dict[str, list[str]]:
     return {}
 
 
+def _holds_json(kind: Any) -> bool:
+    return getattr(kind, "extension_name", None) == "arrow.json" or any(
+        _holds_json(kind.field(index).type) for index in range(kind.num_fields)
+    )
+
+
+def _decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores objects of mixed shapes as JSON, which pyarrow returns as text."""
+    if isinstance(value, dict) and _holds_json(kind):
+        return {field.name: _decoded(value[field.name], field.type) for field in kind}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_decoded(each, kind.value_type) for each in value]
+    return json.loads(value) if isinstance(value, str) and _holds_json(kind) else value
+
+
 class _ArrowFile:
     def __init__(self, path: Path, opened: contextlib.ExitStack) -> None:
         self._path, self._arrow = path, _import_pyarrow(path)
@@ -39,6 +54,7 @@ class _ArrowFile:
         with self._naming_errors():
             self._file = opened.enter_context(self._arrow.OSFile(bytes(path)))
             schema, self._batches = self._open()
+            self._json_columns = [field for field in schema if _holds_json(field.type)]
             self.class_names = _class_names(schema)
 
     @contextlib.contextmanager
@@ -77,6 +93,8 @@ class _ArrowFile:
                 for start in range(0, len(batch), _BATCH_ROWS):
                     for row in batch.slice(start, _BATCH_ROWS).to_pylist():
                         number += 1
+                        for field in self._json_columns:
+                            row[field.name] = _decoded(row[field.name], field.type)
                         yield f"{prefix}{number}", row
 
 

@@ -177,7 +177,7 @@ def what_is_ignored(names: Sequence[str], columns: Columns, layout: Layout) -> s
         return None
     used = _shown([*columns.roles.values()])
     others = [name for name in names if name not in columns.names]
-    if chat := _first(others, CHATS[:2]):
+    if not layout.target_column and (chat := _first(others, CHATS[:2])):
         return (
             f"{used} will be learnt, and {chat!r} ignored. Choose with --source-column: "
             f"{chat} for the chats, or {next(iter(columns.roles.values()))} as it is now"

@@ -122,6 +122,8 @@ class Interpreter:
             return max(wider, key=lambda columns: len(columns.names))
         if own not in self._known:
             self._known.append(own)
+            self._flat.clear()  # from now on, narrower rows are read like this one
+            self._nested.clear()
             if own.kind is Instruction and any(
                 each.kind is Pair and each.names < own.names for each in self.chosen
             ):

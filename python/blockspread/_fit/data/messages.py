@@ -93,8 +93,15 @@ def _wrapped(function: dict[str, Any]) -> dict[str, Any]:
     return {**outer, "type": "function", "function": function}
 
 
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    match tool := _wrapped(tool):
+        case {"function": {"parameters": str(written)} as function}:
+            function["parameters"] = as_object(written, "a tool's parameters")
+    return tool
+
+
 def as_tools(value: Any) -> list[dict[str, Any]]:
-    return [*map(_wrapped, _objects(value, "each tool"))]
+    return [*map(_tool, _objects(value, "each tool"))]
 
 
 def _tool_call(call: dict[str, Any]) -> dict[str, Any]:
