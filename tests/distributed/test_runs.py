@@ -6,6 +6,7 @@ import pytest
 
 import blockspread as bs
 from blockspread._fit.folder import Folder
+from blockspread._util.native_handlers import NativeHandler
 from support import models, tuning
 from support.meshes import Shape
 
@@ -84,6 +85,18 @@ def with_a_handler_on_rank_0(shape, job, folder):
 def test_a_signal_ends_all_ranks_unless_its_rank_handles_it(on, job, tmp_path):
     found = on(SHAPE, with_a_handler_on_rank_0, job, tmp_path)
     assert found == [(("finished", 6), "SystemExit: 129")] * 2
+    assert checkpoints(tmp_path) == ["checkpoint-3"]
+
+
+def warned(shape, job, number, folder):
+    before = NativeHandler(number).library()
+    found = fit(shape, job, lambda: signal.raise_signal(number), output_dir=folder)
+    assert NativeHandler(number).library() == before
+    return found
+
+
+def test_mpis_own_handler_does_not_swallow_a_schedulers_warning(on, job, tmp_path):
+    assert on(SHAPE, warned, job, signal.SIGUSR1, tmp_path) == ["SystemExit: 138"] * 2
     assert checkpoints(tmp_path) == ["checkpoint-3"]
 
 

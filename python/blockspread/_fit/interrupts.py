@@ -1,6 +1,5 @@
 """Lets Ctrl-C, or a scheduler's signal, stop a run only where a checkpoint can be made."""
 
-import ctypes
 import signal
 import threading
 from collections.abc import Iterator
@@ -8,19 +7,22 @@ from types import FrameType
 from typing import Any
 
 from .._distributed.group import SINGLE_PROCESS, ProcessGroup
+from .._util.native_handlers import NativeHandler
 from .._util.signals import scope
 
 _STOPS = (signal.SIGINT, signal.SIGTERM)
 # A closed terminal and schedulers' warnings. Libraries also use these for their own purposes.
 _WARNINGS = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
-_handler_in_c = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+# MPICH and UCX take SIGUSR1 and SIGHUP for diagnostics, and would swallow a scheduler's warning.
+_MPI_LIBRARIES = ("libmpi", "libucs")
 
 
 def _can_take(number: int) -> bool:
     """Python reports a handler that C code has set, such as faulthandler's, as the default."""
     handler = signal.getsignal(number)
     if handler == signal.SIG_DFL and number in _WARNINGS:
-        return _handler_in_c(number) is None
+        library = NativeHandler(number).library()
+        return library is None or library.startswith(_MPI_LIBRARIES)
     return handler not in (signal.SIG_IGN, None)
 
 
@@ -35,6 +37,7 @@ class Interrupts:
     def __init__(self, group: ProcessGroup = SINGLE_PROCESS) -> None:
         self._group = group
         self._handlers: dict[int, Any] = {}
+        self._native: dict[int, NativeHandler] = {}
         self._holding = False
         self._pending: list[int] = []
 
@@ -43,6 +46,7 @@ class Interrupts:
         if threading.current_thread() is threading.main_thread():
             for number in filter(_can_take, (*_STOPS, *_WARNINGS)):
                 self._handlers[number] = signal.getsignal(number)
+                self._native[number] = NativeHandler(number)
                 signal.signal(number, self._handle)
         return self
 
@@ -50,6 +54,7 @@ class Interrupts:
         for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._handle:  # a callback may have set another
                 signal.signal(number, handler)
+                self._native[number].restore()
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self._holding or self._group.size > 1:
