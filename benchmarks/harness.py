@@ -52,8 +52,9 @@ def race(
     makers: Sequence[Callable[[], Contender]],
     rounds: int,
     agree: Callable[[NDArray[Any]], bool] = _are_equal,
+    warm_ups: int = 1,
 ) -> list[dict[str, Any]]:
-    """For each contender: the seconds of each round after a warm-up, and its peak memory."""
+    """For each contender: the seconds of each round after the warm-up, and its peak memory."""
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for make in makers:
@@ -67,11 +68,11 @@ def race(
         raise SystemExit(f"the contenders disagree: {answers}")
 
     results: list[dict[str, Any]] = [{"seconds": []} for _ in makers]
-    for round_number in range(rounds + 1):
+    for round_number in range(warm_ups + rounds):
         for pipe, result in zip(pipes, results, strict=True):
             pipe.send(True)
             seconds, result["peak_bytes"] = pipe.recv()
-            if round_number:
+            if round_number >= warm_ups:
                 result["seconds"].append(seconds)
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(False)

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import families
+import finetuning
 import growth
 import head
 import modules
@@ -29,6 +30,8 @@ GROUPS = {
     "bert": families.bert,
     "experts": families.experts,
     "qlora": quantized.qlora,
+    "chats": finetuning.chats,
+    "large-file": finetuning.large_file,
     "quantized": quantized.generation,
     "modules": modules.rows,
     "replicas": replicas.rows,

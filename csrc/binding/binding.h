@@ -174,6 +174,10 @@ PyObject *bs_py_pack(PyObject *module, PyObject *tuple);
 PyObject *bs_py_unpack(PyObject *module, PyObject *arguments);
 PyObject *bs_py_dequantize(PyObject *module, PyObject *arguments);
 
+/* packing.c */
+
+PyObject *bs_py_pack_sequences(PyObject *module, PyObject *arguments);
+
 /* device.c, launch.c */
 
 typedef struct {

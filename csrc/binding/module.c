@@ -94,6 +94,7 @@ static PyMethodDef functions[] = {
     {"pack", bs_py_pack, METH_O, NULL},
     {"unpack", bs_py_unpack, METH_VARARGS, NULL},
     {"dequantize", bs_py_dequantize, METH_VARARGS, NULL},
+    {"pack_sequences", bs_py_pack_sequences, METH_VARARGS, NULL},
     {"copy", bs_py_copy, METH_VARARGS, NULL},
     {"from_capsule", bs_py_from_capsule, METH_O, NULL},
     {0},

@@ -53,7 +53,7 @@ def _shared(text: str, start: int, other: str) -> int:
     """Where `text`, from `start` on, stops being like `other`."""
     if text.startswith(other, start):
         return start + len(other)
-    return start + len(os.path.commonprefix([text[start : start + len(other)], other]))
+    return start + len(os.path.commonprefix([text[start : start + len(other)], other]))  # noqa: RUF071
 
 
 def _names(functions: Any) -> Iterator[str]:
@@ -130,7 +130,7 @@ class ChatTemplate:
         bridge = self._bridges.get(key)
         if bridge is None or not text.startswith(bridge, at):
             bridge = self._after(len(marked) - 1, marked, add_generation_prompt=True, **variables)
-            if text.startswith(bridge, at) and not bridge[:1].isspace():
+            if text.startswith(bridge, at):
                 self._bridges[key] = bridge
         return _shared(text, at, bridge)
 

@@ -295,7 +295,9 @@ class Tokenizer:
         inner.pad_token = token_of(self, self.pad_token_id or 0)
         return inner
 
-    def _pass_on(self, text: Any, pair: Any, target: Any, options: dict[str, Any]) -> Any:
+    def _pass_on(
+        self, text: Any, pair: Any, target: Any, options: dict[str, Any]
+    ) -> dict[str, Any]:
         known = [*inspect.signature(self._inner.__call__).parameters, "truncation_side"]
         for name in options:
             if name not in known:  # transformers would ignore it
@@ -307,7 +309,7 @@ class Tokenizer:
             self._warn_of_language("text")
         with _changing_state:
             self._changeable.truncation_side = side
-            batch = self._changeable(text, pair, **options)
+            batch: dict[str, Any] = self._changeable(text, pair, **options)
             if target is not None:
                 fixed = {"padding": True, "padding_side": "right", "return_attention_mask": True}
                 labels = self._changeable(text_target=target, **options | fixed)
@@ -341,7 +343,7 @@ class Tokenizer:
         the template marks them.
 
         >>> messages = [{"role": "user", "content": "Name a colour."}]
-        >>> ids = model.generate(**tokenizer.apply_chat_template(messages, add_generation_prompt=True))
+        >>> prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)
         """
         if not isinstance(conversation, list | tuple) or not conversation:
             raise TypeError("conversation must be a list of messages, each with a role and content")

@@ -1,7 +1,7 @@
 """Tokenizes many texts at once, and finds which tokens hold a range of a text's characters."""
 
 import bisect
-import os
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
 
@@ -38,7 +38,8 @@ class _SlowTokens:
         """There are no offsets, so a token ends with the shortest text that also has it."""
 
         def shared(length: int) -> int:
-            return len(os.path.commonprefix([self.ids, self._encode(self._text[:length])]))  # type: ignore[arg-type]
+            pairs = zip(self.ids, self._encode(self._text[:length]), strict=False)
+            return len([*itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)])
 
         return bisect.bisect_right(range(len(self._text)), index, key=shared)
 

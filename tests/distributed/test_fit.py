@@ -43,10 +43,10 @@ def fit(shape, job, stop_at=None, **options):
     return result.history, result.predictions, len(seen)
 
 
-def assert_same_history(found, expected):
+def assert_same_history(found, expected, atol=0):
     assert [entry.keys() for entry in found] == [entry.keys() for entry in expected]
     for ours, theirs in zip(found, expected, strict=True):
-        np.testing.assert_allclose(list(ours.values()), list(theirs.values()), rtol=1e-4)
+        np.testing.assert_allclose(list(ours.values()), list(theirs.values()), 1e-4, atol)
 
 
 @pytest.mark.parametrize("shape", [Shape(2, 1), Shape(2, 2, zero=3)], ids=str)
@@ -101,3 +101,16 @@ def test_the_command_reports_once(job, tmp_path):
     status, _, errors = jobs.run(2, *command, *flags, "--train", data)
     assert status != 0
     assert errors.count("already has") == 2
+
+
+@pytest.mark.parametrize("kind", ["preferences", "packs"])
+def test_preferences_and_packs_are_divided_among_the_replicas(on, kind, tmp_path):
+    from support import chats, tuning
+
+    data, options = tuning.pairs(13), {"packing": True, "max_seq_length": 20, "lora_r": 2}
+    if kind == "preferences":
+        data, options = [{"prompt": p, "chosen": c, "rejected": "ten"} for p, c in data[:5]], {}
+    job = chats.save_model(tmp_path), data, data[:4]
+    expected = fit(Shape(), job, **options)
+    for history, _, _ in on(Shape(2, 2), fit, job, **options):
+        assert_same_history(history, expected[0], atol=1e-5)

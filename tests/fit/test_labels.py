@@ -1,14 +1,13 @@
 """What a classifier's labels mean follows from all of them, or the message says why it cannot."""
 
 import re
-import types
 
 import pytest
 
 import blockspread as bs
 from blockspread._fit.classes import Head
 from blockspread._fit.data import Layout, read_examples
-from blockspread._fit.labels import choose_labels, label_names_in_dataset
+from blockspread._fit.labels import choose_labels
 
 SINGLE, MULTI, REGRESSION = (
     "single_label_classification",
@@ -21,7 +20,7 @@ BASE = Head()
 
 def meaning(values, problem_type=None, given=None, head=BASE):
     examples = read_examples([("text", value) for value in values], LAYOUT, "train")
-    labels = choose_labels(examples, problem_type, given, head)
+    labels = choose_labels(examples, len(examples), problem_type, given, head)
     return labels.problem_type, labels.names, [labels.encode(e.label).tolist() for e in examples]
 
 
@@ -99,12 +98,6 @@ def test_ambiguous_labels_are_refused_with_advice_that_works(values, message):
 def test_wrong_labels_are_named(values, options, message):
     with pytest.raises(ValueError, match=message):
         meaning(values, **options)
-
-
-def test_a_dataset_names_its_numbers():
-    data = types.SimpleNamespace(features={"label": types.SimpleNamespace(names=["no", "yes"])})
-    assert label_names_in_dataset(data, None) == ["no", "yes"]
-    assert label_names_in_dataset(data, "other") is label_names_in_dataset([], None) is None
 
 
 def test_the_columns_of_a_classifier(tmp_path):

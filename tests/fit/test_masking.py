@@ -32,7 +32,7 @@ def calls(monkeypatch):
 
 def test_the_shares_are_those_of_bert(tmp_path):
     tokenizer = bs.load_tokenizer(vocabularies.write_tokenizer(tmp_path, "Roberta"))
-    masker = Masker(tokenizer, 0.15, seed=0)
+    masker = Masker(tokenizer, len(tokenizer), 0.15, seed=0)
     ids = np.array([0, *range(5, 205), 2], np.int32)
     rows = [masker.mask(masker.unmasked_row(ids), index, 0) for index in range(300)]
     inputs, labels = np.array([r.input_ids for r in rows]), np.array([r.labels for r in rows])

@@ -61,7 +61,7 @@ def test_a_larger_tokenizer_needs_a_larger_vocabulary(saved, without_weights, tm
     larger = without_weights("seq2seq")
     tuning.write_tokenizer(larger, [*tuning.VOCABULARY, "ten"])
     with pytest.raises(ValueError, match="has 17 tokens, but the model's vocabulary only 16"):
-        bs.fit(larger, PAIRS)
+        bs.fit(larger, [("nine", "ten")])
     options = {"tokenizer": larger, "resize_token_embeddings": True, "output_dir": tmp_path / "out"}
     tuning.fit(saved["seq2seq"], [("nine", "ten")], **options)
     assert bs.load(tmp_path / "out").config["vocab_size"] == 17

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import blockspread as bs
-from blockspread._fit import encoding
+from blockspread._fit.job import prepare
+from blockspread._fit.models import read_family
+from blockspread._fit.options import read_options
 from support import tuning
 from support.tuning import ids
 
@@ -58,13 +60,7 @@ def test_a_prompt_is_unscored_and_loses_its_start_and_a_cut_completion_has_no_en
     assert calls == [[(ids(a) + ids(b), [-100] * len(ids(a)) + ids(b))] for a, b in expected]
 
 
-def test_a_completion_never_changes_the_tokens_of_its_prompt(run):
-    _, calls = run("causal-lm", [("say one", "two"), ("say one", "s")])
-    assert [call[0][0] for call in calls] == [ids("say one two </s>"), ids("say one ##s </s>")]
-
-
-def test_a_document_fills_as_many_rows_as_it_needs(run, tmp_path, monkeypatch):
-    monkeypatch.setattr(encoding, "_PIECE_CHARACTERS", 7)
+def test_a_document_fills_as_many_rows_as_it_needs(run, tmp_path):
     words = tuning.DIGITS * 4
     (tmp_path / "book.txt").write_text("\n".join(words))
     everything = [*ids(" ".join(words)), 1]
@@ -131,3 +127,16 @@ def test_held_out_examples_are_never_trained_on(run):
     assert len(unseen) == 3
     loss = float(result.model(**result.tokenizer(unseen, text_target=unseen)).loss)
     assert result.metrics["eval_loss"] == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_run_that_version_0_1_0_started_keeps_its_tokens(saved):
+    """That version tokenized a prompt on its own, and added an EOS to any text."""
+    options, pairs = read_options({}), [("say one", "two"), ("say ", "one </s>")]
+    family = read_family(saved["causal-lm"], options)
+    corpus = prepare(saved["causal-lm"], family, pairs, None, options, as_released=True).corpus
+    expected = ["say one two </s>", "say one </s> </s>"]
+    assert [row.input_ids.tolist() for row in corpus.train] == [*map(ids, expected)]
+    assert corpus.identity() == {
+        "rows": 2,
+        "sha256": "62bfe4e93d190f38d62bcd5e07b25b31c192d1b0e4111c91c6489852f6d5ebf4",
+    }

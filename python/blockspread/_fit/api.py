@@ -11,7 +11,6 @@ from .._api import load_checkpoint
 from .._devices import opening
 from .._distributed.group import ProcessGroup
 from .._distributed.mesh import Mesh, group_of
-from .._loading.family import Family
 from .._model import Model
 from .._placement import advice
 from .._placement.workload import Workload
@@ -21,12 +20,11 @@ from .._util.signals import scope
 from ..errors import warn
 from . import evaluation, metrics, models, resuming, tensorboard
 from .checkpoints import Checkpoints
-from .classes import Head
-from .corpus import Corpus
 from .evaluation import Evaluator
 from .folder import ADAPTER, PREDICTIONS, RESULTS, Folder
 from .interrupts import Interrupts
-from .job import prepare
+from .job import Job, prepare
+from .objectives import make_objective
 from .options import SPECS, Options, describe, read_options
 from .progress import Progress
 from .ranking import Ranking, choose_ranking
@@ -101,9 +99,10 @@ def fit(
 ) -> FitResult:
     """Fine-tunes a `Model`, hub name or folder on `train`, and evaluates it on `eval`.
 
-    `train` and `eval` are each a file (JSON Lines, JSON, CSV, TSV, .source beside .target, plain
-    text or CoNLL) or any sequence of dicts, pairs or strings. Dicts with `input_ids` and `labels`
-    need no tokenizer. Mistakes are reported before training starts.
+    `train` and `eval` are each a file (JSON Lines, JSON, CSV, TSV, Parquet, .source beside .target,
+    plain text or CoNLL) or any sequence of dicts, pairs or strings. Rows with `messages` go through
+    the chat template, and rows with `chosen` and `rejected` are trained by DPO. Dicts with
+    `input_ids` and `labels` need no tokenizer. Mistakes are reported before training starts.
 
     With `output_dir` it saves checkpoints, also on Ctrl-C or an error, and finally the model.
     ``resume=True`` continues from the last checkpoint, and matches an uninterrupted run bit for
@@ -175,7 +174,8 @@ def _fit(
     with resuming.advising_on_moved_model(model, resumed):
         family = models.read_family(model, settings)
     models.check_quantization(model, family, settings)
-    job = prepare(model, family, train, eval, settings)
+    as_released = resumed is not None and "tokenization" not in resumed.state.data
+    job = prepare(model, family, train, eval, settings, as_released=as_released)
     names = evaluation.metric_names(job.final_family, job.corpus, settings)
     ranking = choose_ranking(settings, names)
     replicas = group_of(mesh).data
@@ -184,17 +184,7 @@ def _fit(
     opened = models.open_model(model, job.family, settings)
     was_training = opened.training
     try:
-        run = _Run(
-            opened,
-            job.final_family,
-            job.head,
-            job.tokenizer,
-            job.corpus,
-            settings,
-            folder,
-            mesh,
-            ranking,
-        )
+        run = _Run(opened, job, settings, folder, mesh, ranking)
         with advice.for_reader(
             spelling="arguments",
             largest_step=step,
@@ -217,11 +207,7 @@ if fit.__doc__:
 @dataclass
 class _Run:
     model: Model
-    # The config that the model is to have, and the classifier that it came with.
-    family: Family
-    head: Head
-    tokenizer: Tokenizer | None
-    corpus: Corpus
+    job: Job
     options: Options
     folder: Folder | None
     mesh: Mesh | None
@@ -232,11 +218,11 @@ class _Run:
         return group_of(self.mesh)
 
     def _first_state(self, model_folder: str, resumed: Resumed | None) -> State:
-        corpus, options = self.corpus, self.options
+        corpus, options = self.job.corpus, self.options
         state = State(
             binding_options(options, self.model.dtype),
             corpus.identity(),
-            total_steps(len(corpus.train), options),
+            total_steps(corpus, options),
             model_folder=model_folder,
             evaluation=evaluation.identity(corpus, options),
         )
@@ -245,7 +231,7 @@ class _Run:
         same = {name: getattr(options, name) for name in _PACING} | state.options
         same |= {"the data": state.data, "the step to start from": state.step}
         same |= {"the steps": state.total_steps, "the rows to evaluate": len(corpus.eval or ())}
-        same |= {"the metrics": evaluation.metric_names(self.family, corpus, options)}
+        same |= {"the metrics": evaluation.metric_names(self.job.final_family, corpus, options)}
         self.group.barrier("fit", same | {"the ranking": self.ranking and vars(self.ranking)})
         return state
 
@@ -256,30 +242,36 @@ class _Run:
         callback: _Callback | None,
         largest_step: Workload | None,
     ) -> FitResult:
-        model, corpus, options, folder = self.model, self.corpus, self.options, self.folder
+        model, corpus, options, folder = self.model, self.job.corpus, self.options, self.folder
         state = self._first_state(model_folder, resumed)
         models.adapt(
             model,
-            self.family,
-            self.head,
+            self.job.final_family,
+            self.job.head,
             corpus,
-            self.tokenizer,
+            self.job.tokenizer,
             options,
             resuming=resumed is not None,
         )
-        evaluator = Evaluator(model, self.tokenizer, corpus, options) if corpus.eval else None
+        objective = make_objective(model, corpus, options)
+        evaluator = (
+            Evaluator(model, self.job.tokenizer, corpus, options, objective)
+            if corpus.eval
+            else None
+        )
         optimizer = models.make_optimizer(model, state.total_steps, options)
 
         progress = Progress(options)
+        progress.say(self.job.description)
         models.place(model, self.mesh, options, largest_step)
         progress.say(self._introduction(state))
-        for each in evaluation.optional_metrics(self.family, corpus, options):
+        for each in evaluation.optional_metrics(self.job.final_family, corpus, options):
             if not each.is_installed():
                 progress.say(each.advice())
         checkpoints = None
         if folder is not None:
             checkpoints = Checkpoints(
-                folder, model, optimizer, self.tokenizer, state, options, self.ranking
+                folder, model, optimizer, self.job.tokenizer, state, options, self.ranking
             )
         if resumed:
             with resuming.advising_on_damage(resumed.path):
@@ -299,6 +291,7 @@ class _Run:
                 corpus,
                 state,
                 options,
+                objective=objective,
                 evaluator=evaluator,
                 ranking=self.ranking,
                 checkpoints=checkpoints,
@@ -340,19 +333,22 @@ class _Run:
             yield report
 
     def _introduction(self, state: State) -> str:
-        tally, options = self.corpus.tallies["train"], self.options
-        size = min(tally.rows, options.update_size)
+        tally, options = self.job.corpus.tallies["train"], self.options
+        corpus = self.job.corpus
+        size = min(len(corpus.groups), options.update_size)
+        unit = "pairs" if corpus.has_preferences else "packs" if options.packing else "rows"
         model, group = self.model, self.group
         replicas = f", in each of {group.data} replicas" * (group.data > 1)
         types = " and ".join(dict.fromkeys(model.quantization.values()))
         frozen = f", over {types} weights," * bool(types)
-        kind, classes = self.corpus.problem_type or model.task, self.corpus.classes
+        kind, classes = self.job.corpus.problem_type or model.task, self.job.corpus.classes
         outputs = f", with the outputs {listing(classes)}" * bool(classes)
+        outputs += ", by DPO" * corpus.has_preferences
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
             f"parameters in {model.dtype}{frozen} on {', '.join(model.plan.modules)}{replicas}\n"
             f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
-            f"of {size} rows\nThe task is {kind}{outputs}"
+            f"of {size} {unit}\nThe task is {kind}{outputs}"
         )
 
     def _result(self, state: State, skipped: int, ending: Ending) -> FitResult:
@@ -361,12 +357,12 @@ class _Run:
         last = {name: value for e in losses[-1:] + evaluated[-1:] for name, value in e.items()}
         return FitResult(
             model=self.model,
-            tokenizer=self.tokenizer,
+            tokenizer=self.job.tokenizer,
             steps=state.step,
             skipped_steps=skipped,
             metrics={name: last[name] for name in last if name.startswith(("loss", "eval_"))},
             history=state.history,
-            data={name: vars(tally) for name, tally in self.corpus.tallies.items()},
+            data={name: vars(tally) for name, tally in self.job.corpus.tallies.items()},
             seconds=state.seconds,
             tokens_per_second=state.tokens / state.seconds if state.seconds else 0.0,
             predictions=ending.predictions,
@@ -384,7 +380,9 @@ class _Run:
         if model.has_adapter:
             model.save_adapter(folder.path / ADAPTER)
         if not self.options.save_adapter_only:
-            model.save_pretrained(folder.path, tokenizer=self.tokenizer, dtype=_saved_type(model))
+            model.save_pretrained(
+                folder.path, tokenizer=self.job.tokenizer, dtype=_saved_type(model)
+            )
         texts = {RESULTS: to_json(result.to_dict()) + "\n"}
         if result.predictions is not None:
             lines = (text.replace("\r", "\\r").replace("\n", "\\n") for text in result.predictions)

@@ -1,6 +1,5 @@
 """The classes that a model or a dataset has already, and those of a token classifier."""
 
-import contextlib
 import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +10,6 @@ from .._loading import tasks
 from .._loading.family import Family
 from .._util.arguments import listing, suggestion
 from ..errors import CheckpointError
-from .data import Example, Tagged, Tokenized
 
 
 def numbered(count: int) -> list[str]:
@@ -81,30 +79,10 @@ class Head:
         return list(range(len(classes))) if is_renamed or not self.has_real_names else None
 
 
-def names_in_dataset(data: Any, column: str | None) -> list[str] | None:
-    """A datasets.Dataset stores numbers, and keeps their names in its features."""
-    with contextlib.suppress(AttributeError):
-        found = [
-            feature.feature.names
-            for name, feature in data.features.items()
-            if column in (None, name) and hasattr(getattr(feature, "feature", None), "names")
-        ]
-        if len(found) == 1:
-            return list(found[0])
-    return None
-
-
-def _tags(example: Example) -> Sequence[str | int]:
-    if isinstance(example, Tagged):
-        return example.tags
-    assert isinstance(example, Tokenized)
-    return [] if example.labels is None else example.labels.tolist()
-
-
-def choose_classes(examples: Sequence[Example], given: list[str] | None, head: Head) -> list[str]:
+def choose_classes(tags: set[str | int], given: list[str] | None, head: Head) -> list[str]:
     """The class names in order: `given`, else the model's if they cover the tags, else new."""
     known = head.names
-    tags = {tag for example in examples for tag in _tags(example)} - {IGNORED}
+    tags = tags - {IGNORED}
     named = sorted(tag for tag in tags if isinstance(tag, str))
     needed = 1 + max((tag for tag in tags if isinstance(tag, int)), default=0)
     if given is not None:

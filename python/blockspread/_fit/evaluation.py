@@ -12,6 +12,7 @@ from .._model import Model, state_of
 from .._runtime import generation_settings
 from .._runtime.generation import Generation
 from .._tokenizer import Tokenizer
+from .collating import inputs_of, own_part
 from .corpus import Corpus
 from .encoding import USUAL_TARGET_LENGTH
 from .interrupts import Interrupts
@@ -27,9 +28,10 @@ from .metrics import (
     score_rouge,
     score_texts,
 )
+from .objectives import REWARDS, DirectPreference, Objective
 from .options import Options
 from .progress import Progress
-from .rows import Row, fingerprint, in_parts, inputs_of, own_part
+from .rows import Row, in_parts
 
 
 def optional_metrics(family: Family, corpus: Corpus, options: Options) -> list[OptionalMetrics]:
@@ -44,6 +46,8 @@ def metric_names(family: Family, corpus: Corpus, options: Options) -> list[str]:
     if not corpus.eval:
         return []
     names = ["loss"]
+    if corpus.has_preferences:
+        return [*names, *REWARDS]
     if family.task == "token-classification":
         names += ["accuracy"]
     if corpus.problem_type:
@@ -59,16 +63,21 @@ def metric_names(family: Family, corpus: Corpus, options: Options) -> list[str]:
 def identity(corpus: Corpus, options: Options) -> dict[str, Any]:
     """What the metrics depend on besides the weights."""
     generating = {name: getattr(options, name) for name in ("num_beams", "generation_max_length")}
-    return {"sha256": fingerprint(corpus.eval), **generating}
+    return {"sha256": corpus.eval_fingerprint, **generating}
 
 
 class Evaluator:
     """Evaluates a model. The constructor checks the settings without running the model."""
 
     def __init__(
-        self, model: Model, tokenizer: Tokenizer | None, corpus: Corpus, options: Options
+        self,
+        model: Model,
+        tokenizer: Tokenizer | None,
+        corpus: Corpus,
+        options: Options,
+        objective: Objective,
     ) -> None:
-        self._corpus, rows = corpus, corpus.eval
+        self._corpus, self._objective, rows = corpus, objective, corpus.eval
         self._model, self._tokenizer, self._rows, self._options = model, tokenizer, rows, options
         self._family = state_of(model).definition.family
         self._size = options.eval_batch_size or options.batch_size
@@ -85,7 +94,10 @@ class Evaluator:
     def run(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         """Returns the metrics, and leaves dropout off."""
         self._model.eval()
-        metrics = self._score_labels(progress, interrupts)
+        if isinstance(self._objective, DirectPreference):
+            metrics = self._objective.evaluate(self._size, progress, interrupts)
+        else:
+            metrics = self._score_labels(progress, interrupts)
         if self._options.predict_with_generate:
             metrics |= self._score_generation(progress, interrupts)
         return {f"eval_{name}": value for name, value in metrics.items()}
@@ -99,7 +111,7 @@ class Evaluator:
         scored: list[tuple[Any, Any]] = []
         for part in progress.track(list(in_parts(rows, self._size)), "evaluating"):
             interrupts.check_pending()
-            batch = self._corpus.collator.own_batch(part, group)
+            batch = self._corpus.collator.own_batch([[row] for row in part], group)
             out = self._model.forward(
                 **batch,
                 reduction="sum",

@@ -7,9 +7,12 @@ from .._model import Model
 from .._runtime import batches
 from .._tokenizer import Tokenizer
 from . import models
+from .chat_templates import with_template
 from .classes import Head
-from .corpus import Corpus, make_corpus, needs_tokenizer, read_splits
+from .corpus import Corpus, make_corpus, vocabulary_size
+from .encoding import Setting
 from .options import Options
+from .splits import needs_tokenizer, open_splits
 
 
 class Job(NamedTuple):
@@ -20,16 +23,32 @@ class Job(NamedTuple):
     head: Head
     tokenizer: Tokenizer | None
     corpus: Corpus
+    # What was made of the data, to show before training.
+    description: str
 
 
-def prepare(model: Any, family: Family, train: Any, eval: Any, options: Options) -> Job:
-    """Reads and checks the data. It reads no weight."""
+def prepare(
+    model: Any,
+    family: Family,
+    train: Any,
+    eval: Any,
+    options: Options,
+    *,
+    as_released: bool = False,
+) -> Job:
+    """Reads and checks the data. It reads no weight. See `Setting` for `as_released`."""
     options.check_fits(family.task)
-    splits = read_splits(train, eval, family.task, options)
+    splits = open_splits(train, eval, family.task, options)
     tokenizer = models.find_tokenizer(model, options, needed=needs_tokenizer(splits, options))
+    if tokenizer is not None and options.chat_template:
+        tokenizer = with_template(tokenizer, options.chat_template)
     family, tokenizer = models.suit_each_other(family, tokenizer, options)
     head = Head.of(family, is_loaded=isinstance(model, Model))
-    corpus = make_corpus(splits, train, family, tokenizer, options, head)
+    vocabulary = vocabulary_size(family.vocabulary, tokenizer, options)
+    corpus = make_corpus(splits, Setting(family, tokenizer, options, vocabulary, as_released), head)
     final = models.final_family(family, corpus)
-    batches.read_batch(final, **corpus.collator.batch(corpus.train[:1]))  # it may lack an id
-    return Job(family, final, head, tokenizer, corpus)
+    first: dict[str, Any] = {"attention_mask": None, **corpus.collator.batch(corpus.train[:1])}
+    batches.read_batch(final, **first)  # the config may lack an id that the batch needs
+    columns = {name: split.describe_columns() for name, split in splits.items()}
+    lines = [f"The {name} data: {text}" for name, text in columns.items() if text]
+    return Job(family, final, head, tokenizer, corpus, "\n".join([*lines, corpus.show_first()]))

@@ -1,6 +1,5 @@
 """Decides what a sequence classifier's labels mean: one class, several classes, or numbers."""
 
-import contextlib
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -141,7 +140,9 @@ def _check_are_names(values: dict[str, str]) -> None:
         raise _ambiguous(values[odd], what, SINGLE_LABEL, otherwise=f"correct {odd!r}")
 
 
-def _problem_type(examples: Sequence[Labelled], given: list[str] | None, head: Head) -> str:
+def _problem_type(
+    examples: Sequence[Labelled], count: int, given: list[str] | None, head: Head
+) -> str:
     lists = [example for example in examples if not isinstance(example.label, str)]
     if len(lists) == len(examples):
         return _problem_of_lists(examples, head)
@@ -165,10 +166,8 @@ def _problem_type(examples: Sequence[Labelled], given: list[str] | None, head: H
     elif odd := [value for value in values if not _INTEGER.fullmatch(value)]:
         what = f"whole numbers written like {odd[0]} could be classes, or numbers to predict"
         raise _ambiguous(values[odd[0]], what, SINGLE_LABEL, REGRESSION)
-    if len(values) > max(_MANY_CLASSES, len(examples) // 2):
-        what = (
-            f"{len(examples)} examples have {len(values)} different labels, which is many classes"
-        )
+    if len(values) > max(_MANY_CLASSES, count // 2):
+        what = f"{count} examples have {len(values)} different labels, which is many classes"
         choices = (SINGLE_LABEL, REGRESSION) if are_numbers else (SINGLE_LABEL,)
         raise _ambiguous(where, what, *choices, otherwise="choose another --target-column")
     return SINGLE_LABEL
@@ -202,10 +201,17 @@ def _new_names(values: dict[str, str]) -> list[str]:
 
 
 def choose_labels(
-    examples: Sequence[Labelled], problem_type: str | None, given: list[str] | None, head: Head
+    examples: Sequence[Labelled],
+    count: int,
+    problem_type: str | None,
+    given: list[str] | None,
+    head: Head,
 ) -> Labels:
-    """The classes are `given`, else the model's if they cover the labels, else the data's."""
-    problem_type = problem_type or _problem_type(examples, given, head)
+    """The classes are `given`, else the model's if they cover the labels, else the data's.
+
+    Of the `count` examples, `examples` need only have the first with each label.
+    """
+    problem_type = problem_type or _problem_type(examples, count, given, head)
     values = _first_places(examples, problem_type)
     is_dense = problem_type == REGRESSION or (
         problem_type == MULTI_LABEL
@@ -215,8 +221,8 @@ def choose_labels(
     if given:
         names = given
     elif is_dense:
-        count = max(1, len(_items(examples[0].label, problem_type)))
-        names = head.names if len(head.names) == count else numbered(count)
+        width = max(1, len(_items(examples[0].label, problem_type)))
+        names = head.names if len(head.names) == width else numbered(width)
     elif len(head.names) > 1 and _covers(head.names, values):
         names = head.names
     else:
@@ -228,15 +234,6 @@ def choose_labels(
         )
     head.check_takes(names)
     return Labels(problem_type, names, is_dense)
-
-
-def label_names_in_dataset(data: Any, column: str | None) -> list[str] | None:
-    """The names behind the numbers in a datasets.Dataset's column of labels."""
-    with contextlib.suppress(AttributeError, StopIteration):
-        name = column or next(name for name in ("label", "labels") if name in data.features)
-        feature = data.features.get(name)
-        return list(getattr(feature, "feature", feature).names)
-    return None
 
 
 def with_names(example: Labelled, names: list[str]) -> Labelled:

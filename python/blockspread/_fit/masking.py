@@ -12,8 +12,15 @@ _MASKED, _RANDOM = 0.8, 0.1
 
 
 class Masker:
-    def __init__(self, tokenizer: Tokenizer, probability: float, seed: int) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocabulary: int, probability: float, seed: int
+    ) -> None:
         mask_id = tokenizer.mask_token_id
+        if mask_id is not None and mask_id >= vocabulary:
+            raise ValueError(
+                f"the mask token's id is {mask_id}, but the model's vocabulary has only "
+                f"{vocabulary} tokens; pass --resize-token-embeddings"
+            )
         if mask_id is None:
             raise ValueError(
                 "the tokenizer has no mask token; pass a --tokenizer that has one, or examples "
@@ -23,15 +30,18 @@ class Masker:
         opening, closing = special_ids(tokenizer)
         self._is_ordinary = np.ones(len(tokenizer), bool)
         self._is_ordinary[[*all_special_ids(tokenizer), *opening, *closing]] = False
-        self._ordinary = np.flatnonzero(self._is_ordinary)
+        self._ordinary = np.flatnonzero(self._is_ordinary[:vocabulary])
 
-    def unmasked_row(self, ids: Ids, token_types: Ids | None = None) -> Row:
+    def has_candidate(self, ids: list[int]) -> bool:
+        return any(id >= len(self._is_ordinary) or self._is_ordinary[id] for id in ids)
+
+    def unmasked_row(self, ids: Ids) -> Row:
         """A row in which any token but a special one may be picked."""
         is_candidate = self._is_ordinary.take(ids, mode="clip") | (ids >= len(self._is_ordinary))
         candidates = int(is_candidate.sum())
         count = min(candidates, max(1, round(candidates * self._probability)))
         labels = np.where(is_candidate, ids, IGNORED).astype(np.int32)
-        return Row(ids, labels, count, len(ids), token_types=token_types, needs_masking=True)
+        return Row(ids, labels, count, len(ids), needs_masking=True)
 
     def mask(self, row: Row, index: int, epoch: int | None) -> Row:
         """The masks depend only on the seed and the arguments. Evaluation has no `epoch`."""

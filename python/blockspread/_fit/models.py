@@ -17,6 +17,7 @@ from .._optim import SGD, Adafactor, AdamW, Optimizer
 from .._placement import advice
 from .._placement.workload import USUAL_LORA_RANK, Workload
 from .._planning import read_model
+from .._runtime.generation_settings import end_ids
 from .._runtime.lr_schedules import lr_schedule
 from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_settings
 from .._util.arguments import is_integer, listing, suggestion
@@ -222,6 +223,12 @@ def _reconfigure(
         state.redefine(new)
 
 
+def _set_generation(model: Model, settings: dict[str, Any]) -> None:
+    # With "_from_model_config", transformers may take the settings from config.json instead.
+    merged = model.generation_config | settings | {"_from_model_config": None}
+    model.generation_config = {key: each for key, each in merged.items() if each is not None}
+
+
 def adapt(
     model: Model,
     family: Family,
@@ -237,9 +244,10 @@ def adapt(
         raise ValueError("the model has adapters already; leave out lora_r to train those")
     _reconfigure(model, family, head, corpus, options)
     if settings := generation_settings_for(family, tokenizer):
-        # With "_from_model_config", transformers may take the settings from config.json instead.
-        merged = model.generation_config | settings | {"_from_model_config": None}
-        model.generation_config = {key: each for key, each in merged.items() if each is not None}
+        _set_generation(model, settings)
+    ends = end_ids({"eos_token_id": None, **model.generation_config}) if corpus.end_ids else []
+    if taught := [id for id in corpus.end_ids if id not in ends]:
+        _set_generation(model, {"eos_token_id": ends + taught})
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
     choose_trained(model, options)
@@ -297,11 +305,11 @@ def largest_step(
     corpus: Corpus, family: Family, options: Options, replicas: int
 ) -> Workload | None:
     """One replica's share of a batch of the longest rows; None if that is too large to plan."""
-    rows = corpus.train
-    seq_len, target_len = max(len(row.input_ids) for row in rows), None
-    if family.task == "seq2seq":
-        target_len = max(len(row.labels) for row in rows)
-    batch_size = math.ceil(min(options.batch_size, len(rows)) / replicas)
+    rows, groups = corpus.train, corpus.groups
+    seq_len = int((groups.tokens if options.packing else rows.input_lengths()).max())
+    target_len = int(rows.target_lengths().max()) or None
+    batch_size = math.ceil(min(options.batch_size, len(groups)) / replicas)
+    batch_size *= 1 + corpus.has_preferences
     if batch_size * max(seq_len, target_len or 0) > TOKENS:
         return None
     micro_batches = options.micro_batches and min(options.micro_batches, batch_size)

@@ -311,7 +311,7 @@ class Options:
     shuffle: bool = _binding(True, _SWITCH, "a new order for each epoch; otherwise the data's own")
     group_by_length: bool = _binding(True, _SWITCH, "put rows of similar length in one batch")
     packing: bool = _binding(
-        False, _SWITCH, "fill each row with examples, up to max_seq_length", tasks=TASKS[1:]
+        False, _SWITCH, "fill each row with examples, up to max_seq_length", tasks=_CAUSAL
     )
     seed: int = _binding(42, _count(0, 2**32 - 1), "seeds the order, masking, dropout and LoRA")
     optim: str = _binding(

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from .._util.audience import is_watched
@@ -12,6 +12,7 @@ from .._util.signals import scope
 from .options import Options
 
 _Item = TypeVar("_Item")
+_STREAM_STRIDE = 256
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
@@ -25,11 +26,11 @@ class Progress:
         self._recent: collections.deque[tuple[float, int, float]] = collections.deque(maxlen=20)
 
     def say(self, line: str) -> None:
-        if self._bar is not None:
-            self._bar.write(line, file=sys.stderr)
-        elif not self._quiet:
-            # A closed terminal, or a pipe that Ctrl-C closed, must not prevent the checkpoint.
-            with contextlib.suppress(OSError):
+        # A closed terminal, or a pipe that Ctrl-C closed, must not prevent the checkpoint.
+        with contextlib.suppress(OSError):
+            if self._bar is not None:
+                self._bar.write(line, file=sys.stderr)
+            elif not self._quiet:
                 print(line, file=sys.stderr, flush=True)
 
     @scope
@@ -68,7 +69,7 @@ class Progress:
         self.say(f"step {step}/{self._total}: {', '.join(parts)}")
 
     def track(self, items: Sequence[_Item], what: str) -> Iterator[_Item]:
-        """Shows a temporary bar for side work, such as tokenizing or evaluating."""
+        """Shows a temporary bar for side work, such as evaluating."""
         if not self._has_bars:
             yield from items
             return
@@ -76,3 +77,22 @@ class Progress:
 
         with tqdm(items, desc=what, leave=False, delay=0.5, dynamic_ncols=True) as bar:
             yield from bar
+
+    def stream(
+        self, items: Iterator[_Item], share_read: Callable[[], float | None], name: str
+    ) -> Iterator[_Item]:
+        """Shows a temporary bar for examples whose number can only be estimated."""
+        if not self._has_bars:
+            yield from items
+            return
+        from tqdm import tqdm
+
+        options = {"leave": False, "delay": 0.5, "dynamic_ncols": True, "unit_scale": True}
+        with tqdm(desc=f"tokenizing {name}", unit=" examples", **options) as bar:
+            for count, item in enumerate(items, 1):
+                yield item
+                if count % _STREAM_STRIDE == 0:
+                    bar.total = (
+                        max(count, round(count / share)) if (share := share_read()) else None
+                    )
+                    bar.update(_STREAM_STRIDE)

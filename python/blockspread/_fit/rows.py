@@ -1,19 +1,16 @@
-"""Tokenized rows, and how they are padded, batched and shuffled."""
+"""Tokenized rows, stored compactly enough for millions."""
 
+import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._devices.inputs import IGNORED
-from .._distributed.group import ProcessGroup
-
 Ids = NDArray[np.int32]
-# Rows are sorted by length among the rows of this many batches, as transformers does it.
-_SORTED_BATCHES = 50
 
 
 class Row(NamedTuple):
@@ -35,96 +32,123 @@ class Row(NamedTuple):
         return self.labels.dtype == np.float32
 
 
-def pad(rows: Sequence[Ids], filler: int, *, left: bool = False) -> Ids:
-    padded = np.full((len(rows), max(map(len, rows))), filler, rows[0].dtype)
-    for target, row in zip(padded, rows, strict=True):
-        (target[len(target) - len(row) :] if left else target[: len(row)])[:] = row
-    return padded
-
-
-def inputs_of(ids: Sequence[Ids], pad_id: int = 0, *, left: bool = False) -> dict[str, Any]:
-    """Pads the ids and makes their mask."""
-    mask = pad([np.ones_like(row) for row in ids], 0, left=left)
-    return {"input_ids": pad(ids, pad_id, left=left), "attention_mask": mask}
-
-
-def own_part(items: Sequence[Any], group: ProcessGroup) -> Sequence[Any]:
-    """This replica's share of the items, in order. With too few, the last replicas get none."""
-    each, more = divmod(len(items), group.data)
-    first = group.data_rank * each + min(group.data_rank, more)
-    return items[first : first + each + (group.data_rank < more)]
-
-
-@dataclass(frozen=True)
-class Collator:
-    """Turns rows into a model's arguments."""
-
-    # The mask hides the padding, but some classifiers find a row's end by this id.
-    pad_id: int = 0
-    # The id of every token's language, for a model that embeds languages.
-    language: int | None = None
-
-    def batch(self, rows: Sequence[Row]) -> dict[str, Any]:
-        """Pads on the right, so that every row starts at position 0."""
-        batch = inputs_of([row.input_ids for row in rows], self.pad_id)
-        batch["labels"] = pad([row.labels for row in rows], IGNORED)
-        if any(row.token_types is not None for row in rows):
-            types = [0 * r.input_ids if r.token_types is None else r.token_types for r in rows]
-            batch["token_type_ids"] = pad(types, 0)
-        if self.language is not None:
-            batch["langs"] = np.full_like(batch["input_ids"], self.language)
-        return batch
-
-    def own_batch(
-        self, rows: Sequence[Row], group: ProcessGroup, weight: float = 1.0
-    ) -> dict[str, Any]:
-        """A replica without rows runs a row that adds no loss, to join the collectives.
-
-        Float labels cannot be ignored, so that row has the weight 0, and the others `weight`.
-        """
-        own = own_part(rows, group)
-        if rows[0].has_float_labels:
-            weights = np.full(len(own), weight) if own else np.zeros(1)
-            return self.batch(own or rows[-1:]) | {"label_weights": weights}
-        return self.batch(own or [rows[-1]._replace(labels=np.full_like(rows[-1].labels, IGNORED))])
-
-
 def in_parts(items: Any, size: int) -> Iterator[Any]:
     return (items[start : start + size] for start in range(0, len(items), size))
 
 
-def shuffled(count: int, *seeds: int) -> NDArray[Any]:
-    # Unlike NumPy's newer generators, this one is promised never to change.
-    return np.random.RandomState(seeds).permutation(count)
+class _Ragged:
+    """Lists of 32-bit integers, one after another."""
+
+    def __init__(self) -> None:
+        self.values, self.borders = array("i"), array("q", [0])
+
+    def append(self, values: Sequence[int]) -> None:
+        self.values.extend(values)
+        self.borders.append(len(self.values))
+
+    def __getitem__(self, index: int) -> Ids:
+        return np.array(self.values[self.borders[index] : self.borders[index + 1]], np.int32)
+
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.borders)
 
 
-def epoch_batches(
-    rows: Sequence[Row], size: int, seed: int, epoch: int, *, by_length: bool
-) -> list[NDArray[Any]]:
-    """The indices in each of an epoch's batches, which depend on nothing but the arguments."""
-    order = shuffled(len(rows), seed, epoch)
-    if not by_length:
-        return list(in_parts(order, size))
-    lengths = np.array([row.num_tokens for row in rows])
-    # At least four groups, or a small set would make the same batches in every epoch.
-    group = size * max(1, min(_SORTED_BATCHES, len(rows) // (4 * size)))
-    batches = [
-        batch
-        for indices in in_parts(order, group)
-        for batch in in_parts(indices[np.argsort(-lengths[indices], kind="stable")], size)
-    ]
-    batches = [batches[index] for index in shuffled(len(batches), seed, epoch, 1)]
-    # The largest goes first, so that memory runs out at once if it ever will.
-    largest = int(np.argmax([lengths[batch].sum() for batch in batches]))
-    batches[0], batches[largest] = batches[largest], batches[0]
-    return batches
+class Store:
+    """The columns of all the rows that one stream of examples made."""
+
+    def __init__(self) -> None:
+        # The labels are in whatever form the encoder finds compact.
+        self.ids, self.labels, self.token_types = _Ragged(), _Ragged(), _Ragged()
+        self.examples = array("i")
+        self.references: dict[int, tuple[int, str]] = {}
+
+    def __len__(self) -> int:
+        return len(self.examples)
+
+    def append(
+        self,
+        example: int,
+        ids: Sequence[int],
+        labels: Sequence[int],
+        token_types: Sequence[int],
+        reference: tuple[int, str] | None,
+    ) -> None:
+        if reference is not None:
+            self.references[len(self)] = reference
+        self.ids.append(ids)
+        self.labels.append(labels)
+        self.token_types.append(token_types)
+        self.examples.append(example)
 
 
-def fingerprint(rows: Sequence[Row]) -> str:
-    digest = hashlib.sha256()
-    for row in rows:
-        for ids in (row.input_ids, row.labels, row.token_types):
-            if ids is not None:
-                words = ids.view(np.int32).astype("<i4")  # a float label counts by its bits
-                digest.update(len(ids).to_bytes(4, "little") + words.tobytes())
-    return digest.hexdigest()
+@dataclass(frozen=True, eq=False)
+class Rows(Sequence[Row]):
+    """Some of a store's rows. `make` builds a row from its ids and stored labels."""
+
+    store: Store
+    make: Callable[[Ids, Ids], Row]
+    # Whether the labels are a second sequence that the model reads.
+    has_targets: bool = False
+    # The rows' places in the store; None for all.
+    chosen: NDArray[np.intp] | None = None
+    # Whatever `make` looks the stored labels up in.
+    meanings: bytes = b""
+
+    def __len__(self) -> int:
+        return len(self.store if self.chosen is None else self.chosen)
+
+    def __getitem__(self, index: Any) -> Any:
+        at = range(len(self))[index]
+        if isinstance(at, range):
+            return [self[each] for each in at]
+        store, at = self.store, at if self.chosen is None else int(self.chosen[at])
+        prompt_length, reference = store.references.get(at, (0, None))
+        types = store.token_types[at]
+        return self.make(store.ids[at], store.labels[at])._replace(
+            prompt_length=prompt_length,
+            reference=reference,
+            token_types=types if len(types) else None,
+        )
+
+    def _own(self, column: NDArray[Any]) -> NDArray[Any]:
+        return column if self.chosen is None else column[self.chosen]
+
+    def select(self, is_chosen: NDArray[np.bool_]) -> "Rows":
+        return dataclasses.replace(self, chosen=self._own(np.arange(len(self.store)))[is_chosen])
+
+    def examples(self) -> NDArray[np.int32]:
+        """The index of each row's example."""
+        return self._own(np.asarray(self.store.examples))
+
+    def one_for_each_label(self) -> list[Row]:
+        """For rows that each store one label."""
+        stored = self._own(np.asarray(self.store.labels.values))
+        return [self[at] for at in np.unique(stored, return_index=True)[1].tolist()]
+
+    def input_lengths(self) -> NDArray[np.int64]:
+        return self._own(self.store.ids.lengths())
+
+    def target_lengths(self) -> NDArray[np.int64]:
+        return self._own(self.store.labels.lengths() * self.has_targets)
+
+    def token_counts(self) -> NDArray[np.int64]:
+        """Each row's `num_tokens`."""
+        return self.input_lengths() + self.target_lengths()
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.meanings)
+        for column in (self.store.ids, self.store.labels, self.store.token_types):
+            digest.update(column.borders)
+            digest.update(column.values)
+        digest.update(b"" if self.chosen is None else self.chosen.data)
+        return digest.hexdigest()
+
+    def released_fingerprint(self) -> str:
+        """The fingerprint in a checkpoint of version 0.1.0."""
+        digest = hashlib.sha256()
+        for row in self:
+            for ids in (row.input_ids, row.labels, row.token_types):
+                if ids is not None:
+                    words = ids.view(np.int32).astype("<i4")  # a float label counts by its bits
+                    digest.update(len(ids).to_bytes(4, "little") + words.tobytes())
+        return digest.hexdigest()

@@ -1,5 +1,7 @@
 """A run's progress, which `fit` keeps in a checkpoint beside the model and the optimizer."""
 
+import base64
+import contextlib
 import dataclasses
 import json
 import math
@@ -8,6 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._checkpoint import manifests
 from ..errors import CheckpointError, warn
 from .options import DEFAULTS, SPECS, Options
@@ -15,7 +20,7 @@ from .options import DEFAULTS, SPECS, Options
 # Raise this when a field changes its meaning, or when the same options give other batches.
 _VERSION = 1
 # The fields that the first release did not save.
-_LATER_FIELDS = ("model_folder", "evaluation", "ranked_from")
+_LATER_FIELDS = ("model_folder", "evaluation", "ranked_from", "figures", "reference_scores")
 
 
 @dataclass
@@ -32,6 +37,8 @@ class State:
     losses: list[float] = field(default_factory=list)
     norms: list[float] = field(default_factory=list)
     rate: float = 0.0
+    # Likewise, the objective's other figures.
+    figures: dict[str, list[float]] = field(default_factory=dict)
     tokens: int = 0
     seconds: float = 0.0
     # Where the model was loaded from, if that was a folder.
@@ -40,9 +47,12 @@ class State:
     # last changed. Earlier evaluations cannot be compared with later ones.
     evaluation: dict[str, Any] = field(default_factory=dict)
     ranked_from: int = 0
+    # For DPO: the log-likelihoods under the reference model. They are saved as base64.
+    reference_scores: NDArray[np.float64] = field(default_factory=lambda: np.empty(0))
 
     def to_extra(self) -> dict[str, Any]:
-        return {"fit": {"version": _VERSION, **for_json(vars(self))}}
+        scores = base64.b64encode(self.reference_scores.astype("<f8").tobytes()).decode()
+        return {"fit": {"version": _VERSION, **for_json(vars(self)), "reference_scores": scores}}
 
     def follows(self, earlier: "State") -> bool:
         """Whether this run has been in the state `earlier`."""
@@ -72,8 +82,9 @@ class State:
         if saved.data != self.data:
             rows = saved.data["rows"], self.data["rows"]
             how = f"had {rows[0]} rows and now has {rows[1]}"
+            what = "training or evaluation" if "eval_sha256" in self.data else "training"
             changed.append(
-                f"the training data {'has other tokens' if rows[0] == rows[1] else how} (the "
+                f"the {what} data {'has other tokens' if rows[0] == rows[1] else how} (the "
                 "file, the tokenizer or an option about them has changed)"
             )
         if changed:
@@ -125,6 +136,8 @@ def _is_sound(name: str, value: Any) -> bool:
         return all(map(_is_entry, value))
     if name in ("losses", "norms"):
         return all(isinstance(each, float) for each in value)
+    if name == "figures":
+        return all(isinstance(each, list) and _is_sound("losses", each) for each in value.values())
     if name == "data":
         return "rows" in value
     return not isinstance(value, int) or 0 <= value < 2**63
@@ -141,6 +154,10 @@ def read_state(checkpoint: Path) -> State:
             f"{checkpoint} has version {version} of fit's state, but this blockspread reads "
             f"version {_VERSION}; resume with the blockspread that saved it"
         )
+    if "reference_scores" in saved:
+        with contextlib.suppress(TypeError, ValueError):  # which the check below reports
+            scores = base64.b64decode(saved["reference_scores"])
+            saved["reference_scores"] = np.frombuffer(scores, "<f8")
     blank = State({}, {}, 0)
     saved = {name: getattr(blank, name) for name in _LATER_FIELDS} | saved
     for each in dataclasses.fields(State):

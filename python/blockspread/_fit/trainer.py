@@ -17,10 +17,11 @@ from .checkpoints import Checkpoints
 from .corpus import Corpus
 from .evaluation import Evaluator
 from .interrupts import Interrupts
+from .objectives import Objective
 from .options import Options
+from .ordering import Epoch
 from .progress import Progress
 from .ranking import Ranking
-from .rows import Row, epoch_batches, in_parts
 from .state import State
 
 # A loss scale needs far fewer halvings than this to come down from any start.
@@ -43,12 +44,12 @@ class Ending(NamedTuple):
     best_checkpoint: Path | None
 
 
-def steps_per_epoch(rows: int, options: Options) -> int:
-    return math.ceil(rows / options.update_size)
+def steps_per_epoch(corpus: Corpus, options: Options) -> int:
+    return math.ceil(len(corpus.groups) / options.update_size)
 
 
-def total_steps(rows: int, options: Options) -> int:
-    exact = options.num_train_epochs * steps_per_epoch(rows, options)
+def total_steps(corpus: Corpus, options: Options) -> int:
+    exact = options.num_train_epochs * steps_per_epoch(corpus, options)
     return options.max_steps or max(1, math.ceil(round(exact, 6)))
 
 
@@ -61,6 +62,7 @@ class Trainer:
         state: State,
         options: Options,
         *,
+        objective: Objective,
         evaluator: Evaluator | None,
         ranking: Ranking | None,
         checkpoints: Checkpoints | None,
@@ -70,12 +72,12 @@ class Trainer:
     ) -> None:
         """Rank 0 calls `callback` with each new entry of the history."""
         self._model, self._optimizer, self._corpus = model, optimizer, corpus
-        self._state, self._options = state, options
+        self._state, self._options, self._objective = state, options, objective
         self._evaluator, self._ranking, self._checkpoints = evaluator, ranking, checkpoints
         self._progress, self._interrupts, self._callback = progress, interrupts, callback
         self._group = state_of(model).group
-        self._epoch_steps = steps_per_epoch(len(corpus.train), options)
-        self._epoch, self._batches = -1, list[Any]()
+        self._epoch_steps = steps_per_epoch(corpus, options)
+        self._epoch: Epoch | None = None
         self._skips_in_a_row = 0
         self._stop_reason: str | None = None
         # By step, what the last evaluation and the best one generated.
@@ -88,6 +90,7 @@ class Trainer:
             try:
                 with self._group.propagating_errors("fit"):
                     self._model.zero_grad()
+                    self._objective.prepare(state, self._progress, self._interrupts)
                     self._between_updates()
                     self._report_lost_best()
                     while self._stop_reason is None:
@@ -155,45 +158,24 @@ class Trainer:
                 raise
             say(f"Stopped at step {state.step}, and could not save: {failure}")
 
-    def _next_rows(self) -> list[Row]:
-        """An update's rows do not depend on how it is divided into batches."""
-        options, size = self._options, self._options.update_size
-        epoch, index = divmod(self._state.step, self._epoch_steps)
-        rows = self._corpus.train
-        if epoch != self._epoch:
-            self._epoch, by_length = epoch, options.group_by_length
-            self._batches = (
-                epoch_batches(rows, size, options.seed, epoch, by_length=by_length)
-                if options.shuffle
-                else list(in_parts(range(len(rows)), size))
-            )
-        return [self._corpus.training_row(at, epoch) for at in self._batches[index]]
-
-    def _backward(self, part: list[Row], labels: int) -> float:
-        """Adds the gradients of a part of an update that has `labels` labels in all."""
-        options, family = self._options, state_of(self._model).definition.family
-        # A row of float labels is counted even where it only keeps a replica in the collectives.
-        counted = max(labels, self._group.data) if part[0].has_float_labels else labels
-        share = sum(row.num_labels for row in part) / labels
-        out = self._model.forward_backward(
-            **self._corpus.collator.own_batch(part, self._group, counted / labels),
-            label_smoothing=options.label_smoothing,
-            z_loss=options.z_loss,
-            num_items_in_batch=counted,
-            micro_batches=options.micro_batches,
-            router_aux_loss_coef=family.balance_weight * share,
-        )
-        return float(out["loss"])
+    def _next_batch(self, epoch: int, index: int) -> list[int]:
+        """An update's groups do not depend on how it is divided into batches."""
+        options = self._options
+        if self._epoch is None or index == 0:
+            seed = options.seed if options.shuffle else None
+            size, by_length = options.update_size, options.group_by_length
+            self._epoch = Epoch(self._corpus.groups, size, seed, epoch, by_length=by_length)
+        return self._epoch.batch(index)
 
     def _update(self) -> None:
-        state, options, started = self._state, self._options, time.perf_counter()
-        rows = self._next_rows()
-        labels, tokens = sum(row.num_labels for row in rows), sum(row.num_tokens for row in rows)
+        state, started = self._state, time.perf_counter()
+        epoch, index = divmod(state.step, self._epoch_steps)
+        indices = self._next_batch(epoch, index)
+        groups = [self._corpus.training_rows(at, epoch) for at in indices]
+        tokens = sum(row.num_tokens for group in groups for row in group)
         # Dropout is reseeded for each update, so an update that is dropped halfway leaves no trace.
-        self._model.train(seed=state.step << 32 | options.seed)
-        loss = 0.0
-        for part in in_parts(rows, options.batch_size):
-            loss += self._backward(part, labels)
+        figures = self._objective.backward(indices, groups, state.step << 32 | self._options.seed)
+        loss = figures.pop("loss")
 
         with self._interrupts.held():
             state.rate = self._optimizer.current_lr
@@ -206,6 +188,9 @@ class Trainer:
             state.tokens, state.seconds = state.tokens + tokens, state.seconds + seconds
             state.losses += [loss] * math.isfinite(loss)
             state.norms += [norm] * math.isfinite(norm)
+            for name, value in figures.items():
+                if math.isfinite(value):
+                    state.figures.setdefault(name, []).append(value)
         self._progress.advance(loss, tokens, seconds)
         self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
         if self._skips_in_a_row == _MOST_SKIPS_IN_A_ROW:
@@ -269,6 +254,7 @@ class Trainer:
             loss=statistics.fmean(state.losses or [math.nan]),
             grad_norm=statistics.fmean(state.norms or [math.nan]),
             learning_rate=state.rate,
+            **{name: statistics.fmean(values) for name, values in state.figures.items()},
             **({"skipped_steps": skipped} if skipped else {}),
         )
 
@@ -278,7 +264,7 @@ class Trainer:
         with self._interrupts.held():
             state.history.append(entry)
             if "loss" in values:
-                state.losses, state.norms = [], []
+                state.losses, state.norms, state.figures = [], [], {}
         self._progress.show(entry)
         callback = self._callback if self._group.rank == 0 else None
         stops = callback is not None and callback(dict(entry)) is False

@@ -1,0 +1,24 @@
+"""Tokenizes examples into rows that fit the model. Each task has its own `Encoder`."""
+
+from .base import USUAL_TARGET_LENGTH, Encoder, Setting
+from .causal import CausalEncoder, ReleasedCausalEncoder
+from .classifiers import SequenceEncoder, TagEncoder, needs_spaces
+from .masked import MaskedEncoder
+from .seq2seq import Seq2SeqEncoder
+from .tally import Tally
+from .tokenized import TokenizedEncoder
+
+__all__ = [
+    "USUAL_TARGET_LENGTH",
+    "CausalEncoder",
+    "Encoder",
+    "MaskedEncoder",
+    "ReleasedCausalEncoder",
+    "Seq2SeqEncoder",
+    "SequenceEncoder",
+    "Setting",
+    "TagEncoder",
+    "Tally",
+    "TokenizedEncoder",
+    "needs_spaces",
+]
