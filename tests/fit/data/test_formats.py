@@ -194,7 +194,9 @@ def test_whatever_datasets_saves(tmp_path):
             found = reader(data, task, **layout)
             assert [*map(unplaced, found)] == [expected] * 2, data
             assert found.class_names == (names if number < len(typed) else None)
-    ids = dataset.select_columns("ner").map(lambda row: {"input_ids": tags, "labels": tags})
+    ids = dataset.select_columns(["ner", "label"]).map(
+        lambda row: {"input_ids": tags, "labels": tags}
+    )
     list(found := reader(ids, TAGGING))
     assert found.class_names == ["O", "PER"]
 

@@ -100,6 +100,9 @@ def test_a_late_row_shows_that_a_tsvs_quotes_are_text(tmp_path):
         ("sep=|\r\nquestion|answer\r\na,b|c\r\n", [("a,b", "c")]),
         ("sep=:\ntext:id\na,b:1\n", [("a,b",)]),
         ("question,answer\na,b,\nc, d,\n", [("a", "b"), ("c", " d")]),
+        ("question,answer\na,b\nc,d,\n", [("a", "b"), ("c", "d")]),
+        ("question,answer,note\na,b,x,\nc,d,y,\n", [("a", "b"), ("c", "d")]),
+        ("# Exported today\ntext\na\n", [("a",)]),
         ("question,answer\n1,2\n", [("1", "2")]),
     ],
 )
@@ -137,12 +140,14 @@ def test_a_repeated_header_that_could_be_data_is_counted(tmp_path):
 
 
 @pytest.mark.parametrize("above", ["", "a,b,\n", "a,b,c\n"])
-def test_a_row_that_is_longer_than_the_header_is_refused(tmp_path, above):
+@pytest.mark.parametrize("source", ["Hello, friend", "1,000"])
+def test_a_row_that_is_longer_than_the_header_is_refused(tmp_path, above, source):
     start, line = "source,target,note\n" + above, 2 + bool(above)
     with pytest.raises(ValueError, match=f"line {line}: expected 3 fields but found 4.* in quotes"):
-        read(write(tmp_path / "t.csv", start + "Hello, friend,Hallo,\n"))
-    path = write(tmp_path / "t.csv", start + '"Hello, friend",Hallo,\n')
-    assert read(path)[-1] == ("Hello, friend", "Hallo")
+        read(write(tmp_path / "t.csv", f"{start}{source},Hallo,\n"))
+    assert read(write(tmp_path / "t.csv", f'{start}"{source}",Hallo,\n'))[-1] == (source, "Hallo")
+    with pytest.raises(ValueError, match="line 2: expected 2 fields but found 3"):
+        read(write(tmp_path / "t.csv", "source,target\nHello, friend,\n"))
 
 
 def test_the_used_and_the_unused_columns(tmp_path):
@@ -164,6 +169,7 @@ def test_the_used_and_the_unused_columns(tmp_path):
         ("\ufefftext\né\n".encode("utf-16-be"), "utf-16"),
         ("text\né\n".encode("utf-32"), "utf-32"),
         ("text\ne\n".encode("utf-16-le"), "utf-16-le"),
+        ("text\ne\n".encode("utf-16-be"), "utf-16-be"),
         ("text\né\n".encode("cp1252"), "cp1252"),
     ],
 )

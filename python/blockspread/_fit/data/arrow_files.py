@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .examples import Record, Source
+from .examples import ClassNames, Record, Source
 from .files import suffix_of
 from .sequences import class_names_in
 
@@ -25,7 +25,7 @@ def _import_pyarrow(path: Path) -> Any:
     return pyarrow
 
 
-def _class_names(schema: Any) -> dict[str, list[str]]:
+def _class_names(schema: Any) -> dict[str, ClassNames]:
     match json.loads((schema.metadata or {}).get(b"huggingface", "{}")):
         case {"info": {"features": features}}:
             return class_names_in(features)

@@ -30,14 +30,20 @@ Record = tuple[str, Any]
 SAMPLE_ROWS = 1000
 
 
+class ClassNames(NamedTuple):
+    """The names behind a column of class numbers, or of lists of them."""
+
+    names: list[str]
+    is_list: bool
+
+
 @dataclass(frozen=True)
 class Source:
     """A file or a sequence that is open for reading."""
 
     records: Iterator[Record]
     share_read: Callable[[], float | None]
-    # The names behind each column of class numbers.
-    class_names: Mapping[str, list[str]] = field(default_factory=dict)
+    class_names: Mapping[str, ClassNames] = field(default_factory=dict)
     # The source's column and the target's, if the format decides them.
     columns: tuple[str, str] | None = None
 

@@ -39,7 +39,9 @@ def _advice(start: bytes, bad: str) -> str:
     ]:
         if start.startswith(marks):
             return f"The file starts with {name.upper()}'s byte-order mark; pass --encoding {name}"
-    likely = "utf-16-le" if bad == "\0" else "cp1252"
+    if bad == "\0" and b"\0" not in start:
+        return "Remove it from the file"
+    likely = "cp1252" if bad != "\0" else "utf-16-le" if start[0] else "utf-16-be"
     return f"Save the file as UTF-8, or name its encoding, as in --encoding {likely}"
 
 

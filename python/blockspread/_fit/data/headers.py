@@ -39,6 +39,7 @@ class Header(NamedTuple):
     most: int = 0
     # Why these names do not show which columns to use, if they do not.
     problem: str = ""
+    ends_with_target: bool = False
     holds_translations: bool = False
 
     @property
@@ -54,8 +55,15 @@ class Header(NamedTuple):
         )
 
     def takes(self, cells: list[str]) -> bool:
-        """Text to the right of the last named column has spilled out of its field."""
-        return self.fewest <= len(cells) <= self.most and width_of(cells) <= width_of(self.cells)
+        """Whether a row has the right length, so that no text has spilled out of its field.
+
+        A spill leaves an empty cell at the end only if the last column was empty, which a target
+        seldom is, and a comma in a sentence leaves a space at the start of a cell.
+        """
+        if len(cells) < self.fewest or width_of(cells) > width_of(self.cells):
+            return False
+        is_sentence = any(cell.startswith(" ") for cell in cells[1:] if cell.strip())
+        return len(cells) <= self.most or (self.ends_with_target and not is_sentence)
 
 
 def _rows(sample: list[str], separator: str, after: int = 0) -> Iterator[Header]:
@@ -84,7 +92,8 @@ def _judged(row: Header, layout: Layout) -> Header:
             if layout.source_lang or layout.target_lang or width_of(names) == 1:
                 return row._replace(fewest=fewest, most=size, holds_translations=True)
         return row._replace(problem=str(error))
-    return row._replace(fewest=1 + max(map(names.index, used.values())), most=size)
+    places = [*map(names.index, used.values())]
+    return row._replace(fewest=1 + max(places), most=size, ends_with_target=places[-1] == size - 1)
 
 
 def _with_trailing_separators(header: Header, sample: list[str]) -> Header:
@@ -94,7 +103,8 @@ def _with_trailing_separators(header: Header, sample: list[str]) -> Header:
     """
     rows = _rows_below(header, sample)
     sizes = {len(row.cells) for row in rows}
-    if len(sizes) == 1 and (header.is_padded or not all(row.is_padded for row in rows)):
+    could_be_spills = len(rows) < 2 or all(row.is_padded > header.is_padded for row in rows)
+    if len(sizes) == 1 and not could_be_spills:
         return header._replace(most=max(header.most, *sizes))
     return header
 
@@ -116,12 +126,14 @@ def _above(header: Header, rows: list[Header]) -> list[Header]:
 
 
 def _check_title(path: Path, header: Header, rows: list[Header]) -> None:
-    """A title is narrower than the table, or is a sentence, in which spaces follow the commas."""
+    """A title is narrower than the table, is a comment, or has spaces after its commas."""
     above = _above(header, rows)
     wide = [
         row
         for row in above
-        if width_of(row.cells) >= width_of(header.cells) and row.is_padded <= header.is_padded
+        if width_of(row.cells) >= width_of(header.cells)
+        and row.is_padded <= header.is_padded
+        and not row.cells[0].startswith("# ")
     ]
     if wide and above[-1].end + 1 == header.line:
         also = f". If line {header.line} is the header, put an empty line above it"
@@ -133,8 +145,9 @@ def _check_title(path: Path, header: Header, rows: list[Header]) -> None:
         )
 
 
-def _named_header(path: Path, sample: list[str], layout: Layout, separators: str) -> Header | None:
-    skipped = int(bool(sample and _EXCEL_HINT.fullmatch(sample[0])))
+def _named_header(
+    path: Path, sample: list[str], layout: Layout, separators: str, skipped: int
+) -> Header | None:
     rows = [
         _judged(row, layout)
         for separator in separators
@@ -164,10 +177,9 @@ def _named_header(path: Path, sample: list[str], layout: Layout, separators: str
 
 
 def _numbered_header(
-    path: Path, sample: list[str], layout: Layout, separators: str
+    path: Path, sample: list[str], layout: Layout, separators: str, skipped: int
 ) -> Header | None:
     """The columns are named 1, 2, ..., and a row of two cells is a pair."""
-    skipped = int(bool(sample and _EXCEL_HINT.fullmatch(sample[0])))
     headers = []
     for separator in separators:
         for row in itertools.islice(_rows(sample, separator, skipped), 1):
@@ -191,9 +203,8 @@ def find_header(path: Path, sample: list[str], layout: Layout) -> Header | None:
     usual = "," if suffix_of(path) == ".csv" else "\t"
     hint = _EXCEL_HINT.fullmatch(sample[0]) if sample else None
     separators = hint[1] if hint else usual + _SEPARATORS.replace(usual, "")
-    header = (_named_header if layout.header else _numbered_header)(
-        path, sample, layout, separators
-    )
+    find = _named_header if layout.header else _numbered_header
+    header = find(path, sample, layout, separators, skipped=1 if hint else 0)
     if header is not None and len(header.cells) == 1:
         return header._replace(separator=NO_SEPARATOR)
     return header and _with_trailing_separators(header, sample)

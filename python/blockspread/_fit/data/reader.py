@@ -79,17 +79,18 @@ class Reader:
     @property
     def class_names(self) -> list[str] | None:
         """The names behind the numbers in the target's column, if the data has them."""
-        known = self._source.class_names
-        for role, name in self._used():
-            if role in _TARGET_ROLES and name in known:
-                return known[name]
+        known, task = self._source.class_names, self._layout.task
+        columns = [name for role, name in self._used() if role in _TARGET_ROLES]
         # Tokenizing a dataset makes a new column of labels, and leaves the names with the old one.
-        is_tokenized = any(columns.kind is Tokenized for columns in self._interpreter.chosen)
-        if is_tokenized and self._layout.task.endswith("classification"):
-            if self._layout.target_column or len(known) != 1:
-                return known.get(self._layout.target_column or "label")
-            return next(iter(known.values()))
-        return None
+        if any(each.kind is Tokenized for each in self._interpreter.chosen):
+            lists = [name for name, each in known.items() if each.is_list]
+            if self._layout.target_column:
+                columns.append(self._layout.target_column)
+            elif task == "sequence-classification":
+                columns.append("label")
+            elif task == "token-classification" and len(lists) == 1:
+                columns += lists
+        return next((known[name].names for name in columns if name in known), None)
 
     def share_read(self) -> float | None:
         """How much has been read, from 0 to 1, if that is known."""

@@ -6,23 +6,23 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from typing import Any
 
 from ..._util.arguments import listing
-from .examples import Record, Source
+from .examples import ClassNames, Record, Source
 
 _BATCH_ROWS = 256
 
 
-def class_names_in(features: Any, prefix: str = "") -> dict[str, list[str]]:
-    """Finds each `ClassLabel` or list of them in a dataset's features, or in their JSON."""
-    found: dict[str, list[str]] = {}
-    for column, feature in features.items() if isinstance(features, Mapping) else ():
-        feature = feature[0] if isinstance(feature, list) and feature else feature
-        fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
-        if "feature" in fields:
-            found |= class_names_in({column: fields["feature"]}, prefix)
-        elif isinstance(fields.get("names"), list):
-            found[f"{prefix}{column}"] = [*map(str, fields["names"])]
-        else:
-            found |= class_names_in(feature, f"{prefix}{column}.")
+def class_names_in(feature: Any, name: str = "", *, is_list: bool = False) -> dict[str, ClassNames]:
+    """Finds each `ClassLabel` in a dataset's features, or in their JSON, by its column's name."""
+    if isinstance(feature, list) and feature:
+        return class_names_in(feature[0], name, is_list=True)
+    fields = feature if isinstance(feature, Mapping) else getattr(feature, "__dict__", {})
+    if name and "feature" in fields:
+        return class_names_in(fields["feature"], name, is_list=True)
+    if name and isinstance(fields.get("names"), list):
+        return {name: ClassNames([*map(str, fields["names"])], is_list)}
+    found: dict[str, ClassNames] = {}
+    for key, inner in feature.items() if isinstance(feature, Mapping) else ():
+        found |= class_names_in(inner, f"{name}.{key}" if name else key, is_list=is_list)
     return found
 
 
