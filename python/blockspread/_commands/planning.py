@@ -28,11 +28,13 @@ _OWN_FIELDS = ("seq_len", "target_len", "schedule", "max_new_tokens")
 # With any of these flags, the user has described a workload.
 _OF_WORKLOAD = (
     *_OWN_FIELDS,
-    *("train", "batch_size", "micro_batches", "optim", "adafactor", "num_beams"),
+    *("train", "batch_size", "micro_batches", "optim", "num_beams"),
     "predict_with_generate",
     *("max_seq_length", "max_source_length", "max_target_length"),
     *("lora_r", "freeze", "freeze_embeds", "gradient_checkpointing"),
 )
+# The values that only a plan takes for finetune's options.
+_OWN_VALUES = {"task": ("encoder",), "optim": ("none", "adafactor-momentum", "sgd-momentum")}
 _COUNTS = {
     "seq_len": "tokens in a row or a source; by default the data's longest, or 128",
     "target_len": "tokens in a target; by default the data's longest, or as --seq-len",
@@ -77,7 +79,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--optimizer",
         dest="optim",
-        choices=[*OPTIMIZERS, "none"],
+        metavar="{" + ",".join([*OPTIMIZERS, "none"]) + "}",
         help="none is inference; also --optim",
     )
     command.add_argument("--schedule", choices=list(SCHEDULES), help="by default auto")
@@ -86,15 +88,23 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flags.add_flags(command, hidden=True)
 
 
-def _read_options(given: argparse.Namespace) -> tuple[Options, str | None]:
-    """finetune's options, and the workload's optimizer. A plan has more tasks and optimizers."""
-    values = flags.given_options(given) | {"task": None}
-    if given.optim in ("none", "adafactor-momentum", "sgd-momentum"):
-        return read_options(
-            values | {"optim": None}
-        ), None if given.optim == "none" else given.optim
-    options = read_options(values)
-    return options, models.optimizer_name(options)
+def _read_flags(flags_given: argparse.Namespace) -> tuple[argparse.Namespace, Options]:
+    """The flags with those of their --config filled in, and finetune's options among them."""
+    own = {n: v for n, values in _OWN_VALUES.items() if (v := getattr(flags_given, n)) in values}
+    arguments = flags.with_file(flags_given, **dict.fromkeys(own))
+    given = argparse.Namespace(**vars(flags_given) | arguments | own)
+    # --max-new-tokens is finetune's option if that generates, and otherwise a workload's field.
+    if given.predict_with_generate:
+        given.max_new_tokens = None
+    elif given.max_new_tokens is not None:
+        del arguments["generation_max_length"]
+    return given, read_options(arguments)
+
+
+def _optimizer(given: argparse.Namespace, options: Options) -> str | None:
+    if given.optim not in _OWN_VALUES["optim"]:
+        return models.optimizer_name(options)
+    return None if given.optim == "none" else str(given.optim)
 
 
 def _with_generation(work: Workload, family: Family, options: Options) -> Workload:
@@ -141,11 +151,10 @@ def _read_job(given: argparse.Namespace, name: str, family: Family, options: Opt
 
 
 def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
-    if (name := flags.model_of(given)) is None:
+    given, options = _read_flags(given)
+    if (name := given.model) is None:
         raise ValueError("plan needs MODEL")
-    if given.predict_with_generate and given.max_new_tokens:  # in finetune, the two flags are one
-        given.generation_max_length, given.max_new_tokens = given.max_new_tokens, None
-    options, optimizer = _read_options(given)
+    optimizer = _optimizer(given, options)
     placement_options = functools.partial(
         PlacementOptions,
         options.devices,
@@ -181,7 +190,10 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
         raise ValueError(
             f"--devices must list the devices of all {processes} processes of --pipeline-parallel"
         )
-    with advice.for_reader(update_size=options.update_size if optimizer else None):
+    with advice.for_reader(
+        update_size=options.update_size if optimizer else None,
+        optimizer_resets=options.optimizer_resets,
+    ):
         plan = plan_definition(definition, placement, assumptions, processes=processes, held={})
     say(str(plan))
     return plan.to_dict()

@@ -20,12 +20,14 @@ from .._util.signals import scope
 from ..errors import warn
 from . import evaluation, metrics, models, resuming, tensorboard
 from .checkpoints import Checkpoints
+from .config_file import read_call
 from .evaluation import Evaluator
+from .flags import translating_flags
 from .folder import ADAPTER, PREDICTIONS, RESULTS, Folder
 from .interrupts import Interrupts
 from .job import Job, prepare
 from .objectives import make_objective
-from .options import SPECS, Options, describe, read_options
+from .options import SPECS, Options, describe
 from .progress import Progress
 from .ranking import Ranking, choose_ranking
 from .resuming import Resumed
@@ -90,10 +92,11 @@ class FitResult:
 
 
 def fit(
-    model: Model | str | os.PathLike[str],
-    train: Any,
+    model: Model | str | os.PathLike[str] | None = None,
+    train: Any = None,
     eval: Any = None,
     *,
+    config: str | os.PathLike[str] | None = None,
     callback: Callable[[dict[str, Any]], object] | None = None,
     **options: Any,
 ) -> FitResult:
@@ -108,6 +111,9 @@ def fit(
     ``resume=True`` continues from the last checkpoint, and matches an uninterrupted run bit for
     bit. `callback` is called with each entry of the history, and ends the run by returning False.
 
+    `config` is a YAML or JSON file of options, which may also name the model and the data. An
+    argument wins over the file.
+
     Under ``mpiexec`` or ``srun``, each batch is divided among the replicas, and every rank gets the
     result. Only rank 0 prints progress and calls `callback`.
 
@@ -120,12 +126,12 @@ def fit(
     The options are the flags of ``blockspread finetune``:
     """
     # The cheapest checks come first: no weight is downloaded until the data has been checked.
-    settings = read_options(options)
+    model, train, eval, settings = read_call(model, train, eval, config, options)
     mesh = models.find_mesh(model, settings)
     group = group_of(mesh)
     settings = dataclasses.replace(settings, quiet=settings.quiet or group.rank > 0)
     folder = None if settings.output_dir is None else Folder(settings.output_dir)
-    with group.propagating_errors("fit"):
+    with translating_flags(), group.propagating_errors("fit"):
         _check_early(callback, settings)
         with _claiming(folder, model, settings, group) as resumed:
             return _fit(model, train, eval, callback, settings, mesh, folder, resumed)
@@ -190,6 +196,7 @@ def _fit(
             largest_step=step,
             replicas=replicas,
             update_size=settings.update_size,
+            optimizer_resets=settings.optimizer_resets,
         ):
             return run.finish(resuming.folder_of(model), resumed, callback, step)
     except BaseException:

@@ -1,16 +1,16 @@
 """The options of `fit` as flags. Each flag is spelt with dashes or with underscores."""
 
 import argparse
-from collections.abc import Collection, Iterable, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from .options import SHORTHANDS, SPECS, describe
+from .._util.signals import scope
+from .config_file import TRUTHS, read_arguments
+from .foreign import FOREIGN
+from .options import NAMES, SHORTHANDS, SOURCES, SPECS, describe, is_switch
 
-# The data files, which are `fit`'s own arguments.
-_FILES = {
-    "train": ("the examples to learn from", "train_file"),
-    "eval": ("the examples to evaluate on", "validation_file", "eval_file"),
-}
+_FILES = {"train": "the examples to learn from", "eval": "the examples to evaluate on"}
 
 
 def spellings(names: Iterable[str]) -> list[str]:
@@ -58,45 +58,93 @@ def add_option(
     command.add_argument(
         *spellings(aliases or [name]), dest=name, help=help or describe(name), **_details(name)
     )
+    _add(command, [name, *SPECS[name].aliases], None, **_details(name))
     for shorthand, (meant, _) in SHORTHANDS.items():
         if meant == name:
-            _add(command, [shorthand], None, action="store_true")
+            _add(command, [shorthand], None, action=argparse.BooleanOptionalAction)
 
 
 def add_flags(command: argparse.ArgumentParser, *, hidden: bool = False) -> None:
     """Adds the flags of finetune that the command lacks. With `hidden` the help omits them."""
     _add(command, ["model_name_or_path"], None)
-    # transformers' example scripts need these flags. They are accepted and ignored.
-    for name in ("do_train", "do_eval"):
-        _add(command, [name], None, action="store_true")
-    for name, (help, *aliases) in _FILES.items():
-        _add(command, [name, *aliases], None if hidden else help, metavar="FILE")
+    for name, help in _FILES.items():
+        _add(command, [name, *SOURCES[name]], None if hidden else help, metavar="FILE")
+    _add(command, ["config"], "a YAML or JSON file of options; flags win over it", metavar="FILE")
 
     group: Any = command
     for name, spec in SPECS.items():
         group = command.add_argument_group(spec.heading) if spec.heading and not hidden else group
         if name != "devices":  # which every command has
             _add(group, [name, *spec.aliases], None if hidden else describe(name), **_details(name))
-    for name in SHORTHANDS:
-        _add(command, [name], None, action="store_true")
+    # A foreign flag that is refused whatever its value is left unknown; see `advice_for`.
+    for name in (*SHORTHANDS, *(name for name, each in FOREIGN.items() if each.translations)):
+        action = argparse.BooleanOptionalAction if is_switch(name) else "store"
+        _add(command, [name], None, action=action)
+
+
+def _name_of(flag: str) -> str:
+    return flag.removeprefix("--").replace("-", "_")
+
+
+def advice_for(flag: str) -> str | None:
+    """What to pass to finetune instead of another tool's flag."""
+    foreign = FOREIGN.get(_name_of(flag))
+    return None if foreign is None else foreign.advice
+
+
+def with_plain_switches(words: Sequence[str]) -> list[str]:
+    """Respells ``--packing True`` and ``--packing=false``, which transformers' scripts take."""
+    result, rest = [], list(words)
+    while rest:
+        word = rest.pop(0)
+        flag, equals, value = word.partition("=")
+        truth = TRUTHS.get((value if equals else "".join(rest[:1])).lower())
+        if flag.startswith("--") and is_switch(_name_of(flag)) and truth is not None:
+            word = flag if truth else f"--no-{flag[2:]}"
+            rest = rest if equals else rest[1:]
+        result.append(word)
+    return result
 
 
 def given_options(flags: argparse.Namespace) -> dict[str, Any]:
-    """The values of the options that the command has, as `read_options` takes them."""
-    return {name: value for name, value in vars(flags).items() if name in SPECS | SHORTHANDS}
+    """The arguments of `fit` that the command line has."""
+    known = {*NAMES, *SHORTHANDS, *FOREIGN}
+    return {name: v for name, v in vars(flags).items() if name in known and v is not None}
 
 
-def model_of(flags: argparse.Namespace) -> str | None:
+def with_file(flags: argparse.Namespace, **replaced: Any) -> dict[str, Any]:
+    """The arguments of `fit` from the flags and from their --config."""
     if flags.model and flags.model_name_or_path:
-        raise ValueError(f"there are two models: {flags.model} and {flags.model_name_or_path}")
-    model: str | None = flags.model or flags.model_name_or_path
-    return model
+        raise ValueError(
+            f"there are two models: {flags.model} and {flags.model_name_or_path}. A flag with "
+            "several values takes them with commas"
+        )
+    return read_arguments(given_options(flags) | replaced, flags.config)
 
 
 def read_flags(flags: argparse.Namespace) -> dict[str, Any]:
     """The arguments for `fit`."""
-    model = model_of(flags)
-    needed = {"MODEL": model, "--train FILE": flags.train, "--output-dir DIR": flags.output_dir}
-    if missing := [name for name, value in needed.items() if value is None]:
+    arguments = with_file(flags)
+    needed = {"model": "MODEL", "train": "--train FILE", "output_dir": "--output-dir DIR"}
+    if missing := [flag for name, flag in needed.items() if name not in arguments]:
         raise ValueError(f"finetune needs {' and '.join(missing)}")
-    return {"model": model, "train": flags.train, "eval": flags.eval} | given_options(flags)
+    return arguments
+
+
+@scope
+def translating_flags() -> Iterator[None]:
+    """Notes on an error that advises flags how `fit` spells them."""
+    try:
+        yield
+    except ValueError as error:
+        named = dict.fromkeys(re.findall(r"(?<![\w-])--[a-z][\w-]*", str(error)))
+        if pairs := [f"{flag} is {each}" for flag in named if (each := _as_argument(flag))]:
+            error.__notes__ = [f"In Python, {', and '.join(pairs)}."]
+        raise
+
+
+def _as_argument(flag: str) -> str | None:
+    name = _name_of(flag)
+    if name in NAMES:
+        return f"{name}=True" if is_switch(name) or name == "resume" else f"{name}="
+    return f"{name[3:]}=False" if name.startswith("no_") and is_switch(name[3:]) else None

@@ -17,6 +17,7 @@ from typing import Any
 from .._distributed.mesh import Mesh
 from .._loading import quantization_config
 from .._util.arguments import choice, integer, number, suggestion
+from .foreign import FOREIGN, PEFT_DEFAULTS, translate
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def _overrides(name: str, value: Any) -> dict[str, Any]:
             value = json.loads(value)
         elif isinstance(value, str):
             items = (each.split("=") for each in value.split(","))
-            value = {key.strip(): _scalar(text.strip()) for key, text in items}
+            value = {key.strip(): scalar(text.strip()) for key, text in items}
         return dict(json.loads(json.dumps({**value})))  # as a checkpoint will hold it
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a dict or read like a=1,b=2, not {value!r}") from error
@@ -96,9 +97,11 @@ def _quantization(name: str, value: Any) -> str | dict[str, Any]:
     return globs
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
+    """The JSON value, truth value or None that the text spells, and otherwise the text."""
+    words = {"none": None, "null": None, "true": True, "false": False}
     try:
-        return json.loads({"none": "null"}.get(text.lower(), text.lower()))
+        return words[text.lower()] if text.lower() in words else json.loads(text)
     except ValueError:
         return text
 
@@ -201,7 +204,7 @@ class Options:
         None, _ANY, "a tokenizer to use instead of the model's", "tokenizer_name"
     )
     resize_token_embeddings: bool = _option(
-        False, _SWITCH, "grow the vocabulary to the tokenizer's"
+        False, _SWITCH, "grow the vocabulary to the tokenizer's", "resize_vocab"
     )
     devices: Any = _option(None, _ANY, "for example cpu,cpu or 0,1; by default every GPU")
     device_map: Any = _option(None, _ANY, "auto, even or balanced")
@@ -217,6 +220,7 @@ class Options:
         "the field with the source, prompt, text or words",
         "text_column",
         "text_column_name",
+        "dataset_text_field",
         heading="data",
     )
     target_column: str | None = _option(
@@ -259,16 +263,26 @@ class Options:
         False, _SWITCH, "also score the prompt, and every turn of a chat", tasks=_CAUSAL
     )
     max_source_length: int | None = _option(
-        None, _count(1), "tokens kept of a source or prompt; for seq2seq 1024", tasks=_GENERATIVE
+        None,
+        _count(1),
+        "tokens kept of a source or prompt; for seq2seq 1024",
+        "max_prompt_length",
+        tasks=_GENERATIVE,
     )
     max_target_length: int | None = _option(
-        None, _count(1), "tokens kept of a target or completion; for seq2seq 128", tasks=_GENERATIVE
+        None,
+        _count(1),
+        "tokens kept of a target or completion; for seq2seq 128",
+        "max_completion_length",
+        tasks=_GENERATIVE,
     )
     max_seq_length: int | None = _option(
         None,
         _count(2),
         "tokens in a row of any model but seq2seq; by default 1024",
         "block_size",
+        "max_length",
+        "cutoff_len",
         tasks=TASKS[1:],
     )
     label_list: list[str] | None = _option(
@@ -337,16 +351,26 @@ class Options:
     label_smoothing: float = _binding(0.0, _real(most=1), "as in PyTorch", "label_smoothing_factor")
     z_loss: float = _binding(0.0, _real(), "the weight of the squared log-sum-exp")
     beta: float = _binding(
-        0.1, _real(), "for preferences: how closely DPO holds to the reference", tasks=_GENERATIVE
+        0.1,
+        _real(),
+        "for preferences: how closely DPO holds to the reference",
+        "pref_beta",
+        tasks=_GENERATIVE,
     )
     freeze_embeds: bool = _binding(False, _SWITCH, "leave token and position embeddings unchanged")
     freeze: list[str] | None = _binding(None, _NAMES, "globs of other weights to leave unchanged")
     lora_r: int | None = _binding(None, _count(1), "train only adapters of this rank", "lora_rank")
     lora_alpha: float = _binding(8.0, _real(), "the adapters are scaled by this over the rank")
     lora_dropout: float = _binding(0.0, _real(below=1), "dropout on the adapters' input")
-    lora_target_modules: list[str] | None = _binding(None, _NAMES, "name suffixes, or all-linear")
+    lora_target_modules: list[str] | None = _binding(
+        None, _NAMES, "name suffixes, or all-linear", "target_modules"
+    )
     lora_modules_to_save: list[str] | None = _binding(
-        None, _NAMES, "modules to train in full, and to save with the adapters"
+        None,
+        _NAMES,
+        "modules to train in full, and to save with the adapters",
+        "modules_to_save",
+        "additional_target",
     )
     gradient_checkpointing: bool = _option(False, _SWITCH, "recompute blocks, to save memory")
 
@@ -407,6 +431,12 @@ class Options:
     quiet: bool = _option(False, _SWITCH, "print nothing but warnings")
 
     @property
+    def optimizer_resets(self) -> dict[str, Any]:
+        """The defaults of the options that were changed, and that only this optimizer takes."""
+        own = (name for name in SPECS if name.startswith(("adam_", "momentum")))
+        return {name: DEFAULTS[name] for name in own if getattr(self, name) != DEFAULTS[name]}
+
+    @property
     def update_size(self) -> int:
         """The rows in an update."""
         return self.batch_size * self.gradient_accumulation_steps
@@ -417,7 +447,11 @@ class Options:
             raise ValueError(f"the task {task!r} has no loss to train on; pass --task with another")
         for name, spec in SPECS.items():
             if task not in spec.tasks and getattr(self, name) != DEFAULTS[name]:
-                raise ValueError(f"{name} is for {' and '.join(spec.tasks)}, not for {task}")
+                other = f", and pass max_source_length={self.max_seq_length}"
+                instead = "leave it out" + other * (name == "max_seq_length")
+                raise ValueError(
+                    f"{name} is for {' and '.join(spec.tasks)}, not for {task}; {instead}"
+                )
 
 
 SPECS: dict[str, Spec] = {each.name: each.metadata["spec"] for each in dataclasses.fields(Options)}
@@ -427,8 +461,67 @@ SHORTHANDS = {
     "fp16": ("dtype", "float16"),
     "bf16": ("dtype", "bfloat16"),
     "adafactor": ("optim", "adafactor"),
+    "load_in_4bit": ("quantize", "nf4"),
+    "load_in_8bit": ("quantize", "int8"),
 }
-_MEANINGS = {alias: name for name, spec in SPECS.items() for alias in (name, *spec.aliases)}
+# `fit`'s positional arguments, with their aliases.
+SOURCES = {
+    "model": ("model_name_or_path",),
+    "train": ("train_file",),
+    "eval": ("validation_file", "eval_file"),
+}
+_ALIASES = SOURCES | {name: spec.aliases for name, spec in SPECS.items()}
+# Our name for each spelling.
+NAMES = {alias: name for name, aliases in _ALIASES.items() for alias in (name, *aliases)}
+
+
+def is_switch(spelling: str) -> bool:
+    if spelling in FOREIGN:
+        return FOREIGN[spelling].is_switch
+    name = NAMES.get(spelling)
+    return spelling in SHORTHANDS or (name in SPECS and SPECS[name].kind.parse is None)
+
+
+def meaning(spelling: str, value: Any) -> Mapping[str, Any]:
+    """Checks one argument, and returns what it sets under our names. None means the default."""
+    if spelling in NAMES:
+        name = NAMES[spelling]
+        is_checked = name in SPECS and value is not None
+        return {name: SPECS[name].kind.check(spelling, value) if is_checked else value}
+    if spelling in SHORTHANDS:
+        is_on = value is not None and _SWITCH.check(spelling, value)
+        return dict([SHORTHANDS[spelling]]) if is_on else {}
+    if spelling in FOREIGN:
+        return {} if value is None else translate(spelling, value)
+    nearest = suggestion(spelling, [*NAMES, *SHORTHANDS, *FOREIGN])
+    raise TypeError(f"fit has no option {spelling!r}.{nearest}")
+
+
+def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments under our names, without those that are left at None."""
+    values: dict[str, Any] = {}
+    spelt: dict[str, str] = {}
+    faults = []
+    for spelling, value in given.items():
+        try:
+            meant = meaning(spelling, value)
+        except ValueError as error:
+            faults.append(str(error))
+            continue
+        for name in meant if value is not None else ():
+            if name in values and values[name] != meant[name]:
+                faults.append(
+                    f"{spelt[name]} and {spelling} give {name} different values; pass one of them"
+                )
+            values[name], spelt[name] = meant[name], spelling
+    if faults:
+        raise ValueError("\n".join(faults))
+    for name in ("eval_strategy", "evaluation_strategy"):
+        if given.get(name) == "steps" and not values.get("eval_steps"):
+            raise ValueError(f"{name} is 'steps', so pass eval_steps=500 or another interval")
+    if given.get("use_peft"):
+        values = PEFT_DEFAULTS | values
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _check_combination(options: Options, given: Iterable[str]) -> None:
@@ -459,22 +552,7 @@ def _check_combination(options: Options, given: Iterable[str]) -> None:
 
 def read_options(given: Mapping[str, Any]) -> Options:
     """Checks `fit`'s keyword arguments. None means an option's default."""
-    values: dict[str, Any] = {}
-    spelt: dict[str, str] = {}
-    for spelling, value in given.items():
-        if spelling in SHORTHANDS:
-            is_on = value is not None and _SWITCH.check(spelling, value)
-            name, value = SHORTHANDS[spelling][0], SHORTHANDS[spelling][1] if is_on else None
-        elif spelling in _MEANINGS:
-            name = _MEANINGS[spelling]
-        else:
-            raise TypeError(f"fit has no option {spelling!r}.{suggestion(spelling, _MEANINGS)}")
-        if value is None:
-            continue
-        value = SPECS[name].kind.check(spelling, value)
-        if name in values and values[name] != value:
-            raise ValueError(f"{spelt[name]} and {spelling} give {name} different values")
-        values[name], spelt[name] = value, spelling
+    values = {name: value for name, value in resolve(given).items() if name not in SOURCES}
     options = Options(**values)
     _check_combination(options, values)
     return options

@@ -37,6 +37,8 @@ class Reader:
     replicas: int = 1
     # The rows in an update, which gradient accumulation can keep when the batch shrinks.
     update_size: int | None = None
+    # The settings that must go back to these defaults if the optimizer changes.
+    optimizer_resets: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
 
 _reader: contextvars.ContextVar[Reader | None] = contextvars.ContextVar("reader", default=None)
@@ -93,7 +95,8 @@ def _with_whole_batch(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _listed(settings: Mapping[str, Any]) -> str:
-    spelt = [spell(name, value) for name, value in _with_whole_batch(settings).items()]
+    resets = reader().optimizer_resets if "optimizer" in settings else {}
+    spelt = [spell(name, v) for name, v in {**_with_whole_batch(settings), **resets}.items()]
     if reader().spelling == "flags":  # they can be pasted as they are
         flags = " ".join(each for each in spelt if each.startswith("--"))
         spelt = [*filter(None, [flags]), *(each for each in spelt if not each.startswith("--"))]

@@ -138,7 +138,8 @@ class Planner(Search):
         family = self.definition.family
         if workload.optimizer and family.task == "encoder":
             raise ValueError(
-                "an encoder alone has no loss to train on; its workload needs optimizer=None"
+                "an encoder alone has no loss to train on; its workload needs "
+                + advice.spell("optimizer", None)
             )
         if workload.optimizer and trains_quantized(self.definition):
             described = as_described(self.definition, workload)

@@ -1,8 +1,8 @@
 """Checks of plain arguments, with messages that name them."""
 
-import difflib
 import math
 import numbers
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -56,10 +56,58 @@ def float_type(value: Any, *others: str) -> str:
     return choice("dtype", name, ("float32", "bfloat16", "float16", *others))
 
 
+def _edits(first: str, second: str) -> int:
+    """How many insertions, deletions, changes and swaps of neighbours turn one into the other."""
+    rows = [list(range(len(second) + 1))]
+    for i, a in enumerate(first, 1):
+        row = [i]
+        for j, b in enumerate(second, 1):
+            best = min(row[j - 1] + 1, rows[-1][j] + 1, rows[-1][j - 1] + (a != b))
+            if i > 1 and j > 1 and (a, b) == (second[j - 2], first[i - 2]):
+                best = min(best, rows[-2][j - 2] + 1)
+            row.append(best)
+        rows.append(row)
+    return rows[-1][-1]
+
+
+def _words(name: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^\W_]+", name.casefold()))
+
+
+def _nearest(word: str, known: Iterable[str]) -> str | None:
+    names: dict[tuple[str, ...], str] = {}
+    for name in known:
+        names.setdefault(_words(name), name)
+    if not (words := _words(word)):
+        return None
+    letters = "".join(words)
+    most = 0 if len(letters) < 3 else 1 if len(letters) < 12 else 2
+    typos = {
+        name: _edits(letters, other)
+        for each, name in names.items()
+        if abs(len(other := "".join(each)) - len(letters)) <= most
+    }
+    if typos and typos[best := min(typos, key=typos.__getitem__)] <= most:
+        return best
+    size = len(words)
+    longer = [
+        name
+        for each, name in names.items()
+        if words in (each[:size], each[-size:])
+        or (size == len(each) > 1 and "".join(each).startswith(letters))
+    ]
+    reordered = [name for each, name in names.items() if sorted(each) == sorted(words)]
+    return next((found[0] for found in (reordered, longer) if len(found) == 1), None)
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or nothing."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+    """A sentence that offers a known name if one is close, and otherwise nothing.
+
+    A name is close if, apart from case and punctuation, it differs by a typo (by two, if it is
+    long), has the same words in another order, or is the only one to start or end with these words.
+    """
+    nearest = _nearest(word, known)
+    return "" if nearest is None else f" Did you mean {nearest!r}?"
 
 
 def listing(items: Sequence[str], most: int = 12) -> str:
