@@ -121,6 +121,8 @@ def test_each_element_is_saved_once_and_damage_is_named(on, tmp_path):
 
     manifest = json.loads((tmp_path / "checkpoint.json").read_text())
     assert manifest["version"] == 2
+    del manifest["checksums"]  # as the first release wrote it
+    (tmp_path / "checkpoint.json").write_text(json.dumps(manifest))
     first, second = sorted(tmp_path.glob("part-*"))
     kept = second.rename(tmp_path / "aside")
     with pytest.raises(bs.CheckpointError, match="has no part-00001-of-00002"):
