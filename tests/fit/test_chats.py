@@ -107,10 +107,10 @@ def test_a_loss_mask_is_obeyed(folders, monkeypatch, mask):
     assert rows[0][1].tolist() == [-100, -100, 7]
 
 
-def test_a_tuned_model_stops_where_it_was_taught_to(folders, tmp_path, devices):
+def test_a_tuned_model_stops_where_it_was_taught_to(folders, tmp_path):
     data = [{"messages": chat(f"say {digit}", digit)} for digit in tuning.DIGITS[:2]]
     options = {"max_steps": 40, "predict_with_generate": True, "eval_steps": 40}
-    result = tuning.fit(folders(), data, data, output_dir=tmp_path, devices=devices(2), **options)
+    result = tuning.fit(folders(), data, data, output_dir=tmp_path, **options)
     assert result.predictions == tuning.DIGITS[:2]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
     options = {"add_generation_prompt": True, "return_tensors": "pt", "return_dict": True}

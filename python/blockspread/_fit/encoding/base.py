@@ -12,6 +12,7 @@ from ..._devices.inputs import IGNORED
 from ..._loading.family import Family
 from ..._tokenizer import Tokenizer, special_ids, token_of, tokenize, tokenize_long
 from ..._tokens import WINDOW_CHARACTERS, Tokens
+from ..._util.garbage import uncollected
 from ..data import Example, Instruction, Pair, Tokenized
 from ..masking import Masker
 from ..options import Options
@@ -156,41 +157,40 @@ class Encoder:
     def _has_targets(self) -> bool:
         return self._family.task == "seq2seq"
 
-    def encode(self, examples: Iterable[Example]) -> Rows:
-        first = None
-        for batch in self._batches(examples):
-            first = first or batch[0][0]
-            texts = self._tokenize([text for _, draft in batch for text in draft.texts], False)
-            targets = self._tokenize([text for _, draft in batch for text in draft.targets], True)
-            for where, (finish, own_texts, own_targets) in batch:
-                try:
-                    finish(
-                        *itertools.islice(texts, len(own_texts)),
-                        *itertools.islice(targets, len(own_targets)),
-                    )
-                except ValueError as error:
-                    raise ValueError(f"{where}: {error}") from error
-                self.log.examples += 1
+    def encode(self, examples: Iterator[Example]) -> Rows:
+        first = next(examples)
+        examples, goes_on = itertools.chain([first], examples), True
+        while goes_on:
+            # A batch's objects would live long enough to cause many full collections.
+            with uncollected():
+                goes_on = self._encode_batch(examples)
         if not self._store:
             within = f" in the {self.row_limit} tokens of --max-seq-length" * self.has_chats
-            raise ValueError(f"no example has a label to count{within}; the first is {first}")
+            raise ValueError(f"no example has a label to count{within}; the first is {first.where}")
         return Rows(self._store, self._row, has_targets=self._has_targets)
 
-    def _batches(self, examples: Iterable[Example]) -> Iterator[list[tuple[str, Draft]]]:
+    def _encode_batch(self, examples: Iterator[Example]) -> bool:
+        """Returns False if there were no more examples."""
         batch: list[tuple[str, Draft]] = []
         characters = 0
-        for example in examples:
+        for example in itertools.islice(examples, _BATCH_EXAMPLES):
             try:
-                draft = self._draft(example)
+                batch.append((example.where, draft := self._draft(example)))
             except ValueError as error:
                 raise ValueError(f"{example.where}: {error}") from error
-            batch.append((example.where, draft))
             characters += sum(map(len, draft.texts)) + sum(map(len, draft.targets))
-            if len(batch) == _BATCH_EXAMPLES or characters > WINDOW_CHARACTERS:
-                yield batch
-                batch, characters = [], 0
-        if batch:
-            yield batch
+            if characters > WINDOW_CHARACTERS:
+                break
+        texts = self._tokenize([text for _, draft in batch for text in draft.texts], False)
+        targets = self._tokenize([text for _, draft in batch for text in draft.targets], True)
+        for where, (finish, own_texts, own_targets) in batch:
+            tokens = itertools.islice(texts, len(own_texts))
+            try:
+                finish(*tokens, *itertools.islice(targets, len(own_targets)))
+            except ValueError as error:
+                raise ValueError(f"{where}: {error}") from error
+            self.log.examples += 1
+        return bool(batch)
 
     def _tokenize(self, texts: list[str], is_target: bool) -> Iterator[Tokens]:
         return iter(tokenize(self._tokenizer, texts, is_target=is_target) if texts else ())
