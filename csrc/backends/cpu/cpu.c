@@ -35,6 +35,9 @@ typedef struct {
     double seconds;
 } cpu_event;
 
+/* The threads of all the open devices. */
+static _Atomic int open_threads;
+
 static bs_status cpu_open(bs_device_context **context, const bs_device_options *options) {
     if (options->core_count < 1) return bs_fail(BS_INVALID, "a CPU device needs at least one core");
     cpu_context *cpu;
@@ -42,14 +45,17 @@ static bs_status cpu_open(bs_device_context **context, const bs_device_options *
     *cpu = (cpu_context){.isa = bs_isa_chosen(), .threads = options->core_count};
     cpu->in_bfloat16 = bs_bfloat16_chosen();
     const bs_status status = bs_thread_pool_start(&cpu->pool, options->cores, options->core_count);
-    if (status == BS_OK)
-        *context = (bs_device_context *)cpu;
-    else
+    if (status != BS_OK) {
         free(cpu);
-    return status;
+        return status;
+    }
+    open_threads += cpu->threads;
+    *context = (bs_device_context *)cpu;
+    return BS_OK;
 }
 
 static void cpu_close(bs_device_context *context) {
+    open_threads -= ((cpu_context *)context)->threads;
     bs_thread_pool_stop(((cpu_context *)context)->pool);
     free(context);
 }
@@ -160,7 +166,9 @@ static bs_status cpu_run(bs_device_context *context, const bs_launch *launch) {
                             .threads = largest < SMALLEST_SHARED_OPERAND ? 1 : cpu->threads,
                             .scratch_floats = thread_scratch_floats(kernel, launch),
                             .interrupt = bs_interrupt_watched(),
-                            .taken = &taken};
+                            .taken = &taken,
+                            .blas_takes_turns = kernel == bs_gemm_kernel(launch->kind) &&
+                                                bs_blas_takes_turns(open_threads)};
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {
         taken = 0;
         if (share.threads == 1)

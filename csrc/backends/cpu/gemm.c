@@ -3,10 +3,13 @@
 #include "backends/cpu/gemm.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <string.h>
 
 #include "backends/cpu/isa.h"
+#include "backends/cpu/pages.h"
+#include "base/heap.h"
 
 enum { ROW_MAJOR = 101, AS_STORED = 111, TRANSPOSED = 112 }; /* CBLAS's constants */
 
@@ -31,8 +34,39 @@ static _Atomic(sgemm_function) sgemm;
 static bool blas_does_all;
 static int (*set_mkl_threads_here)(int threads); /* per thread: other users of MKL keep theirs */
 
+/* OpenBLAS maps a buffer as it loads, and another whenever more calls overlap than ever before. It
+ * ends the process if it cannot. So we check for space first, have it map one call's buffer at
+ * once, and let calls take turns with that buffer while space is short. */
+enum { BLAS_LIBRARY_BYTES = 48 << 20, BLAS_BUFFER_BYTES = 34 << 20 };
+static pthread_mutex_t blas_turn = PTHREAD_MUTEX_INITIALIZER;
+
+static bs_status check_space(int64_t bytes) {
+    const int64_t left = bs_pages_left();
+    if (left >= bytes) return BS_OK;
+    return bs_fail(BS_OUT_OF_MEMORY,
+                   "the BLAS needs %lld MiB of address space, but the process's limit leaves %lld; "
+                   "raise `ulimit -v` or `ulimit -d`",
+                   (long long)bytes >> 20, (long long)bs_max(left, 0) >> 20);
+}
+
+static bs_status map_first_buffer(sgemm_function multiply_with) {
+    enum { SIDE = 128, ELEMENTS = SIDE * SIDE }; /* a smaller GEMM may need no buffer */
+    float *matrices;
+    BS_TRY(check_space(BLAS_BUFFER_BYTES));
+    BS_TRY(BS_NEW(matrices, 2L * ELEMENTS));
+    multiply_with(ROW_MAJOR, AS_STORED, AS_STORED, SIDE, SIDE, SIDE, 1, matrices, SIDE, matrices,
+                  SIDE, 0, matrices + ELEMENTS, SIDE);
+    free(matrices);
+    return BS_OK;
+}
+
+bool bs_blas_takes_turns(int threads) {
+    return !set_mkl_threads_here && bs_pages_left() / BLAS_BUFFER_BYTES < 2L * threads;
+}
+
 bs_status bs_cpu_load_blas(const char *path, bool all_gemms) {
     if (bs_blas_is_loaded()) return BS_OK;
+    BS_TRY(check_space(BLAS_LIBRARY_BYTES + BLAS_BUFFER_BYTES));
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return bs_fail(BS_DEVICE, "could not load the BLAS: %s", dlerror());
 
@@ -45,7 +79,10 @@ bs_status bs_cpu_load_blas(const char *path, bool all_gemms) {
         dlclose(library);
         return bs_fail(BS_DEVICE, "%s has neither scipy-openblas32's symbols nor MKL's", path);
     }
-    if (set_openblas_threads) set_openblas_threads(1);
+    if (set_openblas_threads) {
+        set_openblas_threads(1);
+        BS_TRY(map_first_buffer(found));
+    }
     blas_does_all = all_gemms;
     atomic_store(&sgemm, found);
     return BS_OK;
@@ -71,12 +108,14 @@ static bs_gemm part_of(const bs_gemm *p, bs_tile tile, bs_range depth) {
     return part;
 }
 
-static void call_blas(const bs_gemm *p) {
+static void call_blas(const bs_share *share, const bs_gemm *p) {
+    if (share->blas_takes_turns) pthread_mutex_lock(&blas_turn);
     if (set_mkl_threads_here) set_mkl_threads_here(1);
     atomic_load (&sgemm)(ROW_MAJOR, p->a_transposed ? TRANSPOSED : AS_STORED,
                          p->b_transposed ? TRANSPOSED : AS_STORED, (int)p->c.rows, (int)p->c.width,
                          (int)bs_gemm_depth(p), p->scale, p->a.data, (int)p->a.stride, p->b.data,
                          (int)p->b.stride, p->adds ? 1 : 0, p->c.data, (int)p->c.stride);
+    if (share->blas_takes_turns) pthread_mutex_unlock(&blas_turn);
 }
 
 static void multiply_by_panels(const bs_share *share, const bs_gemm *p) {
@@ -89,7 +128,7 @@ static void multiply_by_panels(const bs_share *share, const bs_gemm *p) {
             const bs_matrix panel = bs_matrix_make(scratch, part.b.rows, part.b.width, BS_FLOAT32);
             share->isa->convert(panel, part.b);
             part.b = panel;
-            call_blas(&part);
+            call_blas(share, &part);
         }
     }
 }
@@ -143,7 +182,7 @@ static void multiply_piece(const bs_share *share, const bs_gemm *p, bool packs) 
     else if (share->isa->multiply && !blas_does_all && packs)
         share->isa->multiply(p, bs_share_scratch(share, share->thread));
     else if (p->b.dtype == BS_FLOAT32)
-        call_blas(p);
+        call_blas(share, p);
     else
         multiply_by_panels(share, p);
 }

@@ -11,6 +11,9 @@ enum { BS_MOST_FEW_ROWS = 16 };
 
 bool bs_blas_is_loaded(void);
 
+/* Whether the address space is too short for this many threads to call the BLAS at once. */
+bool bs_blas_takes_turns(int threads);
+
 /* The kernel for a linear op, or NULL for any other. */
 const bs_cpu_kernel *bs_gemm_kernel(bs_op_kind kind);
 

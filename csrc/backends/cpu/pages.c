@@ -1,8 +1,11 @@
 /* Allocates host memory: small buffers from the C heap, and large buffers with mmap. */
 #include "backends/cpu/pages.h"
 
+#include "base/sizes.h"
+#include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -59,4 +62,26 @@ void bs_pages_release(void *data, int node, bs_memory_kind kind, int64_t bytes) 
         free(data);
     else
         munmap(data, whole_pages(bytes));
+}
+
+static int64_t limit_on(int resource) {
+    struct rlimit limit;
+    const bool is_set = getrlimit(resource, &limit) == 0 && limit.rlim_cur < (rlim_t)INT64_MAX;
+    return is_set ? (int64_t)limit.rlim_cur : INT64_MAX;
+}
+
+int64_t bs_pages_left(void) {
+    const int64_t total_limit = limit_on(RLIMIT_AS), data_limit = limit_on(RLIMIT_DATA);
+    if (total_limit == INT64_MAX && data_limit == INT64_MAX) return INT64_MAX;
+    char text[256] = "";
+    const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    if (file >= 0) {
+        if (read(file, text, sizeof text - 1) < 0) *text = 0;
+        close(file);
+    }
+    enum { TOTAL = 0, DATA = 5 }; /* the file's fields */
+    int64_t used[DATA + 1];
+    char *next = text;
+    for (int i = 0; i <= DATA; i++) used[i] = strtoll(next, &next, 10) * sysconf(_SC_PAGESIZE);
+    return bs_min(total_limit - used[TOTAL], data_limit - used[DATA]);
 }

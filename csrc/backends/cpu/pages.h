@@ -10,4 +10,8 @@ bs_status bs_pages_allocate(void **data, int node, bs_memory_kind kind, int64_t 
 
 void bs_pages_release(void *data, int node, bs_memory_kind kind, int64_t bytes);
 
+/* The bytes that the process can still map under `ulimit -v` and `ulimit -d`; INT64_MAX without
+ * such a limit. */
+int64_t bs_pages_left(void);
+
 #endif
