@@ -142,7 +142,8 @@ static PyObject *traits_of(const bs_model *model) {
     PUT_COUNT(rules, languages);
     PUT_COUNT(rules, experts);
     PUT_COUNT(rules, short_positions);
-    PUT("counts_padding", PyBool_FromLong(rules->position_rule == BS_COUNT_COLUMNS));
+    PUT("counts_padding",
+        PyBool_FromLong(rules->positions && rules->position_rule == BS_COUNT_COLUMNS));
     PUT("pools_last_token", PyBool_FromLong(rules->pooling == BS_POOL_LAST));
     PUT_FLAG(rules, balances);
     PUT("balance_weight", PyFloat_FromDouble(rules->balance_weight));

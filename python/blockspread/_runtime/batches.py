@@ -188,6 +188,40 @@ def _read_weights(value: Any, labels: Any, by_row: bool) -> NDArray[np.float32] 
     return weights.reshape(labels.shape)
 
 
+def _leading_padding(mask: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
+    """The padding before each row's first token, or None if no row has any."""
+    if mask is None:
+        return None
+    leading = np.arange(mask.shape[1]) < mask.argmax(1)[:, None]
+    return leading if leading.any() else None
+
+
+def warn_of_left_padding(family: Family, batch: Batch) -> None:
+    """Warns if padding makes a row's loss differ from the loss that it has alone."""
+    if batch.labels is None:
+        return
+    leading, problems, remedies = _leading_padding(batch.target_mask), [], []
+    is_padded = leading is not None or _leading_padding(batch.source_mask) is not None
+    if is_padded and family.counts_padding and batch.positions is None:
+        problems.append("the padding moves its tokens to later positions")
+        remedies.append("pass position_ids=np.maximum(np.cumsum(attention_mask, 1) - 1, 0)")
+    is_causal = family.task == "causal-lm"
+    if (
+        is_causal
+        and leading is not None
+        and (batch.labels[:, 1:][leading[:, :-1]] != IGNORED).any()
+    ):
+        problems.append("its first token is scored from the padding before it")
+        remedies.append("give the padding and each row's first token the label -100")
+    if problems:
+        other = f"; or {', and '.join(remedies)}" * family.takes_positions
+        warn(
+            f"a row that is padded on the left does not have the loss that it has alone, because "
+            f"{', and '.join(problems)}. Pad on the right, with tokenizer.padding_side = 'right'"
+            f"{other}"
+        )
+
+
 def read_batch(
     family: Family,
     *,

@@ -10,7 +10,7 @@ from .._loading import quantization
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer, number
 from . import global_batch, tracing
-from .batches import Batch, LossOptions
+from .batches import Batch, LossOptions, warn_of_left_padding
 from .outputs import Output, make_output
 from .placed_model import PlacedModel
 from .state import ModelState
@@ -169,6 +169,7 @@ def _execute(
 def run(state: ModelState, step: Step) -> Output:
     with state.lock:
         arguments = _core_arguments(state, step)
+        warn_of_left_padding(state.definition.family, step.batch)
         if step.backward:
             quantization.check_trainable(state.definition)
         if step.backward and not state.definition.trained:
