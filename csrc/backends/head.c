@@ -13,7 +13,14 @@ static int64_t matrix_bytes(const bs_launch *head, int64_t rows, bs_dtype dtype)
 }
 
 static bool has_gradients(const bs_launch *head) {
-    return head->out[1].data || head->out[2].data || head->out[3].data;
+    return head->out[1].data || head->out[2].data || head->out[3].data || head->out[4].data;
+}
+
+/* The columns of the logits, or of their gradient, that the head's addend belongs to. */
+static bs_matrix addend_columns(bs_matrix all, const bs_launch *head) {
+    all.data = (char *)all.data + head->settings.first_id * bs_dtype_bytes(all.dtype);
+    all.width = head->in[6].width;
+    return all;
 }
 
 /* The logits are float32. Their gradient has x's type, and overwrites them if that is float32
@@ -45,6 +52,11 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
     int count = 0;
     launches[count++] =
         (bs_launch){.kind = BS_OP_LINEAR, .out = {logits}, .in = {x, weight, head->in[2]}};
+    if (head->in[6].data)
+        launches[count++] = (bs_launch){
+            .kind = BS_OP_DROPOUT_ADD,
+            .out = {addend_columns(logits, head)},
+            .in = {bs_matrix_rows(head->in[6], first, rows), addend_columns(logits, head)}};
     if (head->settings.cap > 0)
         launches[count++] = (bs_launch){.kind = BS_OP_ACTIVATE, .out = {logits}, .in = {logits}};
     launches[count++] = (bs_launch){.kind = targets.data ? BS_OP_TARGET_LOSS : BS_OP_CROSS_ENTROPY,
@@ -57,6 +69,10 @@ static int expand(bs_launch *launches, const bs_launch *head, void *logits_data,
         launches[count++] = (bs_launch){.kind = BS_OP_LINEAR_BACKWARD_WEIGHT,
                                         .out = {d_weight, head->out[3]},
                                         .in = {d_logits, d_weight.data ? x : (bs_matrix){0}}};
+    if (head->out[4].data)
+        launches[count++] = (bs_launch){.kind = BS_OP_CONVERT,
+                                        .out = {bs_matrix_rows(head->out[4], first, rows)},
+                                        .in = {addend_columns(d_logits, head)}};
     for (int i = 0; i < count; i++) {
         launches[i].settings = head->settings;
         launches[i].settings.activation = BS_TANH;

@@ -9,7 +9,7 @@
 int64_t bs_head_scratch_bytes(const bs_backend *backend, const bs_device_context *context,
                               const bs_launch *head);
 
-enum { BS_MOST_HEAD_LAUNCHES = 5 };
+enum { BS_MOST_HEAD_LAUNCHES = 7 };
 
 /* The launches for the rows that end at `end`. */
 typedef struct {

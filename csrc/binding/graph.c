@@ -17,8 +17,8 @@ static bs_tuning find_tuning(void *context, const char *name) {
     int frozen = 0, rank = 0;
     PyObject *quantization = Py_None;
     if (entry)
-        PyArg_Parse(entry, "(pOidd)", &frozen, &quantization, &rank, &tuning.scale,
-                    &tuning.dropout);
+        PyArg_Parse(entry, "(pOiddii)", &frozen, &quantization, &rank, &tuning.scale,
+                    &tuning.dropout, &tuning.first_token, &tuning.token_count);
     if (!Py_IsNone(quantization)) bs_py_to_quantized_dtype(quantization, &tuning.quantization);
     tuning.frozen = frozen;
     tuning.rank = rank;

@@ -75,6 +75,7 @@ static const setting known_settings[] = {
     SETTING(inverse, "p"),
     SETTING(skips_padding, "p"),
     SETTING(padding_id, "i"),
+    SETTING(first_id, "i"),
     SETTING(active_experts, "i"),
     SETTING(dropout, "d"),
     SETTING(site, "i"),

@@ -105,6 +105,14 @@ static bs_operand add_parameter(bs_builder *builder, bs_parameter parameter, boo
     return use_parameter(graph, graph->parameters.count - 1, as_row);
 }
 
+/* The parameter that holds the weight of this name, or -1. */
+static int find_parameter(const bs_graph *graph, const char *name) {
+    for (int i = 0; i < graph->weights.count; i++)
+        if (strcmp(graph->weights.items[i].name, name) == 0)
+            return graph->weights.items[i].parameter;
+    return -1;
+}
+
 /* A `width` of 0 stands for vectors. */
 static bs_operand declare(bs_builder *builder, const char *module, const bs_part *parts,
                           const char *kind, int64_t width) {
@@ -114,9 +122,8 @@ static bs_operand declare(bs_builder *builder, const char *module, const bs_part
     for (; parts->name && !failed(builder); parts++, weight.first_row += weight.rows) {
         weight.rows = parts->rows;
         const bool tied = name_weight(weight.name, builder, module, parts->name, kind);
-        for (int i = 0; tied && i < graph->weights.count; i++)
-            if (strcmp(graph->weights.items[i].name, weight.name) == 0)
-                return use_parameter(graph, graph->weights.items[i].parameter, weight.is_vector);
+        const int known = tied ? find_parameter(graph, weight.name) : -1;
+        if (known >= 0) return use_parameter(graph, known, weight.is_vector);
         weight.frozen = bs_tuning_of(builder, weight.name).frozen;
         if (!failed(builder)) graph->list.status = BS_APPEND(graph->weights, weight);
     }
@@ -215,6 +222,39 @@ static void note_use(bs_builder *builder, bs_operand operand, bs_parameter_use u
     if (parameter->use == BS_USE_OTHER && !parameter->constant) parameter->use = use;
 }
 
+/* Follows the op that has just read an embedding or a head, and adds the term of that weight's
+ * token adapter, if it has one. The adapter is "<module>.token_delta.weight", and tied weights
+ * share it. */
+static void add_token_adapter(bs_builder *builder, bs_operand matrix) {
+    if (failed(builder)) return;
+    bs_graph *graph = builder->graph;
+    const bs_parameter *parameter = &graph->parameters.items[value_of(builder, matrix).index];
+    if (parameter->constant) return;
+    const char *name = graph->weights.items[parameter->first_weight].name;
+    const bs_tuning tuning = bs_tuning_of(builder, name);
+    if (tuning.token_count == 0) return;
+
+    bs_weight weight = {.rows = tuning.token_count};
+    (void)snprintf(weight.name, sizeof weight.name, "%.*s.token_delta.weight",
+                   (int)(strrchr(name, '.') - name), name);
+    weight.frozen = bs_tuning_of(builder, weight.name).frozen;
+    const int known = find_parameter(graph, weight.name);
+    const bs_operand delta =
+        known < 0 ? add_weight(builder, weight, matrix.width) : use_parameter(graph, known, false);
+
+    bs_op op = graph->list.ops.items[graph->list.ops.count - 1];
+    op.is_adapter = op.settings.adds = true;
+    if (op.kind == BS_OP_EMBED) {
+        op.in[0] = delta;
+        op.settings.first_id = tuning.first_token;
+    } else {
+        op.out[0] = bs_columns(op.out[0], tuning.first_token, tuning.token_count);
+        op.in[1] = delta;
+        op.in[2] = BS_ABSENT;
+    }
+    bs_op_list_add_op(&graph->list, &op);
+}
+
 bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_operand embedding,
                     double scale, int padding_id) {
     note_use(builder, embedding, BS_USE_EMBEDDING);
@@ -223,14 +263,18 @@ bs_operand bs_embed(bs_builder *builder, bs_side side, bs_input column, bs_opera
         .kind = BS_OP_EMBED,
         .in = {embedding, ids},
         .settings = {.scale = scale, .skips_padding = padding_id >= 0, .padding_id = padding_id}};
-    return emit(builder, op, ids, embedding.width);
+    const bs_operand y = emit(builder, op, ids, embedding.width);
+    add_token_adapter(builder, embedding);
+    return y;
 }
 
 bs_operand bs_linear(bs_builder *builder, bs_operand x, bs_operand weight, bs_operand bias,
                      double scale, bs_parameter_use use) {
     note_use(builder, weight, use);
     const bs_op op = {.kind = BS_OP_LINEAR, .in = {x, weight, bias}, .settings.scale = scale};
-    return emit(builder, op, x, value_of(builder, weight).rows);
+    const bs_operand y = emit(builder, op, x, value_of(builder, weight).rows);
+    if (use == BS_USE_HEAD) add_token_adapter(builder, weight);
+    return y;
 }
 
 bs_operand bs_new_columns(bs_builder *builder, bs_operand x, int64_t width) {

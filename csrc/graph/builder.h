@@ -19,6 +19,9 @@ typedef struct {
     /* With a rank, a projection has a LoRA adapter: y += scale * B A dropout(x). */
     int64_t rank;
     double scale, dropout;
+    /* With `token_count`, an embedding or a head has a token adapter: a float32 matrix that is
+     * added to that many of its rows, from `first_token` on. */
+    int first_token, token_count;
 } bs_tuning;
 
 /* Looks a weight's tuning up by its name. Without `find`, all weights are trained and none has an

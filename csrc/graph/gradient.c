@@ -107,6 +107,7 @@ static void emit_for_columns(gradient_pass *pass, bs_op op, int count) {
 
 static void embed_rule(gradient_pass *pass, bs_operand dy) {
     const bs_operand *in = pass->forward.in;
+    if (!pass->wanted[in[0].value]) return; /* only an adapter that adds to y is trained */
     bs_value order = bs_op_list_value(pass->list, in[1]);
     order.index++; /* a bs_input of ids is followed by its sort order */
     bs_op op = {
@@ -266,8 +267,10 @@ static void start_at_head(gradient_pass *pass) {
     if (pass->wanted[head.in[0].value]) head.out[1] = new_like(pass, head.in[0]);
     head.out[2] = parameter_gradient(pass, head.in[1]);
     head.out[3] = parameter_gradient(pass, head.in[2]);
+    if (pass->wanted[head.in[6].value]) head.out[4] = new_like(pass, head.in[6]);
     emit(pass, head);
     contribute(pass, head.in[0], head.out[1]);
+    contribute(pass, head.in[6], head.out[4]);
 }
 
 static void (*const rules[BS_OP_COUNT])(gradient_pass *pass, bs_operand dy) = {

@@ -1,7 +1,7 @@
 /* An op list: values, and the ops that set and read them, in running order.
  *
- * Each value is set by exactly one op, except for parameters' gradients and caches. But a linear
- * op that `adds` may follow the op that set its output, before anything reads it. */
+ * Each value is set by exactly one op, except for parameters' gradients and caches. But an op
+ * that `adds` may follow the op that set its output, before anything reads it. */
 #ifndef BS_GRAPH_LIST_H
 #define BS_GRAPH_LIST_H
 
@@ -77,7 +77,7 @@ typedef struct {
     int unit; /* the part of the model that it belongs to */
     bs_phase phase;
     bs_side side, key_side;
-    bool is_adapter; /* it adds a LoRA adapter's term, which a request may leave out */
+    bool is_adapter; /* it adds an adapter's term, which a request may leave out */
 } bs_op;
 
 /* Outputs, then inputs, for passes that treat them alike. */

@@ -22,10 +22,13 @@
 
 typedef enum {
     /* out: y^ [T, W] = scale * embedding[ids]
-     * in:  embedding* [V, W], ids [T, 1] int32 in [0, V) */
+     * in:  embedding* [V, W], ids [T, 1] int32 in [0, V)
+     * With `adds`, the embedding is float32 and has only the ids from `first_id` on. The tokens
+     * with those ids += their rows, and the other tokens are left alone. */
     BS_OP_EMBED,
     /* out: d_embedding [V, W], whose rows ids[t] += scale * dy[t], in order of t; but with
-     *      `skips_padding`, not the row `padding_id`
+     *      `skips_padding`, not for the id `padding_id`. Its first row is that of `first_id`, and
+     *      ids that have no row are skipped
      * in:  dy^ [T, W], ids [T, 1] int32, order [T, 1] int32 (0..T-1, sorted by id and then by t) */
     BS_OP_EMBED_BACKWARD,
 
@@ -192,10 +195,12 @@ typedef enum {
     BS_OP_TARGET_LOSS,
     /* LINEAR, BS_TANH if there is a `cap`, CROSS_ENTROPY or with targets TARGET_LOSS, and their
      * gradients, a chunk of rows at a time. No back end sees it: backends/head.c issues it as those
-     * ops. `overwrites` is as for LINEAR_BACKWARD_WEIGHT.
-     * out: losses [T, 1] =, dx? [T, K] = of x's type, d_weight? [V, K] +=, d_bias? [1, V] +=
+     * ops. `overwrites` is as for LINEAR_BACKWARD_WEIGHT. The addend joins LINEAR's output, in the
+     * columns from `first_id` on.
+     * out: losses [T, 1] =, dx? [T, K] = of x's type, d_weight? [V, K] +=, d_bias? [1, V] +=,
+     *      d_addend? [T, N] =
      * in:  x^ [T, K], weight* [V, K], bias? [1, V], labels [T, 1] int32, weights? [T, 1],
-     *      targets? [T, V] */
+     *      targets? [T, V], addend? [T, N] */
     BS_OP_HEAD_LOSS,
 
     /* out: sum [1, 1] float64 = Σ x², finite if x is        in: x [N, W] with no gaps */
@@ -236,7 +241,7 @@ typedef enum {
     BS_OP_COUNT
 } bs_op_kind;
 
-enum { BS_MAX_OUTPUTS = 4, BS_MAX_INPUTS = 8, BS_MAX_OPERANDS = BS_MAX_OUTPUTS + BS_MAX_INPUTS };
+enum { BS_MAX_OUTPUTS = 5, BS_MAX_INPUTS = 8, BS_MAX_OPERANDS = BS_MAX_OUTPUTS + BS_MAX_INPUTS };
 
 enum { BS_MAX_EXPERTS = 1024, BS_MAX_ACTIVE_EXPERTS = 32 };
 
@@ -257,7 +262,7 @@ typedef struct {
     bool causal, masked_row_sees_all, centered, inverse, skips_padding;
     bool zeroes_masked, normalizes, binary;
     bool adds, overwrites, reduced_precision;
-    int padding_id, active_experts;
+    int padding_id, first_id, active_experts;
     int chunk_rows; /* of HEAD_LOSS, at most; 0 leaves it to the back end */
 
     double dropout; /* the rate; see base/random.h for the mask */

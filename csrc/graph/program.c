@@ -74,21 +74,33 @@ static bs_status drop_unneeded(bs_op_list *program, const bs_graph *graph,
     return BS_OK;
 }
 
-/* Turns the closing linear, any cap and the loss into one op, which never builds all the logits. */
+/* Turns the closing linear, any cap and the loss into one op, which never builds all the logits.
+ * An adapter that added to some logits now comes first, and makes that op's addend. */
 static bs_status fuse_head(bs_op_list *program) {
     bs_op *ops = program->ops.items;
-    const bs_op *loss = &ops[program->ops.count - 1];
-    const bool is_capped = program->ops.count > 2 && loss[-1].kind == BS_OP_ACTIVATE;
-    const int head = program->ops.count - 2 - is_capped;
-    if (head < 0 || ops[head].kind != BS_OP_LINEAR || !bs_op_is_loss(loss))
+    const int last = program->ops.count - 1;
+    const bool is_capped = last > 1 && ops[last - 1].kind == BS_OP_ACTIVATE;
+    const bool is_adapted = last > 1 + is_capped && ops[last - 1 - is_capped].is_adapter;
+    int place = last - 1 - is_capped - is_adapted;
+    if (place < 0 || ops[place].kind != BS_OP_LINEAR || !bs_op_is_loss(&ops[last]))
         return bs_fail(BS_INTERNAL, "the model does not end with a head and its loss");
-    ops[head].kind = BS_OP_HEAD_LOSS;
-    ops[head].settings.cap = is_capped ? loss[-1].settings.cap : 0;
-    ops[head].settings.binary = loss->settings.binary;
-    ops[head].out[0] = loss->out[0];
-    for (int i = 1; i <= 3; i++) ops[head].in[2 + i] = loss->in[i];
-    program->ops.count = head + 1;
-    return BS_OK;
+    bs_op head = ops[place];
+    head.kind = BS_OP_HEAD_LOSS;
+    head.settings.cap = is_capped ? ops[last - 1].settings.cap : 0;
+    head.settings.binary = ops[last].settings.binary;
+    head.out[0] = ops[last].out[0];
+    for (int i = 1; i <= 3; i++) head.in[2 + i] = ops[last].in[i];
+    if (is_adapted) {
+        bs_op adapter = ops[place + 1];
+        head.settings.first_id = (int)adapter.out[0].column;
+        head.in[6] = bs_op_list_add_activation(program, adapter.side, adapter.out[0].width);
+        adapter.out[0] = head.in[6];
+        adapter.settings.adds = false;
+        ops[place++] = adapter;
+    }
+    ops[place] = head;
+    program->ops.count = place + 1;
+    return program->status;
 }
 
 static bool is_norm_of(const bs_op *norm, const bs_op *add, const int *unit_device) {

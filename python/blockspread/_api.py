@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from ._checkpoint import training
+from ._checkpoint import opening, training
 from ._devices.opening import check_early
 from ._io import bitsandbytes_tensors, stored
 from ._io.repository import Repository
+from ._io.tuned import find_tuned
 from ._loading import definition, quantization
 from ._loading.family import Family, read_config
 from ._model import Model, state_of
@@ -32,16 +33,10 @@ def _from_tensors(
 ) -> definition.ModelDefinition:
     if dtype == "auto":
         quantized = bitsandbytes_tensors.types_in(tensors)
-        dtype = own_dtype(family, (tensors[name] for name in tensors if name not in quantized))
+        dtype = definition.own_dtype(
+            family, (tensors[name] for name in tensors if name not in quantized)
+        )
     return quantization.as_stored(definition.from_tensors(family, tensors, origin, dtype), origin)
-
-
-def own_dtype(family: Family, tensors: Iterable[stored.Stored] = ()) -> str:
-    """The dtype that the config names, or else the dtype of the first stored matrix."""
-    matrices = (each.dtype for each in tensors if len(each.shape) == 2 and "float" in each.dtype)
-    named = family.config.get("dtype") or family.config.get("torch_dtype") or next(matrices, "")
-    name = str(named).removeprefix("torch.")
-    return name if name in ("bfloat16", "float16") else "float32"
 
 
 def load(
@@ -56,6 +51,8 @@ def load(
     quantization_config: Any = None,
 ) -> Model:
     """Opens a model from a hub name, a folder, a transformers model, or a mapping of its tensors.
+
+    An adapter or a training checkpoint gives the model that was saved, with its base found by name.
 
     A mapping needs a `config`: a dict, or anything with ``to_dict()``. For the other sources,
     `config` replaces config.json. Names and shapes are checked now. The weights are read when the
@@ -111,7 +108,10 @@ def _open(
             f"not {type(source).__name__}"
         )
     repository, name = Repository(source, revision), os.fspath(source)
-    family = read_config(repository.config() if config is None else config, task, num_labels)
+    config = opening.config_of(repository) if config is None else config
+    family = read_config(config, task, num_labels)
+    if tuned := find_tuned(repository):
+        return Model(opening.open_model(tuned, family, dtype))
     state = ModelState(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
     definition.note_base(state.definition, repository)
     repository.prefetch("generation_config.json")
@@ -137,7 +137,7 @@ def init(
     """
     dtype = float_type(dtype, "auto")
     family = read_config(config, task, num_labels)
-    dtype = own_dtype(family) if dtype == "auto" else dtype
+    dtype = definition.own_dtype(family) if dtype == "auto" else dtype
     model_definition = definition.fresh(family, integer("seed", seed, 0), dtype)
     model_definition = quantization.quantized(model_definition, quantize, quantization_config)
     return Model(ModelState(model_definition, "with fresh weights"))

@@ -324,7 +324,7 @@ class Graph:
         cls,
         model: object,
         ties: dict[str, str],
-        tunings: dict[str, tuple[bool, str | None, int, float, float]],
+        tunings: dict[str, tuple[bool, str | None, int, float, float, int, int]],
         dtype: str,
         recomputes: bool,
         half_precision_residual: bool,

@@ -3,7 +3,7 @@
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar, cast
@@ -472,8 +472,8 @@ class Model:
 
         >>> model.freeze_embeds()
         """
-        uses = self._state.definition.uses
-        return self.freeze([name for name, use in uses.items() if use == "embedding"])
+        tuning.freeze_embeddings(self._state)
+        return self
 
     def gradient_checkpointing_enable(self) -> "Model":
         """Keeps only each block's input, and recomputes its activations in the backward pass.
@@ -500,7 +500,8 @@ class Model:
         """Shrinks or extends the vocabulary. Tied weights stay tied, and an untied head untied.
 
         A new row is the mean of the old rows, so the other tokens' probabilities hardly change. The
-        resized weights lose their gradients and optimizer state.
+        resized weights lose their gradients and optimizer state. A LoRA adapter trains the new
+        rows, whether it is added before this call or after it.
 
         >>> model.resize_token_embeddings(model.config["vocab_size"] + 2)
         """
@@ -526,6 +527,8 @@ class Model:
         use_rslora: bool = False,
         modules_to_save: Iterable[str] | None = None,
         target_parameters: Iterable[str] | None = None,
+        trainable_token_indices: Collection[int] | Mapping[str, Collection[int]] | None = None,
+        ensure_weight_tying: bool = False,
         seed: int = 0,
     ) -> "Model":
         """Freezes the model, and adds trainable LoRA adapters to some of its blocks' linear layers.
@@ -533,12 +536,17 @@ class Model:
         The arguments mean what they do in PEFT. `target_modules` is a list of suffixes of module
         names, a regular expression for a whole name, or "all-linear"; it defaults to the query and
         value projections. `target_parameters` is a list of suffixes of weights' names, such as
-        "experts.down_proj". `modules_to_save` and a classifier's head are trained in full.
+        "experts.down_proj". `modules_to_save` and a classifier's head are trained in full; a tied
+        module gets its own copy, unless `ensure_weight_tying` is set.
+
+        The rows that `resize_token_embeddings` added are trained too. `trainable_token_indices`
+        names other adjacent rows: a list for the embedding, or lists by module.
 
         >>> model.add_lora(r=16, lora_alpha=32, target_modules=["q", "k", "v"])
         """
         settings = r, lora_alpha, lora_dropout, target_modules, use_rslora, modules_to_save
-        tuning.add_lora(self._state, seed, *settings, target_parameters)
+        more = target_parameters, trainable_token_indices, ensure_weight_tying
+        tuning.add_lora(self._state, seed, *settings, *more)
         return self
 
     def disable_adapter(self) -> AbstractContextManager[None]:
@@ -552,17 +560,21 @@ class Model:
         """
         return self._state.disabling_adapter()
 
-    def save_adapter(self, directory: _Path) -> None:
-        """Writes PEFT's adapter_config.json and adapter_model.safetensors, atomically.
+    def save_adapter(self, directory: _Path, *, tokenizer: Any = None) -> None:
+        """Atomically writes a folder that PEFT, `load_adapter` and `load` open.
+
+        Beside PEFT's two files, it has the model's config, type, quantization and generation
+        config, and the files of `tokenizer`.
 
         >>> model.save_adapter("adapter")
         """
-        adapter.save(directory, self._state)
+        adapter.save(directory, self._state, tokenizer)
 
     def load_adapter(self, source: _Path, *, revision: str | None = None) -> "Model":
         """Loads a PEFT LoRA adapter from a folder or the hub, replacing the model's adapter if any.
 
-        The rest of the model is frozen, and the adapter can be trained further.
+        The rest of the model is frozen, and the adapter can be trained further. The vocabulary is
+        resized if the adapter's was.
 
         >>> model.load_adapter("adapter")
         """

@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from ._api import own_dtype
+from ._checkpoint.opening import config_of, describe
 from ._devices import opening
 from ._distributed.mesh import Mesh, group_of
 from ._io.repository import Repository
+from ._io.tuned import find_tuned
 from ._loading import quantization
-from ._loading.definition import BuildOptions, ModelDefinition
+from ._loading.definition import BuildOptions, ModelDefinition, own_dtype
 from ._loading.family import Family, read_config
 from ._model import Model, state_of
 from ._placement import capacities, rank_devices
@@ -58,6 +59,9 @@ def read_model(
     config, stored = source, None
     if isinstance(source, str | os.PathLike):
         repository = Repository(source, revision)
+        if tuned := find_tuned(repository):
+            family = family or read_config(config_of(repository), **options)
+            return describe(tuned, family, dtype or "float32", _read_base), []
         config, stored = repository.config(), repository.tensor_names()
     elif not isinstance(source, Mapping) and not hasattr(source, "to_dict"):
         raise TypeError(
@@ -69,6 +73,11 @@ def read_model(
     dtype = own_dtype(family) if dtype == "auto" else dtype or "float32"
     definition = ModelDefinition(family, ties, BuildOptions(dtype))
     return quantization.as_saved(definition, stored), assumptions
+
+
+def _read_base(repository: Repository, family: Family) -> ModelDefinition:
+    source, revision = repository.origin
+    return read_model(source, None, revision, family=family)[0]
 
 
 def plan(

@@ -44,6 +44,19 @@ def test_embed_and_its_gradient(harness, rows, width, scale, skips_padding):
     assert_close(after, references.embed_backward(before, dy, ids, settings))
 
 
+@SHAPES
+def test_an_embedding_that_has_only_some_ids(harness, rows, width):
+    embedding, before = harness.normal(4, width), harness.normal(rows, width)
+    ids, settings = (5 * np.arange(rows) + 3) % 11, {"scale": 2.75, "first_id": 3}
+    (y,) = harness.run("embed", [before], [embedding, ids], settings | {"adds": True})
+    whole = np.pad(embedding, [(3, 4), (0, 0)])
+    assert_close(y, before + 2.75 * whole[ids])
+
+    order = np.argsort(ids, kind="stable")
+    (after,) = harness.run("embed_backward", [embedding], [before, ids, order], settings)
+    assert_close(after, references.embed_backward(whole, before, ids, settings)[3:7])
+
+
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (5, 19, 7), (131, 67, 35), (3, 70, 150), (40, 300, 33)]

@@ -148,7 +148,8 @@ def test_weights_that_left_the_base_are_held_and_undone(base, run, tmp_path, cha
     before = model.state_dict()
     change(model, optimizer, tmp_path)
     bs.save_checkpoint(run, model)
-    assert held(run) == {name for name in load_file(base / "model.safetensors") if changed in name}
+    stored = {name for name in load_file(base / "model.safetensors") if changed in name}
+    assert held(run) - {"transformer.wte.token_delta.weight"} == stored
     other = bs.load(base)
     assert_restores(run, other, model.state_dict())
     bs.save_checkpoint(tmp_path / "again", other)
@@ -171,7 +172,12 @@ def test_a_drawn_classifier_and_a_larger_vocabulary_are_held(base, run):
 
     model = load().add_lora().freeze("classifier")
     bs.save_checkpoint(run, model)
-    assert held(run) == {"classifier.weight", "classifier.bias", "transformer.wte.weight"}
+    assert held(run) == {
+        "classifier.weight",
+        "classifier.bias",
+        "transformer.wte.weight",
+        "transformer.wte.token_delta.weight",
+    }
     assert_restores(run, load(), model.state_dict())
     assert_restores(run, bs.init(model.config, task=model.task), model.state_dict())
     with pytest.raises(bs.CheckpointError, match="another model, whose vocabulary has 200"):

@@ -1,5 +1,8 @@
 """`score` gives transformers' log-likelihood of each pair alone, whatever it is batched with."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ import torch
 import blockspread as bs
 from blockspread._runtime import scoring
 from support import families, models
+from support import reference as references
 from support.adapters import base
 from support.effort import THOROUGH
 
@@ -85,3 +89,21 @@ def test_mistakes_are_named(prompts, continuations, message):
 def test_a_classifier_cannot_score():
     with pytest.raises(ValueError, match="cannot score"):
         base("bert classifier", ["cpu"]).score([[1]], [[1]])
+
+
+def test_the_manuals_loss_over_sequences_has_autograds_gradient(devices):
+    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text()
+    functions = {"np": np}
+    exec(re.search(r"def add_gradients.*?(?=\nadd_gradients)", page, re.DOTALL)[0], functions)
+    module, inputs = families.module("llama 3"), models.batch((5, 4, 5, 4), (5,) * 4)
+    inputs["labels"] = np.where(inputs["attention_mask"], inputs["input_ids"], -100)
+
+    def loss_of(output):
+        each = torch.nn.functional.cross_entropy(
+            output.logits[:, :-1].mT, torch.tensor(inputs["labels"][:, 1:]), reduction="none"
+        )
+        return -(-each.sum(1)).log_softmax(0)[0]
+
+    model = families.ours("llama 3", module, devices(2))
+    loss = functions["add_gradients"](model, inputs, functions["first_is_best"])
+    models.assert_step_matches((loss, model.grads()), references.step(module, inputs, loss_of))

@@ -14,6 +14,7 @@ import blockspread as bs
 from support import models, tuning
 
 NAME, OLD, NEW = "someone/tiny", "a" * 40, "b" * 40
+ADAPTER, TUNED = "someone/adapter", "c" * 40
 CONFIG = models.config(num_layers=1, num_decoder_layers=1)
 
 
@@ -33,12 +34,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         hub = self.server
         name, _, rest = self.path[1:].partition("/resolve/")
         revision, _, file = rest.partition("/")
-        commit = hub.branches.get(revision, revision)
+        commit = TUNED if name == ADAPTER else hub.branches.get(revision, revision)
         hub.asked += [file] * bool(file)
         hub.on_request(self.command, file)
         if status := hub.failures.get((self.command, file)):
             self._answer(status, {})
-        elif name != NAME:
+        elif name not in (NAME, ADAPTER):
             self._answer(401, {"X-Error-Code": "RepoNotFound"})
         elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self._answer(401, {"X-Error-Code": "GatedRepo"})
@@ -232,3 +233,12 @@ def test_a_download_that_breaks_leaves_nothing_half_done(hub, versions, fault):
         bs.load(NAME)
     hub.failures, hub.cut_short = {}, set()
     assert_is(bs.load(NAME), versions, OLD)
+
+
+def test_an_adapter_on_the_hub_loads_over_the_commit_that_it_was_trained_on(hub, tmp_path):
+    model = bs.load(NAME).add_lora().spread_on_devices(["cpu"])
+    model.save_adapter(tmp_path / "adapter")
+    hub.commits[TUNED] = {path.name: path.read_bytes() for path in (tmp_path / "adapter").iterdir()}
+    hub.branches["main"] = NEW
+    found = bs.spread_on_devices(ADAPTER, ["cpu"])
+    assert models.same_bits(found.state_dict(), model.state_dict())

@@ -123,10 +123,10 @@ def test_resized_and_unfrozen_weights_go_with_the_adapter(tmp_path):
     module = families.module("gpt2")
     module.resize_token_embeddings(70, mean_resizing=False)
     families.assert_same_outputs("gpt2", model, peft.PeftModel.from_pretrained(module, tmp_path))
-    with pytest.raises(bs.CheckpointError, match="call resize_token_embeddings first"):
-        base("gpt2", ["cpu"]).load_adapter(tmp_path)
-    again = base("gpt2", ["cpu"]).resize_token_embeddings(70).load_adapter(tmp_path)
-    assert models.same_bits(again.state_dict(), model.state_dict())
+    for again in (base("gpt2", ["cpu"]), base("gpt2", ["cpu"]).resize_token_embeddings(70)):
+        found = again.load_adapter(tmp_path).state_dict()
+        for key, weight in model.state_dict().items():
+            np.testing.assert_allclose(found[key], weight, atol=1e-7)
 
 
 def test_an_adapter_in_pytorchs_format(tmp_path):
@@ -165,7 +165,6 @@ def test_mistakes_are_named(tmp_path):
         ({"target_modules": "q"}, "A string must match a whole name"),
         ({"target_modules": "("}, "not a regular expression"),
         ({"target_modules": ["lm_head"]}, "matches lm_head, but only the linear layers inside"),
-        ({"modules_to_save": ["lm_head"]}, "which PEFT would untie"),
         ({"modules_to_save": ["score"]}, "not one of the modules"),
         ({"r": 0}, "r must be from 1"),
     ]:
@@ -181,7 +180,7 @@ def test_mistakes_are_named(tmp_path):
     adapted("llama", tmp_path)
     with pytest.raises(bs.CheckpointError, match="not for the linear layers of this model"):
         model.load_adapter(tmp_path)
-    with pytest.raises(bs.CheckpointError, match="holds only an adapter; load its base model"):
+    with pytest.raises(bs.CheckpointError, match="needs its base model, but does not name it"):
         bs.load(tmp_path)
 
 

@@ -26,7 +26,9 @@ static bs_status find_param_copies(bs_placed_model *placed) {
                                                                        .unset = true}));
                 *index = placed->param_copies.count - 1;
             }
-            if (op->kind != BS_OP_EMBED) placed->param_copies.items[*index].lookups_only = false;
+            /* An adapter's rows are few, and are not numbered by id. */
+            if (op->kind != BS_OP_EMBED || op->is_adapter)
+                placed->param_copies.items[*index].lookups_only = false;
         }
     }
     return BS_OK;

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from .. import _core
 from .._devices import exchange
-from .._distributed.group import ProcessGroup
+from .._distributed.group import SINGLE_PROCESS, ProcessGroup
 from .._io import folders
 from .._io.repository import Repository
 from .._io.stored import Stored
@@ -41,7 +41,7 @@ def _open(name: str, revision: str | None, family: Family) -> tuple[Base, dict[s
     definition = from_tensors(family, repository.tensors(), name, "float32", report=lambda _: None)
     note_base(definition, repository)
     assert definition.base is not None
-    return definition.base, definition.sources
+    return definition.base, {**definition.sources, **definition.carried}
 
 
 def _reopen(base: Base, group: ProcessGroup) -> dict[str, Stored] | None:
@@ -51,6 +51,13 @@ def _reopen(base: Base, group: ProcessGroup) -> dict[str, Stored] | None:
         found, weights = _open(str(base.folder), None, base.family)
         sources = weights if found.stamps == base.stamps else None
     return sources if all(group.all_gather(_CALL, sources is not None)) else None
+
+
+def digest_of(base: Base, name: str) -> str | None:
+    """One rank may call this alone. It gives None if the base's files have changed."""
+    if name not in base.digests and (sources := _reopen(base, SINGLE_PROCESS)):
+        base.digests[name] = fingerprints.digest(sources[name].pieces())
+    return base.digests.get(name)
 
 
 def _mark(base: Base) -> None:
@@ -140,6 +147,8 @@ class Found:
     # The model's base from then on, if it has one with those weights, and their sources in it.
     base: Base | None = None
     sources: Mapping[str, Stored] = field(default_factory=dict)
+    # See `ModelDefinition.carried`.
+    carried: Mapping[str, Stored] = field(default_factory=dict)
 
 
 def _spelt(name: str, revision: str | None) -> str:
@@ -156,9 +165,11 @@ def _text(what: str, value: Any) -> str:
     return value
 
 
-def _as_held(saved: ModelDefinition, name: str, source: Stored) -> Stored:
-    """A weight of the base, rounded or quantized as the saved model had it."""
+def as_held(saved: ModelDefinition, name: str, source: Stored) -> Stored:
+    """A weight, rounded or quantized as this model holds it."""
     dtype = saved.dtype_of(name)
+    if dtype == "float32":
+        return source
     if dtype in TYPES:
         return packed_rows.as_source(
             saved, name, functools.partial(packing.pieces, saved, name, source)
@@ -222,11 +233,12 @@ class Record:
         rounded = {}
         if to_round := self._to_round(state.definition):
             saved = state.definition.changed(dtype=self.dtype)
-            rounded = {name: _as_held(saved, name, sources[name]) for name in to_round}
+            rounded = {name: as_held(saved, name, sources[name]) for name in to_round}
         exact = {name: sources[name] for name in self.weights if name not in rounded}
         writes = {name: source for name, source in exact.items() if name not in held} | rounded
         _mark(base)
-        return Found(writes, base, exact)
+        carried = {name: at for name, at in sources.items() if self.family.is_carried(name)}
+        return Found(writes, base, exact, carried)
 
     def _in_own_base(self, state: ModelState) -> tuple[Found | None, set[str]]:
         """Looks in the model's own base. Also returns the weights that are known to be right."""
@@ -262,18 +274,8 @@ class Record:
             with contextlib.suppress(OSError):
                 yield from ((str(path), None) for path in sorted(folder.glob(f"{_KEPT}[0-9]*")))
 
-    def find(self, state: ModelState, checkpoint: Path) -> Found:
-        """Looks in the model's own base, in the model, and under the recorded name, in that order.
-
-        Nothing changes, except that digests are remembered.
-        """
-        found, held = self._in_own_base(state)
-        if found is not None:
-            return found
-        unproven = (n for n in self.weights if n not in held and not self._is_in_model(state, n))
-        wrong = next(itertools.chain(self._to_round(state.definition), unproven), None)
-        if wrong is None:
-            return Found()
+    def search(self, state: ModelState, checkpoint: Path) -> Found | str:
+        """Looks under the recorded name. Returns what is wrong if the base is not there."""
         group, problems = state.group, []
         for name, revision in group.broadcast(_CALL, list(self._places(state))):
             problem = None
@@ -294,10 +296,27 @@ class Record:
                         f"this model had from {_spelt(own.name, own.revision)}"
                     )
                 return self._take(state, base, sources, set())
+        return problems[0]
+
+    def find(self, state: ModelState, checkpoint: Path) -> Found:
+        """Looks in the model's own base, in the model, and under the recorded name, in that order.
+
+        Nothing changes, except that digests are remembered.
+        """
+        found, held = self._in_own_base(state)
+        if found is not None:
+            return found
+        unproven = (n for n in self.weights if n not in held and not self._is_in_model(state, n))
+        wrong = next(itertools.chain(self._to_round(state.definition), unproven), None)
+        if wrong is None:
+            return Found()
+        found_there = self.search(state, checkpoint)
+        if isinstance(found_there, Found):
+            return found_there
         recorded = _spelt(self.name, self.revision)
         raise CheckpointError(
             f"the checkpoint in {checkpoint} takes {len(self.weights)} frozen weights from its "
             f"base model, {recorded}. This model's {wrong} could not be matched to it, "
-            f"and that name no longer gives the base: {problems[0]}. Load the model from a "
+            f"and that name no longer gives the base: {found_there}. Load the model from a "
             "copy of that base, or make the base available under that name again"
         )

@@ -80,7 +80,7 @@ def _tensors(state: ModelState, dtype: str | None, kept: list[str] | None) -> di
     """`kept` are the weights that stay quantized, or None for an exact copy in floats."""
     definition, options = state.definition, state.definition.build_options
     # Most of a small change would be lost in rounding it to 16 bits.
-    types = dict.fromkeys(with_masters(state).union(options.adapters), "float32")
+    types = dict.fromkeys(with_masters(state).union(lora.adapted_weights(definition)), "float32")
     # A decoded weight that is rounded to the model's type still quantizes to the same codes.
     types |= dict.fromkeys(options.quantized, "float32" if kept is None else options.dtype)
     tensors: dict[str, Outgoing] = {}

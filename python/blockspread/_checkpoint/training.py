@@ -53,6 +53,11 @@ def _describe_model(state: ModelState) -> dict[str, Any]:
         },
         "adapter_config": build_options.adapter_config,
         "beside_adapter": sorted(build_options.beside_adapter),
+        "trained_tokens": {
+            name: [ids.start, ids.stop] for name, ids in build_options.trained_tokens.items()
+        },
+        "kept_tokens": build_options.kept_tokens,
+        "untied": sorted(build_options.untied),
         "dropout": dataclasses.asdict(state.dropout),
         "loss_scale": {"scale": state.loss_scale.scale, "good_steps": state.loss_scale.good_steps},
     }
@@ -168,6 +173,21 @@ def _report_changes(owner: str, then: Mapping[str, Any], now: Mapping[str, Any])
         warn(f"the {owner} keeps its own settings, though {'; '.join(differences)}")
 
 
+def _read_tokens(saved: Mapping[str, Any], model: ModelDefinition) -> dict[str, Any]:
+    """The build options of the embeddings and the head, which older checkpoints lack."""
+    matrices, ranges = model.family.token_matrices, {}
+    for name, (start, stop) in saved.get("trained_tokens", {}).items():
+        rows = model.shapes.get(model.ties.get(name, name), (0,))[0] if name in matrices else 0
+        if integer("a token's id", start, 0) < integer("a token's id", stop, 1) <= rows:
+            ranges[name] = range(start, stop)  # any other is of another model, as the shapes show
+    kept = saved.get("kept_tokens")
+    return {
+        "trained_tokens": ranges,
+        "kept_tokens": None if kept is None else integer("kept_tokens", kept, 1),
+        "untied": frozenset(strings("an untied name", saved.get("untied", ()))),
+    }
+
+
 class _Saved:
     """A checkpoint that has been checked against a model and an optimizer, and not yet applied."""
 
@@ -222,6 +242,7 @@ class _Saved:
             adapters=adapters,
             adapter_config=dict(saved["adapter_config"]),
             beside_adapter=frozenset(strings("a weight's name", saved["beside_adapter"])),
+            **_read_tokens(saved, state.definition),
         )
         self._read_weights(saved["config"], quantization)
         # Some settings, such as the number of heads, do not show in any shape.
@@ -365,3 +386,25 @@ def load(
             saved.definition = _naming_base(saved.definition, found.base, state.definition)
         _reshape_and_restore(saved, found, state, optimizer)
     return saved.extra
+
+
+def stored_names(folder: Path) -> set[str]:
+    """The weights that the saved model had, wherever the checkpoint keeps them."""
+    manifest = manifests.read(folder)
+    if parts := manifest.get("parts"):
+        keys = (key for key in parts["shapes"] if key.startswith("weights."))
+        names = {key.removeprefix("weights.") for key in keys}
+    else:
+        names = set(open_safetensors(manifests.find(folder, WEIGHTS_FILE)))
+    base, quantization = manifest.get("base") or {}, manifest.get("quantization") or {}
+    return names.union(base.get("weights", ()), quantization.get("types", ()))
+
+
+def read_lazily(folder: Path, state: ModelState) -> tuple[ModelDefinition, bases.Record | None]:
+    """The saved model, with sources for all the weights but those that it leaves to its base.
+
+    `state` has that model's config and types, and no weights.
+    """
+    saved = _Saved(folder, state, None)
+    saved.definition.sources = saved.weights
+    return saved.definition, saved.base

@@ -385,7 +385,7 @@ class _Run:
         # The adapter gets a subfolder. Beside config.json, transformers would apply it twice.
         # It is saved first, since the merged model may be far more than the disk has space for.
         if model.has_adapter:
-            model.save_adapter(folder.path / ADAPTER)
+            model.save_adapter(folder.path / ADAPTER, tokenizer=self.job.tokenizer)
         if not self.options.save_adapter_only:
             model.save_pretrained(
                 folder.path, tokenizer=self.job.tokenizer, dtype=_saved_type(model)

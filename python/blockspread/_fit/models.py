@@ -5,13 +5,15 @@ import os
 from typing import Any
 
 from .._api import load
+from .._checkpoint.opening import config_of
 from .._distributed.mesh import Mesh, group_of
 from .._distributed.startup import launched_processes
 from .._io.repository import Repository
 from .._io.stored import in_memory
-from .._loading import quantization, tasks
+from .._loading import quantization, tasks, tokens, whole_modules
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family, read_config
+from .._loading.lora_targets import module_of
 from .._model import Model, state_of
 from .._optim import SGD, Adafactor, AdamW, Optimizer
 from .._placement import advice
@@ -68,7 +70,7 @@ def read_family(model: Any, options: Options) -> Family:
 
 def _own_family(model: Any, options: Options) -> Family:
     if isinstance(model, str | os.PathLike):
-        return read_config(Repository(model, options.revision).config(), options.task, None)
+        return read_config(config_of(Repository(model, options.revision)), options.task, None)
     if not isinstance(model, Model):
         raise TypeError(
             f"fit takes a blockspread.Model, a hub name or a folder, not {type(model).__name__}"
@@ -229,6 +231,22 @@ def _set_generation(model: Model, settings: dict[str, Any]) -> None:
     model.generation_config = {key: each for key, each in merged.items() if each is not None}
 
 
+def _spare_rows_in_use(model: Model, tokenizer: Tokenizer | None, options: Options) -> range:
+    """The tokens that were added to the model's own tokenizer, and that needed no resizing.
+
+    Some models, such as Qwen and T5, have more rows than tokens.
+    """
+    state = state_of(model)
+    if not options.lora_r or options.tokenizer is None or not (tokenizer and state.repository):
+        return range(0)
+    source, revision = state.repository.origin
+    try:
+        own = len(load_tokenizer(source, revision=revision))
+    except CheckpointError:  # the model has no tokenizer to compare with
+        return range(0)
+    return range(own, min(len(tokenizer), state.definition.family.vocabulary))
+
+
 def adapt(
     model: Model,
     family: Family,
@@ -250,21 +268,35 @@ def adapt(
         _set_generation(model, {"eos_token_id": ends + taught})
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
-    choose_trained(model, options)
+    choose_trained(model, options, _spare_rows_in_use(model, tokenizer, options))
     _refuse_quantized_training(state_of(model).definition)
     if not model.num_parameters(only_trainable=True):
         raise ValueError("every weight is frozen, so there is nothing to train")
 
 
-def choose_trained(model: Model, options: Options) -> None:
+def _rows_to_train(
+    definition: ModelDefinition, whole: list[str], ids: range
+) -> dict[str, range] | None:
+    frozen = set(tokens.vocabulary_matrices(definition)) - whole_modules.find(definition, whole)
+    return {module_of(name): ids for name in sorted(frozen)} if ids else None
+
+
+def _covers_a_tie(definition: ModelDefinition, whole: list[str]) -> bool:
+    return not whole_modules.find(definition, whole).isdisjoint(definition.ties.values())
+
+
+def choose_trained(model: Model, options: Options, new_tokens: range = range(0)) -> None:
     """Adds adapters, freezes weights, and turns on recomputation. It reads no weight."""
     if options.lora_r and not model.has_adapter:
-        targets = options.lora_target_modules
+        targets, whole = options.lora_target_modules, options.lora_modules_to_save or []
         model.add_lora(
             r=options.lora_r,
             lora_alpha=options.lora_alpha,
             lora_dropout=options.lora_dropout,
             target_modules="all-linear" if targets == ["all-linear"] else targets,
+            modules_to_save=whole,
+            trainable_token_indices=_rows_to_train(state_of(model).definition, whole, new_tokens),
+            ensure_weight_tying=_covers_a_tie(state_of(model).definition, whole),
             seed=options.seed,
         )
     if options.freeze_embeds:

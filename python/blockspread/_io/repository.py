@@ -58,13 +58,13 @@ class Repository:
     """A folder if `source` names one, and otherwise a model on the hub."""
 
     def __init__(self, source: str | os.PathLike[str], revision: str | None = None) -> None:
-        self._name = os.fspath(source)
-        self._hub = Hub(self._name, revision)
-        path = Path(os.path.expanduser(self._name))
+        self.name = os.fspath(source)
+        self._hub = Hub(self.name, revision)
+        path = Path(os.path.expanduser(self.name))
         # Some files are read much later, perhaps from another working directory.
         self._folder = path.absolute() if os.path.isdir(path) else None
-        if self._folder is None and self._name.lower().endswith(".gguf"):
-            raise CheckpointError(_GGUF.format(self._name))
+        if self._folder is None and self.name.lower().endswith(".gguf"):
+            raise CheckpointError(_GGUF.format(self.name))
         if os.path.isfile(path):
             raise CheckpointError(
                 f"{path} is a file; pass the folder that holds it and config.json"
@@ -111,13 +111,13 @@ class Repository:
         path = self.find(name)
         if path is None:
             self._refuse_gguf()
-            raise CheckpointError(f"{self._name} is incomplete: it has no {name}")
+            raise CheckpointError(f"{self.name} is incomplete: it has no {name}")
         return path
 
     def _refuse_gguf(self) -> None:
         """Explains a missing file, if this is a repository of GGUF files."""
-        if any(self._folder.glob("*.gguf")) if self._folder else "gguf" in self._name.lower():
-            raise CheckpointError(_GGUF.format(self._name))
+        if any(self._folder.glob("*.gguf")) if self._folder else "gguf" in self.name.lower():
+            raise CheckpointError(_GGUF.format(self.name))
 
     def prefetch(self, name: str) -> None:
         """Downloads a file that is read later, perhaps offline. Any failure is left until then."""
@@ -127,7 +127,7 @@ class Repository:
     @property
     def origin(self) -> tuple[str, str | None]:
         """The source and the revision that give these same files again."""
-        return (str(self._folder), None) if self._folder else (self._name, self._hub.revision)
+        return (str(self._folder), None) if self._folder else (self.name, self._hub.revision)
 
     @contextlib.contextmanager
     def for_other_libraries(self) -> Iterator[tuple[str, str | None]]:
@@ -162,7 +162,7 @@ class Repository:
         """The files to save beside the weights. A failure only warns, so the weights are saved."""
         if changed := sorted(dict(self._first_sizes.items() - self._tokenizer_sizes().items())):
             warn(
-                f"the tokenizer's {listing(changed)} in {self._name} changed or went away after "
+                f"the tokenizer's {listing(changed)} in {self.name} changed or went away after "
                 "loading; what is there now is saved with the model. Pass tokenizer= to choose"
             )
         try:
@@ -173,13 +173,17 @@ class Repository:
 
     def config(self) -> dict[str, Any]:
         path = self.find("config.json")
-        if path is None and (lora := self.find_optional("adapter_config.json")):
-            raise CheckpointError(
-                f"{self._name} holds only an adapter; load its base model "
-                f"({read_object(lora).get('base_model_name_or_path')}), and then call "
-                "load_adapter, or pass --adapter to blockspread generate"
-            )
+        if path is None and self._folder:
+            found = self._folder.glob("*/checkpoint.json")
+            if inner := sorted((str(each.parent) for each in found), key=lambda at: (len(at), at)):
+                raise CheckpointError(
+                    f"{self.name} holds checkpoints, but no finished model; load one of them, "
+                    f"such as {inner[-1]}"
+                )
         return read_object(path or self.require("config.json"))
+
+    def has_weights(self) -> bool:
+        return any(map(self.find_optional, _WEIGHT_FILES))
 
     def tensors(self, *, of_adapter: bool = False) -> dict[str, Stored]:
         files, unreachable = _ADAPTER_FILES if of_adapter else _WEIGHT_FILES, None
@@ -200,7 +204,7 @@ class Repository:
             ) from unreachable
         self._refuse_gguf()
         names = " nor ".join(name for name in files if not name.endswith(".json"))
-        raise CheckpointError(f"{self._name} has neither {names}, whole or sharded")
+        raise CheckpointError(f"{self.name} has neither {names}, whole or sharded")
 
     def tensor_names(self) -> list[str] | None:
         """The tensor names of a safetensors checkpoint, if they need no download of its weights.

@@ -1,5 +1,6 @@
 """A weight that has not been read yet: in a file, in the caller's memory, or still to be drawn."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -92,6 +93,12 @@ def in_memory(value: Any, name: str) -> Stored:
     )
 
 
+def deferred(shape: tuple[int, ...], compute: Callable[[], NDArray[np.float32]]) -> Stored:
+    """An array that is computed when it is first read, so that a plan never pays for it."""
+    whole = functools.cache(compute)
+    return Stored(shape, "float32", lambda first, end: borrow(whole()[first:end], ""), lasts=False)
+
+
 def normal(shape: tuple[int, ...], mean: float, deviation: float, seed: tuple[int, ...]) -> Stored:
     """Normal random numbers that depend only on the seed and each element's position."""
 
@@ -105,6 +112,10 @@ def normal(shape: tuple[int, ...], mean: float, deviation: float, seed: tuple[in
         return _core.wrap(values, "float32")
 
     return Stored(shape, "float32", draw)
+
+
+def zeros(shape: tuple[int, ...]) -> Stored:
+    return normal(shape, 0.0, 0.0, seed=(0,))
 
 
 def uniform(shape: tuple[int, ...], bound: float, seed: tuple[int, ...]) -> Stored:

@@ -17,8 +17,8 @@ from . import experts, quantization_config
 from .base import Base
 from .family import Family
 
-# A mixture of experts can lack thousands of tensors.
-_MOST_LISTED = 40
+# A model can lack thousands of tensors, and the first few show why.
+_MOST_LISTED = 6
 
 _Report = Callable[[str], None]
 
@@ -30,6 +30,9 @@ class Adapter:
     rank: int
     scale: float
     dropout: float
+
+
+_NO_ADAPTER = Adapter(0, 0.0, 0.0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +50,12 @@ class BuildOptions:
     # The contents of adapter_config.json, and the base weights that are saved with the adapter.
     adapter_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     beside_adapter: frozenset[str] = frozenset()
+    # The ids whose rows the adapter trains, by the name of an embedding or a head.
+    trained_tokens: Mapping[str, range] = dataclasses.field(default_factory=dict)
+    # If the vocabulary was resized, how many of its tokens are still the base model's.
+    kept_tokens: int | None = None
+    # Names that the model's files tie, but that `modules_to_save` gave weights of their own.
+    untied: frozenset[str] = frozenset()
     recomputes: bool = False
     # Any of "optimizer" and "weights".
     offload: frozenset[str] = frozenset()
@@ -56,13 +65,13 @@ class BuildOptions:
     zero: int = 0
     shards_whole: bool = False
 
-    def tunings(self) -> dict[str, tuple[bool, str | None, int, float, float]]:
-        plain, fixed = Adapter(0, 0.0, 0.0), {*self.frozen, *self.quantized}
-        named = {name: self.adapters.get(name, plain) for name in (*fixed, *self.adapters)}
-        return {
-            name: (name in fixed, self.quantized.get(name), a.rank, a.scale, a.dropout)
-            for name, a in named.items()
-        }
+    def tunings(self) -> dict[str, tuple[bool, str | None, int, float, float, int, int]]:
+        fixed, found = {*self.frozen, *self.quantized}, {}
+        for name in (*fixed, *self.adapters, *self.trained_tokens):
+            a, ids = self.adapters.get(name, _NO_ADAPTER), self.trained_tokens.get(name, range(0))
+            lora = a.rank, a.scale, a.dropout
+            found[name] = name in fixed, self.quantized.get(name), *lora, ids.start, len(ids)
+        return found
 
 
 class ModelDefinition:
@@ -75,7 +84,10 @@ class ModelDefinition:
     def __init__(self, family: Family, tied: Iterable[str], build_options: BuildOptions) -> None:
         self.family, self.build_options = family, build_options
         # Maps each tied name to the name of the weight that it is tied to.
-        self.ties = dict.fromkeys(tied, family.embedding) | family.bias_ties
+        self._all_ties = dict.fromkeys(tied, family.embedding) | family.bias_ties
+        self.ties = {
+            name: to for name, to in self._all_ties.items() if name not in build_options.untied
+        }
         self.graph = _core.Graph(
             family.core_model,
             self.ties,
@@ -136,7 +148,7 @@ class ModelDefinition:
         """A copy with changes. The caller adds `sources` for weights that are new or resized."""
         new = ModelDefinition(
             family or self.family,
-            self.ties,
+            self._all_ties,
             dataclasses.replace(self.build_options, **build_options),
         )
         kept = {name for name, shape in new.shapes.items() if self.shapes.get(name) == shape}
@@ -176,6 +188,14 @@ class ModelDefinition:
         self.unchanged.update(filter(self.holds_base, list(self.sources)))
         self._keep_unrounded(self.sources)
         self.sources = {}
+
+
+def own_dtype(family: Family, tensors: Iterable[Stored] = ()) -> str:
+    """The dtype that the config names, or else the dtype of the first stored matrix."""
+    matrices = (each.dtype for each in tensors if len(each.shape) == 2 and "float" in each.dtype)
+    named = family.config.get("dtype") or family.config.get("torch_dtype") or next(matrices, "")
+    name = str(named).removeprefix("torch.")
+    return name if name in ("bfloat16", "float16") else "float32"
 
 
 def fresh(family: Family, seed: int, dtype: str) -> ModelDefinition:
@@ -258,6 +278,18 @@ def _join_experts(definition: ModelDefinition, tensors: dict[str, Stored], compl
         )
 
 
+def _describe_prefix(
+    definition: ModelDefinition, stored: Collection[str], found: Collection[str]
+) -> str:
+    """Names the cause if a missing weight is stored, but as part of some larger module."""
+    layers = (name for name, use in definition.uses.items() if use == "projection")
+    if (wanted := next(layers, None)) is None or wanted in found:
+        return ""
+    longer = next((name for name in stored if name.endswith(f".{wanted}")), None)
+    prefix = longer and longer.removesuffix(wanted)
+    return f", since its names start with {prefix!r}; remove that from each" if prefix else ""
+
+
 def _fresh_names(
     definition: ModelDefinition, stored: Collection[str], origin: str, report: _Report
 ) -> list[str]:
@@ -294,6 +326,7 @@ def from_tensors(
     fresh_names = _fresh_names(definition, tensors, origin, report)
     tensors |= {name: definition.draw(name, seed=0) for name in fresh_names}
     complaint = f"{origin} does not have the weights that the config needs"
+    complaint += _describe_prefix(definition, joined, tensors)
     _join_experts(definition, tensors, complaint)
     check_shapes(definition.shapes, tensors, complaint)
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,6 +23,14 @@ _QUANTIZATION_FIELDS = (
     "_pre_quantization_dtype",
     quantization_config.MERGED,
 )
+
+# What DistributedDataParallel, torch.compile, FSDP and activation checkpointing add to names.
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name in the model itself, if it was saved through PyTorch's wrappers."""
+    return _WRAPPERS.sub("", name)
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:
@@ -71,7 +80,7 @@ class Family:
         self.source_vocabulary = traits["source_vocabulary"]
         self.token_types, self.languages = traits["token_types"], traits["languages"]
         self.experts, self.short_positions = traits["experts"], traits["short_positions"]
-        # Whether padding takes up positions, if the batch gives none.
+        # Whether padding moves the later tokens in a table of positions, if the batch gives none.
         self.counts_padding = traits["counts_padding"]
         self.balances, self.balance_weight = traits["balances"], traits["balance_weight"]
         self.pools_last_token = traits["pools_last_token"]
@@ -119,6 +128,14 @@ class Family:
         self.embedding = f"{shared or lookups[-1]}.weight"
         self.tied_names = tuple(f"{lookup}.weight" for lookup in lookups if shared)
         self.tied_names += (self.head_weight,) if self.head_weight else ()
+        # What transformers' get_input_embeddings() gives.
+        self.input_embedding = f"{shared or lookups[0]}.weight"
+        # Every name of a matrix that has a row for each token.
+        self.token_matrices = tuple(
+            dict.fromkeys(
+                [self.embedding, *(f"{each}.weight" for each in lookups), *self.tied_names]
+            )
+        )
         # Whether the config alone decides if the head is tied. Otherwise the tensors decide.
         self.trusts_config_on_ties = not traits["tensors_decide_ties"]
 
@@ -177,6 +194,7 @@ class Family:
 
     def full_name(self, stored: str) -> str:
         """The graph's name for a stored tensor, whose name may lack the base model's prefix."""
+        stored = unwrapped(stored)
         for old, own, _ in self._traits["renames"]:
             stored = stored if own in stored and old in own else stored.replace(old, own)
         prefix = self._traits["prefix"] or ""

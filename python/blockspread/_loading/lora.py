@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._io.stored import Stored, normal, uniform
+from .._io.stored import uniform, zeros
 from .._util.arguments import integer, listing, number
 from .._util.limits import LORA_RANK, NUMBER
-from . import experts, lora_targets, quantization
+from . import experts, lora_targets, quantization, tokens, whole_modules
 from .definition import Adapter, ModelDefinition
 from .lora_targets import module_of
 
-_TASK_TYPES = {
+TASK_TYPES = {
     "seq2seq": "SEQ_2_SEQ_LM",
     "causal-lm": "CAUSAL_LM",
     "masked-lm": None,
@@ -33,9 +33,18 @@ def factors_of(weight: str) -> tuple[str, str]:
 
 
 def own_weights(definition: ModelDefinition) -> list[str]:
-    """The base model's weights, without the adapter's factors."""
-    factors = {factor for name in definition.build_options.adapters for factor in factors_of(name)}
-    return [name for name in definition.shapes if name not in factors]
+    """The base model's weights, without the adapter's."""
+    options = definition.build_options
+    added = {factor for name in options.adapters for factor in factors_of(name)}
+    added.update(map(tokens.delta_of, options.trained_tokens))
+    return [name for name in definition.shapes if name not in added]
+
+
+def adapted_weights(definition: ModelDefinition) -> dict[str, str]:
+    """Maps each weight that merging changes to the weight whose zeros would end that change."""
+    options = definition.build_options
+    factors = {name: factors_of(name)[1] for name in options.adapters}
+    return factors | {name: tokens.delta_of(name) for name in options.trained_tokens}
 
 
 def save_with_adapter(definition: ModelDefinition, names: Iterable[str]) -> None:
@@ -44,7 +53,7 @@ def save_with_adapter(definition: ModelDefinition, names: Iterable[str]) -> None
 
 
 def saved_whole(definition: ModelDefinition) -> list[str]:
-    """The base weights that are part of the adapter: those that are or were trained, or resized."""
+    """The base weights that are part of the adapter: they are or were trained, or came with it."""
     changed = definition.build_options.beside_adapter.union(definition.trained)
     return [name for name in own_weights(definition) if name in changed]
 
@@ -98,6 +107,8 @@ def make_config(
     use_rslora: bool,
     modules_to_save: Any,
     target_parameters: Any = None,
+    token_indices: Any = None,
+    ensure_weight_tying: bool = False,
 ) -> dict[str, Any]:
     """Checks `add_lora`'s arguments, and returns them as adapter_config.json has them."""
     family = definition.family
@@ -111,7 +122,7 @@ def make_config(
     alpha = number("lora_alpha", alpha)
     return {
         "peft_type": "LORA",
-        "task_type": _TASK_TYPES[family.task],
+        "task_type": TASK_TYPES[family.task],
         "r": integer("r", rank, 1, LORA_RANK),
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "lora_dropout": number("lora_dropout", dropout, below=1),
@@ -121,33 +132,12 @@ def make_config(
         **({"target_parameters": parameters} if parameters else {}),
         "use_rslora": bool(use_rslora),
         "modules_to_save": whole or None,
+        **({"ensure_weight_tying": True} if ensure_weight_tying else {}),
+        **({} if token_indices is None else {"trainable_token_indices": token_indices}),
         "fan_in_fan_out": any(map(family.is_transposed, definition.shapes)),
         "bias": "none",
         "inference_mode": True,
     }
-
-
-def _find_whole(definition: ModelDefinition, modules: Iterable[str]) -> set[str]:
-    found = set()
-    for module in modules:
-        names = [
-            name for name in (*definition.shapes, *definition.ties) if f".{module}." in f".{name}"
-        ]
-        if not names:
-            raise ValueError(f"modules_to_save has {module!r}, which is not one of the modules")
-        check_untied(definition, names)
-        found.update(names)
-    return found
-
-
-def check_untied(definition: ModelDefinition, names: Iterable[str]) -> None:
-    if tied := [
-        name for name in names if name in definition.ties or name in definition.ties.values()
-    ]:
-        raise ValueError(
-            f"modules_to_save covers the tied weight {tied[0]}, which PEFT would untie and "
-            "blockspread cannot. To train it tied, call unfreeze() on it after add_lora()"
-        )
 
 
 def _for_layer(config: Mapping[str, Any], key: str, patterns: str, layer: str) -> Any:
@@ -225,11 +215,7 @@ def with_adapters(
 
 def without_adapters(definition: ModelDefinition) -> ModelDefinition:
     frozen = definition.build_options.frozen.intersection(own_weights(definition))
-    return definition.changed(adapters={}, adapter_config={}, frozen=frozen)
-
-
-def zeros(shape: tuple[int, ...]) -> Stored:
-    return normal(shape, 0.0, 0.0, seed=(0,))
+    return definition.changed(adapters={}, trained_tokens={}, adapter_config={}, frozen=frozen)
 
 
 def _find_adapters(
@@ -255,7 +241,7 @@ def adapted(definition: ModelDefinition, config: Mapping[str, Any]) -> ModelDefi
     """Adds the adapters that a config asks for. Their factors have no sources yet."""
     if definition.build_options.adapters:
         raise ValueError("the model has an adapter already; merge_adapter() makes room for another")
-    whole = _find_whole(definition, config["modules_to_save"] or ())
+    whole = whole_modules.find(definition, config["modules_to_save"] or ())
     adapters = _find_adapters(definition, config, whole)
     # PEFT would read short names more widely in a model that has experts, or unused modules.
     if definition.family.experts or definition.carried or "target_parameters" in config:
@@ -263,14 +249,37 @@ def adapted(definition: ModelDefinition, config: Mapping[str, Any]) -> ModelDefi
     return with_adapters(definition, config, adapters, whole)
 
 
-def add(definition: ModelDefinition, config: Mapping[str, Any], seed: int) -> ModelDefinition:
+def _with_tokens(
+    definition: ModelDefinition, indices: Any, source_of: tokens.SourceOf
+) -> ModelDefinition:
+    ranges = {}
+    for name, ids in tokens.read_indices(definition, indices).items():
+        ranges[name] = range(min(ids), max(ids) + 1)
+        if name in definition.trained:
+            raise ValueError(
+                f"modules_to_save trains all of {name}, so leave it out of trainable_token_indices"
+            )
+        if len(set(ids)) < len(ranges[name]):
+            raise ValueError(f"trainable_token_indices must have no gaps; pass {ranges[name]}")
+    return tokens.train_new(tokens.with_trained(definition, ranges, source_of), source_of)
+
+
+def add(
+    definition: ModelDefinition, config: Mapping[str, Any], seed: int, source_of: tokens.SourceOf
+) -> ModelDefinition:
     """Adds and initializes adapters. B starts at zero, so the model's results do not change yet."""
+    config = dict(config)
+    indices = config.pop("trainable_token_indices", None)  # `trained_tokens` takes its place
+    if config.get("ensure_weight_tying"):
+        config = whole_modules.with_tied_modules(definition, config)
+    else:
+        definition = whole_modules.untie(definition, whole_modules.listed_in(config), source_of)
     new = adapted(definition, config)
     for a, b in map(factors_of, new.build_options.adapters):
         bound = new.shapes[a][-1] ** -0.5
         new.sources[a] = uniform(new.shapes[a], bound, (seed, zlib.crc32(a.encode())))
         new.sources[b] = zeros(new.shapes[b])
-    return new
+    return _with_tokens(new, indices, source_of)
 
 
 def merged(
@@ -282,4 +291,6 @@ def merged(
         a, b = map(read, factors_of(name))
         change = (adapter.scale * b) @ a
         weight += change.T if definition.family.is_transposed(name) else change
+    if ids := definition.build_options.trained_tokens.get(name):
+        weight[ids.start : ids.stop] += read(tokens.delta_of(name))
     return weight

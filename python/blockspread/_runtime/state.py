@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from .._distributed.group import SINGLE_PROCESS, ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._io.repository import Repository
+from .._io.stored import Stored, in_memory
 from .._loading import lora, packing, quantization
 from .._loading.definition import ModelDefinition
 from .._placement import advice
@@ -120,6 +121,12 @@ class ModelState:
         if name in self.definition.build_options.quantized:
             return packing.decode(self.definition, name, self.read_packed(name))
         return self.definition.sources[name].array()
+
+    def source_of(self, name: str) -> Stored:
+        """Like `read_weight`, but reads nothing yet unless the weight is on the devices."""
+        if self.placed:
+            return in_memory(self.read_weight(name), name)
+        return self.definition.sources[name]
 
     def read_packed(self, name: str) -> NDArray[np.uint8]:
         """Like `read_weight`, for a quantized weight's rows as the core holds them."""

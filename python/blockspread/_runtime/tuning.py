@@ -3,11 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from .._io import stored
-from .._loading import lora, quantization
+from .._loading import lora, quantization, tokens
 from .._loading.definition import ModelDefinition
 from .._util.arguments import integer, listing, strings, suggestion
 from .._util.signals import uninterrupted
@@ -35,6 +32,14 @@ def freeze(state: ModelState, patterns: str | Iterable[str]) -> None:
         state.update_options(frozen=state.definition.build_options.frozen | named)
 
 
+def freeze_embeddings(state: ModelState) -> None:
+    with state.collectively("freeze"):
+        options, uses = state.definition.build_options, state.definition.uses
+        names = {name for name, use in uses.items() if use == "embedding"}
+        names |= {tokens.delta_of(name) for name in names.intersection(options.trained_tokens)}
+        state.update_options(frozen=options.frozen | names)
+
+
 def unfreeze(state: ModelState, patterns: str | Iterable[str]) -> None:
     with state.collectively("unfreeze"):
         named = _find_weights(state.definition, patterns)
@@ -48,7 +53,9 @@ def add_lora(state: ModelState, seed: int, *settings: Any) -> None:
     with state.collectively("add_lora"):
         config = lora.make_config(state.definition, *settings)
         config["base_model_name_or_path"] = state.name if state.repository else None
-        state.redefine(lora.add(state.definition, config, integer("seed", seed, 0)))
+        state.redefine(
+            lora.add(state.definition, config, integer("seed", seed, 0), state.source_of)
+        )
 
 
 def merge_adapter(state: ModelState) -> None:
@@ -56,48 +63,27 @@ def merge_adapter(state: ModelState) -> None:
     with state.on_devices() as placed, state.group.propagating_errors("merge_adapter"):
         definition, param_buffers = state.definition, placed.param_buffers
         lora.check_present(definition, "merge")
-        options = definition.build_options
-        if rounded := [name for name in options.adapters if name in options.quantized]:
+        adapted = lora.adapted_weights(definition)
+        if rounded := [name for name in adapted if name in definition.build_options.quantized]:
             warn(
                 f"merging must quantize {listing(rounded, 2)} again, which changes the results and "
                 "can undo nearly all of a small update. save_pretrained() before merging saves "
                 "the merged model in floats, without that rounding"
             )
-        for name in options.adapters:
+        for name, term in adapted.items():
             merged = stored.in_memory(lora.merged(definition, name, param_buffers.read), name)
-            b = lora.factors_of(name)[1]
             with uninterrupted(), param_buffers.overwriting("merge_adapter"):
-                param_buffers.write({name: merged, b: lora.zeros(definition.shapes[b])})
+                param_buffers.write({name: merged, term: stored.zeros(definition.shapes[term])})
                 lora.save_with_adapter(definition, [name])
         bare = lora.without_adapters(definition)
         still_saved = bare.build_options.beside_adapter.difference(
             definition.build_options.adapters
         )
-        state.redefine(bare.updated(beside_adapter=still_saved))
-
-
-def _resized(
-    old: NDArray[np.float32], shape: tuple[int, ...], adds_zeros: bool
-) -> NDArray[np.float32]:
-    new = np.empty(shape, np.float32)
-    new[:] = 0 if adds_zeros else old.mean(axis=0, dtype=np.float64)
-    shared = tuple(slice(size) for size in np.minimum(old.shape, shape))
-    new[shared] = old[shared]
-    return new
+        state.redefine(bare.updated(beside_adapter=still_saved, kept_tokens=None))
 
 
 def resize_vocabulary(state: ModelState, size: int) -> None:
     with state.collectively("resize_token_embeddings"):
-        old, family = state.definition, state.definition.family
-        new = old.changed(family.with_config(vocab_size=size))
-        resized = {name for name, shape in new.shapes.items() if shape != old.shapes[name]}
-        if not resized:
-            return
-        new = new.changed(beside_adapter=old.build_options.beside_adapter | resized)
-        has_tied_head = family.head_weight in old.ties
-        for name in resized:
-            # As in transformers, only a separate head's bias is extended by its mean.
-            adds_zeros = name in family.buffers or (has_tied_head and len(new.shapes[name]) == 1)
-            array = _resized(state.read_weight(name), new.shapes[name], adds_zeros)
-            new.sources[name] = stored.in_memory(array, name)
-        state.redefine(new)
+        new = tokens.resized(state.definition, size, state.source_of)
+        if new is not state.definition:
+            state.redefine(tokens.train_new(new, state.source_of))

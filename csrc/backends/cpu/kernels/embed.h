@@ -29,9 +29,31 @@ static void embed_quantized_rows(const bs_share *share) {
     }
 }
 
+INLINE void add_scaled_row(float *sums, const float *terms, vec scale, bs_range columns) {
+    for (int64_t i = columns.first; i < columns.end; i += LANES) {
+        const int64_t left = columns.end - i;
+        vec_store(sums + i, vec_fma(scale, vec_load(terms + i, left), vec_load(sums + i, left)),
+                  left);
+    }
+}
+
+static void add_embedded_rows(const bs_share *share) {
+    const bs_matrix *y = &share->launch->out[0], *in = share->launch->in;
+    const bs_op_settings *settings = &share->launch->settings;
+    const bs_range rows = bs_share_range(share, y->rows, 1);
+    for (int64_t row = rows.first; row < rows.end; row++) {
+        const int32_t entry = bs_integer(&in[1], row) - settings->first_id;
+        if (entry < 0 || entry >= in[0].rows) continue;
+        add_scaled_row(bs_row(y, row), bs_row(&in[0], entry), vec_all((float)settings->scale),
+                       (bs_range){0, y->width});
+    }
+}
+
 static void embed(const bs_share *share) {
     const bs_dtype dtype = share->launch->in[0].dtype;
-    if (bs_dtype_is_quantized(dtype))
+    if (share->launch->settings.adds)
+        add_embedded_rows(share);
+    else if (bs_dtype_is_quantized(dtype))
         embed_quantized_rows(share);
     else
         WITH_CONSTANT_DTYPE(dtype, embed_rows, share);
@@ -45,15 +67,10 @@ static void embed_backward(const bs_share *share) {
     const vec scale = vec_all((float)settings->scale);
     const bs_range columns = bs_share_range(share, dy->width, 16);
     for (int64_t row = 0; row < dy->rows; row++) {
-        const int32_t id = bs_integer(ids, row);
+        const int32_t id = bs_integer(ids, row), entry = id - settings->first_id;
         if (settings->skips_padding && id == settings->padding_id) continue;
-        float *sums = bs_row(d_embedding, id);
-        const float *terms = bs_row(dy, row);
-        for (int64_t i = columns.first; i < columns.end; i += LANES) {
-            const int64_t left = columns.end - i;
-            vec_store(sums + i, vec_fma(scale, vec_load(terms + i, left), vec_load(sums + i, left)),
-                      left);
-        }
+        if (entry < 0 || entry >= d_embedding->rows) continue;
+        add_scaled_row(bs_row(d_embedding, entry), bs_row(dy, row), scale, columns);
     }
 }
 

@@ -135,7 +135,8 @@ typedef struct {
     bs_int_column ids, order;
     bs_extent extent; /* of `tokens` */
     float scale;
-    int skipped_id; /* the row that gets no gradient, or -1 */
+    int skipped_id;       /* the id that gets no gradient, or -1 */
+    int first_id, end_id; /* the ids that `indexed` has rows for */
 } bs_embed_arguments;
 
 /* Row t of `to` = scale * row ids[t] of `from`, or its row t if there are no ids. */
@@ -411,6 +412,7 @@ typedef struct {
 /* X(name, arguments, source): the kernel bs_<name> is in <source>.cu. */
 #define BS_KERNELS(X)                                                                              \
     X(embed, bs_embed_arguments, embed)                                                            \
+    X(embed_add, bs_embed_arguments, embed)                                                        \
     X(embed_backward, bs_embed_arguments, embed)                                                   \
     X(dequantize_rows, bs_dequantize_arguments, dequantize)                                        \
     X(dropout_add, bs_dropout_add_arguments, elementwise)                                          \

@@ -27,7 +27,11 @@ bs_status bs_cuda_embed(const bs_cuda_context *context, const bs_launch *launch)
         .ids = bs_ints(launch->in[1]),
         .extent = BS_EXTENT(y, launch->in[0]),
         .scale = (float)launch->settings.scale,
+        .first_id = launch->settings.first_id,
+        .end_id = launch->settings.first_id + (int)launch->in[0].rows,
     };
+    if (launch->settings.adds)
+        return bs_launch_embed_add(context, bs_grid_for_spans(arguments.extent), arguments);
     return bs_launch_embed(context, bs_grid_for_spans(arguments.extent), arguments);
 }
 
@@ -41,6 +45,8 @@ bs_status bs_cuda_embed_backward(const bs_cuda_context *context, const bs_launch
         .extent = BS_EXTENT(dy),
         .scale = (float)launch->settings.scale,
         .skipped_id = launch->settings.skips_padding ? launch->settings.padding_id : -1,
+        .first_id = launch->settings.first_id,
+        .end_id = launch->settings.first_id + (int)launch->out[0].rows,
     };
     return bs_launch_embed_backward(context, bs_grid_for_elements(dy.rows, dy.width), arguments);
 }

@@ -1,4 +1,4 @@
-"""Replicas score their own pairs, with or without the adapter."""
+"""A mesh scores pairs, with or without the adapter, and trains new tokens."""
 
 import contextlib
 
@@ -42,3 +42,17 @@ def disagree(shape, source):
 
 def test_ranks_must_all_be_inside_the_block(on):
     on(Shape(1, 2), disagree, source("gpt2"))
+
+
+def train_new_tokens(shape, source, folder):
+    with shape.spread(source.load()) as model:
+        model.add_lora().resize_token_embeddings(60).resize_token_embeddings(70)
+        curve = meshes.train(model, bs.SGD(model, lr=1.0), source, [0, 1])
+        model.save_adapter(folder)
+        return curve, model.load_adapter(folder).state_dict()
+
+
+def test_a_mesh_trains_saves_and_loads_new_tokens(on, tmp_path):
+    expected = train_new_tokens(Shape(), source("gpt2"), tmp_path / "alone")
+    found = on(Shape(2, 2, "cpu", 3), train_new_tokens, source("gpt2"), tmp_path / "mesh")
+    meshes.assert_same_training(found, expected)
