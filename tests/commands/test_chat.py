@@ -6,6 +6,7 @@ import os
 import pty
 import select
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -54,6 +55,20 @@ def reference(folder):
         return tokenizer.decode(ids[0, batch["input_ids"].shape[1] :], skip_special_tokens=True)
 
     return answer
+
+
+@pytest.fixture(scope="module")
+def tuned(folder, tmp_path_factory):
+    """A folder with a base model, a chat, and the output of a LoRA run that has learnt it."""
+    root = tmp_path_factory.mktemp("tuned")
+    shutil.copytree(folder, root / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    chat = {"messages": [user("one"), {"role": "assistant", "content": "two six"}]}
+    (root / "chats.json").write_text(json.dumps([chat]))
+    options = {"lora_r": 8, "lora_target_modules": "all-linear", "learning_rate": 0.05}
+    options |= {"config_overrides": "attn_pdrop=0,embd_pdrop=0,resid_pdrop=0"}
+    options |= {"chat_template": TEMPLATE, "max_steps": 30, "save_steps": 30}
+    tuning.fit(root / "base", root / "chats.json", output_dir=root / "out", **options).model.close()
+    return root
 
 
 @pytest.fixture
@@ -237,3 +252,18 @@ def test_an_instruct_model_answers_with_chat(run):
     assert "pass --chat" in run("generate", f"{question} --max-new-tokens 1", model=name)[1]
     printed, said = run("generate", f"{question} --chat", model=name)
     assert (printed.startswith("The capital of France is Paris"), said) == (True, "")
+
+
+@pytest.mark.parametrize("saved", ["", "adapter", "checkpoint-30"])
+def test_every_command_takes_what_a_run_saved(run, tuned, tmp_path, saved):
+    """The base has no template, so an answer shows that the folder's own tokenizer is used."""
+    folder = tuned / "out" / saved
+    assert run("chat", typed="one\n", model=folder)[0] == "two six\n"
+    assert run("generate", "one --chat", model=folder)[0] == "two six\n"
+    assert run("plan", f"--train {tuned}/chats.json --json", model=folder)[0]["fits"]
+    line = f"--train {tuned}/chats.json --output-dir {tmp_path} --max-steps 1 --json"
+    assert run("finetune", line, model=folder)[0]["metrics"]["loss"] < 1
+
+
+def test_an_adapter_brings_its_tokenizer(run, tuned):
+    assert run("chat", f"--adapter {tuned}/out/adapter", "one\n", tuned / "base")[0] == "two six\n"

@@ -143,7 +143,7 @@ def test_the_calls_model_and_data_win_too(write):
     assert read_call(None, None, None, path, {"do_eval": False})[:3] == ("m", "t", None)
     assert read_call(None, None, "e", write(BASE + "do_eval: no"), {})[2] == "e"
     with pytest.raises(TypeError, match="fit needs train"):
-        read_call("m", None, None, write("# nothing yet"), {})
+        read_call("m", None, None, write("seed: 1"), {})
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,8 @@ def test_the_calls_model_and_data_win_too(write):
         ("a.yml", "lr: 1\n---\nlr: 2", "a.yml: it is not valid YAML: expected a single document"),
         ("a.yml", "freeze: &a [*a]", "a.yml: maximum recursion"),
         ("a.yml", "lr=1", "a.yml: it must map options to values"),
-        ("a.json", '{"lr": 1,}', "a.json: .*line 1"),
+        ("a.json", '{"lr": 1,}', "a.json: it is not valid JSON: .*line 1"),
+        ("a.yml", "# nothing yet", "a.yml: it is empty"),
         ("config.json", '{"model_type": "t5"}', "config.json: it is a model's config"),
     ],
 )

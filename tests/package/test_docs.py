@@ -1,6 +1,7 @@
 """The manual's snippets run, and what it says about the source tree is true."""
 
 import functools
+import io
 import re
 import shlex
 from pathlib import Path
@@ -73,7 +74,17 @@ def test_a_command_runs_on_a_tiny_model(words, tmp_path, monkeypatch):
     Path("pairs.jsonl").write_text("".join(f'["{s}", "{t}"]\n' for s, t in pairs))
     for name in ("train.csv", "test.csv"):
         Path(name).write_text("source,target\n" + "".join(f"{s},{t}\n" for s, t in pairs))
-    arguments = [re.sub("^google/.*", "tiny", w) for w in words[words.index("blockspread") + 1 :]]
+    template = (
+        tuning.save_model(Path("chatty"), "causal-lm", n_positions=64) / "chat_template.jinja"
+    )
+    template.write_text("{% for each in messages %}{{ each.content }} </s> {% endfor %}")
+    monkeypatch.setattr("sys.stdin", io.StringIO("one\n"))
+
+    def with_tiny_models(text):
+        return re.sub(r"HuggingFaceTB/\S+", "chatty", re.sub(r"google/\S+", "tiny", text))
+
+    Path("run.yaml").write_text(with_tiny_models(blocks("commands.md", "yaml")[0]))
+    arguments = [with_tiny_models(word) for word in words[words.index("blockspread") + 1 :]]
     arguments += [] if "--devices" in arguments else ["--devices", "cpu"]
     if "--adapter" in words:
         bs.load("tiny").add_lora().save_adapter("tuned/adapter")

@@ -19,6 +19,7 @@ from .._model import Model, state_of
 from .._runtime.generation_settings import end_ids
 from .._tokenizer import Tokenizer, chat_template_of, language_codes, load_tokenizer, plain_ids
 from .._util.arguments import integer
+from ..errors import CheckpointError
 
 Message = dict[str, str]
 
@@ -222,7 +223,10 @@ def _find_tokenizer(given: argparse.Namespace) -> Tokenizer:
         return load_tokenizer(given.tokenizer)
     if given.adapter and Repository(given.adapter).find_optional("tokenizer_config.json"):
         return load_tokenizer(given.adapter)
-    return load_tokenizer(given.model, revision=given.revision)
+    try:
+        return load_tokenizer(given.model, revision=given.revision)
+    except CheckpointError as error:
+        raise type(error)(f"{error}; pass --tokenizer with a model that has one") from error
 
 
 def _for_languages(

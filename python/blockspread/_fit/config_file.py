@@ -58,14 +58,18 @@ def _from_node(node: Any, depth: int = 0) -> Any:
 def _parse(path: Path) -> Any:
     import yaml
 
-    with path.open("rb") as file:
-        if path.suffix.lower() == ".json":
-            return json.load(file, object_pairs_hook=_unique)
-        try:
+    is_json = path.suffix.lower() == ".json"
+    try:
+        with path.open("rb") as file:
+            if is_json:
+                return json.load(file, object_pairs_hook=_unique)
             root = yaml.compose(file, yaml.SafeLoader)
-        except yaml.YAMLError as error:
-            raise ValueError(f"it is not valid YAML: {' '.join(str(error).split())}") from error
-    return {} if root is None else _from_node(root)
+    except (json.JSONDecodeError, UnicodeDecodeError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())
+        raise ValueError(f"it is not valid {'JSON' if is_json else 'YAML'}: {cause}") from error
+    if root is None:
+        raise ValueError("it is empty")
+    return _from_node(root)
 
 
 def _typed(key: str, value: Any) -> Any:
