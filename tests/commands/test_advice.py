@@ -74,7 +74,8 @@ CASES = [
     ),
     Case("generate headed one", "pass a (task): 'causal-lm'", "causal-lm"),
     Case(
-        """generate gpt one --quantize '{"load_in_4bit": true, "bnb_4bit_compute_dtype": "float16"}'""",
+        "generate gpt one --quantize "
+        """'{"load_in_4bit": true, "bnb_4bit_compute_dtype": "float16"}'""",
         "pass (--dtype float16) as well",
     ),
     Case(f"{GPT} --quantize nf4", r"pass (--lora-r \d+)"),
@@ -114,6 +115,7 @@ CASES = [
         r"leave it out, and pass (--max-source-length 64)",
         swap=("--max_length 64", ""),
     ),
+    Case(f"{T5} --save-adapter-only", "without (lora_r)", "2"),
     Case(f"{T5} --line-by-line", "leave it out()", swap=("--line-by-line", "")),
     Case(
         f"{T5} --warmup-steps 1 --warmup-ratio 0.1",
@@ -173,7 +175,8 @@ def run(folder, tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.command[:60])
 def test_advice_works_when_it_is_followed(run, case):
     _, said = run(case.command)
-    assert (found := re.search(case.advice, said)), said
+    found = re.search(case.advice, said)
+    assert found, said
     # A bare name, such as lora_r, is a flag once it has its dashes.
     added = f"--{found[1]}" if found[1].isidentifier() else found[1]
     status, said = run(f"{case.command.replace(*case.swap)} {added} {case.choice}")

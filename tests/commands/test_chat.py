@@ -20,10 +20,10 @@ from blockspread import cli
 from blockspread._commands.answers import Answer
 from support import models, tuning
 
-END = "<unk>"  # a special token that neither the config nor the tokenizer names as an end
+END = "<pad>"  # a special token that neither the config nor the tokenizer names as an end
 TEMPLATE = (
     "{% for m in messages %}{{ {'system': 'nine', 'user': 'say', 'assistant': '='}[m.role] }} "
-    "{{ m.content }} <unk> {% endfor %}{{ '=' if add_generation_prompt }}"
+    "{{ m.content }} <pad> {% endfor %}{{ '=' if add_generation_prompt }}"
 )
 POSITIONS = 48
 
@@ -141,7 +141,7 @@ def test_ctrl_c_stops_an_answer_and_the_chat_goes_on(run, monkeypatch):
         if next(calls) == 2:
             signal.raise_signal(signal.SIGINT)
 
-    line = "--min-new-tokens 9 --max-new-tokens 9 --json 'bad_words_ids=[[0], [15]]'"
+    line = "--min-new-tokens 9 --max-new-tokens 9 --json 'bad_words_ids=[[2], [15]]'"
     whole = run("chat", line, "one\n")[0]["messages"][1]["content"]
     monkeypatch.setattr(Answer, "put", interrupted)
     found, said = run("chat", line, "one\ntwo\n")
@@ -262,8 +262,11 @@ def test_every_command_takes_what_a_run_saved(run, tuned, tmp_path, saved):
     assert run("generate", "one --chat", model=folder)[0] == "two six\n"
     assert run("plan", f"--train {tuned}/chats.json --json", model=folder)[0]["fits"]
     line = f"--train {tuned}/chats.json --output-dir {tmp_path} --max-steps 1 --json"
+    line += " --save-adapter-only" * bool(saved)
     assert run("finetune", line, model=folder)[0]["metrics"]["loss"] < 1
 
 
-def test_an_adapter_brings_its_tokenizer(run, tuned):
+def test_an_adapter_brings_its_tokenizer_and_its_end_token(run, tuned):
     assert run("chat", f"--adapter {tuned}/out/adapter", "one\n", tuned / "base")[0] == "two six\n"
+    line = f"'say one {END} =' --no-chat --json --adapter {tuned}/out/adapter"
+    assert run("generate", line, model=tuned / "base")[0]["ids"][4:] == tuning.ids(f"two six {END}")

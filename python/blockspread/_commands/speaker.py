@@ -14,6 +14,7 @@ from .._fit import flags, languages
 from .._fit.chat_templates import with_template
 from .._fit.options import SHORTHANDS, read_options, scalar
 from .._io.repository import Repository
+from .._io.tuned import find_tuned
 from .._loading.family import Family
 from .._model import Model, state_of
 from .._runtime.generation_settings import end_ids
@@ -217,11 +218,19 @@ def _note_unused(settings: dict[str, Any], model: Model) -> None:
         note(f"the search is not random, so {unused[0]} has no effect; pass --do-sample")
 
 
+def _load_adapter(model: Model, source: str) -> None:
+    """Also takes the settings that the adapter was saved with, such as an end token it learnt."""
+    model.load_adapter(source)
+    tuned = find_tuned(Repository(source))
+    if tuned and isinstance(settings := tuned.model.get("generation_config"), dict):
+        model.generation_config = settings
+
+
 def _find_tokenizer(given: argparse.Namespace) -> Tokenizer:
     """An adapter's own tokenizer comes before the model's, since training may have changed it."""
     if given.tokenizer:
         return load_tokenizer(given.tokenizer)
-    if given.adapter and Repository(given.adapter).find_optional("tokenizer_config.json"):
+    if given.adapter and Repository(given.adapter).find_tokenizer_files():
         return load_tokenizer(given.adapter)
     try:
         return load_tokenizer(given.model, revision=given.revision)
@@ -273,7 +282,7 @@ def open_speaker(given: argparse.Namespace, *, chats: bool) -> Iterator[Speaker]
         quantize=shared.quantize,
     )
     if given.adapter:
-        model.load_adapter(given.adapter)
+        _load_adapter(model, given.adapter)
     family = state_of(model).definition.family
     if not family.generates:
         raise ValueError(f"{given.model} is a model for {model.task}, which generates no text")

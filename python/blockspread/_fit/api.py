@@ -260,6 +260,8 @@ class _Run:
             options,
             resuming=resumed is not None,
         )
+        if options.save_adapter_only and not model.has_adapter:  # the model may come with one
+            raise ValueError("save_adapter_only has no effect without lora_r")
         objective = make_objective(model, corpus, options)
         evaluator = (
             Evaluator(model, self.job.tokenizer, corpus, options, objective)

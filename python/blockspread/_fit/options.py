@@ -527,7 +527,6 @@ def resolve(given: Mapping[str, Any]) -> dict[str, Any]:
 def _check_combination(options: Options, given: Iterable[str]) -> None:
     needs = {
         "lora_": ("lora_r", options.lora_r),
-        "save_adapter_only": ("lora_r", options.lora_r),
         "adam_": ("optim='adamw'", options.optim == "adamw"),
         "momentum": ("optim='sgd'", options.optim == "sgd"),
         "overwrite_output_dir": ("output_dir", options.output_dir),
