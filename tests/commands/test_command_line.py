@@ -168,10 +168,8 @@ def test_what_finetune_saves_can_be_planned_and_generates_if_its_task_does(
 def test_the_help_and_the_manual_have_every_option(request, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["finetune", "--help"])
-    for text in (
-        capsys.readouterr().out,
-        (request.config.rootpath / "docs/finetuning.md").read_text(),
-    ):
+    pages = (request.config.rootpath / f"docs/{name}.md" for name in ("finetuning", "data", "runs"))
+    for text in (capsys.readouterr().out, "".join(page.read_text() for page in pages)):
         listed = re.findall(r"--(?:no-)?([a-z0-9-]+)", text)
         assert {name.replace("_", "-") for name in SPECS} - set(listed) == set()
 
