@@ -20,6 +20,7 @@ KINDS = [
     "llama",
     "gemma2",
     "t5",
+    "t5 tagger",
     "umt5",
     "bart",
     "marian",
@@ -27,6 +28,7 @@ KINDS = [
     "xlm",
     "bert classifier",
 ]
+WITH_LOSS = [name for name in families.FAMILIES if families.task_of(name) != "encoder"]
 NEW = [VOCAB_SIZE, VOCAB_SIZE + 1]
 SIZE = VOCAB_SIZE + 2
 FILE = "adapter_model.safetensors"
@@ -74,9 +76,7 @@ def pefts_step(name, peer):
     return loss, {key.replace(rows, ".token_delta.weight"): at for key, at in gradients.items()}
 
 
-@pytest.mark.parametrize(
-    "name", [*families.TRAINED, *families.KINDS, *KINDS] if THOROUGH else KINDS
-)
+@pytest.mark.parametrize("name", WITH_LOSS if THOROUGH else KINDS)
 def test_new_rows_are_trained_and_peft_loads_them(name, tmp_path):
     model = base(name, ["cpu"] * 2).resize_token_embeddings(SIZE).add_lora(r=2)
     before = model.state_dict()
@@ -91,15 +91,15 @@ def test_new_rows_are_trained_and_peft_loads_them(name, tmp_path):
 
     model.save_adapter(tmp_path / "adapter")
     saved = load_file(tmp_path / "adapter" / FILE)
-    has_source = families.module(name).config.is_encoder_decoder
-    assert any(each.ndim == 2 and len(each) == SIZE for each in saved.values()) == has_source
+    is_whole = families.module(name).config.is_encoder_decoder or name == "t5 tagger"
+    assert any(each.ndim == 2 and len(each) == SIZE for each in saved.values()) == is_whole
     peer = peft.PeftModel.from_pretrained(resized(name), tmp_path / "adapter", is_trainable=True)
     assert_same_logits(name, model, peer.eval())
     found = models.step(model, batch(name), micro_batches=2)
-    for key in matrices * has_source:
+    for key in matrices * is_whole:
         peer.get_base_model().get_parameter(key).requires_grad_()
     loss, expected = pefts_step(name, peer)
-    for key, delta in zip(matrices * has_source, deltas, strict=False):
+    for key, delta in zip(matrices * is_whole, deltas, strict=False):
         expected[delta] = expected.pop(key)[NEW]
     assert_step_matches(found, (loss, expected))
 
@@ -155,6 +155,17 @@ def test_every_back_end_and_type_agrees_with_peft(devices, name, options, tolera
         assert model.generate(prompt, **settings).tolist() == ids.tolist()
         with model.disable_adapter(), peer.disable_adapter():
             assert_same_logits(name, model, peer)
+
+
+def test_whole_matrices_in_the_file_are_read_back_as_rows(tmp_path):
+    def fresh():
+        return base("t5", ["cpu"], quantize={"*": "nf4"})
+
+    model = train("t5", fresh().add_lora().resize_token_embeddings(SIZE))
+    model.save_adapter(tmp_path)
+    again = fresh().load_adapter(tmp_path)
+    np.testing.assert_allclose(again(**batch("t5")).logits, model(**batch("t5")).logits, atol=1e-4)
+    assert again._state.can_disable_adapter
 
 
 def test_a_checkpoint_keeps_the_rows_and_the_ties(tmp_path):

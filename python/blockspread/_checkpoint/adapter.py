@@ -246,10 +246,13 @@ def _applied(
     if definition.build_options.kept_tokens is not None:  # the user's own new tokens stay
         size = max(size, family.text_config["vocab_size"])
     new = tokens.resized(definition, size, source_of)
-    tying = {"ensure_weight_tying": True} if tuned.model.get("ensure_weight_tying") else {}
-    new, config, tensors = _with_ties(
-        new, tuned.settings | tying, tensors, tokens.latest(new, source_of)
-    )
+    config = dict(tuned.settings)
+    if tuned.model.get("ensure_weight_tying"):
+        config["ensure_weight_tying"] = True
+    if folded := tuned.model.get("folded_tokens"):
+        setting, rows = token_adapters.unfold(folded, tensors)
+        config |= setting
+    new, config, tensors = _with_ties(new, config, tensors, tokens.latest(new, source_of))
     new, tensors = _adapted(config, tensors, new)
     _check_fits(new, tensors, config, origin)
     _warn_of_gaps(definition, tensors, origin)
@@ -259,8 +262,7 @@ def _applied(
     )
     new.sources |= tensors
     new = token_adapters.incoming(new, config, rows, tokens.latest(new, source_of))
-    # Other adapters' whole matrices stay as PEFT has them. Ours go on training their new rows.
-    return tokens.train_new(new, source_of, but=() if tuned.model.get("resized_to") else tensors)
+    return tokens.train_new(new, source_of, but=tensors)
 
 
 @contextlib.contextmanager

@@ -8,7 +8,7 @@ from .._loading import lora, tokens
 from .._loading.definition import ModelDefinition
 from .._runtime.state import ModelState
 from ..errors import CheckpointError
-from . import bases, fingerprints, packed_rows
+from . import bases, fingerprints, packed_rows, token_adapters
 
 
 def _describe_base(definition: ModelDefinition) -> dict[str, Any]:
@@ -41,6 +41,7 @@ def describe(state: ModelState) -> dict[str, Any]:
         "dtype": options.dtype,
         "resized_to": None if options.kept_tokens is None else family.text_config["vocab_size"],
         "ensure_weight_tying": bool(options.adapter_config.get("ensure_weight_tying")),
+        "folded_tokens": token_adapters.folded(definition),
         "generation_config": generation_config,
     }
     quantization = packed_rows.describe(definition)

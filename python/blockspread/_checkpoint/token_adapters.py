@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .._io.safetensors_file import Outgoing
 from .._io.stored import Stored, deferred
-from .._loading import tokens
+from .._loading import lora, tokens
 from .._loading.definition import ModelDefinition, check_shapes
 from .._loading.lora_targets import module_of
 from .._util.arguments import is_integer
@@ -27,10 +27,35 @@ def as_rows(definition: ModelDefinition) -> Mapping[str, range]:
     """The token adapters that PEFT's files can hold. The others are saved as whole matrices.
 
     PEFT gives a token adapter to every module that the model ties, even to one that it has copied,
-    and in some encoder-decoders it misses a tied module.
+    and where embeddings are tied to each other, it may miss some.
     """
-    options = definition.build_options
-    return {} if options.untied or definition.family.has_source else options.trained_tokens
+    options, family = definition.build_options, definition.family
+    has_several = family.has_source or set(family.tied_names) - {family.head_weight}
+    return {} if options.untied or has_several else options.trained_tokens
+
+
+def folded(definition: ModelDefinition) -> dict[str, list[int]]:
+    """The ids in each matrix that is saved whole only because of its token adapter."""
+    whole = {*as_rows(definition), *lora.saved_whole(definition)}
+    ranges = definition.build_options.trained_tokens
+    return {name: list(ids) for name, ids in ranges.items() if name not in whole}
+
+
+def unfold(
+    ids_by_name: Any, tensors: dict[str, Stored]
+) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """Takes `folded`'s matrices out of `tensors`. Returns them as PEFT's setting and rows."""
+
+    def pick(matrix: Stored, ids: list[int]) -> NDArray[np.float32]:
+        return matrix.array()[ids]
+
+    indices, rows = {}, {}
+    for name, ids in dict(ids_by_name).items():
+        if matrix := tensors.pop(name, None):
+            shape = (len(ids), *matrix.shape[1:])
+            indices[module_of(name)] = ids
+            rows[module_of(name) + _ROWS] = deferred(shape, functools.partial(pick, matrix, ids))
+    return {SETTING: indices}, rows
 
 
 def settings(definition: ModelDefinition) -> dict[str, Any]:
