@@ -97,7 +97,7 @@ def test_new_rows_are_trained_and_peft_loads_them(name, tmp_path):
     assert_same_logits(name, model, peer.eval())
     found = models.step(model, batch(name), micro_batches=2)
     for key in matrices * is_whole:
-        peer.get_base_model().get_parameter(key).requires_grad_()
+        peer.get_base_model().get_submodule(key.removesuffix(".weight")).weight.requires_grad_()
     loss, expected = pefts_step(name, peer)
     for key, delta in zip(matrices * is_whole, deltas, strict=False):
         expected[delta] = expected.pop(key)[NEW]
@@ -166,6 +166,17 @@ def test_whole_matrices_in_the_file_are_read_back_as_rows(tmp_path):
     again = fresh().load_adapter(tmp_path)
     np.testing.assert_allclose(again(**batch("t5")).logits, model(**batch("t5")).logits, atol=1e-4)
     assert again._state.can_disable_adapter
+
+
+def test_peft_keeps_a_separate_head_that_resizing_has_tied(tmp_path):
+    model = models.tiny(["cpu"], "flan").add_lora().resize_token_embeddings(SIZE)
+    train("t5", model).save_adapter(tmp_path)
+    module = reference.module(models.config("flan"))
+    module.resize_token_embeddings(SIZE, mean_resizing=False)
+    module.lm_head.weight = module.shared.weight
+    assert_same_logits("t5", model, peft.PeftModel.from_pretrained(module, tmp_path))
+    again = models.tiny(["cpu"], "flan").load_adapter(tmp_path)
+    assert again.num_parameters(True) == model.num_parameters(True)
 
 
 def test_a_checkpoint_keeps_the_rows_and_the_ties(tmp_path):

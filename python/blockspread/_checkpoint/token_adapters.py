@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .._io.safetensors_file import Outgoing
 from .._io.stored import Stored, deferred
-from .._loading import lora, tokens
+from .._loading import lora, tokens, whole_modules
 from .._loading.definition import ModelDefinition, check_shapes
 from .._loading.lora_targets import module_of
 from .._util.arguments import is_integer
@@ -60,7 +60,12 @@ def unfold(
 
 def settings(definition: ModelDefinition) -> dict[str, Any]:
     """What adapter_config.json says of the token adapters."""
-    ranges = as_rows(definition)
+    ranges, head = as_rows(definition), definition.family.head_weight
+    if head is not None and definition.family.has_source and head in folded(definition):
+        # Resizing Flan-T5 in transformers ties its separate head. PEFT's copy is separate again.
+        listed = whole_modules.listed_in(definition.build_options.adapter_config)
+        is_listed = whole_modules.covers(listed, head)
+        return {} if is_listed else {"modules_to_save": [*listed, module_of(head)]}
     if list(ranges) == [embedding := definition.family.input_embedding]:
         return {SETTING: list(ranges[embedding])}
     return {SETTING: {module_of(name): list(ids) for name, ids in ranges.items()}} if ranges else {}
