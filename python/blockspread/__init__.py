@@ -35,7 +35,8 @@ from ._planning import plan
 from ._runtime.lr_schedules import lr_schedule
 from ._runtime.outputs import Output
 from ._runtime.tracing import Event, Trace, trace
-from ._tokenizer import TextStreamer, Tokenizer, load_tokenizer
+from ._streamer import TextStreamer
+from ._tokenizer import Tokenizer, load_tokenizer
 from .errors import (
     CheckpointError,
     DeviceError,

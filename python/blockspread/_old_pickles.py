@@ -22,7 +22,8 @@ from ._placement.workload import Workload
 from ._runtime.lr_schedules import lr_schedule
 from ._runtime.outputs import Output
 from ._runtime.tracing import Event, Trace, trace
-from ._tokenizer import TextStreamer, Tokenizer, from_pipeline, load_tokenizer, vocabulary_of
+from ._streamer import TextStreamer
+from ._tokenizer import Tokenizer, from_pipeline, load_tokenizer, vocabulary_of
 from .errors import CheckpointError
 
 

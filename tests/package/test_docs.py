@@ -4,6 +4,7 @@ import functools
 import io
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import blockspread as bs
 from blockspread import _core, cli
 from package.test_layers import LAYERS as C_LAYERS
-from support import jobs, models, processes, tuning
+from support import chats, jobs, models, processes, tuning
 from support.processes import NO_GPUS
 
 ROOT = Path(__file__).parents[2]
@@ -74,10 +75,8 @@ def test_a_command_runs_on_a_tiny_model(words, tmp_path, monkeypatch):
     Path("pairs.jsonl").write_text("".join(f'["{s}", "{t}"]\n' for s, t in pairs))
     for name in ("train.csv", "test.csv"):
         Path(name).write_text("source,target\n" + "".join(f"{s},{t}\n" for s, t in pairs))
-    template = (
-        tuning.save_model(Path("chatty"), "causal-lm", n_positions=64) / "chat_template.jinja"
-    )
-    template.write_text("{% for each in messages %}{{ each.content }} </s> {% endfor %}")
+    chats.save_model(Path("chatty"), hidden_size=64)
+    shutil.copytree(ROOT / "examples", "examples")
     monkeypatch.setattr("sys.stdin", io.StringIO("one\n"))
 
     def with_tiny_models(text):
@@ -88,6 +87,10 @@ def test_a_command_runs_on_a_tiny_model(words, tmp_path, monkeypatch):
     arguments += [] if "--devices" in arguments else ["--devices", "cpu"]
     if "--adapter" in words:
         bs.load("tiny").add_lora().save_adapter("tuned/adapter")
+    if "tuned/adapter" in arguments[:2]:
+        bs.load("chatty").add_lora().save_adapter("tuned/adapter")
+    if "examples/chats.jsonl" in words:
+        arguments += ["--max-steps", "1"]
     if words[0] == "srun":
         status, _, errors = jobs.run(4, "-m", "blockspread", *arguments)
         assert status == 0, errors

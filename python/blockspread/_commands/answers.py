@@ -2,7 +2,7 @@
 
 from typing import Any, TextIO
 
-from .._tokenizer import TextStreamer
+from .._streamer import TextStreamer
 from .speaker import Speaker
 
 

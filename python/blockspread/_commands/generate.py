@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._fit import flags
-from .._tokenizer import TextStreamer
+from .._streamer import TextStreamer
 from . import speaker
 from .answers import Answer
 

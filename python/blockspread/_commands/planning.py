@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .._checkpoint.opening import config_of
 from .._fit import flags, models
 from .._fit.encoding import USUAL_TARGET_LENGTH
 from .._fit.job import Job, prepare
@@ -166,7 +167,7 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     placement_options()  # wrong devices are reported before anything is downloaded
     is_config = os.path.isfile(name) and not name.lower().endswith(".gguf")
     source: Any = read_object(Path(name)) if is_config else name
-    config = Repository(name, options.revision).config() if source is name else source
+    config = config_of(Repository(name, options.revision)) if source is name else source
     classes = len(options.label_list) if options.label_list else given.num_labels
     family = models.with_overrides(read_config(config, given.task, classes), options)
     if job := _read_job(given, name, family, options):

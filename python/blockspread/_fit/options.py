@@ -417,7 +417,9 @@ class Options:
         "continue from the last checkpoint in output_dir, or from this one",
         "resume_from_checkpoint",
     )
-    save_steps: int = _option(500, _count(0), "updates between checkpoints; 0 saves only on Ctrl-C")
+    save_steps: int = _option(
+        500, _count(0), "updates between checkpoints; 0 saves only when needed"
+    )
     save_total_limit: int | None = _option(None, _count(1), "keep only the last checkpoints")
     save_adapter_only: bool = _option(False, _SWITCH, "at the end, save no merged model")
     self_contained_checkpoints: bool = _option(

@@ -119,6 +119,8 @@ def merge(own: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
             raise ValueError(
                 f"{who} sets {key} to {chosen[key]!r}, which "
                 f"blockspread does not compute; pass {key}=None to generate without it"
+                + ", or remove it from generation_config.json"
+                * (key not in given)
             )
     if given.get("top_k", 0) is None:
         chosen["top_k"] = 0
