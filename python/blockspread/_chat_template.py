@@ -11,17 +11,20 @@ conversation is rendered a second time with marks around the *other* messages' t
 The bridge is what the template writes after the same message when it is asked for an answer.
 """
 
+import datetime
 import functools
 import itertools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _Message = Mapping[str, Any]
 # Unicode reserves the noncharacters for this kind of use.
 _MARK = re.compile("\ufdd0([0-9]+)([\ufdd1\ufdd2])")
 _OPENS, _CLOSES = "\ufdd1", "\ufdd2"
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
+_UNFINISHED_TAG = re.compile(r"<[^<>]*\Z")
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -38,15 +41,27 @@ class Rendering(NamedTuple):
     turns: list[Turn]
 
 
+@functools.lru_cache(maxsize=8)
+def _at_time(template: str, now: datetime.datetime) -> str:
+    """Replaces the template's looks at the clock. transformers has no argument for the time."""
+    return _CLOCK.sub(lambda call: repr(now.strftime(call[2])), template)
+
+
 def _marked(message: _Message, index: int) -> _Message:
     """The marks go inside any surrounding spaces, which a template may trim."""
-    if message["role"] == "assistant":
-        return message
     text = message["content"]
     inner = text.strip()
     start = len(text) - len(text.lstrip())
     inside = f"\ufdd0{index}{_OPENS}{inner}\ufdd0{index}{_CLOSES}"
     return {**message, "content": text[:start] + inside + text[start + len(inner) :]}
+
+
+def _gaps(rendering: str) -> dict[int, tuple[int, int]]:
+    """For each marked message, the unmarked text's range from its end to the next mark."""
+    pieces = _MARK.split(rendering)
+    places = list(itertools.accumulate(map(len, pieces[::3])))
+    marks = enumerate(zip(pieces[1::3], pieces[2::3], strict=True))
+    return {int(i): (places[at], places[at + 1]) for at, (i, kind) in marks if kind == _CLOSES}
 
 
 def _shared(text: str, start: int, other: str) -> int:
@@ -64,26 +79,36 @@ def _names(functions: Any) -> Iterator[str]:
             yield name
 
 
-def lacks_reasoning(message: _Message, turn: str) -> bool:
-    """Whether the template has dropped the reasoning of an assistant's message from its turn."""
-    inline = message["content"].rpartition("</think>")[0].rpartition("<think>")[2]
-    thoughts = [inline, *(message.get(name) for name in _REASONING_FIELDS)]
-    return any(isinstance(each, str) and each.strip() not in turn for each in thoughts)
+def _texts(message: _Message) -> list[str]:
+    """An assistant's reasoning and then its answer, in the order that templates write them."""
+    inline, _, answer = message["content"].rpartition("</think>")
+    texts = [*map(message.get, _REASONING_FIELDS), inline.rpartition("<think>")[2], answer]
+    return [text.strip() for text in texts if isinstance(text, str) and text.strip()]
+
+
+def lacks_text(message: _Message, turn: str) -> bool:
+    """Whether the template has dropped some of an assistant's message, such as its reasoning."""
+    return any("".join(text.split()) not in "".join(turn.split()) for text in _texts(message))
 
 
 class ChatTemplate:
     """The chat template of `inner`, which is transformers' tokenizer, or else `template`."""
 
-    def __init__(self, inner: Any, template: str | None = None) -> None:
+    def __init__(
+        self, inner: Any, template: str | None = None, now: datetime.datetime | None = None
+    ) -> None:
+        """A template that writes the date always gets `now`, which is by default the present."""
         if not (template or inner.chat_template):
             raise ValueError("the tokenizer has no chat template; pass one as chat_template=")
         self._inner = inner
-        self._apply = functools.partial(inner.apply_chat_template, chat_template=template)
+        self._template, self._now = template, now or datetime.datetime.now()
         self._bridges: dict[tuple[str, str], str] = {}
 
     def render(self, messages: Sequence[_Message], **variables: Any) -> str:
         try:
-            return str(self._apply(list(messages), tokenize=False, **variables))
+            source = self._inner.get_chat_template(self._template, variables.get("tools"))
+            variables |= {"chat_template": _at_time(source, self._now), "tokenize": False}
+            return str(self._inner.apply_chat_template(list(messages), **variables))
         except (ImportError, MemoryError):
             raise
         except Exception as error:  # a template is a program, and may raise anything
@@ -132,7 +157,18 @@ class ChatTemplate:
             bridge = self._after(len(marked) - 1, marked, add_generation_prompt=True, **variables)
             if text.startswith(bridge, at):
                 self._bridges[key] = bridge
-        return _shared(text, at, bridge)
+        shared = bridge[: _shared(text, at, bridge) - at]
+        # An answer that opens with "<table>" has not begun the prompt's "<think>".
+        return at + len(shared if shared == bridge else _UNFINISHED_TAG.sub("", shared))
+
+    def _turn_end(self, text: str, start: int, limit: int, message: _Message) -> int | None:
+        """The end of the first end token that is not a part of the message itself."""
+        for own in _texts(message):
+            if (found := text.find(own, start, limit)) >= 0:
+                start = found + len(own)
+        quoted = len(self._end.findall(repr(message.get("tool_calls"))))
+        ends = itertools.islice(self._end.finditer(text, start, limit), quoted, None)
+        return next((end.end() for end in ends), None)
 
     def _without_end(self, message: _Message) -> _Message:
         """The template adds an end token, so a text that has one loses its own."""
@@ -143,20 +179,22 @@ class ChatTemplate:
                     return {**message, "content": text.removesuffix(token)}
         return message
 
-    def _find_marks(
-        self, text: str, marked: Sequence[_Message], variables: Mapping[str, Any]
-    ) -> dict[int, tuple[int, int]]:
-        """For each marked message: where its text ends, and where the next marked text starts."""
-        pieces = _MARK.split(self.render(marked, **variables))
-        if "".join(pieces[::3]) != text:
-            raise ValueError(
-                "the assistant's turns cannot be found, because the chat template renders this "
-                "conversation differently when the other messages' texts change; pass "
-                "--train-on-prompt, or another --chat-template"
-            )
-        places = list(itertools.accumulate(map(len, pieces[::3])))
-        marks = enumerate(zip(pieces[1::3], pieces[2::3], strict=True))
-        return {int(i): (places[at], places[at + 1]) for at, (i, kind) in marks if kind == _CLOSES}
+    def _mark(
+        self, text: str, messages: Sequence[_Message], variables: Mapping[str, Any]
+    ) -> tuple[list[_Message], str]:
+        """The messages with marks, and their rendering, which is `text` apart from the marks.
+
+        A message stays unmarked if the template reads its text, as some do to find "/no_think".
+        """
+
+        def with_marks(indices: Collection[int]) -> tuple[list[_Message], str] | None:
+            marked = [_marked(m, at) if at in indices else m for at, m in enumerate(messages)]
+            rendering = self.render(marked, **variables)
+            return (marked, rendering) if _MARK.sub("", rendering) == text else None
+
+        others = [at for at, message in enumerate(messages) if message["role"] != "assistant"]
+        found = with_marks(others) or with_marks([at for at in others if with_marks([at])])
+        return found or (list(messages), text)
 
     def find_turns(self, messages: Sequence[_Message], **variables: Any) -> Rendering:
         """Renders a conversation whose contents are strings.
@@ -165,34 +203,31 @@ class ChatTemplate:
         """
         messages = [*map(self._without_end, messages)]
         text = self.render(messages, **variables)
-        marked = [*map(_marked, messages, itertools.count())]
-        gaps = self._find_marks(text, marked, variables)
+        marked, rendering = self._mark(text, messages, variables)
+        gaps = _gaps(rendering)
         turns: list[Turn] = []
-        # The text between the last marked message and the next, which holds the turns between.
+        # The last marked message, and what remains of the text between it and the next.
         before, (at, limit) = -1, (0, len(text))
         for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                if index not in gaps:
-                    raise _left_out(f"message {index + 1}, whose role is {message['role']!r}")
+            if index in gaps:
                 before, (at, limit) = index, gaps[index]
+            elif marked[index] is not message:
+                raise _left_out(f"message {index + 1}, whose role is {message['role']!r}")
+            if message["role"] != "assistant":
                 continue
             if before == index - 1 >= 0:
                 start = self._turn_start(text, at, marked[:index], variables)
-            else:  # the turn opens the conversation, or follows another of the assistant's
-                start = self._lone_start(text, at, limit, message)
-            inside = len(self._end.findall(message["content"]))
-            if end := next(
-                itertools.islice(self._end.finditer(text, start, limit), inside, None), None
-            ):
-                at = end.end()
             else:
-                origin = gaps[before][0] if before >= 0 else 0
+                start = self._lone_start(text, at, limit, message)
+            if (end := self._turn_end(text, start, limit, message)) is None:
+                # Without an end token, the turn ends where a chat that stopped there would.
                 alone = self._after(before, marked[: index + 1], **variables)
-                at = max(start, len(text[: _shared(text, origin, alone)].rstrip()))
+                shared = _shared(text, gaps[before][0] if before >= 0 else 0, alone)
+                end = max(start, len(text[:shared].rstrip()))
             for name in _names(message.get("tool_calls")):
-                if name not in text[start:at]:
+                if name not in text[start:end]:
                     raise _left_out(f"the call of {name!r} in message {index + 1}")
-            turns.append(Turn(index, start, at))
+            turns.append(Turn(index, start, at := end))
         for name in _names(variables.get("tools")):
             if name not in text:
                 raise _left_out(f"the tool {name!r}")
@@ -208,6 +243,6 @@ class ChatTemplate:
 
 def _left_out(what: str) -> ValueError:
     return ValueError(
-        f"the chat template leaves out {what}, so the model would never see it; remove it, or pass "
-        "a --chat-template that renders it"
+        f"the chat template leaves out {what}, so the model would never see it. Remove it, move "
+        "its text into a user's message, or pass a --chat-template that renders it"
     )

@@ -6,6 +6,7 @@ transformers is imported when the first tokenizer is loaded, because importing i
 # ruff: noqa: SLF001  (the functions here give the package what a Tokenizer keeps from users)
 
 import copy
+import datetime
 import functools
 import inspect
 import os
@@ -471,8 +472,8 @@ def tokenize_long(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
     return _tokens.tokenize_long(tokenizer._inner, text)
 
 
-def chat_template_of(tokenizer: Tokenizer) -> ChatTemplate:
-    return ChatTemplate(tokenizer._inner)
+def chat_template_of(tokenizer: Tokenizer, now: datetime.datetime | None = None) -> ChatTemplate:
+    return ChatTemplate(tokenizer._inner, now=now)
 
 
 def encode_pair(tokenizer: Tokenizer, first: str, second: str, max_length: int) -> EncodedPair:

@@ -155,11 +155,30 @@ def test_a_template_without_an_end_token_gets_an_eos(folders, seen):
     assert texts == ["user: one\n\nassistant:« two»\n\nuser: six\n\nassistant:« ten</s>»"]
 
 
+def test_the_last_turn_is_ended_where_only_the_next_message_would_end_it(folders, seen):
+    template = "{% for m in messages %}{{ '[Q]' if m.role == 'user' else '[/Q]' }}{{ m.content }}"
+    template += "{% endfor %}{{ '[/Q]' if add_generation_prompt }}"
+    texts = seen(folders(), [{"messages": MESSAGES}], chat_template=template)
+    assert texts == ["[Q]one[/Q]«two[Q]»six[/Q]«ten[Q]»"]
+
+
+def test_a_template_that_writes_the_time_resumes_later(folders, tmp_path):
+    template = "{{ strftime_now('%S %f') }}" + chats.TEMPLATES["ChatML"]
+    options = {"chat_template": template, "output_dir": tmp_path, "lr_scheduler_type": "constant"}
+    for steps in (1, 2):
+        data = [{"messages": MESSAGES}]
+        assert tuning.fit(folders(), data, max_steps=steps, resume=True, **options).steps == steps
+
+
+def test_a_history_that_is_only_text_leaves_a_pair(folders, seen):
+    with pytest.warns(bs.Warning, match="the history is text"):
+        texts = seen(folders(), [{"instruction": "say", "output": " one", "history": "long ago"}])
+    assert texts == ["say« one</s>»"]
+
+
 def test_what_a_chat_loses_is_reported(folders, seen):
     thinking = chat("one", "<think>two</think>three", "four", "<think>five</think>six")
-    with pytest.warns(
-        bs.Warning, match="2 train examples, 1 have reasoning that the chat template"
-    ):
+    with pytest.warns(bs.Warning, match="2 train examples, 1 have reasoning or other text"):
         seen(folders(template="reasoning"), [{"messages": thinking}, {"messages": thinking[:2]}])
     data = [{"messages": MESSAGES}, {"messages": chat("one " * 20, "two")}]
     with pytest.warns(bs.Warning) as caught:

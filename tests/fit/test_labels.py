@@ -6,8 +6,9 @@ import pytest
 
 import blockspread as bs
 from blockspread._fit.classes import Head
-from blockspread._fit.data import Layout, read_examples
+from blockspread._fit.data import Layout
 from blockspread._fit.labels import choose_labels
+from support.data_files import read_examples
 
 SINGLE, MULTI, REGRESSION = (
     "single_label_classification",

@@ -122,6 +122,21 @@ def test_a_resumed_run_keeps_its_reference_even_if_the_model_was_trained_in_plac
     assert history(found) == history(expected)
 
 
+def test_the_reference_of_an_adapted_model_is_said_and_can_be_chosen(folder, tmp_path):
+    tuning.fit(folder, [("say one", " one")], lora_r=2, output_dir=tmp_path, learning_rate=0.1)
+
+    def first_loss(model, **options):
+        return tuning.fit(model, TEXTS, max_steps=1, **options).metrics["loss"]
+
+    with pytest.warns(bs.Warning, match="pass --dpo-reference start"):
+        against_base = first_loss(tmp_path / "adapter")
+    assert against_base == first_loss(tmp_path / "adapter", dpo_reference="base")
+    assert abs(against_base - np.log(2)) > 0.01
+    assert first_loss(tmp_path / "adapter", dpo_reference="start") == pytest.approx(np.log(2))
+    with pytest.raises(ValueError, match="differs from its base only by LoRA"):
+        first_loss(folder, dpo_reference="base")
+
+
 def test_an_encoder_decoder_learns_preferences(saved):
     data = [{"prompt": "say one", "chosen": "one", "rejected": "two six"}]
     answers = [tuning.ids("say one </s>")] * 2, [tuning.ids("one </s>"), tuning.ids("two six </s>")]
@@ -132,11 +147,12 @@ def test_an_encoder_decoder_learns_preferences(saved):
     assert result.metrics["eval_loss"] == pytest.approx(np.logaddexp(0, rejected - chosen), 1e-4)
 
 
-def test_a_pair_is_left_out_whole_if_truncation_leaves_an_answer_empty(folder):
+def test_a_pair_is_left_out_whole_if_truncation_leaves_nothing_to_compare(folder):
     data = [TEXTS[0], {**TEXTS[1], "prompt": "say" + " one" * 9}]
+    data += [{"prompt": "say", **{n: " one" * 9 + f" {n}" for n in ("chosen", "rejected")}}]
     with pytest.warns(bs.Warning):
         counts = tuning.fit(folder, data, max_steps=1, max_seq_length=8).data["train"]
-    assert (counts["rows"], counts["unlabelled"], counts["truncated_targets"]) == (2, 1, 1)
+    assert (counts["rows"], counts["unlabelled"], counts["truncated_targets"]) == (2, 2, 2)
 
 
 @pytest.mark.parametrize(
@@ -144,6 +160,7 @@ def test_a_pair_is_left_out_whole_if_truncation_leaves_an_answer_empty(folder):
     [
         (None, {"packing": True}, "packing does not apply to preferences"),
         (None, {"lora_r": 1, "lora_dropout": 0.1}, "lora_dropout does not apply to preferences"),
+        (None, {"max_source_length": 4}, "does not apply to preferences; use --max-seq-length"),
         ([("one", "two")], {}, "only one has preferences"),
     ],
 )

@@ -13,8 +13,8 @@ from blockspread._fit.data import (
     Preference,
     Tagged,
     Text,
-    read_examples,
 )
+from support.data_files import read_examples
 from support.fuzzing import damaged_bytes, damaged_json, rounds
 
 pytestmark = pytest.mark.unsanitized

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import blockspread as bs
-from blockspread._fit.data import Layout, Pair, Tagged, read_examples
+from blockspread._fit.data import Layout, Pair, Tagged
 from blockspread._util.sizes import parse_size
 from support import models
+from support.data_files import read_examples
 
 LLAMA = {"model_type": "llama", "vocab_size": 9, "hidden_size": 4, "intermediate_size": 4}
 LLAMA |= {"num_hidden_layers": 1, "num_attention_heads": 1}

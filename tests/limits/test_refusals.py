@@ -11,9 +11,10 @@ import numpy as np
 import pytest
 
 import blockspread as bs
-from blockspread._fit.data import Layout, read_examples
+from blockspread._fit.data import Layout
 from blockspread._util import limits
 from support import models
+from support.data_files import read_examples
 
 T5 = models.config(num_layers=1, num_decoder_layers=1)
 

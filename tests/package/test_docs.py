@@ -136,7 +136,7 @@ def words_in(folder):
 @pytest.mark.parametrize("page", PAGES)
 def test_the_source_files_that_a_page_names_exist(page):
     """A page may leave off the start of a path."""
-    written_by_runs = {"adapter/", "build/", "checkpoint-N/", "steps/"}
+    written_by_runs = {"adapter/", "build/", "base-N/", "checkpoint-N/", "steps/"}
     pattern = r"\w[\w/-]*(/|\.(c|h|cu|cuh|py|pyi))"
     named = {name for name in quoted(page) if re.fullmatch(pattern, name)} - written_by_runs
     paths = [path.as_posix() + "/" * path.is_dir() for path in source_paths()]

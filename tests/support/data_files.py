@@ -7,6 +7,10 @@ import json
 from blockspread._fit.data import Layout, Reader
 
 
+def read_examples(data, layout, name, most=None):
+    return list(Reader(data, layout, name, most))
+
+
 def table(rows, **dialect):
     text = io.StringIO()
     csv.writer(text, **dialect).writerows(rows)

@@ -1,5 +1,8 @@
 """Chat templates render as in transformers, and the assistant's turns are found in any of them."""
 
+import importlib.util
+from pathlib import Path
+
 import numpy as np
 import pytest
 import transformers
@@ -8,6 +11,7 @@ from hypothesis import strategies as st
 
 import blockspread as bs
 from blockspread import _tokenizer, _tokens
+from blockspread._chat_template import ChatTemplate
 from support import chats
 from support.chats import chat
 
@@ -80,7 +84,7 @@ def test_turns_are_found_where_earlier_reasoning_is_dropped(tokenizer):
 @pytest.mark.parametrize(("template", "end"), [("ChatML", "<|close|>"), ("Llama 3", "<|pause|>")])
 def test_a_call_is_marked_and_its_result_is_not(tokenizer, template, end):
     text = marked(tokenizer, template, WITH_TOOL, tools=[WEATHER])
-    assert [each.partition("»")[0] for each in text.split("«")[1:]] == [
+    assert turns_of(text) == [
         'call {"name": "weather", "arguments": {"at": "sea"}};' + end,
         "two<|close|>",
     ]
@@ -106,6 +110,54 @@ def test_turns_may_open_a_chat_follow_each_other_and_quote_the_template(tokenize
 def test_what_a_template_cannot_render_is_refused(tokenizer, template, messages, options, message):
     with pytest.raises(ValueError, match=message):
         marked(tokenizer, template, messages, **options)
+
+
+def turns_of(text):
+    return [each.partition("»")[0] for each in text.split("«")[1:]]
+
+
+def test_a_turn_may_quote_an_end_token_in_a_call_or_in_its_reasoning(tokenizer):
+    call = {"function": {"name": "weather", "arguments": {"html": "<s>a</s>"}}}
+    messages = [*chat("one"), {"role": "assistant", "content": "", "tool_calls": [call]}]
+    assert turns_of(marked(tokenizer, "ChatML", messages))[0].endswith('</s>"}};<|close|>')
+    messages[1] = {"role": "assistant", "content": "two", "reasoning_content": "a</s>b"}
+    assert turns_of(marked(tokenizer, "reasoning", messages)) == [
+        "<think>a</s>b</think>two<|close|>"
+    ]
+
+
+def test_a_template_may_read_a_messages_text(tokenizer, monkeypatch):
+    reading = "{{ 'quiet' if messages[0].content.endswith('/q') }}" + chats.TEMPLATES["ChatML"]
+    monkeypatch.setitem(chats.TEMPLATES, "reading", reading)
+    text = marked(tokenizer, "reading", chat("one /q", "two", "six", "ten"))
+    assert (text[:5], turns_of(text)) == ("quiet", ["two<|close|>", "ten<|close|>"])
+
+
+def test_an_answer_may_begin_like_the_generation_prompts_last_tag(tokenizer, monkeypatch):
+    thinking = chats.TEMPLATES["ChatML"] + "{{ '<think>' if add_generation_prompt }}"
+    monkeypatch.setitem(chats.TEMPLATES, "thinking", thinking)
+    assert turns_of(marked(tokenizer, "thinking", chat("one", "<table>"))) == ["<table><|close|>"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "end"),
+    [
+        *((name, "<|im_end|>") for name in ("qwen2_5", "qwen3", "smollm3")),
+        *((name, "<|eot_id|>") for name in ("llama3_1", "llama3_2")),
+        *(("gemma3", "<end_of_turn>"), ("mistral_7b_v0_3", "</s>"), ("phi3_5", "<|end|>")),
+    ],
+)
+def test_the_turns_of_the_published_templates_that_trl_installs(name, end):
+    folder = Path(importlib.util.find_spec("trl").origin).with_name("chat_templates")
+    inner = transformers.ByT5Tokenizer(extra_ids=0, bos_token="<s>")
+    inner.add_tokens([end])
+    template = ChatTemplate(inner, (folder / f"{name}.jinja").read_text())
+    # Mistral's drops the system's message from a chat that has been answered.
+    system = None if "mistral" in name else "Be brief. /no_think"
+    text, turns = template.find_turns(chat("Q1", "A1", "Q2", "A2", system=system))
+    written = [text[turn.start : turn.end].split("</think>")[-1].strip() for turn in turns]
+    assert written == [f"A1{end}", f"A2{end}"]
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -160,8 +212,8 @@ def test_other_options_go_to_transformers(folder, tokenizer, text, options):
 
 
 def test_an_unknown_option_is_refused(tokenizer):
-    with pytest.raises(TypeError, match="no option 'truncate'. Did you mean 'truncation'"):
-        tokenizer("one", truncate=True)
+    with pytest.raises(TypeError, match="no option 'trucation'. Did you mean 'truncation'"):
+        tokenizer("one", trucation=True)
 
 
 @pytest.mark.parametrize("unit", ["one two \n", "thekettle", "é one,\n\n  ", "say\r\n"])

@@ -5,13 +5,14 @@ import functools
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._io import folders
-from .._io.repository import TOKENIZER_FILES, Repository
+from .._io.repository import TOKENIZER_FILES, Repository, read_object
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
 from .._io.tuned import ADAPTER_CONFIG, ADAPTER_RECORD, Tuned, find_tuned
@@ -96,6 +97,16 @@ def _write(directory: str | os.PathLike[str], state: ModelState, tokenizer: Any)
         write_safetensors(partial / "adapter_model.safetensors", tensors)
         folders.write_object(partial / ADAPTER_CONFIG, config)
         folders.write_object(partial / ADAPTER_RECORD, adapter_record.describe(state))
+
+
+def name_base(directory: Path, base: Path) -> None:
+    """Tells a saved adapter where its base has moved to."""
+    config, record = (read_object(directory / name) for name in (ADAPTER_CONFIG, ADAPTER_RECORD))
+    config["base_model_name_or_path"] = name = str(base.resolve())
+    record["base"] |= {"name": name, "as_named": name}
+    with folders.replacing(directory, lambda name: False) as partial:
+        folders.write_object(partial / ADAPTER_CONFIG, config)
+        folders.write_object(partial / ADAPTER_RECORD, record)
 
 
 def _check_is_plain(config: Mapping[str, Any]) -> None:
@@ -201,7 +212,7 @@ def _warn_of_gaps(definition: ModelDefinition, loaded: Collection[str], origin: 
     if lacking := sorted(definition.drawn.difference(loaded)):
         warn(
             f"neither the base model nor the adapter in {origin} has {listing(lacking, 4)}, so "
-            "they are not what the adapter was trained with; unfreeze() and train them"
+            "they are not what the adapter was trained with, and must be trained again"
         )
 
 

@@ -60,7 +60,7 @@ def digest_of(base: Base, name: str) -> str | None:
     return base.digests.get(name)
 
 
-def _mark(base: Base) -> None:
+def mark(base: Base) -> None:
     """A read-only folder needs no mark, and nor does the hub's cache."""
     if base.revision is None:
         with contextlib.suppress(OSError):
@@ -84,7 +84,7 @@ def describe(state: ModelState) -> dict[str, Any] | None:
         )
         return None
     fingerprints.complete(base.digests, sources, names, group)
-    _mark(base)
+    mark(base)
     return {
         "name": base.name,
         "revision": base.revision,
@@ -99,6 +99,11 @@ def describe(state: ModelState) -> dict[str, Any] | None:
             for name in names
         },
     }
+
+
+def last_kept(folder: Path) -> Path:
+    numbered = (path for path in folder.glob(f"{_KEPT}*") if path.name[len(_KEPT) :].isdecimal())
+    return max(numbered, key=lambda path: int(path.name[len(_KEPT) :]))
 
 
 def keep(folder: Path) -> None:
@@ -236,7 +241,7 @@ class Record:
             rounded = {name: as_held(saved, name, sources[name]) for name in to_round}
         exact = {name: sources[name] for name in self.weights if name not in rounded}
         writes = {name: source for name, source in exact.items() if name not in held} | rounded
-        _mark(base)
+        mark(base)
         carried = {name: at for name, at in sources.items() if self.family.is_carried(name)}
         return Found(writes, base, exact, carried)
 

@@ -132,7 +132,7 @@ def _encode(splits: dict[str, Split], setting: Setting) -> dict[str, _Part]:
         encoder = _encoder_for(split, setting)
         rows = encoder.encode(Progress(options).stream(split.examples(), split.share_read, name))
         parts[name] = _Part(encoder, rows, encoder.log.tally(rows))
-        parts[name].tally.report(name, setting.family.task, are_chats=encoder.has_chats)
+        parts[name].tally.report(name, setting.family.task, has_one_limit=encoder.has_one_limit)
     if options.validation_split_percentage:
         by_rows = isinstance(splits["train"].first, Text)
         parts["train"], parts["eval"] = parts["train"].divided(options, by_rows=by_rows)

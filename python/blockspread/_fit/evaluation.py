@@ -28,7 +28,7 @@ from .metrics import (
     score_rouge,
     score_texts,
 )
-from .objectives import REWARDS, DirectPreference, Objective
+from .objectives import REWARDS, Objective
 from .options import Options
 from .progress import Progress
 from .rows import Row, in_parts
@@ -94,10 +94,8 @@ class Evaluator:
     def run(self, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
         """Returns the metrics, and leaves dropout off."""
         self._model.eval()
-        if isinstance(self._objective, DirectPreference):
-            metrics = self._objective.evaluate(self._size, progress, interrupts)
-        else:
-            metrics = self._score_labels(progress, interrupts)
+        metrics = self._objective.evaluate(self._size, progress, interrupts)
+        metrics = metrics or self._score_labels(progress, interrupts)
         if self._options.predict_with_generate:
             metrics |= self._score_generation(progress, interrupts)
         return {f"eval_{name}": value for name, value in metrics.items()}
@@ -151,7 +149,7 @@ class Evaluator:
         return int(min(wanted, family.positions - used))
 
     def _ends(self) -> list[int]:
-        """The model's own EOS ids, and the tokenizer's EOS, which training taught it."""
+        """The model's own EOS ids, and the tokenizer's, which a seq2seq model's config may lack."""
         assert self._tokenizer is not None
         own = generation_settings.end_ids({"eos_token_id": None, **self._model.generation_config})
         taught = self._tokenizer.eos_token_id

@@ -37,14 +37,18 @@ def is_ours(checkpoint: Path) -> bool:
     return is_complete(checkpoint) or any(map(manifests.holds_tensors, names))
 
 
-def is_damaged(checkpoint: Path) -> bool:
-    """It reads the whole checkpoint."""
+def problem_of(checkpoint: Path) -> CheckpointError | None:
+    """Why it cannot be resumed, if it cannot. It reads the whole checkpoint."""
     try:
         read_state(checkpoint)
         manifests.verify(checkpoint)
     except CheckpointError as error:
-        return isinstance(error, manifests.DamagedError)
-    return False
+        return error
+    return None
+
+
+def _is_damaged(checkpoint: Path) -> bool:
+    return is_ours(checkpoint) and isinstance(problem_of(checkpoint), manifests.DamagedError)
 
 
 class Folder:
@@ -111,7 +115,7 @@ class Folder:
         # Hidden files from a killed save do not count.
         used = [each for each in foreign if is_complete(each) or any(each.glob("[!.]*"))]
         if is_resumed_here:
-            used = [each for each in used if not (is_ours(each) and is_damaged(each))]
+            used = [each for each in used if not _is_damaged(each)]
         if used:
             advice = "Pass --resume to continue that run"
             if not all(map(is_ours, used)):
@@ -128,12 +132,12 @@ class Folder:
                 "--overwrite-output-dir to replace it"
             )
 
-    def check_spares(self, model_folder: str) -> None:
+    def check_keeps(self, model_folder: str) -> None:
         """A run reads the files of the model that it started from until its last save."""
         source = Path(model_folder).resolve()
         if self.is_at(source.parent) and source.name in self._replaced:
             raise ValueError(
-                f"--overwrite-output-dir would delete {source}, which is the model to train. "
+                f"--overwrite-output-dir would delete {source}, which the model to train needs. "
                 "Choose another --output-dir"
             )
 

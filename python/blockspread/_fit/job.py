@@ -1,5 +1,6 @@
 """Settles a run's config, tokenizer and rows. `fit` and ``blockspread plan`` both start here."""
 
+import datetime
 from typing import Any, NamedTuple
 
 from .._loading.family import Family
@@ -10,6 +11,7 @@ from . import models
 from .chat_templates import with_template
 from .classes import Head
 from .corpus import Corpus, make_corpus, vocabulary_size
+from .data import Pair
 from .encoding import Setting
 from .options import Options
 from .splits import needs_tokenizer, open_splits
@@ -35,20 +37,26 @@ def prepare(
     options: Options,
     *,
     as_released: bool = False,
+    started: datetime.datetime | None = None,
 ) -> Job:
-    """Reads and checks the data. It reads no weight. See `Setting` for `as_released`."""
+    """Reads and checks the data. It reads no weight. `Setting` explains the keywords."""
     options.check_fits(family.task)
-    splits = open_splits(train, eval, family.task, options)
+    splits = open_splits(train, eval, family.task, options, as_released=as_released)
     tokenizer = models.find_tokenizer(model, options, needed=needs_tokenizer(splits, options))
     if tokenizer is not None and options.chat_template:
         tokenizer = with_template(tokenizer, options.chat_template)
     family, tokenizer = models.suit_each_other(family, tokenizer, options)
     head = Head.of(family, is_loaded=isinstance(model, Model))
     vocabulary = vocabulary_size(family.vocabulary, tokenizer, options)
-    corpus = make_corpus(splits, Setting(family, tokenizer, options, vocabulary, as_released), head)
+    started = started or datetime.datetime.now()
+    setting = Setting(family, tokenizer, options, vocabulary, as_released, started)
+    corpus = make_corpus(splits, setting, head)
     final = models.final_family(family, corpus)
     first: dict[str, Any] = {"attention_mask": None, **corpus.collator.batch(corpus.train[:1])}
     batches.read_batch(final, **first)  # the config may lack an id that the batch needs
     columns = {name: split.describe_columns() for name, split in splits.items()}
     lines = [f"The {name} data: {text}" for name, text in columns.items() if text]
+    is_plain = isinstance(splits["train"].first, Pair) and not options.chat_template
+    if is_plain and family.task == "causal-lm" and tokenizer and tokenizer.chat_template:
+        lines.append("The model's chat template is not used; --chat-template auto would apply it")
     return Job(family, final, head, tokenizer, corpus, "\n".join([*lines, corpus.show_first()]))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._distributed.group import ProcessGroup
 from .._model import Model, state_of
-from ..errors import CheckpointError
+from ..errors import CheckpointError, warn
 from .collating import own_part
 from .corpus import Corpus
 from .interrupts import Interrupts
@@ -35,6 +35,16 @@ class Objective:
 
     def prepare(self, state: State, progress: Progress, interrupts: Interrupts) -> None:
         """Runs before the first update, also of a resumed run."""
+
+    def describe(self) -> str:
+        """What to say of the objective after the task's name."""
+        return ""
+
+    def evaluate(
+        self, size: int, progress: Progress, interrupts: Interrupts
+    ) -> dict[str, float] | None:
+        """The figures of the held-out rows, or None if they are the usual ones of the labels."""
+        return None
 
     def backward(self, indices: list[int], groups: Sequence[Group], seed: int) -> dict[str, float]:
         """Adds an update's gradients, and returns its figures. `indices` number the `groups`."""
@@ -75,6 +85,19 @@ class DirectPreference(Objective):
 
     def __init__(self, model: Model, corpus: Corpus, options: Options) -> None:
         super().__init__(model, corpus, options)
+        can_disable = state_of(model).can_disable_adapter
+        self._uses_base = can_disable and options.dpo_reference != "start"
+        if options.dpo_reference == "base" and not can_disable:
+            raise ValueError(
+                "--dpo-reference base needs a model that differs from its base only by LoRA "
+                "adapters; leave it out"
+            )
+        if can_disable and not options.lora_r and options.dpo_reference is None:
+            warn(
+                "DPO's reference is the base model, without the adapter that the model came with. "
+                "To hold to the model as it is now, as TRL does, pass --dpo-reference start; "
+                "--dpo-reference base keeps the base"
+            )
         self._held_out: list[Group] = list(in_parts(corpus.eval, 2))
         # For each pair to train on, and then each held-out pair; NaN until it is known.
         self._reference = np.full((len(corpus.groups) + len(self._held_out), 2), np.nan)
@@ -85,13 +108,17 @@ class DirectPreference(Objective):
             if state.reference_scores.size != self._reference.size:
                 raise CheckpointError("the checkpoint is damaged: it lacks the reference's scores")
             self._reference[:] = state.reference_scores.reshape(-1, 2)
-        elif not state_of(self._model).can_disable_adapter:
+        elif not self._uses_base:
             self._model.eval()
             batches = list(in_parts(range(len(self._reference)), self._options.batch_size))
             for indices in progress.track(batches, "scoring the reference"):
                 interrupts.check_pending()
                 self._reference[indices] = self._likelihoods([*map(self._pair, indices)])
         state.reference_scores = self._reference
+
+    def describe(self) -> str:
+        reference = "without its adapter" if self._uses_base else "as it is at the start"
+        return f", by DPO against the model {reference}"
 
     def _pair(self, index: int) -> Group:
         held = index - len(self._corpus.groups)
@@ -110,7 +137,7 @@ class DirectPreference(Objective):
         return np.concatenate(self._ranks.gather_replicas(own)).reshape(-1, 2)
 
     def _rewards(self, indices: Sequence[int], pairs: list[Group]) -> NDArray[np.float64]:
-        if np.isnan(self._reference[indices]).any() and state_of(self._model).can_disable_adapter:
+        if np.isnan(self._reference[indices]).any() and self._uses_base:
             with self._model.disable_adapter():
                 self._reference[indices] = self._likelihoods(pairs)
         return np.asarray(
@@ -140,7 +167,6 @@ class DirectPreference(Objective):
         )
 
     def evaluate(self, size: int, progress: Progress, interrupts: Interrupts) -> dict[str, float]:
-        """The figures of the held-out pairs, in batches of `size`."""
         rewards, held = [], range(len(self._corpus.groups), len(self._reference))
         for indices in progress.track(list(in_parts(held, size)), "evaluating"):
             interrupts.check_pending()

@@ -357,6 +357,12 @@ class Options:
         "pref_beta",
         tasks=_GENERATIVE,
     )
+    dpo_reference: str | None = _binding(
+        None,
+        _one_of("base", "start"),
+        "for a model that has an adapter already: the model without it (the default), or with it",
+        tasks=_GENERATIVE,
+    )
     freeze_embeds: bool = _binding(False, _SWITCH, "leave token and position embeddings unchanged")
     freeze: list[str] | None = _binding(None, _NAMES, "globs of other weights to leave unchanged")
     lora_r: int | None = _binding(None, _count(1), "train only adapters of this rank", "lora_rank")

@@ -1,15 +1,19 @@
 """Finds the checkpoint that a run continues from, and says what to do if it cannot be used."""
 
+import contextlib
 import os
 import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from .._checkpoint.manifests import DamagedError, verify
+from .._checkpoint.manifests import DamagedError
+from .._io.repository import Repository
+from .._io.tuned import find_tuned
+from .._model import Model, state_of
 from .._util.signals import scope
 from ..errors import CheckpointError
-from .folder import Folder, is_ours
+from .folder import Folder, is_ours, problem_of
 from .options import Options
 from .state import State, read_state
 
@@ -42,7 +46,7 @@ def advising_on_damage(path: Path) -> Iterator[None]:
     except DamagedError as error:
         folder = Folder(path.parent)
         others = (at for at in map(folder.checkpoint, reversed(folder.steps())) if at != path)
-        whole = next((at for at in others if _can_resume(at)), None)
+        whole = next((at for at in others if problem_of(at) is None), None)
         advice = (
             "No whole checkpoint is beside it. To start again, run the same command without "
             "--resume and with --overwrite-output-dir"
@@ -56,19 +60,25 @@ def advising_on_damage(path: Path) -> Iterator[None]:
         raise
 
 
-def _can_resume(checkpoint: Path) -> bool:
-    try:
-        read_state(checkpoint)
-        verify(checkpoint)
-    except CheckpointError:
-        return False
-    return True
-
-
 def folder_of(model: Any) -> str:
     """The absolute path if `model` names a folder, and otherwise an empty string."""
     is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(os.path.expanduser(model))
     return os.path.abspath(os.path.expanduser(model)) if is_folder else ""
+
+
+def folders_behind(model: Any) -> list[str]:
+    """The folders that `model` is read from: its own or its adapter's, and its base's."""
+    if isinstance(model, Model):
+        state = state_of(model)
+        repository, base = state.repository, state.definition.base
+        places = [repository and repository.origin[0], base and base.folder]
+        return [*filter(None, map(folder_of, places))]
+    found = [folder_of(model)] if folder_of(model) else []
+    with contextlib.suppress(CheckpointError):  # loading the model reports that
+        if found and (tuned := find_tuned(Repository(found[0]))):
+            found.append(folder_of(tuned.repository.origin[0]))
+            found.append(folder_of(tuned.open_base().origin[0]))
+    return [folder for folder in found if folder]
 
 
 @scope

@@ -67,8 +67,9 @@ def _check_suits(splits: dict[str, Split], options: Options) -> None:
     for name in names:
         if getattr(options, name):
             raise ValueError(f"{name} does not apply to {what}, which {first.where} has")
-    if options.beta != DEFAULTS["beta"] and not isinstance(first, Preference):
-        raise ValueError("beta is for preferences, which have a prompt, chosen and rejected")
+    for name in ("beta", "dpo_reference"):
+        if getattr(options, name) != DEFAULTS[name] and not isinstance(first, Preference):
+            raise ValueError(f"{name} is for preferences, which have a prompt, chosen and rejected")
     if len({isinstance(split.first, Preference) for split in splits.values()}) > 1:
         raise ValueError(
             f"of {first.where} and {splits['eval'].first.where}, only one has preferences; the "
@@ -76,7 +77,9 @@ def _check_suits(splits: dict[str, Split], options: Options) -> None:
         )
 
 
-def open_splits(train: Any, eval: Any, task: str, options: Options) -> dict[str, Split]:
+def open_splits(
+    train: Any, eval: Any, task: str, options: Options, *, as_released: bool
+) -> dict[str, Split]:
     if eval is not None and options.validation_split_percentage:
         raise ValueError("validation_split_percentage is for when there is no data to evaluate on")
     for name in _NEEDS_EVAL:
@@ -84,9 +87,18 @@ def open_splits(train: Any, eval: Any, task: str, options: Options) -> dict[str,
             raise ValueError(f"{name} needs --eval, or --validation-split-percentage")
     given = {each.name: getattr(options, each.name) for each in dataclasses.fields(Layout)}
     layout = Layout(**{**given, "task": task})
-    splits = {"train": Split(Reader(train, layout, "train", options.max_train_samples), options)}
+
+    def open_split(data: Any, name: str, most: int | None) -> Split:
+        split = Split(reader := Reader(data, layout, name, most), options)
+        # Version 0.1.0 read an instruction and its output as a pair, whatever was beside them.
+        if as_released and (source := reader.used_columns.get("instruction")):
+            as_pairs = dataclasses.replace(layout, source_column=source)
+            return Split(Reader(data, as_pairs, name, most), options)
+        return split
+
+    splits = {"train": open_split(train, "train", options.max_train_samples)}
     if eval is not None:
-        splits["eval"] = Split(Reader(eval, layout, "eval", options.max_eval_samples), options)
+        splits["eval"] = open_split(eval, "eval", options.max_eval_samples)
     _check_suits(splits, options)
     return splits
 

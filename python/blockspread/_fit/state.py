@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import dataclasses
+import datetime
 import json
 import math
 from collections.abc import Mapping
@@ -20,7 +21,14 @@ from .options import DEFAULTS, SPECS, Options
 # Raise this when a field changes its meaning, or when the same options give other batches.
 _VERSION = 1
 # The fields that the first release did not save.
-_LATER_FIELDS = ("model_folder", "evaluation", "ranked_from", "figures", "reference_scores")
+_LATER_FIELDS = (
+    "model_folder",
+    "evaluation",
+    "ranked_from",
+    "figures",
+    "reference_scores",
+    "started",
+)
 
 
 @dataclass
@@ -41,6 +49,8 @@ class State:
     figures: dict[str, list[float]] = field(default_factory=dict)
     tokens: int = 0
     seconds: float = 0.0
+    # When the run was first started, in ISO format.
+    started: str = ""
     # Where the model was loaded from, if that was a folder.
     model_folder: str = ""
     # What the metrics depend on besides the weights, and the first entry of the history since that
@@ -136,6 +146,10 @@ def _is_sound(name: str, value: Any) -> bool:
         return all(map(_is_entry, value))
     if name in ("losses", "norms"):
         return all(isinstance(each, float) for each in value)
+    if name == "started" and value:
+        with contextlib.suppress(ValueError):
+            return bool(datetime.datetime.fromisoformat(value))
+        return False
     if name == "figures":
         return all(isinstance(each, list) and _is_sound("losses", each) for each in value.values())
     if name == "data":

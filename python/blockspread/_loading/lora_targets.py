@@ -115,7 +115,7 @@ def _check_adaptable(definition: ModelDefinition, argument: str, names: Iterable
     if outside := sorted(map(module_of, set(names).difference(adaptable(definition)))):
         raise ValueError(
             f"{argument} matches {listing(outside)}, but only the linear layers inside blocks take "
-            "adapters; modules_to_save or unfreeze() trains a layer whole"
+            "adapters. To train a layer whole, list it among the modules_to_save"
         )
 
 

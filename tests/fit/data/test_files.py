@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import blockspread as bs
-from blockspread._fit.data import Layout, read_examples
+from blockspread._fit.data import Layout
+from support.data_files import read_examples
 
 pytestmark = pytest.mark.unsanitized
 

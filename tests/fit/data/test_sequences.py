@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from blockspread._fit.data import Layout, read_examples
+from blockspread._fit.data import Layout
+from support.data_files import read_examples
 
 PAIRS = [("a", "x"), ("b", "y")]
 RECORDS = [{"prompt": source, "completion": target} for source, target in PAIRS]

@@ -16,7 +16,7 @@ from .examples import (
     Text,
     Tokenized,
 )
-from .reader import Reader, read_examples
+from .reader import Reader
 
 __all__ = [
     "Chat",
@@ -31,5 +31,4 @@ __all__ = [
     "Tagged",
     "Text",
     "Tokenized",
-    "read_examples",
 ]

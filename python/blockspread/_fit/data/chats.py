@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ...errors import warn
 from .cells import as_list, as_text, filled_text, is_empty
 from .examples import Chat, Instruction, LeftOut, Message, Pair, Preference
 from .messages import as_messages, as_object, as_tools, holds_messages
@@ -122,13 +123,20 @@ def make_answered_chat(where: str, fields: Fields) -> Chat | LeftOut:
     return _NOT_REPEATED if whole is None else _chat(where, fields, *whole)
 
 
-def make_instruction(where: str, fields: Fields, task: str) -> Instruction | Chat | LeftOut:
+def make_instruction(where: str, fields: Fields, task: str) -> Instruction | Chat | Pair | LeftOut:
     instruction, given = _text(fields, "instruction"), _text(fields, "input")
     output = _text(fields, "output")
     if not instruction:
         instruction, given = given, ""
     if not instruction or not output:
         return NO_PAIR
+    earlier = fields.get("history")
+    if isinstance(earlier, str) and earlier.lstrip()[:1] not in "[{":
+        warn(
+            "the history is text, and not a list of earlier turns, so it is left out. To say that "
+            "this is meant, name the instruction with --source-column"
+        )
+        return Pair(where, _joined(instruction, given), output)
     if not (history := _history(fields)):
         return Instruction(where, instruction, given, output, _text(fields, "system"))
     if task != "causal-lm":

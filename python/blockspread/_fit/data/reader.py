@@ -147,7 +147,3 @@ class Reader:
                     f"than {first.where} ({kind.__name__})"
                 )
         self._firsts[type(example)] = example
-
-
-def read_examples(data: Any, layout: Layout, name: str, most: int | None = None) -> list[Example]:
-    return list(Reader(data, layout, name, most))

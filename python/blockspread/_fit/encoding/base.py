@@ -1,5 +1,6 @@
 """What all encoders share: tokenizing a stream in batches, special tokens, and length limits."""
 
+import datetime
 import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -35,7 +36,9 @@ class Setting:
     # The size of the model's vocabulary during training.
     vocabulary: int
     # Whether to tokenize as version 0.1.0 did, so that a run that it started can be resumed.
-    as_released: bool = False
+    as_released: bool
+    # When the run was first started. Some chat templates write the date.
+    started: datetime.datetime
 
 
 class Draft(NamedTuple):
@@ -110,7 +113,8 @@ class Encoder:
         self.log, self._store = Log(), Store()
         # The ids with which the rows teach a causal model to stop.
         self.end_ids: list[int] = []
-        self.has_chats = False
+        # Whether only max_seq_length limits a row, which is then truncated on the right.
+        self.has_one_limit = False
         self.masker: Masker | None = None
         tokenizer = setting.tokenizer
         self._frame = Frame(setting, *(special_ids(tokenizer) if tokenizer else ([], [])))
@@ -165,7 +169,7 @@ class Encoder:
             with uncollected():
                 goes_on = self._encode_batch(examples)
         if not self._store:
-            within = f" in the {self.row_limit} tokens of --max-seq-length" * self.has_chats
+            within = f" in the {self.row_limit} tokens of --max-seq-length" * self.has_one_limit
             raise ValueError(f"no example has a label to count{within}; the first is {first.where}")
         return Rows(self._store, self._row, has_targets=self._has_targets)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._chat_template import ChatTemplate, lacks_reasoning
+from ..._chat_template import ChatTemplate, lacks_text
 from ..._devices.inputs import IGNORED
 from ..._tokenizer import chat_template_of, token_of
 from ..._tokens import Tokens, count_before, token_range
@@ -29,7 +29,7 @@ class _Scored(NamedTuple):
 
     text: str
     ranges: list[_Range]
-    drops_reasoning: bool = False
+    drops_text: bool = False
 
 
 class CausalEncoder(Encoder):
@@ -126,15 +126,19 @@ class CausalEncoder(Encoder):
 
     # Chats
 
+    def _use_one_limit(self, what: str) -> None:
+        self.has_one_limit = True
+        for name in ("max_source_length", "max_target_length"):
+            if getattr(self._options, name):
+                raise ValueError(f"{name} does not apply to {what}; use --max-seq-length")
+
     @functools.cached_property
     def _template(self) -> ChatTemplate:
         if self._tokenizer.chat_template is None:
             raise ValueError(f"this is a chat, but {NO_TEMPLATE}")
-        for name in ("max_source_length", "max_target_length"):
-            if getattr(self._options, name):
-                raise ValueError(f"{name} does not apply to chats; use --max-seq-length")
-        template = chat_template_of(self._tokenizer)
-        self.has_chats, self.end_ids = True, template.end_ids or self.end_ids
+        self._use_one_limit("chats")
+        template = chat_template_of(self._tokenizer, self._setting.started)
+        self.end_ids = template.end_ids or self.end_ids
         if not template.end_ids:
             warn(
                 "the chat template ends the assistant's turns with no special token, so the model "
@@ -145,16 +149,19 @@ class CausalEncoder(Encoder):
     def _render(self, chat: Chat) -> _Scored:
         messages, template = chat.messages, self._template
         text, turns = template.find_turns(messages, **chat.variables or {})
-        if not template.end_ids and turns:
-            ending = "".join(token_of(self._tokenizer, id) for id in self._ending)
-            text = text[: turns[-1].end].removesuffix(ending) + ending
-            turns[-1] = turns[-1]._replace(end=len(text))
+        # In some templates, only the next message ends a turn.
+        endings = tuple(token_of(self._tokenizer, id) for id in (*self.end_ids, *self._ending))
+        if turns and endings and not text[: turns[-1].end].endswith(endings):
+            is_call = "tool_calls" in messages[turns[-1].message]
+            if not (is_call and template.end_ids):  # a call may have an end token of its own
+                text = text[: turns[-1].end] + endings[0]
+                turns[-1] = turns[-1]._replace(end=len(text))
         turns = [
             turn
             for turn in turns
             if turn.message >= chat.prompt_length and messages[turn.message].get("weight") != 0
         ]
-        drops = any(lacks_reasoning(messages[at], text[start:end]) for at, start, end in turns)
+        drops = any(lacks_text(messages[at], text[start:end]) for at, start, end in turns)
         return _Scored(text, [turn[1:] for turn in turns], drops)
 
     def _within_row(self, ids: list[int], ranges: list[_Range]) -> tuple[list[int], list[_Range]]:
@@ -166,7 +173,7 @@ class CausalEncoder(Encoder):
         return ids[:limit], ranges
 
     def _keep_chat(self, chat: _Scored, tokens: Tokens) -> None:
-        self.log.note("dropped_reasoning", chat.drops_reasoning)
+        self.log.note("dropped_text", chat.drops_text)
         whole = [token_range(tokens, *each) for each in chat.ranges]
         ids, ranges = self._within_row(tokens.ids, whole)
         reference = None
@@ -181,6 +188,7 @@ class CausalEncoder(Encoder):
 
     def _preference(self, *answers: Pair | Chat) -> Draft:
         """As in TRL, an answer's likelihood includes whatever the template writes after it."""
+        self._use_one_limit("preferences")
         both = []
         for answer in answers:
             if isinstance(answer, Chat):
@@ -202,7 +210,7 @@ class CausalEncoder(Encoder):
         border = min(count_before(tokens, answer.ranges[0][0]) for answer, tokens in pairs)
         rows = []
         for answer, tokens in pairs:
-            self.log.note("dropped_reasoning", answer.drops_reasoning)
+            self.log.note("dropped_text", answer.drops_text)
             ids, ranges = tokens.ids, [token_range(tokens, *each) for each in answer.ranges]
             ranges[0] = border, ranges[0][1]
             if not is_framed:
@@ -210,7 +218,8 @@ class CausalEncoder(Encoder):
                 ids = opening + ids[inside] + self._ending
                 ranges = [(len(opening) + max(border - inside.start, 0), len(ids))]
             rows.append(self._within_row(ids, ranges))
-        if all(ranges and len(ids) > 1 for ids, ranges in rows):
+        is_cut_alike = rows[0] == rows[1] and len(rows[0][0]) == self.row_limit
+        if all(ranges and len(ids) > 1 for ids, ranges in rows) and not is_cut_alike:
             for ids, ranges in rows:
                 self._keep_scored(ids, ranges)
 

@@ -27,22 +27,22 @@ class Tally:
     unlabelled: int = 0
     # Examples whose target has a character that the tokenizer cannot spell.
     unknown_targets: int = 0
-    # Chats in which the template drops the reasoning of a turn that is scored.
-    dropped_reasoning: int = 0
+    # Chats in which the template drops a part of a scored turn, such as its reasoning.
+    dropped_text: int = 0
 
-    def report(self, name: str, task: str, *, are_chats: bool) -> None:
+    def report(self, name: str, task: str, *, has_one_limit: bool) -> None:
         among = f"of the {self.examples} {name} examples"
         if self.truncated_tokens:
             limits = [
                 "max_seq_length",
-                *("max_source_length", "max_target_length") * (not are_chats),
+                *("max_source_length", "max_target_length") * (not has_one_limit),
             ]
             flags = [spellings([limit])[0] for limit in limits if task in SPECS[limit].tasks]
             cut = {"sources": self.truncated_sources, "targets": self.truncated_targets}
             counts = " and ".join(f"{count} {side}" for side, count in cut.items() if count)
             warn(
-                f"{among}, {self.truncated_targets if are_chats else counts} were truncated, by "
-                f"{self.truncated_tokens} tokens in all; see {', '.join(flags)}"
+                f"{among}, {self.truncated_targets if has_one_limit else counts} were truncated, "
+                f"by {self.truncated_tokens} tokens in all; see {', '.join(flags)}"
             )
         if self.unlabelled:
             warn(f"{among}, {self.unlabelled} have no label to count, and are left out")
@@ -51,18 +51,19 @@ class Tally:
                 f"{among}, {self.unknown_targets} have a target with characters that the tokenizer "
                 "lacks, and that the model can therefore never write"
             )
-        if self.dropped_reasoning:
+        if self.dropped_text:
             warn(
-                f"{among}, {self.dropped_reasoning} have reasoning that the chat template drops, "
-                "and that is therefore not learnt. If the template keeps the last turn's "
-                "reasoning, give each turn an example of its own, as a prompt and a completion"
+                f"{among}, {self.dropped_text} have reasoning or other text of the assistant's "
+                "that the chat template drops, and that is therefore not learnt. If the template "
+                "keeps the last turn's reasoning, give each turn an example of its own, as a "
+                "prompt and a completion"
             )
 
 
 class Log:
     """The few examples to which something happened. They may be held out after tokenizing."""
 
-    _EVENTS = ("source_excess", "target_excess", "unknown_target", "dropped_reasoning")
+    _EVENTS = ("source_excess", "target_excess", "unknown_target", "dropped_text")
 
     def __init__(self) -> None:
         self.examples = 0
@@ -91,5 +92,5 @@ class Log:
             truncated_tokens=total["source_excess"] + total["target_excess"],
             unlabelled=examples - int(np.count_nonzero(np.diff(rows.examples(), prepend=-1))),
             unknown_targets=count["unknown_target"],
-            dropped_reasoning=count["dropped_reasoning"],
+            dropped_text=count["dropped_text"],
         )
