@@ -115,13 +115,21 @@ class ChatTemplate:
             raise ValueError(f"the chat template refuses this conversation: {error}") from error
 
     @functools.cached_property
+    def _sample(self) -> str:
+        roles = ("user", "assistant") * 2
+        return self.render([{"role": role, "content": f"{role}\ufdd3"} for role in roles])
+
+    def written_tokens(self) -> list[str]:
+        """The added tokens that the template writes in any chat, in the order of their ids."""
+        added = self._inner.get_added_vocab()
+        return sorted((t for t in added if t.strip() and t in self._sample), key=added.get)
+
+    @functools.cached_property
     def end_tokens(self) -> dict[str, int]:
         """The added tokens that the template writes directly after the assistant's text."""
-        roles = ("user", "assistant") * 2
-        text = self.render([{"role": role, "content": f"{role}\ufdd3"} for role in roles])
         added: dict[str, int] = self._inner.get_added_vocab()
         found = {}
-        for rest in text.split("assistant\ufdd3")[1:]:
+        for rest in self._sample.split("assistant\ufdd3")[1:]:
             starts = [token for token in added if token.strip() and rest.lstrip().startswith(token)]
             if token := max(starts, key=len, default=None):
                 found[token] = added[token]

@@ -248,9 +248,25 @@ def test_each_foreign_option_is_translated_or_refused_with_advice_that_is_accept
         ("--eval_strategy epoch --eval_steps 5", "give eval_steps different values"),
         ("--use_peft false --lora_r 4", "give lora_r different values"),
         ("--assistant_only_loss False", "pass --train-on-prompt"),
-        ("--save_strategy epoch --push_to_hub", "pass --save-steps 500\n.*upload the output"),
+        (
+            "--save_strategy best --push_to_hub",
+            "pass --load-best-model-at-end\n.*upload the output",
+        ),
     ],
 )
 def test_a_foreign_value_that_would_mean_something_else_is_refused(capsys, line, message):
     assert cli.main(["finetune", "m", *line.split()]) == 1
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_flag_replaces_a_value_that_the_file_may_not_have(tmp_path):
+    (tmp_path / "run.yaml").write_text("save_strategy: best\nnum_train_epochs: 2\nbatch_size: 2")
+    model = tuning.save_model(tmp_path / "model", "seq2seq")
+    options = {"config": tmp_path / "run.yaml", "output_dir": tmp_path / "out"}
+    tuning.fit(model, tuning.pairs(5), save_strategy="epoch", **options)
+    assert sorted(each.name[-1] for each in tmp_path.glob("out/checkpoint-*")) == ["3", "6"]
+
+
+def test_a_second_data_file_replaces_the_first_with_a_warning(capsys):
+    cli.main(["finetune", "model", "--train", "a.csv", "--train-file", "b.csv"])
+    assert "--train-file takes one file, so only b.csv is used" in capsys.readouterr().err

@@ -141,12 +141,45 @@ def test_a_template_can_be_named_and_is_saved(folders, seen, tmp_path):
     assert seen(folders(), [("one", "two")], chat_template="auto") == [FIRST]
 
 
-def test_a_borrowed_template_needs_its_end_token(folders, saved):
-    run = functools.partial(tuning.fit, saved["causal-lm"], [("one", "two")], max_steps=1)
-    with pytest.raises(ValueError, match=r"ends a turn with <\|close\|>.* --resize-token-embed"):
-        run(chat_template=folders())
-    options = {"tokenizer": folders(), "resize_token_embeddings": True}
-    assert run(chat_template=folders(), **options).model.generation_config["eos_token_id"] == [1, 4]
+@pytest.mark.parametrize("spare_rows", [0, 4])
+@pytest.mark.parametrize("lora", [{}, {"lora_r": 2}])
+def test_a_borrowed_template_brings_its_tokens_which_start_at_the_mean(
+    folders, tmp_path, spare_rows, lora
+):
+    size = len(tuning.VOCABULARY)
+    base = tuning.save_model(tmp_path / "base", "causal-lm", vocab_size=size + spare_rows)
+    options = {"chat_template": folders(template="Mistral"), "learning_rate": 0, **lora}
+    run = functools.partial(tuning.fit, base, [("one", "two")], output_dir=tmp_path / "out")
+    if not spare_rows:
+        with pytest.raises(ValueError, match="pass --resize-token-embeddings"):
+            run(**options)
+    run(**options, resize_token_embeddings=True)
+    for folder in ["out", "out/adapter"][: 1 + bool(lora)]:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / folder)
+        ids = tokenizer.apply_chat_template(chat("one", "two"), return_dict=False)
+        assert ids == [size, *tuning.ids("one"), size + 1, *tuning.ids("two </s>")]
+        logits = bs.spread_on_devices(tmp_path / folder, ["cpu"])([ids]).logits.numpy()[0, -1]
+        np.testing.assert_allclose(logits[size : size + 2], logits[:size].mean(), atol=1e-6)
+
+
+def test_a_tokenizer_of_another_model_is_not_taken_in_silence(folders, saved):
+    options = {"tokenizer": folders(), "resize_token_embeddings": True, "max_steps": 1}
+    with pytest.warns(bs.Warning, match="16 of the model's own 16 tokens another id"):
+        tuning.fit(saved["causal-lm"], [("one", "two")], **options)
+
+
+def test_rows_that_are_marked_as_bad_are_not_learnt_in_silence(folders, seen):
+    data = [{"prompt": "say", "completion": " one", "label": False}]
+    with pytest.warns(bs.Warning, match="whatever its 'label' says.* --target-column completion"):
+        seen(folders(), data)
+    assert seen(folders(), data, target_column="completion") == ["say« one</s>»"]
+
+
+@pytest.mark.parametrize("start", ["-DOCSTART- O", "instruction\toutput"])
+def test_a_structured_text_file_is_not_learnt_as_prose_in_silence(folders, seen, tmp_path, start):
+    (tmp_path / "data.txt").write_text(f"{start}\none\ttwo\n")
+    with pytest.warns(bs.Warning, match="learnt as one document of prose"):
+        seen(folders(), tmp_path / "data.txt")
 
 
 def test_a_template_without_an_end_token_gets_an_eos(folders, seen):

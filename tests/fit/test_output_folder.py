@@ -257,7 +257,7 @@ def test_a_final_save_also_replaces_the_old_run(fit, out):
     (out / "config.json").unlink()
     with pytest.raises(ValueError, match="already has a model"):
         fit()
-    with pytest.raises(ValueError, match="would delete .*adapter, which is the model to train"):
+    with pytest.raises(ValueError, match="would delete .*adapter, which the model to train needs"):
         fit(out / "adapter", overwrite_output_dir=True)
     fit(save_steps=0, overwrite_output_dir=True)
     assert not (out / "adapter").exists()

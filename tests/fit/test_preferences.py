@@ -159,7 +159,6 @@ def test_a_pair_is_left_out_whole_if_truncation_leaves_nothing_to_compare(folder
     ("eval", "options", "message"),
     [
         (None, {"packing": True}, "packing does not apply to preferences"),
-        (None, {"lora_r": 1, "lora_dropout": 0.1}, "lora_dropout does not apply to preferences"),
         (None, {"max_source_length": 4}, "does not apply to preferences; use --max-seq-length"),
         ([("one", "two")], {}, "only one has preferences"),
     ],

@@ -372,7 +372,7 @@ def test_only_the_first_format_in_the_search_order_is_downloaded(tmp_path, hub):
         files = write_weights(tmp_path, name, tiny_weights(seed))
         hub.clear()
         assert_has_weights("someone/tiny", tiny_weights(seed), revision="v1")
-        assert sorted(hub) == sorted({"config.json", *files})
+        assert set(hub) == {"config.json", *files}
         assert_has_weights(tmp_path, tiny_weights(seed))
 
 

@@ -15,7 +15,7 @@ from .._io import folders
 from .._io.repository import TOKENIZER_FILES, Repository, read_object
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
-from .._io.tuned import ADAPTER_CONFIG, ADAPTER_RECORD, Tuned, find_tuned
+from .._io.tuned import ADAPTER_CONFIG, ADAPTER_RECORD, SUBFOLDER, Tuned, find_tuned
 from .._loading import lora, lora_targets, tokens, whole_modules
 from .._loading.definition import ModelDefinition, check_shapes
 from .._loading.family import Family, unwrapped
@@ -299,7 +299,8 @@ def applied(
 def _open(source: str | os.PathLike[str], revision: str | None) -> Tuned:
     repository = Repository(source, revision)
     if repository.is_folder and not repository.find(ADAPTER_CONFIG):
-        inner = find_tuned(repository)
+        within = Path(repository.origin[0], SUBFOLDER)
+        inner = find_tuned(Repository(within)) if within.is_dir() else None
         if inner and not inner.is_checkpoint:
             return inner
     return Tuned(repository, repository.require(ADAPTER_CONFIG))

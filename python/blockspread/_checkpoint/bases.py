@@ -124,8 +124,8 @@ def keep(folder: Path) -> None:
                     shutil.copyfile(path, partial / name)
     (folder / _MARK).unlink()
     warn(
-        f"checkpoints take their frozen weights from the model in {folder}, so its old files are "
-        f"kept in {kept}. Delete that folder when you no longer need those checkpoints"
+        f"checkpoints or an adapter take their frozen weights from the model in {folder}, so its "
+        f"old files are kept in {kept}. Delete that folder when you no longer need them"
     )
 
 

@@ -224,6 +224,8 @@ def _load_adapter(model: Model, source: str) -> None:
     tuned = find_tuned(Repository(source))
     if tuned and isinstance(settings := tuned.model.get("generation_config"), dict):
         model.generation_config = settings
+    if tuned and tuned.record.get("quantization") and not model.quantization:
+        note(f"the adapter was trained over quantized weights; for those, pass {source} as MODEL")
 
 
 def _find_tokenizer(given: argparse.Namespace) -> Tokenizer:
@@ -260,7 +262,12 @@ def _for_chats(
             f"{given.model} is a {model.task} model, which holds no chat; give it a plain text "
             "with blockspread generate"
         )
-    tokenizer = with_template(tokenizer, given.chat_template)
+    size, tokenizer = len(tokenizer), with_template(tokenizer, given.chat_template)
+    if len(tokenizer) > size:
+        raise ValueError(
+            f"the chat template of {given.chat_template} has tokens that the model has never seen. "
+            "Name another template, or first train the model on this one with blockspread finetune"
+        )
     ends = end_ids({"eos_token_id": None} | model.generation_config)
     named = {*ends, *chat_template_of(tokenizer).end_ids, tokenizer.eos_token_id}
     return tokenizer, {"eos_token_id": sorted(id for id in named if id is not None)}

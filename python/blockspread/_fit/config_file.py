@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,8 @@ def _typed(key: str, value: Any) -> Any:
         return value  # the option's check will refuse it by name
 
 
-def read_file(config: Any) -> dict[str, Any]:
-    """The file's options, each checked. One error lists all the faulty keys."""
+def read_file(config: Any, replaced: Collection[str] = ()) -> dict[str, Any]:
+    """The file's options but the `replaced`, each checked. One error lists all the faulty keys."""
     if not isinstance(config, str | os.PathLike):
         raise TypeError(
             f"config must be the path of a file of options, not {type(config).__name__}; the "
@@ -108,6 +108,8 @@ def read_file(config: Any) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{config}: {error}") from error
     for key, value in found.items():
+        if key in replaced:
+            continue
         try:
             options[key] = _typed(key, value)
             meaning(key, options[key])
@@ -133,8 +135,7 @@ def _not_replaced(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
     return {
         key: value
         for key, value in stored.items()
-        if key not in given
-        and not (key == "use_peft" and drops_lora)
+        if not (key == "use_peft" and drops_lora)
         and decided.isdisjoint(meaning(key, value))
         and meaning(key, value) not in undone
     }
@@ -143,7 +144,7 @@ def _not_replaced(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[s
 def read_arguments(given: Mapping[str, Any], config: Any) -> dict[str, Any]:
     """Checks `fit`'s arguments, and adds those of the file. The result has only our own names."""
     given = {key: v for key, v in given.items() if v is not None or key not in SOURCES}
-    stored = {} if config is None else _not_replaced(read_file(config), given)
+    stored = {} if config is None else _not_replaced(read_file(config, given), given)
     try:
         arguments = resolve(stored | given)
         read_options(arguments)

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -64,11 +65,27 @@ def add_option(
             _add(command, [shorthand], None, action=argparse.BooleanOptionalAction)
 
 
+class _OneFile(argparse.Action):
+    """As with any flag the last value wins, but a file is not dropped in silence."""
+
+    def __call__(self, parser: Any, flags: Any, value: Any, option_string: Any = None) -> None:
+        if getattr(flags, self.dest) not in (None, value):
+            note = f"{option_string} takes one file, so only {value} is used; join the files"
+            print(f"blockspread: warning: {note}", file=sys.stderr)
+        setattr(flags, self.dest, value)
+
+
 def add_flags(command: argparse.ArgumentParser, *, hidden: bool = False) -> None:
     """Adds the flags of finetune that the command lacks. With `hidden` the help omits them."""
     _add(command, ["model_name_or_path"], None)
     for name, help in _FILES.items():
-        _add(command, [name, *SOURCES[name]], None if hidden else help, metavar="FILE")
+        _add(
+            command,
+            [name, *SOURCES[name]],
+            None if hidden else help,
+            metavar="FILE",
+            action=_OneFile,
+        )
     _add(command, ["config"], "a YAML or JSON file of options; flags win over it", metavar="FILE")
 
     group: Any = command

@@ -80,6 +80,10 @@ FOREIGN: dict[str, Foreign] = {
         "to score the prompt too, pass train_on_prompt=True",
         {True: {"train_on_prompt": False}, False: {"train_on_prompt": True}},
     ),
+    "loss_type": Foreign(
+        "leave it out, since DPO's sigmoid loss is the only one", {"sigmoid": {}, "nll": {}}
+    ),
+    "packing_strategy": Foreign("leave it out, since packs are filled by best fit", {"bfd": {}}),
     "eos_token": Foreign("leave it out, since the template's end-of-turn token is learnt"),
     **_each("padding_free pad_to_max_length", Foreign("leave it out, since no pad is computed")),
     # The run.
@@ -87,8 +91,8 @@ FOREIGN: dict[str, Foreign] = {
     "do_eval": Foreign('pass eval="FILE"', {True: {}, False: _NO_EVALUATION}),
     **_each("eval_strategy evaluation_strategy", _EVAL_STRATEGY),
     "save_strategy": Foreign(
-        "checkpoints are counted in updates, so pass save_steps=500",
-        {"steps": {}, "no": {"save_steps": 0}},
+        "to keep the best checkpoint, pass load_best_model_at_end=True",
+        {"steps": {}, "epoch": {"save_each_epoch": True}, "no": {"save_steps": 0}},
     ),
     "logging_strategy": Foreign("pass logging_steps=50", {"steps": {}}),
     **_each("logging_dir plot_loss run_name", Foreign('for plots, pass report_to="tensorboard"')),

@@ -11,7 +11,7 @@ from . import models
 from .chat_templates import with_template
 from .classes import Head
 from .corpus import Corpus, make_corpus, vocabulary_size
-from .data import Pair
+from .data import Pair, Preference
 from .encoding import Setting
 from .options import Options
 from .splits import needs_tokenizer, open_splits
@@ -56,7 +56,9 @@ def prepare(
     batches.read_batch(final, **first)  # the config may lack an id that the batch needs
     columns = {name: split.describe_columns() for name, split in splits.items()}
     lines = [f"The {name} data: {text}" for name, text in columns.items() if text]
-    is_plain = isinstance(splits["train"].first, Pair) and not options.chat_template
+    example = splits["train"].first
+    example = example.chosen if isinstance(example, Preference) else example
+    is_plain = isinstance(example, Pair) and not options.chat_template
     if is_plain and family.task == "causal-lm" and tokenizer and tokenizer.chat_template:
         lines.append("The model's chat template is not used; --chat-template auto would apply it")
     return Job(family, final, head, tokenizer, corpus, "\n".join([*lines, corpus.show_first()]))

@@ -25,6 +25,7 @@ from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_set
 from .._util.arguments import is_integer, listing, suggestion
 from .._util.limits import TOKENS
 from ..errors import CheckpointError, warn
+from . import new_tokens
 from .classes import Head, name_classes, saved_task
 from .corpus import Corpus
 from .encoding import needs_spaces
@@ -231,22 +232,6 @@ def _set_generation(model: Model, settings: dict[str, Any]) -> None:
     model.generation_config = {key: each for key, each in merged.items() if each is not None}
 
 
-def _spare_rows_in_use(model: Model, tokenizer: Tokenizer | None, options: Options) -> range:
-    """The tokens that were added to the model's own tokenizer, and that needed no resizing.
-
-    Some models, such as Qwen and T5, have more rows than tokens.
-    """
-    state = state_of(model)
-    if not options.lora_r or options.tokenizer is None or not (tokenizer and state.repository):
-        return range(0)
-    source, revision = state.repository.origin
-    try:
-        own = len(load_tokenizer(source, revision=revision))
-    except CheckpointError:  # the model has no tokenizer to compare with
-        return range(0)
-    return range(own, min(len(tokenizer), state.definition.family.vocabulary))
-
-
 def adapt(
     model: Model,
     family: Family,
@@ -268,7 +253,10 @@ def adapt(
         _set_generation(model, {"eos_token_id": ends + taught})
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
-    choose_trained(model, options, _spare_rows_in_use(model, tokenizer, options))
+    added, had_adapter = new_tokens.in_spare_rows(model, tokenizer, options), model.has_adapter
+    choose_trained(model, options, added)
+    if added and not resuming and not had_adapter:
+        new_tokens.start_at_mean(model, added)
     _refuse_quantized_training(state_of(model).definition)
     if not model.num_parameters(only_trainable=True):
         raise ValueError("every weight is frozen, so there is nothing to train")
@@ -285,7 +273,7 @@ def _covers_a_tie(definition: ModelDefinition, whole: list[str]) -> bool:
     return not whole_modules.find(definition, whole).isdisjoint(definition.ties.values())
 
 
-def choose_trained(model: Model, options: Options, new_tokens: range = range(0)) -> None:
+def choose_trained(model: Model, options: Options, added: range = range(0)) -> None:
     """Adds adapters, freezes weights, and turns on recomputation. It reads no weight."""
     if options.lora_r and not model.has_adapter:
         targets, whole = options.lora_target_modules, options.lora_modules_to_save or []
@@ -295,7 +283,7 @@ def choose_trained(model: Model, options: Options, new_tokens: range = range(0))
             lora_dropout=options.lora_dropout,
             target_modules="all-linear" if targets == ["all-linear"] else targets,
             modules_to_save=whole,
-            trainable_token_indices=_rows_to_train(state_of(model).definition, whole, new_tokens),
+            trainable_token_indices=_rows_to_train(state_of(model).definition, whole, added),
             ensure_weight_tying=_covers_a_tie(state_of(model).definition, whole),
             seed=options.seed,
         )

@@ -118,7 +118,7 @@ class DirectPreference(Objective):
 
     def describe(self) -> str:
         reference = "without its adapter" if self._uses_base else "as it is at the start"
-        return f", by DPO against the model {reference}"
+        return f", by DPO without dropout, against the model {reference}"
 
     def _pair(self, index: int) -> Group:
         held = index - len(self._corpus.groups)

@@ -426,6 +426,7 @@ class Options:
     save_steps: int = _option(
         500, _count(0), "updates between checkpoints; 0 saves only when needed"
     )
+    save_each_epoch: bool = _option(False, _SWITCH, "also save a checkpoint after each epoch")
     save_total_limit: int | None = _option(None, _count(1), "keep only the last checkpoints")
     save_adapter_only: bool = _option(False, _SWITCH, "at the end, save no merged model")
     self_contained_checkpoints: bool = _option(

@@ -35,6 +35,7 @@ _PACING = (
     "eval_batch_size",
     "eval_steps",
     "save_steps",
+    "save_each_epoch",
     "predict_with_generate",
     "logging_steps",
     "eval_on_start",

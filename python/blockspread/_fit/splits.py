@@ -24,7 +24,6 @@ _UNSUITED: dict[type, tuple[str, tuple[str, ...]]] = {
             "predict_with_generate",
             "label_smoothing",
             "z_loss",
-            "lora_dropout",
         ),
     ),
 }

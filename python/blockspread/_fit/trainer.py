@@ -222,7 +222,8 @@ class Trainer:
         if is_due(options.logging_steps) and not self._is_recorded("loss"):
             self._log()
         # Save before evaluating, which may take long or run out of memory.
-        if options.save_steps and is_due(options.save_steps):
+        intervals = options.save_steps, self._epoch_steps * options.save_each_epoch
+        if any(map(is_due, filter(None, intervals))):
             self._save()
         wanted = is_due(options.eval_steps or self._epoch_steps)
         wanted |= state.step == 0 and options.eval_on_start

@@ -16,7 +16,7 @@ ADAPTER_CONFIG, CHECKPOINT = "adapter_config.json", "checkpoint.json"
 # transformers takes a folder that has a config.json for a whole model.
 ADAPTER_RECORD = "blockspread.json"
 # Where `fit` puts the adapter in its output folder.
-_SUBFOLDER = "adapter"
+SUBFOLDER = "adapter"
 
 
 def _section(record: Mapping[str, Any], key: str, path: Path) -> dict[str, Any]:
@@ -79,7 +79,7 @@ def find_tuned(repository: Repository) -> Tuned | None:
     """The adapter or checkpoint in a repository, unless that has a whole model."""
     if repository.is_folder:
         path = repository.find(CHECKPOINT) or repository.find(ADAPTER_CONFIG)
-        inner = Path(repository.origin[0], _SUBFOLDER)
+        inner = Path(repository.origin[0], SUBFOLDER)
         if path is None and os.path.isdir(inner) and not repository.has_weights():
             return find_tuned(Repository(inner))
     else:

@@ -214,7 +214,7 @@ def test_half_an_example_is_left_out_with_a_warning(read):
         ({"t.source": "a\nb\n", "t.target": "x\n"}, {}, "t.source has 2 lines, but .*target has 1"),
         ({"t.source": "a\n\nb\nc", "t.target": "x\ny\n\nz"}, {}, "source, line 2: .* out of step"),
         ({"t.source": "a"}, {}, "t.target could not be read: No such file"),
-        ({"t.xlsx": "PK"}, {}, "does not say which format"),
+        ({"t.xlsx": "PK"}, {}, "is a spreadsheet; save the sheet as CSV"),
         ({"train.csv": ""}, {"path": "trian.csv"}, "no file .* Did you mean 'train.csv'"),
         ({"train.csv": ""}, {"path": "."}, "is a folder.* It holds train.csv"),
         ({"t.txt": "a O\nb\n"}, {"task": "token-classification"}, "line 2: expected 2 fields"),

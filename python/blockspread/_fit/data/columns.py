@@ -172,7 +172,7 @@ def _ignored_labels(names: Sequence[str], layout: Layout, usual: Sequence[str]) 
 
 
 def what_is_ignored(names: Sequence[str], columns: Columns, layout: Layout) -> str | None:
-    """A warning for a causal model's data, if its usual names leave out chats or labels."""
+    """A warning for a causal model's data, if its usual names leave out chats or verdicts."""
     if layout.task != "causal-lm" or layout.source_column or columns.kind not in (Text, Pair):
         return None
     used = _shown([*columns.roles.values()])
@@ -182,7 +182,15 @@ def what_is_ignored(names: Sequence[str], columns: Columns, layout: Layout) -> s
             f"{used} will be learnt, and {chat!r} ignored. Choose with --source-column: "
             f"{chat} for the chats, or {next(iter(columns.roles.values()))} as it is now"
         )
-    return _ignored_labels(names, layout, ["label"]) if columns.kind is Text else None
+    if columns.kind is Text:
+        return _ignored_labels(names, layout, ["label"])
+    if not layout.target_column and (judged := _first(others, ("label", "rejected"))):
+        return (
+            f"{used} will be learnt from every row, whatever its {judged!r} says. If some rows are "
+            "bad answers, remove them, or give each prompt only a chosen and a rejected answer. "
+            f"Otherwise confirm with --target-column {columns.roles['target']}"
+        )
+    return None
 
 
 def _first(names: Sequence[str], usual: Sequence[str]) -> str | None:

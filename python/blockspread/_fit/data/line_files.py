@@ -1,9 +1,11 @@
 """Reads plain text, and pairs of parallel files."""
 
 import itertools
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ...errors import warn
 from .examples import Layout, Record, spellings_of
 from .files import TextFile, check_held
 
@@ -14,12 +16,24 @@ def _filled_lines(file: TextFile) -> Iterator[Record]:
     return ((f"{prefix}{number}", line) for number, line in lines if line)
 
 
+def _warn_if_structured(path: Path, first_line: str) -> None:
+    cells = first_line.split("\t")
+    if first_line.startswith("-DOCSTART-"):
+        advice = "it holds tags, pass --task token-classification"
+    elif len(cells) > 1 and all(re.fullmatch(r"\w+", cell.strip()) for cell in cells):
+        advice = "it is a table, rename it to end in .tsv"
+    else:
+        return
+    warn(f"{path} is learnt as one document of prose. If {advice}")
+
+
 def read_plain_text(file: TextFile, layout: Layout) -> Iterator[Record]:
     """Reads one document, inner empty lines included, or with `line_by_line` one for each line."""
     if layout.line_by_line:
         return _filled_lines(file)
     check_held(file.path, file.path.stat().st_size)
     text = "".join(file.blocks())
+    _warn_if_structured(file.path, text[:200].partition("\n")[0])
     start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
     end = text.find("\n", len(text.rstrip()))
     return iter([(str(file.path), text[start : end if end >= 0 else None])])

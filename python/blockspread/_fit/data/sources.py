@@ -27,7 +27,10 @@ def _check_path(path: Path) -> None:
         raise ValueError(f"{path} is a folder; name a file in it. It holds {names}")
     if not path.exists():
         beside = [entry.name for entry in path.parent.glob("*")]
-        raise ValueError(f"there is no file {path}.{suggestion(path.name, beside)}")
+        hub = " To use a data set from the hub, save it as a file first." * (not path.suffix)
+        raise ValueError(f"there is no file {path}.{suggestion(path.name, beside) or hub}")
+    if suffix_of(path) in (".xlsx", ".xls", ".ods"):
+        raise ValueError(f"{path} is a spreadsheet; save the sheet as CSV in UTF-8")
     if suffix_of(path) not in (*_JSON, *_TABLES, *_ARROW, *_TEXT, *_CONLL):
         raise ValueError(
             f"{path}: the name does not say which format this is. Use .jsonl, .json, .csv, .tsv, "
