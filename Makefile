@@ -49,7 +49,7 @@ test-thorough: $(TEST_TOOLS) build c-tests ## Run every test, with sweeps, soaks
 	BLOCKSPREAD_TEST_THOROUGH=1 $(PYTEST) -m "" -o faulthandler_timeout=1800 $(ARGS)
 
 BENCH_TOOLS := $(VENV)/.has-bench $(if $(findstring --llama-cpp,$(ARGS)),$(VENV)/.has-llama-cpp)
-bench: $(TEST_TOOLS) $(BENCH_TOOLS) build ## Time every CPU workload beside its peers; over an hour
+bench: $(TEST_TOOLS) $(BENCH_TOOLS) build ## Time every CPU workload beside its peers; over two hours
 	$(PY) benchmarks/run.py $(ARGS)
 
 # These install nothing, so without an environment they use $(PYTHON) as it is.

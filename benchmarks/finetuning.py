@@ -121,7 +121,7 @@ class FirstStep:
     def step(self) -> int:
         options = {"tokenizer": self.tokenizer, "max_steps": 1, "devices": ["cpu"], "quiet": True}
         with bs.init(self.config) as model:
-            return bs.fit(model, self.data, **options).data["train"]["tokens"]
+            return bs.fit(model, self.data, max_seq_length=2048, **options).data["train"]["tokens"]
 
 
 class Tokenizing:
