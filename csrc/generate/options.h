@@ -13,7 +13,6 @@ typedef struct {
     int max_length, min_length;
     const int64_t *end_ids;
     int end_id_count;
-    bool without_adapters; /* see bs_request */
 
     int banned_ngram; /* 0: none */
     double repetition_penalty;
@@ -31,6 +30,8 @@ typedef struct {
 
     double length_penalty;
     bs_beam_stopping stopping;
+
+    bool without_adapters; /* see bs_request */
 
     /* If not NULL, this is called on the caller's thread after each step, with the length so far.
      * It returns false to stop. It requires `beams` to be 1. */

@@ -162,6 +162,17 @@ def test_a_borrowed_template_brings_its_tokens_which_start_at_the_mean(
         np.testing.assert_allclose(logits[size : size + 2], logits[:size].mean(), atol=1e-6)
 
 
+def test_a_second_run_keeps_what_the_added_tokens_learnt(folders, tmp_path):
+    model = bs.load(tuning.save_model(tmp_path, "causal-lm", vocab_size=20))
+    run = functools.partial(
+        tuning.fit, model, [("one", "two")], chat_template=folders(template="Mistral")
+    )
+    learnt = run().model.state_dict()["transformer.wte.weight"]
+    np.testing.assert_array_equal(
+        run(learning_rate=0).model.state_dict()["transformer.wte.weight"], learnt
+    )
+
+
 def test_a_tokenizer_of_another_model_is_not_taken_in_silence(folders, saved):
     options = {"tokenizer": folders(), "resize_token_embeddings": True, "max_steps": 1}
     with pytest.warns(bs.Warning, match="16 of the model's own 16 tokens another id"):

@@ -251,11 +251,15 @@ def adapt(
     ends = end_ids({"eos_token_id": None, **model.generation_config}) if corpus.end_ids else []
     if taught := [id for id in corpus.end_ids if id not in ends]:
         _set_generation(model, {"eos_token_id": ends + taught})
+    # A model that was trained in this process may have learnt the added tokens already.
+    definition = state_of(model).definition
+    matrices = tokens.vocabulary_matrices(definition)
+    is_untuned = not (resuming or model.has_adapter) and all(map(definition.holds_base, matrices))
     if corpus.vocabulary != family.vocabulary:
         model.resize_token_embeddings(corpus.vocabulary)
-    added, had_adapter = new_tokens.in_spare_rows(model, tokenizer, options), model.has_adapter
+    added = new_tokens.in_spare_rows(model, tokenizer, options)
     choose_trained(model, options, added)
-    if added and not resuming and not had_adapter:
+    if added and is_untuned:
         new_tokens.start_at_mean(model, added)
     _refuse_quantized_training(state_of(model).definition)
     if not model.num_parameters(only_trainable=True):
