@@ -65,6 +65,7 @@ def assert_is_trls(source, data, tmp_path, rate, lora=None):
     if lora:
         model.load_adapter(tmp_path / "start")
     options = {"max_steps": 2, "logging_steps": 1, "learning_rate": rate, **PLAIN_SGD}
+    options |= {"dpo_reference": "base"} if lora else {}
     result = tuning.fit(model, data, callback=lambda _: found.append(model.state_dict()), **options)
     assert abs(logs[1]["loss"] - np.log(2)) > 0.01  # or any model would pass
     for ours, theirs in zip(result.history, logs, strict=True):
