@@ -3,7 +3,7 @@
 import contextlib
 from typing import Any
 
-from .._io.tuned import Tuned
+from .._io.tuned import RECORD_VERSION, Tuned
 from .._loading import lora, tokens
 from .._loading.definition import ModelDefinition
 from .._runtime.state import ModelState
@@ -45,7 +45,12 @@ def describe(state: ModelState) -> dict[str, Any]:
         "generation_config": generation_config,
     }
     quantization = packed_rows.describe(definition)
-    return {"model": model, "quantization": quantization, "base": _describe_base(definition)}
+    return {
+        "version": RECORD_VERSION,
+        "model": model,
+        "quantization": quantization,
+        "base": _describe_base(definition),
+    }
 
 
 def check_base(tuned: Tuned, base: ModelDefinition, name: str) -> None:

@@ -15,6 +15,7 @@ ADAPTER_CONFIG, CHECKPOINT = "adapter_config.json", "checkpoint.json"
 # What PEFT's files lack to make the model again. PEFT warns of any key that it does not know, and
 # transformers takes a folder that has a config.json for a whole model.
 ADAPTER_RECORD = "blockspread.json"
+RECORD_VERSION = 1
 # Where `fit` puts the adapter in its output folder.
 SUBFOLDER = "adapter"
 
@@ -36,6 +37,11 @@ class Tuned:
         own = path if self.is_checkpoint else repository.find_optional(ADAPTER_RECORD)
         # Empty for an adapter that PEFT or an earlier release saved.
         self.record = self.settings if self.is_checkpoint else read_object(own) if own else {}
+        if own and not self.is_checkpoint and self.record.get("version") != RECORD_VERSION:
+            raise CheckpointError(
+                f"{own} has version {self.record.get('version')!r}, but this blockspread reads "
+                f"version {RECORD_VERSION}; load it with the blockspread that saved it"
+            )
         self.model = _section(self.record, "model", own or path)
         self.base = _section(self.record, "base", own or path)
         if not self.is_checkpoint and self.base.get("as_named") != self._named():
