@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from .._distributed.group import SINGLE_PROCESS, ProcessGroup
-from .._io import checksums, folders
+from .._io import checksums, folders, tuned
 from .._io.open_file import OpenFile
 from .._io.repository import read_object
 from .._io.safetensors_file import open_safetensors
@@ -23,7 +23,7 @@ from . import packed_rows, shards
 # A single process writes full tensors, as version 1. Several ranks write shards, as version 2.
 # Version 3 is either layout, for a checkpoint that names its base or has quantized weights.
 FORMAT, _VERSION = "blockspread-checkpoint", 3
-MANIFEST, WEIGHTS_FILE = "checkpoint.json", "weights.safetensors"
+MANIFEST, WEIGHTS_FILE = tuned.CHECKPOINT, "weights.safetensors"
 OPTIMIZER_FILE = "optimizer.safetensors"
 _CALL = "verifying a checkpoint"
 

@@ -15,6 +15,7 @@ from .._io import bitsandbytes_tensors, folders
 from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
+from .._io.tuned import ADAPTER_CONFIG
 from .._loading import experts, lora, quantization_config
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family
@@ -207,7 +208,7 @@ def _write(
         _write_settings(partial, state, config)
         _write_weights(partial, tensors, most_bytes)
         bases.keep(partial.parent)
-    if (partial.parent / "adapter_config.json").exists():
+    if (partial.parent / ADAPTER_CONFIG).exists():
         warn(
             f"{os.fspath(directory)} also holds an adapter, which transformers would apply on top "
             "of the model; save the two in different folders"

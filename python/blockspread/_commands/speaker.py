@@ -202,7 +202,7 @@ class Speaker:
 
     @property
     def end_ids(self) -> list[int]:
-        return end_ids({"eos_token_id": None} | self.model.generation_config | self.settings)
+        return end_ids(self.model.generation_config | self.settings)
 
 
 def _read_settings(given: argparse.Namespace) -> dict[str, Any]:
@@ -268,7 +268,7 @@ def _for_chats(
             f"the chat template of {given.chat_template} has tokens that the model has never seen. "
             "Name another template, or first train the model on this one with blockspread finetune"
         )
-    ends = end_ids({"eos_token_id": None} | model.generation_config)
+    ends = end_ids(model.generation_config)
     named = {*ends, *chat_template_of(tokenizer).end_ids, tokenizer.eos_token_id}
     return tokenizer, {"eos_token_id": sorted(id for id in named if id is not None)}
 

@@ -151,7 +151,7 @@ class Evaluator:
     def _ends(self) -> list[int]:
         """The model's own EOS ids, and the tokenizer's, which a seq2seq model's config may lack."""
         assert self._tokenizer is not None
-        own = generation_settings.end_ids({"eos_token_id": None, **self._model.generation_config})
+        own = generation_settings.end_ids(self._model.generation_config)
         taught = self._tokenizer.eos_token_id
         return own if taught in (None, *own) else [*own, int(taught or 0)]
 

@@ -15,13 +15,13 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from .._checkpoint import manifests
-from .._io import folders, locks
+from .._io import folders, locks, tuned
 from .._util.arguments import listing
 from .._util.signals import scope
 from ..errors import CheckpointError, warn
 from .state import read_state
 
-RESULTS, PREDICTIONS, ADAPTER = "results.json", "generated_predictions.txt", "adapter"
+RESULTS, PREDICTIONS, ADAPTER = "results.json", "generated_predictions.txt", tuned.SUBFOLDER
 _LOCK, _STAGING, _REMOVING = ".blockspread-run", ".blockspread-next", ".blockspread-removing"
 _REPLACED = "replaced.json"
 
@@ -108,7 +108,7 @@ class Folder:
         is_resumed_here = resumed is not None and self.is_at(resumed.parent)
         foreign = [self.checkpoint(at) for at in self.steps() if at > step or not is_resumed_here]
         self._replaced = [each.name for each in foreign]
-        has_adapter = folders.current(self.path / ADAPTER, "adapter_config.json") is not None
+        has_adapter = folders.current(self.path / ADAPTER, tuned.ADAPTER_CONFIG) is not None
         if overwrite:
             self._replaced += [RESULTS, PREDICTIONS] + [ADAPTER] * has_adapter
             return

@@ -248,7 +248,7 @@ def adapt(
     _reconfigure(model, family, head, corpus, options)
     if settings := generation_settings_for(family, tokenizer):
         _set_generation(model, settings)
-    ends = end_ids({"eos_token_id": None, **model.generation_config}) if corpus.end_ids else []
+    ends = end_ids(model.generation_config) if corpus.end_ids else []
     if taught := [id for id in corpus.end_ids if id not in ends]:
         _set_generation(model, {"eos_token_id": ends + taught})
     # A model that was trained in this process may have learnt the added tokens already.

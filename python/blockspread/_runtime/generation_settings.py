@@ -143,7 +143,7 @@ def _as_list(given: Any) -> Any:
 
 
 def end_ids(settings: Mapping[str, Any]) -> list[int]:
-    given = _as_list(settings["eos_token_id"])
+    given = _as_list(settings.get("eos_token_id"))
     listed = given if isinstance(given, list) else [] if given is None else [given]
     return [integer("eos_token_id", each, 0, _LONGEST) for each in listed]
 

@@ -29,7 +29,8 @@ def _text(fields: Fields, role: str) -> str:
     return filled_text(fields[role], f"the {role}") if role in fields else ""
 
 
-def _joined(*texts: str) -> str:
+def joined(*texts: str) -> str:
+    """Joins a prompt's fields with an empty line between them."""
     return "\n\n".join(filter(None, texts))
 
 
@@ -136,7 +137,7 @@ def make_instruction(where: str, fields: Fields, task: str) -> Instruction | Cha
             "the history is text, and not a list of earlier turns, so it is left out. To say that "
             "this is meant, name the instruction with --source-column"
         )
-        return Pair(where, _joined(instruction, given), output)
+        return Pair(where, joined(instruction, given), output)
     if not (history := _history(fields)):
         return Instruction(where, instruction, given, output, _text(fields, "system"))
     if task != "causal-lm":
@@ -144,7 +145,7 @@ def make_instruction(where: str, fields: Fields, task: str) -> Instruction | Cha
             "a history makes this a chat, which needs a causal model. To learn from one field "
             "without the history, name it with --source-column"
         )
-    question = {"role": "user", "content": _joined(instruction, given)}
+    question = {"role": "user", "content": joined(instruction, given)}
     return _chat(where, fields, [*history, question, {"role": "assistant", "content": output}], 0)
 
 
@@ -160,20 +161,20 @@ def _shared(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
 
 def _preferred_text(where: str, fields: Fields) -> Preference | LeftOut:
     chosen, rejected = _text(fields, "chosen"), _text(fields, "rejected")
-    prompt = _joined(*(_text(fields, role) for role in ("prompt", "input")))
+    prompt = joined(*(_text(fields, role) for role in ("prompt", "input")))
     if "prompt" not in fields:
         length = _shared(chosen, rejected)
         prompt, chosen, rejected = chosen[:length], chosen[length:], rejected[length:]
     if not prompt.strip():
         return _NO_CHOICE if "prompt" in fields else _NO_PROMPT
-    prompt = _joined(_text(fields, "system"), prompt)
+    prompt = joined(_text(fields, "system"), prompt)
     return Preference(where, Pair(where, prompt, chosen), Pair(where, prompt, rejected))
 
 
 def _preferred_chat(where: str, fields: Fields) -> Preference | LeftOut:
     given = fields.get("prompt")
     if not holds_messages(given):
-        given = _joined(_text(fields, "prompt"), _text(fields, "input"))
+        given = joined(_text(fields, "prompt"), _text(fields, "input"))
     prompt = _history(fields) + _turns(given, "user", "the prompt")
     chosen, rejected = (
         _turns(fields[role], "assistant", f"the {role} answer") for role in ("chosen", "rejected")

@@ -15,6 +15,7 @@ from ..._tokenizer import Tokenizer, special_ids, token_of, tokenize, tokenize_l
 from ..._tokens import WINDOW_CHARACTERS, Tokens
 from ..._util.garbage import uncollected
 from ..data import Example, Instruction, Pair, Tokenized
+from ..data.chats import joined
 from ..masking import Masker
 from ..options import Options
 from ..rows import Ids, Row, Rows, Store
@@ -53,8 +54,8 @@ class Draft(NamedTuple):
 
 
 def as_pair(example: Instruction, separator: str = "") -> Pair:
-    parts = filter(None, (example.system, example.instruction, example.input))
-    return Pair(example.where, "\n\n".join(parts) + separator, example.output)
+    prompt = joined(example.system, example.instruction, example.input)
+    return Pair(example.where, prompt + separator, example.output)
 
 
 def check_range(name: str, ids: Any, size: int, what: str) -> None:
@@ -227,7 +228,7 @@ class Encoder:
         if self._unknown_id is not None:
             self.log.note("unknown_target", self._unknown_id in target)
 
-    def _document(self, text: str, frame: Frame, store: Callable[[Ids], None]) -> Draft:
+    def _document(self, text: str, store: Callable[[Ids], None]) -> Draft:
         """Calls `store` with the ids of a text of any length, without its special ids."""
 
         def finish(*tokens: Tokens) -> None:
@@ -239,9 +240,9 @@ class Encoder:
             else:
                 parts = tokenize_long(self._tokenizer, text)
             ids = np.concatenate([np.array(part, np.int32) for part in parts])
-            store(ids[frame.inside(ids)])  # type: ignore[arg-type]
+            store(ids[self._frame.inside(ids)])  # type: ignore[arg-type]
 
-        text = frame.tidy(text)
+        text = self._frame.tidy(text)
         return Draft(finish, [text] * (len(text) <= WINDOW_CHARACTERS))
 
     def _token_types(self, given: Any) -> list[int]:

@@ -44,7 +44,7 @@ class CausalEncoder(Encoder):
         if isinstance(example, Text):
             if self._options.source_prefix:
                 raise ValueError("source_prefix is for prompts, but this is a document")
-            return self._document(example.text, self._frame, self._keep_blocks)
+            return self._document(example.text, self._keep_blocks)
         example = self._as_wanted(example)
         if isinstance(example, Pair):
             return self._completion(example)
@@ -146,11 +146,17 @@ class CausalEncoder(Encoder):
             )
         return template
 
+    @functools.cached_property
+    def _end_tokens(self) -> tuple[str, ...]:
+        """What may end a chat's last turn. The template's own tokens come first."""
+        ids = (*(self._template.end_ids or self._ending[-1:]), *self._ending)
+        return tuple(token_of(self._tokenizer, id) for id in ids)
+
     def _render(self, chat: Chat) -> _Scored:
         messages, template = chat.messages, self._template
         text, turns = template.find_turns(messages, **chat.variables or {})
+        endings = self._end_tokens
         # In some templates, only the next message ends a turn.
-        endings = tuple(token_of(self._tokenizer, id) for id in (*self.end_ids, *self._ending))
         if turns and endings and not text[: turns[-1].end].endswith(endings):
             is_call = "tool_calls" in messages[turns[-1].message]
             if not (is_call and template.end_ids):  # a call may have an end token of its own

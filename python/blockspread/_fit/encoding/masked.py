@@ -12,7 +12,7 @@ class MaskedEncoder(TokenizedEncoder):
 
     def _draft(self, example: Text | Tokenized) -> Draft:
         if isinstance(example, Text):
-            return self._document(example.text, self._frame, self._keep_blocks)
+            return self._document(example.text, self._keep_blocks)
         if example.labels is None:
             return Draft(lambda: self._keep_unmasked(*self._given_inputs(example)))
         return super()._draft(example)
