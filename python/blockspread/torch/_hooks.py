@@ -50,6 +50,8 @@ class Layout:
     # Each stage's device, and its estimated seconds forward and backward.
     stages: tuple[tuple[int, float, float], ...]
     plan: Plan
+    # Pipelines each ordinary call, if the user asked for that.
+    pipelining: Any = None
 
     def __deepcopy__(self, memo: Any) -> "Layout":
         return self

@@ -15,7 +15,7 @@ from .._placement.device_maps import find_devices
 from .._placement.options import PlacementOptions, find_output
 from .._util.arguments import listing
 from ..errors import DeviceError, PlacementError
-from . import _blocks, _hooks, _sampling, _transfer
+from . import _blocks, _hooks, _pipelining, _sampling, _transfer
 from ._cost_model import CostModel
 from ._hooks import Layout, Place
 
@@ -186,6 +186,7 @@ def _apply(
     capacities: Capacities,
     *,
     warns: bool,
+    pipelining: _pipelining.Pipelining | None,
 ) -> Layout:
     names, device_map = options.names, options.device_map
     units = cost_model.units()
@@ -217,6 +218,7 @@ def _apply(
         blocks=tuple(unit.names for unit in cost_model.all if unit.kind == "block"),
         stages=stages,
         plan=plan,
+        pipelining=pipelining,
     )
     homes = zip(cost_model.all, placement, strict=True)
     _relocate(
@@ -241,6 +243,8 @@ def spread(
     transport: str = "auto",
     blocks: Any = None,
     sample: Any = None,
+    micro_batches: Any = None,
+    split: Any = None,
     workload: Any = None,
     offload: Any = None,
     mesh: Any = None,
@@ -259,14 +263,17 @@ def spread(
         raise ValueError('transport="nccl" is for native models; bs.load(module) makes one')
     _check_can_run(module, options.names)
     _check_routes(options)
+    pipelining = _pipelining.from_options(micro_batches, split)
     # Place the base model inside PEFT's wrapper, because a device map uses the base model's names.
     root = module.get_base_model() if hasattr(type(module), "get_base_model") else module
     cost_model = CostModel(root, _blocks.find(root, blocks), _named(options))
     capacities = _capacities(root, options)
-    layout = _apply(root, cost_model, options, capacities, warns=sample is None)
+    layout = _apply(
+        root, cost_model, options, capacities, warns=sample is None, pipelining=pipelining
+    )
     if sample is not None:
         _sampling.measure(root, layout, cost_model, sample, capacities.specs)
-        layout = _apply(root, cost_model, options, capacities, warns=True)
+        layout = _apply(root, cost_model, options, capacities, warns=True, pipelining=pipelining)
     own = set(map(id, _blocks.tensors_of(root)))
     _relocate(
         ((t, layout.devices[0]) for t in _blocks.tensors_of(module) if id(t) not in own), transport
