@@ -26,11 +26,11 @@
 
 typedef struct {
     PyTypeObject *tensor_type, *device_type, *graph_type, *placed_model_type, *request_queue_type,
-        *scope_type;
+        *scope_type, *link_type;
 } bs_py_state;
 
 extern PyType_Spec bs_py_tensor_spec, bs_py_device_spec, bs_py_graph_spec, bs_py_placed_model_spec,
-    bs_py_request_queue_spec, bs_py_scope_spec;
+    bs_py_request_queue_spec, bs_py_scope_spec, bs_py_link_spec;
 
 /* None of the types can be subclassed, so an object's own type leads to the module. */
 static inline bs_py_state *bs_py_state_of(PyObject *object) {
@@ -149,6 +149,9 @@ typedef struct {
 
 /* Sets row-major strides, and returns the bytes that the view then covers. */
 int64_t bs_view_make_compact(bs_view *view);
+
+/* The view's bytes, or -1 unless it is aligned, row-major and without gaps. */
+int64_t bs_view_compact_bytes(const bs_view *view);
 
 /* Takes references of its own to `buffer` and `owner`, either of which may be NULL. */
 PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buffer *buffer,

@@ -121,6 +121,7 @@ static int module_exec(PyObject *module) {
         add_type(&state->placed_model_type, module, &bs_py_placed_model_spec) < 0 ||
         add_type(&state->request_queue_type, module, &bs_py_request_queue_spec) < 0 ||
         add_type(&state->scope_type, module, &bs_py_scope_spec) < 0 ||
+        add_type(&state->link_type, module, &bs_py_link_spec) < 0 ||
         bs_py_add_constants(module) < 0;
     return failed ? -1 : 0;
 }
@@ -133,6 +134,7 @@ static int module_traverse(PyObject *module, visitproc visit, void *arg) {
     Py_VISIT(state->placed_model_type);
     Py_VISIT(state->request_queue_type);
     Py_VISIT(state->scope_type);
+    Py_VISIT(state->link_type);
     return 0;
 }
 
@@ -144,6 +146,7 @@ static int module_clear(PyObject *module) {
     Py_CLEAR(state->placed_model_type);
     Py_CLEAR(state->request_queue_type);
     Py_CLEAR(state->scope_type);
+    Py_CLEAR(state->link_type);
     return 0;
 }
 

@@ -16,16 +16,6 @@ static const bs_view *view_of(PyObject *self) {
     return &((bs_py_tensor *)self)->view;
 }
 
-/* The view's bytes, or -1 unless it is aligned, row-major and without gaps. */
-static int64_t compact_bytes(const bs_view *view) {
-    bs_view compact = *view;
-    const int64_t bytes = bs_view_make_compact(&compact);
-    if (bytes == 0) return 0;
-    for (int axis = 0; axis < view->rank; axis++)
-        if (view->shape[axis] > 1 && view->strides[axis] != compact.strides[axis]) return -1;
-    return (uintptr_t)view->data % (uintptr_t)bs_dtype_bytes(view->dtype) == 0 ? bytes : -1;
-}
-
 static void tensor_dealloc(PyObject *self) {
     bs_buffer_release(((bs_py_tensor *)self)->buffer);
     Py_XDECREF(((bs_py_tensor *)self)->owner);
@@ -58,7 +48,7 @@ static PyObject *tensor_array(PyObject *self, PyObject *unused) {
         strides[axis] = view->strides[axis] * bs_dtype_bytes(view->dtype);
     }
     const int type = numpy_types[view->dtype];
-    if (compact_bytes(view) == 0) return PyArray_SimpleNew(view->rank, shape, type);
+    if (bs_view_compact_bytes(view) == 0) return PyArray_SimpleNew(view->rank, shape, type);
     const int flags =
         ((bs_py_tensor *)self)->buffer ? NPY_ARRAY_WRITEABLE : 0; /* borrowed memory is read-only */
     PyObject *array =
@@ -84,11 +74,11 @@ const bs_view *bs_py_host_floats(int64_t *count, PyObject *module, PyObject *ten
     const bs_py_state *state = PyModule_GetState(module);
     const bs_view *view = Py_IS_TYPE(tensor, state->tensor_type) ? view_of(tensor) : NULL;
     if (!view || !view->memory.backend->is_host || !bs_dtype_is_float(view->dtype) ||
-        compact_bytes(view) < 0) {
+        bs_view_compact_bytes(view) < 0) {
         PyErr_SetString(PyExc_TypeError, "expected a contiguous float tensor on the host");
         return NULL;
     }
-    *count = compact_bytes(view) / bs_dtype_bytes(view->dtype);
+    *count = bs_view_compact_bytes(view) / bs_dtype_bytes(view->dtype);
     return view;
 }
 
@@ -136,8 +126,8 @@ PyObject *bs_py_copy(PyObject *module, PyObject *arguments) {
                           &direct))
         return NULL;
     bs_place destination, source;
-    const int64_t bytes = compact_bytes(view_of(to));
-    if (bytes < 0 || bytes != compact_bytes(view_of(from)) ||
+    const int64_t bytes = bs_view_compact_bytes(view_of(to));
+    if (bytes < 0 || bytes != bs_view_compact_bytes(view_of(from)) ||
         !find_place(&destination, to, to_device) || !find_place(&source, from, from_device))
         return PyErr_Format(PyExc_ValueError,
                             "expected contiguous tensors of one size, with their devices");
@@ -170,7 +160,7 @@ static PyObject *get_gpu(PyObject *self, void *unused) {
 
 static PyObject *get_compact(PyObject *self, void *unused) {
     (void)unused;
-    return PyBool_FromLong(compact_bytes(view_of(self)) >= 0);
+    return PyBool_FromLong(bs_view_compact_bytes(view_of(self)) >= 0);
 }
 
 static PyGetSetDef properties[] = {

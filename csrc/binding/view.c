@@ -19,3 +19,12 @@ PyObject *bs_py_tensor_new(const bs_py_state *state, const bs_view *view, bs_buf
     self->owner = Py_XNewRef(owner);
     return (PyObject *)self;
 }
+
+int64_t bs_view_compact_bytes(const bs_view *view) {
+    bs_view compact = *view;
+    const int64_t bytes = bs_view_make_compact(&compact);
+    if (bytes == 0) return 0;
+    for (int axis = 0; axis < view->rank; axis++)
+        if (view->shape[axis] > 1 && view->strides[axis] != compact.strides[axis]) return -1;
+    return (uintptr_t)view->data % (uintptr_t)bs_dtype_bytes(view->dtype) == 0 ? bytes : -1;
+}

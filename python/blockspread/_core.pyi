@@ -228,6 +228,19 @@ class Tensor:
     def to_capsule(self, versioned: bool, copied: bool, /) -> object: ...
 
 @final
+class Link:
+    """Copies between two GPUs, ordered by events. The integers are ordinals and stream handles."""
+
+    def __new__(
+        cls, source: int, sending: int, target: int, receiving: int, direct: bool
+    ) -> Link: ...
+    def send(self, to: Tensor, source: Tensor, producer: int, holds_producer: bool, /) -> object:
+        """Queues a copy, as csrc/backends/cuda/runtime/link.h describes. Returns its arrival."""
+
+    def wait(self, arrival: object, consumer: int, /) -> None:
+        """Makes a stream of the target GPU wait for a copy."""
+
+@final
 class Device:
     def __new__(
         cls, name: str, kind: DeviceKind, ordinal: int, cores: tuple[int, ...], limit: int = ...

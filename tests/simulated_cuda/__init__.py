@@ -182,6 +182,14 @@ class Controls:
         """Makes cuStreamWaitEvent do nothing, to show that a test notices a missing wait."""
         self._call("ignore_waits", ctypes.c_bool(on))
 
+    def ignore_one_wait(self, after: int = 0) -> None:
+        """Makes one cuStreamWaitEvent do nothing, after that many others."""
+        self._call("ignore_one_wait", ctypes.c_int64(after))
+
+    def allow_default_streams(self) -> None:
+        """Accepts the NULL stream, which PyTorch uses. Otherwise its use is a violation."""
+        self._call("allow_default_streams")
+
     def call_count(self, name: str) -> int:
         """How often the function has been called in this process."""
         return self._call("call_count", self._function(name), result=ctypes.c_int64)

@@ -131,6 +131,16 @@ EXPORTED void simulated_ignore_waits(bool on) {
     world().faults.ignore_waits = on;
 }
 
+EXPORTED void simulated_ignore_one_wait(int64_t after) {
+    const Guard guard(world().lock);
+    world().faults.successes_before_failure[one_wait] = after;
+}
+
+EXPORTED void simulated_allow_default_streams() {
+    const Guard guard(world().lock);
+    world().faults.allow_default_streams = true;
+}
+
 EXPORTED int64_t simulated_call_count(const char *name) {
     const Guard guard(world().lock);
     return world().call_counts[std::string(plain_name(name))];

@@ -23,6 +23,19 @@ struct Event {
 auto &streams = immortal<Handles<bs_cu_stream, Stream>>();
 auto &events = immortal<Handles<bs_cu_event, Event>>();
 
+auto &default_streams = immortal<std::map<int, std::shared_ptr<Stream>>>();
+
+/* All other streams are non-blocking, so the current device's default stream is an ordinary one. */
+std::shared_ptr<Stream> default_stream() {
+    std::shared_ptr<Stream> &stream = default_streams[current_device()->ordinal];
+    if (!stream) {
+        stream = std::make_shared<Stream>();
+        stream->device = current_device();
+        stream->serial = next_handle();
+    }
+    return stream;
+}
+
 /* For each stream that `goal` depends on, how far it has to get. */
 std::vector<Mark> dependencies(const Mark &goal) {
     std::map<uint64_t, Mark> furthest;
@@ -98,7 +111,8 @@ bool Mark::reached() const {
 }
 
 Result simulated::find_stream_or_capture(std::shared_ptr<Stream> &stream, bs_cu_stream handle) {
-    stream = streams.find(handle);
+    stream =
+        !handle && world().faults.allow_default_streams ? default_stream() : streams.find(handle);
     REQUIRE(stream, invalid_handle, "that is not a live stream; the default ones are not modelled");
     REQUIRE(stream->device == current_device(), invalid_handle,
             "the stream belongs to device %d, not %d", stream->device->ordinal,
@@ -127,6 +141,7 @@ bool simulated::advance(const Mark &goal) {
 
 void simulated::finish_all_streams() {
     for (const auto &entry : streams.objects) advance(end_of(entry.second));
+    for (const auto &entry : default_streams) advance(end_of(entry.second));
 }
 
 size_t simulated::live_streams_and_events() {
@@ -168,7 +183,8 @@ Result cuStreamWaitEvent(bs_cu_stream stream_handle, bs_cu_event event_handle, u
     TRY(find_stream(stream, stream_handle));
     TRY(find_event(event, event_handle, false));
     REQUIRE(flags == 0, not_supported, "flags %u are not modelled", flags);
-    if (!world().faults.ignore_waits) stream->add(nullptr, event->mark);
+    if (!world().faults.ignore_waits && !failure_is_due(one_wait))
+        stream->add(nullptr, event->mark);
     return success;
 }
 

@@ -75,7 +75,7 @@ enum class GraphFault : uint8_t { none, invalidated, cut_short };
 /* What the controls set, and `reset` restores. */
 struct Faults {
     bool zero_peer_copies = false, allow_peer_access = true, ignore_waits = false;
-    bool fail_peer_mapping = false, skip_arithmetic = false;
+    bool fail_peer_mapping = false, skip_arithmetic = false, allow_default_streams = false;
     std::string broken_kernels; /* the start of their names */
     Breakage breakage = Breakage::none;
     LtFault lt_fault = LtFault::none;
@@ -113,6 +113,7 @@ Result explain(Result result, std::string reason);
 /* Counts down to the injected failure of `name`, which is a function or a name below. */
 bool failure_is_due(std::string_view name);
 constexpr char nccl_work[] = "NCCL's work"; /* a group that starts to run */
+constexpr char one_wait[] = "one wait";     /* a cuStreamWaitEvent, which is then ignored */
 constexpr char any_call[] = "any call";     /* whichever function is called next */
 
 /* Counts a copy, a fill or a GEMM that the current call has queued, and the bytes it moves. */

@@ -160,7 +160,7 @@ def copy_to(tensor: _core.Tensor, gpu: int | None) -> _core.Tensor:
 
 
 def is_route_direct(source: int, target: int, transport: str = "auto") -> bool:
-    """Whether copies between two different GPUs bypass the host."""
+    """Whether copies between two GPUs bypass the host."""
     names = (f"cuda:{source}", f"cuda:{target}")
     return resolve_transport(transport) != "host" and is_direct(
         shared_device(source), shared_device(target), names

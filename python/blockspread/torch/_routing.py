@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import _transfer
+from . import _handoff, _transfer
 from ._nested import replaced, tensors_in
 
 _IN_PLACE_OPERATORS = {
@@ -47,6 +47,14 @@ def _version(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def _state(tensor: torch.Tensor) -> tuple[int, bool]:
+    return _version(tensor), tensor.requires_grad and torch.is_grad_enabled()
+
+
+def _is_elsewhere(value: Any, device: torch.device) -> bool:
+    return isinstance(value, torch.Tensor) and value.device != device and not value.is_meta
+
+
 class Router(TorchFunctionMode):
     """Moves tensors for one call of a model. A tensor goes to each device at most once."""
 
@@ -63,29 +71,57 @@ class Router(TorchFunctionMode):
 
     def move(self, value: Any, device: torch.device) -> Any:
         """Moves a tensor to `device`. Any other value is returned as it is."""
-        if not isinstance(value, torch.Tensor) or value.device == device or value.is_meta:
+        if not _is_elsewhere(value, device):
             return value
         was_moving, self._is_moving = self._is_moving, True
         try:
-            return self._copy(value, device)
+            found = self._nearest(value, device)
+            if found.device != device:
+                found = _transfer.move(found, device, self._transport)
+                self._remember(value, found)
+            return found
         finally:
             self._is_moving = was_moving
 
-    def _copy(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    def hand_off(self, arguments: Any, device: torch.device, pause: _handoff.Pause) -> None:
+        """Sends a unit's arguments ahead, around a call of `pause`, for `move` to find."""
+        missing: dict[torch.Tensor, torch.Tensor] = {}
+
+        def note(value: Any) -> Any:
+            if _is_elsewhere(value, device) and _transfer.is_plain(value):
+                nearest = self._nearest(value, device)
+                if nearest.device != device:
+                    missing[value] = nearest
+            return value
+
+        was_moving, self._is_moving = self._is_moving, True
+        try:
+            replaced(arguments, note, copies=[])
+            moved = _handoff.hand_off([*missing.values()], device, self._transport, pause)
+            for tensor, copy in zip(missing, moved, strict=True):
+                self._remember(tensor, copy)
+        finally:
+            self._is_moving = was_moving
+
+    def _current_copies(self, tensor: torch.Tensor) -> list[tuple[torch.Tensor, int]]:
+        """The tensor's copies that still equal it, oldest first."""
+        then, copies = self._copies.get(tensor, (None, []))
+        if then != _state(tensor):
+            return []
+        return [(copy, version) for copy, version in copies if _version(copy) == version]
+
+    def _nearest(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+        """The tensor's copy on `device`, or else the best source for that copy.
+
+        The latest copy is best: in a pipeline the first device has gone on to other work.
+        """
+        known = [tensor, *(copy for copy, _ in self._current_copies(tensor))]
+        return next((each for each in known if each.device == device), known[-1])
+
+    def _remember(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
         self._has_inference_tensors |= torch.is_inference_mode_enabled() or tensor.is_inference()
-        state = (_version(tensor), tensor.requires_grad and torch.is_grad_enabled())
-        then, earlier = self._copies.get(tensor, (state, []))
-        copies = [
-            (copy, version)
-            for copy, version in earlier
-            if then == state and _version(copy) == version
-        ]
-        found = next((copy for copy, _ in copies if copy.device == device), None)
-        if found is None:
-            # Copy from the latest copy: in a pipeline the first device has gone on to other work.
-            found = _transfer.move(copies[-1][0] if copies else tensor, device, self._transport)
-            self._copies[tensor] = (state, [*copies, (found, _version(found))])
-        return found
+        copies = [*self._current_copies(tensor), (copy, _version(copy))]
+        self._copies[tensor] = (_state(tensor), copies)
 
     def _forget(self, changed: torch.Tensor) -> None:
         def memory(tensor: torch.Tensor) -> int:
