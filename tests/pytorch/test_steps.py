@@ -134,10 +134,7 @@ def test_labels_under_any_name_and_a_loss_anywhere_in_a_tuple(reduction):
         assert_step_matches((loss.item(), gradients(module)), expected)
 
 
-def test_a_mean_over_something_else_is_named_and_a_prediction_is_no_loss():
-    module = Scored(lambda y, keep: functional.mse_loss(y[keep], 0 * y[keep].detach()))
-    with pytest.warns(bs.Warning, match=r"mean over \[9.0, 6.0\] terms"):
-        bs.forward_backward(module, X, CLASSES > 0, micro_batches=2)
+def test_a_prediction_is_no_loss():
     with pytest.raises(ValueError, match="expected one number as the loss"):
         bs.forward_backward(nn.Linear(5, 1), X, micro_batches=7)
 
@@ -168,6 +165,7 @@ def test_gradients_add_up_are_scaled_and_reach_the_inputs():
 @pytest.mark.sanitized
 def test_each_stage_runs_on_its_own_cores_in_the_order_of_the_schedule():
     module, seen = bs.spread_on_devices(homemade.sequential(2), ["cpu"] * 2), []
+    bs.forward_backward(module, X, **STEP, micro_batches=4)  # with the self-test's passes
     for stage in (0, 1):
 
         def note(kind, stage=stage):
@@ -200,6 +198,7 @@ def test_the_stages_really_overlap():
     )
     calls = [itertools.count(), itertools.count(1)]
     met = []
+    bs.forward_backward(module, X, **STEP, micro_batches=3)  # with the self-test's passes
     for block, count in zip(module[1:3], calls, strict=True):
         block.norm.register_forward_hook(
             lambda *_, count=count: met.append(barrier.wait(20)) if next(count) == 1 else None
@@ -251,6 +250,7 @@ def test_each_micro_batch_has_its_own_masks_and_checkpoints_inside_blocks_keep_t
             module,
             torch.ones(6, 8),
             loss_fn=lambda y, outputs=outputs: outputs.append(y) or y.mean(),
+            loss_weight=[1] * 6,
         )
         assert len({float(y.detach().sum()) for y in outputs}) == 6
         steps.append(gradients(module))
@@ -281,23 +281,6 @@ def test_a_frozen_first_stage(apart):
     assert_step_matches(pipelined_step(module, inputs), plain_step(plain, inputs))
 
 
-def test_what_couples_rows_is_named():
-    module = homemade.sequential()
-    module[2].norm = nn.BatchNorm1d(8)
-    bs.spread_on_devices(module, ["cpu"] * 2)
-    with pytest.warns(bs.Warning, match=r"cannot be split by rows: its batch norm \(2.norm\)"):
-        bs.forward_backward(module, X, **STEP, micro_batches=2)
-    bs.forward_backward(module, X, **STEP, micro_batches=1)
-    bs.forward_backward(module.eval(), X, **STEP)
-    with pytest.warns(bs.Warning, match="its contrastive loss"):
-        bs.forward_backward(
-            module, X, loss_fn=lambda y: functional.cross_entropy(y @ y.T, torch.arange(len(y)))
-        )
-    module = spread("mixtral", ["cpu"] * 2, output_router_logits=True)[0]
-    with pytest.warns(bs.Warning, match="its router's balancing loss"):
-        bs.forward_backward(module, **architectures.batch("mixtral"))
-
-
 def fail_here(*_):
     raise ZeroDivisionError("from the model")
 
@@ -315,6 +298,8 @@ def press_ctrl_c(*_):
 def test_a_failure_comes_out_and_the_next_step_works(apart, fault, kind, backward):
     (module, plain), inputs = spread("t5", apart(3)), architectures.batch("t5")
     layer, calls = module.decoder.block[0].layer[0].layer_norm, itertools.count()
+
+    pipelined_step(module, inputs, micro_batches=5)  # with the self-test's passes
 
     def hook(*_):
         return fault() if next(calls) == 1 else None

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from .._util.signals import scope, uninterrupted
 from ..errors import warn
 from . import _saved_hooks
-from ._slots import SharedSchedule, SlotTaker
+from ._slots import MicroBatchRunner, SharedSchedule
 
 
 class _Term:
@@ -47,19 +47,21 @@ class GradientAccumulators:
     def __init__(self) -> None:
         # By stage and micro-batch: the GEMMs that are deferred to a weight-gradient pass.
         self.deferred: dict[tuple[int, int], list[_Term]] = {}
-        self._weights: dict[int, nn.Parameter] = {}
+        # By its id: each weight, and the device that used it first.
+        self._weights: dict[int, tuple[nn.Parameter, int]] = {}
         self._totals: dict[tuple[int, int], Tensor] = {}
         self._lock, self._backward_began = threading.Lock(), False
 
     def expect(self, weight: nn.Parameter, device: int) -> None:
         with self._lock:
-            self._weights[id(weight)] = weight
-            own = weight.grad
-            if own is not None and own.layout == torch.strided and not self._backward_began:
-                self._totals[id(weight), device], weight.grad = own, None
+            self._weights.setdefault(id(weight), (weight, device))
 
     def begin_backward(self) -> None:
+        """Before the first backward pass, each earlier gradient becomes an accumulator."""
         with self._lock:
+            for weight, device in () if self._backward_began else self._weights.values():
+                if (own := weight.grad) is not None and own.layout == torch.strided:
+                    self._totals[id(weight), device], weight.grad = own, None
             self._backward_began = True
 
     def of(self, weight: nn.Parameter, device: int) -> Tensor:
@@ -81,7 +83,7 @@ class GradientAccumulators:
         A failure clears the gradients, or an optimizer would use half a batch.
         """
         had_some = any(weight.grad is not None for weight in module.parameters())
-        is_whole = False
+        is_whole = self._backward_began = False
         try:
             yield
             is_whole = True
@@ -97,7 +99,7 @@ class GradientAccumulators:
     def _move_to_grads(self) -> None:
         self.deferred.clear()
         for key in sorted(self._totals):
-            weight, total = self._weights[key[0]], self._totals.pop(key)
+            weight, total = self._weights[key[0]][0], self._totals.pop(key)
             weight.grad = total if weight.grad is None else total.add_(weight.grad)
 
 
@@ -188,11 +190,9 @@ def _is_ordinary(weight: Any, *others: Any) -> bool:
 class AccumulatingMode(TorchFunctionMode):
     """Redirects one micro-batch's linear layers and embeddings to the step's accumulators."""
 
-    def __init__(
-        self, accumulators: GradientAccumulators, slots: SlotTaker, schedule: SharedSchedule
-    ) -> None:
+    def __init__(self, accumulators: GradientAccumulators, runner: MicroBatchRunner) -> None:
         super().__init__()
-        self._accumulators, self._slots, self._schedule = accumulators, slots, schedule
+        self._accumulators, self._runner = accumulators, runner
         self._is_backward = False
 
     @scope
@@ -200,15 +200,19 @@ class AccumulatingMode(TorchFunctionMode):
         """Wraps the backward pass. Gradients that the model's own code asks for are not added."""
         self._accumulators.begin_backward()
         self._is_backward = True
-        yield
-        self._is_backward = False
+        try:
+            yield
+        finally:
+            self._is_backward = False
 
     def accumulator_of(self, weight: nn.Parameter) -> Tensor | None:
-        return self._accumulators.of(weight, self._slots.device) if self._is_backward else None
+        return (
+            self._accumulators.of(weight, self._runner.taker.device) if self._is_backward else None
+        )
 
     def add_or_defer(self, gemm: _Term) -> None:
-        stage, _, micro_batch = self._slots.action
-        if self._schedule.is_deferred(stage):
+        stage, _, micro_batch = self._runner.taker.action
+        if self._runner.taker.schedule.is_deferred(stage):
             self._accumulators.deferred.setdefault((stage, micro_batch), []).append(gemm)
         else:
             gemm.add()
@@ -219,7 +223,7 @@ class AccumulatingMode(TorchFunctionMode):
         width, result_width = reversed(weight.shape) if is_linear else weight.shape
         if rows.shape[-1:] != (width,) or (bias is not None and bias.shape != (result_width,)):
             return None
-        self._accumulators.expect(weight, self._slots.device)
+        self._accumulators.expect(weight, self._runner.taker.device)
         result = _Gemm.apply(rows.reshape(-1, width), weight, bias, is_linear, self)
         return result.view(*rows.shape[:-1], result_width)
 
@@ -243,6 +247,6 @@ class AccumulatingMode(TorchFunctionMode):
             and not (kwargs.get("scale_grad_by_freq") or kwargs.get("sparse"))
             and _is_ordinary(args[1], args[0])
         ):
-            self._accumulators.expect(args[1], self._slots.device)
+            self._accumulators.expect(args[1], self._runner.taker.device)
             result = _Lookup.apply(*args, kwargs.get("padding_idx"), self)
         return function(*args, **kwargs) if result is None else result

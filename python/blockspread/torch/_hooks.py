@@ -7,6 +7,7 @@ only to its own module, so copying or pickling part of a model takes no more tha
 import contextlib
 import inspect
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,6 +21,19 @@ from . import _random
 from ._blocks import containers_of
 from ._nested import ConvertedArguments, as_tensor, replaced, tensors_in
 from ._routing import Router
+
+# The attribute of a spread module that holds its layout.
+LAYOUT = "_blockspread_layout"
+# The attribute that lists a module's wrappers, since another library may hide one inside its own.
+_WRAPPERS = "_blockspread_wrappers"
+
+
+class Pipeliner(Protocol):
+    """Runs an outermost call as micro-batches."""
+
+    def call(
+        self, wrapper: "ForwardWrapper", args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -51,7 +65,7 @@ class Layout:
     stages: tuple[tuple[int, float, float], ...]
     plan: Plan
     # Pipelines each ordinary call, if the user asked for that.
-    pipelining: Any = None
+    pipelining: Pipeliner | None = None
 
     def __deepcopy__(self, memo: Any) -> "Layout":
         return self
@@ -63,13 +77,33 @@ class UnitObserver(Protocol):
     def enter(self, place: Place, inputs: Any) -> None: ...
 
 
+class Interceptor(Protocol):
+    """An object that runs each call of a unit or a container, or returns a result in its place."""
+
+    def intercept(self, module: torch.nn.Module, run: Callable[[], Any]) -> Any: ...
+
+
 class _Current(threading.local):
     def __init__(self) -> None:
         # Not a class-level default, which PyTorch 2.6's compiler would take for the value.
         self.call: Call | None = None
+        self.pipelining: Mapping[Layout, Pipeliner] = {}
 
 
 _current = _Current()
+_roots: "weakref.WeakKeyDictionary[Layout, weakref.ref[torch.nn.Module]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+@scope
+def pipelined(layout: Layout, pipelining: Pipeliner) -> Iterator[None]:
+    """Pipelines this thread's calls of a module, whatever options it was spread with."""
+    before, _current.pipelining = _current.pipelining, {**_current.pipelining, layout: pipelining}
+    try:
+        yield
+    finally:
+        _current.pipelining = before
 
 
 class Call:
@@ -77,6 +111,7 @@ class Call:
 
     def __init__(self, layout: Layout, observer: UnitObserver | None = None) -> None:
         self.layout, self.observer = layout, observer
+        self.interceptor: Interceptor | None = None
         self.router = Router(layout.transport, layout.devices[0])
         self.routes = len(set(layout.devices)) > 1
 
@@ -126,12 +161,26 @@ class ForwardWrapper:
     def __name__(self) -> str:
         return self.method
 
+    @property
+    def is_root(self) -> bool:
+        return LAYOUT in vars(self.module)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
             return self._own(args, kwargs)
         call = _current.call
         if call is not None and call.layout is self.layout:
-            return self._run(call, args, kwargs)
+            if call.interceptor is None:
+                return self._run(call, args, kwargs)
+            return call.interceptor.intercept(self.module, lambda: self._run(call, args, kwargs))
+        is_outermost = call is None and self.place is None and self.method == "forward"
+        pipelining = _current.pipelining.get(self.layout, self.layout.pipelining)
+        if pipelining and is_outermost and not is_recomputing():
+            return pipelining.call(self, args, kwargs)
+        return self.call_whole(args, kwargs)
+
+    def call_whole(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Makes an outermost call, on the calling thread."""
         with Call(self.layout).in_progress() as call:
             # A recomputation must see and return what the first run did.
             if is_recomputing():
@@ -217,11 +266,13 @@ def _wrap_forward(
     if existing := _forward_wrapper_of(module, method):
         existing.layout, existing.place, existing.is_active = layout, place, True
     else:
-        vars(module)[method] = ForwardWrapper(module, method, layout, place)
+        vars(module)[method] = wrapper = ForwardWrapper(module, method, layout, place)
+        vars(module).setdefault(_WRAPPERS, []).append(wrapper)
 
 
 def install(root: torch.nn.Module, layout: Layout) -> None:
     """Installs the wrappers. A second call covers replaced modules, such as a resized head."""
+    _roots[layout] = weakref.ref(root)
     modules = dict(root.named_modules(remove_duplicate=False))
     containers = containers_of(layout.places)
     for name in (containers | layout.places.keys()) & modules.keys():
@@ -236,8 +287,24 @@ def install(root: torch.nn.Module, layout: Layout) -> None:
         vars(root.get_encoder()).setdefault("_hf_hook", _NoHook())
 
 
+def refresh(layout: Layout) -> None:
+    """Wraps what was replaced or compiled since the last call, such as TRL's `forward`."""
+    root = _roots[layout]() if layout in _roots else None
+    if root is not None and vars(root).get(LAYOUT) is layout:
+        install(root, layout)
+
+
+def blocks_in(module: torch.nn.Module, layout: Layout) -> list[torch.nn.Module]:
+    """The layout's blocks that are inside a module, which may be any wrapper or container."""
+    names = {name for block in layout.blocks for name in block}
+    wrappers = (_forward_wrapper_of(each, "forward") for each in module.modules())
+    return [each.module for each in wrappers if each and each.place and each.place.name in names]
+
+
 def remove(root: torch.nn.Module) -> None:
     for module in root.modules():
+        for hidden in vars(module).pop(_WRAPPERS, ()):
+            hidden.is_active = False
         for method in ("forward", "generate"):
             wrapper = _forward_wrapper_of(module, method)
             if wrapper and wrapper is not vars(module)[method]:

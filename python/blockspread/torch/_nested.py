@@ -21,7 +21,7 @@ def _is_record(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type | torch.nn.Module)
 
 
-def _items(value: Any) -> list[tuple[Any, Any]]:
+def items_of(value: Any) -> list[tuple[Any, Any]]:
     if isinstance(value, tuple | list):
         return list(enumerate(value))
     if isinstance(value, _DICTS):
@@ -33,8 +33,27 @@ def tensors_in(value: Any, depth: int = 8) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
     elif depth:  # the depth limit also ends a cycle
-        for _, item in _items(value):
+        for _, item in items_of(value):
             yield from tensors_in(item, depth - 1)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """The count of a tensor's changes in place, which an inference tensor does not keep."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def rebuilt(value: Any, items: dict[Any, Any]) -> Any:
+    """A copy of a container or an object, with new items under the same keys."""
+    if isinstance(value, tuple):
+        new = items.values()
+        return type(value)(*new) if hasattr(value, "_fields") else type(value)(list(new))
+    result = copy.copy(value)
+    for key, item in items.items():
+        if isinstance(value, (list, *_DICTS)):
+            result[key] = item
+        else:
+            vars(result)[key] = item
+    return result
 
 
 def replaced(
@@ -46,21 +65,14 @@ def replaced(
     alone, since their owner may be waiting for them to be filled in.
     """
     is_left_alone = copies is not None and not isinstance(value, (tuple, list, *_DICTS))
-    items = [] if isinstance(value, torch.Tensor) or is_left_alone or not depth else _items(value)
+    items = [] if isinstance(value, torch.Tensor) or is_left_alone or not depth else items_of(value)
     if not items:
         return change(value)
     new = [replaced(item, change, copies, depth - 1) for _, item in items]
     if all(map(operator.is_, new, (item for _, item in items))):
         return value
-    if isinstance(value, tuple):
-        return type(value)(*new) if hasattr(value, "_fields") else type(value)(new)
-    result = copy.copy(value)
-    for (key, _), item in zip(items, new, strict=True):
-        if isinstance(value, (list, *_DICTS)):
-            result[key] = item
-        else:
-            vars(result)[key] = item
-    if copies is not None:
+    result = rebuilt(value, {key: item for (key, _), item in zip(items, new, strict=True)})
+    if copies is not None and not isinstance(value, tuple):
         copies.append((value, result))
     return result
 
@@ -79,13 +91,13 @@ class ConvertedArguments:
         self.args = replaced(args, change, copies)
         self.kwargs = {key: replaced(value, change, copies) for key, value in kwargs.items()}
         self._copies = [
-            (own, converted, _items(own), _items(converted)) for own, converted in copies
+            (own, converted, items_of(own), items_of(converted)) for own, converted in copies
         ]
 
     def finish(self) -> None:
         for own, converted, before, given in self._copies:
             originals = {id(new): old for (_, old), (_, new) in zip(before, given, strict=True)}
-            after = [(key, originals.get(id(item), item)) for key, item in _items(converted)]
+            after = [(key, originals.get(id(item), item)) for key, item in items_of(converted)]
             if [(key, id(item)) for key, item in after] == [
                 (key, id(item)) for key, item in before
             ]:

@@ -1,15 +1,177 @@
-"""Pipelines an ordinary call of a module."""
+"""Pipelines an ordinary call of a module, and returns the whole batch's result.
 
+All the micro-batches run forward, their results are joined, and the backward passes run when the
+user's gradient arrives. That keeps every micro-batch's activations, as GPipe does, and is exact for
+any loss.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import torch
+from torch import nn
+
+from .._placement.workload import SCHEDULES
+from .._util.arguments import choice, integer
+from ..errors import warn
+from . import _backward, _hooks, _saved_hooks, _selftest, _splitting
+from ._batches import Batch
+from ._formulas import Tracer
+from ._hooks import Call, ForwardWrapper, Layout
+from ._joining import Join, Mismatch
+from ._micro_batches import MicroBatch, Pipeline
+from ._nested import as_tensor, replaced
+from ._replay import Finished, Path, Recorder, Replayer
+from ._selftest import Function
+from ._slots import BACKWARD, FORWARD, WEIGHTS
+from ._split_call import SplitCall
+
+_MICRO_BATCHES_PER_DEVICE = 4
+
+
+class _Passes:
+    """The forward passes of one call's micro-batches, and later their backward passes."""
+
+    def __init__(self, call: SplitCall, joins: Mapping[Path, Join]) -> None:
+        self._joins, self._count = joins, len(call.parts)
+        self._pipeline = Pipeline(call.module, call.layout, self._count, "gpipe")
+        self._anchors: dict[int, _backward.Anchors] = {}
+        recorded: list[dict[Path, Any]] = [{}] * self._count
+        self._pipeline.run(functools.partial(self._forward, call, recorded), {FORWARD})
+        weights = [weight for weight in call.module.parameters() if weight.requires_grad]
+        take = _backward.connect(list(self._anchors.values()), self._backward, weights, call.leaves)
+        self._results = recorded, take
+
+    def _forward(self, call: SplitCall, recorded: list[Any], micro_batch: MicroBatch) -> None:
+        with micro_batch.forward() as own:
+            part = call.parts[micro_batch.index].changed(own.bring_in)
+            with Tracer(part) as tracer, contextlib.suppress(Finished):
+                recorder = own.interceptor = Recorder(tracer, self._joins)
+                recorder.visit((), lambda: call.function.run(part))
+        recorded[micro_batch.index] = recorder.results
+        self._anchors[micro_batch.index] = _backward.Anchors(recorder.results)
+
+    def join(self) -> dict[Path, Any]:
+        """The joined results. A call that some micro-batch skipped is left to the replay."""
+        (recorded, take), self._results = self._results, ([], lambda tensor: tensor)
+        return {
+            path: join([each[path] for each in recorded], take)
+            for path, join in self._joins.items()
+            if all(path in each for each in recorded)
+        }
+
+    def _backward(self, keeps_graph: bool) -> None:
+        def backward(micro_batch: MicroBatch) -> None:
+            with micro_batch.backward():
+                self._anchors[micro_batch.index].backward(keeps_graph)
+
+        self._pipeline.run(backward, {BACKWARD, WEIGHTS})
+
+
+def _pipelined(call: SplitCall, joins: Mapping[Path, Join]) -> Any:
+    passes = _Passes(call, joins)
+    with Call(call.layout).in_progress() as own:
+        results = passes.join()
+        replayer = own.interceptor = Replayer(results)
+        result = replayer.visit((), lambda: call.function.run(call.given.changed(own.bring_in)))
+        return replaced(result, own.hand_over)
+
+
+def run(call: SplitCall, whole: Callable[[], Any]) -> Any:
+    """Returns the whole batch's result. `whole` computes it where the call cannot be split."""
+    obstacle = call.obstacle
+    for in_full in (False, True) if len(call.parts) > 1 else ():
+        finding = call.finding(in_full=in_full)
+        if obstacle := finding.obstacle:
+            break
+        call.check_batch_norm()
+        try:
+            return _pipelined(call, finding.joins)
+        except Mismatch:  # The sample lacked something, such as an image.
+            obstacle = "the results of its micro-batches could not be joined"
+    if obstacle is None:
+        return whole()
+    message = (
+        f"{type(call.module).__name__} cannot be split by rows, so this batch runs whole, on one "
+        f"device at a time: {obstacle}. If an input's rows are not on its first axis, or it has "
+        'none, say so as in split={"x": 1, "table": None}. micro_batches=1 silences this warning'
+    )
+    try:
+        result = whole()
+    except torch.OutOfMemoryError:
+        warn(message)
+        raise
+    except Exception:  # The fault is in the batch, and not in splitting it.
+        call.forget()
+        raise
+    warn(message)
+    return result
 
 
 @dataclass(frozen=True)
 class Pipelining:
-    micro_batches: int
+    """The user's options for ordinary calls. It is a `_hooks.Pipeliner`."""
+
+    micro_batches: int | None
     split: Any = None
+    schedule: str = "auto"
+
+    def count(self, module: nn.Module, layout: Layout, batch: Batch) -> int:
+        """The number of micro-batches, before it is limited to the number of rows."""
+        if self.micro_batches is not None:
+            return self.micro_batches
+        working = len({device for device, _, _ in layout.stages})
+        if working == 1 or self.schedule == "naive":
+            return 1
+        count = _MICRO_BATCHES_PER_DEVICE * working
+        if _selftest.batch_norms(module) and not callable(self.split):  # which needs two rows
+            return min(count, max(len(_splitting.rows_of(module, batch, self.split)) // 2, 1))
+        return count
+
+    def call(self, wrapper: ForwardWrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, layout = wrapper.module, wrapper.layout
+        whole = functools.partial(wrapper.call_whole, args, kwargs)
+        # `split` describes the inputs of the model, and not those of its submodules.
+        if self.split is not None and not wrapper.is_root:
+            return whole()
+        batch = Batch(args, kwargs).changed(as_tensor)
+        if (count := self.count(module, layout, batch)) == 1:
+            return whole()
+        if _saved_hooks.is_checkpointing() or torch._C._are_functorch_transforms_active():
+            warn(
+                f"{type(module).__name__} is called inside a checkpoint or a torch.func transform, "
+                "so it runs whole, on one device at a time. Checkpoint its blocks instead"
+            )
+            return whole()
+        _hooks.refresh(layout)
+
+        function = Function(
+            lambda part: wrapper(*part.args, **part.kwargs), id(wrapper), module, layout
+        )
+        call = SplitCall(function, batch, count, self.split)
+        return run(call, whole)
+
+
+def _checked(micro_batches: Any, split: Any, schedule: str = "auto") -> Pipelining:
+    count = None if micro_batches is None else integer("micro_batches", micro_batches, 1)
+    if not (split is None or isinstance(split, Mapping) or callable(split)):
+        raise TypeError(
+            "split must be a mapping from inputs to their row axes, or a function that splits a "
+            f"batch, not {type(split).__name__}"
+        )
+    return Pipelining(count, split, choice("schedule", schedule, list(SCHEDULES)))
 
 
 def from_options(micro_batches: Any, split: Any) -> Pipelining | None:
     """Checks the options of `spread_on_devices`."""
-    return None if micro_batches is None and split is None else Pipelining(micro_batches, split)
+    return None if micro_batches is None and split is None else _checked(micro_batches, split)
+
+
+def for_step(layout: Layout, micro_batches: Any, split: Any, schedule: str) -> Pipelining:
+    """Checks the options of a step. Those that are None are as the module was spread."""
+    own = layout.pipelining if isinstance(layout.pipelining, Pipelining) else Pipelining(None)
+    count = own.micro_batches if micro_batches is None else micro_batches
+    return _checked(count, own.split if split is None else split, schedule)

@@ -28,6 +28,8 @@ _KEYS = torch._C.DispatchKeySet(_KEY)
 
 class _Own(threading.local):
     generator: torch.Generator | None = None
+    # While draws are held constant, how many there have been.
+    constant_draws: int | None = None
 
 
 _own = _Own()
@@ -57,17 +59,46 @@ def seeded_from_host(device: torch.device) -> contextlib.AbstractContextManager[
     return contextlib.nullcontext() if _own.generator else _seeded(device, draw_seed())
 
 
+def _constant_for(name: str, named: dict[str, Any]) -> float | None:
+    """A value that the op could draw, and with which dropout of any kind keeps everything."""
+    low = named.get("from", named.get("low", 0))
+    high = low + 0.99 * ((named.get("to") or 1) - low)
+    values = {"bernoulli": 1, "rand": high, "uniform": high, "randn": 0.5, "normal": 0.5}
+    return {**values, "randint": low, "random": low}.get(name.removesuffix("_like").rstrip("_"))
+
+
+def _draw_constant(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    names = [argument.name for argument in op._schema.arguments]
+    named = dict(zip(names, args, strict=False)) | kwargs
+    dropouts = {"dropout_p": 0.0, "dropout": 0.0}
+    if op.overloadpacket is torch.ops.aten.native_dropout:
+        dropouts = {"p": 0.0}
+    # Fused ops, such as attention, are random only if their dropout is on.
+    if not dropouts.keys() & names or any(named.get(name) for name in dropouts):
+        _own.constant_draws = (_own.constant_draws or 0) + 1
+    named |= {name: off for name, off in dropouts.items() if name in named}
+    args = tuple(named[name] for name in names[: len(args)])
+    result = _draw_own(op, keys, args, {name: named[name] for name in kwargs})
+    value = _constant_for(op.overloadpacket.__name__, named)
+    return result if value is None else result.fill_(value)
+
+
 def _draw(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    draw = _draw_own if _own.constant_draws is None else _draw_constant
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
-        if _own.generator is None or kwargs.get("generator") is not None:
-            return op.redispatch(keys - _KEYS, *args, **kwargs)
-        is_gpu = keys.has(torch._C.DispatchKey.CUDA)
-        if not is_gpu and any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
-            return op.redispatch(keys - _KEYS, *args, **kwargs | {"generator": _own.generator})
-        devices = (tensor.device for tensor in tensors_in(args))
-        device = kwargs.get("device") or next(devices, torch.device("cuda" if is_gpu else "cpu"))
-        with _lending, _seeded(device, draw_seed(_own.generator)):
-            return op.redispatch(keys - _KEYS, *args, **kwargs)
+        return draw(op, keys, args, kwargs)
+
+
+def _draw_own(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if _own.generator is None or kwargs.get("generator") is not None:
+        return op.redispatch(keys - _KEYS, *args, **kwargs)
+    is_gpu = keys.has(torch._C.DispatchKey.CUDA)
+    if not is_gpu and any(a.name == "generator" and a.kwarg_only for a in op._schema.arguments):
+        return op.redispatch(keys - _KEYS, *args, **kwargs | {"generator": _own.generator})
+    devices = (tensor.device for tensor in tensors_in(args))
+    device = kwargs.get("device") or next(devices, torch.device("cuda" if is_gpu else "cpu"))
+    with _lending, _seeded(device, draw_seed(_own.generator)):
+        return op.redispatch(keys - _KEYS, *args, **kwargs)
 
 
 @functools.cache
@@ -149,9 +180,24 @@ os.register_at_fork(after_in_child=_forget_parent)
 @scope
 def own_stream(seed: int) -> Iterator[None]:
     """Gives the calling thread its own generator. Use it inside `allowing_own_streams`."""
-    _own.generator = torch.Generator("cpu").manual_seed(seed)
+    before, _own.generator = _own.generator, torch.Generator("cpu").manual_seed(seed)
     try:
         with torch._C._IncludeDispatchKeyGuard(_KEY):
             yield
     finally:
-        _own.generator = None
+        _own.generator = before
+
+
+@scope
+def constant_draws() -> Iterator[None]:
+    """Makes the thread's random ops give constants, so that a row's result has no chance in it."""
+    with allowing_own_streams, own_stream(0):
+        _own.constant_draws = 0
+        try:
+            yield
+        finally:
+            _own.constant_draws = None
+
+
+def constant_draw_count() -> int:
+    return _own.constant_draws or 0

@@ -19,12 +19,26 @@ def are_active() -> bool:
         return True
 
 
+def _innermost() -> Hooks | None:
+    query = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return query and query(True)
+
+
+def is_checkpointing() -> bool:
+    """Whether the caller is inside a checkpoint, which will repeat its ops in the backward pass."""
+    # A reentrant checkpoint is an autograd function, inside which forward-mode autograd is off.
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        return True
+    hooks = _innermost()
+    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+
+
 def for_other_threads() -> Hooks | None:
     """The innermost pack and unpack hooks, if there are any and PyTorch can return them."""
     if not are_active():
         return None
-    if innermost := getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None):
-        return innermost(True)
+    if hooks := _innermost():
+        return hooks
     warn(
         "the saved-tensor hooks around this step, such as save_on_cpu's, do not apply to its "
         "micro-batches, which run on other threads. That needs PyTorch 2.8 or later"

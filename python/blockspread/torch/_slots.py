@@ -17,6 +17,7 @@ import functools
 import itertools
 import threading
 import time
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ import torch
 from .. import _core
 from .._devices import opening
 from .._placement.workload import SCHEDULES
+from .._util.signals import scope
 from ._hooks import Layout, Place, is_recomputing
 from ._nested import tensors_in
 
@@ -49,10 +51,20 @@ def _openmp() -> int:
 
 
 class SharedSchedule:
-    """One step's action lists, which its threads share. The first error wins and wakes them all."""
+    """The action lists that a pipeline's threads share. The first error wins and wakes them all.
 
-    def __init__(self, layout: Layout, micro_batches: int, schedule: str, is_traced: bool) -> None:
-        self.layout, self.is_traced = layout, is_traced
+    It has only the actions of `phases`, so that the forward passes can run without the others.
+    """
+
+    def __init__(
+        self,
+        layout: Layout,
+        micro_batches: int,
+        schedule: str,
+        phases: Collection[int],
+        is_traced: bool,
+    ) -> None:
+        self.layout, self.phases, self.is_traced = layout, phases, is_traced
         self.cores = {
             name: group.cores for name, group in opening.core_groups(layout.names).items()
         }
@@ -69,11 +81,11 @@ class SharedSchedule:
         for device, stage, phase, part in _core.schedule_actions(
             stages, micro_batches, SCHEDULES[schedule]
         ):
-            self._actions[device].append((stage, phase, part))
+            if phase in phases:
+                self._actions[device].append((stage, phase, part))
         first = (phase for stage, phase, _ in self._actions[layout.stages[0][0]] if stage == 0)
-        self.max_in_flight = max(
-            itertools.accumulate(1 if phase == FORWARD else -1 for phase in first)
-        )
+        held = itertools.accumulate(1 if phase == FORWARD else -1 for phase in first)
+        self.max_in_flight = max(held) if FORWARD in phases else micro_batches
         # The weight-gradient actions of each device that has any, in order.
         self.deferred = [
             own
@@ -112,13 +124,13 @@ class SlotTaker:
     """Waits for one thread's slots in the schedule, and runs each on its device's cores."""
 
     def __init__(self, schedule: SharedSchedule) -> None:
-        self._schedule = schedule
+        self.schedule = schedule
         self.device, self._since = -1, 0.0
         self.action: _Action = (0, FORWARD, 0)
         self._cores: tuple[int, ...] = ()
 
     def begin_slot(self, action: _Action) -> None:
-        schedule = self._schedule
+        schedule = self.schedule
         self.device, self.action = schedule.layout.stages[action[0]][0], action
         schedule.wait_for(self.device, action)
         cores = schedule.cores.get(schedule.layout.names[self.device], self._cores)
@@ -130,7 +142,7 @@ class SlotTaker:
         self._since = time.perf_counter()
 
     def end_slot(self) -> None:
-        schedule, (stage, phase, index) = self._schedule, self.action
+        schedule, (stage, phase, index) = self.schedule, self.action
         if schedule.is_traced:
             if (device := schedule.layout.devices[self.device]).type == "cuda":
                 torch.cuda.current_stream(device).synchronize()
@@ -139,29 +151,46 @@ class SlotTaker:
         schedule.finish(self.device)
 
 
-class MicroBatchRunner(SlotTaker):
+class MicroBatchRunner:
     """Takes one micro-batch forward through the stages and back. It is a `_hooks.UnitObserver`.
 
     It takes every slot, even in a stage whose blocks the model skipped. A unit that is called out
     of order runs on its own device, within the current slot.
     """
 
-    def __init__(self, schedule: SharedSchedule, index: int) -> None:
-        super().__init__(schedule)
-        self._index = index
-        self._stage_count = len(schedule.layout.stages)
-        # Slots count from 0 to 2 * stages - 1.
-        self._slot = -1
-        self._block_names = {block[0] for block in schedule.layout.blocks}
+    def __init__(self, layout: Layout, index: int) -> None:
+        self._index, self._stage_count = index, len(layout.stages)
+        self._block_names = {block[0] for block in layout.blocks}
         self._is_past_a_block = False
+        # The slots of the forward pass count from 0, and those of the backward pass go on from
+        # the number of stages. This is None outside them.
+        self._slot: int | None = None
+        self.taker: SlotTaker
+
+    @scope
+    def following(self, schedule: SharedSchedule) -> Iterator[None]:
+        """Wraps the micro-batch's passes in one schedule, and takes the slots that they leave."""
+        self.taker = SlotTaker(schedule)
+        try:
+            yield
+            self._go_to(self._stage_count * (2 if BACKWARD in schedule.phases else 1) - 1)
+            self.taker.end_slot()
+        finally:
+            self._slot = None
+
+    def start_forward(self) -> None:
+        self._begin(0)
+
+    def start_backward(self) -> None:
+        if self._slot is None:
+            self._begin(self._stage_count)
+        self._go_to(self._stage_count)
 
     def enter(self, place: Place, inputs: Any) -> None:
-        self._schedule.check()
+        self.taker.schedule.check()
         # A unit that was taken for a head but runs before any block must not use up every slot.
         self._is_past_a_block = self._is_past_a_block or place.name in self._block_names
-        if not self._is_past_a_block:
-            return
-        if is_recomputing():
+        if not self._is_past_a_block or is_recomputing() or self._slot is None:
             return
         computed = [tensor for tensor in tensors_in(inputs) if tensor.grad_fn is not None]
         if place.stage is None or place.stage <= self._slot:
@@ -175,29 +204,20 @@ class MicroBatchRunner(SlotTaker):
         self._go_to(place.stage)
 
     def _check(self, gradient: torch.Tensor) -> None:
-        self._schedule.check()
+        self.taker.schedule.check()
 
     def _on_gradient(self, slot: int, gradient: torch.Tensor) -> None:
         # Ignore a gradient that the forward pass itself asks for.
-        if self._slot >= self._stage_count:
+        if self._slot is not None and self._slot >= self._stage_count:
             self._go_to(slot)
 
-    def start(self) -> None:
-        self._go_to(0)
-
-    def start_backward(self) -> None:
-        self._go_to(self._stage_count)
-
-    def finish(self) -> None:
-        self._go_to(2 * self._stage_count)
+    def _begin(self, slot: int) -> None:
+        is_forward = slot < self._stage_count
+        stage = slot if is_forward else 2 * self._stage_count - 1 - slot
+        self._slot = slot
+        self.taker.begin_slot((stage, FORWARD if is_forward else BACKWARD, self._index))
 
     def _go_to(self, slot: int) -> None:
-        last = 2 * self._stage_count - 1
-        while self._slot < slot:
-            if self._slot >= 0:
-                self.end_slot()
-            self._slot += 1
-            if self._slot < self._stage_count:
-                self.begin_slot((self._slot, FORWARD, self._index))
-            elif self._slot <= last:
-                self.begin_slot((last - self._slot, BACKWARD, self._index))
+        while self._slot is not None and self._slot < slot:
+            self.taker.end_slot()
+            self._begin(self._slot + 1)

@@ -37,6 +37,8 @@ class CallerState:
             for kind in ("cpu", "cuda")
             if torch.is_autocast_enabled(kind)
         ]
+        self._has_grad = torch.is_grad_enabled()
+        self._is_inference = torch.is_inference_mode_enabled()
         self._function_modes = _get_current_function_mode_stack()
         self._dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack()
         self._saving = _saved_hooks.for_other_threads()
@@ -61,8 +63,8 @@ class CallerState:
             yield
 
     @scope
-    def autocast(self) -> Iterator[None]:
-        """Applies the caller's autocast, for the forward pass.
+    def for_forward(self) -> Iterator[None]:
+        """Applies the caller's grad mode and autocast.
 
         The autocast cache is turned off, because it would join the micro-batches' graphs.
         """
@@ -70,6 +72,9 @@ class CallerState:
         torch.set_autocast_cache_enabled(False)
         with contextlib.ExitStack() as stack:
             stack.callback(torch.set_autocast_cache_enabled, before)
+            if self._is_inference:
+                stack.enter_context(torch.inference_mode())
+            stack.enter_context(torch.set_grad_enabled(self._has_grad))
             for kind, dtype in self._autocasts:
                 stack.enter_context(torch.autocast(kind, dtype))
             yield

@@ -1,18 +1,21 @@
 """Pipelined steps for transformers' Trainer."""
 
+import contextlib
 from typing import Any
 
 import torch
 
-from . import _step
+from . import _hooks, _loss_functions, _pipelining, _spreading, _step
 from ._batches import Batch
+from ._selftest import Function
 
 
 class PipelinedTrainerMixin:
-    """Makes `Trainer` or `Seq2SeqTrainer` take each step with `bs.forward_backward`.
+    """Pipelines the training and evaluation of a `Trainer`, or of any subclass such as TRL's.
 
-    Each micro-batch goes through `compute_loss`, which must give a mean. `micro_batches` and
-    `schedule` are attributes that a subclass or an instance may set.
+    Where the loss is the model's own and a known mean, a step is taken as by `bs.forward_backward`.
+    Otherwise the trainer takes its own step, in which each call of the model is pipelined.
+    `micro_batches`, `schedule` and `split` are attributes that a subclass or an instance may set.
 
     >>> class Pipelined(PipelinedTrainerMixin, transformers.Trainer):
     ...     micro_batches = 8
@@ -21,6 +24,49 @@ class PipelinedTrainerMixin:
 
     micro_batches: int | None = None
     schedule: str = "auto"
+    split: Any = None
+
+    def _pipelining(self: Any, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        layout = _spreading.ensure_spread(model)
+        options = _pipelining.for_step(layout, self.micro_batches, self.split, self.schedule)
+        return _hooks.pipelined(layout, options)
+
+    def _uses_the_models_loss(self: Any) -> bool:
+        """Whether the step is the plain one. Other code must see whole batches, and only once."""
+        from transformers import Trainer
+
+        later = super(PipelinedTrainerMixin, type(self))
+        return (
+            getattr(self.compute_loss, "__func__", None) is Trainer.compute_loss
+            and later.training_step is Trainer.training_step  # type: ignore[attr-defined]
+            and self.compute_loss_func is None
+            and self.label_smoother is None
+        )
+
+    def _lean_step(
+        self: Any, model: torch.nn.Module, inputs: dict[str, Any], num_items_in_batch: Any
+    ) -> Any:
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+
+        def compute(part: Batch) -> torch.Tensor:
+            with self.compute_loss_context_manager():
+                return _loss_functions.checked(self.compute_loss(model, dict(part.kwargs)))
+
+        call = _step.split_step(
+            Function(compute, PipelinedTrainerMixin, model, _spreading.ensure_spread(model)),
+            Batch((), dict(self._prepare_inputs(inputs))),
+            micro_batches=self.micro_batches,
+            schedule=self.schedule,
+            split=self.split,
+        )
+        batches = getattr(
+            self, "current_gradient_accumulation_steps", self.args.gradient_accumulation_steps
+        )
+        total = _step.total_of(num_items_in_batch)
+        scaling = _step.Scaling(total, batches, self.accelerator.scaler)
+        return _step.lean_step(call, scaling, self.schedule)
 
     def training_step(
         self: Any, model: torch.nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None
@@ -29,26 +75,13 @@ class PipelinedTrainerMixin:
             raise ValueError(
                 "PipelinedTrainerMixin is for one process, whose devices the model spans"
             )
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):
-            self.optimizer.train()
-        steps = getattr(
-            self, "current_gradient_accumulation_steps", self.args.gradient_accumulation_steps
-        )
-        scaler = self.accelerator.scaler
+        if self._uses_the_models_loss():
+            output = self._lean_step(model, inputs, num_items_in_batch)
+            if output is not None:
+                return output.loss.to(self.args.device)
+        with self._pipelining(model):
+            return super().training_step(model, inputs, num_items_in_batch)  # type: ignore[misc]
 
-        def compute(part: Batch) -> tuple[torch.Tensor, Any]:
-            with self.compute_loss_context_manager():
-                return self.compute_loss(model, dict(part.kwargs), return_outputs=True)
-
-        output = _step.run(
-            model,
-            Batch((), dict(self._prepare_inputs(inputs))),
-            compute,
-            micro_batches=self.micro_batches,
-            schedule=self.schedule,
-            scale=scaler and scaler.scale,
-            num_items_in_batch=num_items_in_batch,
-            accumulated=steps,
-        )
-        return torch.as_tensor(output.loss).to(self.args.device)
+    def prediction_step(self: Any, model: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        with self._pipelining(model):
+            return super().prediction_step(model, *args, **kwargs)  # type: ignore[misc]

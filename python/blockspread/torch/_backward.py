@@ -1,0 +1,152 @@
+"""Pipelines the backward pass of a call whose results the user's code has already seen.
+
+Each micro-batch has its own autograd graph, which the user's graph does not reach directly:
+
+    micro-batch's result -> _Anchor        weights, inputs -> _Pipeline -> _Tap -> user's loss
+
+The user's backward pass leaves a gradient at each `_Tap`. `_Pipeline` comes after them all, and
+runs each micro-batch's backward pass from its anchors, on its own thread.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._util.signals import scope, uninterrupted
+from ._joining import tensors_of
+
+
+class _Anchor(torch.autograd.Function):
+    """Keeps a result's graph without its memory, and starts it from the gradient in `box`."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, box: list[Tensor]) -> Tensor:
+        ctx.box = box
+        return result.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.box.pop(), None
+
+
+class _Tap(torch.autograd.Function):
+    """Gives a result to the user's graph, and leaves its gradient in `box`."""
+
+    @staticmethod
+    def forward(ctx: Any, token: Tensor, value: tuple[Tensor], box: list[Tensor]) -> Tensor:
+        ctx.box = box
+        ctx.set_materialize_grads(False)
+        return value[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None, None]:
+        if gradient is not None:
+            ctx.box.append(ctx.box.pop() + gradient if ctx.box else gradient)
+        return torch.zeros((), device="cpu"), None, None
+
+
+class Anchors:
+    """The results of one micro-batch that need gradients. Make it on that micro-batch's thread."""
+
+    def __init__(self, results: Any) -> None:
+        self.boxes: dict[int, list[Tensor]] = {}
+        self._anchors: list[Tensor] = []
+        for tensor in tensors_of(results) if torch.is_grad_enabled() else ():
+            if tensor.requires_grad:
+                self.boxes[id(tensor)] = box = []
+                self._anchors.append(_Anchor.apply(tensor, box))
+
+    def backward(self, keeps_graph: bool) -> None:
+        pairs = zip(self._anchors, self.boxes.values(), strict=True)
+        roots = [anchor for anchor, box in pairs if box]
+        if not keeps_graph:
+            self._anchors = []
+        torch.autograd.backward(roots, retain_graph=keeps_graph)
+
+
+@scope
+def _collecting(leaves: Sequence[Tensor]) -> Iterator[dict[int, Tensor | None]]:
+    """Gives the gradients that the block adds to some leaves, and leaves their `.grad` as it was.
+
+    Their hooks are suspended, so that they later see the whole batch's gradient, and only that.
+    """
+    tables = [
+        table
+        for leaf in leaves
+        for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks)
+        if table
+    ]
+    hooks, earlier = [dict(table) for table in tables], [leaf.grad for leaf in leaves]
+    collected: dict[int, Tensor | None] = {}
+    try:
+        for table in tables:
+            table.clear()
+        for leaf in leaves:
+            leaf.grad = None
+        yield collected
+    finally:
+        with uninterrupted():
+            for leaf, before in zip(leaves, earlier, strict=True):
+                collected[id(leaf)], leaf.grad = leaf.grad, before
+            for table, own in zip(tables, hooks, strict=True):
+                table.update(own)
+
+
+class _Pipeline(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, run: Callable[[bool], None], leaves: list[Tensor], *sources: Tensor
+    ) -> Tensor:
+        ctx.run, ctx.leaves = run, leaves
+        ctx.is_weight = [leaf is source for leaf, source in zip(leaves, sources, strict=True)]
+        return torch.zeros((), device="cpu")
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "a pipelined call has no second derivative, which create_graph=True asks for. "
+                "Spread the module without micro_batches"
+            )
+        if ctx.run is None:
+            raise RuntimeError(
+                "this pipelined call's activations were freed by an earlier backward pass. Pass "
+                "retain_graph=True to that pass"
+            )
+        run, keeps_graph = ctx.run, torch._C._autograd._get_current_graph_task_keep_graph()
+        ctx.run = run if keeps_graph else None
+        # Under a plain backward(), gradients accumulate straight into .grad, which saves a copy.
+        is_plain = torch.autograd._is_checkpoint_valid()
+        returned = [
+            leaf
+            for leaf, is_weight in zip(ctx.leaves, ctx.is_weight, strict=True)
+            if not (is_plain and is_weight)
+            or leaf._backward_hooks
+            or leaf._post_accumulate_grad_hooks
+        ]
+        with _collecting(returned) as gradients:
+            run(keeps_graph)
+        return None, None, *(gradients.pop(id(leaf), None) for leaf in ctx.leaves)
+
+
+def connect(
+    anchors: Sequence[Anchors],
+    run: Callable[[bool], None],
+    weights: Sequence[Tensor],
+    inputs: Sequence[tuple[Tensor, Tensor]],
+) -> Callable[[Tensor], Tensor]:
+    """Returns the function that gives a micro-batch's result to the user's graph.
+
+    `run` runs all the backward passes, and is told whether to keep their graphs. `inputs` pairs the
+    user's inputs with the leaves that the micro-batches saw.
+    """
+    boxes = {key: box for each in anchors for key, box in each.boxes.items()}
+    if not boxes:
+        return lambda tensor: tensor
+    # This leaf makes the token need a gradient, even if only a tensor in a closure does.
+    own = torch.zeros((), device="cpu", requires_grad=True)
+    pairs = [*inputs, *((weight, weight) for weight in (*weights, own))]
+    token = _Pipeline.apply(run, [leaf for _, leaf in pairs], *(source for source, _ in pairs))
+    return lambda t: _Tap.apply(token, (t,), boxes[id(t)]) if t.requires_grad else t

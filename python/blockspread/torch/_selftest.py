@@ -1,0 +1,263 @@
+"""Finds whether a call can be split by rows, by running a few rows both whole and split.
+
+Nothing in a module says that its rows are independent, or where they are in its inputs and results.
+So before the first call of each kind is split, a sample is run forward both ways. The outermost
+calls whose results agree are pipelined, and the rest is replayed on the whole batch.
+"""
+
+import contextlib
+import dataclasses
+import math
+import random
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .._util.signals import scope
+from . import _compiled, _formulas, _joining, _random
+from ._batches import Batch
+from ._formulas import Tracer
+from ._hooks import Call, Layout, blocks_in
+from ._joining import Join, Mismatch
+from ._replay import Path, Replayer, Tracker
+
+# Most models need only their outermost results, and keeping every block's would take more memory.
+_DEPTHS = (0, 2, math.inf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A function of a batch, which calls a spread module."""
+
+    run: Callable[[Batch], Any]
+    # Tells this function from others, even if it is made anew for each call.
+    kind: Hashable
+    module: nn.Module
+    layout: Layout
+    # It ends with the user's own loss, which must see the whole batch unless it is a known mean.
+    has_users_loss: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """How calls of one kind are split."""
+
+    # The calls that are pipelined, and how the results of each are joined.
+    joins: Mapping[Path, Join] = dataclasses.field(default_factory=dict)
+    # Why the call must run whole, if it must.
+    obstacle: str | None = None
+    # The result is a loss whose micro-batches can be weighted before they have all run.
+    is_countable: bool = False
+
+
+def batch_norms(module: nn.Module) -> dict[str, nn.Module]:
+    """The layers that normalize by the statistics of each batch, and keep running ones."""
+    return {
+        name: layer
+        for name, layer in module.named_modules()
+        if isinstance(layer, nn.modules.batchnorm._BatchNorm)
+        and layer.training
+        and layer.running_mean is not None
+    }
+
+
+def _tolerance(module: nn.Module, layout: Layout) -> float:
+    """The relative error that rounding can explain, since kernels differ with the row count."""
+    kinds = {device.type for device in layout.devices}
+    is_coarse = any(weight.element_size() < 4 for weight in module.parameters())
+    if is_coarse or any(map(torch.is_autocast_enabled, kinds)):
+        return 0.1
+    return 1e-2 if "cuda" in kinds else 2e-4  # a GPU may multiply in TF32
+
+
+@torch.no_grad()
+def _is_close(tolerance: float, expected: Tensor, found: Tensor) -> bool:
+    found = found.to(expected.device)
+    if not (expected.is_floating_point() or expected.is_complex()):
+        return torch.equal(expected, found)
+    # Masks put infinities, or the lowest number, among the values.
+    limit = torch.finfo(expected.dtype).max / 4
+    pair = [each.masked_fill(~(each.abs() < limit), 0) for each in (expected, found)]
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    error, size = (torch.linalg.vector_norm(t, dtype=wide) for t in (pair[0] - pair[1], pair[0]))
+    return bool(error <= tolerance * size)
+
+
+@scope
+def _in_evaluation(layers: Sequence[nn.Module]) -> Iterator[None]:
+    training = [layer for layer in layers if layer.training]
+    try:
+        for layer in training:
+            layer.training = False
+        yield
+    finally:
+        for layer in training:
+            layer.training = True
+
+
+@scope
+def leaving_no_trace(module: nn.Module) -> Iterator[None]:
+    """Runs forward passes that keep no activations, and change no buffer or random state."""
+    kept = [
+        (buffer, buffer.clone())
+        for layer in module.modules()
+        if layer.training
+        for buffer in layer.buffers(False)
+    ]
+    states = random.getstate(), np.random.get_state()
+    try:
+        with (
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
+            _random.constant_draws(),
+            _compiled.eagerly(module),
+        ):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+        for buffer, before in kept:
+            buffer.data.copy_(before)  # an earlier call's graph may watch the buffer's version
+
+
+class _Run(Tracker):
+    """One forward pass, with the results of all its calls down to a depth."""
+
+    def __init__(self, tracer: Tracer, depth: float) -> None:
+        super().__init__()
+        self._tracer, self._depth = tracer, depth
+        self.results: dict[Path, Any] = {}
+        # Every call, in the order of their starts, with the random draws before and after it.
+        self.draws: dict[Path, tuple[int, int]] = {}
+        self.output: Any = None
+        self.error: Exception | None = None
+
+    def visit(self, path: Path, run: Callable[[], Any]) -> Any:
+        before = _random.constant_draw_count()
+        self.draws[path] = before, before
+        result = run()
+        self.draws[path] = before, _random.constant_draw_count()
+        if len(path) <= self._depth:
+            self.results[path] = self._tracer.with_formulas(result)
+        return result
+
+
+class _SelfTest:
+    def __init__(self, function: Function, whole: Batch, parts: Sequence[Batch]) -> None:
+        self._function, self._module, self._layout = function, function.module, function.layout
+        self._whole, self._parts = whole, parts
+        self._tolerance = _tolerance(function.module, function.layout)
+        self.compares_values = True
+        self.draws_from_numpy = False
+
+    def _is_close(self, expected: Tensor, found: Tensor) -> bool:
+        return not self.compares_values or _is_close(self._tolerance, expected, found)
+
+    @scope
+    def _pass(self, batch: Batch) -> Iterator[tuple[Call, Batch]]:
+        with leaving_no_trace(self._module), Call(self._layout).in_progress() as call:
+            before = np.random.get_state()[1:3]
+            # A model may change its inputs in place.
+            own = batch.changed(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
+            yield call, own.changed(call.bring_in)
+            self.draws_from_numpy |= not all(
+                map(np.array_equal, before, np.random.get_state()[1:3])
+            )
+
+    def _run(self, batch: Batch, depth: float) -> _Run:
+        with self._pass(batch) as (call, inputs), Tracer(inputs, keeps_operands=True) as tracer:
+            run = call.interceptor = _Run(tracer, depth)
+            try:
+                run.output = run.visit((), lambda: self._function.run(inputs))
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as error:  # A part may have got far enough.
+                run.error = error.with_traceback(None)
+        return run
+
+    def _joins(self, whole: _Run, parts: Sequence[_Run]) -> dict[Path, Join]:
+        joins: dict[Path, Join] = {}
+        drawn = 0
+        for path, (before, after) in whole.draws.items():
+            if any(path[:length] in joins for length in range(len(path))):
+                continue
+            # The replay would draw other numbers than those that this call's inputs came from.
+            if before > drawn:
+                break
+            is_unknown_loss = not path and not _formulas.counting_of(whole.results[path])
+            if is_unknown_loss and self._function.has_users_loss:
+                continue
+            if all(path in each.results for each in (whole, *parts)):
+                with contextlib.suppress(Mismatch):
+                    results = [each.results[path] for each in parts]
+                    joins[path] = _joining.learn(whole.results[path], results, self._is_close)
+                    drawn = after
+        return joins
+
+    def _cover_the_blocks(self, joins: Mapping[Path, Join], whole: _Run) -> bool:
+        """Whether most of the work would be pipelined."""
+        blocks = set(map(id, blocks_in(self._module, self._layout)))
+        covered = [
+            any(path[:length] in joins for length in range(len(path) + 1))
+            for path in whole.draws
+            if path and path[-1][0] in blocks
+        ]
+        return 2 * sum(covered) > len(covered)
+
+    def _replays(self, joins: Mapping[Path, Join], whole: _Run, parts: Sequence[_Run]) -> bool:
+        """Whether a replay gives the whole result, although it skips the calls' side effects."""
+        try:
+            with self._pass(self._whole) as (call, inputs):
+                call.interceptor = Replayer(
+                    {
+                        path: join([each.results[path] for each in parts], lambda tensor: tensor)
+                        for path, join in joins.items()
+                    }
+                )
+                found = self._function.run(inputs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception:
+            return False
+        return _joining.agree(whole.output, found, self._is_close)
+
+    def examine(self) -> Finding:
+        for depth in _DEPTHS:
+            whole = self._run(self._whole, depth)
+            if whole.error:
+                return _failure(whole.error)
+            parts = [self._run(part, depth) for part in self._parts]
+            with Call(self._layout).in_progress():
+                joins = self._joins(whole, parts)
+            if () in joins:
+                counting = _formulas.counting_of(whole.results[()])
+                return Finding(joins, is_countable=counting is not None)
+            if self._cover_the_blocks(joins, whole) and self._replays(joins, whole, parts):
+                return Finding(joins)
+        error = next((part.error for part in parts if part.error), None)
+        differs = Finding(obstacle="some of its rows gave other results alone than together")
+        return _failure(error) if error else differs
+
+
+def _failure(error: Exception) -> Finding:
+    line = str(error).strip().partition("\n")[0]
+    return Finding(obstacle=f"a few of its rows alone raised {type(error).__name__} ({line})")
+
+
+def examine(function: Function, whole: Batch, parts: Sequence[Batch]) -> Finding:
+    """Compares a function's results on a batch, and on the parts that make it up."""
+    module, test = function.module, _SelfTest(function, whole, parts)
+    # Batch norm is split all the same, with a warning, as data parallelism splits it.
+    with _in_evaluation(list(batch_norms(module).values())):
+        finding = test.examine()
+        if not (finding.obstacle and test.draws_from_numpy and module.training):
+            return finding
+        # NumPy's draws, as for SpecAugment, cannot be held constant. So values are compared in
+        # evaluation, and only shapes in training.
+        with _in_evaluation(list(module.modules())):
+            if test.examine().obstacle:
+                return finding
+        test.compares_values = False
+        return test.examine()

@@ -1,0 +1,165 @@
+"""One call of a module, with its micro-batches and what the self-test found about it."""
+
+import inspect
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import warn
+from . import _selftest, _splitting, _threads
+from ._batches import Batch
+from ._hooks import Call, Layout
+from ._selftest import Finding, Function
+
+# The self-test's parts have at most this many rows.
+_SAMPLE_ROWS = 2
+
+_findings: "weakref.WeakKeyDictionary[Layout, dict[Hashable, Finding]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def _kind(whole: Any, part: Any) -> Hashable:
+    """All that may change how an input is split or what the model does with it, but no sizes."""
+    if isinstance(whole, Tensor):
+        return whole.ndim, whole.dtype, part is whole
+    if isinstance(whole, Mapping) and isinstance(part, Mapping):
+        return tuple((key, _kind(value, part.get(key))) for key, value in whole.items())
+    return whole if isinstance(whole, bool | str) else (type(whole), part is whole)
+
+
+def as_batch(value: Any, origin: str) -> Batch:
+    """A micro-batch that the user made: a dict, a tuple of positional inputs, or one tensor."""
+    if isinstance(value, Mapping):
+        positions = sorted(key for key in value if isinstance(key, int))
+        named = {key: item for key, item in value.items() if not isinstance(key, int)}
+        return Batch(tuple(value[position] for position in positions), named)
+    if isinstance(value, tuple | list):
+        return Batch(tuple(value), {})
+    if hasattr(value, "shape"):
+        return Batch((value,), {})
+    raise TypeError(f"{origin} must give dicts or tuples of inputs, not {type(value).__name__}")
+
+
+def _split_by(
+    split: Callable[..., Any], module: nn.Module, batch: Batch, count: int
+) -> list[Batch]:
+    """Calls the user's function. Positional inputs go by their parameters' names."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    named = (p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
+    names = dict(zip(range(len(batch.args)), named, strict=False))
+    positions = {name: position for position, name in names.items()}
+    given = {names.get(key, key): value for key, value in batch.entries.items()}  # type: ignore[arg-type]
+    takes_count = len(inspect.signature(split).parameters) > 1
+    parts = split(given, count) if takes_count else split(given)
+    if isinstance(parts, Mapping | Tensor) or not (parts := list(parts or ())):
+        raise TypeError("split must return a list of micro-batches, with at least one")
+    return [
+        as_batch(
+            {positions.get(k, k): v for k, v in part.items()}
+            if isinstance(part, Mapping)
+            else part,
+            "split",
+        )
+        for part in parts
+    ]
+
+
+class SplitCall:
+    """A call of `function` on a batch that is split into `parts`.
+
+    The inputs that need gradients are replaced by leaves, so that each micro-batch's backward pass
+    ends there.
+    """
+
+    def __init__(self, function: Function, batch: Batch, count: int, split: Any) -> None:
+        self.function, self.layout = function, function.layout
+        self.module = module = function.module
+        self.given = batch
+        # Each input that needs a gradient, and the leaf that replaces it.
+        self.leaves: list[tuple[Tensor, Tensor]] = []
+        self.batch = batch.changed(self._detached)
+        self._rows: _splitting.Rows | None = None
+        if callable(split):
+            self.parts = _split_by(split, module, self.batch, count)
+            self.row_counts = [len(_splitting.rows_of(module, part)) for part in self.parts]
+        else:
+            rows = self._rows = _splitting.rows_of(module, self.batch, split)
+            cuts = rows.cuts(min(count, len(rows))) if len(rows) > 1 else []
+            self.parts = [rows.take(cut) for cut in cuts] if len(cuts) > 1 else [self.batch]
+            self.row_counts = [cut.stop - cut.start for cut in cuts] or [len(rows)]
+        self.obstacle = self._rows.obstacle if self._rows is not None and count > 1 else None
+
+    def _detached(self, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
+            return value
+        self.leaves.append((value, value.detach().requires_grad_()))
+        return self.leaves[-1][1]
+
+    def _key(self) -> Hashable:
+        return (
+            self.function.kind,
+            _kind(self.batch.entries, self.parts[0].entries),
+            min(self.row_counts) > 1,
+            tuple(layer.training for layer in self.module.modules()),
+            torch.is_grad_enabled(),
+        )
+
+    def _sample(self) -> tuple[Batch, Sequence[Batch]]:
+        if self._rows is None:
+            return self.batch, self.parts
+        first, second = (min(pick(self.row_counts), _SAMPLE_ROWS) for pick in (min, max))
+        cuts = slice(0, first + second), slice(0, first), slice(first, first + second)
+        whole, *parts = map(self._rows.take, cuts)
+        return whole, parts
+
+    def finding(self, *, in_full: bool = False) -> Finding:
+        """Runs the self-test for the first call of this kind, or again on all the rows."""
+        known, key = _findings.setdefault(self.layout, {}), self._key()
+        if in_full or key not in known:
+            sample = (self.batch, self.parts) if in_full else self._sample()
+            with _threads.step_lock(self.layout):
+                known[key] = _selftest.examine(self.function, *sample)
+        return known[key]
+
+    def forget(self) -> None:
+        _findings.get(self.layout, {}).pop(self._key(), None)
+
+    def check_batch_norm(self) -> None:
+        """Says that batch norm sees each micro-batch alone, or that it cannot."""
+        layers = _selftest.batch_norms(self.module)
+        if not layers or len(self.parts) == 1:
+            return
+        start = f"{type(self.module).__name__} cannot be split by rows: its batch norm"
+        known, key = _findings.setdefault(self.layout, {}), ("batch norm", self._key())
+        if min(self.row_counts) == 1 and key not in known:
+            if name := self._layer_with_one_value(layers):
+                raise ValueError(
+                    f"{start} ({name}) needs two rows in training, but {sum(self.row_counts)} rows "
+                    f"in {len(self.parts)} micro-batches leave one alone. Pass micro_batches="
+                    f"{max(sum(self.row_counts) // 2, 1)} or fewer, or call eval() on the layer"
+                )
+            known[key] = Finding()
+        warn(
+            f"{start} ({next(iter(layers))}) depends on the whole batch, but will see each of "
+            f"{len(self.parts)} micro-batches alone. micro_batches=1 gives the whole batch's result"
+        )
+
+    def _layer_with_one_value(self, layers: Mapping[str, nn.Module]) -> str | None:
+        entered: list[str] = []
+        hooks = [
+            layer.register_forward_pre_hook(lambda *_, name=name: entered.append(name))
+            for name, layer in layers.items()
+        ]
+        try:
+            with _selftest.leaving_no_trace(self.module), Call(self.layout).in_progress() as call:
+                self.function.run(self.parts[self.row_counts.index(1)].changed(call.bring_in))
+        except ValueError as error:
+            return entered[-1] if "more than 1 value per channel" in str(error) else None
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return None
