@@ -7,6 +7,7 @@ import torch
 import transformers
 from torch import nn
 
+import blockspread as bs
 from blockspread.torch._batches import Batch
 from blockspread.torch._splitting import rows_of
 from support import architectures, vision_language
@@ -333,3 +334,33 @@ def test_the_named_inputs_give_the_number_of_rows():
 def test_bad_axes_are_refused(axes, error, message):
     with pytest.raises(error, match=message):
         rows(TimeMajor(), torch.randn(5), torch.randn(5, 3), bias=1.0, axes=axes)
+
+
+def _padded_images():
+    model = vision_language.module("llava")
+    return model, vision_language.batch(model, (2, 0, 0, 1, 3, 0))
+
+
+def _packed_images():
+    model = vision_language.module("qwen2_5_vl")
+    return model, vision_language.batch(model, (0, 0, 2, 1, 0, 1), videos=(0, 0, 0, 1, 2, 0))
+
+
+def _padding_free():
+    inputs = flattened(return_flash_attn_kwargs=True, return_seq_idx=True)
+    return architectures.module("llama"), inputs
+
+
+@pytest.mark.parametrize("make", [_padded_images, _packed_images, _padding_free])
+@pytest.mark.parametrize("step", [architectures.plain_step, architectures.pipelined_step])
+def test_pipelined_gradients_are_the_whole_batchs(apart, make, step):
+    model, inputs = make()
+    inputs["use_cache"] = False
+    expected = architectures.plain_step(model, inputs)
+    bs.spread_on_devices(model, apart(2), micro_batches=3)
+    sizes = []
+    model.get_input_embeddings().register_forward_hook(
+        lambda _, ids, __: sizes.append(ids[0].numel())
+    )
+    torch.testing.assert_close(step(model, inputs), expected, atol=1e-5, rtol=1e-4)
+    assert sum(sizes[-3:]) == inputs["input_ids"].numel()
