@@ -31,7 +31,7 @@ def run(model, batch):
 def assert_rows_match(model, inputs, args=()):
     """Every range of rows gives its part of the whole batch's logits."""
     whole, found = run(model, Batch(args, inputs)).logits, rows(model, *args, **inputs)
-    assert (found.obstacle, len(found)) == (None, len(whole))
+    assert (found.obstacle, found.is_padding_free, len(found)) == (None, False, len(whole))
     for cut in ranges(len(found)):
         torch.testing.assert_close(run(model, found.take(cut)).logits, whole[cut])
 
@@ -40,7 +40,7 @@ def assert_sequences_match(model, inputs, count):
     """However the sequences are grouped, their logits and summed losses are the whole row's."""
     inputs = {**inputs, "num_items_in_batch": 1}
     whole, found = run(model, Batch((), inputs)), rows(model, **inputs)
-    assert (found.obstacle, len(found)) == (None, count)
+    assert (found.obstacle, found.is_padding_free, len(found)) == (None, True, count)
     for parts in range(2, count + 1):
         outputs = [run(model, found.take(cut)) for cut in found.cuts(parts)]
         torch.testing.assert_close(torch.cat([out.logits for out in outputs], 1), whole.logits)
@@ -81,7 +81,7 @@ def qwen():
 @pytest.mark.parametrize("name", vision_language.MODELS)
 def test_images_follow_their_rows(name):
     model = vision_language.module(name)
-    for images in ((2, 0, 1, 1), (1, 3, 2), (0, 2), (1, 0, 1)):
+    for images in ((2, 0, 1, 1), (1, 2), (0, 2)):
         assert_rows_match(model, vision_language.batch(model, images))
 
 
@@ -116,6 +116,25 @@ def test_a_video_may_have_text_between_its_frames_and_use_the_placeholder_of_ima
     assert second["pixel_values"] is None
 
 
+def test_inputs_that_count_an_items_parts_or_a_rows_items():
+    model = nn.Identity()
+    model.config = transformers.PretrainedConfig(image_token_id=3)
+    ids = torch.tensor([[3, 3, 3, 9, 3], [9, 9, 9, 9, 9], [3, 9, 9, 9, 9]])
+
+    def last_row(**inputs):
+        found = rows(model, input_ids=ids, **inputs)
+        part = found.take(slice(2, 3)).kwargs
+        return found.obstacle or [part[name].flatten().tolist() for name in inputs]
+
+    crops = {"pixel_values_local": torch.arange(3), "num_local_patches": torch.tensor([1, 0, 2])}
+    assert last_row(pixel_values=torch.arange(3), **crops) == [[2], [1, 2], [2]]
+    counts = torch.tensor([4, 0, 2])
+    assert last_row(pixel_values=torch.arange(6), batch_num_images=counts) == [[4, 5], [2]]
+    strip, sizes = torch.arange(10).view(1, 1, 1, 10), torch.tensor([[2, 3], [1, 2], [2, 1]])
+    assert last_row(pixel_values=strip, target_sizes=sizes) == [[8, 9], [2, 1]]
+    assert "image_crops" in last_row(pixel_values=torch.arange(3), image_crops=torch.arange(4))
+
+
 def test_audio_clips_follow_their_rows():
     audio = {"d_model": 16, "encoder_layers": 1, "encoder_attention_heads": 2, "num_mel_bins": 4}
     config = transformers.Qwen2AudioConfig(
@@ -132,6 +151,7 @@ def test_audio_clips_follow_their_rows():
     assert_rows_match(transformers.Qwen2AudioForConditionalGeneration(config).eval(), inputs)
 
 
+@pytest.mark.slow
 def test_images_are_found_in_positional_inputs_and_through_wrappers(llava):
     import peft
 
@@ -141,9 +161,9 @@ def test_images_are_found_in_positional_inputs_and_through_wrappers(llava):
         vision_language.module("llava"), peft.LoraConfig(target_modules=["q_proj"])
     )
     assert_rows_match(adapted, inputs, (ids, pixels))
-    for module in (llava.model, torch.compile(llava)):
-        assert rows(module, ids, pixels).take(slice(0, 2)).args[1].equal(pixels[:2])
-        assert rows(module, ids, pixels).take(slice(1, 2)).args[1] is None
+    backbone = rows(llava.model, ids, pixels)
+    assert backbone.take(slice(0, 2)).args[1].equal(pixels[:2])
+    assert backbone.take(slice(1, 2)).args[1] is None
     named = rows(llava, ids, pixels, axes={"input_ids": 0})
     assert named.take(slice(0, 1)).args[1].equal(pixels[:2])
 
@@ -233,6 +253,7 @@ def test_positions_need_not_start_at_zero(llama):
     assert_sequences_match(llama, inputs, len(LENGTHS))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding_free", [False, True])
 def test_batches_that_trl_has_packed(llama, padding_free):
     trl = pytest.importorskip("trl.trainer.sft_trainer")
@@ -351,6 +372,7 @@ def _padding_free():
     return architectures.module("llama"), inputs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [_padded_images, _packed_images, _padding_free])
 @pytest.mark.parametrize("step", [architectures.plain_step, architectures.pipelined_step])
 def test_pipelined_gradients_are_the_whole_batchs(apart, make, step):

@@ -39,8 +39,8 @@ _SHARED = (
 class Rows:
     """A batch as a sequence of rows, which micro-batches take in order.
 
-    The rows of a padding-free batch are its sequences. A batch that cannot be split is one row, and
-    `obstacle` is a clause that says why.
+    The rows of a padding-free batch are its sequences, and `is_padding_free` is then set. A batch
+    that cannot be split is one row, and `obstacle` is a clause that says why.
     """
 
     def __init__(
@@ -49,11 +49,13 @@ class Rows:
         names: Sequence[Name],
         cutters: Cutters,
         offsets: Sequence[int],
+        *,
+        is_padding_free: bool = False,
         obstacle: str | None = None,
     ) -> None:
         """`names` are those of `batch.args`. Row i's size is offsets[i + 1] - offsets[i]."""
         self._batch, self._names, self._cutters, self._offsets = batch, names, cutters, offsets
-        self.obstacle = obstacle
+        self.is_padding_free, self.obstacle = is_padding_free, obstacle
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -157,5 +159,5 @@ def rows_of(module: nn.Module, batch: Batch, axes: Any = None) -> Rows:
         rows = _count_rows(others, names) if count is None else count
         found, offsets = _find_cutters(module, others, rows, may_be_packed=count is None)
     except InseparableError as error:
-        return Rows(batch, names, {}, range(2), str(error))
-    return Rows(batch, names, found | given, offsets)
+        return Rows(batch, names, {}, range(2), obstacle=str(error))
+    return Rows(batch, names, found | given, offsets, is_padding_free=len(offsets) - 1 > rows)
