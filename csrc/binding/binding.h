@@ -238,6 +238,7 @@ int bs_py_read_specs(bs_device_spec *specs, PyObject *tuple);
 /* foreign.c */
 
 PyObject *bs_py_place_units(PyObject *module, PyObject *arguments);
+PyObject *bs_py_count_held(PyObject *module, PyObject *arguments);
 PyObject *bs_py_schedule_actions(PyObject *module, PyObject *arguments);
 PyObject *bs_py_pin_openmp_threads(PyObject *module, PyObject *arguments);
 

@@ -33,9 +33,13 @@ static const constant ACTIVATIONS[] = {
 };
 
 static const constant BALANCES[] = {
-    {"TIME", BS_BALANCE_TIME},           {"MEMORY", BS_BALANCE_MEMORY},
-    {"LOW_FIRST", BS_BALANCE_LOW_FIRST}, {"SEQUENTIAL", BS_BALANCE_SEQUENTIAL},
-    {"V_SHAPE", BS_BALANCE_V_SHAPE},     {0},
+    {"TIME", BS_BALANCE_TIME},
+    {"MEMORY", BS_BALANCE_MEMORY},
+    {"LOW_FIRST", BS_BALANCE_LOW_FIRST},
+    {"SEQUENTIAL", BS_BALANCE_SEQUENTIAL},
+    {"OVERFLOW", BS_BALANCE_OVERFLOW},
+    {"V_SHAPE", BS_BALANCE_V_SHAPE},
+    {0},
 };
 
 static const constant BEAM_STOPPINGS[] = {

@@ -6,15 +6,17 @@
 
 static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject *entry) {
     const char *name;
-    long long weight_bytes, training_bytes;
+    long long weight_bytes, training_bytes, kept_bytes, working_bytes;
     bs_totals *totals = &costs->unit_totals[index];
     int *item = &costs->item_of_unit[index];
-    if (!PyArg_Parse(entry, "(sidLLp)", &name, item, &totals->cost.flops, &weight_bytes,
-                     &training_bytes, &totals->workers))
+    if (!PyArg_Parse(entry, "(sidLLLLp)", &name, item, &totals->cost.flops, &weight_bytes,
+                     &training_bytes, &kept_bytes, &working_bytes, &totals->workers))
         return false;
     (void)snprintf(units[index].name, BS_NAME_BYTES, "%s", name);
     totals->weight_bytes = weight_bytes;
     totals->training_bytes = training_bytes;
+    totals->kept_bytes = kept_bytes;
+    totals->working_bytes = working_bytes;
     if (*item >= 0 && *item < costs->unit_count) return true;
     PyErr_SetString(PyExc_ValueError, "a unit's item is out of range");
     return false;
@@ -32,17 +34,31 @@ static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tup
     return BS_OK;
 }
 
+/* An "O&" converter from a step's micro-batches and schedule to those fields of a bs_cost_model. */
+static int to_step(PyObject *pair, void *result) {
+    bs_cost_model *costs = result;
+    int micro_batches, kind;
+    if (!PyArg_Parse(pair, "(ii)", &micro_batches, &kind)) return 0;
+    if (micro_batches < 0 || kind < 0 || kind >= BS_SCHEDULE_KIND_COUNT) {
+        PyErr_SetString(PyExc_ValueError, "the schedule's options are out of range");
+        return 0;
+    }
+    costs->micro_batches = micro_batches;
+    costs->schedule = (bs_schedule_kind)kind;
+    return 1;
+}
+
 PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
     (void)module;
     PyObject *tuple, *spec_tuple;
     bs_balance balance;
-    if (!PyArg_ParseTuple(arguments, "O!O!O&", &PyTuple_Type, &tuple, &PyTuple_Type, &spec_tuple,
-                          bs_py_to_balance, &balance))
+    bs_cost_model costs = {0};
+    if (!PyArg_ParseTuple(arguments, "O!O!O&O&p", &PyTuple_Type, &tuple, &PyTuple_Type, &spec_tuple,
+                          bs_py_to_balance, &balance, to_step, &costs, &costs.later_stages))
         return NULL;
     bs_device_spec specs[BS_MAX_DEVICES];
     const int count = bs_py_read_specs(specs, spec_tuple);
     if (count < 0) return NULL;
-    bs_cost_model costs = {0};
     bs_unit *units = NULL;
     int *devices = NULL;
     bs_status status = read_costs(&costs, &units, tuple);
@@ -54,6 +70,19 @@ PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
     free(devices);
     free(units);
     bs_cost_model_free(&costs);
+    return list;
+}
+
+PyObject *bs_py_count_held(PyObject *module, PyObject *arguments) {
+    (void)module;
+    int stage_count, *held;
+    bs_cost_model costs = {0};
+    if (!PyArg_ParseTuple(arguments, "iO&", &stage_count, to_step, &costs)) return NULL;
+    const bs_status status = BS_NEW(held, stage_count);
+    if (status != BS_OK) return bs_py_raise(status);
+    bs_cost_model_count_held(held, &costs, stage_count);
+    PyObject *list = bs_py_index_list(held, stage_count);
+    free(held);
     return list;
 }
 

@@ -82,6 +82,7 @@ static PyMethodDef functions[] = {
     {"fill_sinusoids", bs_py_fill_sinusoids, METH_VARARGS, NULL},
     {"read_model", bs_py_read_model, METH_VARARGS, NULL},
     {"place_units", bs_py_place_units, METH_VARARGS, NULL},
+    {"count_held", bs_py_count_held, METH_VARARGS, NULL},
     {"schedule_actions", bs_py_schedule_actions, METH_VARARGS, NULL},
     {"pin_openmp_threads", bs_py_pin_openmp_threads, METH_VARARGS, NULL},
     {"wrap", bs_py_wrap, METH_VARARGS, NULL},

@@ -173,11 +173,12 @@ void bs_cost_model_add_up(bs_totals *sums, const bs_cost_model *costs, const int
 }
 
 void bs_cost_model_count_held(int *held, const bs_cost_model *costs, int device_count) {
+    const int stage_count = device_count + costs->later_stages;
     for (int device = 0; device < device_count; device++) {
         const int64_t most = costs->schedule == BS_GPIPE         ? INT_MAX
                              : costs->schedule == BS_NAIVE       ? 1
-                             : costs->schedule == BS_ZERO_BUBBLE ? device_count + !device
-                                                                 : device_count - device;
+                             : costs->schedule == BS_ZERO_BUBBLE ? stage_count + !device
+                                                                 : stage_count - device;
         held[device] = (int)bs_min(costs->micro_batches, most);
     }
 }

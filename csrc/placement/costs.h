@@ -12,7 +12,8 @@ typedef struct {
 } bs_unit_parameter;
 
 /* bs_cost_model_estimate fills this in for a graph. For a PyTorch module, the caller zeroes it and
- * sets the first four fields. The model owns all its arrays but `units`. */
+ * sets the first four fields, and for a known workload the last three. The model owns all its
+ * arrays but `units`. */
 typedef struct {
     const bs_unit *units; /* [unit_count] */
     int unit_count;
@@ -26,6 +27,7 @@ typedef struct {
 
     int64_t micro_batches; /* 0 if the workload is not known */
     bs_schedule_kind schedule;
+    int later_stages; /* after the last device's: 1 if item 0 has a head that runs last */
 } bs_cost_model;
 
 /* Sets `costs` for devices of one kind. The workload needs at least one micro-batch; NULL stands

@@ -13,6 +13,7 @@ void bs_totals_add(bs_totals *sum, const bs_totals *term) {
     sum->weight_bytes = bs_size_add(sum->weight_bytes, term->weight_bytes);
     sum->training_bytes = bs_size_add(sum->training_bytes, term->training_bytes);
     sum->kept_bytes = bs_size_add(sum->kept_bytes, term->kept_bytes);
+    sum->working_bytes = bs_max(sum->working_bytes, term->working_bytes);
     sum->workers += term->workers;
 }
 
@@ -30,7 +31,8 @@ static double run_load(const void *context, int device, int first, int end) {
     const bs_device_spec *spec = &p->specs[device];
     const bs_totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
     const double kept = p->held ? (double)p->held[device] * (double)run->kept_bytes : 0;
-    const double bytes = kept + (double)(a->trains ? run->training_bytes : run->weight_bytes);
+    const double bytes = kept + (double)run->working_bytes +
+                         (double)(a->trains ? run->training_bytes : run->weight_bytes);
     if (a->must_work && run->workers == 0) return INFINITY;
     if (p->balance == BS_BALANCE_OVERFLOW) return bytes / (double)bs_max(1, spec->capacity);
     if (bytes * a->margin > (double)spec->capacity) return INFINITY;

@@ -27,6 +27,7 @@ typedef struct {
     int64_t weight_bytes;
     int64_t training_bytes; /* the weights, plus gradients, optimizer state and caches */
     int64_t kept_bytes;     /* for each micro-batch, from its forward to its backward pass */
+    int64_t working_bytes;  /* only while one unit runs, so the total is the largest unit's */
     int workers;            /* blocks and heads */
 } bs_totals;
 

@@ -22,7 +22,7 @@ from ._util.arguments import float_type, integer
 _LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
 
 
-def _is_module(value: Any) -> bool:
+def is_module(value: Any) -> bool:
     """Never imports PyTorch: a caller who holds a module has imported it already."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
@@ -85,7 +85,7 @@ def _open(
     revision: str | None,
     num_labels: int | None,
 ) -> Model:
-    if _is_module(source):
+    if is_module(source):
         from .torch import _native
 
         own_config, generation_config = _native.read_configs(source)
@@ -156,14 +156,9 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
     >>> model = bs.spread_on_devices("google/flan-t5-base", ["cpu", "cpu"], device_map="balanced")
     >>> module = bs.spread_on_devices(AutoModelForCausalLM.from_pretrained("gpt2"))
     """
-    if _is_module(model):
+    if is_module(model):
         from .torch import _spreading
 
-        if options.keys() & {"quantize", "quantization_config"}:
-            raise ValueError(
-                "only a native model can be quantized; use bs.load(module, quantize=...), or "
-                "have transformers quantize the module as it loads"
-            )
         return _spreading.spread(model, devices, **options)
     if not isinstance(model, Model):
         if options.get("mesh") is None:  # a mesh checks later, so that all its ranks raise
@@ -172,19 +167,19 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
     return model.spread_on_devices(devices, **options)
 
 
-def gather(module: Any, device: Any = "cpu") -> Any:
+def gather(module: Any, device: Any = "cpu", *, optimizer: Any = None) -> Any:
     """Undoes `spread_on_devices` for a PyTorch module, and returns it on one device.
 
     >>> bs.gather(module, "cpu")
     """
-    if not _is_module(module):
+    if not is_module(module):
         raise TypeError(
             f"expected a torch.nn.Module, not {type(module).__name__}; a blockspread.Model moves "
             "with spread_on_devices([device])"
         )
     from .torch import _spreading
 
-    return _spreading.gather(module, device)
+    return _spreading.gather(module, device, optimizer)
 
 
 def _checked(model: Any) -> Model:
@@ -200,7 +195,7 @@ def forward(model: Any, /, *inputs: Any, **options: Any) -> Any:
 
     >>> out = bs.forward(model, input_ids, labels=labels)
     """
-    if _is_module(model):
+    if is_module(model):
         from .torch import _spreading
 
         _spreading.ensure_spread(model)
@@ -223,7 +218,7 @@ def forward_backward(model: Any, /, *inputs: Any, **options: Any) -> Output:
 
     >>> out = bs.forward_backward(model, input_ids, labels=labels)
     """
-    if _is_module(model):
+    if is_module(model):
         from .torch import _step
 
         return _step.forward_backward(model, *inputs, **options)
@@ -239,7 +234,7 @@ def get_block_list(model: Any, *, blocks: Any = None) -> list[Any]:
     >>> len(bs.get_block_list(model))
     16
     """
-    if _is_module(model):
+    if is_module(model):
         from .torch import _spreading
 
         return _spreading.block_list(model, blocks)
@@ -253,7 +248,7 @@ def freeze_embeds(model: Any) -> Any:
 
     >>> bs.freeze_embeds(model)
     """
-    if _is_module(model):
+    if is_module(model):
         from .torch import _embeddings
 
         return _embeddings.freeze(model)

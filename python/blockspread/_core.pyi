@@ -46,6 +46,7 @@ class Balance(enum.IntEnum):
     MEMORY = ...
     LOW_FIRST = ...
     SEQUENTIAL = ...
+    OVERFLOW = ...
     V_SHAPE = ...
 
 class BeamStopping(enum.IntEnum):
@@ -149,15 +150,21 @@ def gpu_uuid(ordinal: int, /) -> bytes: ...
 def load_nccl(path: bytes, /) -> None: ...
 def new_nccl_id() -> bytes: ...
 def place_units(
-    units: tuple[tuple[str, int, float, int, int, bool], ...],
+    units: tuple[tuple[str, int, float, int, int, int, int, bool], ...],
     specs: tuple[_DeviceSpec, ...],
     balance: Balance,
+    step: tuple[int, Schedule],
+    head_returns: bool,
     /,
 ) -> list[int]:
     """Returns each unit's device.
 
-    A unit is its name, its item in the row, and bs_totals' fields.
+    A unit is its name, its item in the row, and bs_totals' fields. A step is its micro-batches,
+    which are 0 for an unknown workload, and its schedule.
     """
+
+def count_held(stage_count: int, step: tuple[int, Schedule], /) -> list[int]:
+    """Returns how many micro-batches each stage keeps at once."""
 
 def schedule_actions(
     stages: tuple[tuple[int, float, float, float], ...], micro_batches: int, kind: Schedule, /

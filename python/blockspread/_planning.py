@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from ._api import is_module
 from ._checkpoint.opening import config_of, describe
 from ._devices import opening
 from ._distributed.mesh import Mesh, group_of
@@ -65,7 +66,7 @@ def read_model(
         config, stored = repository.config(), repository.tensor_names()
     elif not isinstance(source, Mapping) and not hasattr(source, "to_dict"):
         raise TypeError(
-            f"expected a hub name, a folder, a config or a blockspread.Model, "
+            f"expected a hub name, a folder, a config, a blockspread.Model or a torch.nn.Module, "
             f"not {type(source).__name__}"
         )
     family = family or read_config(config, **options)
@@ -99,6 +100,7 @@ def plan(
     revision: str | None = None,
     quantize: Any = None,
     quantization_config: Any = None,
+    **for_module: Any,
 ) -> Plan:
     """Plans what `spread_on_devices` would do, and whether a workload fits. It reads no weights.
 
@@ -114,9 +116,41 @@ def plan(
     replica's. NCCL's memory is estimated for the replicas, for a `mesh`'s pipeline, and with
     ``transport="nccl"`` for any pipeline.
 
+    `source` may also be a PyTorch module, with weights or on the meta device. It is then planned as
+    `bs.torch.from_pretrained` would load it, and takes that call's `offload`, `quantize`, `blocks`,
+    `sample` and `micro_batches`. Its activations are estimated by a dry run on the meta device.
+
     >>> work = bs.Workload(batch_size=4, seq_len=128, freeze_embeds=True)
     >>> print(bs.plan("google/mt5-xl", devices=[0, 1, 2, 3], max_memory="16GiB", workload=work))
     """
+    if is_module(source):
+        from .torch import _loading
+
+        native = {
+            "data_parallel": data_parallel,
+            "task": task,
+            "num_labels": num_labels,
+            "revision": revision,
+        }
+        return _loading.plan(
+            source,
+            devices,
+            device_map=device_map,
+            max_memory=max_memory,
+            workload=workload,
+            output_device=output_device,
+            transport=transport,
+            offload=offload,
+            mesh=mesh,
+            zero=zero,
+            dtype=dtype,
+            quantize=quantize,
+            quantization_config=quantization_config,
+            **{name: value for name, value in native.items() if value is not None},
+            **for_module,
+        )
+    if for_module:
+        raise TypeError(f"bs.plan takes no {next(iter(for_module))}= for a native model")
     options = PlacementOptions(devices, device_map, max_memory, output_device, transport, workload)
     dtype, offload = None if dtype is None else float_type(dtype, "auto"), read_offload(offload)
     definition, assumptions = read_model(source, dtype, revision, task=task, num_labels=num_labels)

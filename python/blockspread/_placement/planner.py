@@ -6,7 +6,6 @@ import operator
 from .._loading import quantization
 from .._loading.definition import ModelDefinition
 from .._loading.quantization_config import TYPES
-from .._util.sizes import format_size
 from ..errors import PlacementError
 from . import advice, plans, remedies
 from .plans import Plan
@@ -73,7 +72,7 @@ class Planner(Search):
             )
         if not plan.fits:
             changes = self._advice(workload) or [advice.NO_REMEDY]
-            plan = dataclasses.replace(plan, advice=[_shortfall(plan), *changes])
+            plan = dataclasses.replace(plan, advice=[plans.shortfall(plan), *changes])
         elif found.recomputes_in_pairs:
             plan = dataclasses.replace(plan, advice=[*plan.advice, _IN_PAIRS])
         return found.devices, plan
@@ -177,14 +176,3 @@ def _summary(definition: ModelDefinition, workload: Workload) -> str:
     replicas = f", in each of {count} replicas at ZeRO stage {zero}" * (count > 1)
     types = f"in {build_options.dtype}{_quantized_types(definition)}"
     return f"{describe(workload, definition.family.has_source)}, {types}{replicas}"
-
-
-def _shortfall(plan: Plan) -> str:
-    over = [
-        f"{device} needs {format_size(peak)}, "
-        f"which is {format_size(peak - plan.capacity[device])} too much"
-        for device, peak in plan.peak_bytes.items()
-        if peak > plan.capacity[device]
-    ]
-    more = f"; {len(over) - 4} more devices are over" * (len(over) > 4)
-    return f"The workload does not fit: {'; '.join(over[:4])}{more}."

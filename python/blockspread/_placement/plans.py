@@ -160,6 +160,17 @@ def outline(
     )
 
 
+def shortfall(plan: Plan) -> str:
+    over = [
+        f"{device} needs {format_size(peak)}, "
+        f"which is {format_size(peak - plan.capacity[device])} too much"
+        for device, peak in plan.peak_bytes.items()
+        if peak > plan.capacity[device]
+    ]
+    more = f"; {len(over) - 4} more devices are over" * (len(over) > 4)
+    return f"The workload does not fit: {'; '.join(over[:4])}{more}."
+
+
 def warn_of_spare_devices(plan: Plan) -> None:
     for sentence in plan.advice:
         if sentence.startswith("Spare devices"):

@@ -4,8 +4,16 @@
 without importing this package.
 """
 
+from ._loading import from_pretrained, infer_device_map
 from ._losses import cross_entropy, linear_cross_entropy
 from ._spreading import get_plan
 from ._trainer import PipelinedTrainerMixin
 
-__all__ = ["PipelinedTrainerMixin", "cross_entropy", "get_plan", "linear_cross_entropy"]
+__all__ = [
+    "PipelinedTrainerMixin",
+    "cross_entropy",
+    "from_pretrained",
+    "get_plan",
+    "infer_device_map",
+    "linear_cross_entropy",
+]

@@ -1,15 +1,17 @@
 """The cost model of a PyTorch module: a sequence of units, each with its time and its bytes."""
 
+import copy
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from .. import _core
 from .._placement.capacities import DeviceSpec
+from . import _quantized
 from ._blocks import Block, children, containers_of, join, tensors_of
 
 # Estimates are for a micro-batch of this many tokens.
@@ -18,6 +20,24 @@ _LOOKUPS = (nn.Embedding, nn.EmbeddingBag)
 # Modules are not always registered in the order that they run, but their names tell.
 _RUNS_FIRST = re.compile(r"emb|^wte$|^wpe$|^pre_?(layr|layer|norm|ln)|relative|rotary")
 _RUNS_LAST = re.compile(r"final|^ln_f$|^norm_f$|^post_?(layer|norm|ln)|^project_out$|head$")
+
+# A step's micro-batches and schedule.
+Step = tuple[int, _core.Schedule]
+UNKNOWN_STEP: Step = (0, _core.Schedule.GPIPE)
+
+
+class Demand(NamedTuple):
+    """The bytes that a unit needs on its device."""
+
+    weights: int
+    gradients: int = 0
+    optimizer: int = 0
+    # Activations that last for the whole call, such as a cache.
+    lasting: int = 0
+    # Activations for each micro-batch that the unit's stage keeps.
+    kept: int = 0
+    # Activations that exist only while the unit runs.
+    working: int = 0
 
 
 @dataclass(eq=False)
@@ -42,15 +62,11 @@ class Unit:
     def works(self) -> bool:
         return self.kind in ("block", "head")
 
-    def memory(self) -> tuple[int, int, int, int]:
-        """The unit's bytes of weights, gradients, AdamW's moments and activations."""
-        sizes = [(t.numel() * t.element_size(), t.requires_grad) for t in self.tensors]
+    def demand(self) -> Demand:
+        """What training with AdamW needs, with the activations that a sample has shown."""
+        sizes = [(_quantized.stored_bytes(t), t.requires_grad) for t in self.tensors]
         trained = sum(size for size, is_trained in sizes if is_trained)
-        return sum(size for size, _ in sizes), trained, 2 * trained, self.activation_bytes
-
-    def bytes(self) -> tuple[int, int]:
-        """The bytes of the unit's weights, and of everything that training needs."""
-        return self.memory()[0], sum(self.memory())
+        return Demand(sum(size for size, _ in sizes), trained, 2 * trained, self.activation_bytes)
 
 
 def _estimate(modules: Sequence[nn.Module]) -> float:
@@ -62,7 +78,8 @@ def _estimate(modules: Sequence[nn.Module]) -> float:
     matrices = (
         p for layer in layers if not isinstance(layer, _LOOKUPS) for p in layer.parameters(False)
     )
-    return float(sum(_TOKENS * p.numel() * (6 if p.requires_grad else 4) for p in matrices))
+    passes = (_quantized.shape_of(p).numel() * (6 if p.requires_grad else 4) for p in matrices)
+    return float(_TOKENS * sum(passes))
 
 
 class CostModel:
@@ -74,7 +91,7 @@ class CostModel:
     def __init__(
         self, root: nn.Module, blocks: Sequence[Block], named: Collection[str] = ()
     ) -> None:
-        self._root = root
+        self.root = root
         self._blocks = {name: block for block in blocks for name in block}
         modules = dict(root.named_modules(remove_duplicate=False))
         inside_blocks = tuple(f"{name}." if name else "" for name in self._blocks)
@@ -88,8 +105,21 @@ class CostModel:
         self.loose = dict(self._loose_tensors())
         self.find_homes()
 
+    @property
+    def block_names(self) -> list[str]:
+        return list(self._blocks)
+
+    def of_copy(self, root: nn.Module) -> "CostModel":
+        """The same units in the same order, with the tensors of a copy of the module."""
+        other = copy.copy(self)
+        copies = {unit: copy.copy(unit) for unit in self.all}
+        other.root, other.all = root, list(copies.values())
+        other.loose = {name: copies[unit] for name, unit in self.loose.items()}
+        other.find_homes()
+        return other
+
     def modules_of(self, unit: Unit) -> list[nn.Module]:
-        return [self._root.get_submodule(name) for name in unit.names]
+        return [self.root.get_submodule(name) for name in unit.names]
 
     def _walk(self, name: str, module: nn.Module, seen: set[int]) -> Iterator[Unit]:
         if name in self._blocks:
@@ -117,8 +147,8 @@ class CostModel:
         own = name.rpartition(".")[2]
         if name in self._blocks or name in self._opened:
             return 1
-        is_lookup = isinstance(self._root.get_submodule(name), _LOOKUPS)
-        is_output = isinstance(self._root.get_submodule(name), nn.Linear) and "out" in own
+        is_lookup = isinstance(self.root.get_submodule(name), _LOOKUPS)
+        is_output = isinstance(self.root.get_submodule(name), nn.Linear) and "out" in own
         return (
             2
             if _RUNS_LAST.search(own) or is_output
@@ -156,7 +186,7 @@ class CostModel:
         the head.
         """
         inside = tuple(f"{name}." if name else "" for unit in self.all for name in unit.names)
-        for name, _ in (*self._root.named_parameters(), *self._root.named_buffers()):
+        for name, _ in (*self.root.named_parameters(), *self.root.named_buffers()):
             parent = name.rpartition(".")[0]
             if not name.startswith(inside):
                 nearby = [unit for unit in self.all if unit.name.startswith(parent)] or self.all
@@ -172,7 +202,7 @@ class CostModel:
 
     def loose_tensor(self, name: str) -> torch.Tensor:
         parent, _, own = name.rpartition(".")
-        return getattr(self._root.get_submodule(parent), own)
+        return getattr(self.root.get_submodule(parent), own)
 
     def find_homes(self) -> None:
         """Assigns each tensor to a unit.
@@ -198,10 +228,10 @@ class CostModel:
     @property
     def module_units(self) -> Mapping[str, tuple[str, ...]]:
         members = {name: (unit.name,) for unit in self.all for name in unit.names[1:]}
-        first_names = {id(self._root.get_submodule(unit.name)): unit.name for unit in self.all}
+        first_names = {id(self.root.get_submodule(unit.name)): unit.name for unit in self.all}
         aliases = {
             name: (first_names[id(module)],)
-            for name, module in self._root.named_modules(remove_duplicate=False)
+            for name, module in self.root.named_modules(remove_duplicate=False)
             if first_names.get(id(module), name) != name
         }
         return aliases | members
@@ -211,7 +241,7 @@ class CostModel:
         found = {name: unit.name for name, unit in self.loose.items()}
         known = {*self.module_units, *(unit.name for unit in self.all)}
         for parent in self._opened:
-            for key in self._root.get_submodule(parent)._modules:
+            for key in self.root.get_submodule(parent)._modules:
                 name = join(parent, key)
                 if name not in known and not any(
                     unit.name.startswith(f"{name}.") for unit in self.all
@@ -226,22 +256,78 @@ class CostModel:
     def units(self) -> list[tuple[str, str]]:
         return [(unit.name, unit.kind) for unit in self.all]
 
-    def place(self, specs: tuple[DeviceSpec, ...], balance: _core.Balance) -> list[int]:
+    def _items(self, pinned: Collection[Unit]) -> list[int]:
+        """Groups the units that stay together. Item 0 has the embeddings and the `pinned` units."""
         items: dict[Unit, int] = {}
-        count = 1  # item 0 is the embeddings
+        count = 1
         for unit in self.all:
-            if unit.partner is not None:
+            if unit in pinned:
+                items[unit] = 0
+            elif unit.partner is not None:
                 items[unit] = items[unit.partner]
             elif unit.kind == "embedding" or not items:
                 items[unit] = 0
             else:
                 items[unit] = count - (unit.kind == "post_block")
                 count += unit.works
-        rows: tuple[Any, ...] = tuple(
-            (unit.name, min(items[unit], len(items) - 1), unit.flops, *unit.bytes(), unit.works)
-            for unit in self.all
-        )
-        return _core.place_units(rows, specs, balance)
+        return [min(item, len(items) - 1) for item in items.values()]
+
+    def place(
+        self,
+        specs: tuple[DeviceSpec, ...],
+        balance: _core.Balance,
+        demands: Sequence[Demand],
+        step: Step = UNKNOWN_STEP,
+        pinned: Collection[Unit] = (),
+    ) -> list[int]:
+        """Returns each unit's device. The `pinned` units go with the embeddings."""
+        items, rows, returns = self._items(pinned), [], False
+        held_last = _core.count_held(len(specs) + 1, step)[-1]
+        for unit, item, demand in zip(self.all, items, demands, strict=True):
+            fixed = demand.weights + demand.gradients + demand.optimizer + demand.lasting
+            kept = demand.kept
+            # A head on the first device is a stage of its own, which keeps fewer micro-batches.
+            if unit.kind == "head" and item == 0 and len(specs) > 1:
+                fixed, kept, returns = fixed + held_last * kept, 0, True
+            sizes = (demand.weights, fixed, kept, demand.working)
+            rows.append((unit.name, item, unit.flops, *sizes, unit.works))
+        return _core.place_units(tuple(rows), specs, balance, step, returns)
+
+    def stages(self, placement: Sequence[int]) -> tuple[list[int], list[int]]:
+        """Each stage's device, and each unit's stage.
+
+        A stage is a run of blocks and heads on one device.
+        """
+        chain, stages = [placement[0]], []
+        for unit, device in zip(self.all, placement, strict=True):
+            if unit.works and device != chain[-1]:
+                chain.append(device)
+            stages.append(len(chain) - 1)
+        return chain, stages
+
+    def memory(
+        self, demands: Sequence[Demand], placement: Sequence[int], count: int, step: Step
+    ) -> list[tuple[int, int, int, int]]:
+        """The bytes of each of `plans.PARTS`, on each of `count` devices."""
+        chain, stages = self.stages(placement)
+        held = _core.count_held(len(chain), step)
+        totals = []
+        for device in range(count):
+            own = [
+                (demand, held[stage])
+                for demand, stage, at in zip(demands, stages, placement, strict=True)
+                if at == device
+            ]
+            working = max((demand.working for demand, _ in own), default=0)
+            totals.append(
+                (
+                    sum(demand.weights for demand, _ in own),
+                    sum(demand.gradients for demand, _ in own),
+                    sum(demand.optimizer for demand, _ in own),
+                    sum(demand.lasting + times * demand.kept for demand, times in own) + working,
+                )
+            )
+        return totals
 
     def seconds(self, specs: Sequence[DeviceSpec], placement: Sequence[int]) -> list[float]:
         """Each device's estimated time for a micro-batch."""

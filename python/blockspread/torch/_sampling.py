@@ -2,7 +2,7 @@
 
 import collections
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 from .._placement.capacities import DeviceSpec
 from .._util.signals import scope
 from ._cost_model import CostModel
+from ._dry_run import inputs_of
 from ._hooks import Call, Layout, Place
 from ._nested import replaced, tensors_in
 
@@ -94,12 +95,7 @@ def measure(
     specs: Sequence[DeviceSpec],
 ) -> None:
     """Replaces the cost model's estimates. Only the forward pass runs, and keeps no activations."""
-    is_mapping = isinstance(sample, Mapping)
-    given = (
-        ((), dict(sample))
-        if is_mapping
-        else (tuple(sample) if isinstance(sample, tuple | list) else (sample,), {})
-    )
+    given = inputs_of(sample)
     runs = []
     with _restoring_state(root, layout), torch.enable_grad():
         for _ in range(_RUNS):

@@ -1,23 +1,34 @@
 """Places a PyTorch module on its devices, and gathers it back to one device."""
 
-import collections
-from collections.abc import Iterable, Mapping, Sequence
+import dataclasses
+import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .._devices import exchange, naming, opening
+from .._devices import naming
 from .._devices.naming import DeviceName
 from .._placement import plans
-from .._placement.capacities import Capacities, DeviceSpec, measured
-from .._placement.device_maps import find_devices
+from .._placement.capacities import Capacities
 from .._placement.options import PlacementOptions, find_output
-from .._util.arguments import listing
-from ..errors import DeviceError, PlacementError
-from . import _blocks, _hooks, _pipelining, _sampling, _transfer
+from . import (
+    _adopting,
+    _blocks,
+    _hooks,
+    _moving,
+    _offloading,
+    _options,
+    _pipelining,
+    _proposals,
+    _sampling,
+    _transfer,
+)
 from ._cost_model import CostModel
 from ._hooks import Layout, Place
+from ._planner import Planner
+from ._proposals import Proposal
 
 _LAYOUT = "_blockspread_layout"
 # The attributes that keep transformers' Trainer from moving the model or using DataParallel.
@@ -30,9 +41,10 @@ def _find(module: nn.Module) -> tuple[nn.Module, Layout] | None:
 
 
 def ensure_spread(module: nn.Module) -> Layout:
-    root, layout = _find(module) or (module, vars(spread(module, None))[_LAYOUT])
-    _hooks.install(root, layout)
-    return layout
+    found = _find(module) or _find(spread(module, None))
+    assert found is not None
+    _hooks.install(*found)
+    return found[1]
 
 
 def get_plan(module: nn.Module) -> plans.Plan:
@@ -52,239 +64,163 @@ def block_list(module: nn.Module, blocks: Any) -> list[Any]:
     return [each[0] if len(each) == 1 else tuple(each) for each in members]
 
 
-def _check_can_run(module: nn.Module, names: Iterable[DeviceName]) -> None:
-    for name in names:
-        if name.gpu is not None and name.gpu >= torch.cuda.device_count():
-            raise DeviceError(
-                f"{name} is not available to PyTorch {torch.__version__}, which sees "
-                f"{torch.cuda.device_count()} GPUs"
-            )
-    if empty := [
-        name for name, p in (*module.named_parameters(), *module.named_buffers()) if p.is_meta
-    ]:
-        raise PlacementError(
-            f"{listing(empty, 3)} are on the meta device, and hold no weights. Load the model "
-            "without a device_map that offloads"
-        )
+def base_of(module: nn.Module) -> nn.Module:
+    """The base model inside PEFT's wrapper, whose names a device map uses."""
+    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
 
 
-def _check_routes(options: PlacementOptions) -> None:
-    gpus = sorted({name.gpu for name in options.names if name.gpu is not None})
-    for source, target in ((a, b) for a in gpus for b in gpus if a != b):
-        if (
-            not exchange.is_route_direct(source, target, options.transport)
-            and options.transport == "peer"
-        ):
-            raise DeviceError(
-                f'transport="peer" needs direct copies, but those from cuda:{source} to '
-                f'cuda:{target} do not work; transport="auto" goes through the host instead'
-            )
-
-
-def _capacities(module: nn.Module, options: PlacementOptions) -> Capacities:
-    """Measures the devices. The module's own tensors and PyTorch's cached memory count as free."""
-    held: collections.Counter[int | None] = collections.Counter()
-    for tensor in _blocks.tensors_of(module):
-        held[tensor.get_device() if tensor.is_cuda else None] += (
-            tensor.numel() * tensor.element_size()
-        )
-    for gpu in {name.gpu for name in options.names} - {None}:
-        held[gpu] += torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
-    opened = opening.open_all(options.names, with_blas=False)
-    return measured(options.names, opened, options.limits, held)
-
-
-def _relocate(homes: Iterable[tuple[torch.Tensor, torch.device]], transport: str) -> None:
-    """Moves tensors in place, so that ties and optimizers stay valid. A failure moves all back."""
-
-    def put(tensor: torch.Tensor, device: torch.device) -> None:
-        gradient = tensor.grad if tensor.is_leaf else None
-        moved = [
-            t if t is None else _transfer.copy(t, device, transport, False)
-            for t in (tensor, gradient)
-        ]
-        tensor.data = moved[0]
-        if gradient is not None:
-            gradient.data = moved[1]
-
-    done: list[tuple[torch.Tensor, torch.device]] = []
-    try:
-        for tensor, device in homes:
-            if (before := tensor.device) != device:
-                put(tensor, device)
-                done.append((tensor, before))
-    except BaseException:
-        for tensor, before in reversed(done):
-            put(tensor, before)
-        raise
-
-
-def _stages(
-    cost_model: CostModel, placement: Sequence[int], specs: Sequence[DeviceSpec]
-) -> tuple[dict[str, Place], tuple[tuple[int, float, float], ...]]:
-    """A stage is a run of blocks and heads on one device."""
-    chain = [placement[0]]
-    seconds = [0.0]
+def layout_of(
+    proposal: Proposal,
+    options: PlacementOptions,
+    capacities: Capacities,
+    pipelining: _pipelining.Pipelining | None,
+) -> Layout:
+    cost_model, placement = proposal.cost_model, proposal.placement
+    output = None
+    if not options.leaves_results:
+        output = find_output(options.output_device, options.names, placement)[1]
+        _options.check_available([output])
+    chain, stages = cost_model.stages(placement)
+    seconds = [0.0] * len(chain)
     places: dict[str, Place] = {}
-    for unit, device in zip(cost_model.all, placement, strict=True):
-        if unit.works and device != chain[-1]:
-            chain.append(device)
-            seconds.append(0.0)
-        seconds[-1] += unit.flops / specs[device].flops
-        place = Place(unit.name, device, len(chain) - 1 if unit.works else None)
-        places |= dict.fromkeys(unit.names, place)
-    return places, tuple(
-        (at, time / 3, 2 * time / 3) for at, time in zip(chain, seconds, strict=True)
+    for unit, device, stage in zip(cost_model.all, placement, stages, strict=True):
+        seconds[stage] += unit.flops / capacities.specs[device].flops
+        places |= dict.fromkeys(unit.names, Place(unit.name, device, stage if unit.works else None))
+    return Layout(
+        names=tuple(options.names),
+        devices=tuple(map(_transfer.torch_device, options.names)),
+        output=output and _transfer.torch_device(output),
+        transport=options.transport,
+        places=places,
+        blocks=tuple(unit.names for unit in cost_model.all if unit.kind == "block"),
+        stages=tuple((at, time / 3, 2 * time / 3) for at, time in zip(chain, seconds, strict=True)),
+        plan=proposal.plan,
+        pipelining=pipelining,
     )
-
-
-def _place_tied_and_loose(
-    cost_model: CostModel, placement: list[int], options: PlacementOptions
-) -> None:
-    """Keeps tied units together, and loose tensors with their units, unless the map differs."""
-    named = _named(options)
-    prefixes = tuple(f"{key}." if key else "" for key in named)
-    index = {unit: position for position, unit in enumerate(cost_model.all)}
-    for unit in cost_model.all:
-        if unit.partner and not f"{unit.name}.weight.".startswith(prefixes):
-            placement[index[unit]] = placement[index[unit.partner]]
-    for name in cost_model.loose.keys() & named:
-        device = find_devices(options.device_map[name], options.names, f"device_map[{name!r}]")[0]
-        if device in placement:
-            cost_model.loose[name] = cost_model.all[placement.index(device)]
-    cost_model.find_homes()
-
-
-def _named(options: PlacementOptions) -> list[str]:
-    keys = options.device_map if isinstance(options.device_map, Mapping) else ()
-    return [key for key in keys if isinstance(key, str)]
-
-
-def _memory(cost_model: CostModel, placement: Sequence[int], count: int) -> list[list[int]]:
-    totals = [[0] * len(plans.PARTS) for _ in range(count)]
-    for unit, device in zip(cost_model.all, placement, strict=True):
-        totals[device] = [sum(pair) for pair in zip(totals[device], unit.memory(), strict=True)]
-    return totals
 
 
 def _strip(module: nn.Module) -> None:
     _hooks.remove(module)
-    if any("_hf_hook" in vars(each) for each in module.modules()):  # from device_map="auto"
-        from accelerate.hooks import remove_hook_from_submodules
-
-        remove_hook_from_submodules(module)
+    _offloading.remove_hooks(module)
     for each in module.modules():
         was_ours = vars(each).pop(_LAYOUT, None) is not None
         for mark in _MARKS if was_ours and not hasattr(type(each), "parallelize") else _MARKS[:1]:
             vars(each).pop(mark, None)
 
 
-def _apply(
+def install(root: nn.Module, layout: Layout) -> None:
+    """Gives a module its layout, once its tensors are in their places."""
+    device_map = dict(layout.plan.device_map)
+    if _offloading.is_offloaded(root):
+        # transformers and PEFT read from accelerate's map what is offloaded.
+        device_map = _adopting.device_map_of(root) or device_map
+        _offloading.guard_training(root)
+        if layout.pipelining is not None:
+            _offloading.warn_of_whole_calls()
+            layout = dataclasses.replace(layout, pipelining=None)
+    _strip(root)
+    _hooks.install(root, layout)
+    vars(root).update({_LAYOUT: layout, "hf_device_map": device_map})
+    # In transformers 4, a model with `parallelize` reads these attributes itself.
+    if not hasattr(type(root), "parallelize"):
+        vars(root).update(is_parallelizable=True, model_parallel=True)
+
+
+def _move(
     module: nn.Module,
-    cost_model: CostModel,
-    options: PlacementOptions,
-    capacities: Capacities,
-    *,
-    warns: bool,
+    proposal: Proposal,
+    layout: Layout,
+    optimizers: Sequence[torch.optim.Optimizer],
+) -> None:
+    """The tensors of a wrapper around the base model go to the first device."""
+    homes = dict.fromkeys(map(id, _blocks.tensors_of(module)), layout.devices[0])
+    for unit, device in zip(proposal.cost_model.all, proposal.placement, strict=True):
+        homes |= dict.fromkeys(map(id, unit.tensors), layout.devices[device])
+    _moving.relocate(module, homes, layout.transport, optimizers)
+    install(proposal.cost_model.root, layout)
+
+
+def _adopt(
+    root: nn.Module,
+    blocks: Any,
+    output_device: Any,
+    transport: str,
     pipelining: _pipelining.Pipelining | None,
 ) -> Layout:
-    names, device_map = options.names, options.device_map
-    units = cost_model.units()
-    placement = plans.fixed_placement(units, cost_model, device_map, names)
-    placement = placement or cost_model.place(capacities.specs, plans.BALANCES[device_map])
-    _place_tied_and_loose(cost_model, placement, options)
-    plan = plans.make_plan(
-        units,
-        cost_model,
-        device_map,
-        placement,
-        names,
-        capacities,
-        seconds=cost_model.seconds(capacities.specs, placement),
-        memory=_memory(cost_model, placement, len(names)),
+    """The layout of a module as it lies. No tensor moves, even where a map has cut a block."""
+    cost_model = CostModel(root, _blocks.find(root, blocks))
+    names, placement, strays = _adopting.locate(cost_model)
+    options = _options.read(names, {}, None, output_device, transport, None)
+    _options.check_routes(options)
+    capacities = _options.measure(root, options)
+    proposal = _proposals.as_it_lies(
+        cost_model, options, capacities, placement, _adopting.offloaded_units(cost_model)
     )
-    if warns:
-        plans.warn_of_spare_devices(plan)
-    stays = isinstance(options.output_device, str) and options.output_device == "last"
-    output = None if stays else find_output(options.output_device, names, placement)[1]
-    _check_can_run(module, [output] if output else [])
-    places, stages = _stages(cost_model, placement, capacities.specs)
-    layout = Layout(
-        names=tuple(names),
-        devices=tuple(map(_transfer.torch_device, names)),
-        output=output and _transfer.torch_device(output),
-        transport=options.transport,
-        places=places,
-        blocks=tuple(unit.names for unit in cost_model.all if unit.kind == "block"),
-        stages=stages,
-        plan=plan,
-        pipelining=pipelining,
-    )
-    homes = zip(cost_model.all, placement, strict=True)
-    _relocate(
-        ((t, layout.devices[at]) for unit, at in homes for t in unit.tensors), options.transport
-    )
-    _strip(module)
-    _hooks.install(module, layout)
-    vars(module).update({_LAYOUT: layout, "hf_device_map": dict(plan.device_map)})
-    # In transformers 4, a model with `parallelize` reads these attributes itself.
-    if not hasattr(type(module), "parallelize"):
-        vars(module).update(is_parallelizable=True, model_parallel=True)
-    return layout
+    layout = layout_of(proposal, options, capacities, pipelining)
+    places = {name: Place(name, device, None) for name, device in strays.items()}
+    return dataclasses.replace(layout, places={**places, **layout.places})
 
 
 def spread(
     module: nn.Module,
     devices: Any,
     *,
-    device_map: Any = "auto",
+    device_map: Any = None,
     max_memory: Any = None,
+    workload: Any = None,
     output_device: Any = None,
     transport: str = "auto",
     blocks: Any = None,
     sample: Any = None,
     micro_batches: Any = None,
     split: Any = None,
-    workload: Any = None,
-    offload: Any = None,
-    mesh: Any = None,
-    zero: Any = 0,
+    optimizer: Any = None,
+    **others: Any,
 ) -> nn.Module:
     """`bs.spread_on_devices`, for a module."""
-    if workload is not None or offload is not None or mesh is not None or zero:
-        raise ValueError(
-            "workload, offload, mesh and zero are for native models. A PyTorch module takes "
-            "sample=, and bs.load(module) makes a native model of it"
-        )
-    if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
-        devices = opening.cpu_devices()
-    options = PlacementOptions(devices, device_map, max_memory, output_device, transport)
-    if options.transport == "nccl":
-        raise ValueError('transport="nccl" is for native models; bs.load(module) makes one')
-    _check_can_run(module, options.names)
-    _check_routes(options)
+    _options.refuse_unknown("bs.spread_on_devices", others, inspect.signature(spread))
+    _options.check_has_weights(module)
     pipelining = _pipelining.from_options(micro_batches, split)
-    # Place the base model inside PEFT's wrapper, because a device map uses the base model's names.
-    root = module.get_base_model() if hasattr(type(module), "get_base_model") else module
-    cost_model = CostModel(root, _blocks.find(root, blocks), _named(options))
-    capacities = _capacities(root, options)
-    layout = _apply(
-        root, cost_model, options, capacities, warns=sample is None, pipelining=pipelining
-    )
+    optimizers = _moving.read_optimizers(module, optimizer)
+    root, found = base_of(module), _find(module)
+
+    if all(each is None for each in (devices, device_map, max_memory, workload, sample)):
+        stays = pipelining is not None or _offloading.is_offloaded(module)
+        if found and stays and blocks is None and output_device is None and transport == "auto":
+            install(found[0], dataclasses.replace(found[1], pipelining=pipelining))
+            return module
+        if _adopting.device_map_of(root) is not None and (stays or not found):
+            install(root, _adopt(root, blocks, output_device, transport, pipelining))
+            return module
+
+    _offloading.refuse_to_move(module)
+    options = _options.read(devices, device_map, max_memory, output_device, transport, workload)
+    capacities = _options.measure(root, options)
+    _options.check_routes(options)
+    cost_model = CostModel(root, _blocks.find(root, blocks), _proposals.named_in(options))
     if sample is not None:
+        proposal = _proposals.for_weights(cost_model, options, capacities)
+        layout = layout_of(proposal, options, capacities, None)
+        _move(module, proposal, layout, optimizers)
         _sampling.measure(root, layout, cost_model, sample, capacities.specs)
-        layout = _apply(root, cost_model, options, capacities, warns=True, pipelining=pipelining)
-    own = set(map(id, _blocks.tensors_of(root)))
-    _relocate(
-        ((t, layout.devices[0]) for t in _blocks.tensors_of(module) if id(t) not in own), transport
-    )
+    if workload is None:
+        proposal = _proposals.for_weights(cost_model, options, capacities)
+    else:
+        planner = Planner(cost_model, options, capacities, sample=sample, pipelining=pipelining)
+        proposal = planner.fitting(workload).for_original(cost_model)
+    plans.warn_of_spare_devices(proposal.plan)
+    _move(module, proposal, layout_of(proposal, options, capacities, pipelining), optimizers)
     return module
 
 
-def gather(module: nn.Module, device: Any) -> nn.Module:
+def gather(module: nn.Module, device: Any, optimizer: Any = None) -> nn.Module:
     name = naming.parse(device)
-    _check_can_run(module, [name])
+    _options.check_available([name])
+    _options.check_has_weights(module)
+    _offloading.refuse_to_move(module)
+    optimizers = _moving.read_optimizers(module, optimizer)
     target = _transfer.torch_device(DeviceName(name.kind, name.index or 0))
-    _relocate(((tensor, target) for tensor in _blocks.tensors_of(module)), "auto")
+    homes = dict.fromkeys(map(id, _blocks.tensors_of(module)), target)
+    _moving.relocate(module, homes, "auto", optimizers)
     _strip(module)
     return module
