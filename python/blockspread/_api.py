@@ -149,12 +149,20 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
     `model` is a `Model`, a PyTorch module, or any other source that `load` takes, in which case
     `load`'s options are accepted too.
 
-    A PyTorch module is changed in place and returned. It takes two more options: `blocks` replaces
-    the blocks that `get_block_list` finds, and `sample` is a batch whose measured time and
-    activation memory are used to balance the devices.
+    A PyTorch module is changed in place and returned. If it was loaded with a `device_map`, and no
+    option here says where it should go, it stays where it lies. It takes these options too:
+
+    - `micro_batches`: pipelines every ordinary call, forward and backward. The call returns the
+      whole batch's outputs, so it is exact for any loss.
+    - `split`: how a batch is split. It is a mapping from input names to their row axis, or to None
+      for an input that all rows share; or a function from a batch's dict and a count to a list of
+      dicts.
+    - `blocks`: replaces the blocks that `get_block_list` finds.
+    - `sample`: a batch whose measured time and activation memory are used to balance the devices.
+    - `optimizer`: a PyTorch optimizer, or a list of them, whose state moves with the weights.
 
     >>> model = bs.spread_on_devices("google/flan-t5-base", ["cpu", "cpu"], device_map="balanced")
-    >>> module = bs.spread_on_devices(AutoModelForCausalLM.from_pretrained("gpt2"))
+    >>> module = bs.spread_on_devices(AutoModelForCausalLM.from_pretrained("gpt2"), micro_batches=4)
     """
     if is_module(model):
         from .torch import _spreading
@@ -169,6 +177,8 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
 
 def gather(module: Any, device: Any = "cpu", *, optimizer: Any = None) -> Any:
     """Undoes `spread_on_devices` for a PyTorch module, and returns it on one device.
+
+    The state of `optimizer`, which may be a list of optimizers, moves too.
 
     >>> bs.gather(module, "cpu")
     """
@@ -206,11 +216,13 @@ def forward(model: Any, /, *inputs: Any, **options: Any) -> Any:
 def forward_backward(model: Any, /, *inputs: Any, **options: Any) -> Output:
     """Calls `Model.forward_backward`, or runs a PyTorch module's pipelined step.
 
-    A module's gradients are added to each `.grad`. Its batch is split by rows, and each
-    micro-batch's loss is weighted by its number of counted labels, or of rows. So the result equals
-    the whole batch's for any loss that is a mean over labels or rows. Besides `micro_batches`,
+    A module's gradients are added to each `.grad`, and equal the whole batch's for any loss. The
+    leaner schedules, which keep few micro-batches' activations, are used only for a loss that is a
+    known mean or sum, or with `loss_weight`. Any other loss sees the whole batch's outputs. Besides
     `schedule` and `num_items_in_batch`, a module takes these options:
 
+    - `micro_batches`: a count, or a list of your own batches in place of the inputs.
+    - `split`: how the batch is split, as in `spread_on_devices`.
     - `loss_fn(output, labels)`, for a module that returns no loss. Its other parameters get the
       batch's entries of the same names; a parameter named `batch` gets all the entries.
     - `loss_weight`: a weight for each row, or a function from a micro-batch's dict to its weight.

@@ -86,7 +86,7 @@ class Planner:
         host_capacity: int = UNLIMITED,
     ) -> None:
         self._cost_model, self._options, self._capacities = cost_model, options, capacities
-        self._sample, self._micro_batches = sample, pipelining and pipelining.micro_batches
+        self._sample, self._micro_batches = sample, pipelining.micro_batches if pipelining else None
         self._loading, self._host_capacity = loading, host_capacity
         self._on_gpus = all(name.gpu is not None for name in options.names)
         self._known: list[tuple[tuple[Any, ...], Demands]] = []
@@ -216,7 +216,7 @@ class Planner:
         can_checkpoint = getattr(root, "supports_gradient_checkpointing", False) or getattr(
             root, "supports_activation_checkpointing", False
         )
-        candidates = [
+        candidates: list[tuple[dict[str, Any], bool]] = [
             ({"device_map": "auto"}, job.device_map not in ("auto", "balanced")),
             (
                 {"micro_batches": work.batch_size},

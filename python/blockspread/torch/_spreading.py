@@ -26,18 +26,17 @@ from . import (
     _transfer,
 )
 from ._cost_model import CostModel
-from ._hooks import Layout, Place
+from ._hooks import LAYOUT, Layout, Place
 from ._planner import Planner
 from ._proposals import Proposal
 
-_LAYOUT = "_blockspread_layout"
 # The attributes that keep transformers' Trainer from moving the model or using DataParallel.
 _MARKS = ("hf_device_map", "is_parallelizable", "model_parallel")
 
 
 def _find(module: nn.Module) -> tuple[nn.Module, Layout] | None:
     """Finds the placed module and its layout, even inside a PEFT or torch.compile wrapper."""
-    return next(((m, vars(m)[_LAYOUT]) for m in module.modules() if _LAYOUT in vars(m)), None)
+    return next(((m, vars(m)[LAYOUT]) for m in module.modules() if LAYOUT in vars(m)), None)
 
 
 def ensure_spread(module: nn.Module) -> Layout:
@@ -103,7 +102,7 @@ def _strip(module: nn.Module) -> None:
     _hooks.remove(module)
     _offloading.remove_hooks(module)
     for each in module.modules():
-        was_ours = vars(each).pop(_LAYOUT, None) is not None
+        was_ours = vars(each).pop(LAYOUT, None) is not None
         for mark in _MARKS if was_ours and not hasattr(type(each), "parallelize") else _MARKS[:1]:
             vars(each).pop(mark, None)
 
@@ -120,7 +119,7 @@ def install(root: nn.Module, layout: Layout) -> None:
             layout = dataclasses.replace(layout, pipelining=None)
     _strip(root)
     _hooks.install(root, layout)
-    vars(root).update({_LAYOUT: layout, "hf_device_map": device_map})
+    vars(root).update({LAYOUT: layout, "hf_device_map": device_map})
     # In transformers 4, a model with `parallelize` reads these attributes itself.
     if not hasattr(type(root), "parallelize"):
         vars(root).update(is_parallelizable=True, model_parallel=True)
