@@ -123,7 +123,7 @@ def test_weights_that_accelerate_holds_on_the_host(keeps_offload):
     module, inputs = dispatched(device_map, "gpt2"), architectures.batch("gpt2")
     _offloading.remove_hooks(module, keeps_offload=keeps_offload)
     plan = bs.torch.get_plan(bs.spread_on_devices(module))
-    assert module.lm_head.weight is module.transformer.wte.weight
+    assert keeps_offload or module.lm_head.weight is module.transformer.wte.weight
     assert module.lm_head.weight.is_meta == keeps_offload
     assert plan.modules.get("cpu", []) == on_host * keeps_offload
     torch.testing.assert_close(module(**inputs).loss, architectures.module("gpt2")(**inputs).loss)

@@ -48,22 +48,31 @@ def refuse_to_move(module: nn.Module) -> None:
         )
 
 
+def _tie_again(module: nn.Module) -> None:
+    """accelerate brings a tied weight back as several parameters over one memory."""
+    first: dict[tuple[Any, ...], nn.Parameter] = {}
+    for layer in module.modules():
+        for name, weight in list(layer.named_parameters(recurse=False)):
+            if type(weight) is nn.Parameter and weight.data_ptr():
+                key = (weight.device, weight.data_ptr(), weight.shape, weight.stride())
+                setattr(layer, name, first.setdefault(key, weight))
+
+
 def remove_hooks(module: nn.Module, *, keeps_offload: bool = True) -> None:
     """Removes accelerate's hooks. Without its hook, a weight that was offloaded is on the host."""
     hooked = [layer for layer in module.modules() if "_hf_hook" in vars(layer)]
     if not hooked:
         return
     from accelerate.hooks import remove_hook_from_module
-    from accelerate.utils import find_tied_parameters, retie_parameters
 
-    ties = find_tied_parameters(module)
     for layer in hooked:
         if keeps_offload and hook_of(layer):
             continue
         remove_hook_from_module(layer)
         if getattr(vars(layer).get("forward"), "__func__", None) is type(layer).forward:
             del layer.forward  # accelerate leaves the bound method behind
-    retie_parameters(module, ties)
+    if not keeps_offload:
+        _tie_again(module)
 
 
 def _refuse_gradient(gradient: torch.Tensor) -> None:
