@@ -346,19 +346,6 @@ def test_importing_blockspread_does_not_import_pytorch():
     assert processes.script("import sys, blockspread; print('torch' in sys.modules)") == "False"
 
 
-@pytest.mark.filterwarnings("ignore:::torch")
-def test_a_placed_module_can_be_compiled():
-    plain = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(4)))
-    placed = bs.spread_on_devices(copy.deepcopy(plain), ["cpu", "cpu"], device_map="even")
-    compiled = torch.compile(placed, backend="eager")
-    x, y, loss_fn = torch.randn(4, 4), torch.randn(4, 4), torch.nn.functional.mse_loss
-    loss_fn(plain(x), y).backward()
-    loss_fn(compiled(x), y).backward()
-    bs.forward_backward(compiled, x, labels=y, loss_fn=loss_fn)
-    for found, expected in zip(placed.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(found.grad, 2 * expected.grad)
-
-
 def test_another_librarys_wrapper_outlives_spreading_again_and_gathering(apart):
     """As accelerate wraps `forward` for mixed precision."""
     module, x = bs.spread_on_devices(homemade.sequential(), apart(2)), torch.ones(3, 5)

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from .._util.signals import scope, uninterrupted
 from ..errors import warn
 from . import _saved_hooks
+from ._compiled import EagerMode
 from ._slots import MicroBatchRunner, SharedSchedule
 
 
@@ -187,7 +187,7 @@ def _is_ordinary(weight: Any, *others: Any) -> bool:
     )
 
 
-class AccumulatingMode(TorchFunctionMode):
+class AccumulatingMode(EagerMode):
     """Redirects one micro-batch's linear layers and embeddings to the step's accumulators."""
 
     def __init__(self, accumulators: GradientAccumulators, runner: MicroBatchRunner) -> None:
@@ -227,14 +227,8 @@ class AccumulatingMode(TorchFunctionMode):
         result = _Gemm.apply(rows.reshape(-1, width), weight, bias, is_linear, self)
         return result.view(*rows.shape[:-1], result_width)
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs, result = kwargs or {}, None
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        result = None
         if function is functional.linear and len(args) >= 2 and kwargs.keys() <= {"bias"}:
             bias = args[2] if len(args) > 2 else kwargs.get("bias")
             result = self._gemm(args[0], args[1], bias, True)

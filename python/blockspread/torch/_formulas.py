@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
 from ._batches import Batch, Counting, count_labels
+from ._compiled import EagerMode
 from ._nested import replaced, tensors_in, version_of
 
 _CLASSIFYING = {functional.cross_entropy, functional.nll_loss}
@@ -115,7 +115,7 @@ class _Traced(NamedTuple):
     meaning: Any
 
 
-class Tracer(TorchFunctionMode):
+class Tracer(EagerMode):
     """Finds the formula of each scalar that one micro-batch computes.
 
     It also follows the batch's entries through reshapes and shifts, to see which of them a loss has
@@ -146,10 +146,7 @@ class Tracer(TorchFunctionMode):
             return None
         return traced.meaning if traced.state == (value.grad_fn, version_of(value)) else None
 
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         first = args[0] if args else None
         # An op in place changes its operand, so its formula is taken first.
         is_small = not isinstance(first, Tensor) or first.ndim <= 1

@@ -5,6 +5,7 @@ only to its own module, so copying or pickling part of a model takes no more tha
 """
 
 import contextlib
+import functools
 import inspect
 import threading
 import weakref
@@ -17,7 +18,7 @@ import torch
 from .._devices.naming import DeviceName
 from .._placement.plans import Plan
 from .._util.signals import scope
-from . import _random
+from . import _compiled, _random
 from ._blocks import containers_of
 from ._nested import ConvertedArguments, as_tensor, replaced, tensors_in
 from ._routing import Router
@@ -26,6 +27,8 @@ from ._routing import Router
 LAYOUT = "_blockspread_layout"
 # The attribute that lists a module's wrappers, since another library may hide one inside its own.
 _WRAPPERS = "_blockspread_wrappers"
+# What `Module.compile` sets, and a call of the module then runs.
+_COMPILED = "_compiled_call_impl"
 
 
 class Pipeliner(Protocol):
@@ -72,9 +75,10 @@ class Layout:
 
 
 class UnitObserver(Protocol):
-    """An object that is told of each unit that a call reaches, after its inputs have been moved."""
+    """An object that is told of each unit that a call reaches, while its inputs are being moved."""
 
-    def enter(self, place: Place, inputs: Any) -> None: ...
+    def enter(self, place: Place, inputs: Any) -> Callable[[], None] | None:
+        """May wait. It may return a function that waits likewise in the backward pass."""
 
 
 class Interceptor(Protocol):
@@ -168,6 +172,8 @@ class ForwardWrapper:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
             return self._own(args, kwargs)
+        if torch.compiler.is_dynamo_compiling():
+            return self._traced(args, kwargs)
         call = _current.call
         if call is not None and call.layout is self.layout:
             if call.interceptor is None:
@@ -194,6 +200,21 @@ class ForwardWrapper:
             # does.
             return replaced(result, call.hand_over)
 
+    def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call as torch.compile traces it, with no more than the moves of its arguments."""
+        layout = self.layout
+        if layout.pipelining is not None and self.is_root:
+            _compiled.warn_of_a_whole_graph()
+        if all(device == layout.devices[0] for device in layout.devices):
+            return self._own(args, kwargs)
+        if self.place is not None or self.is_root:
+            device = layout.devices[0 if self.place is None else self.place.device]
+            args, kwargs = _compiled.moved((args, kwargs), device, layout.transport)
+        result = self._own(args, kwargs)
+        if self.is_root and layout.output is not None:
+            return _compiled.moved(result, layout.output, layout.transport)
+        return result
+
     def _own(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Calls the original method.
 
@@ -213,9 +234,10 @@ class ForwardWrapper:
             return self._own(args, kwargs)
 
         device, router = self.layout.devices[self.place.device], call.router
-        converted = ConvertedArguments(args, kwargs, lambda value: router.move(value, device))
         if call.observer:
-            call.observer.enter(self.place, (args, kwargs))
+            enter = functools.partial(call.observer.enter, self.place, (args, kwargs))
+            router.hand_off((args, kwargs), device, enter)
+        converted = ConvertedArguments(args, kwargs, lambda value: router.move(value, device))
         before = router.device, router.is_in_unit
         router.device, router.is_in_unit = device, True
         try:
@@ -267,7 +289,8 @@ def _wrap_forward(
         existing.layout, existing.place, existing.is_active = layout, place, True
     else:
         vars(module)[method] = wrapper = ForwardWrapper(module, method, layout, place)
-        vars(module).setdefault(_WRAPPERS, []).append(wrapper)
+        if wrapper.replaced is None:  # compiled code, which it could hold, cannot be pickled
+            vars(module).setdefault(_WRAPPERS, []).append(wrapper)
 
 
 def install(root: torch.nn.Module, layout: Layout) -> None:
@@ -277,6 +300,8 @@ def install(root: torch.nn.Module, layout: Layout) -> None:
     containers = containers_of(layout.places)
     for name in (containers | layout.places.keys()) & modules.keys():
         _wrap_forward(modules[name], "forward", layout, layout.places.get(name))
+        if name in layout.places and modules[name]._compiled_call_impl is not None:
+            _wrap_forward(modules[name], _COMPILED, layout, layout.places[name])
         if name in containers and inspect.isfunction(
             getattr(type(modules[name]), "generate", None)
         ):
@@ -305,7 +330,7 @@ def remove(root: torch.nn.Module) -> None:
     for module in root.modules():
         for hidden in vars(module).pop(_WRAPPERS, ()):
             hidden.is_active = False
-        for method in ("forward", "generate"):
+        for method in ("forward", "generate", _COMPILED):
             wrapper = _forward_wrapper_of(module, method)
             if wrapper and wrapper is not vars(module)[method]:
                 wrapper.is_active = False  # another library's wrapper calls it, and stays

@@ -10,7 +10,7 @@ from .._runtime import tracing
 from .._util.signals import scope
 from . import _compiled, _random, _threads
 from ._accumulation import AccumulatingMode, GradientAccumulators
-from ._hooks import Call, Layout
+from ._hooks import Call, Layout, blocks_in
 from ._slots import BACKWARD, FORWARD, WEIGHTS, MicroBatchRunner, SharedSchedule, SlotTaker
 
 
@@ -92,6 +92,8 @@ class Pipeline:
                 stack.enter_context(_threads.step_lock(layout))
                 stack.enter_context(self._accumulators.all_or_none(self._module))
             stack.enter_context(_random.allowing_own_streams)
-            stack.enter_context(_compiled.eagerly(self._module))
+            stack.enter_context(
+                _compiled.in_pipeline(self._module, blocks_in(self._module, layout))
+            )
             _threads.run_all(tasks, schedule)
         tracing.record([str(name) for name in layout.names], schedule.spans)

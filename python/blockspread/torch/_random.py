@@ -5,8 +5,9 @@ them at the same time, a block would be recomputed with different masks, and its
 silently wrong. So in a micro-batch's thread every random op draws from that micro-batch's own
 generator, which is also what checkpointing then saves and restores.
 
-The ops are intercepted under a dispatch key that PyTorch reserves for custom generators. Only
-micro-batch threads turn the key on, so no other op or thread pays for it.
+The ops are intercepted under a dispatch key that PyTorch itself does not use. Only micro-batch
+threads turn the key on, so no other op or thread pays for it. The key for custom generators would
+not do: it counts as a back end, so ops such as layer norm would run their slow, generic kernels.
 """
 
 import contextlib
@@ -21,7 +22,7 @@ import torch
 from .._util.signals import scope
 from ._nested import tensors_in
 
-_KEY_NAME = "CustomRNGKeyId"
+_KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 
@@ -80,12 +81,16 @@ def _draw_constant(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, 
     args = tuple(named[name] for name in names[: len(args)])
     result = _draw_own(op, keys, args, {name: named[name] for name in kwargs})
     value = _constant_for(op.overloadpacket.__name__, named)
-    return result if value is None else result.fill_(value)
+    if value is not None:
+        result.detach().fill_(value)
+    return result
 
 
 def _draw(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     draw = _draw_own if _own.constant_draws is None else _draw_constant
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # the compiler's
+            return op.redispatch(keys - _KEYS, *args, **kwargs)
         return draw(op, keys, args, kwargs)
 
 
@@ -106,6 +111,10 @@ def _catch_random_ops() -> tuple[torch.library.Library, ...]:
     """Registers the interceptors. They last only as long as the returned libraries are alive."""
     others, random = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     others.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+    # Higher-order ops, such as flex attention, are dispatched in Python and have no fallbacks.
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEY)
+    for op in list(torch._ops._higher_order_ops.values()):
+        op.fallthrough(_KEY)
     for name in torch._C._dispatch_get_all_op_names():
         space, _, rest = name.partition("::")
         is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(
@@ -133,6 +142,15 @@ def _for_own_threads(original: Callable[..., Any], own: Callable[..., Any]) -> C
     return either
 
 
+def _get_state(device: Any = None) -> Any:
+    return _own.generator and _own.generator.get_state()
+
+
+def _set_state(new_state: torch.Tensor, device: Any = None) -> None:
+    if _own.generator:
+        _own.generator.set_state(new_state)
+
+
 class _StateFunctions:
     """While any step runs, makes PyTorch's RNG state functions use each micro-batch's generator."""
 
@@ -141,15 +159,11 @@ class _StateFunctions:
         self._originals: list[tuple[Any, str, Callable[..., Any]]] = []
 
     def __enter__(self) -> None:
-        own: list[tuple[Any, str, Callable[..., Any]]] = [
-            (torch, "get_rng_state", lambda: _own.generator and _own.generator.get_state()),
-            (
-                torch,
-                "set_rng_state",
-                lambda new_state: _own.generator and _own.generator.set_state(new_state),
-            ),
-            # A GPU's own state plays no part, and another thread may be using its generator.
-            (torch.cuda, "set_rng_state", lambda *_, **__: None),
+        # The generator stands for the GPUs' too, since they are seeded from it for each op.
+        own = [
+            (owner, name, function)
+            for owner in (torch, torch.cuda)
+            for name, function in [("get_rng_state", _get_state), ("set_rng_state", _set_state)]
         ]
         with self._lock:
             _catch_random_ops()

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import _handoff, _transfer
-from ._nested import replaced, tensors_in
+from ._compiled import EagerMode
+from ._nested import replaced, tensors_in, version_of
 
 _IN_PLACE_OPERATORS = {
     f"__{name}__"
@@ -43,19 +43,15 @@ def _written(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> to
     return next(tensors_in(changed), None)
 
 
-def _version(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else tensor._version
-
-
 def _state(tensor: torch.Tensor) -> tuple[int, bool]:
-    return _version(tensor), tensor.requires_grad and torch.is_grad_enabled()
+    return version_of(tensor), tensor.requires_grad and torch.is_grad_enabled()
 
 
 def _is_elsewhere(value: Any, device: torch.device) -> bool:
     return isinstance(value, torch.Tensor) and value.device != device and not value.is_meta
 
 
-class Router(TorchFunctionMode):
+class Router(EagerMode):
     """Moves tensors for one call of a model. A tensor goes to each device at most once."""
 
     def __init__(self, transport: str, first: torch.device) -> None:
@@ -108,7 +104,7 @@ class Router(TorchFunctionMode):
         then, copies = self._copies.get(tensor, (None, []))
         if then != _state(tensor):
             return []
-        return [(copy, version) for copy, version in copies if _version(copy) == version]
+        return [(copy, version) for copy, version in copies if version_of(copy) == version]
 
     def _nearest(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """The tensor's copy on `device`, or else the best source for that copy.
@@ -120,7 +116,7 @@ class Router(TorchFunctionMode):
 
     def _remember(self, tensor: torch.Tensor, copy: torch.Tensor) -> None:
         self._has_inference_tensors |= torch.is_inference_mode_enabled() or tensor.is_inference()
-        copies = [*self._current_copies(tensor), (copy, _version(copy))]
+        copies = [*self._current_copies(tensor), (copy, version_of(copy))]
         self._copies[tensor] = (_state(tensor), copies)
 
     def _forget(self, changed: torch.Tensor) -> None:
@@ -151,14 +147,7 @@ class Router(TorchFunctionMode):
                 return tensor if device.index is None else self.move(tensor, device)
         return tensor
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
+    def run(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self._is_moving:
             return function(*args, **kwargs)
         if function is torch.Tensor.to:

@@ -17,7 +17,7 @@ import functools
 import itertools
 import threading
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -186,27 +186,28 @@ class MicroBatchRunner:
             self._begin(self._stage_count)
         self._go_to(self._stage_count)
 
-    def enter(self, place: Place, inputs: Any) -> None:
+    def enter(self, place: Place, inputs: Any) -> Callable[[], None] | None:
         self.taker.schedule.check()
         # A unit that was taken for a head but runs before any block must not use up every slot.
         self._is_past_a_block = self._is_past_a_block or place.name in self._block_names
         if not self._is_past_a_block or is_recomputing() or self._slot is None:
-            return
+            return None
         computed = [tensor for tensor in tensors_in(inputs) if tensor.grad_fn is not None]
         if place.stage is None or place.stage <= self._slot:
             # This hook stops a backward pass at the next block, after Ctrl-C or a failure.
             for tensor in computed[:1]:
                 tensor.register_hook(self._check)
-            return
+            return None
         back = functools.partial(self._on_gradient, 2 * self._stage_count - 1 - self._slot)
         for tensor in computed:
             tensor.register_hook(back)
         self._go_to(place.stage)
+        return back
 
     def _check(self, gradient: torch.Tensor) -> None:
         self.taker.schedule.check()
 
-    def _on_gradient(self, slot: int, gradient: torch.Tensor) -> None:
+    def _on_gradient(self, slot: int, gradient: torch.Tensor | None = None) -> None:
         # Ignore a gradient that the forward pass itself asks for.
         if self._slot is not None and self._slot >= self._stage_count:
             self._go_to(slot)

@@ -1,11 +1,12 @@
 """Pipelined steps for transformers' Trainer."""
 
-import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from . import _hooks, _loss_functions, _pipelining, _spreading, _step
+from .._util.signals import scope
+from . import _compiled, _hooks, _loss_functions, _pipelining, _spreading, _step
 from ._batches import Batch
 from ._selftest import Function
 
@@ -26,10 +27,13 @@ class PipelinedTrainerMixin:
     schedule: str = "auto"
     split: Any = None
 
-    def _pipelining(self: Any, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+    @scope
+    def _pipelining(self: Any, model: torch.nn.Module) -> Iterator[None]:
         layout = _spreading.ensure_spread(model)
         options = _pipelining.for_step(layout, self.micro_batches, self.split, self.schedule)
-        return _hooks.pipelined(layout, options)
+        blocks = _hooks.blocks_in(model, layout)
+        with _compiled.in_pipeline(model, blocks), _hooks.pipelined(layout, options):
+            yield
 
     def _uses_the_models_loss(self: Any) -> bool:
         """Whether the step is the plain one. Other code must see whole batches, and only once."""
