@@ -17,7 +17,7 @@ from torch import nn
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer
 from ..errors import warn
-from . import _backward, _hooks, _saved_hooks, _selftest, _splitting
+from . import _backward, _hooks, _row_axes, _saved_hooks, _selftest, _splitting
 from ._batches import Batch
 from ._formulas import Tracer
 from ._hooks import Call, ForwardWrapper, Layout
@@ -80,6 +80,20 @@ def _pipelined(call: SplitCall, joins: Mapping[Path, Join]) -> Any:
         return replaced(result, own.hand_over)
 
 
+def _advice(call: SplitCall) -> str:
+    if call.obstacle:
+        return ""
+    if call.is_padding_free:
+        return (
+            "The model may be letting packed sequences attend to each other, as transformers' "
+            "models do unless use_cache=False. "
+        )
+    return (
+        "If an input's rows are not on its first axis, or it has none, say so as in "
+        'split={"x": 1, "table": None}. '
+    )
+
+
 def run(call: SplitCall, whole: Callable[[], Any]) -> Any:
     """Returns the whole batch's result. `whole` computes it where the call cannot be split."""
     obstacle = call.obstacle
@@ -96,8 +110,7 @@ def run(call: SplitCall, whole: Callable[[], Any]) -> Any:
         return whole()
     message = (
         f"{type(call.module).__name__} cannot be split by rows, so this batch runs whole, on one "
-        f"device at a time: {obstacle}. If an input's rows are not on its first axis, or it has "
-        'none, say so as in split={"x": 1, "table": None}. micro_batches=1 silences this warning'
+        f"device at a time: {obstacle}. {_advice(call)}micro_batches=1 silences this warning"
     )
     try:
         result = whole()
@@ -162,6 +175,7 @@ def _checked(micro_batches: Any, split: Any, schedule: str = "auto") -> Pipelini
             "split must be a mapping from inputs to their row axes, or a function that splits a "
             f"batch, not {type(split).__name__}"
         )
+    split = _row_axes.checked_axes(split) if isinstance(split, Mapping) else split
     return Pipelining(count, split, choice("schedule", schedule, list(SCHEDULES)))
 
 

@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import warn
-from . import _selftest, _splitting, _threads
+from . import _row_axes, _selftest, _splitting, _threads
 from ._batches import Batch
 from ._hooks import Call, Layout
 from ._selftest import Finding, Function
 
 # The self-test's parts have at most this many rows.
 _SAMPLE_ROWS = 2
+# The sample starts at one of this many rows.
+_SAMPLE_CHOICES = 64
 
 _findings: "weakref.WeakKeyDictionary[Layout, dict[Hashable, Finding]]" = (
     weakref.WeakKeyDictionary()
@@ -29,6 +31,10 @@ def _kind(whole: Any, part: Any) -> Hashable:
     if isinstance(whole, Mapping) and isinstance(part, Mapping):
         return tuple((key, _kind(value, part.get(key))) for key, value in whole.items())
     return whole if isinstance(whole, bool | str) else (type(whole), part is whole)
+
+
+def _count_inputs(batch: Batch) -> int:
+    return sum(isinstance(each, Tensor) and each.numel() > 0 for each in batch.entries.values())
 
 
 def as_batch(value: Any, origin: str) -> Batch:
@@ -48,11 +54,9 @@ def _split_by(
     split: Callable[..., Any], module: nn.Module, batch: Batch, count: int
 ) -> list[Batch]:
     """Calls the user's function. Positional inputs go by their parameters' names."""
-    parameters = inspect.signature(module.forward).parameters.values()
-    named = (p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD)
-    names = dict(zip(range(len(batch.args)), named, strict=False))
-    positions = {name: position for position, name in names.items()}
-    given = {names.get(key, key): value for key, value in batch.entries.items()}  # type: ignore[arg-type]
+    names = _row_axes.positional_names(module, len(batch.args))
+    positions = {name: position for position, name in enumerate(names)}
+    given = {**dict(zip(names, batch.args, strict=True)), **batch.kwargs}
     takes_count = len(inspect.signature(split).parameters) > 1
     parts = split(given, count) if takes_count else split(given)
     if isinstance(parts, Mapping | Tensor) or not (parts := list(parts or ())):
@@ -93,6 +97,10 @@ class SplitCall:
             self.row_counts = [cut.stop - cut.start for cut in cuts] or [len(rows)]
         self.obstacle = self._rows.obstacle if self._rows is not None and count > 1 else None
 
+    @property
+    def is_padding_free(self) -> bool:
+        return self._rows is not None and self._rows.is_padding_free
+
     def _detached(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
             return value
@@ -104,16 +112,22 @@ class SplitCall:
             self.function.kind,
             _kind(self.batch.entries, self.parts[0].entries),
             min(self.row_counts) > 1,
+            self.is_padding_free,
             tuple(layer.training for layer in self.module.modules()),
             torch.is_grad_enabled(),
         )
 
     def _sample(self) -> tuple[Batch, Sequence[Batch]]:
-        if self._rows is None:
+        """A few rows, and their two parts. Rows that have images and the like are preferred."""
+        if (rows := self._rows) is None:
             return self.batch, self.parts
         first, second = (min(pick(self.row_counts), _SAMPLE_ROWS) for pick in (min, max))
-        cuts = slice(0, first + second), slice(0, first), slice(first, first + second)
-        whole, *parts = map(self._rows.take, cuts)
+        ranges = (0, first + second), (0, first), (first, first + second)
+        samples = (
+            [rows.take(slice(start + a, start + b)) for a, b in ranges]
+            for start in range(min(len(rows) - first - second + 1, _SAMPLE_CHOICES))
+        )
+        whole, *parts = max(samples, key=lambda sample: sum(map(_count_inputs, sample[1:])))
         return whole, parts
 
     def finding(self, *, in_full: bool = False) -> Finding:
