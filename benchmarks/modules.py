@@ -12,13 +12,18 @@ from harness import Row, compare, race
 import blockspread as bs
 from train import CONFIG, LENGTH, make_batch
 
-OVERLAP_TARGET, HOOKS_TARGET = 1.55, 0.03
+STEP_TARGET, CALL_TARGET, HOOKS_TARGET = 1.7, 1.5, 0.03
 
 
 class Module:
-    """Unsplit on all the cores, without `options`; otherwise on two CPU devices."""
+    """Unsplit on all the cores, without `spreading`; otherwise on two CPU devices.
 
-    def __init__(self, folder: Path, options: dict[str, Any] | None) -> None:
+    With `stepping` it takes steps by `bs.forward_backward`, and otherwise by ordinary calls.
+    """
+
+    def __init__(
+        self, folder: Path, spreading: dict[str, Any] | None, stepping: dict[str, Any] | None
+    ) -> None:
         import torch
         from transformers import T5ForConditionalGeneration, logging
 
@@ -26,21 +31,23 @@ class Module:
         logging.disable_progress_bar()
         self.load = partial(T5ForConditionalGeneration.from_pretrained, folder)
         self.batch = {name: torch.from_numpy(array) for name, array in make_batch(LENGTH).items()}
-        self.options = options
+        self.spreading, self.stepping = spreading, stepping
 
     def prepare(self) -> float:
         self.module = self.load()
-        if self.options is not None:
-            bs.spread_on_devices(self.module, ["cpu", "cpu"])
+        if self.spreading is not None:
+            bs.spread_on_devices(self.module, ["cpu", "cpu"], **self.spreading)
         loss = self.step()
         self.module.train()
         return loss
 
     def step(self) -> float:
         self.module.zero_grad()
-        if self.options is not None:
+        if self.stepping is not None:
             return float(
-                bs.forward_backward(self.module, **self.batch, use_cache=False, **self.options).loss
+                bs.forward_backward(
+                    self.module, **self.batch, use_cache=False, **self.stepping
+                ).loss
             )
         loss = self.module(**self.batch, use_cache=False).loss
         loss.backward()
@@ -74,10 +81,13 @@ def hook_seconds() -> float:
 
 
 def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
-    makers = [partial(Module, folder, each) for each in ({}, {"schedule": "naive"}, None)]
-    ours, naive, unsplit = race(makers, options.rounds)
-    workload = "PyTorch module"
-    yield Row(workload, "the same, one stage at a time", compare(ours, naive), None, OVERLAP_TARGET)
+    ways = [({}, {}), ({"micro_batches": 8}, None), ({}, {"schedule": "naive"}), (None, None)]
+    ours, call, naive, unsplit = race(
+        [partial(Module, folder, *way) for way in ways], options.rounds
+    )
+    workload, peer = "PyTorch module", "the same, one stage at a time"
+    yield Row(workload, peer, compare(ours, naive), None, STEP_TARGET)
+    yield Row(f"{workload}, any loss", peer, compare(call, naive), None, CALL_TARGET)
     yield Row(workload, "the same, unsplit on all the cores", compare(ours, unsplit))
     hooks = hook_seconds()
     hooked = {**unsplit, "seconds": [each + hooks for each in unsplit["seconds"]]}

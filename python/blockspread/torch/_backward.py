@@ -55,7 +55,7 @@ class Anchors:
         self._anchors: list[Tensor] = []
         for tensor in tensors_of(results) if torch.is_grad_enabled() else ():
             if tensor.requires_grad:
-                self.boxes[id(tensor)] = box = []
+                box = self.boxes.setdefault(id(tensor), [])
                 self._anchors.append(_Anchor.apply(tensor, box))
 
     def backward(self, keeps_graph: bool) -> None:

@@ -19,7 +19,7 @@ class Batch:
     @property
     def entries(self) -> dict[int | str, Any]:
         """Every input, by its position or its name."""
-        return {**dict(enumerate(self.args)), **self.kwargs}
+        return dict([*enumerate(self.args), *self.kwargs.items()])
 
     def changed(self, change: Callable[[Any], Any]) -> "Batch":
         return Batch(*replaced((self.args, self.kwargs), change))

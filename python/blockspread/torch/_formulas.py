@@ -21,12 +21,12 @@ from ._batches import Batch, Counting, count_labels
 from ._compiled import EagerMode
 from ._nested import replaced, tensors_in, version_of
 
-_CLASSIFYING = {functional.cross_entropy, functional.nll_loss}
-_WEIGHTED_BY_ELEMENT = {
+_CLASSIFYING: set[Any] = {functional.cross_entropy, functional.nll_loss}
+_WEIGHTED_BY_ELEMENT: set[Any] = {
     functional.binary_cross_entropy,
     functional.binary_cross_entropy_with_logits,
 }
-_LOSSES = {
+_LOSSES: dict[Any, inspect.Signature] = {
     function: inspect.signature(function)
     for function in (
         *_CLASSIFYING,

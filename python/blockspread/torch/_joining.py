@@ -90,7 +90,7 @@ def _tensor_join(whole: Tensor, parts: Sequence[Tensor], is_close: IsClose) -> J
     return join
 
 
-def _list_join(whole: Sequence[Any], parts: Sequence[Any], is_close: IsClose) -> Join:
+def _list_join(whole: Any, parts: Sequence[Any], is_close: IsClose) -> Join:
     """A list with a tensor for each row or image."""
     items = [item for part in parts for item in part]
     _require(len(items) == len(whole) and all(isinstance(item, Tensor) for item in items))

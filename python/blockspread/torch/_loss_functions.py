@@ -1,7 +1,7 @@
 """Turns a module, and the user's `loss_fn` if there is one, into a function from batch to loss."""
 
 import inspect
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -63,7 +63,7 @@ def checked(loss: Any) -> torch.Tensor:
     return loss.reshape(()) if loss.ndim else loss
 
 
-def kind_of(loss_fn: Any) -> Hashable:
+def kind_of(loss_fn: Any) -> tuple[Any, ...]:
     """Tells loss functions apart, but is the same for a lambda that is made anew for each step."""
     inner = getattr(loss_fn, "func", loss_fn)  # functools.partial
     return getattr(inner, "__code__", type(inner)), getattr(inner, "reduction", None)

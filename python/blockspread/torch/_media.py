@@ -163,7 +163,7 @@ def _by_modality(inputs: Inputs) -> dict[str, Inputs]:
     left = {
         name: value
         for name, value in inputs.items()
-        if (isinstance(value, list | tuple) or getattr(value, "ndim", 0)) and len(value)
+        if (isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0) and len(value)
     }
     found: dict[str, Inputs] = {
         modality: {name: left.pop(name) for name in _named(pattern, left)}

@@ -41,7 +41,8 @@ def sequence_offsets(inputs: Inputs, tokens: int) -> list[int] | None:
     """The tokens at which a single row can be cut, from 0 to `tokens`. None if it is not packed."""
     marks = _marked_starts(inputs, tokens)
     starts = sorted(set.intersection(*marks) - {0, tokens}) if marks else []
-    mask, labels = inputs.get("attention_mask"), inputs.get("labels")
+    mask: Any = inputs.get("attention_mask")
+    labels: Any = inputs.get("labels")
     # The positions of padding can look like the starts of sequences.
     if not starts or (_is_by_token(mask, tokens) and mask.ndim == 2 and not mask.all()):
         return None

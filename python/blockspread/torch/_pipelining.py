@@ -17,7 +17,7 @@ from torch import nn
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer
 from ..errors import warn
-from . import _backward, _hooks, _row_axes, _saved_hooks, _selftest, _splitting
+from . import _backward, _hooks, _offloading, _row_axes, _saved_hooks, _selftest, _splitting
 from ._batches import Batch
 from ._formulas import Tracer
 from ._hooks import Call, ForwardWrapper, Layout
@@ -97,7 +97,7 @@ def _advice(call: SplitCall) -> str:
 def run(call: SplitCall, whole: Callable[[], Any]) -> Any:
     """Returns the whole batch's result. `whole` computes it where the call cannot be split."""
     obstacle = call.obstacle
-    for in_full in (False, True) if len(call.parts) > 1 else ():
+    for in_full in (False, True) if len(call.parts) > 1 and not obstacle else ():
         finding = call.finding(in_full=in_full)
         if obstacle := finding.obstacle:
             break
@@ -137,7 +137,7 @@ class Pipelining:
         if self.micro_batches is not None:
             return self.micro_batches
         working = len({device for device, _, _ in layout.stages})
-        if working == 1 or self.schedule == "naive":
+        if working == 1 or self.schedule == "naive" or _offloading.is_offloaded(module):
             return 1
         count = _MICRO_BATCHES_PER_DEVICE * working
         if _selftest.batch_norms(module) and not callable(self.split):  # which needs two rows

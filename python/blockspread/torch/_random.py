@@ -160,7 +160,7 @@ class _StateFunctions:
 
     def __enter__(self) -> None:
         # The generator stands for the GPUs' too, since they are seeded from it for each op.
-        own = [
+        own: list[tuple[Any, str, Any]] = [
             (owner, name, function)
             for owner in (torch, torch.cuda)
             for name, function in [("get_rng_state", _get_state), ("set_rng_state", _set_state)]

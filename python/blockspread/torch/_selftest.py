@@ -8,6 +8,7 @@ calls whose results agree are pipelined, and the rest is replayed on the whole b
 import contextlib
 import dataclasses
 import math
+import pickle
 import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
@@ -122,6 +123,10 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
             buffer.data.copy_(before)  # an earlier call's graph may watch the buffer's version
 
 
+def _numpy_state() -> bytes:
+    return pickle.dumps(np.random.get_state())
+
+
 class _Run(Tracker):
     """One forward pass, with the results of all its calls down to a depth."""
 
@@ -158,13 +163,11 @@ class _SelfTest:
     @scope
     def _pass(self, batch: Batch) -> Iterator[tuple[Call, Batch]]:
         with leaving_no_trace(self._module), Call(self._layout).in_progress() as call:
-            before = np.random.get_state()[1:3]
+            before = _numpy_state()
             # A model may change its inputs in place.
             own = batch.changed(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
             yield call, own.changed(call.bring_in)
-            self.draws_from_numpy |= not all(
-                map(np.array_equal, before, np.random.get_state()[1:3])
-            )
+            self.draws_from_numpy |= _numpy_state() != before
 
     def _run(self, batch: Batch, depth: float) -> _Run:
         with self._pass(batch) as (call, inputs), Tracer(inputs, keeps_operands=True) as tracer:

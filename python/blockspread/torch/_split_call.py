@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import warn
-from . import _row_axes, _selftest, _splitting, _threads
+from . import _offloading, _row_axes, _selftest, _splitting, _threads
 from ._batches import Batch
 from ._hooks import Call, Layout
 from ._selftest import Finding, Function
@@ -24,7 +24,7 @@ _findings: "weakref.WeakKeyDictionary[Layout, dict[Hashable, Finding]]" = (
 )
 
 
-def _kind(whole: Any, part: Any) -> Hashable:
+def _kind(whole: Any, part: Any) -> Any:
     """All that may change how an input is split or what the model does with it, but no sizes."""
     if isinstance(whole, Tensor):
         return whole.ndim, whole.dtype, part is whole
@@ -56,7 +56,7 @@ def _split_by(
     """Calls the user's function. Positional inputs go by their parameters' names."""
     names = _row_axes.positional_names(module, len(batch.args))
     positions = {name: position for position, name in enumerate(names)}
-    given = {**dict(zip(names, batch.args, strict=True)), **batch.kwargs}
+    given = dict([*zip(names, batch.args, strict=True), *batch.kwargs.items()])
     takes_count = len(inspect.signature(split).parameters) > 1
     parts = split(given, count) if takes_count else split(given)
     if isinstance(parts, Mapping | Tensor) or not (parts := list(parts or ())):
@@ -96,6 +96,8 @@ class SplitCall:
             self.parts = [rows.take(cut) for cut in cuts] if len(cuts) > 1 else [self.batch]
             self.row_counts = [cut.stop - cut.start for cut in cuts] or [len(rows)]
         self.obstacle = self._rows.obstacle if self._rows is not None and count > 1 else None
+        if len(self.parts) > 1 and _offloading.is_offloaded(module):
+            self.obstacle = "each micro-batch would read its offloaded weights again"
 
     @property
     def is_padding_free(self) -> bool:

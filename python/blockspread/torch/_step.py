@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from .._runtime.outputs import Output
 from .._util.arguments import number
 from ..errors import warn
-from . import _formulas, _loss_functions, _pipelining, _spreading
+from . import _formulas, _loss_functions, _offloading, _pipelining, _spreading
 from ._batches import Batch, Counting, guess_counting
 from ._formulas import Tracer
 from ._hooks import Call
@@ -126,6 +126,8 @@ class _LeanStep:
         is_on_cpus = all(device.type == "cpu" for device in call.layout.devices)
         if schedule == "auto" and len(call.parts) > 1 and is_on_cpus:
             schedule = "zero-bubble"
+        if _offloading.is_offloaded(call.module):  # accelerate's hooks serve one thread at a time
+            schedule = "naive"
         Pipeline(call.module, call.layout, len(call.parts), schedule).run(self._run_one)
         if pairs := [(given, leaf.grad) for given, leaf in call.leaves if leaf.grad is not None]:
             torch.autograd.backward(*zip(*pairs, strict=True))
