@@ -12,6 +12,8 @@ import simulated_cuda
 from blockspread._devices import exchange
 from support import on_gpu
 
+collect_ignore = ["xla"]  # `make test-xla` runs these in an environment of their own
+
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="use real GPUs instead of simulated ones")
