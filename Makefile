@@ -24,7 +24,7 @@ PYTHON_INCLUDES = $(shell $(PY) -c 'import numpy, sysconfig; \
 COMPILE = $(CC) $(C_FLAGS) $(WERROR) $(OPTIMIZE) -fno-math-errno -fvisibility=hidden -fPIC -MMD -MP
 LIBRARIES := -lm -ldl -lpthread
 
-.PHONY: help demo test test-all test-thorough test-xla bench gpu-report test-gpu bench-gpu rehearse-gpu lint lint-python lint-c format sanitize test-neon test-install build c-tests clean
+.PHONY: help demo test test-all test-thorough sweep test-xla bench gpu-report test-gpu bench-gpu rehearse-gpu lint lint-python lint-c format sanitize test-neon test-install build c-tests clean
 .SECONDARY:
 
 help: ## List these commands
@@ -54,6 +54,10 @@ test-xla: build ## Train T5 under xla_fsdp_v2 on four XLA CPU devices, in an env
 	@$(MAKE) VENV=$(XLA_VENV) $(XLA_VENV)/.has-xla
 	PJRT_DEVICE=CPU CPU_NUM_DEVICES=4 XLA_USE_SPMD=1 TPU_SKIP_MDS_QUERY=1 HF_HUB_OFFLINE=1 \
 	unshare --map-root-user --net $(XLA_VENV)/bin/python -m pytest --confcutdir tests/xla tests/xla $(ARGS)
+
+sweep: $(VENV)/.has-test build ## Spread and pipeline every model type of transformers, at a tiny size
+	@HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONPATH=$(PYTHONPATH):$(CURDIR)/tests \
+		$(PY) -m sweep --jobs $(JOBS) $(ARGS)
 
 BENCH_TOOLS := $(VENV)/.has-bench $(if $(findstring --llama-cpp,$(ARGS)),$(VENV)/.has-llama-cpp)
 bench: $(TEST_TOOLS) $(BENCH_TOOLS) build ## Time every CPU workload beside its peers; over two hours

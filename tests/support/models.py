@@ -87,16 +87,21 @@ def relative_error(found, expected, floor=0.0):
     return np.linalg.norm(found - expected) / max(np.linalg.norm(expected), floor, 1e-30)
 
 
-def assert_step_matches(found, expected):
-    """Compares (loss, gradients) pairs: the loss within 1e-4, and each gradient within 5e-4.
+def wrong_gradients(found, expected):
+    """Returns the error of each gradient that is not within 5e-4.
 
     A gradient's error is relative to its norm, or to 1e-3 of the global norm if that is larger.
     """
+    floor = 1e-3 * np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in expected.values()))
+    errors = {name: relative_error(found[name], g, floor) for name, g in expected.items()}
+    return {name: error for name, error in errors.items() if not error < 5e-4}
+
+
+def assert_step_matches(found, expected):
+    """Compares (loss, gradients) pairs: the loss within 1e-4, and each gradient within 5e-4."""
     assert relative_error(found[0], expected[0]) < 1e-4
     assert found[1].keys() == expected[1].keys()
-    floor = 1e-3 * np.sqrt(sum(np.square(g, dtype=np.float64).sum() for g in expected[1].values()))
-    errors = {name: relative_error(found[1][name], g, floor) for name, g in expected[1].items()}
-    assert {name: error for name, error in errors.items() if not error < 5e-4} == {}
+    assert wrong_gradients(found[1], expected[1]) == {}
 
 
 def from_hub(name):

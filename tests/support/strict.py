@@ -8,9 +8,9 @@ import contextlib
 
 import pytest
 import torch
+from torch._C import _functorch
 from torch.overrides import handle_torch_function, has_torch_function_unary
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from blockspread.torch import _transfer
 
@@ -20,7 +20,20 @@ _CROSSING = {torch.ops.aten.copy_.default, torch.ops.aten._has_compatible_shallo
 
 def _storage(tensor):
     with torch._C.DisableTorchFunction():
+        while _functorch.is_functorch_wrapped_tensor(tensor):  # as inside vmap
+            tensor = _functorch.get_unwrapped(tensor)
         return tensor.untyped_storage() if tensor.layout == torch.strided else None
+
+
+def _storages(values):
+    """The storages among an op's arguments or results. This is several times faster than pytree."""
+    found = []
+    for value in values:
+        if isinstance(value, list | tuple):
+            found += _storages(value)
+        elif isinstance(value, torch.Tensor) and (storage := _storage(value)) is not None:
+            found.append(storage)
+    return found
 
 
 def tag_of(tensor):
@@ -41,8 +54,8 @@ class _Checking(TorchDispatchMode):
             for each, first in zip(result or (), args[0], strict=False):
                 _tagged(each, tag_of(first))
             return result
-        operands = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
-        tags = {tag_of(each) for each in operands} - {None}
+        operands = _storages((*args, *kwargs.values()))
+        tags = {getattr(each, "tag", None) for each in operands} - {None}
         if len(tags) > 1 and op not in _CROSSING:
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {op} has {tags}"
@@ -50,22 +63,32 @@ class _Checking(TorchDispatchMode):
         result = op(*args, **kwargs)
         asked = getattr(kwargs.get("device"), "index", None)
         tag = next(iter(tags), None) if asked is None else asked
-        old = {id(_storage(each)) for each in operands}
-        for each in tree_leaves(result) if tag is not None else ():
-            if isinstance(each, torch.Tensor) and id(_storage(each)) not in old:
-                _tagged(each, tag)
+        for storage in _storages([result]) if tag is not None else ():
+            if not any(storage is each for each in operands):
+                storage.tag = tag
         return result
 
 
 class _Copy(torch.autograd.Function):
+    """A copy to another device. Like `to`, it also works inside torch.func's transforms."""
+
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(context, tensor, tag):
-        context.tag = tag_of(tensor)
+    def forward(tensor, tag):
         return _tagged(tensor.clone(), tag)
 
     @staticmethod
+    def setup_context(context, inputs, output):
+        context.source, context.target = tag_of(inputs[0]), inputs[1]
+
+    @staticmethod
+    def jvp(context, tangent, _):
+        return _Copy.apply(tangent, context.target)
+
+    @staticmethod
     def backward(context, gradient):
-        return _Copy.apply(gradient, context.tag), None
+        return _Copy.apply(gradient, context.source), None
 
 
 def _device(tensor):

@@ -1,0 +1,1 @@
+"""Spreads and pipelines every model type of transformers. `make sweep` runs it."""
