@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import blockspread as bs
 from blockspread.torch import _offloading
-from support import architectures
+from support import architectures, strict
 from support.architectures import pipelined_step, plain_step
 from support.models import assert_step_matches
 
@@ -17,12 +17,14 @@ LAYERS = [f"model.layers.{index}" for index in range(4)]
 PARTS = ["self_attn", "input_layernorm", "post_attention_layernorm", "mlp"]
 
 
-def two_devices(apart):
-    return [f"cpu:{index}" if name == "cpu" else name for index, name in enumerate(apart(2))]
+@pytest.fixture
+def two_devices():
+    """Only in the strict mode can accelerate put weights on "cpu:N", as it would on GPUs."""
+    with strict.separate_cpus():
+        yield "cpu:0", "cpu:1"
 
 
 def dispatched(device_map, name="llama"):
-    """accelerate offloads whatever a map puts on "cpu" beside a GPU, but not on "cpu:N"."""
     return accelerate.dispatch_model(architectures.module(name), device_map)
 
 
@@ -31,8 +33,8 @@ def places(module):
 
 
 @pytest.mark.parametrize("cuts_a_block", [False, True])
-def test_no_weight_moves_and_the_step_is_pipelined(apart, cuts_a_block):
-    first, second = two_devices(apart)
+def test_no_weight_moves_and_the_step_is_pipelined(two_devices, cuts_a_block):
+    first, second = two_devices
     device_map = {"model.embed_tokens": first, "model.rotary_emb": first, LAYERS[0]: first}
     device_map |= dict.fromkeys([*LAYERS[2:], "model.norm", "lm_head"], second)
     inside = [first, first, second, second] if cuts_a_block else [second] * 4
@@ -54,8 +56,8 @@ def test_no_weight_moves_and_the_step_is_pipelined(apart, cuts_a_block):
     assert_step_matches(plain_step(module, inputs), expected)
 
 
-def test_a_tied_head_runs_where_its_weight_is(apart):
-    first, second = two_devices(apart)
+def test_a_tied_head_runs_where_its_weight_is(two_devices):
+    first, second = two_devices
     names = ["transformer.wte", "transformer.wpe", "transformer.h.0", "transformer.h.1", "lm_head"]
     rest = ["transformer.h.2", "transformer.h.3", "transformer.ln_f"]
     module = dispatched(dict.fromkeys(names, first) | dict.fromkeys(rest, second), "gpt2")
@@ -127,3 +129,20 @@ def test_weights_that_accelerate_holds_on_the_host(keeps_offload):
     assert module.lm_head.weight.is_meta == keeps_offload
     assert plan.modules.get("cpu", []) == on_host * keeps_offload
     torch.testing.assert_close(module(**inputs).loss, architectures.module("gpt2")(**inputs).loss)
+
+
+def test_a_module_that_is_wholly_offloaded_and_has_no_map():
+    module, inputs = architectures.module("llama"), architectures.batch("llama")
+    expected = module(**inputs).loss
+    accelerate.cpu_offload(module, torch.device("cpu"))
+    torch.testing.assert_close(bs.forward(module, **inputs).loss, expected)
+    assert module.hf_device_map["lm_head"] == "cpu"
+
+
+def test_a_step_over_frozen_offloaded_weights_runs_whole(offloaded):
+    inputs, plain = architectures.batch("llama"), architectures.module("llama")
+    for weight, other in zip(offloaded.parameters(), plain.parameters(), strict=True):
+        weight.requires_grad = other.requires_grad = not weight.is_meta
+    with pytest.warns(bs.Warning, match="offloaded weights, so its batches run whole"):
+        found = pipelined_step(offloaded, inputs, micro_batches=4)
+    assert_step_matches(found, plain_step(plain, inputs))

@@ -24,6 +24,7 @@ _RUNS_LAST = re.compile(r"final|^ln_f$|^norm_f$|^post_?(layer|norm|ln)|^project_
 # A step's micro-batches and schedule.
 Step = tuple[int, _core.Schedule]
 UNKNOWN_STEP: Step = (0, _core.Schedule.GPIPE)
+WHOLE_STEP: Step = (1, _core.Schedule.GPIPE)
 
 
 class Demand(NamedTuple):

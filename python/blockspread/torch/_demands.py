@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._placement.workload import OPTIMIZERS, Workload
+from .._placement.workload import OPTIMIZERS, SCHEDULES, Workload
 from .._util.arguments import listing
 from . import _dry_run, _meta, _quantized
-from ._cost_model import CostModel, Demand, Unit
+from ._cost_model import CostModel, Demand, Step, Unit
 from ._dry_run import Activations
 
 _FLOAT32_BYTES = 4
@@ -116,22 +116,31 @@ class Demands:
     def _assume(self, sentence: str) -> None:
         self.assumptions += [sentence] * (sentence not in self.assumptions)
 
-    def of_workload(self, workload: Workload, micro_batches: int) -> list[Demand]:
-        rows = -(-workload.batch_size // micro_batches)
+    def of_workload(self, workload: Workload, step: Step) -> list[Demand]:
         demands = self.of_state(workload.optimizer)
         if workload.optimizer or not workload.max_new_tokens:
-            found = self.activations(trains=workload.optimizer is not None, generates=False)
-            checkpoints = workload.optimizer and (
-                workload.gradient_checkpointing or self.checkpoints
-            )
-            for index, unit in enumerate(self.cost_model.all):
-                kept, working, returned = found.get(unit.name, Activations())
-                if checkpoints and unit.kind == "block":
-                    kept, working = returned, kept + working
-                demands[index] = demands[index]._replace(
-                    kept=round(rows * kept), working=demands[index].working + round(rows * working)
-                )
+            demands = self._with_calls(demands, workload, step)
         return self._with_generation(demands, workload) if workload.max_new_tokens else demands
+
+    def _with_calls(self, demands: list[Demand], workload: Workload, step: Step) -> list[Demand]:
+        trains, rows = workload.optimizer is not None, -(-workload.batch_size // step[0])
+        found = self.activations(trains=trains, generates=False)
+        checkpoints = trains and (workload.gradient_checkpointing or self.checkpoints)
+        joins = step[0] > 1 and step[1] == SCHEDULES["gpipe"]
+
+        def added(unit: Unit, demand: Demand) -> Demand:
+            kept, working, returned = found.get(unit.name, Activations())
+            if checkpoints and unit.kind == "block":
+                kept, working = returned, kept + working
+            # A split call joins its micro-batches' results, and the loss then sees them whole.
+            if joins and not trains:
+                kept *= 2
+            elif joins and unit.kind == "head":
+                kept, working = kept + returned, working * step[0]
+            working = demand.working + round(rows * working)
+            return demand._replace(kept=round(rows * kept), working=working)
+
+        return list(map(added, self.cost_model.all, demands))
 
     def _with_generation(self, demands: list[Demand], workload: Workload) -> list[Demand]:
         """A decoder alone is run on its prompt, and one with a source on all its new tokens."""
@@ -146,4 +155,4 @@ class Demands:
             working = max(demand.working, round(rows * working))
             return demand._replace(lasting=round(rows * kept), working=working)
 
-        return [added(*pair) for pair in zip(self.cost_model.all, demands, strict=True)]
+        return list(map(added, self.cost_model.all, demands))

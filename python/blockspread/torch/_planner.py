@@ -3,12 +3,11 @@
 import copy
 import dataclasses
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
 
 from .._placement import advice, plans
 from .._placement.capacities import Capacities
@@ -16,8 +15,8 @@ from .._placement.options import PlacementOptions
 from .._placement.workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
 from .._util.sizes import UNLIMITED
 from ..errors import PlacementError
-from . import _dry_run, _meta, _proposals, _quantized
-from ._cost_model import CostModel, Step, Unit
+from . import _dry_run, _meta, _proposals
+from ._cost_model import WHOLE_STEP, CostModel, Step
 from ._demands import Demands
 from ._pipelining import Pipelining
 from ._proposals import Proposal
@@ -62,13 +61,6 @@ class _Job:
         if isinstance(loading.dtype, str):
             loading = dataclasses.replace(loading, dtype=getattr(torch, loading.dtype))
         return _Job(updated(self.workload), loading, settings.get("device_map", self.device_map))
-
-
-def _offloaded_bytes(layer: nn.Module, dtype: torch.dtype) -> int:
-    """transformers leaves a layer unquantized if it is offloaded."""
-    if isinstance(layer, _meta.QuantizedLinear):
-        return layer.in_features * layer.out_features * dtype.itemsize
-    return sum(map(_quantized.stored_bytes, layer.parameters(False)))
 
 
 class Planner:
@@ -118,35 +110,18 @@ class Planner:
         return min(count, work.batch_size), SCHEDULES["gpipe" if is_call else work.schedule]
 
     def _propose(self, job: _Job) -> Proposal:
-        """Offloads as few units as it can. They run on the first device."""
         known, step = self._demands(job), self._step(job.workload)
-        cost_model, demands = known.cost_model, known.of_workload(job.workload, step[0])
         options = copy.copy(self._options)
         options.device_map = job.device_map
-        found = _proposals.for_demands(cost_model, options, self._capacities, demands, step)
+        demands = known.of_workload(job.workload, step)
+        found = _proposals.for_demands(known.cost_model, options, self._capacities, demands, step)
         if found.plan.fits or (place := job.loading.offload) is None:
             return found
-        dtype, sizes = _meta.dtype_of(cost_model.root), dict[Unit, int]()
-        for group in _offload_order(cost_model):
-            for unit in group:
-                layers = (layer for m in cost_model.modules_of(unit) for layer in m.modules())
-                each = [_offloaded_bytes(layer, dtype) for layer in layers]
-                own = demands[index := cost_model.all.index(unit)]
-                # accelerate brings in one layer at a time.
-                demands[index] = own._replace(weights=0, working=own.working + max(each))
-                sizes[unit] = sum(each) if own.weights else 0
-            if sum(demand.weights for demand in demands) <= sum(self._capacities.limits):
-                found = _proposals.for_demands(
-                    cost_model, options, self._capacities, demands, step, sizes
-                )
-                if found.plan.fits:
-                    break
-        else:
-            found = _proposals.for_demands(
-                cost_model, options, self._capacities, demands, step, sizes
-            )
+        demands = known.of_workload(job.workload, WHOLE_STEP)
         capacity = self._host_capacity if place == "cpu" else UNLIMITED
-        return _proposals.with_offloaded(found, place, sizes, capacity)
+        return _proposals.with_offload(
+            known.cost_model, options, self._capacities, demands, place, capacity
+        )
 
     def _fits(self, job: _Job) -> bool:
         state = self._demands(job).of_state(job.workload.optimizer)
@@ -161,7 +136,8 @@ class Planner:
         """If the workload does not fit, the plan's advice says why and what would."""
         job = self._job(workload)
         work, found, known = job.workload, self._propose(job), self._demands(job)
-        count, schedule = self._step(work)
+        is_offloaded = job.loading.offload in found.plan.memory
+        count, schedule = WHOLE_STEP if is_offloaded else self._step(work)
         notes = [*assumptions, *known.assumptions]
         if work.optimizer and work.batch_size > 1 and len(self._options.names) > 1:
             notes += {"auto": [_HOLDS_ALL], "gpipe": []}.get(work.schedule, [_LEAN])
@@ -291,13 +267,3 @@ class Planner:
         )
         places = ["cpu", "disk"] if self._on_gpus else ["disk"]
         return [place for place in places if can_offload and place != job.loading.offload]
-
-
-def _offload_order(cost_model: CostModel) -> Iterator[list[Unit]]:
-    """The blocks in order, and then the other units with matrices. Tied units go together."""
-    units = [unit for unit in cost_model.all if unit.partner is None]
-    for unit in sorted(units, key=lambda unit: unit.kind != "block"):
-        group = [unit, *(other for other in cost_model.all if other.partner is unit)]
-        weights = (p for m in cost_model.modules_of(unit) for p in m.parameters())
-        if unit.kind == "block" or any(weight.ndim > 1 for weight in weights):
-            yield group

@@ -2,8 +2,11 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import torch
+from torch import nn
 
 from .. import _core
 from .._placement import plans
@@ -13,8 +16,8 @@ from .._placement.options import PlacementOptions
 from .._placement.plans import Plan
 from .._util.sizes import UNLIMITED
 from ..errors import PlacementError
-from . import _quantized
-from ._cost_model import UNKNOWN_STEP, CostModel, Demand, Step, Unit
+from . import _meta, _quantized
+from ._cost_model import UNKNOWN_STEP, WHOLE_STEP, CostModel, Demand, Step, Unit
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,7 @@ def as_it_lies(
     found = _described(cost_model, options, capacities, placement, demands, UNKNOWN_STEP)
     for place in dict.fromkeys(offloaded.values()):
         sizes = {unit: weights(unit, is_meta=True) for unit, at in offloaded.items() if at == place}
-        found = with_offloaded(found, place, sizes, UNLIMITED)
+        found = _showing_offloaded(found, place, sizes, UNLIMITED)
     return found
 
 
@@ -154,7 +157,7 @@ def for_demands(
     return placed(_core.Balance.OVERFLOW)
 
 
-def with_offloaded(
+def _showing_offloaded(
     proposal: Proposal, place: str, sizes: Mapping[Unit, int], capacity: int
 ) -> Proposal:
     """Shows the offloaded units, and their bytes, under "cpu" or "disk"."""
@@ -173,3 +176,47 @@ def with_offloaded(
         host_bytes=plan.host_bytes + memory["weights"] * (place == "cpu"),
     )
     return dataclasses.replace(proposal, plan=plan)
+
+
+def _offloaded_bytes(layer: nn.Module, dtype: torch.dtype) -> int:
+    """transformers leaves a layer unquantized if it is offloaded."""
+    if isinstance(layer, _meta.QuantizedLinear):
+        return layer.in_features * layer.out_features * dtype.itemsize
+    return sum(map(_quantized.stored_bytes, layer.parameters(False)))
+
+
+def _offload_order(cost_model: CostModel) -> Iterator[list[Unit]]:
+    """The blocks in order, and then the other units with matrices. Tied units go together."""
+    units = [unit for unit in cost_model.all if unit.partner is None]
+    for unit in sorted(units, key=lambda unit: unit.kind != "block"):
+        group = [unit, *(other for other in cost_model.all if other.partner is unit)]
+        weights = (p for m in cost_model.modules_of(unit) for p in m.parameters())
+        if unit.kind == "block" or any(weight.ndim > 1 for weight in weights):
+            yield group
+
+
+def with_offload(
+    cost_model: CostModel,
+    options: PlacementOptions,
+    capacities: Capacities,
+    demands: Sequence[Demand],
+    place: str,
+    place_capacity: int,
+) -> Proposal:
+    """Offloads as few units as it can. They run on the first device, and calls are not split."""
+    dtype, left, sizes = _meta.dtype_of(cost_model.root), list(demands), dict[Unit, int]()
+
+    def placed() -> Proposal:
+        return for_demands(cost_model, options, capacities, left, WHOLE_STEP, sizes)
+
+    for group in _offload_order(cost_model):
+        for unit in group:
+            layers = (layer for m in cost_model.modules_of(unit) for layer in m.modules())
+            each = [_offloaded_bytes(layer, dtype) for layer in layers]
+            own = left[index := cost_model.all.index(unit)]
+            # accelerate brings in one layer at a time.
+            left[index] = own._replace(weights=0, working=own.working + max(each))
+            sizes[unit] = sum(each) if own.weights else 0
+        if sum(demand.weights for demand in left) <= sum(capacities.limits) and placed().plan.fits:
+            break
+    return _showing_offloaded(placed(), place, sizes, place_capacity)
