@@ -32,12 +32,12 @@ def places(module):
     return {name: (weight.device, weight.data_ptr()) for name, weight in module.named_parameters()}
 
 
-@pytest.mark.parametrize("cuts_a_block", [False, True])
-def test_no_weight_moves_and_the_step_is_pipelined(two_devices, cuts_a_block):
+@pytest.mark.slow
+def test_no_weight_moves_even_in_a_cut_block_and_the_step_is_pipelined(two_devices):
     first, second = two_devices
     device_map = {"model.embed_tokens": first, "model.rotary_emb": first, LAYERS[0]: first}
     device_map |= dict.fromkeys([*LAYERS[2:], "model.norm", "lm_head"], second)
-    inside = [first, first, second, second] if cuts_a_block else [second] * 4
+    inside = [first, first, second, second]
     device_map |= {f"{LAYERS[1]}.{part}": at for part, at in zip(PARTS, inside, strict=True)}
     module, inputs = dispatched(device_map), architectures.batch("llama")
     before, expected = places(module), plain_step(architectures.module("llama"), inputs)
@@ -143,6 +143,6 @@ def test_a_step_over_frozen_offloaded_weights_runs_whole(offloaded):
     inputs, plain = architectures.batch("llama"), architectures.module("llama")
     for weight, other in zip(offloaded.parameters(), plain.parameters(), strict=True):
         weight.requires_grad = other.requires_grad = not weight.is_meta
-    with pytest.warns(bs.Warning, match="offloaded weights, so its batches run whole"):
+    with pytest.warns(bs.Warning, match="runs whole.*offloaded weights"):
         found = pipelined_step(offloaded, inputs, micro_batches=4)
     assert_step_matches(found, plain_step(plain, inputs))

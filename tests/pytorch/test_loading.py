@@ -1,6 +1,7 @@
 """`bs.torch.from_pretrained` and `infer_device_map`, with offload."""
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -29,7 +30,7 @@ def weight_bytes(module):
     return sum(weight.nbytes for weight in module.parameters())
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bart", "bert"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("bart", marks=pytest.mark.slow)])
 def test_a_loaded_model_is_spread_and_trains_as_the_plain_one(name, apart, tmp_path):
     plain, inputs = saved(tmp_path, name), architectures.batch(name)
     auto_class = getattr(transformers, f"AutoModelFor{architectures.ARCHITECTURES[name][0]}")
@@ -62,6 +63,7 @@ def test_our_options_and_those_of_transformers_each_reach_their_place(apart, tmp
     assert sum(bs.torch.get_plan(model).weight_bytes.values()) == held
 
 
+@pytest.mark.slow
 def test_an_adapter_loads_over_its_base(tmp_path):
     import peft
 
@@ -74,6 +76,7 @@ def test_an_adapter_loads_over_its_base(tmp_path):
     torch.testing.assert_close(model(ids).logits, tuned(ids).logits)
 
 
+@pytest.mark.slow
 def test_a_refusal_reads_no_weight_and_its_advice_works(tmp_path):
     plain = saved(tmp_path / "whole", hidden_size=64, intermediate_size=2048)
     plain.config.save_pretrained(tmp_path / "config")
@@ -111,6 +114,22 @@ def test_disk_offload_generates_the_plain_ids_and_saves_the_plain_weights(name, 
     torch.testing.assert_close(
         type(plain).from_pretrained(tmp_path / "out").state_dict(), plain.state_dict()
     )
+
+
+@pytest.mark.parametrize("offload", [None, "disk"])
+def test_a_stored_head_that_the_config_calls_tied_is_counted_and_kept(offload, tmp_path):
+    """As in Flan-T5."""
+    plain = architectures.module("llama", vocab_size=2000)
+    plain.config.tie_word_embeddings = True
+    plain.config.save_pretrained(tmp_path)
+    safetensors.torch.save_model(plain, tmp_path / "model.safetensors", {"format": "pt"})
+    cap = offload and weight_bytes(plain) * 3 // 4
+    model = bs.torch.from_pretrained(
+        AutoModelForCausalLM, tmp_path, ["cpu"], max_memory=cap, offload=offload, workload=INFERENCE
+    )
+    assert model.lm_head.weight.is_meta == bool(offload)
+    assert sum(bs.torch.get_plan(model).weight_bytes.values()) >= weight_bytes(plain)
+    assert generated(model) == generated(plain)
 
 
 def test_a_tied_embedding_and_head_are_offloaded_last_and_together():

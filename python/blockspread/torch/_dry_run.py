@@ -195,6 +195,9 @@ def run(
         results = [root(*args, **kwargs)]
         results.append(_loss_of(results[0]) if trains else None)
 
+    blocks = (unit.name for unit in cost_model.all if unit.kind == "block")
+    hidden_states = min(filter(None, map(counts.returned.get, blocks)), default=0)
+
     def activations(unit: str) -> Activations:
         # A backward op holds the gradients of its output and of its input. Without a backward pass,
         # a unit's input and the embeddings are alive beside its own tensors.
@@ -202,7 +205,7 @@ def run(
         if trains:
             working = max(working, 2 * counts.largest[unit])
         else:
-            working += 2 * min(counts.returned[unit], working)
+            working += 2 * hidden_states
         return Activations(counts.alive[unit] / rows, working / rows, counts.returned[unit] / rows)
 
     return {unit: activations(unit) for unit in counts.order}

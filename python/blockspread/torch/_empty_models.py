@@ -1,5 +1,6 @@
 """Builds on the meta device the model that transformers' `from_pretrained` would load."""
 
+import contextlib
 import copy
 import inspect
 import json
@@ -10,6 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._io.repository import Repository
+from ..errors import CheckpointError
 from . import _meta
 
 # The keywords of `from_pretrained` that say where its files are.
@@ -61,6 +64,24 @@ def _dtype(config: Any, keywords: Mapping[str, Any], name: str) -> torch.dtype:
     return _meta.read_dtype(given) or _meta.read_dtype(getattr(config, name)) or default
 
 
+def _count_stored_head(model: Any, name: Any, keywords: Mapping[str, Any]) -> None:
+    """A checkpoint may store a head of its own though its config ties it, as Flan-T5's does.
+
+    transformers decides by comparing the two, which it must find on one device. So the tie stays,
+    and the embedding gets the bytes of a second matrix.
+    """
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    tied = {key for key, p in model.named_parameters(remove_duplicate=False) if p is head}
+    if len(tied) < 2:
+        return
+    with contextlib.suppress(CheckpointError):  # transformers has other ways to find a checkpoint
+        stored = tied.intersection(Repository(name, keywords.get("revision")).tensor_names() or ())
+        owners = [model.get_submodule(key.rpartition(".")[0]) for key in stored]
+        if len(owners) > 1 and model.get_output_embeddings() in owners:
+            second = nn.Embedding(*head.shape, dtype=head.dtype, device="meta")
+            model.get_input_embeddings().add_module("stored_head", second)
+
+
 def build(auto_class: Any, name: Any, keywords: Mapping[str, Any]) -> nn.Module:
     """`keywords` are those of `from_pretrained`. A quantized checkpoint gets its layers."""
     config, rest = _config(auto_class, name, keywords)
@@ -77,6 +98,7 @@ def build(auto_class: Any, name: Any, keywords: Mapping[str, Any]) -> nn.Module:
                 k: v for k, v in keywords.items() if k in ("trust_remote_code", "code_revision")
             }
             model = auto_class.from_config(config, **settings, **remote)
+    _count_stored_head(model, name, keywords)
     if stored := getattr(config, "quantization_config", None):
         _meta.replace_quantized_layers(model, stored, is_stored_so=True)
     return model

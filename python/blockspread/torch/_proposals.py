@@ -17,6 +17,7 @@ from .._placement.plans import Plan
 from .._util.sizes import UNLIMITED
 from ..errors import PlacementError
 from . import _meta, _quantized
+from ._blocks import tensors_of
 from ._cost_model import UNKNOWN_STEP, WHOLE_STEP, CostModel, Demand, Step, Unit
 
 
@@ -178,11 +179,15 @@ def _showing_offloaded(
     return dataclasses.replace(proposal, plan=plan)
 
 
-def _offloaded_bytes(layer: nn.Module, dtype: torch.dtype) -> int:
-    """transformers leaves a layer unquantized if it is offloaded."""
-    if isinstance(layer, _meta.QuantizedLinear):
-        return layer.in_features * layer.out_features * dtype.itemsize
-    return sum(map(_quantized.stored_bytes, layer.parameters(False)))
+def _own_bytes(layer: nn.Module) -> int:
+    return sum(map(_quantized.stored_bytes, tensors_of(layer, recurse=False)))
+
+
+def _growth(layer: nn.Module, dtype: torch.dtype) -> int:
+    """The bytes that offload adds to a layer, since transformers then leaves it unquantized."""
+    if not isinstance(layer, _meta.QuantizedLinear):
+        return 0
+    return layer.in_features * layer.out_features * dtype.itemsize - _own_bytes(layer)
 
 
 def _offload_order(cost_model: CostModel) -> Iterator[list[Unit]]:
@@ -211,12 +216,12 @@ def with_offload(
 
     for group in _offload_order(cost_model):
         for unit in group:
-            layers = (layer for m in cost_model.modules_of(unit) for layer in m.modules())
-            each = [_offloaded_bytes(layer, dtype) for layer in layers]
+            layers = [layer for m in cost_model.modules_of(unit) for layer in m.modules()]
             own = left[index := cost_model.all.index(unit)]
             # accelerate brings in one layer at a time.
-            left[index] = own._replace(weights=0, working=own.working + max(each))
-            sizes[unit] = sum(each) if own.weights else 0
+            largest = max(_own_bytes(layer) + _growth(layer, dtype) for layer in layers)
+            left[index] = own._replace(weights=0, working=own.working + largest)
+            sizes[unit] = own.weights + sum(_growth(layer, dtype) for layer in layers)
         if sum(demand.weights for demand in left) <= sum(capacities.limits) and placed().plan.fits:
             break
     return _showing_offloaded(placed(), place, sizes, place_capacity)
