@@ -72,7 +72,7 @@ def _count_stored_head(model: Any, name: Any, keywords: Mapping[str, Any]) -> No
     """
     head = getattr(model.get_output_embeddings(), "weight", None)
     tied = {key for key, p in model.named_parameters(remove_duplicate=False) if p is head}
-    if len(tied) < 2:
+    if head is None or len(tied) < 2:
         return
     with contextlib.suppress(CheckpointError):  # transformers has other ways to find a checkpoint
         stored = tied.intersection(Repository(name, keywords.get("revision")).tensor_names() or ())
