@@ -321,6 +321,43 @@ def test_noise_that_a_replay_would_draw_anew_is_not_replayed():
     assert_step_matches(found, step(plain, lambda m: torch.manual_seed(0) and m(torch.ones(6, 8))))
 
 
+def test_a_result_that_the_model_changes_in_place_is_changed_once():
+    class Shifting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = homemade.sequential(), nn.Linear(3, 3)
+            self.last = nn.Linear(3, 3)
+
+        def forward(self, x):
+            y = self.head(self.body(x))
+            y += 1
+            return contrastive(self.last(y))
+
+    assert_pipelined_and_exact(*pair(Shifting), lambda each: each(X))
+
+
+def test_a_model_that_keeps_its_seed_for_the_backward_pass():
+    class Rewinding(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            torch.manual_seed(7)
+            return x * torch.rand_like(x)
+
+        backward = forward
+
+    def make():
+        model = homemade.sequential()
+        model[2].register_forward_hook(lambda layer, x, y: Rewinding.apply(y))
+        return model
+
+    module, plain = pair(make)
+    expected = step(plain, lambda each: each(X).sum())
+    with pytest.warns(bs.Warning, match="runs whole.*seeds PyTorch's generator"):
+        assert_step_matches(step(module, lambda each: each(X).sum()), expected)
+    loss = bs.forward_backward(module, X, loss_fn=torch.sum, micro_batches=1).loss
+    assert_step_matches((loss.item(), gradients(module)), expected)
+
+
 def test_draws_from_numpy_do_not_stop_the_pipeline():
     module = pair(homemade.sequential)[0]
     module[1].register_forward_pre_hook(

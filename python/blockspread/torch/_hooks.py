@@ -29,6 +29,8 @@ LAYOUT = "_blockspread_layout"
 _WRAPPERS = "_blockspread_wrappers"
 # What `Module.compile` sets, and a call of the module then runs.
 _COMPILED = "_compiled_call_impl"
+# What a reversible block, such as Reformer's, runs in the backward pass.
+_REVERSED = "backward_pass"
 
 
 class Pipeliner(Protocol):
@@ -302,6 +304,8 @@ def install(root: torch.nn.Module, layout: Layout) -> None:
         _wrap_forward(modules[name], "forward", layout, layout.places.get(name))
         if name in layout.places and modules[name]._compiled_call_impl is not None:
             _wrap_forward(modules[name], _COMPILED, layout, layout.places[name])
+        if name in layout.places and hasattr(type(modules[name]), _REVERSED):
+            _wrap_forward(modules[name], _REVERSED, layout, layout.places[name])
         if name in containers and inspect.isfunction(
             getattr(type(modules[name]), "generate", None)
         ):
@@ -330,7 +334,7 @@ def remove(root: torch.nn.Module) -> None:
     for module in root.modules():
         for hidden in vars(module).pop(_WRAPPERS, ()):
             hidden.is_active = False
-        for method in ("forward", "generate", _COMPILED):
+        for method in ("forward", "generate", _COMPILED, _REVERSED):
             wrapper = _forward_wrapper_of(module, method)
             if wrapper and wrapper is not vars(module)[method]:
                 wrapper.is_active = False  # another library's wrapper calls it, and stays

@@ -25,6 +25,8 @@ from ._nested import tensors_in
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
+# A seed that no model would choose.
+_CONSTANT_SEED = 0x5EED5EED5EED
 
 
 class _Own(threading.local):
@@ -151,6 +153,10 @@ def _set_state(new_state: torch.Tensor, device: Any = None) -> None:
         _own.generator.set_state(new_state)
 
 
+def _manual_seed(seed: int) -> Any:
+    return _own.generator and _own.generator.manual_seed(seed)
+
+
 class _StateFunctions:
     """While any step runs, makes PyTorch's RNG state functions use each micro-batch's generator."""
 
@@ -165,6 +171,7 @@ class _StateFunctions:
             for owner in (torch, torch.cuda)
             for name, function in [("get_rng_state", _get_state), ("set_rng_state", _set_state)]
         ]
+        own.append((torch, "manual_seed", _manual_seed))
         with self._lock:
             _catch_random_ops()
             self._steps += 1
@@ -205,7 +212,7 @@ def own_stream(seed: int) -> Iterator[None]:
 @scope
 def constant_draws() -> Iterator[None]:
     """Makes the thread's random ops give constants, so that a row's result has no chance in it."""
-    with allowing_own_streams, own_stream(0):
+    with allowing_own_streams, own_stream(_CONSTANT_SEED):
         _own.constant_draws = 0
         try:
             yield
@@ -215,3 +222,8 @@ def constant_draws() -> Iterator[None]:
 
 def constant_draw_count() -> int:
     return _own.constant_draws or 0
+
+
+def is_reseeded() -> bool:
+    """Whether the thread has called `torch.manual_seed` since its draws became constant."""
+    return _own.generator is not None and _own.generator.initial_seed() != _CONSTANT_SEED

@@ -23,6 +23,7 @@ from ._batches import Batch
 from ._formulas import Tracer
 from ._hooks import Call, Layout, blocks_in
 from ._joining import Join, Mismatch
+from ._nested import version_of
 from ._replay import Path, Replayer, Tracker
 
 # Most models need only their outermost results, and keeping every block's would take more memory.
@@ -108,7 +109,7 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
         if layer.training
         for buffer in layer.buffers(False)
     ]
-    states = random.getstate(), np.random.get_state()
+    states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
     try:
         with (
             torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
@@ -119,6 +120,7 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     finally:
         random.setstate(states[0])
         np.random.set_state(states[1])
+        torch.default_generator.set_state(states[2])
         for buffer, before in kept:
             buffer.data.copy_(before)  # an earlier call's graph may watch the buffer's version
 
@@ -136,6 +138,7 @@ class _Run(Tracker):
         self.results: dict[Path, Any] = {}
         # Every call, in the order of their starts, with the random draws before and after it.
         self.draws: dict[Path, tuple[int, int]] = {}
+        self._versions: dict[Path, list[int]] = {}
         self.output: Any = None
         self.error: Exception | None = None
 
@@ -146,7 +149,17 @@ class _Run(Tracker):
         self.draws[path] = before, _random.constant_draw_count()
         if len(path) <= self._depth:
             self.results[path] = self._tracer.with_formulas(result)
+            self._versions[path] = self._versions_of(path)
         return result
+
+    def _versions_of(self, path: Path) -> list[int]:
+        return list(map(version_of, _joining.tensors_of(self.results[path])))
+
+    def drop_changed(self) -> None:
+        """Forgets the results that later code has changed in place, as a replay would again."""
+        for path, versions in self._versions.items():
+            if self._versions_of(path) != versions:
+                del self.results[path]
 
 
 class _SelfTest:
@@ -155,7 +168,7 @@ class _SelfTest:
         self._whole, self._parts = whole, parts
         self._tolerance = _tolerance(function.module, function.layout)
         self.compares_values = True
-        self.draws_from_numpy = False
+        self.draws_from_numpy = self._reseeds = False
 
     def _is_close(self, expected: Tensor, found: Tensor) -> bool:
         return not self.compares_values or _is_close(self._tolerance, expected, found)
@@ -168,6 +181,7 @@ class _SelfTest:
             own = batch.changed(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
             yield call, own.changed(call.bring_in)
             self.draws_from_numpy |= _numpy_state() != before
+            self._reseeds |= _random.is_reseeded()
 
     def _run(self, batch: Batch, depth: float) -> _Run:
         with self._pass(batch) as (call, inputs), Tracer(inputs, keeps_operands=True) as tracer:
@@ -178,6 +192,7 @@ class _SelfTest:
                 raise
             except Exception as error:  # A part may have got far enough.
                 run.error = error.with_traceback(None)
+        run.drop_changed()
         return run
 
     def _joins(self, whole: _Run, parts: Sequence[_Run]) -> dict[Path, Join]:
@@ -231,6 +246,10 @@ class _SelfTest:
             whole = self._run(self._whole, depth)
             if whole.error:
                 return _failure(whole.error)
+            # Reformer keeps each layer's seed for the backward pass, where another micro-batch's
+            # seed would have replaced it.
+            if self._reseeds:
+                return Finding(obstacle="it seeds PyTorch's generator, which its rows share")
             parts = [self._run(part, depth) for part in self._parts]
             with Call(self._layout).in_progress():
                 joins = self._joins(whole, parts)
