@@ -46,6 +46,13 @@ def _tagged(tensor, tag):
     return tensor
 
 
+def _send_gradient_back(source):
+    """PyTorch returns the gradient of a `copy_` to its source's device, but it cannot see tags."""
+    if source.grad_fn is not None:
+        device = _device(source)
+        source.register_hook(lambda found: None if found is None else found.to(device))
+
+
 class _Checking(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -60,6 +67,8 @@ class _Checking(TorchDispatchMode):
             raise RuntimeError(
                 f"Expected all tensors to be on the same device, but {op} has {tags}"
             )
+        if op is torch.ops.aten.copy_.default and tag_of(args[0]) != tag_of(args[1]):
+            _send_gradient_back(args[1])
         result = op(*args, **kwargs)
         asked = getattr(kwargs.get("device"), "index", None)
         tag = next(iter(tags), None) if asked is None else asked
@@ -118,6 +127,10 @@ def _placing(make):
     return placed
 
 
+def _new_tensor(tensor, data, *, device=None, **kwargs):
+    return _BASE.new_tensor(tensor, data, **kwargs).to(device or tensor.device)
+
+
 @contextlib.contextmanager
 def separate_cpus():
     with pytest.MonkeyPatch.context() as patch:
@@ -126,6 +139,7 @@ def separate_cpus():
         patch.setattr(torch.Tensor, "to", _to)
         patch.setattr(torch.Tensor, "cpu", lambda tensor: tensor.to("cpu"))
         patch.setattr(torch.Tensor, "type_as", lambda tensor, other: tensor.to(other))
+        patch.setattr(torch.Tensor, "new_tensor", _new_tensor)
         for name in ("tensor", "as_tensor"):
             patch.setattr(torch, name, _placing(getattr(torch, name)))
         with _Checking():
