@@ -37,7 +37,7 @@ def _wanted_by(loss_fn: Callable[..., Any], kwargs: Mapping[str, Any]) -> list[s
             inspect.signature(getattr(loss_fn, "forward", loss_fn)).parameters.values()
         )
     except ValueError:  # a built-in
-        return ["labels"]
+        return ["labels"] if "labels" in kwargs else []
     positional = (
         p for p in parameters[1:] if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     )
