@@ -8,6 +8,9 @@ from blockspread.torch import _joining
 from sweep.cases import Case
 from sweep.checks import Comparison, Verdict, Way
 
+needs_pillow = pytest.mark.skipif(
+    not transformers.is_vision_available(), reason="the detection loss needs Pillow"
+)
 SAMPLE = [
     Case("bert", "BertForPreTraining"),
     Case("electra", "ElectraForPreTraining"),
@@ -18,9 +21,9 @@ SAMPLE = [
     Case("lfm2", "Lfm2ForCausalLM"),
     Case("clip", "CLIPModel"),
     Case("llava", "LlavaForConditionalGeneration"),
-    Case("qwen2_vl", "Qwen2VLForConditionalGeneration"),
+    Case("mistral3", "Mistral3ForConditionalGeneration"),
     Case("resnet", "ResNetForImageClassification"),
-    Case("yolos", "YolosForObjectDetection"),
+    pytest.param(Case("yolos", "YolosForObjectDetection"), marks=needs_pillow),
     Case("dinov2", "Dinov2ForImageClassification"),
     Case("moonshine", "MoonshineForConditionalGeneration"),
     Case("patchtst", "PatchTSTForClassification"),

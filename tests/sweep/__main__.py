@@ -56,8 +56,8 @@ def _records(name, arguments):
             continue
         for way in arguments.ways:
             outcome = comparison.outcome(way, lambda count: ["cpu"] * count, strict.separate_cpus)
-            verdict = {"verdict": outcome.verdict.value}
-            yield {"case": str(case), "way": way.value} | vars(outcome) | verdict
+            about = {"case": str(case), "inputs": " ".join(comparison.batch), "way": way.value}
+            yield about | vars(outcome) | {"verdict": outcome.verdict.value}
 
 
 def _run_in_child(name, arguments):

@@ -35,7 +35,7 @@ class Verdict(enum.Enum):
     PIPELINED = "exact and pipelined"
     WHOLE = "exact, run whole"
     WHOLE_WARNED = "exact, run whole with a warning"
-    RANDOM = "pipelined, but the model is random"
+    RANDOM = "ran, but the model is random"
     DIFFERS_WARNED = "differs, with a warning"
     DIFFERS = "differs in silence"
     CRASHED = "crashed"

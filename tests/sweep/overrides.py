@@ -251,7 +251,15 @@ CONFIGS = _by_name(
         "moonshine_streaming": {"num_key_value_heads": 2},
         "muse_spark": {"audio_config": {"num_hidden_layers": 4}, "out_hidden_size": 4 * WIDTH},
         "muse_spark_audio": {"num_hidden_layers": 4},
-        "musicgen musicgen_melody": {"decoder": {"decoder_start_token_id": 1}},
+        "musicgen musicgen_melody": {
+            "decoder": {"decoder_start_token_id": 1},
+            "audio_encoder": _TOKENIZER,
+        },
+        "csm kyutai_speech_to_text": {"codec_config": _TOKENIZER},
+        "flava": {"image_codebook_config": {"hidden_size": 4, "num_blocks_per_group": 1}},
+        "mimi mimi_encoder mimi_decoder encodec": _TOKENIZER,
+        "qwen3_asr_encoder": {"max_source_positions": 50},
+        "slanet slanext": {"max_text_length": 4},
         "voxtral": {"audio_token_id": 70},
         "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2},
         "ovis2": {"vision_config": {"hidden_stride": 2}},
@@ -321,6 +329,17 @@ def _speech(config):
     words = text(config, config.audio_latent_token_id, [[5]] * ROWS)
     words["input_ids"][:, 0] = config.audio_bos_token_id
     return words | {"labels": randn(ROWS, 5, WIDTH)}
+
+
+def _spoken(config):
+    """Each token lasts for one frame."""
+    is_padding = (mask() == 0)[..., None]
+    return {
+        "spectrogram_labels": randn(ROWS, LENGTH, 80).masked_fill(is_padding, -100),
+        "duration_labels": mask(),
+        "pitch_labels": randn(ROWS, LENGTH, 1),
+        "energy_labels": randn(ROWS, LENGTH, 1),
+    }
 
 
 def _transducer(config):
@@ -464,6 +483,7 @@ INPUTS = _by_name(
             "mlm_labels": token_ids(padding=-100),
             "itm_labels": torch.tensor([1, 0, 1, 1, 0, 1]),
         },
+        "fastspeech2_conformer fastspeech2_conformer_with_hifigan": _spoken,
         "fsmt": lambda _: {"labels": token_ids(padding=-100)},
         "fun_asr_nano fun_asr_nano_encoder": _features(560),
         "fuyu": lambda _: {"pixel_values": randn(ROWS, 4, 3 * PATCH**2)},
@@ -548,8 +568,8 @@ INPUTS = _by_name(
         },
         "neomme": lambda _: {"pixel_values": randn(4 * ROWS, 3 * PATCH**2)},
         "neucodec xcodec2": lambda _: {
-            "input_values": randn(ROWS, 1, 1280),
-            "input_features": randn(ROWS, 4, WIDTH),
+            "input_values": randn(ROWS, 1, 3840),
+            "input_features": randn(ROWS, 12, WIDTH),
         },
         "omdet-turbo": lambda c: {
             "pixel_values": pixels(c, ROWS),
