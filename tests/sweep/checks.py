@@ -71,15 +71,12 @@ def _tensors(value, path="output"):
         yield from _tensors(vars(value), path)
 
 
-def _own_loss(output):
-    """For a model that returns no loss: a mean over each output that is not a cache."""
+def _loss(output):
+    """The model's own loss, or else a mean over each output that is not a cache."""
+    if (loss := getattr(output, "loss", None)) is not None:
+        return loss.mean()
     found = (t for path, t in _tensors(output) if t.is_floating_point() and "past_" not in path)
     return sum(tensor.tanh().mean().cpu() for tensor in found if tensor.numel())
-
-
-def _loss(output):
-    loss = getattr(output, "loss", None)
-    return _own_loss(output) if loss is None else loss.mean()
 
 
 def _seed(seed):
@@ -102,7 +99,8 @@ def _call(module, batch, seed=0):
 
 
 def _step(module, batch, expected):
-    options = {} if "output.loss" in expected.outputs else {"loss_fn": _own_loss}
+    has_loss = "output.loss" in expected.outputs and expected.outputs["output.loss"].size == 1
+    options = {} if has_loss else {"loss_fn": _loss}
     _seed(0)
     step = bs.forward_backward(
         module, **copy.deepcopy(batch), micro_batches=_MICRO_BATCHES, **options
