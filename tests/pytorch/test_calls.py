@@ -341,7 +341,7 @@ def test_a_model_that_keeps_its_seed_for_the_backward_pass():
         @staticmethod
         def forward(ctx, x):
             torch.manual_seed(7)
-            return x * torch.rand_like(x)
+            return x * torch.empty_like(x).uniform_()
 
         backward = forward
 
