@@ -4,6 +4,7 @@ import copy
 import io
 import itertools
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -334,6 +335,52 @@ def test_a_result_that_the_model_changes_in_place_is_changed_once():
             return contrastive(self.last(y))
 
     assert_pipelined_and_exact(*pair(Shifting), lambda each: each(X))
+
+
+class Penalized(homemade.Block):
+    def forward(self, x):
+        self.penalty, self.inputs = x.square().mean(), x.detach()
+        return super().forward(x)
+
+
+class Penalizing(nn.Module):
+    """It reads its first block's attribute only after that block has seen every micro-batch."""
+
+    def __init__(self, tail):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.blocks = nn.Linear(5, 8), nn.Sequential(Penalized(), Penalized())
+        self.tail, self.is_slow = tail, False
+
+    def forward(self, x):
+        y = self.blocks(self.first(x))
+        time.sleep(0.05 * self.is_slow)
+        return self.tail(y) + self.blocks[0].penalty
+
+
+@pytest.mark.parametrize("tail", [torch.mean, contrastive])
+def test_tensors_in_attributes_are_each_micro_batchs_own_and_then_joined(tail):
+    module, plain = pair(lambda: Penalizing(tail))
+    module(X)
+    module.is_slow = True
+    assert_pipelined_and_exact(module, plain, lambda each: each(X) + each.blocks[1].penalty.sqrt())
+    torch.testing.assert_close(module.blocks[1].inputs, plain.blocks[1].inputs)
+    assert "penalty" not in vars(Penalized)
+
+
+def test_a_cached_tensor_that_needs_a_gradient_is_not_shared_by_micro_batches():
+    class Caching(homemade.Block):
+        def forward(self, x):
+            return super().forward(x) + self.cache.setdefault("bias", self.norm.bias.exp())
+
+    def make():
+        model = nn.Sequential(*homemade.sequential(1)[:2], Caching())
+        model[2].cache = {}
+        return model
+
+    module, plain = pair(make)
+    with pytest.warns(bs.Warning, match="runs whole.*it caches cache"):
+        assert_step_matches(*(step(each, lambda m: m(X).sum()) for each in (module, plain)))
 
 
 def test_a_model_that_keeps_its_seed_for_the_backward_pass():

@@ -8,7 +8,7 @@ from torch import nn
 
 from .._runtime import tracing
 from .._util.signals import scope
-from . import _compiled, _random, _threads
+from . import _attributes, _compiled, _random, _threads
 from ._accumulation import AccumulatingMode, GradientAccumulators
 from ._hooks import Call, Layout, blocks_in
 from ._slots import BACKWARD, FORWARD, WEIGHTS, MicroBatchRunner, SharedSchedule, SlotTaker
@@ -22,6 +22,7 @@ class MicroBatch:
     ) -> None:
         self.index, self.seed = index, _random.draw_seed()
         self.runner = MicroBatchRunner(layout, index)
+        self.attributes: _attributes.Values = {}
         self.state: _threads.CallerState
         self._layout, self._is_alone = layout, is_alone
         self._accumulating = AccumulatingMode(sums, self.runner)
@@ -44,9 +45,17 @@ class MicroBatch:
 
 
 class Pipeline:
-    """The micro-batches of one batch."""
+    """The micro-batches of one batch. Each has its own values of the module's `attributes`."""
 
-    def __init__(self, module: nn.Module, layout: Layout, count: int, schedule: str) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        layout: Layout,
+        count: int,
+        schedule: str,
+        attributes: Collection[_attributes.Attribute],
+    ) -> None:
+        self._attributes = attributes
         self._module, self._layout, self._schedule = module, layout, schedule
         self._accumulators = GradientAccumulators()
         self._micro_batches = [
@@ -71,6 +80,7 @@ class Pipeline:
                 with (
                     state.adopted(),
                     _random.own_stream(micro_batch.seed),
+                    _attributes.own_values(micro_batch.attributes),
                     micro_batch.runner.following(schedule),
                 ):
                     work(micro_batch)
@@ -95,5 +105,8 @@ class Pipeline:
             stack.enter_context(
                 _compiled.in_pipeline(self._module, blocks_in(self._module, layout))
             )
+            stack.enter_context(_attributes.kept_per_thread(self._module, self._attributes))
             _threads.run_all(tasks, schedule)
+        if FORWARD in phases:
+            _attributes.assign(self._module, self._micro_batches[-1].attributes)
         tracing.record([str(name) for name in layout.names], schedule.spans)

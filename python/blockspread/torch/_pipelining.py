@@ -17,7 +17,16 @@ from torch import nn
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer
 from ..errors import warn
-from . import _backward, _hooks, _offloading, _row_axes, _saved_hooks, _selftest, _splitting
+from . import (
+    _attributes,
+    _backward,
+    _hooks,
+    _offloading,
+    _row_axes,
+    _saved_hooks,
+    _selftest,
+    _splitting,
+)
 from ._batches import Batch
 from ._formulas import Tracer
 from ._hooks import Call, ForwardWrapper, Layout
@@ -25,7 +34,7 @@ from ._joining import Join, Mismatch
 from ._micro_batches import MicroBatch, Pipeline
 from ._nested import as_tensor, replaced
 from ._replay import Finished, Path, Recorder, Replayer
-from ._selftest import Function
+from ._selftest import Finding, Function
 from ._slots import BACKWARD, FORWARD, WEIGHTS
 from ._split_call import SplitCall
 
@@ -35,33 +44,44 @@ _MICRO_BATCHES_PER_DEVICE = 4
 class _Passes:
     """The forward passes of one call's micro-batches, and later their backward passes."""
 
-    def __init__(self, call: SplitCall, joins: Mapping[Path, Join]) -> None:
-        self._joins, self._count = joins, len(call.parts)
-        self._pipeline = Pipeline(call.module, call.layout, self._count, "gpipe")
+    def __init__(self, call: SplitCall, finding: Finding) -> None:
+        self._finding, count = finding, len(call.parts)
+        self._pipeline = Pipeline(call.module, call.layout, count, "gpipe", finding.attributes)
         self._anchors: dict[int, _backward.Anchors] = {}
-        recorded: list[dict[Path, Any]] = [{}] * self._count
-        self._pipeline.run(functools.partial(self._forward, call, recorded), {FORWARD})
-        weights = [weight for weight in call.module.parameters() if weight.requires_grad]
-        take = _backward.connect(list(self._anchors.values()), self._backward, weights, call.leaves)
-        self._results = recorded, take
+        # Each micro-batch's results by their calls' paths, and its attributes.
+        self._recorded: list[dict[Any, Any]] = [{}] * count
 
-    def _forward(self, call: SplitCall, recorded: list[Any], micro_batch: MicroBatch) -> None:
+    def forward(self, call: SplitCall) -> None:
+        self._pipeline.run(functools.partial(self._forward, call), {FORWARD})
+
+    def _forward(self, call: SplitCall, micro_batch: MicroBatch) -> None:
         with micro_batch.forward() as own:
             part = call.parts[micro_batch.index].changed(own.bring_in)
             with Tracer(part) as tracer, contextlib.suppress(Finished):
-                recorder = own.interceptor = Recorder(tracer, self._joins)
+                recorder = own.interceptor = Recorder(tracer, self._finding.joins)
                 recorder.visit((), lambda: call.function.run(part))
-        recorded[micro_batch.index] = recorder.results
-        self._anchors[micro_batch.index] = _backward.Anchors(recorder.results)
+        recorded = recorder.results | tracer.with_formulas(micro_batch.attributes)
+        self._recorded[micro_batch.index] = recorded
+        self._anchors[micro_batch.index] = _backward.Anchors(recorded)
 
-    def join(self) -> dict[Path, Any]:
-        """The joined results. A call that some micro-batch skipped is left to the replay."""
-        (recorded, take), self._results = self._results, ([], lambda tensor: tensor)
-        return {
-            path: join([each[path] for each in recorded], take)
-            for path, join in self._joins.items()
-            if all(path in each for each in recorded)
-        }
+    def join(self, call: SplitCall) -> dict[Path, Any]:
+        """Returns the joined results, and sets the joined attributes.
+
+        A call that some micro-batch skipped is left to the replay.
+        """
+        recorded, self._recorded = self._recorded, []
+        weights = [weight for weight in call.module.parameters() if weight.requires_grad]
+        take = _backward.connect(list(self._anchors.values()), self._backward, weights, call.leaves)
+
+        def joined(joins: Mapping[Any, Join | None]) -> dict[Any, Any]:
+            return {
+                key: join([each[key] for each in recorded], take)
+                for key, join in joins.items()
+                if join and all(key in each for each in recorded)
+            }
+
+        _attributes.assign(call.module, joined(self._finding.attributes))
+        return joined(self._finding.joins)
 
     def _backward(self, keeps_graph: bool) -> None:
         def backward(micro_batch: MicroBatch) -> None:
@@ -71,11 +91,11 @@ class _Passes:
         self._pipeline.run(backward, {BACKWARD, WEIGHTS})
 
 
-def _pipelined(call: SplitCall, joins: Mapping[Path, Join]) -> Any:
-    passes = _Passes(call, joins)
+def _pipelined(call: SplitCall, finding: Finding) -> Any:
+    passes = _Passes(call, finding)
+    passes.forward(call)
     with Call(call.layout).in_progress() as own:
-        results = passes.join()
-        replayer = own.interceptor = Replayer(results)
+        replayer = own.interceptor = Replayer(passes.join(call))
         result = replayer.visit((), lambda: call.function.run(call.given.changed(own.bring_in)))
         return replaced(result, own.hand_over)
 
@@ -103,9 +123,10 @@ def run(call: SplitCall, whole: Callable[[], Any]) -> Any:
             break
         call.check_batch_norm()
         try:
-            return _pipelined(call, finding.joins)
+            return _pipelined(call, finding)
         except Mismatch:  # The sample lacked something, such as an image.
             obstacle = "the results of its micro-batches could not be joined"
+            call.remember(Finding(obstacle=obstacle))
     if obstacle is None:
         return whole()
     message = (

@@ -18,7 +18,8 @@ import torch
 from torch import Tensor, nn
 
 from .._util.signals import scope
-from . import _compiled, _formulas, _joining, _random
+from . import _attributes, _compiled, _formulas, _joining, _random
+from ._attributes import Attribute
 from ._batches import Batch
 from ._formulas import Tracer
 from ._hooks import Call, Layout, blocks_in
@@ -49,6 +50,8 @@ class Finding:
 
     # The calls that are pipelined, and how the results of each are joined.
     joins: Mapping[Path, Join] = dataclasses.field(default_factory=dict)
+    # The attributes in which the call keeps tensors of its rows, and their joins if they have any.
+    attributes: Mapping[Attribute, Join | None] = dataclasses.field(default_factory=dict)
     # Why the call must run whole, if it must.
     obstacle: str | None = None
     # The result is a loss whose micro-batches can be weighted before they have all run.
@@ -100,6 +103,14 @@ def _in_evaluation(layers: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
+def _refuse_to_unpack(nothing: None) -> Tensor:
+    raise RuntimeError(
+        "a backward pass reached a tensor from blockspread's self-test, which keeps no "
+        "activations. A model that caches such tensors, or takes gradients in its forward pass, "
+        "needs micro_batches=1, or loss_weight= in bs.forward_backward"
+    )
+
+
 @scope
 def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     """Runs forward passes that keep no activations, and change no buffer or random state."""
@@ -112,7 +123,7 @@ def leaving_no_trace(module: nn.Module) -> Iterator[None]:
     states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
     try:
         with (
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda nothing: nothing),
+            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_to_unpack),
             _random.constant_draws(),
             _compiled.eagerly(module),
         ):
@@ -140,6 +151,9 @@ class _Run(Tracker):
         self.draws: dict[Path, tuple[int, int]] = {}
         self._versions: dict[Path, list[int]] = {}
         self.output: Any = None
+        # The tensors that the pass stored in attributes, and the same with formulas.
+        self.stored: _attributes.Values = {}
+        self.attributes: _attributes.Values = {}
         self.error: Exception | None = None
 
     def visit(self, path: Path, run: Callable[[], Any]) -> Any:
@@ -186,12 +200,15 @@ class _SelfTest:
     def _run(self, batch: Batch, depth: float) -> _Run:
         with self._pass(batch) as (call, inputs), Tracer(inputs, keeps_operands=True) as tracer:
             run = call.interceptor = _Run(tracer, depth)
+            before = _attributes.snapshot(self._module)
             try:
                 run.output = run.visit((), lambda: self._function.run(inputs))
             except torch.OutOfMemoryError:
                 raise
             except Exception as error:  # A part may have got far enough.
                 run.error = error.with_traceback(None)
+            run.stored = _attributes.tensors_set(self._module, before)
+            run.attributes = tracer.with_formulas(run.stored)
         run.drop_changed()
         return run
 
@@ -214,6 +231,19 @@ class _SelfTest:
                     drawn = after
         return joins
 
+    def _attribute_joins(self, whole: _Run, parts: Sequence[_Run]) -> dict[Attribute, Join | None]:
+        """The attributes that the passes set, unless to one value, such as a normalized weight."""
+        joins: dict[Attribute, Join | None] = {}
+        for at, value in whole.stored.items():
+            others = [part.stored[at] for part in parts if at in part.stored]
+            is_fixed = all(value.ndim and torch.equal(value, other) for other in others)
+            if not (is_fixed or at.is_entry):
+                joins[at] = None
+                with contextlib.suppress(Mismatch):
+                    values = [part.attributes.get(at) for part in parts]
+                    joins[at] = _joining.learn(whole.attributes[at], values, self._is_close)
+        return joins
+
     def _cover_the_blocks(self, joins: Mapping[Path, Join], whole: _Run) -> bool:
         """Whether most of the work would be pipelined."""
         blocks = set(map(id, blocks_in(self._module, self._layout)))
@@ -224,16 +254,20 @@ class _SelfTest:
         ]
         return 2 * sum(covered) > len(covered)
 
-    def _replays(self, joins: Mapping[Path, Join], whole: _Run, parts: Sequence[_Run]) -> bool:
+    def _replays(self, finding: Finding, whole: _Run, parts: Sequence[_Run]) -> bool:
         """Whether a replay gives the whole result, although it skips the calls' side effects."""
+
+        def joined(joins: Mapping[Any, Join | None], values: Sequence[Any]) -> dict[Any, Any]:
+            return {
+                key: join and join([each.get(key) for each in values], lambda tensor: tensor)
+                for key, join in joins.items()
+            }
+
         try:
             with self._pass(self._whole) as (call, inputs):
-                call.interceptor = Replayer(
-                    {
-                        path: join([each.results[path] for each in parts], lambda tensor: tensor)
-                        for path, join in joins.items()
-                    }
-                )
+                attributes = joined(finding.attributes, [part.attributes for part in parts])
+                _attributes.assign(self._module, attributes)
+                call.interceptor = Replayer(joined(finding.joins, [part.results for part in parts]))
                 found = self._function.run(inputs)
         except torch.OutOfMemoryError:
             raise
@@ -242,6 +276,16 @@ class _SelfTest:
         return _joining.agree(whole.output, found, self._is_close)
 
     def examine(self) -> Finding:
+        before = _attributes.snapshot(self._module)
+        by_row: set[Attribute] = set()
+        try:
+            return self._examine(by_row)
+        finally:
+            stored = _attributes.tensors_set(self._module, before)
+            with_graphs = {at for at, tensor in stored.items() if tensor.grad_fn}
+            _attributes.restore(self._module, by_row | with_graphs, before)
+
+    def _examine(self, by_row: set[Attribute]) -> Finding:
         for depth in _DEPTHS:
             whole = self._run(self._whole, depth)
             if whole.error:
@@ -252,12 +296,18 @@ class _SelfTest:
                 return Finding(obstacle="it seeds PyTorch's generator, which its rows share")
             parts = [self._run(part, depth) for part in self._parts]
             with Call(self._layout).in_progress():
-                joins = self._joins(whole, parts)
-            if () in joins:
+                finding = Finding(self._joins(whole, parts), self._attribute_joins(whole, parts))
+            by_row.update(finding.attributes)
+            for at, tensor in whole.stored.items():
+                if tensor.grad_fn and not any(part.error or at in part.stored for part in parts):
+                    return Finding(obstacle=f"it caches {at.name}, which needs a gradient")
+            if () in finding.joins:
                 counting = _formulas.counting_of(whole.results[()])
-                return Finding(joins, is_countable=counting is not None)
-            if self._cover_the_blocks(joins, whole) and self._replays(joins, whole, parts):
-                return Finding(joins)
+                return dataclasses.replace(finding, is_countable=counting is not None)
+            if self._cover_the_blocks(finding.joins, whole) and self._replays(
+                finding, whole, parts
+            ):
+                return finding
         error = next((part.error for part in parts if part.error), None)
         differs = Finding(obstacle="some of its rows gave other results alone than together")
         return _failure(error) if error else differs

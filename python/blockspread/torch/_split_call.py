@@ -141,6 +141,9 @@ class SplitCall:
                 known[key] = _selftest.examine(self.function, *sample)
         return known[key]
 
+    def remember(self, finding: Finding) -> None:
+        _findings.setdefault(self.layout, {})[self._key()] = finding
+
     def forget(self) -> None:
         _findings.get(self.layout, {}).pop(self._key(), None)
 

@@ -6,7 +6,7 @@ loss is computed on the whole batch, by `_pipelining`.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from .._runtime.outputs import Output
 from .._util.arguments import number
 from ..errors import warn
 from . import _formulas, _loss_functions, _offloading, _pipelining, _spreading
+from ._attributes import Attribute
 from ._batches import Batch, Counting, guess_counting
 from ._formulas import Tracer
 from ._hooks import Call
@@ -120,7 +121,7 @@ class _LeanStep:
             if self._counts[index] > 0:
                 self._losses[index] = self._scaling.backward(loss, self._shares[index])
 
-    def run(self, schedule: str) -> Output:
+    def run(self, schedule: str, attributes: Collection[Attribute] = ()) -> Output:
         call = self._call
         # Zero-bubble takes more memory, and nothing tells whether a GPU has enough to spare.
         is_on_cpus = all(device.type == "cpu" for device in call.layout.devices)
@@ -128,7 +129,7 @@ class _LeanStep:
             schedule = "zero-bubble"
         if _offloading.is_offloaded(call.module):  # accelerate's hooks serve one thread at a time
             schedule = "naive"
-        Pipeline(call.module, call.layout, len(call.parts), schedule).run(self._run_one)
+        Pipeline(call.module, call.layout, len(call.parts), schedule, attributes).run(self._run_one)
         if pairs := [(given, leaf.grad) for given, leaf in call.leaves if leaf.grad is not None]:
             torch.autograd.backward(*zip(*pairs, strict=True))
         if not self._losses:
@@ -155,11 +156,11 @@ def lean_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output | None
     if len(call.parts) == 1:
         guess = guess_counting(call.module, call.batch)
         return _LeanStep(call, scaling, None, lambda: guess).run(schedule)
-    if not call.finding().is_countable:
+    if not (finding := call.finding()).is_countable:
         return None
     call.check_batch_norm()
     try:
-        return _LeanStep(call, scaling, None, _mismatch).run(schedule)
+        return _LeanStep(call, scaling, None, _mismatch).run(schedule, finding.attributes)
     except Mismatch:  # The loss has changed since the self-test.
         call.forget()
         return None
