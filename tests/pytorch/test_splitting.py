@@ -9,7 +9,7 @@ from torch import nn
 
 import blockspread as bs
 from blockspread.torch._batches import Batch
-from blockspread.torch._splitting import rows_of
+from blockspread.torch._splitting._rows import rows_of
 from support import architectures, vision_language
 
 LENGTHS = (5, 1, 9, 3, 4)

@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from blockspread.torch import _joining
+from blockspread.torch._pipeline import _joining
 from sweep.cases import Case
 from sweep.checks import Comparison, Verdict, Way
 

@@ -16,22 +16,13 @@ from .._placement.workload import USUAL_LORA_RANK, Workload
 from .._util.arguments import choice
 from .._util.sizes import UNLIMITED, parse_size
 from ..errors import PlacementError
-from . import (
-    _blocks,
-    _dry_run,
-    _empty_models,
-    _meta,
-    _moving,
-    _offloading,
-    _options,
-    _pipelining,
-    _proposals,
-    _spreading,
-)
-from ._cost_model import CostModel
+from . import _blocks, _offloading, _spreading
 from ._hooks import Layout
-from ._planner import Loading, Planner
-from ._proposals import Proposal
+from ._pipeline import _pipelining
+from ._placement import _dry_run, _empty_models, _meta, _moving, _options, _proposals
+from ._placement._cost_model import CostModel
+from ._placement._planner import Loading, Planner
+from ._placement._proposals import Proposal
 
 # Without a workload, offload leaves room for this one.
 _LEAST = Workload(batch_size=1, optimizer=None)

@@ -13,22 +13,13 @@ from .._devices.naming import DeviceName
 from .._placement import plans
 from .._placement.capacities import Capacities
 from .._placement.options import PlacementOptions, find_output
-from . import (
-    _adopting,
-    _blocks,
-    _hooks,
-    _moving,
-    _offloading,
-    _options,
-    _pipelining,
-    _proposals,
-    _sampling,
-    _transfer,
-)
-from ._cost_model import CostModel
+from . import _blocks, _hooks, _offloading, _transfer
 from ._hooks import LAYOUT, Layout, Place
-from ._planner import Planner
-from ._proposals import Proposal
+from ._pipeline import _pipelining
+from ._placement import _adopting, _moving, _options, _proposals, _sampling
+from ._placement._cost_model import CostModel
+from ._placement._planner import Planner
+from ._placement._proposals import Proposal
 
 # The attributes that keep transformers' Trainer from moving the model or using DataParallel.
 _MARKS = ("hf_device_map", "is_parallelizable", "model_parallel")

@@ -16,16 +16,17 @@ from torch import Tensor, nn
 from .._runtime.outputs import Output
 from .._util.arguments import number
 from ..errors import warn
-from . import _formulas, _loss_functions, _offloading, _pipelining, _spreading
-from ._attributes import Attribute
+from . import _offloading, _spreading
 from ._batches import Batch, Counting, guess_counting
-from ._formulas import Tracer
 from ._hooks import Call
-from ._joining import Mismatch
-from ._micro_batches import MicroBatch, Pipeline
 from ._nested import as_tensor
-from ._selftest import Function
-from ._split_call import SplitCall, as_batch
+from ._pipeline import _formulas, _loss_functions, _pipelining
+from ._pipeline._attributes import Attribute
+from ._pipeline._formulas import Tracer
+from ._pipeline._joining import Mismatch
+from ._pipeline._micro_batches import MicroBatch, Pipeline
+from ._pipeline._selftest import Function
+from ._pipeline._split_call import SplitCall, as_batch
 
 
 @dataclasses.dataclass(frozen=True)

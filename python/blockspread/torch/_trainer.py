@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from .._util.signals import scope
-from . import _compiled, _hooks, _loss_functions, _pipelining, _spreading, _step
+from . import _compiled, _hooks, _spreading, _step
 from ._batches import Batch
-from ._selftest import Function
+from ._pipeline import _loss_functions, _pipelining
+from ._pipeline._selftest import Function
 
 
 class PipelinedTrainerMixin:

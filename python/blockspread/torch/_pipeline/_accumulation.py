@@ -17,10 +17,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .._util.signals import scope, uninterrupted
-from ..errors import warn
+from ..._util.signals import scope, uninterrupted
+from ...errors import warn
+from .._compiled import EagerMode
 from . import _saved_hooks
-from ._compiled import EagerMode
 from ._slots import MicroBatchRunner, SharedSchedule
 
 

@@ -9,20 +9,18 @@ from typing import Any
 
 import torch
 
-from .._placement import advice, plans
-from .._placement.capacities import Capacities
-from .._placement.options import PlacementOptions
-from .._placement.workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
-from .._util.sizes import UNLIMITED
-from ..errors import PlacementError
+from ..._placement import advice, plans
+from ..._placement.capacities import Capacities
+from ..._placement.options import PlacementOptions
+from ..._placement.workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
+from ..._util.sizes import UNLIMITED
+from ...errors import PlacementError
+from .._pipeline._pipelining import MICRO_BATCHES_PER_DEVICE, Pipelining
 from . import _dry_run, _meta, _proposals
 from ._cost_model import WHOLE_STEP, CostModel, Step
 from ._demands import Demands
-from ._pipelining import Pipelining
 from ._proposals import Proposal
 
-# As in `forward_backward`.
-_MICRO_BATCHES_PER_DEVICE = 4
 _HOLDS_ALL = (
     "The whole batch's activations are counted, as an ordinary call keeps them. "
     'Plan with schedule="1f1b" for bs.forward_backward with a loss that is a known mean.'
@@ -106,7 +104,7 @@ class Planner:
         is_call = work.schedule == "auto" or work.optimizer is None
         devices = len(self._options.names)
         overlaps = not is_call and devices > 1 and work.schedule != "naive"
-        count = work.micro_batches or (_MICRO_BATCHES_PER_DEVICE * devices if overlaps else 1)
+        count = work.micro_batches or (MICRO_BATCHES_PER_DEVICE * devices if overlaps else 1)
         return min(count, work.batch_size), SCHEDULES["gpipe" if is_call else work.schedule]
 
     def _propose(self, job: _Job) -> Proposal:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from .. import _core
-from .._placement.capacities import DeviceSpec
+from ... import _core
+from ..._placement.capacities import DeviceSpec
+from .._blocks import Block, children, containers_of, join, tensors_of
 from . import _quantized
-from ._blocks import Block, children, containers_of, join, tensors_of
 
 # Estimates are for a micro-batch of this many tokens.
 _TOKENS = 256

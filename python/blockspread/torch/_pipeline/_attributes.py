@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._util.signals import scope
+from ..._util.signals import scope
 
 _MISSING: Any = object()
 _BOOKKEEPING = frozenset(vars(nn.Module()))

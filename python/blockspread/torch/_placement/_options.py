@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._devices import exchange, opening
-from .._devices.naming import DeviceName
-from .._placement.capacities import Capacities, measured
-from .._placement.options import PlacementOptions
-from .._util.arguments import listing, suggestion
-from ..errors import DeviceError, PlacementError
-from . import _blocks, _offloading, _quantized
+from ..._devices import exchange, opening
+from ..._devices.naming import DeviceName
+from ..._placement.capacities import Capacities, measured
+from ..._placement.options import PlacementOptions
+from ..._util.arguments import listing, suggestion
+from ...errors import DeviceError, PlacementError
+from .. import _blocks, _offloading
+from . import _quantized
 
 _WHILE_LOADING = (
     "applies while weights are loaded: use bs.torch.from_pretrained(auto_class, name, devices, {})"

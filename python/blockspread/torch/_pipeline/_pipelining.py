@@ -14,31 +14,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._placement.workload import SCHEDULES
-from .._util.arguments import choice, integer
-from ..errors import warn
-from . import (
-    _attributes,
-    _backward,
-    _hooks,
-    _offloading,
-    _row_axes,
-    _saved_hooks,
-    _selftest,
-    _splitting,
-)
-from ._batches import Batch
+from ..._placement.workload import SCHEDULES
+from ..._util.arguments import choice, integer
+from ...errors import warn
+from .. import _hooks, _offloading
+from .._batches import Batch
+from .._hooks import Call, ForwardWrapper, Layout
+from .._nested import as_tensor, replaced
+from .._splitting import _row_axes, _rows
+from . import _attributes, _backward, _saved_hooks, _selftest
 from ._formulas import Tracer
-from ._hooks import Call, ForwardWrapper, Layout
 from ._joining import Join, Mismatch
 from ._micro_batches import MicroBatch, Pipeline
-from ._nested import as_tensor, replaced
 from ._replay import Finished, Path, Recorder, Replayer
 from ._selftest import Finding, Function
 from ._slots import BACKWARD, FORWARD, WEIGHTS
 from ._split_call import SplitCall
 
-_MICRO_BATCHES_PER_DEVICE = 4
+MICRO_BATCHES_PER_DEVICE = 4
 
 
 class _Passes:
@@ -160,9 +153,9 @@ class Pipelining:
         working = len({device for device, _, _ in layout.stages})
         if working == 1 or self.schedule == "naive" or _offloading.is_offloaded(module):
             return 1
-        count = _MICRO_BATCHES_PER_DEVICE * working
+        count = MICRO_BATCHES_PER_DEVICE * working
         if _selftest.batch_norms(module) and not callable(self.split):  # which needs two rows
-            return min(count, max(len(_splitting.rows_of(module, batch, self.split)) // 2, 1))
+            return min(count, max(len(_rows.rows_of(module, batch, self.split)) // 2, 1))
         return count
 
     def call(self, wrapper: ForwardWrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

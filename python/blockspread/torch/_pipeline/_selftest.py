@@ -17,14 +17,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._util.signals import scope
-from . import _attributes, _compiled, _formulas, _joining, _random
+from ..._util.signals import scope
+from .. import _compiled, _random
+from .._batches import Batch
+from .._hooks import Call, Layout, blocks_in
+from .._nested import version_of
+from . import _attributes, _formulas, _joining
 from ._attributes import Attribute
-from ._batches import Batch
 from ._formulas import Tracer
-from ._hooks import Call, Layout, blocks_in
 from ._joining import Join, Mismatch
-from ._nested import version_of
 from ._replay import Path, Replayer, Tracker
 
 # Most models need only their outermost results, and keeping every block's would take more memory.

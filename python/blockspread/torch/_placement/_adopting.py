@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._devices import naming
-from .._devices.naming import DeviceName
-from . import _offloading, _quantized
-from ._blocks import join
+from ..._devices import naming
+from ..._devices.naming import DeviceName
+from .. import _offloading
+from .._blocks import join
+from . import _quantized
 from ._cost_model import CostModel, Unit
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._placement.workload import OPTIMIZERS, SCHEDULES, Workload
-from .._util.arguments import listing
+from ..._placement.workload import OPTIMIZERS, SCHEDULES, Workload
+from ..._util.arguments import listing
 from . import _dry_run, _meta, _quantized
 from ._cost_model import CostModel, Demand, Step, Unit
 from ._dry_run import Activations

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..errors import warn
+from ...errors import warn
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._devices import exchange
-from . import _quantized, _transfer
-from ._nested import replaced
+from ..._devices import exchange
+from .. import _transfer
+from .._nested import replaced
+from . import _quantized
 
 
 def read_optimizers(module: nn.Module, given: Any) -> list[torch.optim.Optimizer]:

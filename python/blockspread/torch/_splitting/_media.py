@@ -19,9 +19,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._nested import tensors_in
 from . import _placeholders
 from ._cutters import Cutter, Cutters, Inputs, InseparableError, Name, along
-from ._nested import tensors_in
 from ._placeholders import Placeholders
 
 # The names of each modality's inputs. The first pattern that matches decides.

@@ -6,11 +6,12 @@ from collections.abc import Callable, Collection, Iterator
 
 from torch import nn
 
-from .._runtime import tracing
-from .._util.signals import scope
-from . import _attributes, _compiled, _random, _threads
+from ..._runtime import tracing
+from ..._util.signals import scope
+from .. import _compiled, _random
+from .._hooks import Call, Layout, blocks_in
+from . import _attributes, _threads
 from ._accumulation import AccumulatingMode, GradientAccumulators
-from ._hooks import Call, Layout, blocks_in
 from ._slots import BACKWARD, FORWARD, WEIGHTS, MicroBatchRunner, SharedSchedule, SlotTaker
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .._nested import tensors_in
 from ._cutters import (
     Cutter,
     Cutters,
@@ -16,7 +17,6 @@ from ._cutters import (
     is_multimodal_position,
     shared,
 )
-from ._nested import tensors_in
 
 _IGNORED = -100
 # FlashAttention's offsets of the sequences, and the length of the longest sequence.

@@ -11,9 +11,9 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch
 
-from .._util.signals import scope, uninterrupted
+from ..._util.signals import scope, uninterrupted
+from .._hooks import Layout
 from . import _saved_hooks
-from ._hooks import Layout
 from ._slots import SharedSchedule, Stopped
 
 _step_locks: "weakref.WeakKeyDictionary[Layout, threading.RLock]" = weakref.WeakKeyDictionary()

@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._placement.workload import Workload
-from .._util.arguments import choice
-from . import _embeddings, _quantized
+from ..._placement.workload import Workload
+from ..._util.arguments import choice
+from .. import _embeddings
+from . import _quantized
 
 # The attributes through which a wrapper or a hook would reach the original module.
 _WRAPPERS = ("forward", "generate", "_old_forward", "_hf_hook", "_compiled_call_impl")

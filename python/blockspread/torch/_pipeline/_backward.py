@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._util.signals import scope, uninterrupted
+from ..._util.signals import scope, uninterrupted
 from ._joining import tensors_of
 
 

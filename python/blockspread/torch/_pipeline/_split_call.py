@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import warn
-from . import _offloading, _row_axes, _selftest, _splitting, _threads
-from ._batches import Batch
-from ._hooks import Call, Layout
+from ...errors import warn
+from .. import _offloading
+from .._batches import Batch
+from .._hooks import Call, Layout
+from .._splitting import _row_axes, _rows
+from . import _selftest, _threads
 from ._selftest import Finding, Function
 
 # The self-test's parts have at most this many rows.
@@ -86,12 +88,12 @@ class SplitCall:
         # Each input that needs a gradient, and the leaf that replaces it.
         self.leaves: list[tuple[Tensor, Tensor]] = []
         self.batch = batch.changed(self._detached)
-        self._rows: _splitting.Rows | None = None
+        self._rows: _rows.Rows | None = None
         if callable(split):
             self.parts = _split_by(split, module, self.batch, count)
-            self.row_counts = [len(_splitting.rows_of(module, part)) for part in self.parts]
+            self.row_counts = [len(_rows.rows_of(module, part)) for part in self.parts]
         else:
-            rows = self._rows = _splitting.rows_of(module, self.batch, split)
+            rows = self._rows = _rows.rows_of(module, self.batch, split)
             cuts = rows.cuts(min(count, len(rows))) if len(rows) > 1 else []
             self.parts = [rows.take(cut) for cut in cuts] if len(cuts) > 1 else [self.batch]
             self.row_counts = [cut.stop - cut.start for cut in cuts] or [len(rows)]

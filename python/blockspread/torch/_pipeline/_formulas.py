@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._batches import Batch, Counting, count_labels
-from ._compiled import EagerMode
-from ._nested import replaced, tensors_in, version_of
+from .._batches import Batch, Counting, count_labels
+from .._compiled import EagerMode
+from .._nested import replaced, tensors_in, version_of
 
 _CLASSIFYING: set[Any] = {functional.cross_entropy, functional.nll_loss}
 _WEIGHTED_BY_ELEMENT: set[Any] = {

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._util.arguments import listing
+from ..._util.arguments import listing
+from .._nested import replaced, tensors_in
 from ._cutters import Cutter, Cutters, Inputs, Name, shared
-from ._nested import replaced, tensors_in
 
 
 def _parameters(module: nn.Module) -> list[inspect.Parameter]:

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._batches import Batch
+from .._nested import replaced, tensors_in
 from . import _media, _padding_free, _row_axes
-from ._batches import Batch
 from ._cutters import (
     Cutter,
     Cutters,
@@ -21,7 +22,6 @@ from ._cutters import (
     is_multimodal_position,
     shared,
 )
-from ._nested import replaced, tensors_in
 
 _TOKENS = ("input_ids", "inputs_embeds")
 # transformers' inputs that all rows share, though they can be as long as the batch.

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .._placement.capacities import DeviceSpec
-from .._util.signals import scope
+from ..._placement.capacities import DeviceSpec
+from ..._util.signals import scope
+from .._hooks import Call, Layout, Place
+from .._nested import replaced, tensors_in
 from ._cost_model import CostModel
 from ._dry_run import inputs_of
-from ._hooks import Call, Layout, Place
-from ._nested import replaced, tensors_in
 
 _RUNS = 3
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._util.arguments import listing
-from ._batches import Batch
+from ..._util.arguments import listing
+from .._batches import Batch
 
 
 def _own_loss(output: Any) -> Any:

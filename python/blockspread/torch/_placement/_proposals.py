@@ -8,16 +8,16 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from .. import _core
-from .._placement import plans
-from .._placement.capacities import Capacities
-from .._placement.device_maps import find_devices
-from .._placement.options import PlacementOptions
-from .._placement.plans import Plan
-from .._util.sizes import UNLIMITED
-from ..errors import PlacementError
+from ... import _core
+from ..._placement import plans
+from ..._placement.capacities import Capacities
+from ..._placement.device_maps import find_devices
+from ..._placement.options import PlacementOptions
+from ..._placement.plans import Plan
+from ..._util.sizes import UNLIMITED
+from ...errors import PlacementError
+from .._blocks import tensors_of
 from . import _meta, _quantized
-from ._blocks import tensors_of
 from ._cost_model import UNKNOWN_STEP, WHOLE_STEP, CostModel, Demand, Step, Unit
 
 

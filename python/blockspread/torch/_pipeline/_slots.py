@@ -22,12 +22,12 @@ from typing import Any
 
 import torch
 
-from .. import _core
-from .._devices import opening
-from .._placement.workload import SCHEDULES
-from .._util.signals import scope
-from ._hooks import Layout, Place, is_recomputing
-from ._nested import tensors_in
+from ... import _core
+from ..._devices import opening
+from ..._placement.workload import SCHEDULES
+from ..._util.signals import scope
+from .._hooks import Layout, Place, is_recomputing
+from .._nested import tensors_in
 
 FORWARD: int = _core.Phase.FORWARD
 BACKWARD: int = _core.Phase.BACKWARD

@@ -17,9 +17,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from .._util.signals import scope
+from ..._util.signals import scope
+from .._nested import as_tensor, replaced, tensors_in
 from ._cost_model import CostModel
-from ._nested import as_tensor, replaced, tensors_in
 
 # A call's positional and keyword arguments.
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._io.repository import Repository
-from ..errors import CheckpointError
+from ..._io.repository import Repository
+from ...errors import CheckpointError
 from . import _meta
 
 # The keywords of `from_pretrained` that say where its files are.

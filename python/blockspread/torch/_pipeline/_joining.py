@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._nested import items_of, rebuilt
 from ._formulas import Formula, Operation, Reduction, combine
-from ._nested import items_of, rebuilt
 
 # Gives the tensor that stands for a micro-batch's tensor in the joined result.
 Take = Callable[[Tensor], Tensor]

@@ -1,0 +1,1 @@
+"""Plans where a module's units go, and moves its tensors there."""

@@ -1,0 +1,1 @@
+"""Finds the rows of a batch, and cuts it between them."""
