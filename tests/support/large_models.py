@@ -6,10 +6,6 @@ import re
 
 import torch
 import transformers
-from torch.utils._device import _device_constructors
-
-# It is cached, and must not first see the strict mode's `torch.tensor`.
-_device_constructors()
 
 
 def empty_llama(**changes):

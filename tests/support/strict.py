@@ -10,6 +10,7 @@ import pytest
 import torch
 from torch._C import _functorch
 from torch.overrides import handle_torch_function, has_torch_function_unary
+from torch.utils._device import _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blockspread.torch import _transfer
@@ -133,6 +134,8 @@ def _new_tensor(tensor, data, *, device=None, **kwargs):
 
 @contextlib.contextmanager
 def separate_cpus():
+    # `with torch.device(...)` keeps this list for good, so it must not see the patched functions.
+    _device_constructors()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_transfer, "torch_device", lambda name: torch.device("cpu", name.index or 0))
         patch.setattr(torch.Tensor, "device", property(_device), raising=False)

@@ -7,7 +7,9 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from sweep import batches, configs, overrides
+from sweep import batches, configs
+from sweep.config_overrides import ALWAYS_TRAINING, CONFIGS, MAIN_CLASSES
+from sweep.input_overrides import INPUTS
 
 _MOST_PARAMETERS = 20_000_000
 # A type's main class is the first that it has of these tasks, or else of any other task.
@@ -48,7 +50,7 @@ class Case:
         return f"{self.model_type}:{self.class_name}{'+router' * self.has_router_loss}"
 
     def config(self):
-        changes = overrides.CONFIGS.get(self.model_type, {})
+        changes = CONFIGS.get(self.model_type, {})
         config = configs.shrunk(transformers.AutoConfig.for_model(self.model_type), changes)
         if self.has_router_loss:
             config.output_router_logits = config.get_text_config().output_router_logits = True
@@ -61,7 +63,7 @@ class Case:
         for parameter in module.parameters():
             if parameter.is_floating_point():
                 parameter.data += 0.05 * torch.randn_like(parameter)
-        return module.train(self.model_type in overrides.ALWAYS_TRAINING)
+        return module.train(self.model_type in ALWAYS_TRAINING)
 
     def build(self):
         """Returns a tiny config, and a batch that the unsplit model takes."""
@@ -70,7 +72,7 @@ class Case:
             size = getattr(transformers, self.class_name)(copy.deepcopy(config)).num_parameters()
         if size > _MOST_PARAMETERS:
             raise ValueError(f"it still has {size:,} parameters")
-        make = overrides.INPUTS.get(self.class_name) or overrides.INPUTS.get(self.model_type)
+        make = INPUTS.get(self.class_name) or INPUTS.get(self.model_type)
         module = self.module(config)
         return config, batches.find(module, make and make(module.config))
 
@@ -79,7 +81,7 @@ def _class_names(model_type):
     """Each class that an Auto class has for this type, with the main class first."""
     tasks = [f"MODEL_FOR_{task}_MAPPING_NAMES" for task in _MAIN_TASKS]
     tasks += [name for name in vars(modeling_auto) if name.startswith("MODEL_FOR_")]
-    names = list(overrides.MAIN_CLASSES.get(model_type, ()))
+    names = list(MAIN_CLASSES.get(model_type, ()))
     for task in [*(name for name in tasks if name.endswith("_NAMES")), "MODEL_MAPPING_NAMES"]:
         found = getattr(modeling_auto, task, {}).get(model_type, ())
         names += [found] if isinstance(found, str) else found

@@ -76,7 +76,7 @@ def _loss(output):
     if (loss := getattr(output, "loss", None)) is not None:
         return loss.mean()
     found = (t for path, t in _tensors(output) if t.is_floating_point() and "past_" not in path)
-    return sum(tensor.tanh().mean().cpu() for tensor in found if tensor.numel())
+    return sum((each.tanh().mean().cpu() for each in found if each.numel()), torch.zeros(()))
 
 
 def _seed(seed):
@@ -193,6 +193,8 @@ class Comparison:
             expected = self._unsplit(training) if training else self._evaluated
         except Exception:
             return Outcome(Verdict.NO_REFERENCE, traceback.format_exc())
+        if way is Way.STEP and not expected.gradients:
+            return Outcome(Verdict.NO_REFERENCE, "its outputs have no gradient")
         try:
             with mode():
                 found, is_pipelined, warned = self._spread(way, devices, expected)
