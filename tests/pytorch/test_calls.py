@@ -110,6 +110,9 @@ INNER_LOSSES = {
     "weight decay": lambda m, y, labels, keep: y.mean() + m.body[0].weight.square().sum(),
     "contrastive": lambda m, y, labels, keep: contrastive(y),
     "autograd function": lambda m, y, labels, keep: Opaque.apply(y[keep]),
+    "balanced by the batch": lambda m, y, labels, keep: functional.mse_loss(
+        y[:, 0] * keep.float().mean(), labels.float()
+    ),
     "class weights of the batch": weighted_by_the_batch,
 }
 
@@ -368,6 +371,84 @@ def test_tensors_in_attributes_are_each_micro_batchs_own_and_then_joined(tail):
     assert "penalty" not in vars(Penalized)
 
 
+def test_a_copy_has_attributes_of_its_own():
+    module, plain = pair(lambda: Penalizing(torch.mean))
+    bs.forward_backward(module, X)
+    module.zero_grad()
+    for block in module.blocks:
+        del block.penalty
+    (other := copy.deepcopy(module)).is_slow = True
+    assert_step_matches(pipelined_step(other, {"x": X}), step(plain, lambda each: each(X)))
+
+
+class Stateful(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.body, self.change, self.state = homemade.sequential(2), change, None
+        self.register_buffer("rows", torch.zeros(()))
+
+    def forward(self, x):
+        return self.change(self, x)
+
+
+def test_what_a_layer_sets_up_on_first_use_stays_and_other_state_is_restored():
+    def change(model, x):
+        if model.state is None:
+            model.state = torch.randn(5, 5)
+            model.body[0].weight.data *= 2
+        model.rows = model.rows + len(x)
+        return model.body(x @ model.state)
+
+    module, plain = pair(lambda: Stateful(change))
+    found = module(X)
+    assert (module.rows, module.state.unique().numel()) == (7, 25)
+    plain(X)
+    plain.state = module.state
+    torch.testing.assert_close(found, plain(X))
+
+
+def test_state_that_is_carried_from_call_to_call_runs_whole():
+    def carry(model, x):
+        y = model.body(x) + (0 if model.state is None else model.state)
+        model.state = y.detach()
+        return y
+
+    module, plain = pair(lambda: Stateful(carry))
+    with pytest.warns(bs.Warning, match="runs whole"):
+        torch.testing.assert_close([module(X), module(X)], [plain(X), plain(X)])
+
+
+@pytest.mark.parametrize("tail", [torch.mean, contrastive])
+def test_inputs_that_are_changed_in_place(tail):
+    module, plain = pair(lambda: Stateful(lambda model, x: tail(model.body(x.div_(2)))))
+    assert_pipelined_and_exact(module, plain, lambda each: each(X.clone()))
+
+
+def test_rejection_sampling_ends():
+    def draw(model, x):
+        while (shift := torch.randint(9, (len(x), 1))).min() == 0:
+            pass
+        return model.body(x + shift)
+
+    with pytest.warns(bs.Warning, match="runs whole"):
+        assert pair(lambda: Stateful(draw))[0](X).shape == (7, 3)
+
+
+def test_a_head_of_zeros_does_not_hide_what_the_blocks_do():
+    def with_head(body, width):
+        head = nn.Linear(width, 3, bias=False)
+        nn.init.zeros_(head.weight)
+        return nn.Sequential(body, head)
+
+    module = pair(lambda: with_head(Recurrent(), 4), blocks=["0.layers.0", "0.layers.1"])[0]
+    with pytest.warns(bs.Warning, match="runs whole"):
+        module(SERIES)
+    module = pair(lambda: with_head(homemade.sequential(), 3), blocks=["0.1", "0.3"])[0]
+    with bs.trace() as trace:
+        bs.forward_backward(module, X, labels=CLASSES, loss_fn=nn.CrossEntropyLoss())
+    assert "bf" in order(trace).replace("w", "")
+
+
 def test_a_cached_tensor_that_needs_a_gradient_is_not_shared_by_micro_batches():
     class Caching(homemade.Block):
         def forward(self, x):
@@ -476,6 +557,8 @@ def test_own_micro_batches_with_an_unknown_loss_and_mistakes():
     expected = step(plain, lambda m: (4 * contrastive(m(X[:4])) + 3 * contrastive(m(X[4:]))) / 7)
     with pytest.warns(bs.Warning, match="weighted by its rows. Pass loss_weight="):
         bs.forward_backward(module, **options)
+    with pytest.warns(bs.Warning, match="not a known mean"):
+        bs.forward_backward(module, **options | {"loss_fn": lambda y: (y / len(y)).sum()})
     module.zero_grad()
     loss = bs.forward_backward(module, **options, loss_weight=[1] * 7).loss
     assert_step_matches((loss.item(), gradients(module)), expected)

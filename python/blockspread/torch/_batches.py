@@ -24,6 +24,10 @@ class Batch:
     def changed(self, change: Callable[[Any], Any]) -> "Batch":
         return Batch(*replaced((self.args, self.kwargs), change))
 
+    def copied(self) -> "Batch":
+        """The batch with copies of its tensors, which a model may then change in place."""
+        return self.changed(lambda leaf: leaf.clone() if isinstance(leaf, torch.Tensor) else leaf)
+
 
 @dataclasses.dataclass(frozen=True)
 class Counting:
@@ -38,6 +42,8 @@ class Counting:
     class_weights: torch.Tensor | None = dataclasses.field(default=None, compare=False)
     # The loss is a sum, so the micro-batches' losses simply add up.
     is_sum: bool = False
+    # It is a sum that the user's code took, whose terms may have been divided by their number.
+    needs_test: bool = False
 
     @property
     def by_label(self) -> bool:

@@ -316,9 +316,9 @@ def install(root: torch.nn.Module, layout: Layout) -> None:
         vars(root.get_encoder()).setdefault("_hf_hook", _NoHook())
 
 
-def refresh(layout: Layout) -> None:
+def refresh(module: torch.nn.Module, layout: Layout) -> None:
     """Wraps what was replaced or compiled since the last call, such as TRL's `forward`."""
-    root = _roots[layout]() if layout in _roots else None
+    root = module if LAYOUT in vars(module) else _roots.get(layout, lambda: None)()
     if root is not None and vars(root).get(LAYOUT) is layout:
         install(root, layout)
 

@@ -25,6 +25,8 @@ from ._nested import tensors_in
 _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
+# After this many, draws are random again, or rejection sampling would never end.
+_MOST_CONSTANT_DRAWS = 10_000
 # A seed that no model would choose.
 _CONSTANT_SEED = 0x5EED5EED5EED
 
@@ -89,7 +91,8 @@ def _draw_constant(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, 
 
 
 def _draw(op: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
-    draw = _draw_own if _own.constant_draws is None else _draw_constant
+    is_constant = _own.constant_draws is not None and _own.constant_draws < _MOST_CONSTANT_DRAWS
+    draw = _draw_constant if is_constant else _draw_own
     with torch._C._ExcludeDispatchKeyGuard(_KEYS):
         if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):  # the compiler's
             return op.redispatch(keys - _KEYS, *args, **kwargs)

@@ -179,7 +179,8 @@ def spread(
         if found and stays and blocks is None and output_device is None and transport == "auto":
             install(found[0], dataclasses.replace(found[1], pipelining=pipelining))
             return module
-        if _adopting.device_map_of(root) is not None and (stays or not found):
+        is_dispatched = len(set((_adopting.device_map_of(root) or {}).values())) > 1
+        if (is_dispatched or _offloading.is_offloaded(module)) and (stays or not found):
             install(root, _adopt(root, blocks, output_device, transport, pipelining))
             return module
 

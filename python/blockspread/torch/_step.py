@@ -82,7 +82,8 @@ def _output(loss: Tensor, counting: Counting, counts: Sequence[float]) -> Output
 class _LeanStep:
     """Runs each micro-batch's backward pass as soon as the schedule allows.
 
-    `unknown` is called, before any backward pass, if the loss does not show how it is counted.
+    `settle` gets what the first loss shows of its counting, before any backward pass, and returns
+    the counting to use.
     """
 
     def __init__(
@@ -90,9 +91,9 @@ class _LeanStep:
         call: SplitCall,
         scaling: Scaling,
         weights: list[float] | None,
-        unknown: Callable[[], Counting],
+        settle: Callable[[Counting | None], Counting],
     ) -> None:
-        self._call, self._scaling, self._unknown = call, scaling, unknown
+        self._call, self._scaling, self._settle = call, scaling, settle
         self._weights = weights
         self._counting, self._counts, self._shares = Counting(), [0.0], [0.0]
         self._seen: dict[int, Counting | None] = {}
@@ -101,7 +102,7 @@ class _LeanStep:
     def _learn(self, counting: Counting | None) -> None:
         """Finds the weights from the first micro-batch, whose loss comes first."""
         if self._weights is None:
-            self._counting = counting or self._unknown()
+            self._counting = self._settle(counting)
             self._counts = _counts(self._counting, self._call)
         else:
             self._counts = self._weights
@@ -110,7 +111,7 @@ class _LeanStep:
     def _run_one(self, micro_batch: MicroBatch) -> None:
         index = micro_batch.index
         with micro_batch.forward() as own:
-            part = self._call.parts[index].changed(own.bring_in)
+            part = self._call.part(index, own)
             with Tracer(part) as tracer:
                 loss = self._call.function.run(part)
             self._seen[index] = _formulas.counting_of(tracer.with_formulas(loss))
@@ -146,8 +147,10 @@ class _LeanStep:
         return _output(Call(call.layout).hand_over(loss), self._counting, self._counts)
 
 
-def _mismatch() -> Counting:
-    raise Mismatch
+def _require(counting: Counting | None) -> Counting:
+    if counting is None:
+        raise Mismatch
+    return counting
 
 
 def lean_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output | None:
@@ -156,23 +159,19 @@ def lean_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output | None
         return None
     if len(call.parts) == 1:
         guess = guess_counting(call.module, call.batch)
-        return _LeanStep(call, scaling, None, lambda: guess).run(schedule)
+        return _LeanStep(call, scaling, None, lambda counting: counting or guess).run(schedule)
     if not (finding := call.finding()).is_countable:
         return None
     call.check_batch_norm()
     try:
-        return _LeanStep(call, scaling, None, _mismatch).run(schedule, finding.attributes)
+        return _LeanStep(call, scaling, None, _require).run(schedule, finding.attributes)
     except Mismatch:  # The loss has changed since the self-test.
         call.forget()
         return None
 
 
 def _exact_step(call: SplitCall, scaling: Scaling) -> Output:
-    def whole() -> Tensor:
-        with Call(call.layout).in_progress() as own:
-            return own.hand_over(call.function.run(call.given.changed(own.bring_in)))
-
-    loss = _pipelining.run(call, whole)
+    loss = _pipelining.run(call, lambda: call.function.run_whole(call.given))
     counting = guess_counting(call.module, call.batch)
     counts = [counting.count(call.batch, sum(call.row_counts))]
     share = counts[0] / scaling.total if scaling.total else 1
@@ -182,7 +181,9 @@ def _exact_step(call: SplitCall, scaling: Scaling) -> Output:
 def _listed_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output:
     """The user's own micro-batches make up no whole batch that a loss could be computed on."""
 
-    def unknown() -> Counting:
+    def settle(counting: Counting | None) -> Counting:
+        if counting and not counting.needs_test:
+            return counting
         counting = guess_counting(call.module, call.parts[0])
         if len(call.parts) > 1:
             warn(
@@ -193,7 +194,7 @@ def _listed_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output:
         return counting
 
     call.check_batch_norm()
-    return _LeanStep(call, scaling, None, unknown).run(schedule)
+    return _LeanStep(call, scaling, None, settle).run(schedule)
 
 
 def split_step(
@@ -250,7 +251,7 @@ def forward_backward(
     if loss_weight is not None:
         weights = _given_weights(loss_weight, call)
         call.check_batch_norm()
-        return _LeanStep(call, scaling, weights, Counting).run(schedule)
+        return _LeanStep(call, scaling, weights, _require).run(schedule)
     if is_listed:
         return _listed_step(call, scaling, schedule)
     output = lean_step(call, scaling, schedule)

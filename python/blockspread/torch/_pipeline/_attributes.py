@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..._util.signals import scope
 
 _MISSING: Any = object()
-_BOOKKEEPING = frozenset(vars(nn.Module()))
+_BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
 class Attribute(NamedTuple):
@@ -33,7 +33,7 @@ Values = dict[Attribute, Any]
 
 
 def snapshot(root: nn.Module) -> Values:
-    """The modules' plain attributes, and the entries of their dicts."""
+    """The modules' plain attributes, and the entries of their dicts and buffer tables."""
     found: Values = {}
     for module in root.modules():
         for name in vars(module).keys() - _BOOKKEEPING:
@@ -51,9 +51,9 @@ def tensors_set(root: nn.Module, before: Values) -> Values:
 
 def assign(root: nn.Module, values: Mapping[Attribute, Any]) -> None:
     modules = {id(module): module for module in root.modules()} if values else {}
-    for at, value in values.items():
+    for at, value in sorted(values.items(), key=lambda item: not item[0].is_entry):
         table, key = vars(modules[at.module_id]), at.name
-        table, key = (table[key], at.key) if at.is_entry else (table, key)
+        table, key = (table.get(key, {}), at.key) if at.is_entry else (table, key)
         if value is _MISSING:
             table.pop(key, None)
         else:

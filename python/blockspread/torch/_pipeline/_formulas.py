@@ -10,12 +10,13 @@ weighted by their divisors, and the arithmetic can be done again on the results.
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._pytree import tree_leaves
 
 from .._batches import Batch, Counting, count_labels
 from .._compiled import EagerMode
@@ -75,6 +76,15 @@ class Operation:
 Formula = Reduction | Operation
 
 
+def _sizes(values: Iterable[Any]) -> Iterator[int]:
+    """The number of terms of each reduction in some formulas."""
+    for value in values:
+        if isinstance(value, Reduction):
+            yield value.operands[0].numel()
+        elif isinstance(value, Operation):
+            yield from _sizes(tree_leaves(value.arguments))
+
+
 def combine(values: Sequence[Tensor], divisors: Sequence[Any]) -> Tensor:
     """The whole batch's sum or mean, from those of its micro-batches."""
     stacked = torch.stack(list(values))
@@ -123,9 +133,12 @@ class Tracer(EagerMode):
     label, or weight their classes.
     """
 
-    def __init__(self, batch: Batch, keeps_operands: bool = False) -> None:
+    def __init__(self, batch: Batch, is_self_test: bool = False) -> None:
         super().__init__()
-        self._keeps_operands = keeps_operands
+        self._is_self_test = is_self_test
+        # In the self-test, the sizes of the sums and means that other tensors were computed from.
+        # If they change with the number of rows, then the rows depend on each other.
+        self.statistics: set[int] = set()
         # By a tensor's id: its formula, or the Counting of the entry that it is a view of.
         self._known: dict[int, _Traced] = {}
         for name, value in batch.entries.items():
@@ -154,6 +167,9 @@ class Tracer(EagerMode):
         result = function(*args, **kwargs)
         if not isinstance(result, Tensor):
             return result
+        if self._is_self_test and not operation and _name(function) != "getitem":
+            formulas = tree_leaves(self.with_formulas((args, kwargs)))
+            self.statistics.update(_sizes(formulas) if result.is_floating_point() else ())
         if operation:
             self._note(result, operation)
         elif result.ndim == 0:
@@ -198,14 +214,14 @@ class Tracer(EagerMode):
             bound.apply_defaults()
             found = self._loss_divisor(function, bound.arguments)
         elif function in _SUMS:
-            found = None, Counting(is_sum=True)
+            found = None, Counting(is_sum=True, needs_test=True)
         else:
             found = (args[0].numel(), None) if function in _MEANS and args else None
         operands = tuple(tensors_in((args, kwargs)))
         if found is None or operands[0].ndim == 0:
             return None
         reduction = Reduction(function, result.clone(), *found)
-        reduction.operands = operands if self._keeps_operands else ()
+        reduction.operands = operands if self._is_self_test else ()
         return reduction
 
     def _loss_divisor(self, function: Any, call: dict[str, Any]) -> tuple[Any, Any] | None:

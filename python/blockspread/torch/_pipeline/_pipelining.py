@@ -49,7 +49,7 @@ class _Passes:
 
     def _forward(self, call: SplitCall, micro_batch: MicroBatch) -> None:
         with micro_batch.forward() as own:
-            part = call.parts[micro_batch.index].changed(own.bring_in)
+            part = call.part(micro_batch.index, own)
             with Tracer(part) as tracer, contextlib.suppress(Finished):
                 recorder = own.interceptor = Recorder(tracer, self._finding.joins)
                 recorder.visit((), lambda: call.function.run(part))
@@ -173,7 +173,7 @@ class Pipelining:
                 "so it runs whole, on one device at a time. Checkpoint its blocks instead"
             )
             return whole()
-        _hooks.refresh(layout)
+        _hooks.refresh(module, layout)
 
         function = Function(
             lambda part: wrapper(*part.args, **part.kwargs), id(wrapper), module, layout

@@ -30,7 +30,8 @@ def is_checkpointing() -> bool:
     if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
         return True
     hooks = _innermost()
-    return hooks is not None and hooks[0].__module__ == "torch.utils.checkpoint"
+    # Before PyTorch 2.8, any hooks may be a checkpoint's.
+    return hooks[0].__module__ == "torch.utils.checkpoint" if hooks else are_active()
 
 
 def for_other_threads() -> Hooks | None:

@@ -9,7 +9,6 @@ import contextlib
 import dataclasses
 import math
 import pickle
-import random
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,11 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from ..._util.signals import scope
-from .. import _compiled, _random
+from .. import _random
 from .._batches import Batch
 from .._hooks import Call, Layout, blocks_in
-from .._nested import version_of
-from . import _attributes, _formulas, _joining
+from .._nested import replaced, version_of
+from . import _attributes, _formulas, _joining, _side_effects
 from ._attributes import Attribute
 from ._formulas import Tracer
 from ._joining import Join, Mismatch
@@ -43,6 +42,10 @@ class Function:
     layout: Layout
     # It ends with the user's own loss, which must see the whole batch unless it is a known mean.
     has_users_loss: bool = False
+
+    def run_whole(self, batch: Batch) -> Any:
+        with Call(self.layout).in_progress() as call:
+            return replaced(self.run(batch.changed(call.bring_in)), call.hand_over)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,37 +107,9 @@ def _in_evaluation(layers: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def _refuse_to_unpack(nothing: None) -> Tensor:
-    raise RuntimeError(
-        "a backward pass reached a tensor from blockspread's self-test, which keeps no "
-        "activations. A model that caches such tensors, or takes gradients in its forward pass, "
-        "needs micro_batches=1, or loss_weight= in bs.forward_backward"
-    )
-
-
-@scope
-def leaving_no_trace(module: nn.Module) -> Iterator[None]:
-    """Runs forward passes that keep no activations, and change no buffer or random state."""
-    kept = [
-        (buffer, buffer.clone())
-        for layer in module.modules()
-        if layer.training
-        for buffer in layer.buffers(False)
-    ]
-    states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
-    try:
-        with (
-            torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, _refuse_to_unpack),
-            _random.constant_draws(),
-            _compiled.eagerly(module),
-        ):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.default_generator.set_state(states[2])
-        for buffer, before in kept:
-            buffer.data.copy_(before)  # an earlier call's graph may watch the buffer's version
+def _has_zeros(result: Any) -> bool:
+    outputs = (t for t in _joining.tensors_of(result) if t.requires_grad and t.ndim and t.numel())
+    return not all(tensor.any() for tensor in outputs)
 
 
 def _numpy_state() -> bytes:
@@ -150,6 +125,8 @@ class _Run(Tracker):
         self.results: dict[Path, Any] = {}
         # Every call, in the order of their starts, with the random draws before and after it.
         self.draws: dict[Path, tuple[int, int]] = {}
+        # For each call, the tracer's statistics when it ended.
+        self.statistics: dict[Path, frozenset[int]] = {}
         self._versions: dict[Path, list[int]] = {}
         self.output: Any = None
         # The tensors that the pass stored in attributes, and the same with formulas.
@@ -164,6 +141,7 @@ class _Run(Tracker):
         self.draws[path] = before, _random.constant_draw_count()
         if len(path) <= self._depth:
             self.results[path] = self._tracer.with_formulas(result)
+            self.statistics[path] = frozenset(self._tracer.statistics)
             self._versions[path] = self._versions_of(path)
         return result
 
@@ -190,16 +168,18 @@ class _SelfTest:
 
     @scope
     def _pass(self, batch: Batch) -> Iterator[tuple[Call, Batch]]:
-        with leaving_no_trace(self._module), Call(self._layout).in_progress() as call:
+        with (
+            _side_effects.unrecorded_pass(),
+            _random.constant_draws(),
+            Call(self._layout).in_progress() as call,
+        ):
             before = _numpy_state()
-            # A model may change its inputs in place.
-            own = batch.changed(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf)
-            yield call, own.changed(call.bring_in)
+            yield call, batch.copied().changed(call.bring_in)
             self.draws_from_numpy |= _numpy_state() != before
             self._reseeds |= _random.is_reseeded()
 
     def _run(self, batch: Batch, depth: float) -> _Run:
-        with self._pass(batch) as (call, inputs), Tracer(inputs, keeps_operands=True) as tracer:
+        with self._pass(batch) as (call, inputs), Tracer(inputs, is_self_test=True) as tracer:
             run = call.interceptor = _Run(tracer, depth)
             before = _attributes.snapshot(self._module)
             try:
@@ -213,19 +193,28 @@ class _SelfTest:
         run.drop_changed()
         return run
 
-    def _joins(self, whole: _Run, parts: Sequence[_Run]) -> dict[Path, Join]:
+    def _may_be_split(self, path: Path, whole: _Run, parts: Sequence[_Run]) -> bool:
+        """Whether a call's results, if they agree, show that its rows are independent."""
+        if not all(path in each.results for each in (whole, *parts)):
+            return False
+        if any(part.statistics[path] != whole.statistics[path] for part in parts):
+            return False
+        if path:
+            return not _has_zeros(whole.results[path])
+        return not self._function.has_users_loss or bool(_formulas.counting_of(whole.results[path]))
+
+    def _joins(
+        self, whole: _Run, parts: Sequence[_Run], below_root: bool = False
+    ) -> dict[Path, Join]:
         joins: dict[Path, Join] = {}
         drawn = 0
-        for path, (before, after) in whole.draws.items():
+        for path, (before, after) in list(whole.draws.items())[below_root:]:
             if any(path[:length] in joins for length in range(len(path))):
                 continue
             # The replay would draw other numbers than those that this call's inputs came from.
-            if before > drawn:
+            if before > drawn and not below_root:
                 break
-            is_unknown_loss = not path and not _formulas.counting_of(whole.results[path])
-            if is_unknown_loss and self._function.has_users_loss:
-                continue
-            if all(path in each.results for each in (whole, *parts)):
+            if self._may_be_split(path, whole, parts):
                 with contextlib.suppress(Mismatch):
                     results = [each.results[path] for each in parts]
                     joins[path] = _joining.learn(whole.results[path], results, self._is_close)
@@ -277,16 +266,6 @@ class _SelfTest:
         return _joining.agree(whole.output, found, self._is_close)
 
     def examine(self) -> Finding:
-        before = _attributes.snapshot(self._module)
-        by_row: set[Attribute] = set()
-        try:
-            return self._examine(by_row)
-        finally:
-            stored = _attributes.tensors_set(self._module, before)
-            with_graphs = {at for at, tensor in stored.items() if tensor.grad_fn}
-            _attributes.restore(self._module, by_row | with_graphs, before)
-
-    def _examine(self, by_row: set[Attribute]) -> Finding:
         for depth in _DEPTHS:
             whole = self._run(self._whole, depth)
             if whole.error:
@@ -298,11 +277,12 @@ class _SelfTest:
             parts = [self._run(part, depth) for part in self._parts]
             with Call(self._layout).in_progress():
                 finding = Finding(self._joins(whole, parts), self._attribute_joins(whole, parts))
-            by_row.update(finding.attributes)
-            for at, tensor in whole.stored.items():
-                if tensor.grad_fn and not any(part.error or at in part.stored for part in parts):
-                    return Finding(obstacle=f"it caches {at.name}, which needs a gradient")
             if () in finding.joins:
+                # Zeros, as a new head may give, agree whatever the blocks have done to the rows.
+                if _has_zeros(whole.results[()]) and not self._cover_the_blocks(
+                    self._joins(whole, parts, below_root=True), whole
+                ):
+                    continue
                 counting = _formulas.counting_of(whole.results[()])
                 return dataclasses.replace(finding, is_countable=counting is not None)
             if self._cover_the_blocks(finding.joins, whole) and self._replays(
@@ -319,18 +299,30 @@ def _failure(error: Exception) -> Finding:
     return Finding(obstacle=f"a few of its rows alone raised {type(error).__name__} ({line})")
 
 
+def _examine(test: _SelfTest, module: nn.Module) -> Finding:
+    finding = test.examine()
+    if not (finding.obstacle and test.draws_from_numpy and module.training):
+        return finding
+    # NumPy's draws, as for SpecAugment, cannot be held constant. So values are compared in
+    # evaluation, and only shapes in training.
+    with _in_evaluation(list(module.modules())):
+        if test.examine().obstacle:
+            return finding
+    test.compares_values = False
+    return test.examine()
+
+
 def examine(function: Function, whole: Batch, parts: Sequence[Batch]) -> Finding:
     """Compares a function's results on a batch, and on the parts that make it up."""
-    module, test = function.module, _SelfTest(function, whole, parts)
-    # Batch norm is split all the same, with a warning, as data parallelism splits it.
-    with _in_evaluation(list(batch_norms(module).values())):
-        finding = test.examine()
-        if not (finding.obstacle and test.draws_from_numpy and module.training):
-            return finding
-        # NumPy's draws, as for SpecAugment, cannot be held constant. So values are compared in
-        # evaluation, and only shapes in training.
-        with _in_evaluation(list(module.modules())):
-            if test.examine().obstacle:
-                return finding
-        test.compares_values = False
-        return test.examine()
+    module = function.module
+    with (
+        # Batch norm is split all the same, with a warning, as data parallelism splits it.
+        _in_evaluation(list(batch_norms(module).values())),
+        _side_effects.undone(module, lambda: function.run_whole(whole.copied())) as cached,
+    ):
+        finding = _examine(_SelfTest(function, whole, parts), module)
+        now = _attributes.snapshot(module)
+        for at, tensor in cached.items():
+            if now.get(at) is tensor and not finding.obstacle:
+                return Finding(obstacle=f"it caches {at.name}, which needs a gradient")
+        return finding

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ...errors import warn
-from .. import _offloading
+from .. import _offloading, _random
 from .._batches import Batch
 from .._hooks import Call, Layout
 from .._splitting import _row_axes, _rows
-from . import _selftest, _threads
+from . import _selftest, _side_effects, _threads
 from ._selftest import Finding, Function
 
 # The self-test's parts have at most this many rows.
@@ -21,7 +21,8 @@ _SAMPLE_ROWS = 2
 # The sample starts at one of this many rows.
 _SAMPLE_CHOICES = 64
 
-_findings: "weakref.WeakKeyDictionary[Layout, dict[Hashable, Finding]]" = (
+# Each module's findings, and the layout that they hold for. Its copies share the layout.
+_findings: "weakref.WeakKeyDictionary[nn.Module, tuple[Layout, dict[Hashable, Finding]]]" = (
     weakref.WeakKeyDictionary()
 )
 
@@ -35,8 +36,17 @@ def _kind(whole: Any, part: Any) -> Any:
     return whole if isinstance(whole, bool | str) else (type(whole), part is whole)
 
 
-def _count_inputs(batch: Batch) -> int:
-    return sum(isinstance(each, Tensor) and each.numel() > 0 for each in batch.entries.values())
+def _variety(first: Batch, second: Batch) -> tuple[int, int]:
+    """How many tensors two parts have, such as images, and how many differ in their means."""
+    means = [
+        {
+            name: float(value.detach().float().mean())
+            for name, value in part.entries.items()
+            if isinstance(value, Tensor) and value.numel() and not value.is_complex()
+        }
+        for part in (first, second)
+    ]
+    return sum(map(len, means)), len(means[0].items() - means[1].items())
 
 
 def as_batch(value: Any, origin: str) -> Batch:
@@ -84,6 +94,9 @@ class SplitCall:
     def __init__(self, function: Function, batch: Batch, count: int, split: Any) -> None:
         self.function, self.layout = function, function.layout
         self.module = module = function.module
+        if _findings.get(module, [None])[0] is not self.layout:
+            _findings[module] = self.layout, {}
+        self._known = _findings[module][1]
         self.given = batch
         # Each input that needs a gradient, and the leaf that replaces it.
         self.leaves: list[tuple[Tensor, Tensor]] = []
@@ -105,6 +118,15 @@ class SplitCall:
     def is_padding_free(self) -> bool:
         return self._rows is not None and self._rows.is_padding_free
 
+    def part(self, index: int, call: Call) -> Batch:
+        """A micro-batch on the first device. A model may change it in place, so it is no view."""
+
+        def own(value: Any) -> Any:
+            moved = call.bring_in(value)
+            return moved.clone() if isinstance(moved, Tensor) and moved._is_view() else moved
+
+        return self.parts[index].changed(own)
+
     def _detached(self, value: Any) -> Any:
         if not (isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled()):
             return value
@@ -122,7 +144,7 @@ class SplitCall:
         )
 
     def _sample(self) -> tuple[Batch, Sequence[Batch]]:
-        """A few rows, and their two parts. Rows that have images and the like are preferred."""
+        """A few rows, and their two parts. The more the parts differ, the more they show."""
         if (rows := self._rows) is None:
             return self.batch, self.parts
         first, second = (min(pick(self.row_counts), _SAMPLE_ROWS) for pick in (min, max))
@@ -131,12 +153,12 @@ class SplitCall:
             [rows.take(slice(start + a, start + b)) for a, b in ranges]
             for start in range(min(len(rows) - first - second + 1, _SAMPLE_CHOICES))
         )
-        whole, *parts = max(samples, key=lambda sample: sum(map(_count_inputs, sample[1:])))
+        whole, *parts = max(samples, key=lambda sample: _variety(*sample[1:]))
         return whole, parts
 
     def finding(self, *, in_full: bool = False) -> Finding:
         """Runs the self-test for the first call of this kind, or again on all the rows."""
-        known, key = _findings.setdefault(self.layout, {}), self._key()
+        known, key = self._known, self._key()
         if in_full or key not in known:
             sample = (self.batch, self.parts) if in_full else self._sample()
             with _threads.step_lock(self.layout):
@@ -144,10 +166,10 @@ class SplitCall:
         return known[key]
 
     def remember(self, finding: Finding) -> None:
-        _findings.setdefault(self.layout, {})[self._key()] = finding
+        self._known[self._key()] = finding
 
     def forget(self) -> None:
-        _findings.get(self.layout, {}).pop(self._key(), None)
+        self._known.pop(self._key(), None)
 
     def check_batch_norm(self) -> None:
         """Says that batch norm sees each micro-batch alone, or that it cannot."""
@@ -155,7 +177,7 @@ class SplitCall:
         if not layers or len(self.parts) == 1:
             return
         start = f"{type(self.module).__name__} cannot be split by rows: its batch norm"
-        known, key = _findings.setdefault(self.layout, {}), ("batch norm", self._key())
+        known, key = self._known, ("batch norm", self._key())
         if min(self.row_counts) == 1 and key not in known:
             if name := self._layer_with_one_value(layers):
                 raise ValueError(
@@ -175,9 +197,18 @@ class SplitCall:
             layer.register_forward_pre_hook(lambda *_, name=name: entered.append(name))
             for name, layer in layers.items()
         ]
+        alone = self.parts[self.row_counts.index(1)]
+
+        def run() -> None:
+            self.function.run_whole(alone.copied())
+
         try:
-            with _selftest.leaving_no_trace(self.module), Call(self.layout).in_progress() as call:
-                self.function.run(self.parts[self.row_counts.index(1)].changed(call.bring_in))
+            with (
+                _side_effects.undone(self.module, run),
+                _side_effects.unrecorded_pass(),
+                _random.constant_draws(),
+            ):
+                run()
         except ValueError as error:
             return entered[-1] if "more than 1 value per channel" in str(error) else None
         finally:
