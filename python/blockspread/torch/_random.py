@@ -26,7 +26,9 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = torch._C._dispatch_key_parse(_KEY_NAME)
 _KEYS = torch._C.DispatchKeySet(_KEY)
 # After this many, draws are random again, or rejection sampling would never end.
-_MOST_CONSTANT_DRAWS = 10_000
+_MOST_CONSTANT_DRAWS = 100_000
+# Integers are what is usually rejected, and no model draws many.
+_INTEGER_DRAW_COST = 1000
 # A seed that no model would choose.
 _CONSTANT_SEED = 0x5EED5EED5EED
 
@@ -68,7 +70,14 @@ def _constant_for(name: str, named: dict[str, Any]) -> float | None:
     """A value that the op could draw, and with which dropout of any kind keeps everything."""
     low = named.get("from", named.get("low", 0))
     high = low + 0.99 * ((named.get("to") or 1) - low)
-    values = {"bernoulli": 1, "rand": high, "uniform": high, "randn": 0.5, "normal": 0.5}
+    values = {
+        "bernoulli": 1,
+        "rand": high,
+        "uniform": high,
+        "randn": 0.5,
+        "normal": 0.5,
+        "exponential": 1,
+    }
     return {**values, "randint": low, "random": low}.get(name.removesuffix("_like").rstrip("_"))
 
 
@@ -80,7 +89,8 @@ def _draw_constant(op: Any, keys: Any, args: tuple[Any, ...], kwargs: dict[str, 
         dropouts = {"p": 0.0}
     # Fused ops, such as attention, are random only if their dropout is on.
     if not dropouts.keys() & names or any(named.get(name) for name in dropouts):
-        _own.constant_draws = (_own.constant_draws or 0) + 1
+        cost = _INTEGER_DRAW_COST if op.__name__.startswith(("randint", "random")) else 1
+        _own.constant_draws = (_own.constant_draws or 0) + cost
     named |= {name: off for name, off in dropouts.items() if name in named}
     args = tuple(named[name] for name in names[: len(args)])
     result = _draw_own(op, keys, args, {name: named[name] for name in kwargs})

@@ -8,6 +8,7 @@ import collections
 import inspect
 import threading
 from collections.abc import Collection, Iterator, Mapping
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -15,11 +16,12 @@ from torch import Tensor, nn
 from ..._util.signals import scope
 
 _MISSING: Any = object()
+_DICTS = (dict, collections.OrderedDict)
 _BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}
 
 
 class Attribute(NamedTuple):
-    module_id: int
+    owner_id: int
     name: str
     # The key of an entry, if the attribute is a dict.
     key: Any = _MISSING
@@ -32,14 +34,24 @@ class Attribute(NamedTuple):
 Values = dict[Attribute, Any]
 
 
+def _owners(root: nn.Module) -> dict[int, Any]:
+    """By their ids: the modules, and the plain objects that they hold, such as a cache."""
+    owners: dict[int, Any] = {}
+    for module in root.modules():
+        held = (v for v in vars(module).values() if type(getattr(v, "__dict__", None)) is dict)
+        plain = (v for v in held if not (callable(v) or isinstance(v, Tensor | dict | ModuleType)))
+        owners |= {id(each): each for each in (module, *plain)}
+    return owners
+
+
 def snapshot(root: nn.Module) -> Values:
     """The modules' plain attributes, and the entries of their dicts and buffer tables."""
     found: Values = {}
-    for module in root.modules():
-        for name in vars(module).keys() - _BOOKKEEPING:
-            found[Attribute(id(module), name)] = value = vars(module)[name]
-            for key, entry in value.items() if type(value) is dict else ():
-                found[Attribute(id(module), name, key)] = entry
+    for owner in _owners(root).values():
+        for name in vars(owner).keys() - _BOOKKEEPING:
+            found[Attribute(id(owner), name)] = value = vars(owner)[name]
+            for key, entry in value.items() if type(value) in _DICTS else ():
+                found[Attribute(id(owner), name, key)] = entry
     return found
 
 
@@ -50,9 +62,9 @@ def tensors_set(root: nn.Module, before: Values) -> Values:
 
 
 def assign(root: nn.Module, values: Mapping[Attribute, Any]) -> None:
-    modules = {id(module): module for module in root.modules()} if values else {}
+    owners = _owners(root) if values else {}
     for at, value in sorted(values.items(), key=lambda item: not item[0].is_entry):
-        table, key = vars(modules[at.module_id]), at.name
+        table, key = vars(owners[at.owner_id]) if at.owner_id in owners else {}, at.name
         table, key = (table.get(key, {}), at.key) if at.is_entry else (table, key)
         if value is _MISSING:
             table.pop(key, None)
@@ -99,8 +111,8 @@ _users: collections.Counter[tuple[type, str]] = collections.Counter()
 @scope
 def kept_per_thread(root: nn.Module, attributes: Collection[Attribute]) -> Iterator[None]:
     """Puts descriptors on the attributes' classes, for the threads that call `own_values`."""
-    kinds = {id(module): type(module) for module in root.modules()} if attributes else {}
-    slots = {(kinds[at.module_id], at.name) for at in attributes if at.module_id in kinds}
+    kinds = {key: type(each) for key, each in _owners(root).items()} if attributes else {}
+    slots = {(kinds[at.owner_id], at.name) for at in attributes if at.owner_id in kinds}
     with _lock:
         for kind, name in slots - _users.keys():
             setattr(kind, name, _PerThread(kind, name))

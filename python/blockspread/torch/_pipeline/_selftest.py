@@ -20,7 +20,7 @@ from ..._util.signals import scope
 from .. import _random
 from .._batches import Batch
 from .._hooks import Call, Layout, blocks_in
-from .._nested import replaced, version_of
+from .._nested import replaced, tensors_in, version_of
 from . import _attributes, _formulas, _joining, _side_effects
 from ._attributes import Attribute
 from ._formulas import Tracer
@@ -107,9 +107,10 @@ def _in_evaluation(layers: Sequence[nn.Module]) -> Iterator[None]:
             layer.training = True
 
 
-def _has_zeros(result: Any) -> bool:
-    outputs = (t for t in _joining.tensors_of(result) if t.requires_grad and t.ndim and t.numel())
-    return not all(tensor.any() for tensor in outputs)
+def _is_uniform(tensor: Tensor) -> bool:
+    """Whether all the vectors along the last axis are equal."""
+    vectors = tensor.detach().flatten(0, -2) if tensor.ndim > 1 else tensor.detach().flatten()
+    return bool((vectors == vectors[:1]).all())
 
 
 def _numpy_state() -> bytes:
@@ -193,6 +194,13 @@ class _SelfTest:
         run.drop_changed()
         return run
 
+    def _is_blank(self, result: Any) -> bool:
+        """Whether a result ignores its varied inputs, as a head whose weights are zero does."""
+        outputs = (t for t in _joining.tensors_of(result) if t.requires_grad and t.numel() > 1)
+        inputs = list(tensors_in(self._whole.entries))
+        has_vectors = (t for t in outputs if t.ndim == 1 or t.numel() > t.shape[-1])
+        return any(map(_is_uniform, has_vectors)) and not all(map(_is_uniform, inputs[:1]))
+
     def _may_be_split(self, path: Path, whole: _Run, parts: Sequence[_Run]) -> bool:
         """Whether a call's results, if they agree, show that its rows are independent."""
         if not all(path in each.results for each in (whole, *parts)):
@@ -200,7 +208,7 @@ class _SelfTest:
         if any(part.statistics[path] != whole.statistics[path] for part in parts):
             return False
         if path:
-            return not _has_zeros(whole.results[path])
+            return not self._is_blank(whole.results[path])
         return not self._function.has_users_loss or bool(_formulas.counting_of(whole.results[path]))
 
     def _joins(
@@ -278,8 +286,8 @@ class _SelfTest:
             with Call(self._layout).in_progress():
                 finding = Finding(self._joins(whole, parts), self._attribute_joins(whole, parts))
             if () in finding.joins:
-                # Zeros, as a new head may give, agree whatever the blocks have done to the rows.
-                if _has_zeros(whole.results[()]) and not self._cover_the_blocks(
+                # Blank results agree, whatever the blocks have done to the rows.
+                if self._is_blank(whole.results[()]) and not self._cover_the_blocks(
                     self._joins(whole, parts, below_root=True), whole
                 ):
                     continue
