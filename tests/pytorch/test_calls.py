@@ -251,6 +251,25 @@ def test_what_autograd_cannot_do_is_named():
         loss.backward()
 
 
+@pytest.mark.parametrize("adds_the_result", [False, True])
+def test_a_loss_on_a_tensor_that_a_hook_kept_is_refused(adds_the_result):
+    module, kept = pair(homemade.sequential)[0], []
+    module[1].register_forward_hook(lambda layer, x, y: kept.append(y))
+    result = module(X).sum()
+    with pytest.raises(RuntimeError, match="inside one micro-batch.*forward hook"):
+        (kept[-1].sum() + (result if adds_the_result else 0)).backward()
+
+
+def test_a_hook_on_a_result_that_misses_gradients_is_named():
+    module = pair(lambda: Scored(lambda m, y, labels, keep: y.mean()))[0]
+    (output := module(X, CLASSES, KEEP))["logits"].retain_grad()
+    output["logits"].sum().backward()
+    assert output["logits"].grad.equal(torch.ones(7, 3))
+    (output := module(X, CLASSES, KEEP))["logits"].retain_grad()
+    with pytest.warns(bs.Warning, match="does not get the gradient that flows back"):
+        output["loss"].backward()
+
+
 def test_a_results_graph_is_freed_with_it_and_holds_no_micro_batchs_result():
     module, seen = pair(homemade.sequential)[0], []
     module(X)

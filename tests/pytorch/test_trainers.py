@@ -240,3 +240,8 @@ def test_a_forward_that_a_library_has_replaced_is_released_by_gather(apart):
         torch.testing.assert_close(module(ids).logits.cpu(), plain(ids).logits)
     assert len({event.device for event in trace.events}) > 1
     assert not inner.is_active
+
+
+def test_a_mixin_that_comes_too_late_is_named():
+    with pytest.warns(bs.Warning, match="Put the mixin first"):
+        type("Late", (transformers.Seq2SeqTrainer, bs.torch.PipelinedTrainerMixin), {})

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._util.signals import scope
+from ..errors import warn
 from . import _compiled, _hooks, _spreading, _step
 from ._batches import Batch
 from ._pipeline import _loss_functions, _pipelining
@@ -27,6 +28,15 @@ class PipelinedTrainerMixin:
     micro_batches: int | None = None
     schedule: str = "auto"
     split: Any = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        earlier = cls.__mro__[: cls.__mro__.index(PipelinedTrainerMixin)]
+        if any(each.__module__ == "transformers.trainer" for each in earlier):
+            warn(
+                f"{cls.__name__} is not pipelined, because the trainer comes before "
+                "PipelinedTrainerMixin in its bases. Put the mixin first"
+            )
 
     @scope
     def _pipelining(self: Any, model: torch.nn.Module) -> Iterator[None]:

@@ -8,6 +8,7 @@ The user's backward pass leaves a gradient at each `_Tap`. `_Pipeline` comes aft
 runs each micro-batch's backward pass from its anchors, on its own thread.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..._util.signals import scope, uninterrupted
+from ...errors import warn
 from ._joining import tensors_of
 
 
@@ -129,6 +131,36 @@ class _Pipeline(torch.autograd.Function):
         with _collecting(returned) as gradients:
             run(keeps_graph)
         return None, None, *(gradients.pop(id(leaf), None) for leaf in ctx.leaves)
+
+
+class HookWatcher:
+    """Notices a hook on a joined result that will miss gradients from the other results.
+
+    The micro-batches' logits come from their hidden states, but the joined logits do not come from
+    the joined hidden states.
+    """
+
+    def __init__(self) -> None:
+        self._results: list[weakref.ref[Tensor]] = []
+        self._reached: set[int] = set()
+
+    def watch(self, result: Any) -> None:
+        for index, tensor in enumerate(t for t in tensors_of(result) if t.grad_fn):
+            self._results.append(weakref.ref(tensor))
+            tensor.grad_fn.register_prehook(lambda _, index=index: self._reached.add(index))
+
+    def check(self) -> None:
+        results = (each() for each in self._results)
+        if any(
+            tensor is not None and (tensor._backward_hooks or tensor.retains_grad)
+            for index, tensor in enumerate(results)
+            if self._reached - {index}
+        ):
+            warn(
+                "a result of a pipelined call has a hook or retains its gradient, but does not get "
+                "the gradient that flows back from the call's other results. Spread the module "
+                "without micro_batches to see or change that gradient"
+            )
 
 
 def connect(

@@ -40,6 +40,7 @@ class _Passes:
     def __init__(self, call: SplitCall, finding: Finding) -> None:
         self._finding, count = finding, len(call.parts)
         self._pipeline = Pipeline(call.module, call.layout, count, "gpipe", finding.attributes)
+        self.hooks = _backward.HookWatcher()
         self._anchors: dict[int, _backward.Anchors] = {}
         # Each micro-batch's results by their calls' paths, and its attributes.
         self._recorded: list[dict[Any, Any]] = [{}] * count
@@ -81,6 +82,7 @@ class _Passes:
             with micro_batch.backward():
                 self._anchors[micro_batch.index].backward(keeps_graph)
 
+        self.hooks.check()
         self._pipeline.run(backward, {BACKWARD, WEIGHTS})
 
 
@@ -90,7 +92,9 @@ def _pipelined(call: SplitCall, finding: Finding) -> Any:
     with Call(call.layout).in_progress() as own:
         replayer = own.interceptor = Replayer(passes.join(call))
         result = replayer.visit((), lambda: call.function.run(call.given.changed(own.bring_in)))
-        return replaced(result, own.hand_over)
+        result = replaced(result, own.hand_over)
+    passes.hooks.watch(result)
+    return result
 
 
 def _advice(call: SplitCall) -> str:

@@ -330,7 +330,7 @@ def examine(function: Function, whole: Batch, parts: Sequence[Batch]) -> Finding
     ):
         finding = _examine(_SelfTest(function, whole, parts), module)
         now = _attributes.snapshot(module)
-        for at, tensor in cached.items():
-            if now.get(at) is tensor and not finding.obstacle:
+        for at, value in cached.items():
+            if now.get(at) is value and not finding.obstacle:
                 return Finding(obstacle=f"it caches {at.name}, which needs a gradient")
         return finding

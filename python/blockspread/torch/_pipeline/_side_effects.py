@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..._util.signals import scope
 from .. import _compiled, _random
+from .._nested import tensors_in
 from . import _attributes
 from ._attributes import Attribute
 
@@ -83,8 +84,11 @@ def undone(module: nn.Module, warm_up: Callable[[], object]) -> Iterator[_attrib
             ):
                 warm_up()
             warm = _State(module)
-            stored = _attributes.tensors_set(module, before.values)
-            cached = {at: tensor for at, tensor in stored.items() if tensor.grad_fn}
+            cached = {
+                at: value
+                for at, value in warm.values.items()
+                if value is not before.values.get(at) and any(t.grad_fn for t in tensors_in(value))
+            }
             yield cached
     finally:
         before.restore((warm or before).changed() | cached.keys())

@@ -204,10 +204,17 @@ class MicroBatchRunner:
         self._go_to(place.stage)
         return back
 
-    def _check(self, gradient: torch.Tensor) -> None:
+    def _check(self, gradient: torch.Tensor | None) -> None:
+        if self._slot is None:
+            raise RuntimeError(
+                "the loss uses a tensor from inside one micro-batch of a pipelined call, such as "
+                "one that a forward hook kept. Have the module return that tensor, as with "
+                "output_hidden_states=True, or spread the module without micro_batches"
+            )
         self.taker.schedule.check()
 
     def _on_gradient(self, slot: int, gradient: torch.Tensor | None = None) -> None:
+        self._check(gradient)
         # Ignore a gradient that the forward pass itself asks for.
         if self._slot is not None and self._slot >= self._stage_count:
             self._go_to(slot)

@@ -35,6 +35,10 @@ _FOREIGN = {
     "main_device": "is output_device here",
     "offload_dir": _WHILE_LOADING.format('offload="disk", offload_folder=...'),
     **dict.fromkeys(["mesh", "zero", "data_parallel", "tensor_parallel"], _NATIVE),
+    **{
+        name: f"describes the work: pass workload=bs.Workload({name}=...)"
+        for name in ("schedule", "batch_size", "seq_len", "lora_rank", "gradient_checkpointing")
+    },
 }
 _FOR_LOADING = {
     **dict.fromkeys(["quantize", "quantization_config"], _QUANTIZE),

@@ -25,6 +25,10 @@ _HOLDS_ALL = (
     "The whole batch's activations are counted, as an ordinary call keeps them. "
     'Plan with schedule="1f1b" for bs.forward_backward with a loss that is a known mean.'
 )
+_WHERE = (
+    "In advice, dtype, quantize, offload and device_map are options of the call, and the other "
+    "settings are fields of bs.Workload."
+)
 _LEAN = (
     "This schedule holds for bs.forward_backward and the Trainer mixin, with a loss that is a "
     "known mean or sum. An ordinary call keeps the whole batch's activations."
@@ -163,14 +167,16 @@ class Planner:
                 advice.sentence(advice.Remedy(each, 0, None)) for each in self._remedies(job)
             ]
             plan = dataclasses.replace(
-                plan, advice=[plans.shortfall(plan), *(sentences or [advice.NO_REMEDY])]
+                plan,
+                assumptions=[*notes, _WHERE],
+                advice=[plans.shortfall(plan), *(sentences or [advice.NO_REMEDY])],
             )
         return dataclasses.replace(found, plan=plan)
 
     def fitting(self, workload: Workload, assumptions: Sequence[str] = ()) -> Proposal:
         found = self.plan(workload, assumptions)
         if not found.plan.fits:
-            raise PlacementError(" ".join([*assumptions, *found.plan.advice]))
+            raise PlacementError(" ".join([*assumptions, *found.plan.advice, _WHERE]))
         return found
 
     def _changes(self, job: _Job) -> list[dict[str, Any]]:
