@@ -240,10 +240,8 @@ def forward_backward(
         parts = _listed(micro_batches, bool(args or kwargs or split))
         batch, first = Batch((), {"parts": [part.entries for part in parts]}), parts[0]
         micro_batches, split = len(parts), lambda given: given["parts"]
-    compute, kind = (
-        _loss_functions.computation(module, loss_fn, first),
-        _loss_functions.kind_of(loss_fn),
-    )
+    compute = _loss_functions.computation(module, loss_fn, first)
+    kind = _loss_functions.kind_of(loss_fn)
     layout = _spreading.ensure_spread(module)
     function = Function(compute, kind, module, layout, has_users_loss=loss_fn is not None)
     call = split_step(function, batch, micro_batches=micro_batches, schedule=schedule, split=split)

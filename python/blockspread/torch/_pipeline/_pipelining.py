@@ -164,6 +164,7 @@ class Pipelining:
 
     def call(self, wrapper: ForwardWrapper, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module, layout = wrapper.module, wrapper.layout
+        _hooks.refresh(module, layout)
         whole = functools.partial(wrapper.call_whole, args, kwargs)
         # `split` describes the inputs of the model, and not those of its submodules.
         if self.split is not None and not wrapper.is_root:
@@ -177,8 +178,6 @@ class Pipelining:
                 "so it runs whole, on one device at a time. Checkpoint its blocks instead"
             )
             return whole()
-        _hooks.refresh(module, layout)
-
         function = Function(
             lambda part: wrapper(*part.args, **part.kwargs), id(wrapper), module, layout
         )
