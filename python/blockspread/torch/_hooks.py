@@ -169,7 +169,7 @@ class ForwardWrapper:
 
     @property
     def is_root(self) -> bool:
-        return LAYOUT in vars(self.module)
+        return self.place is None and hasattr(self.module, LAYOUT)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
