@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import blockspread as bs
-from blockspread.torch import _random, _transfer
+from blockspread.torch import _hooks, _random, _transfer
 from support import architectures, homemade
 from support.architectures import gradients, pipelined_step, plain_step
 from support.models import assert_step_matches
@@ -144,6 +144,7 @@ def test_a_whole_graph_holds_the_checked_copies(monkeypatch):
     bs.spread_on_devices(module, ["cpu"] * 2, device_map="even", output_device="last")
     layout = module._blockspread_layout
     object.__setattr__(layout, "devices", (torch.device("cpu"), torch.device("meta")))
+    _hooks.install(module, layout)
     module[1].to("meta")
     calls = []
     monkeypatch.setattr(

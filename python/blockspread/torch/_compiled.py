@@ -5,11 +5,14 @@ traces, they step aside. A compiled block gets a second wrapper, outside its com
 """
 
 import contextlib
+import functools
+import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
 from torch import nn
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
@@ -82,10 +85,22 @@ def eagerly(module: nn.Module) -> contextlib.AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_compiled else contextlib.nullcontext()
 
 
+@functools.cache
+def _lend_device_guard() -> None:
+    """Without a GPU, PyTorch 2.11 keeps an object of the first thread that compiles anything.
+
+    It crashes once that thread has ended, so the first must not be a micro-batch's.
+    """
+    with FakeTensorMode():
+        pass
+
+
 @scope
 def in_pipeline(module: nn.Module, blocks: Collection[nn.Module]) -> Iterator[None]:
     """Sets the compiler up for the micro-batches' threads."""
     compiled, ids = list(filter(_is_compiled, module.modules())), set(map(id, blocks))
+    if compiled or threading.current_thread() is threading.main_thread():
+        _lend_device_guard()
     with contextlib.ExitStack() as stack:
         # A graph that holds several blocks would hide the boundaries between stages.
         if any(sum(id(inner) in ids for inner in _source(each).modules()) > 1 for each in compiled):

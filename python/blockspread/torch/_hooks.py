@@ -149,9 +149,18 @@ class ForwardWrapper:
     def __init__(
         self, module: torch.nn.Module, method: str, layout: Layout, place: Place | None
     ) -> None:
-        self.module, self.method, self.layout, self.place = module, method, layout, place
+        self.module, self.method = module, method
         self.replaced = vars(module).get(method)
-        self.is_active = True
+        self.activate(layout, place)
+
+    def activate(self, layout: Layout, place: Place | None) -> None:
+        self.layout, self.place, self.is_active = layout, place, True
+        # For the compiler, which in PyTorch 2.6 would compile each block anew if it saw `place`.
+        self._unit_device = place and layout.devices[place.device]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._unit_device = self.place and self.layout.devices[self.place.device]
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -169,7 +178,7 @@ class ForwardWrapper:
 
     @property
     def is_root(self) -> bool:
-        return self.place is None and hasattr(self.module, LAYOUT)
+        return self._unit_device is None and hasattr(self.module, LAYOUT)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self.is_active:
@@ -209,8 +218,8 @@ class ForwardWrapper:
             _compiled.warn_of_a_whole_graph()
         if all(device == layout.devices[0] for device in layout.devices):
             return self._own(args, kwargs)
-        if self.place is not None or self.is_root:
-            device = layout.devices[0 if self.place is None else self.place.device]
+        if self._unit_device is not None or self.is_root:
+            device = layout.devices[0] if self._unit_device is None else self._unit_device
             args, kwargs = _compiled.moved((args, kwargs), device, layout.transport)
         result = self._own(args, kwargs)
         if self.is_root and layout.output is not None:
@@ -288,7 +297,7 @@ def _wrap_forward(
     module: torch.nn.Module, method: str, layout: Layout, place: Place | None
 ) -> None:
     if existing := _forward_wrapper_of(module, method):
-        existing.layout, existing.place, existing.is_active = layout, place, True
+        existing.activate(layout, place)
     else:
         vars(module)[method] = wrapper = ForwardWrapper(module, method, layout, place)
         if wrapper.replaced is None:  # compiled code, which it could hold, cannot be pickled
