@@ -294,7 +294,12 @@ PyObject *bs_py_new_nccl_id(PyObject *module, PyObject *unused);
  * not pool. */
 int bs_py_to_batch(PyObject *tuple, void *result);
 
-/* Frees the traces, and returns their spans as a list. If `status` is a failure, it raises that. */
+enum { BS_PY_TRACE_NOTHING, BS_PY_TRACE_PASSES, BS_PY_TRACE_OPS }; /* _core.TraceDetail */
+/* Readies a trace for each device. Returns them, or NULL if `detail` asks for nothing. */
+bs_trace *bs_py_open_traces(bs_trace traces[BS_MAX_DEVICES], int detail);
+PyObject *bs_py_placed_model_measure_peaks(PyObject *self, PyObject *unused);
+/* Frees the traces, and returns a list of their passes and a list of their ops. If `status` is a
+ * failure, it raises that. */
 PyObject *bs_py_collect_spans(bs_trace *traces, const bs_placed_model *placed, bs_status status);
 PyObject *bs_py_placed_model_generate(PyObject *self, PyObject *arguments, PyObject *keywords);
 PyObject *bs_py_placed_model_generate_batch(PyObject *self, PyObject *arguments,

@@ -95,13 +95,27 @@ static const constant SCHEDULES[] = {
     {0},
 };
 
+static const constant TRACE_DETAILS[] = {
+    {"NOTHING", BS_PY_TRACE_NOTHING},
+    {"PASSES", BS_PY_TRACE_PASSES},
+    {"OPS", BS_PY_TRACE_OPS},
+    {0},
+};
+
 static const struct {
     const char *name;
     const constant *members;
 } ENUMS[] = {
-    {"Activation", ACTIVATIONS},  {"Balance", BALANCES}, {"BeamStopping", BEAM_STOPPINGS},
-    {"Buffer", BUFFERS},          {"Loss", LOSSES},      {"CommOp", COMM_OPS},
-    {"DeviceKind", DEVICE_KINDS}, {"Phase", PHASES},     {"Schedule", SCHEDULES},
+    {"Activation", ACTIVATIONS},
+    {"Balance", BALANCES},
+    {"BeamStopping", BEAM_STOPPINGS},
+    {"Buffer", BUFFERS},
+    {"Loss", LOSSES},
+    {"CommOp", COMM_OPS},
+    {"DeviceKind", DEVICE_KINDS},
+    {"Phase", PHASES},
+    {"Schedule", SCHEDULES},
+    {"TraceDetail", TRACE_DETAILS},
 };
 
 /* Steals the reference to `value`, which may be NULL with an exception set. */

@@ -18,9 +18,9 @@ typedef struct {
 static PyObject *run_call(PyObject *self, call *c, bs_status (*body)(call *, bs_placed_model *)) {
     bs_placed_model *placed = bs_py_placed_model_enter(self);
     if (!placed) return NULL;
-    bs_trace traces[BS_MAX_DEVICES] = {0};
+    bs_trace traces[BS_MAX_DEVICES];
     bs_status status = bs_py_generation_open(&c->generation, c->fields, placed);
-    c->generation.options.traces = c->trace ? traces : NULL;
+    c->generation.options.traces = bs_py_open_traces(traces, c->trace);
     if (status == BS_OK) status = body(c, placed);
     for (int device = 0; device < placed->device_count && status == BS_OK; device++)
         status = bs_trace_finish(&traces[device]);
@@ -112,7 +112,7 @@ PyObject *bs_py_placed_model_generate(PyObject *self, PyObject *arguments, PyObj
                             "record",    "on_token", "trace",   NULL};
     padded_call c = {.sequences.type = NPY_INT64};
     long long first_row;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&O&O!(ii)LO&Op", names, bs_py_to_array,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&O&O!(ii)LO&Oi", names, bs_py_to_array,
                                      &c.sequences, bs_py_to_batch, &c.batch.prompts, &PyDict_Type,
                                      &c.call.fields, &c.batch.fewest_steps, &c.batch.most_steps,
                                      &first_row, to_record_arrays, &c.recorded, &c.call.callback,
@@ -190,7 +190,7 @@ PyObject *bs_py_placed_model_generate_batch(PyObject *self, PyObject *arguments,
                      .fewest_steps.type = NPY_INT32,
                      .most_steps.type = NPY_INT32};
     long long decoder_start, rows, cache_tokens;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "(O&O&)O!(O&O&)L(LL)Op", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "(O&O&)O!(O&O&)L(LL)Oi", names,
                                      bs_py_to_array, &c.ids, bs_py_to_array, &c.starts,
                                      &PyDict_Type, &c.call.fields, bs_py_to_array, &c.fewest_steps,
                                      bs_py_to_array, &c.most_steps, &decoder_start, &rows,

@@ -163,6 +163,7 @@ static PyMethodDef methods[] = {
     {"additions", bs_py_placed_model_additions, METH_NOARGS, NULL},
     {"free_param_buffer", bs_py_placed_model_free_param_buffer, METH_O, NULL},
     {"updates", bs_py_placed_model_updates, METH_VARARGS, NULL},
+    {"measure_peaks", bs_py_placed_model_measure_peaks, METH_NOARGS, NULL},
     {"step", BS_PY_METHOD(bs_py_placed_model_step), METH_VARARGS | METH_KEYWORDS, NULL},
     {"generate", BS_PY_METHOD(bs_py_placed_model_generate), METH_VARARGS | METH_KEYWORDS, NULL},
     {"generate_batch", BS_PY_METHOD(bs_py_placed_model_generate_batch),

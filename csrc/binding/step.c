@@ -5,20 +5,6 @@
 #include "pipeline/step/balance.h"
 #include "train/optimizer.h"
 
-PyObject *bs_py_collect_spans(bs_trace *traces, const bs_placed_model *placed, bs_status status) {
-    PyObject *list = status == BS_OK ? PyList_New(0) : bs_py_raise(status);
-    for (int device = 0; device < placed->device_count; device++) {
-        for (int i = 0; list && i < traces[device].spans.count; i++) {
-            const bs_trace_span *span = &traces[device].spans.items[i];
-            bs_py_append(&list,
-                         Py_BuildValue("ssiidd", placed->devices[device]->name, span->kind,
-                                       span->stage, span->micro_batch, span->start, span->end));
-        }
-        bs_trace_free(&traces[device]);
-    }
-    return list;
-}
-
 /* The data of an array of [rows, length], or NULL for None. A size of 0 is set from the array. */
 static const void *batch_array(int64_t *rows, int64_t *length, PyObject *object, int type) {
     if (Py_IsNone(object) || PyErr_Occurred()) return NULL;
@@ -99,7 +85,7 @@ static bool read_step(step_call *call, const bs_batch_rules *rules, PyObject *ar
     long long micro_batches;
     unsigned long long seed;
     if (!PyArg_ParseTupleAndKeywords(
-            arguments, keywords, "O!pppppiLKiddddipp|ippp", names, &PyTuple_Type, &batch, &backward,
+            arguments, keywords, "O!pppppiLKiddddiip|ippp", names, &PyTuple_Type, &batch, &backward,
             &logits, &states, &call->routers, &dropout, &schedule, &micro_batches, &seed, &loss,
             &options->label_smoothing, &options->z_loss, &options->gradient_scale,
             &call->balance_scale, &options->output_device, &call->trace, &call->explain,
@@ -185,8 +171,8 @@ static PyObject *run_step(PyObject *self, bs_placed_model *placed, const step_ca
         Py_DECREF(losses);
         return bs_py_raise(status);
     }
-    bs_trace traces[BS_MAX_DEVICES] = {0};
-    options.traces = call->trace ? traces : NULL;
+    bs_trace traces[BS_MAX_DEVICES];
+    options.traces = bs_py_open_traces(traces, call->trace);
     double balance_loss = 0;
 
     bs_py_unlocked unlocked;
@@ -236,7 +222,7 @@ PyObject *bs_py_placed_model_update(PyObject *self, PyObject *arguments, PyObjec
     bs_optimizer options = {0};
     PyObject *decay_object, *steps_object;
     int trace, relative_step = 0, warmup_init = 0;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&O&dOO(ii)p|dpp", names,
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "O&O&dOO(ii)i|dpp", names,
                                      bs_py_to_op_kind, &options.kind, bs_py_to_settings,
                                      &options.settings, &options.max_norm, &decay_object,
                                      &steps_object, &options.mean_buffer, &options.square_buffer,
@@ -248,8 +234,8 @@ PyObject *bs_py_placed_model_update(PyObject *self, PyObject *arguments, PyObjec
     PyArrayObject *steps = decay ? bs_py_plain_array(steps_object, NPY_INT64) : NULL;
     bs_placed_model *placed = steps ? bs_py_placed_model_enter(self) : NULL;
     if (!placed) return NULL;
-    bs_trace traces[BS_MAX_DEVICES] = {0};
-    options.traces = trace ? traces : NULL;
+    bs_trace traces[BS_MAX_DEVICES];
+    options.traces = bs_py_open_traces(traces, trace);
     options.weight_decay = PyArray_DATA(decay);
     options.steps = PyArray_DATA(steps);
 

@@ -161,12 +161,28 @@ static bs_trace *trace_of(const updating *u, int device) {
                : NULL;
 }
 
+/* All of a device's updates count as one op. Each reads the gradient, and reads and writes the
+ * rest. */
+static bs_traced_op describe_updates(const updating *u, int device) {
+    bs_traced_op op = {.name = bs_op_name(u->optimizer->kind), .unit = -1};
+    bs_launch launch;
+    for (int weight = 0; weight < u->placed->graph->weights.count; weight++) {
+        if (!update_launch(&launch, u, weight, device)) continue;
+        op.cost.bytes += (double)bs_matrix_bytes(launch.in[0]);
+        for (int i = 0; i < BS_MAX_OUTPUTS; i++)
+            op.cost.bytes += 2 * (double)bs_matrix_bytes(launch.out[i]);
+    }
+    return op;
+}
+
 static bs_status update_own(bs_worker_group *worker_group, void *context, int device) {
     const updating *u = context;
     bs_bucket bucket = {.placed = u->placed, .device = device};
     const bs_status status = update_weights(u, worker_group, &bucket);
     free(bucket.comm_ops.items);
-    return status == BS_OK ? bs_trace_end(trace_of(u, device)) : status;
+    BS_TRY(status);
+    BS_TRY(bs_trace_end_op(trace_of(u, device)));
+    return bs_trace_end(trace_of(u, device));
 }
 
 /* Copying, rather than updating each copy, keeps the copies identical even where a CPU and a GPU
@@ -208,6 +224,8 @@ static bs_status prepare(updating *u) {
     for (int device = 0; device < placed->device_count; device++) {
         if (!bs_placed_model_is_idle(placed, device)) BS_TRY(reserve_scratch(u, device));
         BS_TRY(bs_trace_begin(trace_of(u, device), placed->devices[device], span));
+        if (bs_trace_times_ops(trace_of(u, device)))
+            BS_TRY(bs_trace_begin_op(trace_of(u, device), describe_updates(u, device)));
     }
     return BS_OK;
 }

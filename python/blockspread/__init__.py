@@ -35,7 +35,7 @@ from ._planning import plan
 from ._runtime.generation_record import GenerateOutput
 from ._runtime.lr_schedules import lr_schedule
 from ._runtime.outputs import Output
-from ._runtime.tracing import Event, Trace, trace
+from ._runtime.tracing import Event, OpEvent, Trace, trace
 from ._streamer import TextStreamer
 from ._tokenizer import Tokenizer, load_tokenizer
 from .errors import (
@@ -75,6 +75,7 @@ __all__ = [
     "Mesh",
     "MismatchError",
     "Model",
+    "OpEvent",
     "Optimizer",
     "OutOfMemoryError",
     "Output",

@@ -83,6 +83,11 @@ class Phase(enum.IntEnum):
     BACKWARD = ...
     WEIGHTS = ...
 
+class TraceDetail(enum.IntEnum):
+    NOTHING = ...
+    PASSES = ...
+    OPS = ...
+
 class Schedule(enum.IntEnum):
     AUTO = ...
     NAIVE = ...
@@ -94,6 +99,10 @@ _T = TypeVar("_T")
 
 # Device, kind, stage, micro-batch (-1 where they do not apply), start, end.
 _Span = tuple[str, str, int, int, float, float]
+# The device, the op, the pass, the module, the micro-batch, the weight's shape, the FLOPs, the
+# bytes, the start and the end.
+_OpSpan = tuple[str, str, str, str | None, int, tuple[int, int], float, float, float, float]
+_Traced = tuple[list[_Span], list[_OpSpan]]
 # bs_device_spec's fields.
 _DeviceSpec = tuple[float, float, int, DeviceKind, int, int, int]
 # Rows, source and target length, optimizer, whether it has momentum, micro-batches, schedule, new
@@ -484,6 +493,8 @@ class PlacedModel:
         """Reads or writes each weight's count of updates in a buffer of optimizer state."""
 
     def free_param_buffer(self, buffer_id: int, /) -> None: ...
+    def measure_peaks(self) -> list[tuple[float, float]]:
+        """The best FLOP/s and bytes a second of each of this process's devices."""
     def step(
         self,
         batch: _Batch,
@@ -501,7 +512,7 @@ class PlacedModel:
         gradient_scale: float,
         balance_scale: float,
         output_device: int,
-        trace: bool,
+        trace: TraceDetail,
         explain: bool,
         first_sample: int = ...,
         leaves_results: bool = ...,
@@ -519,8 +530,8 @@ class PlacedModel:
         first_row: int,
         record: tuple[NDArray[Any] | None, ...] | None,
         on_token: Callable[[int], None] | None,
-        trace: bool,
-    ) -> tuple[int, list[_Span]]:
+        trace: TraceDetail,
+    ) -> tuple[int, _Traced]:
         """Fills `sequences`, and returns their length and the traced spans.
 
         `options` has bs_generation's fields, and `steps` the fewest and the most new tokens.
@@ -534,8 +545,8 @@ class PlacedModel:
         decoder_start: int,
         bounds: tuple[int, int],
         on_result: Callable[[int, list[list[int]]], None],
-        trace: bool,
-    ) -> list[_Span]:
+        trace: TraceDetail,
+    ) -> _Traced:
         """See bs_ragged_prompts. `prompts` is all the ids, and where each prompt starts."""
 
     def update(
@@ -546,11 +557,11 @@ class PlacedModel:
         weight_decay: NDArray[np.float64],
         steps: NDArray[np.int64],
         param_buffers: tuple[int, int],
-        trace: bool,
+        trace: TraceDetail,
         decay_rate: float = ...,
         relative_step: bool = ...,
         warmup_init: bool = ...,
-    ) -> tuple[float, list[_Span]]:
+    ) -> tuple[float, _Traced]:
         """Returns the gradient norm. If it is finite, also updates and adds 1 to steps[0]."""
 
 @final

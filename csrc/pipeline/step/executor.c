@@ -103,14 +103,20 @@ static bool needs_own_list(const bs_executor *executor, bs_run run) {
 }
 
 static bs_status compute_op(bs_executor *executor, int place) {
-    const bs_op *op = bs_staged_op(executor->step->staged, place);
+    const bs_step *step = executor->step;
+    const bs_op *op = bs_staged_op(step->staged, place);
     bs_launch launch = bind_operands(executor, op);
     launch.settings.overwrites = bs_zeroing_overwrites(executor, place);
-    const bool alone = uses_new_buffer(executor->step, op);
+    bs_trace *trace = bs_step_trace(step, executor->device);
+    const bool alone = uses_new_buffer(step, op) || bs_trace_times_ops(trace);
     if (alone) BS_TRY(bs_launch_queue_flush(&executor->launch_queue));
+    if (bs_trace_times_ops(trace))
+        BS_TRY(bs_trace_begin_op(trace, bs_describe_op(&step->staged->program, op, &step->batch,
+                                                       executor->action->micro_batch)));
     BS_TRY(bs_op_is_collective(op->kind) ? bs_collective_add(executor, &launch)
                                          : bs_launch_queue_add(&executor->launch_queue, &launch));
-    return alone ? bs_launch_queue_flush(&executor->launch_queue) : BS_OK;
+    if (alone) BS_TRY(bs_launch_queue_flush(&executor->launch_queue));
+    return bs_trace_end_op(trace);
 }
 
 static bs_status compute_run(bs_executor *executor, bs_run run) {

@@ -21,7 +21,7 @@ def _wrap(text: str, prefix: str = "") -> list[str]:
     )
 
 
-def _align(rows: Sequence[Sequence[str]]) -> list[str]:
+def align(rows: Sequence[Sequence[str]]) -> list[str]:
     """Aligns the first column to the left, and the others to the right."""
     first, *others = (max(map(len, column)) for column in zip(*rows, strict=True))
     return ["  ".join([name.ljust(first), *map(str.rjust, cells, others)]) for name, *cells in rows]
@@ -30,7 +30,7 @@ def _align(rows: Sequence[Sequence[str]]) -> list[str]:
 def _table(plan: PlanView) -> list[str]:
     heading, *rows = wording.figures(plan)
     timed = [[*row, f"{plan.time_share[row[0]]:.0%}"] for row in rows]
-    return _align([[*heading, "time"], *timed])
+    return align([[*heading, "time"], *timed])
 
 
 def plan_text(plan: PlanView) -> str:

@@ -42,3 +42,29 @@ class TraceView:
     devices: Sequence[str]
     span: tuple[float, float]
     busy: Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class OpTotal:
+    """All of a trace's runs of one op with one shape of weight, such as "linear 960×576".
+
+    `share_of_peak` is the time that the op's FLOPs or its bytes, whichever take longer, need at
+    the devices' peak rates, divided by the time that it took.
+    """
+
+    label: str
+    calls: int
+    seconds: float
+    flops: float
+    bytes: float
+    share_of_peak: float
+
+
+@dataclass(frozen=True)
+class OpsView:
+    totals: Sequence[OpTotal]
+    # The trace's duration times its devices, and the parts of that outside any op.
+    seconds: float
+    between: float
+    idle: Mapping[str, float]
+    peaks: Mapping[str, tuple[float, float]]

@@ -164,7 +164,7 @@ class BatchGeneration:
                 self._decoder_start,
                 self._bounds,
                 report,
-                tracing.is_tracing(),
+                tracing.detail(placed),
             )
-            tracing.record([str(name) for name in placed.names], spans)
+            tracing.record_call(placed, spans)
         return results

@@ -173,9 +173,9 @@ class Generation:
             first_row,
             record=None if self.record is None else self.record.for_core(),
             on_token=None if streamer is None else on_token,
-            trace=tracing.is_tracing(),
+            trace=tracing.detail(placed),
         )
-        tracing.record([str(name) for name in placed.names], spans)
+        tracing.record_call(placed, spans)
         return sequences[:, :length].copy()
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 from collections.abc import Mapping
 from typing import Any
@@ -73,6 +74,11 @@ class PlacedModel:
             self._take_over(old)
         self.core.allocate(WEIGHTS)
         self.param_buffers.write(definition.sources)
+
+    @functools.cached_property
+    def peaks(self) -> dict[str, tuple[float, float]]:
+        """The best FLOP/s and bytes a second of each of this process's devices."""
+        return dict(zip(map(str, self.names), self.core.measure_peaks(), strict=True))
 
     def _take_over(self, old: "PlacedModel") -> None:
         try:

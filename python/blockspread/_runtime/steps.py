@@ -140,13 +140,13 @@ def _execute(
         gradient_scale=scale * loss_scale,
         balance_scale=balance_weight * loss_scale,
         output_device=placed.output_index,
-        trace=tracing.is_tracing(),
+        trace=tracing.detail(placed),
         explain=False,
         first_sample=joined.rows_before,
         leaves_results=placed.placement_options.leaves_results
         and not (step.returns_hidden_states or arguments["routers"]),
     )
-    tracing.record([str(name) for name in placed.names], spans)
+    tracing.record_call(placed, spans)
 
     total, count = None, None
     if labels is not None:

@@ -60,6 +60,7 @@ def apply(state: ModelState, optimizer: OptimizerState, read_lr: Callable[[], fl
         state.definition.unchanged.difference_update(state.definition.trained)
         settings = {"gradient_scale": 1.0, **rule.settings, "step_size": lr}
         settings["gradient_scale"] /= loss_scale.in_gradients
+        detail = tracing.detail(placed)
         with uninterrupted():
             norm, spans = placed.core.update(
                 op=rule.op,
@@ -71,12 +72,12 @@ def apply(state: ModelState, optimizer: OptimizerState, read_lr: Callable[[], fl
                     optimizer.buffer_ids.get("mean", NO_BUFFER),
                     optimizer.buffer_ids.get("squares", NO_BUFFER),
                 ),
-                trace=tracing.is_tracing(),
+                trace=detail,
                 **rule.options,
             )
             loss_scale.adjust(math.isfinite(norm))
             optimizer.skipped_steps += not math.isfinite(norm)
-        tracing.record([str(name) for name in placed.names], spans)
+        tracing.record_call(placed, spans)
     if not math.isfinite(norm):
         rescaled = f", and the loss scale lowered to {loss_scale.scale:g}" * loss_scale.is_dynamic
         warn(f"the gradients' norm is {norm}, so this update was skipped{rescaled}")
