@@ -6,7 +6,7 @@
 #include "base/sizes.h"
 #include "pipeline/step/trace.h"
 
-enum { FIRST_SIDE = 64, LAST_SIDE = 8192, RUNS = 3 };
+enum { FIRST_SIDE = 64, LAST_SIDE = 8192, RUNS = 6 };
 static const double LONG_ENOUGH_SECONDS = 0.01;
 
 typedef struct {

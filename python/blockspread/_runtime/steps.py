@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .._core import TraceDetail
 from .._devices.inputs import IGNORED
 from .._loading import quantization
 from .._placement.workload import SCHEDULES
@@ -200,7 +201,7 @@ def explain(state: ModelState, step: Step) -> str:
                 gradient_scale=1.0,
                 balance_scale=1.0,
                 output_device=placed.output_index,
-                trace=False,
+                trace=TraceDetail.NOTHING,
                 explain=True,
             )
         )
