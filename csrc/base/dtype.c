@@ -4,7 +4,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/quantized_rows.h"
 #include "base/sizes.h"
 
 static const struct {
@@ -35,9 +34,13 @@ int64_t bs_dtype_bytes(bs_dtype dtype) {
     return dtypes[dtype].bytes;
 }
 
+bs_row_layout bs_quantized_layout(bs_dtype dtype, int64_t width) {
+    return dtype == BS_SCALED_INT8 ? bs_int8_layout(width) : bs_4_bit_layout(width);
+}
+
 int64_t bs_row_bytes(bs_dtype dtype, int64_t width) {
     if (!bs_dtype_is_quantized(dtype)) return bs_size_multiply(width, dtypes[dtype].bytes);
-    return (dtype == BS_SCALED_INT8 ? bs_int8_layout(width) : bs_4_bit_layout(width)).bytes;
+    return bs_quantized_layout(dtype, width).bytes;
 }
 
 const char *bs_dtype_name(bs_dtype dtype) {

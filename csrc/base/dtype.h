@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/quantized_rows.h"
+
 typedef enum {
     BS_FLOAT32,
     BS_FLOAT64,
@@ -35,6 +37,9 @@ static inline bool bs_dtype_is_quantized(bs_dtype dtype) {
 
 /* The size of an element. It is 0 for a quantized type, in which only a whole row has a size. */
 int64_t bs_dtype_bytes(bs_dtype dtype);
+
+/* Where the scales and the phase lie in a row of a quantized type. */
+bs_row_layout bs_quantized_layout(bs_dtype dtype, int64_t width);
 
 int64_t bs_row_bytes(bs_dtype dtype, int64_t width);
 

@@ -179,9 +179,7 @@ typedef struct {
 } packer;
 
 static packer packer_for(const bs_flat_matrix *flat, const void *packed) {
-    return (packer){*flat, (char *)packed,
-                    .layout = flat->dtype == BS_SCALED_INT8 ? bs_int8_layout(flat->width)
-                                                            : bs_4_bit_layout(flat->width)};
+    return (packer){*flat, (char *)packed, .layout = bs_quantized_layout(flat->dtype, flat->width)};
 }
 
 /* A block's codes are a matrix of 8 x 8 nibbles, which packing transposes. A flat byte has the

@@ -170,6 +170,7 @@ PyObject *bs_py_to_capsule(PyObject *self, PyObject *arguments);
 /* quantize.c */
 
 PyObject *bs_py_row_bytes(PyObject *module, PyObject *arguments);
+PyObject *bs_py_phase_offset(PyObject *module, PyObject *arguments);
 PyObject *bs_py_levels(PyObject *module, PyObject *name);
 PyObject *bs_py_quantize(PyObject *module, PyObject *arguments);
 PyObject *bs_py_round_scales(PyObject *module, PyObject *object);

@@ -89,6 +89,7 @@ static PyMethodDef functions[] = {
     {"to_half", bs_py_to_half, METH_VARARGS, NULL},
     {"to_float32", bs_py_to_float32, METH_O, NULL},
     {"row_bytes", bs_py_row_bytes, METH_VARARGS, NULL},
+    {"phase_offset", bs_py_phase_offset, METH_VARARGS, NULL},
     {"levels", bs_py_levels, METH_O, NULL},
     {"quantize", bs_py_quantize, METH_VARARGS, NULL},
     {"round_scales", bs_py_round_scales, METH_O, NULL},

@@ -67,13 +67,25 @@ static const void *read_packed(bs_flat_matrix *flat, PyObject *arguments) {
                    bs_size_multiply(flat->rows, bs_row_bytes(flat->dtype, flat->width)));
 }
 
-PyObject *bs_py_row_bytes(PyObject *module, PyObject *arguments) {
-    (void)module;
+static bool read_layout(bs_row_layout *layout, PyObject *arguments) {
     bs_flat_matrix row = {.rows = 1};
     if (!PyArg_ParseTuple(arguments, "O&l", bs_py_to_quantized_dtype, &row.dtype, &row.width) ||
         !has_valid_shape(&row))
-        return NULL;
-    return PyLong_FromLongLong(bs_row_bytes(row.dtype, row.width));
+        return false;
+    *layout = bs_quantized_layout(row.dtype, row.width);
+    return true;
+}
+
+PyObject *bs_py_row_bytes(PyObject *module, PyObject *arguments) {
+    (void)module;
+    bs_row_layout layout;
+    return read_layout(&layout, arguments) ? PyLong_FromLongLong(layout.bytes) : NULL;
+}
+
+PyObject *bs_py_phase_offset(PyObject *module, PyObject *arguments) {
+    (void)module;
+    bs_row_layout layout;
+    return read_layout(&layout, arguments) ? PyLong_FromLongLong(layout.phase) : NULL;
 }
 
 PyObject *bs_py_levels(PyObject *module, PyObject *name) {

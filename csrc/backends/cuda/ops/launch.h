@@ -72,8 +72,7 @@ static inline bs_rows bs_typed(bs_matrix matrix) {
 
 /* It means nothing for a float matrix. */
 static inline bs_row_layout bs_layout_of(bs_matrix matrix) {
-    return matrix.dtype == BS_SCALED_INT8 ? bs_int8_layout(matrix.stride)
-                                          : bs_4_bit_layout(matrix.stride);
+    return bs_quantized_layout(matrix.dtype, matrix.stride);
 }
 
 static inline bs_float_rows bs_floats(bs_matrix matrix) {
