@@ -57,6 +57,25 @@ def test_scalars_empty_and_large_tensors(gpus, shape):
         )
 
 
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16])
+def test_indexing_and_iterating_give_what_numpy_gives(gpus, dtype):
+    source = torch.arange(60).reshape(3, 4, 5).to(dtype)
+    array = source.numpy() if dtype == torch.int64 else source.float().numpy()
+    indices = [0, -1, np.int64(2), (1, -1), (2, 3, 4), np.s_[:, -1], np.s_[1, :, [0, 2]], (), ...]
+    indices += [True, None, [2, 0], array > 7, np.s_[-3, None, ::-2]]
+    for device in ["cpu", *gpus(1)]:
+        tensor = bs.transfer(source, device)
+        for index in indices:
+            np.testing.assert_array_equal(tensor[index], array[index], strict=True)
+        np.testing.assert_array_equal(list(tensor), array, strict=True)
+        assert len(tensor) == 3
+        for index in (3, -4, (0, 4)):
+            with pytest.raises(IndexError, match="out of bounds"):
+                tensor[index]
+        with pytest.raises(TypeError, match="no axes"):
+            list(bs.transfer(source[0, 0, 0], device))
+
+
 def test_a_strided_tensor_on_a_gpu_and_the_stream_handshake():
     array = np.arange(24, dtype=np.int32).reshape(4, 6)
     view = bs.transfer(array, "cuda:0")._raw.view(19, (3, 4, 2), (2, -6, 0))

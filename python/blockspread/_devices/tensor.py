@@ -1,11 +1,13 @@
 """`Tensor`, the type of every result, and `transfer`."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .. import _core
+from .._util.arguments import is_integer
 from . import exchange
 from .naming import DeviceName, parse
 
@@ -13,9 +15,10 @@ from .naming import DeviceName, parse
 class Tensor:
     """A result on some device. It stays valid and unchanged, even after its model is closed.
 
-    NumPy and PyTorch take it without a copy:
+    NumPy and PyTorch take it without a copy. Indexing it, or iterating over it, gives NumPy arrays.
 
     >>> logits = torch.from_dlpack(out.logits)
+    >>> next_token = out.logits[0, -1].argmax()
     """
 
     __slots__ = ("_device", "_raw")
@@ -57,6 +60,23 @@ class Tensor:
         if any(size != 1 for size in self.shape):
             raise ValueError(f"only a tensor of one element is a number; its shape is {self.shape}")
         return self.numpy().item()
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a tensor with no axes has no length; float() gives its value")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        """The same as ``numpy()[index]``. A leading integer spares the other rows a copy."""
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if not (is_integer(first) and self.shape and -len(self) <= first < len(self)):
+            return self.numpy()[index]
+        strides = self._raw.strides
+        row = self._raw.view(int(first) % len(self) * strides[0], (1, *self.shape[1:]), strides)
+        return exchange.to_numpy(row)[(0, *rest)]
 
     def __float__(self) -> float:
         return float(self.item())
