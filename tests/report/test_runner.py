@@ -2,14 +2,14 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import zipfile
 
 import pytest
 
-from backends.cuda import harness
-from gpu_report import runner, steps
+from gpu_report import paths, runner, steps
 from gpu_report.report import Report
 from gpu_report.steps import FAST_PATHS, Part, Step
 
@@ -132,4 +132,6 @@ def test_a_part_has_time_for_all_its_steps_within_eight_minutes(name):
 
 @pytest.mark.smoke
 def test_the_report_knows_every_fast_path_of_the_back_end():
-    assert set(FAST_PATHS) == {*harness.FAST_PATHS, "BLOCKSPREAD_SEARCH"}
+    files = ("backends/cuda/selftest/fast_paths.c", "generate/async_decode.c")
+    source = "".join((paths.ROOT / "csrc" / name).read_text() for name in files)
+    assert set(re.findall(r'"(BLOCKSPREAD_\w+)"', source)) == {*FAST_PATHS, "BLOCKSPREAD_TF32"}

@@ -12,23 +12,13 @@ from ctypes import POINTER, byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c
 import numpy as np
 
 import simulated_cuda
+from gpu_report import steps
 
 OK, INVALID, PLACEMENT, DEVICE, OUT_OF_MEMORY = range(5)
 COMPUTE, SEND, RECEIVE = range(3)
 DEVICE_MEMORY, STAGING_MEMORY = range(2)
-FAST_PATHS = [
-    f"BLOCKSPREAD_{name}"
-    for name in (
-        "ATTENTION",
-        "DECODING",
-        "PRODUCTS",
-        "EXPERTS",
-        "QUANTIZED",
-        "UPDATES",
-        "COLLECTIVES",
-        "GRAPHS",
-    )
-]
+# The search is above the back end.
+FAST_PATHS = [name for name in steps.FAST_PATHS if name != "BLOCKSPREAD_SEARCH"]
 
 
 class CallError(Exception):
