@@ -24,7 +24,8 @@ from ._devices.inputs import IGNORED, read_ids
 from ._io.repository import Repository
 from ._io.tuned import tokenizer_of
 from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
-from ._util.arguments import choice, integer, is_integer, listing, suggestion
+from ._util.arguments import choice, counted, integer, is_integer, listing, suggestion
+from ._util.padding import mask_of, pad
 from .errors import warn
 
 # The arguments with which transformers takes a source and a target.
@@ -47,15 +48,6 @@ def _read_texts(value: Any, name: str) -> list[str]:
         except UnicodeEncodeError as error:
             raise ValueError(f"{name} is not valid Unicode: {error}") from error
     return texts
-
-
-def _pad(rows: list[list[int]], filler: int, side: str) -> NDArray[np.int64]:
-    length = max(map(len, rows))
-    padded = np.full((len(rows), length), filler, np.int64)
-    for target, row in zip(padded, rows, strict=True):
-        start = length - len(row) if side == "left" else 0
-        target[start : start + len(row)] = row
-    return padded
 
 
 def _padding_side(model_type: str) -> str:
@@ -146,8 +138,8 @@ class Tokenizer:
         eos = {**config, **(nested if isinstance(nested, dict) else {})}.get("eos_token_id")
         if self.eos_token_id is None and is_integer(eos) and eos in range(self._size):
             self.eos_token_id = eos
-        pad: int | None = inner.pad_token_id
-        self.pad_token_id = self.eos_token_id if pad is None else pad
+        own_pad: int | None = inner.pad_token_id
+        self.pad_token_id = self.eos_token_id if own_pad is None else own_pad
         model_type = config.get("model_type")
         self.padding_side = _padding_side(str(model_type)) if model_type else inner.padding_side
 
@@ -262,7 +254,9 @@ class Tokenizer:
 
         def one_for_each(value: Any, name: str) -> list[str]:
             if len(others := _read_texts(value, name)) != len(texts):
-                raise ValueError(f"{name} has {len(others)} rows, but text has {len(texts)}")
+                raise ValueError(
+                    f"{name} has {counted(len(others), 'row')}, but text has {len(texts)}"
+                )
             return others
 
         if text_pair is None:
@@ -276,17 +270,17 @@ class Tokenizer:
             rows, types = [pair.ids for pair in pairs], [pair.token_types for pair in pairs]
         # The mask hides the padding, so any id serves where there is neither a pad nor an EOS.
         batch = {
-            "input_ids": _pad(rows, self.pad_token_id or 0, self.padding_side),
-            "attention_mask": _pad([[1] * len(row) for row in rows], 0, self.padding_side),
+            "input_ids": pad(rows, self.pad_token_id or 0, self.padding_side),
+            "attention_mask": mask_of(rows, self.padding_side).astype(np.int64),
         }
         if return_token_type_ids is None:
             return_token_type_ids = text_pair is not None and has_token_types(self)
         if return_token_type_ids:
-            batch["token_type_ids"] = _pad(types, 0, self.padding_side)
+            batch["token_type_ids"] = pad(types, 0, self.padding_side)
         if text_target is not None:
             targets = one_for_each(text_target, "text_target")
             labels = self._rows(max_length, add_special_tokens, text_target=targets)
-            batch["labels"] = _pad(labels, IGNORED, "right")
+            batch["labels"] = pad(labels, IGNORED)
         return batch
 
     @functools.cached_property
@@ -437,9 +431,18 @@ class Tokenizer:
         ['Hello', 'Hello world']
         """
         each = rows if isinstance(rows, list | tuple) else np.atleast_1d(read_ids(rows, "rows"))
+        for index, row in enumerate(each):
+            if row is None:
+                raise ValueError(f"rows[{index}] is None, as a skipped prompt's result is")
+            if isinstance(row, list | tuple) and row and isinstance(row[0], list | tuple):
+                raise ValueError(
+                    f"rows[{index}] holds several sequences; decode each prompt's own, as in "
+                    "[tokenizer.batch_decode(each) for each in rows]"
+                )
         arrays = [read_ids(row, "rows") for row in each]
-        if any(row.ndim != 1 for row in arrays):
-            raise ValueError("rows must have the shape [rows, length]; for one row, use decode")
+        if wrong := [row.ndim + 1 for row in arrays if row.ndim != 1]:
+            hint = "for one row, use decode" if wrong[0] == 1 else f"it has {wrong[0]} axes"
+            raise ValueError(f"rows must have the shape [rows, length]; {hint}")
         return [self.decode(row, skip_special_tokens) for row in arrays]
 
 
@@ -514,9 +517,21 @@ def with_settings(tokenizer: Tokenizer, **settings: Any) -> Tokenizer:
     """The tokenizer as it would be with these entries in its tokenizer_config.json."""
     if settings.items() <= tokenizer._settings.items():
         return tokenizer
+    if settings.keys() == {"chat_template"}:  # which changes no token, so no file is read again
+        changed = copy.copy(tokenizer)
+        vars(changed).pop("_changeable", None)
+        changed._inner = copy.copy(tokenizer._inner)
+        changed._inner.chat_template = settings["chat_template"]
+        changed._settings = {**tokenizer._settings, **settings}
+        return changed
     changed = _load(tokenizer._repository, {**tokenizer._settings, **settings})
     changed.padding_side = tokenizer.padding_side
     return changed
+
+
+def was_given_tokens(tokenizer: Tokenizer) -> bool:
+    """Whether `with_settings` has added tokens to those of the files."""
+    return "additional_special_tokens" in tokenizer._settings
 
 
 def inner_of(tokenizer: Tokenizer) -> Any:

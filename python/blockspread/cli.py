@@ -94,7 +94,10 @@ def _refusal(unknown: Sequence[str], command: argparse.ArgumentParser) -> str:
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     if arguments and arguments[0] in ("finetune", "plan"):
         arguments = flags.with_plain_switches(arguments)
-    options, unknown = make_parser().parse_known_args(arguments)
+    parser = make_parser()
+    if not arguments:
+        parser.exit(2, parser.format_help())
+    options, unknown = parser.parse_known_args(arguments)
     if "settings" in options:
         options.settings = [word for word in unknown if re.match(r"\w+=", word)]
         unknown = [word for word in unknown if word not in options.settings]

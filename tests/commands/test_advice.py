@@ -105,17 +105,21 @@ CASES = [
     Case("generate gpt one --top-p 0.5", "pass (--do-sample)"),
     Case("generate sampler one --num-beams 2", "pass (--num-beams 1)"),
     Case("generate sampler one --temperature 0", "(--no-do-sample) is greedy"),
+    Case(
+        "generate gpt one num_return_sequences=2 --num-beams 2",
+        "or pass (num_return_sequences=1)",
+    ),
     Case("generate picky one", "pass (encoder_repetition_penalty=None)"),
     # The options of a run.
     Case(f"{T5} --momentum 0.9", "without (--optim sgd)"),
     Case(f"{T5} --optim sgd --adam-beta1 0.5", "without (--optim adamw)"),
-    Case(f"{T5} --lora-alpha 2", "without (lora_r)", "2"),
+    Case(f"{T5} --lora-alpha 2", "without (--lora-r)", "2"),
     Case(
         f"{T5} --max_length 64",
         r"leave it out, and pass (--max-source-length 64)",
         swap=("--max_length 64", ""),
     ),
-    Case(f"{T5} --save-adapter-only", "without (lora_r)", "2"),
+    Case(f"{T5} --save-adapter-only", "without (--lora-r)", "2"),
     Case(f"{T5} --line-by-line", "leave it out()", swap=("--line-by-line", "")),
     Case(
         f"{T5} --warmup-steps 1 --warmup-ratio 0.1",
@@ -230,6 +234,9 @@ def test_fit_says_how_python_spells_the_flags_in_its_advice(folder):
         ("pass lora_r=8, or packing=True.", "pass --lora-r 8, or --packing."),
         ("pass lr=1e-4 and shuffle=False", "pass --lr 1e-4 and --no-shuffle"),
         ("pass freeze='*.q'", "pass --freeze '*.q'"),
+        ("target_modules=['q', 'v'] matches nothing", "--target-modules q,v matches nothing"),
+        ("Add devices or raise max_memory", "Add devices or raise --max-memory"),
+        ("a.yml sets max_steps, and needs max_steps.csv or needs input_ids", None),
         ("there is no file seed=1/a.csv or seed=1.csv", None),
         ("the cell 'seed=1', bs.load(seed=1) and dropout=0", None),
     ],

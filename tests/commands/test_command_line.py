@@ -1,6 +1,7 @@
 """``python -m blockspread``, and what importing the package brings in."""
 
 import fcntl
+import io
 import json
 import os
 import pty
@@ -47,6 +48,9 @@ def test_devices_says_why_cuda_is_unavailable(tmp_path):
     assert result.returncode == 1
     assert result.stderr.startswith("blockspread: cuda:0 is not available: ")
 
+    result = command("plan", "any", "--devices", "0", SIMULATED_CUDA_DEVICES="0")
+    assert result.stderr.endswith("give their size, as in --max-memory 24GiB\n")
+
 
 @pytest.mark.unsanitized
 @pytest.mark.simulated
@@ -62,6 +66,17 @@ def test_the_demo_without_a_hub_or_a_gpu_says_so_and_carries_on(tmp_path):
     assert result.stdout.count("% busy") == 4
     assert re.findall(r"^(\S+) holds .* of weights", result.stdout, re.M) == ["cpu:0", "cpu:1"]
     assert "Training with AdamW" not in result.stdout  # a plan's heading, for an assumed workload
+
+
+def test_a_lone_dash_is_standard_input_and_no_command_gets_the_help(tmp_path, capsys, monkeypatch):
+    command = ["generate", str(tuning.save_model(tmp_path, "causal-lm")), "--devices=cpu"]
+    monkeypatch.setattr("sys.stdin", io.StringIO("one two\n"))
+    assert cli.main([*command, "-"]) == cli.main([*command, "one two"]) == 0
+    piped, typed = capsys.readouterr().out.splitlines()
+    assert piped == typed
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([])
+    assert "train a model on a data file" in capsys.readouterr().err
 
 
 @pytest.mark.hub

@@ -96,6 +96,19 @@ def test_a_recipe_means_what_it_does_to_trl(write, encoding):
     assert from_flags(f"--config {path}") == MEANT
 
 
+def test_options_that_cannot_change_the_run_are_accepted(write):
+    stored = """attn_implementation: flash_attention_2
+gradient_checkpointing_kwargs: {use_reentrant: false}
+remove_unused_columns: true
+dataset_num_proc: 12
+log_level: info
+max_steps: -1
+optim: paged_adamw_32bit
+"""
+    line = "--torch_compile --dataloader_num_workers 4 --padding_free True --max_steps -1"
+    assert from_flags(f"--config {write(BASE + stored)} {line}") == {"output_dir": "o"}
+
+
 def test_json_may_have_tabs_and_numbers_in_quotes(write):
     stored = {"model": "m", "train": "t", **MEANT, "learning_rate": "1e-4"}
     assert from_flags("--config " + write(json.dumps(stored, indent="\t"), "a.JSON")) == MEANT
@@ -158,7 +171,7 @@ def test_the_calls_model_and_data_win_too(write):
             "lr: 1\nlearning_rate: 2",
             r"different values.*\(a.yml sets lr and learning_rate",
         ),
-        ("a.yml", "lora_alpha: 2", r"no effect without lora_r \(a.yml sets lora_alpha\)"),
+        ("a.yml", "lora_alpha: 2", r"no effect without --lora-r \(a.yml sets lora_alpha\)"),
         ("a.yml", "learning_rat: 1", "a.yml: .* 'learning_rat'. Did you mean 'learning_rate'"),
         ("a.yml", "lr: 0,1", "a.yml: lr must be a number, not '0,1'"),
         ("a.yml", "packing: maybe", "a.yml: packing must be True or False"),
@@ -232,6 +245,8 @@ def test_use_peft_and_load_in_4bit_have_trls_defaults():
 def test_each_foreign_option_is_translated_or_refused_with_advice_that_is_accepted():
     assert FOREIGN.keys().isdisjoint({*NAMES, *SHORTHANDS})
     for name, foreign in FOREIGN.items():
+        if foreign.is_ignored:
+            continue
         with pytest.raises(ValueError, match=f"^{name} .* here; ") as caught:
             read_options({name: "other"})
         advised = dict(re.findall(r'\b([a-z_]+)=("[^"]*"|\w+)', str(caught.value)))

@@ -161,7 +161,7 @@ def test_mistakes_are_named(job, tmp_path, capsys):
     for arguments, message in [
         ([], "plan needs MODEL"),
         ([config, job[1]], "needs --tokenizer"),
-        ([*job, "--lora-alpha=2"], "has no effect without lora_r"),
+        ([*job, "--lora-alpha=2"], "has no effect without --lora-r"),
         ([*job, "--quantize=nf4"], "pass --lora-r 8 to train adapters over them, or --optim none"),
         ([*job, "--quantize=q4"], "must be one of 'nf4', 'fp4', 'int8'"),
         ([*job, "--quantize=*=nf4,int8"], "must read like *=nf4,lm_head=int8"),

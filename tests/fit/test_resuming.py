@@ -113,7 +113,7 @@ def test_a_run_that_ran_out_of_memory_goes_on_in_smaller_calls(fit, tmp_path):
     def run_out(entry):
         raise bs.OutOfMemoryError
 
-    with pytest.raises(bs.OutOfMemoryError):
+    with pytest.raises(bs.OutOfMemoryError, match="pass --resume.*with --overwrite-output-dir"):
         fit(callback=run_out)
     assert checkpoints(tmp_path) == [4]
     assert fit(resume=True, batch_size=1, gradient_accumulation_steps=4).steps == 10

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 import blockspread as bs
-from blockspread._runtime import batch_generation
 from support import adapters, divisible, families, models
 from support.effort import THOROUGH
 from support.generating import ENDS, expected_tokens
@@ -324,6 +323,8 @@ def test_prompts_may_be_any_iterables_or_none():
     assert model.generate_batch(longer) == model.generate_batch(longer.tolist())
     assert model.generate_batch([]) == model.generate_batch([], max_new_tokens=[]) == []
     assert model.generate_batch(prompts, skip=range(2)) == [None, None]
+    faulty = [[], [models.VOCAB_SIZE], [3] * 10_000]
+    assert model.generate_batch([*faulty, [3]], skip=range(3))[3] == model.generate_batch([[3]])[0]
 
 
 def test_lengths_that_count_the_prompt_count_each_prompts_own():
@@ -336,7 +337,7 @@ def test_lengths_that_count_the_prompt_count_each_prompts_own():
 def test_progress_is_shown_to_a_person_unless_it_is_turned_off(monkeypatch, capsys):
     model = tiny(["cpu"])
     model.generate_batch([[3]] * 3)
-    monkeypatch.setattr(batch_generation, "is_watched", lambda: True)
+    monkeypatch.setattr("blockspread._util.audience.is_watched", lambda: True)
     model.generate_batch([[3]] * 3, progress=False)
     assert capsys.readouterr().err == ""
     model.generate_batch([[3]] * 3, skip=[1])

@@ -1,11 +1,8 @@
 """`blockspread demo`: spreads a real model, and times a naive and a pipelined training step."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from .. import _api
 from .._devices import opening
@@ -14,6 +11,7 @@ from .._io.repository import Repository
 from .._model import Model
 from .._optim import AdamW
 from .._runtime.tracing import trace
+from .._util.padding import pad
 from .._util.sizes import format_size
 from ..errors import HubUnreachableError
 
@@ -56,15 +54,10 @@ def _load(say: Callable[[str], None]) -> tuple[Model, Encode, bool]:
     return model, lambda text: list(tokenizer.encode(text).ids), True
 
 
-def _pad(rows: Sequence[list[int]], filler: int) -> NDArray[np.int64]:
-    length = max(map(len, rows))
-    return np.array([row + [filler] * (length - len(row)) for row in rows])
-
-
 def _batch(encode: Encode, repeats: int) -> dict[str, Any]:
     pairs = _SENTENCES * repeats
-    ids = _pad([encode(f"translate English to German: {english}") for english, _ in pairs], 0)
-    labels = _pad([encode(german) for _, german in pairs], -100)
+    ids = pad([encode(f"translate English to German: {english}") for english, _ in pairs], 0)
+    labels = pad([encode(german) for _, german in pairs], -100)
     return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}
 
 

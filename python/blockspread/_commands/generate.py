@@ -15,7 +15,8 @@ from .answers import Answer
 def add_flags(command: argparse.ArgumentParser) -> None:
     speaker.add_flags(command, "MODEL (TEXT | --input FILE)")
     # With nargs="?", Python before 3.12 would not find a text that comes after a flag.
-    command.add_argument("text", metavar="TEXT").required = False
+    text = command.add_argument("text", metavar="TEXT", help="the prompt; - reads standard input")
+    text.required = False
     command.add_argument(
         "--chat",
         action=argparse.BooleanOptionalAction,
@@ -23,7 +24,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         "--chat-template imply it",
     )
     for names in (("source_lang", "src_lang"), ("target_lang", "tgt_lang")):
-        command.add_argument(*flags.spellings(names), metavar="CODE", help="for mBART or NLLB")
+        flags.add(command, names, "for mBART, M2M100 or NLLB", metavar="CODE")
     flags.add_option(command, "source_prefix", help="goes before each text, as T5 needs")
     generate_file.add_flags(command)
 
@@ -63,7 +64,8 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
     given.chat = _is_chat(given) or given.chat
     if given.input is not None:
         return generate_file.run(given, say)
-    given.text = (given.source_prefix or "") + given.text
+    text = sys.stdin.read().removesuffix("\n") if given.text == "-" else given.text
+    given.text = (given.source_prefix or "") + text
     if given.chat:
         return _answer(given)
     with speaker.open_speaker(given, chats=False) as model:

@@ -12,7 +12,8 @@ from typing import Any
 
 from .._fit import flags
 from .._fit.data import PROMPTS, Layout, Prompt, read_prompts
-from .._fit.data.chats import joined
+from .._fit.encoding import plain_prompt
+from .._util.arguments import counted
 from .._util.audience import is_watched
 from ..errors import OutOfMemoryError
 from .answer_file import AnswerFile, Record, as_line
@@ -48,7 +49,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
         (("max_rows", "batch_size"), "the most prompts that are answered at once"),
         (("max_cache_tokens",), "the most tokens in the key/value cache"),
     ]:
-        command.add_argument(*flags.spellings(names), type=int, metavar="N", help=meaning)
+        flags.add(command, names, meaning, type=int, metavar="N")
 
 
 def _read(given: argparse.Namespace) -> list[Prompt]:
@@ -109,9 +110,8 @@ class _Job:
                 opening = opening_messages(self._given) if messages[0]["role"] != "system" else []
                 return speaker.chat_prompt([*opening, *messages], prompt.variables, on_cut)
             text = prompt.text
-            if prompt.is_instruction:  # as `finetune` words it for a model without a template
-                text = joined(*(each["content"] for each in prompt.messages), text)
-                text += "" if speaker.family.has_source else "\n\n"
+            if prompt.is_instruction:
+                text = plain_prompt(speaker.family, *(m["content"] for m in prompt.messages), text)
             return speaker.text_prompt(prefix + text, on_cut)
         except ValueError as error:
             raise ValueError(f"{prompt.where}: {error}") from error
@@ -230,7 +230,7 @@ def _write_answers(given: argparse.Namespace, output: AnswerFile, prompts: list[
                     f"{output.partial}; pass --resume to continue"
                 )
             raise
-    note(f"wrote {len(prompts)} answer{'s' * (len(prompts) > 1)} to {output.path}")
+    note(f"wrote {counted(len(prompts), 'answer')} to {output.path}")
 
 
 def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:

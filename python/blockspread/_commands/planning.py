@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from .._checkpoint.opening import config_of
+from .._devices import opening
 from .._fit import flags, models
 from .._fit.encoding import USUAL_TARGET_LENGTH
 from .._fit.job import Job, prepare
-from .._fit.options import Options, describe, read_options
+from .._fit.options import Options, read_options
 from .._io.repository import Repository, read_object
 from .._loading import quantization
 from .._loading.family import Family, read_config
@@ -23,6 +24,8 @@ from .._placement.search import trains_quantized
 from .._placement.workload import OPTIMIZERS, SCHEDULES, Workload
 from .._planning import plan_definition, read_model
 from .._runtime.state import ModelState
+from .._util.sizes import UNLIMITED
+from ..errors import DeviceError
 
 # The flags that only this command has, and that are fields of a `Workload`.
 _OWN_FIELDS = ("seq_len", "target_len", "schedule", "max_new_tokens")
@@ -36,6 +39,11 @@ _OF_WORKLOAD = (
 )
 # The values that only a plan takes for finetune's options.
 _OWN_VALUES = {"task": ("encoder",), "optim": ("none", "adafactor-momentum", "sgd-momentum")}
+# The options of finetune that matter most to a plan. The help leaves out the others.
+_SHOWN_OPTIONS = (
+    *("device_map", "revision", "dtype", "quantize", "offload", "micro_batches"),
+    *("lora_r", "lora_target_modules", "zero", "gradient_checkpointing", "freeze_embeds"),
+)
 _COUNTS = {
     "seq_len": "tokens in a row or a source; by default the data's longest, or 128",
     "target_len": "tokens in a target; by default the data's longest, or as --seq-len",
@@ -61,23 +69,10 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     flags.add_option(
         command, "max_memory", help="each device's size, such as 24GiB; the devices need not exist"
     )
-    flags.add_option(
-        command, "device_map", help="auto, even, balanced, balanced_low_0, sequential or v"
-    )
     flags.add_option(command, "batch_size", help="rows in a forward and backward pass (default: 8)")
     flags.add_option(command, "num_beams", help="for --max-new-tokens (default: 1)")
-    for name in ("revision", "dtype", "quantize", "offload", "micro_batches"):
+    for name in _SHOWN_OPTIONS:
         flags.add_option(command, name)
-    flags.add_option(command, "lora_r", "lora_rank", help=f"{describe('lora_r')}; also --lora-r")
-    for name in ("lora_target_modules", "zero"):
-        flags.add_option(command, name)
-    for name in ("gradient_checkpointing", "freeze_embeds"):
-        spelt = flags.spellings([name])
-        command.add_argument(*spelt, action="store_true", default=None, help=describe(name))
-        negated = (each.replace("--", "--no-") for each in spelt)
-        command.add_argument(
-            *negated, dest=name, action="store_false", default=None, help=argparse.SUPPRESS
-        )
     command.add_argument(
         "--optimizer",
         dest="optim",
@@ -86,7 +81,7 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--schedule", choices=list(SCHEDULES), help="by default auto")
     for name, meaning in _COUNTS.items():
-        command.add_argument(*flags.spellings([name]), type=int, metavar="N", help=meaning)
+        flags.add(command, [name], meaning, type=int, metavar="N")
     flags.add_flags(command, hidden=True)
 
 
@@ -154,6 +149,18 @@ def _read_job(given: argparse.Namespace, name: str, family: Family, options: Opt
     return prepare(name, family, given.train, given.eval, dataclasses.replace(options, quiet=True))
 
 
+def _check_devices(placement: PlacementOptions) -> None:
+    """A device whose size is not given is measured, so it must exist."""
+    if UNLIMITED in placement.limits:
+        try:
+            opening.open_all(placement.names)
+        except DeviceError as error:
+            raise DeviceError(
+                f"{error}. To plan for GPUs that this machine lacks, give their size, as in "
+                "--max-memory 24GiB"
+            ) from error
+
+
 def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]:
     given, options = _read_flags(given)
     if (name := given.model) is None:
@@ -168,7 +175,7 @@ def run(given: argparse.Namespace, say: Callable[[str], None]) -> dict[str, Any]
         "auto",
         tensor_parallel=1 if given.tensor_parallel is None else given.tensor_parallel,
     )
-    placement_options()  # wrong devices are reported before anything is downloaded
+    _check_devices(placement_options())  # before anything is downloaded
     is_config = os.path.isfile(name) and not name.lower().endswith(".gguf")
     source: Any = read_object(Path(name)) if is_config else name
     config = config_of(Repository(name, options.revision)) if source is name else source

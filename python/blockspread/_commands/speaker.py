@@ -64,13 +64,8 @@ def add_flags(command: argparse.ArgumentParser, arguments: str = "MODEL") -> Non
     command.add_argument("--adapter", metavar="NAME", help="a LoRA adapter's folder or hub name")
     for name in (*_MODEL_OPTIONS, "tokenizer"):
         flags.add_option(command, name)
-    command.add_argument(
-        *flags.spellings(["tensor_parallel"]),
-        type=int,
-        default=1,
-        metavar="N",
-        help="this many devices share each block, so that all work on one prompt",
-    )
+    meaning = "this many devices share each block, so that all work on one prompt"
+    flags.add(command, ["tensor_parallel"], meaning, type=int, default=1, metavar="N")
     flags.add_option(
         command, "chat_template", help="a Jinja file or text, or a model to take it from"
     )
@@ -78,25 +73,14 @@ def add_flags(command: argparse.ArgumentParser, arguments: str = "MODEL") -> Non
     command.add_argument(
         "--truncation", action="store_true", help="cut a text that leaves no room for the answer"
     )
-    command.add_argument(
-        *flags.spellings(["truncation_side"]),
-        choices=["left", "right"],
-        help="where to cut; by default a source's end, and a causal model's prompt's start",
-    )
-    command.add_argument(
-        *flags.spellings(["do_sample"]),
-        action=argparse.BooleanOptionalAction,
-        help="by default the model's choice",
-    )
-    command.add_argument(
-        *flags.spellings(["stop_strings", "stop"]),
-        action="append",
-        metavar="TEXT",
-        help="end an answer once it has this text; repeat the flag for several",
-    )
-    for name, (kind, help) in _SETTINGS.items():
-        metavar = "N" if kind is int else "X"
-        command.add_argument(*flags.spellings([name]), type=kind, metavar=metavar, help=help)
+    meaning = "where to cut; by default a source's end, and a causal model's prompt's start"
+    flags.add(command, ["truncation_side"], meaning, choices=["left", "right"])
+    meaning = "sample the tokens; by default the model's choice"
+    flags.add(command, ["do_sample"], meaning, action=argparse.BooleanOptionalAction)
+    meaning = "end an answer once it has this text; repeat the flag for several"
+    flags.add(command, ["stop_strings", "stop"], meaning, action="append", metavar="TEXT")
+    for name, (kind, meaning) in _SETTINGS.items():
+        flags.add(command, [name], meaning, type=kind, metavar="N" if kind is int else "X")
 
 
 def note(text: str) -> None:
@@ -226,6 +210,11 @@ class Speaker:
         room = self.family.positions - start + 1
         settings = self.call_settings | ({"max_new_tokens": limit} if limit else {})
         settings.pop("return_dict_in_generate", None)
+        if (self.model.generation_config | settings).get("num_return_sequences") not in (None, 1):
+            raise ValueError(
+                "several answers for each prompt need blockspread generate --input FILE; use that, "
+                "or pass num_return_sequences=1"
+            )
         mask = [[1] * len(prompt)]  # without it, a pad id in the text would be taken for padding
         (ids,) = self.model.generate(
             [prompt], mask, streamer=streamer, return_dict_in_generate=False, **settings
@@ -357,10 +346,4 @@ def open_speaker(given: argparse.Namespace, *, chats: bool | None) -> Iterator[S
         offload=shared.offload,
         tensor_parallel=given.tensor_parallel,
     ):
-        yield Speaker(
-            model,
-            tokenizer,
-            implied | settings,
-            side,
-            chats,
-        )
+        yield Speaker(model, tokenizer, implied | settings, side, chats)

@@ -8,20 +8,8 @@ import numpy as np
 
 from .._devices.inputs import IGNORED
 from .._distributed.group import ProcessGroup
-from .rows import Ids, Row
-
-
-def pad(rows: Sequence[Ids], filler: int, *, left: bool = False) -> Ids:
-    padded = np.full((len(rows), max(map(len, rows))), filler, rows[0].dtype)
-    for target, row in zip(padded, rows, strict=True):
-        (target[len(target) - len(row) :] if left else target[: len(row)])[:] = row
-    return padded
-
-
-def inputs_of(ids: Sequence[Ids], pad_id: int = 0, *, left: bool = False) -> dict[str, Any]:
-    """Pads the ids and makes their mask."""
-    mask = pad([np.ones_like(row) for row in ids], 0, left=left)
-    return {"input_ids": pad(ids, pad_id, left=left), "attention_mask": mask}
+from .._util.padding import mask_of, pad
+from .rows import Row
 
 
 def own_part(items: Sequence[Any], group: ProcessGroup) -> Sequence[Any]:
@@ -55,8 +43,12 @@ class Collator:
         """Pads on the right, so that every row starts at position 0."""
         if self.flattens:
             return self._flattened(rows)
-        batch = inputs_of([row.input_ids for row in rows], self.pad_id)
-        batch["labels"] = pad([row.labels for row in rows], IGNORED)
+        ids, labels = [row.input_ids for row in rows], [row.labels for row in rows]
+        batch = {
+            "input_ids": pad(ids, self.pad_id),
+            "attention_mask": mask_of(ids),
+            "labels": pad(labels, IGNORED, dtype=labels[0].dtype),
+        }
         if any(row.token_types is not None for row in rows):
             types = [0 * r.input_ids if r.token_types is None else r.token_types for r in rows]
             batch["token_type_ids"] = pad(types, 0)

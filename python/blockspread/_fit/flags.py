@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from .._util.signals import scope
+from ..errors import OutOfMemoryError
 from .config_file import TRUTHS, read_arguments
 from .foreign import FOREIGN
 from .options import NAMES, SHORTHANDS, SOURCES, SPECS, describe, is_switch
@@ -34,7 +35,7 @@ def _details(name: str) -> dict[str, Any]:
     return details
 
 
-def _add(group: Any, names: Sequence[str], help: str | None, **details: Any) -> None:
+def add(group: Any, names: Sequence[str], help: str | None, **details: Any) -> None:
     """Adds a flag in all its spellings, with one entry in the help, or with none.
 
     A spelling that the command has already keeps its meaning.
@@ -52,17 +53,13 @@ def known_flags(command: argparse.ArgumentParser) -> Collection[str]:
     return command._option_string_actions  # noqa: SLF001 (there is no public list)
 
 
-def add_option(
-    command: argparse.ArgumentParser, name: str, *aliases: str, help: str | None = None
-) -> None:
-    """Adds an option to another command than finetune, under its name or else these aliases."""
-    command.add_argument(
-        *spellings(aliases or [name]), dest=name, help=help or describe(name), **_details(name)
-    )
-    _add(command, [name, *SPECS[name].aliases], None, **_details(name))
+def add_option(command: argparse.ArgumentParser, name: str, help: str | None = None) -> None:
+    """Adds an option of finetune to another command. The help leaves out its aliases."""
+    add(command, [name], help or describe(name), **_details(name))
+    add(command, SPECS[name].aliases or [name], None, dest=name, **_details(name))
     for shorthand, (meant, _) in SHORTHANDS.items():
         if meant == name:
-            _add(command, [shorthand], None, action=argparse.BooleanOptionalAction)
+            add(command, [shorthand], None, action=argparse.BooleanOptionalAction)
 
 
 class _OneFile(argparse.Action):
@@ -77,26 +74,27 @@ class _OneFile(argparse.Action):
 
 def add_flags(command: argparse.ArgumentParser, *, hidden: bool = False) -> None:
     """Adds the flags of finetune that the command lacks. With `hidden` the help omits them."""
-    _add(command, ["model_name_or_path"], None)
+    add(command, ["model_name_or_path"], None)
     for name, help in _FILES.items():
-        _add(
+        add(
             command,
             [name, *SOURCES[name]],
             None if hidden else help,
             metavar="FILE",
             action=_OneFile,
         )
-    _add(command, ["config"], "a YAML or JSON file of options; flags win over it", metavar="FILE")
+    add(command, ["config"], "a YAML or JSON file of options; flags win over it", metavar="FILE")
 
     group: Any = command
     for name, spec in SPECS.items():
         group = command.add_argument_group(spec.heading) if spec.heading and not hidden else group
         if name != "devices":  # which every command has
-            _add(group, [name, *spec.aliases], None if hidden else describe(name), **_details(name))
+            add(group, [name, *spec.aliases], None if hidden else describe(name), **_details(name))
     # A foreign flag that is refused whatever its value is left unknown; see `advice_for`.
-    for name in (*SHORTHANDS, *(name for name, each in FOREIGN.items() if each.translations)):
+    accepted = (name for name, each in FOREIGN.items() if each.translations or each.is_ignored)
+    for name in (*SHORTHANDS, *accepted):
         action = argparse.BooleanOptionalAction if is_switch(name) else "store"
-        _add(command, [name], None, action=action)
+        add(command, [name], None, action=action)
 
 
 def _name_of(flag: str) -> str:
@@ -153,7 +151,7 @@ def translating_flags() -> Iterator[None]:
     """Notes on an error that advises flags how `fit` spells them."""
     try:
         yield
-    except ValueError as error:
+    except (ValueError, OutOfMemoryError) as error:
         named = dict.fromkeys(re.findall(r"(?<![\w-])--[a-z][\w-]*", str(error)))
         if pairs := [f"{flag} is {each}" for flag in named if (each := _as_argument(flag))]:
             error.__notes__ = [f"In Python, {', and '.join(pairs)}."]

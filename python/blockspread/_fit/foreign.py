@@ -1,11 +1,13 @@
 """Options of transformers, TRL, PEFT and LLaMA-Factory that are more than another name for ours.
 
-A value is accepted only if the run then does what it says. Any other value is refused with advice,
-so none is ignored.
+A value is accepted only if the run then does what it says, or if it cannot change what the run
+makes. Any other value is refused with advice.
 """
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
+
+from .._loading.lora import TASK_TYPES
 
 
 class Foreign(NamedTuple):
@@ -13,6 +15,8 @@ class Foreign(NamedTuple):
     advice: str
     # For each accepted value, the options of ours that mean the same. None is an option's default.
     translations: Mapping[bool | str, Mapping[str, Any]] = {}
+    # Whether every value is accepted, and means nothing.
+    is_ignored: bool = False
 
     @property
     def is_switch(self) -> bool:
@@ -23,6 +27,8 @@ class Foreign(NamedTuple):
 PEFT_DEFAULTS = {"lora_r": 16, "lora_alpha": 32.0, "lora_dropout": 0.05}
 
 _OFF: Mapping[bool | str, Mapping[str, Any]] = {False: {}}
+_IGNORED = Foreign("leave it out", is_ignored=True)
+_IGNORED_SWITCH = Foreign("leave it out", {True: {}, False: {}})
 _NO_EVALUATION = {"eval": None, "validation_split_percentage": None}
 _EVAL_STRATEGY = Foreign(
     "evaluation comes after each epoch, or as often as eval_steps=500 says",
@@ -30,6 +36,7 @@ _EVAL_STRATEGY = Foreign(
 )
 _DATASET = Foreign('save the examples in a file, and pass train="FILE"')
 _SHARDING = Foreign("leave it out, or under mpiexec pass zero=2")
+_PLOTS = 'for plots, pass report_to="tensorboard"'
 _LORA_TARGETS = 'pass lora_r=8, and name the modules as in lora_target_modules="q_proj,v_proj"'
 
 
@@ -46,7 +53,10 @@ FOREIGN: dict[str, Foreign] = {
     ),
     "lora_target": Foreign(_LORA_TARGETS, {"all": {"lora_target_modules": ["all-linear"]}}),
     "lora_target_parameters": Foreign(_LORA_TARGETS),
-    "lora_task_type": Foreign("leave it out, since the model's task decides"),
+    "lora_task_type": Foreign(
+        "leave it out, since the model's task decides",
+        {kind: {"task": task} for task, kind in TASK_TYPES.items() if kind and task != "encoder"},
+    ),
     "adapter": Foreign("to train an adapter further, pass its folder as the model"),
     "quantization_bit": Foreign(
         'pass quantize="nf4" or "int8"', {"4": {"quantize": "nf4"}, "8": {"quantize": "int8"}}
@@ -85,7 +95,6 @@ FOREIGN: dict[str, Foreign] = {
     ),
     "packing_strategy": Foreign("leave it out, since packs are filled by best fit", {"bfd": {}}),
     "eos_token": Foreign("leave it out, since the template's end-of-turn token is learnt"),
-    **_each("padding_free pad_to_max_length", Foreign("leave it out, since no pad is computed")),
     # The run.
     "do_train": Foreign("leave it out, since every run trains", {True: {}}),
     "do_eval": Foreign('pass eval="FILE"', {True: {}, False: _NO_EVALUATION}),
@@ -95,32 +104,43 @@ FOREIGN: dict[str, Foreign] = {
         {"steps": {}, "epoch": {"save_each_epoch": True}, "no": {"save_steps": 0}},
     ),
     "logging_strategy": Foreign("pass logging_steps=50", {"steps": {}}),
-    **_each("logging_dir plot_loss run_name", Foreign('for plots, pass report_to="tensorboard"')),
+    "logging_dir": Foreign(_PLOTS),
+    "plot_loss": Foreign(_PLOTS, _OFF),
     "data_seed": Foreign("pass seed=42, which also orders the data"),
     "auto_find_batch_size": Foreign("leave it out, since a batch is split until it fits", _OFF),
     "tf32": Foreign("leave it out, and set BLOCKSPREAD_TF32=1 in the environment", _OFF),
     "push_to_hub": Foreign("leave it out, and upload the output folder afterwards", _OFF),
     **_each(
-        "use_dora use_rslora do_predict",
+        "use_dora use_rslora do_predict save_only_model",
         Foreign("leave it out, since blockspread does not have it", _OFF),
     ),
     **_each(
-        "neftune_noise_alpha lr_scheduler_kwargs optim_args hub_model_id hub_strategy log_level "
-        "save_only_model remove_unused_columns ddp_timeout",
+        "neftune_noise_alpha lr_scheduler_kwargs optim_args",
         Foreign("leave it out, since blockspread does not have it"),
     ),
+    "save_safetensors": Foreign("leave it out, since only safetensors are written", {True: {}}),
+    # These tune how PyTorch, datasets or a logger works, or act only with push_to_hub.
     **_each(
-        "attn_implementation flash_attn torch_compile use_liger_kernel overwrite_cache "
-        "gradient_checkpointing_kwargs dataloader_num_workers dataloader_pin_memory "
-        "dataset_num_proc preprocessing_num_workers ddp_find_unused_parameters",
-        Foreign("leave it out, since it only tunes the speed of PyTorch or datasets"),
+        "attn_implementation flash_attn gradient_checkpointing_kwargs dataloader_num_workers "
+        "dataloader_prefetch_factor dataset_num_proc preprocessing_num_workers ddp_timeout "
+        "eval_accumulation_steps torch_empty_cache_steps log_level run_name hub_model_id "
+        "hub_strategy",
+        _IGNORED,
+    ),
+    **_each(
+        "torch_compile use_liger_kernel overwrite_cache dataloader_pin_memory padding_free "
+        "pad_to_max_length dataloader_persistent_workers ddp_find_unused_parameters "
+        "remove_unused_columns",
+        _IGNORED_SWITCH,
     ),
 }
 
 
 def translate(name: str, value: Any) -> Mapping[str, Any]:
     """The options of ours that mean the same."""
-    advice, translations = FOREIGN[name]
+    advice, translations, is_ignored = FOREIGN[name]
+    if is_ignored:
+        return {}
     key = value if isinstance(value, bool) else str(value)
     if key not in translations:
         what = f"{name} is not an option" if not translations else f"{name} cannot be {value!r}"

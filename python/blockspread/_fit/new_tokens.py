@@ -5,7 +5,7 @@ import numpy as np
 from .._io.stored import in_memory
 from .._loading import tokens
 from .._model import Model, state_of
-from .._tokenizer import Tokenizer, load_tokenizer, vocabulary_of
+from .._tokenizer import Tokenizer, load_tokenizer, vocabulary_of, was_given_tokens
 from ..errors import CheckpointError, warn
 from .options import Options
 
@@ -17,7 +17,7 @@ def in_spare_rows(model: Model, tokenizer: Tokenizer | None, options: Options) -
     more than add tokens.
     """
     state = state_of(model)
-    if not (options.tokenizer or options.chat_template) or not (tokenizer and state.repository):
+    if not (tokenizer and state.repository and (options.tokenizer or was_given_tokens(tokenizer))):
         return range(0)
     source, revision = state.repository.origin
     try:

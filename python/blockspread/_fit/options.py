@@ -16,7 +16,7 @@ from typing import Any
 
 from .._distributed.mesh import Mesh
 from .._loading import quantization_config
-from .._util.arguments import choice, integer, number, suggestion
+from .._util.arguments import choice, integer, is_integer, number, suggestion
 from .foreign import FOREIGN, PEFT_DEFAULTS, translate
 
 
@@ -110,6 +110,11 @@ def _count(least: int, most: int = 2**31) -> Kind:
     return Kind(functools.partial(integer, least=least, most=most), int, "N")
 
 
+def _steps(name: str, value: Any) -> int | None:
+    """transformers writes -1 for no limit."""
+    return None if is_integer(value) and value == -1 else integer(name, value, 1, 2**31)
+
+
 def _real(below: float = math.inf, most: float = math.inf) -> Kind:
     return Kind(functools.partial(number, below=below, most=most), float, "X")
 
@@ -122,6 +127,7 @@ def _one_of(*choices: str, **synonyms: str) -> Kind:
     return Kind(check, str, "{" + ",".join(choices) + "}")
 
 
+_STEPS = Kind(_steps, int, "N")
 _TEXT = Kind(_instance(str, "a string"))
 _NAMES = Kind(_names, metavar="A,B")
 _OFFLOAD = Kind(_offloaded, metavar="optimizer,weights")
@@ -144,6 +150,7 @@ _TASK_SYNONYMS = {
     "fill-mask": "masked-lm",
     "ner": "token-classification",
 }
+_ADAMW_SYNONYMS = ("adamw_torch", "adamw_torch_fused", "paged_adamw_32bit")
 SINGLE_LABEL, MULTI_LABEL = "single_label_classification", "multi_label_classification"
 REGRESSION = "regression"
 
@@ -188,7 +195,7 @@ class Options:
     dtype: str | None = _binding(
         None,
         _one_of("float32", "bfloat16", "float16", "auto"),
-        "by default float32; fp16 and bf16 are short for the 16-bit types",
+        "by default float32; the switches fp16 and bf16 choose the 16-bit types",
         "torch_dtype",
     )
     quantize: Any = _option(
@@ -207,7 +214,7 @@ class Options:
         False, _SWITCH, "grow the vocabulary to the tokenizer's", "resize_vocab"
     )
     devices: Any = _option(None, _ANY, "for example cpu,cpu or 0,1; by default every GPU")
-    device_map: Any = _option(None, _ANY, "auto, even or balanced")
+    device_map: Any = _option(None, _ANY, "auto, even, balanced, balanced_low_0, sequential or v")
     max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
     offload: Any = _option(None, _OFFLOAD, "keep the optimizer, frozen weights or both on the host")
     mesh: Any = _option(None, _MESH, "use every process that mpiexec or srun started (the default)")
@@ -312,7 +319,7 @@ class Options:
     num_train_epochs: float = _option(
         3.0, _real(), "passes over the data", "epochs", heading="training"
     )
-    max_steps: int | None = _option(None, _count(1), "updates to make; overrides the epochs")
+    max_steps: int | None = _option(None, _STEPS, "updates to make; overrides the epochs")
     batch_size: int = _option(
         8,
         _count(1),
@@ -330,7 +337,7 @@ class Options:
     seed: int = _binding(42, _count(0, 2**32 - 1), "seeds the order, masking, dropout and LoRA")
     optim: str = _binding(
         "adamw",
-        _one_of("adamw", "adafactor", "sgd", adamw_torch="adamw", adamw_torch_fused="adamw"),
+        _one_of("adamw", "adafactor", "sgd", **dict.fromkeys(_ADAMW_SYNONYMS, "adamw")),
         "the optimizer",
         "optimizer",
     )

@@ -7,19 +7,20 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from .._util.audience import is_watched
+from .._util.audience import progress_bar
 from .._util.signals import scope
 from .options import Options
 
 _Item = TypeVar("_Item")
 _STREAM_STRIDE = 256
+_TEMPORARY = {"leave": False, "delay": 0.5}
 _BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
 class Progress:
     def __init__(self, options: Options) -> None:
         self._quiet = options.quiet
-        self._has_bars = is_watched() and not options.quiet and not options.disable_tqdm
+        self._has_bars = not options.quiet and not options.disable_tqdm
         self._bar: Any = None
         self._total = 0
         # The last updates: their loss, tokens and seconds.
@@ -36,16 +37,11 @@ class Progress:
     @scope
     def training(self, step: int, total: int) -> Iterator[None]:
         self._total, self._first, self._started = total, step, time.monotonic()
-        if self._has_bars:
-            from tqdm import tqdm
-
-            self._bar = tqdm(total=total, initial=step, bar_format=_BAR, dynamic_ncols=True)
-        try:
-            yield
-        finally:
-            if self._bar is not None:
-                self._bar.close()
-            self._bar = None
+        with progress_bar(self._has_bars, total=total, initial=step, bar_format=_BAR) as self._bar:
+            try:
+                yield
+            finally:
+                self._bar = None
 
     def _speed(self) -> str:
         _, tokens, seconds = map(sum, zip(*self._recent, strict=True))
@@ -71,13 +67,8 @@ class Progress:
     @scope
     def counting(self, total: int, what: str) -> Iterator[Callable[[int], object]]:
         """Shows a temporary bar for side work, such as evaluating, and yields what advances it."""
-        if not self._has_bars:
-            yield lambda count: None
-            return
-        from tqdm import tqdm
-
-        with tqdm(total=total, desc=what, leave=False, delay=0.5, dynamic_ncols=True) as bar:
-            yield bar.update
+        with progress_bar(self._has_bars, total=total, desc=what, **_TEMPORARY) as bar:
+            yield (lambda count: None) if bar is None else bar.update
 
     def track(self, items: Sequence[_Item], what: str) -> Iterator[_Item]:
         with self.counting(len(items), what) as advance:
@@ -89,16 +80,11 @@ class Progress:
         self, items: Iterator[_Item], share_read: Callable[[], float | None], name: str
     ) -> Iterator[_Item]:
         """Shows a temporary bar for examples whose number can only be estimated."""
-        if not self._has_bars:
-            yield from items
-            return
-        from tqdm import tqdm
-
-        options = {"leave": False, "delay": 0.5, "dynamic_ncols": True, "unit_scale": True}
-        with tqdm(desc=f"tokenizing {name}", unit=" examples", **options) as bar:
+        options = {"desc": f"tokenizing {name}", "unit": " examples", "unit_scale": True}
+        with progress_bar(self._has_bars, **options, **_TEMPORARY) as bar:
             for count, item in enumerate(items, 1):
                 yield item
-                if count % _STREAM_STRIDE == 0:
+                if bar is not None and count % _STREAM_STRIDE == 0:
                     bar.total = (
                         max(count, round(count / share)) if (share := share_read()) else None
                     )

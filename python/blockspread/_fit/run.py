@@ -10,7 +10,7 @@ from .._distributed.group import ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._model import Model, state_of
 from .._placement.workload import Workload
-from .._util.arguments import listing
+from .._util.arguments import counted, listing
 from .._util.signals import scope
 from ..errors import warn
 from . import evaluation, models, resuming, tensorboard
@@ -176,22 +176,23 @@ class Run:
             yield report
 
     def _introduction(self, state: State, objective: Objective) -> str:
-        tally, options = self.job.corpus.tallies["train"], self.options
-        corpus = self.job.corpus
+        corpus, options = self.job.corpus, self.options
+        tally = corpus.tallies["train"]
         size = min(len(corpus.groups), options.update_size)
-        unit = "pairs" if corpus.has_preferences else "packs" if options.packing else "rows"
+        unit = "pair" if corpus.has_preferences else "pack" if options.packing else "row"
         model, group = self.model, self.group
         replicas = f", in each of {group.data} replicas" * (group.data > 1)
         types = " and ".join(dict.fromkeys(model.quantization.values()))
         frozen = f", over {types} weights," * bool(types)
-        kind, classes = self.job.corpus.problem_type or model.task, self.job.corpus.classes
+        kind, classes = corpus.problem_type or model.task, corpus.classes
         outputs = f", with the outputs {listing(classes)}" * bool(classes)
         outputs += objective.describe()
         return (
             f"Training {model.num_parameters(only_trainable=True):,} of {model.num_parameters():,} "
             f"parameters in {model.dtype}{frozen} on {', '.join(model.plan.modules)}{replicas}\n"
-            f"{tally.rows:,} rows of {tally.tokens:,} tokens in all; {state.total_steps:,} steps "
-            f"of {size} {unit}\nThe task is {kind}{outputs}"
+            f"{counted(tally.rows, 'row')} of {counted(tally.tokens, 'token')} in all; "
+            f"{counted(state.total_steps, 'step')} of {counted(size, unit)}\n"
+            f"The task is {kind}{outputs}"
         )
 
     def _result(self, state: State, skipped: int, ending: Ending) -> FitResult:

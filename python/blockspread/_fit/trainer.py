@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .._api import load_checkpoint
 from .._model import Model, state_of
 from .._optim import Optimizer
-from ..errors import Error, SaveError, Warning, warn
+from ..errors import Error, OutOfMemoryError, SaveError, Warning, warn
 from .checkpoints import Checkpoints
 from .corpus import Corpus
 from .evaluation import Evaluator
@@ -26,6 +26,11 @@ from .state import State
 
 # A loss scale needs far fewer halvings than this to come down from any start.
 _MOST_SKIPS_IN_A_ROW = 50
+# The output folder then has a checkpoint, so a changed command alone would be refused.
+_AFTER_NO_MEMORY = (
+    "If you change only the batch's division, the devices, offload or gradient checkpointing, also "
+    "pass --resume. For any other change, start again with --overwrite-output-dir"
+)
 # Why a run ended.
 FINISHED, EARLY_STOPPING, CALLBACK = "finished", "early_stopping", "callback"
 
@@ -153,6 +158,8 @@ class Trainer:
                 if checkpoints is not None and state.step:
                     say(f"Saving {checkpoints.folder.checkpoint(state.step)}")
                     say(f"Stopped at step {state.step}; --resume continues {checkpoints.save()}")
+                    if isinstance(error, OutOfMemoryError):
+                        error.args = (f"{str(error).removesuffix('.')}. {_AFTER_NO_MEMORY}",)
         except Error as failure:
             if not isinstance(error, Exception):  # a signal's status would claim a checkpoint
                 raise

@@ -2,7 +2,7 @@
 
 import functools
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,14 @@ from numpy.typing import NDArray
 
 from .._loading.family import Family
 from .._util.arguments import flag, integer
-from .._util.audience import is_watched
-from .._util.signals import scope
+from .._util.audience import progress_bar
 from . import generation, generation_settings, global_batch, tracing
 from .prompts import read_prompts
 from .state import ModelState
 from .token_rules import as_list
 
 _LARGEST_BOUND = 2**30  # no call can have more rows or cache tokens at once
-
-
-def _read_skipped(skip: Any, count: int) -> set[int]:
-    if not isinstance(skip, Iterable):
-        raise TypeError(f"skip must hold indices of prompts, not be {reprlib.repr(skip)}")
-    return {integer("an index in skip", index, 0, count - 1) for index in as_list(skip)}
+_BAR: dict[str, Any] = {"desc": "generating", "unit": " prompts", "smoothing": 0}
 
 
 def _step_limits(
@@ -73,19 +67,6 @@ def _refuse_generates_own(given: Mapping[str, Any]) -> None:
         )
 
 
-@scope
-def _progress_bar(is_wanted: bool, done: int, total: int) -> Iterator[Callable[[], object]]:
-    """Yields a function that counts one more prompt."""
-    if not is_wanted or not is_watched():
-        yield lambda: None
-        return
-    from tqdm import tqdm
-
-    options = {"unit": " prompts", "dynamic_ncols": True, "smoothing": 0}
-    with tqdm(desc="generating", total=total, initial=done, **options) as bar:
-        yield bar.update
-
-
 class BatchGeneration:
     """One call of `generate_batch`, with every argument checked."""
 
@@ -114,11 +95,10 @@ class BatchGeneration:
             self._decoder_start = generation.decoder_prompt(family, 1, None, settings).item()
         fillers = {generation_settings.pad_id(settings), *generation_settings.end_ids(settings)}
         vocabulary = family.source_vocabulary or family.vocabulary
-        self._ids, self._starts = read_prompts(
-            prompts, mask, vocabulary, [id for id in fillers if id is not None]
+        self._ids, self._starts, self._skipped = read_prompts(
+            prompts, mask, skip, vocabulary, [id for id in fillers if id is not None]
         )
         self._lengths: list[int] = np.diff(self._starts).tolist()
-        self._skipped = _read_skipped(skip, len(self._lengths))
         self._steps = _step_limits(family, settings, self._lengths, self._skipped)
 
     def _describe_work(self) -> dict[str, Any]:
@@ -138,18 +118,20 @@ class BatchGeneration:
             raise TypeError(f"on_result must be a function, not {reprlib.repr(on_result)}")
         state, prompts = self._state, (self._ids, self._starts)
         results: list[Any] = [None] * len(self._lengths)
+        counts = {"total": len(results), "initial": len(self._skipped)}
         with (
             state.on_devices() as placed,
             state.advising(placed, self._describe_work()),
             placed.running(),
-            _progress_bar(flag("progress", progress), len(self._skipped), len(results)) as count,
+            progress_bar(flag("progress", progress), **_BAR, **counts) as bar,
         ):
 
             def report(index: int, answers: list[list[int]]) -> None:
                 results[index] = answers if len(answers) > 1 else answers[0]
                 if on_result is not None:
                     on_result(index, results[index])
-                count()
+                if bar is not None:
+                    bar.update()
 
             others = np.array([*self._bounds, self._decoder_start])
             inputs = global_batch.Arrays(len(results), (*prompts, self._steps, others))

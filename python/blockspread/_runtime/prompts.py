@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._devices.inputs import read_array, read_ids
+from .._util.arguments import integer
 from ..errors import warn
 from .token_rules import as_list
 
@@ -62,10 +63,26 @@ def _warn_of_padding(rows: list[_Ids], fillers: Collection[int]) -> None:
         )
 
 
+def _read_skipped(skip: Any, count: int) -> set[int]:
+    if not isinstance(skip, Iterable):
+        raise TypeError(f"skip must hold indices of prompts, not be {reprlib.repr(skip)}")
+    return {integer("an index in skip", index, 0, count - 1) for index in as_list(skip)}
+
+
+def _fault_of(ids: _Ids, vocabulary: int) -> str | None:
+    """What is wrong with a prompt, as words that follow its name."""
+    if (wrong := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
+        return (
+            f"[{wrong[0]}] is {ids[wrong[0]]}, which is out of range: the model takes 0 to "
+            f"{vocabulary - 1}. Is the tokenizer this model's own?"
+        )
+    return None if ids.size else " is empty"
+
+
 def read_prompts(
-    given: Any, attention_mask: Any, vocabulary: int, fillers: Collection[int]
-) -> tuple[_Ids, _Ids]:
-    """Returns all the prompts' ids, one after another, and the bounds of the prompts among them.
+    given: Any, attention_mask: Any, skip: Any, vocabulary: int, fillers: Collection[int]
+) -> tuple[_Ids, _Ids, set[int]]:
+    """Returns all the prompts' ids end to end, the prompts' bounds among them, and the skipped.
 
     `fillers` are the ids that a tokenizer may have padded with.
     """
@@ -74,15 +91,13 @@ def read_prompts(
     rows = [_read_row(each, f"prompts[{i}]") for i, each in enumerate(_rows(given, "prompts"))]
     if attention_mask is not None:
         rows = _unpadded(rows, attention_mask)
+    skipped = _read_skipped(skip, len(rows))
     for index, ids in enumerate(rows):
-        if ids.size == 0:
-            raise ValueError(f"prompts[{index}] is empty")
-        if (wrong := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
-            raise ValueError(
-                f"prompts[{index}][{wrong[0]}] is {ids[wrong[0]]}, which is out of range: the "
-                f"model takes 0 to {vocabulary - 1}. Is the tokenizer this model's own?"
-            )
+        if fault := _fault_of(ids, vocabulary):
+            if index not in skipped:
+                raise ValueError(f"prompts[{index}]{fault}")
+            rows[index] = np.zeros(1, np.int64)  # the core takes only valid prompts
     if attention_mask is None:
         _warn_of_padding(rows, fillers)
     starts = np.cumsum([0, *map(len, rows)], dtype=np.int64)
-    return np.concatenate([np.empty(0, np.int64), *rows]), starts
+    return np.concatenate([np.empty(0, np.int64), *rows]), starts, skipped

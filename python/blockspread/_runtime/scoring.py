@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from .._devices.inputs import IGNORED, read_ids
 from .._loading.family import Family
+from .._util.padding import mask_of, pad
 from ..errors import OutOfMemoryError
 from . import steps
 from .batches import Batch, LossOptions, read_batch
@@ -88,20 +89,13 @@ def _split(family: Family, pairs: Iterable[_Pair]) -> list[list[_Pair]]:
     return batches
 
 
-def _padded(rows: Sequence[NDArray[Any]], filler: int) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-    lengths = np.array([len(row) for row in rows])
-    mask = np.arange(lengths.max()) < lengths[:, None]
-    padded = np.full(mask.shape, filler, np.int64)
-    padded[mask] = np.concatenate(rows)
-    return padded, mask
-
-
 def _make_batch(family: Family, pairs: Sequence[_Pair]) -> Batch:
+    rows = [pair.prompt if family.has_source else np.concatenate(pair[1:]) for pair in pairs]
+    ids, mask = pad(rows, 0), mask_of(rows)
     if family.has_source:
-        ids, mask = _padded([pair.prompt for pair in pairs], 0)
-        labels, target_mask = _padded([pair.continuation for pair in pairs], IGNORED)
+        targets = [pair.continuation for pair in pairs]
+        labels, target_mask = pad(targets, IGNORED), mask_of(targets)
     else:
-        ids, mask = _padded([np.concatenate(pair[1:]) for pair in pairs], 0)
         is_scored = np.arange(ids.shape[1]) >= np.array([[len(pair.prompt)] for pair in pairs])
         labels, target_mask = np.where(mask & is_scored, ids, IGNORED), None
     return read_batch(

@@ -115,6 +115,11 @@ def listing(items: Sequence[str], most: int = 12) -> str:
     return ", ".join(items[:most]) + more
 
 
+def counted(count: int, noun: str) -> str:
+    """As in "1 row" and "1,200 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def strings(name: str, value: Any) -> list[str]:
     """Reads one string or an iterable of strings. Errors call a single item `name`."""
     items = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]

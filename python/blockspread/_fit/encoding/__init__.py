@@ -1,6 +1,6 @@
 """Tokenizes examples into rows that fit the model. Each task has its own `Encoder`."""
 
-from .base import USUAL_TARGET_LENGTH, Encoder, Setting
+from .base import USUAL_TARGET_LENGTH, Encoder, Setting, plain_prompt
 from .causal import CausalEncoder, ReleasedCausalEncoder
 from .classifiers import SequenceEncoder, TagEncoder, needs_spaces
 from .masked import MaskedEncoder
@@ -21,4 +21,5 @@ __all__ = [
     "Tally",
     "TokenizedEncoder",
     "needs_spaces",
+    "plain_prompt",
 ]

@@ -53,9 +53,14 @@ class Draft(NamedTuple):
     targets: Sequence[str] = ()
 
 
-def as_pair(example: Instruction, separator: str = "") -> Pair:
-    prompt = joined(example.system, example.instruction, example.input)
-    return Pair(example.where, prompt + separator, example.output)
+def plain_prompt(family: Family, *fields: str) -> str:
+    """An instruction as a model without a template gets it. A causal model continues this text."""
+    return joined(*fields) + ("" if family.has_source else "\n\n")
+
+
+def as_pair(example: Instruction, family: Family) -> Pair:
+    prompt = plain_prompt(family, example.system, example.instruction, example.input)
+    return Pair(example.where, prompt, example.output)
 
 
 def check_range(name: str, ids: Any, size: int, what: str) -> None:

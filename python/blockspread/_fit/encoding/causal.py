@@ -18,6 +18,7 @@ from ..._tokens import Tokens, count_before, token_range
 from ...errors import warn
 from ..chat_templates import NO_TEMPLATE
 from ..data import Chat, Instruction, Pair, Preference, Text
+from ..data.chats import joined
 from ..rows import Ids, Row, in_parts
 from .base import Draft, Encoder, Frame, Setting, as_pair
 
@@ -63,8 +64,9 @@ class CausalEncoder(Encoder):
         system = ""
         if isinstance(example, Instruction):
             if self._tokenizer.chat_template is None:
-                return as_pair(example, "\n\n")
-            system, example = example.system, as_pair(example._replace(system=""))
+                return as_pair(example, self._family)
+            system, question = example.system, joined(example.instruction, example.input)
+            example = Pair(example.where, question, example.output)
         texts = {"system": system, "user": prefix + example.source, "assistant": example.target}
         return Chat(example.where, [{"role": r, "content": t} for r, t in texts.items() if t])
 

@@ -17,7 +17,7 @@ class Seq2SeqEncoder(Encoder):
 
     def _draft(self, example: Pair | Instruction | Preference) -> Draft:
         if isinstance(example, Instruction):
-            example = as_pair(example)
+            example = as_pair(example, self._family)
         pairs = example[1:] if isinstance(example, Preference) else [example]
         if not all(isinstance(pair, Pair) for pair in pairs):
             raise ValueError("a chat is for a causal-lm model; a seq2seq model takes texts")
