@@ -104,7 +104,7 @@ static bs_status make_schedule(bs_schedule *schedule, bs_stage *stages, PyObject
     int *kept;
     double seconds;
     BS_TRY(BS_NEW(kept, schedule->stage_count));
-    const bs_status status = bs_schedule_simulate(&seconds, kept, schedule);
+    const bs_status status = bs_schedule_simulate(&seconds, kept, schedule, NULL);
     free(kept);
     return status;
 }

@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 #include <time.h>
 
 #include "backends/cuda/runtime/context.h"
@@ -30,8 +31,8 @@ typedef struct {
     bool is_aborted;
     bs_cu_stream stream;
     bs_cu_event computed;
-    BS_LIST(bs_cu_event) done; /* by ticket; reused after `finish` */
-    int tickets;
+    BS_LIST(bs_cu_event) done;   /* by ticket, from `first_ticket` on; reused after `finish` */
+    int tickets, first_ticket;   /* the tickets before the first are known to be done */
     bs_buffer *handshake_buffer; /* one float to send, and one to receive */
 } nccl_communicator;
 
@@ -152,12 +153,29 @@ static bs_cu_stream compute_stream(const nccl_communicator *self) {
     return bs_cuda_context_of(self->endpoint.device->context)->streams[BS_QUEUE_COMPUTE];
 }
 
+/* Moves the oldest ticket's event to the end of the list if it has been reached, so that a long
+ * step holds events only for the ops that the GPU has still to run. */
+static bs_status reuse_oldest_event(nccl_communicator *self) {
+    enum { FEW_EVENTS = 64 }; /* not worth a query */
+    bs_cu_event *done = self->done.items;
+    if (self->done.count < FEW_EVENTS) return BS_OK;
+    bs_cu_event oldest = done[0];
+    const bs_cu_result reached = bs_driver.cuEventQuery(oldest);
+    if (reached == BS_CUDA_ERROR_NOT_READY) return BS_OK;
+    BS_TRY(bs_cuda_check(self->gpu, "cuEventQuery", reached));
+    memmove((void *)done, (void *)(done + 1), (size_t)(self->done.count - 1) * sizeof *done);
+    done[self->done.count - 1] = oldest;
+    self->first_ticket++;
+    return BS_OK;
+}
+
 static bs_status start_on_gpu(nccl_communicator *self, bs_worker_group *worker_group,
                               const bs_comm_op *comm_ops, int count) {
     const int ticket = self->tickets++;
     bs_request_queue_note(self->request_queue, ticket == 0);
-    if (ticket == self->done.count) BS_TRY(BS_APPEND(self->done, NULL));
-    bs_cu_event *done = &self->done.items[ticket];
+    if (ticket - self->first_ticket == self->done.count) BS_TRY(reuse_oldest_event(self));
+    if (ticket - self->first_ticket == self->done.count) BS_TRY(BS_APPEND(self->done, NULL));
+    bs_cu_event *done = &self->done.items[ticket - self->first_ticket];
     if (!*done) BS_TRY(BS_DRIVER(self->gpu, cuEventCreate, done, BS_CU_EVENT_DISABLE_TIMING));
     BS_TRY(BS_DRIVER(self->gpu, cuEventRecord, self->computed, compute_stream(self)));
     BS_TRY(BS_DRIVER(self->gpu, cuStreamWaitEvent, self->stream, self->computed, 0));
@@ -177,15 +195,17 @@ static bs_status start(int *ticket, bs_communicator *endpoint, bs_worker_group *
 
 static bs_status await(bs_communicator *endpoint, bs_worker_group *worker_group, int ticket) {
     (void)worker_group;
+    const nccl_communicator *self = (nccl_communicator *)endpoint;
+    if (ticket < self->first_ticket) return BS_OK;
     return bs_cuda_wait(endpoint->device->context, BS_QUEUE_COMPUTE,
-                        (bs_event *)((nccl_communicator *)endpoint)->done.items[ticket]);
+                        (bs_event *)self->done.items[ticket - self->first_ticket]);
 }
 
 /* This also polls the compute queue, which may be waiting for another GPU of this process, and that
  * GPU for its own communicators. */
 static bs_status finish_on_gpu(nccl_communicator *self, bs_worker_group *worker_group) {
-    for (int ticket = 0; ticket < self->tickets; ticket++) {
-        BS_TRY(poll(self, worker_group, self->done.items[ticket]));
+    for (int i = 0; i < self->tickets - self->first_ticket; i++) {
+        BS_TRY(poll(self, worker_group, self->done.items[i]));
         bs_request_queue_note(self->request_queue, 0);
     }
     BS_TRY(BS_DRIVER(self->gpu, cuEventRecord, self->computed, compute_stream(self)));
@@ -194,7 +214,7 @@ static bs_status finish_on_gpu(nccl_communicator *self, bs_worker_group *worker_
 
 static void forget_tickets(nccl_communicator *self) {
     if (self->tickets) bs_request_queue_note(self->request_queue, -1);
-    self->tickets = 0;
+    self->tickets = self->first_ticket = 0;
 }
 
 static bs_status finish(bs_communicator *endpoint, bs_worker_group *worker_group) {

@@ -79,9 +79,11 @@ static bs_status run_step(const dry_run *run) {
         .report = &run->report->step};
     if (!options.request.balances) return run_pass(run, &options);
     /* From the second step on, the routing pass allocates its results beside the step's arena. */
-    const bs_step_options routing = bs_routing_pass_options(&options);
+    const bs_routing_slice slice = bs_routing_slice_at(run->placed, &run->batch, &options, 0);
     BS_TRY(run_pass(run, &options));
-    return run_pass(run, &routing);
+    dry_run routing = *run;
+    routing.batch = slice.padded;
+    return run_pass(&routing, &slice.options);
 }
 
 static bs_status run_update(const dry_run *run, bs_optimizer optimizer) {

@@ -1,5 +1,7 @@
 """However a batch is shaped or split, the result is that of the whole batch."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
@@ -38,12 +40,29 @@ def test_rows_that_do_not_divide(devices, module, rows, asked, used):
 
 def test_the_default_overlaps_only_where_it_can():
     inputs = models.batch([40] * 16, [40] * 16)
-    assert micro_batches_used(models.tiny(["cpu"]), inputs) == 1
+    short = models.batch([16] * 16, [16] * 16)
+    assert micro_batches_used(models.tiny(["cpu"]), short) == 1
     # In a tiny model, issuing the ops of more micro-batches would cost more than they overlap.
     assert 1 < micro_batches_used(models.tiny(["cpu", "cpu"]), inputs) < 8
     larger = models.tiny(["cpu", "cpu"], changes={"d_model": 128, "d_ff": 256})
     assert micro_batches_used(larger, models.batch([128] * 16, [128] * 16)) == 8
-    assert micro_batches_used(models.tiny(["cpu", "cpu"]), inputs, schedule="naive") == 1
+    assert micro_batches_used(models.tiny(["cpu", "cpu"]), short, schedule="naive") == 1
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("optimizer", ["sgd", None], ids=["training", "forward"])
+def test_the_default_micro_batch_is_bounded_in_tokens(count, optimizer):
+    config = models.config(d_model=128, d_ff=256)
+
+    def tokens(devices, rows, length):
+        work = bs.Workload(rows, length, optimizer=optimizer)
+        plan = bs.plan(config, devices, workload=work, max_memory="80GiB")
+        return rows * length / plan.micro_batches
+
+    on_cpus = tokens(["cpu"] * count, 2048, 64)
+    assert 256 <= on_cpus <= 256 * 2 * len(os.sched_getaffinity(0))
+    assert tokens(["cpu"] * count, 8192, 64) == on_cpus
+    assert tokens(list(range(count)), 8192, 64) == 8192
 
 
 def test_rows_with_very_different_label_counts(devices, module):

@@ -1,5 +1,7 @@
 """The smallest model that has every kind of tensor-parallel exchange, for sweeps on GPUs."""
 
+import itertools
+
 import numpy as np
 
 import blockspread as bs
@@ -35,3 +37,22 @@ def decode(model, rows=1, tokens=TOKENS):
     logits = np.array([step.numpy() for step in output.logits])
     assert np.isfinite(logits).all()
     return logits.tobytes(), _core.launched_graphs() - before
+
+
+def unnoticed_waits(simulator, ordinal, is_right):
+    """Counts a GPU's waits that no other wait implies, and those of them that change nothing."""
+    needed = unnoticed = 0
+    for index in itertools.count():
+        simulator.ignore_one_wait(index, ordinal)
+        try:
+            right = is_right()
+        except (AssertionError, ValueError, bs.DeviceError):  # as when the logits are NaN
+            right = False
+        came, was_needed = simulator.has_ignored_its_wait(), simulator.take_needed_waits() > 0
+        simulator.reset()
+        right &= not simulator.take_violations()
+        if not came:
+            assert right
+            return needed, unnoticed
+        needed += was_needed
+        unnoticed += was_needed and right

@@ -5,34 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-import blockspread as bs
 from support.effort import THOROUGH
-from support.gpu_groups import decode, small
+from support.gpu_groups import decode, small, unnoticed_waits
 
 pytestmark = pytest.mark.simulated
 
 # The devices, the ranks in a group, the transport and the rows. Two rows decode as two groups.
 CASES = [(3, 3, "auto", 1), (2, 2, "host", 1), (4, 2, "auto", 1)]
 MORE_CASES = [(4, 4, "auto", 1), (4, 2, "auto", 2), (4, 2, "host", 2)]
-
-
-def unnoticed_waits(simulator, ordinal, is_right):
-    """Counts a GPU's waits that no other wait implies, and those of them that change nothing."""
-    needed = unnoticed = 0
-    for index in itertools.count():
-        simulator.ignore_one_wait(index, ordinal)
-        try:
-            right = is_right()
-        except (AssertionError, ValueError, bs.DeviceError):  # as when the logits are NaN
-            right = False
-        came, was_needed = simulator.has_ignored_its_wait(), simulator.take_needed_waits() > 0
-        simulator.reset()
-        right &= not simulator.take_violations()
-        if not came:
-            assert right
-            return needed, unnoticed
-        needed += was_needed
-        unnoticed += was_needed and right
 
 
 @pytest.mark.parametrize(("devices", "ranks", "transport", "rows"), CASES + MORE_CASES * THOROUGH)

@@ -1,4 +1,4 @@
-/* Orders each device's passes by list scheduling, and inserts the transfers between them. */
+/* Orders each device's passes by list scheduling. */
 #include "pipeline/schedule/schedule.h"
 
 #include <math.h>
@@ -60,18 +60,27 @@ static bool is_allowed(const simulator *simulation, bs_pass pass) {
     }
 }
 
+/* When a pass finishes a micro-batch; INFINITY if that is not known yet. */
+static double end_of(const simulator *simulation, bs_pass pass, int micro_batch) {
+    if (micro_batch < 0) return 0;
+    return *done(simulation, pass) > micro_batch ? *finished(simulation, pass, micro_batch)
+                                                 : INFINITY;
+}
+
 /* When the pass's next micro-batch could start; INFINITY if that is not known yet. */
 static double earliest_start(const simulator *simulation, bs_pass pass) {
     if (!is_allowed(simulation, pass)) return INFINITY;
     const int micro_batch = *done(simulation, pass);
-    const double device_free = simulation->free_at[simulation->schedule->stages[pass.stage].device];
+    double start = simulation->free_at[simulation->schedule->stages[pass.stage].device];
+    if (!simulation->schedule->backward && pass.stage + 1 < simulation->schedule->stage_count)
+        start = fmax(start, end_of(simulation, (bs_pass){pass.stage + 1, BS_FORWARD},
+                                   micro_batch - BS_FORWARD_LEAD));
     bs_pass before = {pass.stage + (pass.phase == BS_FORWARD ? -1 : 1), pass.phase};
     if (pass.phase == BS_WEIGHTS) before = (bs_pass){pass.stage, BS_BACKWARD};
-    if (before.stage < 0) return device_free;
+    if (before.stage < 0) return start;
     if (before.stage == simulation->schedule->stage_count)
         before = (bs_pass){pass.stage, BS_FORWARD};
-    if (*done(simulation, before) <= micro_batch) return INFINITY;
-    return fmax(device_free, *finished(simulation, before, micro_batch));
+    return fmax(start, end_of(simulation, before, micro_batch));
 }
 
 /* Ties go to the earlier phase, and then to the older micro-batch. */
@@ -125,9 +134,13 @@ bs_status bs_schedule_order(bs_schedule *schedule, bs_schedule_kind kind) {
     const int64_t passes = (int64_t)schedule->stage_count * BS_PHASE_COUNT;
     BS_TRY_OR_CLEAN(BS_NEW(simulation.done, passes));
     BS_TRY_OR_CLEAN(BS_NEW(simulation.finished, passes * schedule->micro_batches));
+    bs_schedule sample = *schedule;
+    sample.micro_batches =
+        (int)bs_min(sample.micro_batches, bs_sampled_micro_batches(sample.stage_count));
     double end, soonest = INFINITY;
     for (int i = 0; kind == BS_ZERO_BUBBLE && i < BS_COUNT_OF(PATIENCES); i++) {
         simulator candidate = simulation;
+        candidate.schedule = &sample;
         candidate.patience = PATIENCES[i];
         BS_TRY_OR_CLEAN(simulate(&end, NULL, candidate));
         if (end < soonest) simulation.patience = candidate.patience;
@@ -140,84 +153,9 @@ cleanup:
     return status;
 }
 
-static bs_status append_transfers(bs_action_list *list, const bs_schedule *schedule,
-                                  bs_action compute, bs_action_kind kind) {
-    for (int link = 0; link < schedule->link_count; link++) {
-        const bs_pass end =
-            kind == BS_ACTION_SEND ? schedule->links[link].from : schedule->links[link].to;
-        if (end.stage == compute.index && (bs_action_kind)end.phase == compute.kind)
-            BS_TRY(BS_APPEND(*list, (bs_action){kind, link, compute.micro_batch, compute.ends_at}));
-    }
-    return BS_OK;
-}
-
-bs_status bs_schedule_add_transfers(bs_schedule *schedule) {
-    bs_status status = BS_OK;
-    for (int device = 0; device < schedule->device_count && status == BS_OK; device++) {
-        const bs_action_list computing = schedule->actions[device];
-        bs_action_list *all = &schedule->actions[device];
-        *all = (bs_action_list){0};
-        for (int i = 0; i < computing.count && status == BS_OK; i++) {
-            const bs_action compute = computing.items[i];
-            status = append_transfers(all, schedule, compute, BS_ACTION_RECEIVE);
-            if (status == BS_OK) status = BS_APPEND(*all, compute);
-            if (status == BS_OK) status = append_transfers(all, schedule, compute, BS_ACTION_SEND);
-        }
-        free(computing.items);
-    }
-    return status;
-}
-
-/* The device's first send to `receiver` through a communicator, from action `*next` on; or NULL. */
-static const bs_action *next_send(int *next, const bs_schedule *schedule,
-                                  const bool *via_communicator, int device, int receiver) {
-    for (const bs_action_list *list = &schedule->actions[device]; *next < list->count; ++*next) {
-        const bs_action *action = &list->items[*next];
-        if (action->kind == BS_ACTION_SEND && via_communicator[action->index] &&
-            schedule->stages[schedule->links[action->index].to.stage].device == receiver)
-            return action;
-    }
-    return NULL;
-}
-
-/* Merges the sends to a device into its own actions: by time, and then by device. */
-static bs_status merge_expects(bs_action_list *merged, const bs_schedule *schedule,
-                               const bool *via_communicator, int receiver) {
-    const bs_action_list *own = &schedule->actions[receiver];
-    int next[BS_MAX_DEVICES] = {0};
-    while (next[receiver] < own->count) {
-        const bs_action *first = NULL;
-        int source = 0;
-        for (int device = 0; device < schedule->device_count; device++) {
-            const bs_action *action =
-                device == receiver
-                    ? &own->items[next[receiver]]
-                    : next_send(&next[device], schedule, via_communicator, device, receiver);
-            if (!action || (first && first->ends_at <= action->ends_at)) continue;
-            first = action;
-            source = device;
-        }
-        if (!first) break;
-        BS_TRY(BS_APPEND(*merged, *first));
-        if (source != receiver) merged->items[merged->count - 1].kind = BS_ACTION_EXPECT;
-        next[source]++;
-    }
-    return BS_OK;
-}
-
-bs_status bs_schedule_add_expects(bs_schedule *schedule, const bool *via_communicator) {
-    for (int device = 0; device < schedule->device_count; device++) {
-        bs_action_list merged = {0};
-        const bs_status status = merge_expects(&merged, schedule, via_communicator, device);
-        free(schedule->actions[device].items);
-        schedule->actions[device] = merged;
-        BS_TRY(status);
-    }
-    return BS_OK;
-}
-
 void bs_schedule_format(bs_text *text, const bs_schedule *schedule, const bs_action *marked) {
-    static const char *const names[] = {"F", "B", "W", "send", "receive", "expect"};
+    static const char *const names[BS_ACTION_KIND_COUNT] = {
+        "F", "B", "W", "send", "receive", "release", "reclaim", "expect"};
     for (int device = 0; device < schedule->device_count; device++) {
         bs_text_add(text, "device %d:", device);
         for (int i = 0; i < schedule->actions[device].count; i++) {
@@ -234,4 +172,6 @@ void bs_schedule_free(bs_schedule *schedule) {
         free(schedule->actions[device].items);
         schedule->actions[device] = (bs_action_list){0};
     }
+    free(schedule->depths);
+    schedule->depths = NULL;
 }

@@ -1,5 +1,5 @@
 /* Checks and times a schedule, relying only on what the executor enforces: each device keeps to its
- * list, and a receive waits for its send. */
+ * list, and waits where schedule.h says that an action does. */
 #include <math.h>
 
 #include "base/sizes.h"
@@ -7,8 +7,9 @@
 
 typedef struct {
     const bs_schedule *schedule;
-    int *done[BS_ACTION_RECEIVE + 1]; /* by kind, then stage or link: micro-batches finished */
-    double *sent_at;                  /* [links, micro-batches] */
+    const bool *via_communicator;
+    int *done[BS_ACTION_KIND_COUNT]; /* by kind, then stage or link: micro-batches finished */
+    double *sent_at, *released_at;   /* [links, micro-batches] */
     int next[BS_MAX_DEVICES];
     double clock[BS_MAX_DEVICES];
 } simulation;
@@ -31,8 +32,7 @@ static bool is_fed(const simulation *s, bs_pass pass, int micro_batch) {
     if (pass.phase == BS_WEIGHTS)
         return has_run(s, (bs_pass){pass.stage, BS_BACKWARD}, micro_batch);
     for (int link = 0; link < schedule->link_count; link++) {
-        const bs_pass to = schedule->links[link].to;
-        if (to.stage == pass.stage && to.phase == pass.phase &&
+        if (bs_pass_equal(schedule->links[link].to, pass) &&
             s->done[BS_ACTION_RECEIVE][link] <= micro_batch)
             return false;
     }
@@ -49,32 +49,120 @@ static bool is_fed(const simulation *s, bs_pass pass, int micro_batch) {
     return true;
 }
 
+static bool is_finished_with(const simulation *s, int ring, int micro_batch) {
+    const bs_ring *own = &s->schedule->rings[ring];
+    for (int i = 0; i < own->users.count; i++)
+        if (!has_run(s, own->users.items[i], micro_batch)) return false;
+    return true;
+}
+
+/* Whether the places that the pass sets have been read, and their messages reclaimed. */
+static bool has_places(const simulation *s, bs_pass pass, int micro_batch) {
+    const bs_schedule *schedule = s->schedule;
+    for (int i = 0; i < schedule->ring_count; i++) {
+        const bs_ring *ring = &schedule->rings[i];
+        if (bs_pass_equal(ring->setter, pass) &&
+            ring->device == schedule->stages[pass.stage].device &&
+            !is_finished_with(s, i, micro_batch - schedule->depths[i]))
+            return false;
+    }
+    for (int i = 0; i < schedule->link_count; i++) {
+        const bs_link *link = &schedule->links[i];
+        if (bs_pass_equal(link->from, pass) &&
+            s->done[BS_ACTION_RECLAIM][i] <= micro_batch - schedule->depths[link->from_ring])
+            return false;
+    }
+    return true;
+}
+
+static bool uses_communicator(const simulation *s, int link) {
+    return s->via_communicator && s->via_communicator[link];
+}
+
+/* The micro-batch that had this action's place in the receiver's ring; negative if none did. */
+static int previous_in_place(const bs_schedule *schedule, const bs_action *action) {
+    return action->micro_batch - schedule->depths[schedule->links[action->index].to_ring];
+}
+
+static bool is_expected_now(const simulation *s, const bs_action *send) {
+    const int receiver = s->schedule->stages[s->schedule->links[send->index].to.stage].device;
+    const bs_action_list *list = &s->schedule->actions[receiver];
+    if (s->next[receiver] == list->count) return false;
+    const bs_action *next = &list->items[s->next[receiver]];
+    return next->kind == BS_ACTION_EXPECT && next->index == send->index &&
+           next->micro_batch == send->micro_batch;
+}
+
+static bool must_wait(const simulation *s, const bs_action *action) {
+    switch (action->kind) {
+    case BS_ACTION_SEND:
+        if (uses_communicator(s, action->index)) return !is_expected_now(s, action);
+        return s->done[BS_ACTION_RELEASE][action->index] <= previous_in_place(s->schedule, action);
+    case BS_ACTION_RECEIVE:
+    case BS_ACTION_EXPECT: return s->done[BS_ACTION_SEND][action->index] <= action->micro_batch;
+    default: return false;
+    }
+}
+
+/* What is wrong with starting the action now, whatever the other devices do; or NULL. */
+static const char *find_fault(const simulation *s, const bs_action *action) {
+    const bs_schedule *schedule = s->schedule;
+    const int index = action->index, micro_batch = action->micro_batch;
+    if (micro_batch != s->done[action->kind][index] || micro_batch >= schedule->micro_batches)
+        return "a micro-batch is repeated or out of order";
+    switch (action->kind) {
+    case BS_ACTION_SEND:
+        if (has_run(s, schedule->links[index].from, micro_batch)) return NULL;
+        return "a value is sent before it is computed";
+    case BS_ACTION_RECEIVE:
+        if (!uses_communicator(s, index) || s->done[BS_ACTION_EXPECT][index] > micro_batch)
+            return NULL;
+        return "a value is received before it is expected";
+    case BS_ACTION_RELEASE:
+        if (is_finished_with(s, schedule->links[index].to_ring, micro_batch)) return NULL;
+        return "a value is released before its last reader";
+    case BS_ACTION_RECLAIM:
+        if (s->done[BS_ACTION_SEND][index] > micro_batch) return NULL;
+        return "a value is reclaimed before it is sent";
+    case BS_ACTION_EXPECT:
+        if (s->done[BS_ACTION_RELEASE][index] > previous_in_place(schedule, action)) return NULL;
+        return "a value is expected in a place that is in use";
+    default: break;
+    }
+    const bs_pass pass = {index, (bs_phase)action->kind};
+    if (!is_fed(s, pass, micro_batch)) return "a pass runs before its inputs are there";
+    return has_places(s, pass, micro_batch) ? NULL : "a pass sets a place that is in use";
+}
+
+static void perform(simulation *s, double *clock, int *kept, const bs_action *action) {
+    const bs_schedule *schedule = s->schedule;
+    const int index = action->index, micro_batch = action->micro_batch;
+    const int64_t first_message = (int64_t)index * schedule->micro_batches;
+    if (action->kind == BS_ACTION_SEND) {
+        const int previous = uses_communicator(s, index) ? -1 : previous_in_place(schedule, action);
+        if (previous >= 0) *clock = fmax(*clock, s->released_at[first_message + previous]);
+        s->sent_at[first_message + micro_batch] = *clock;
+    } else if (action->kind == BS_ACTION_RECEIVE) {
+        *clock = fmax(*clock, s->sent_at[first_message + micro_batch]);
+    } else if (action->kind == BS_ACTION_RELEASE) {
+        s->released_at[first_message + micro_batch] = *clock;
+    } else if (action->kind <= BS_ACTION_WEIGHTS) {
+        *clock += schedule->stages[index].seconds[action->kind];
+        const int held = micro_batch + 1 - s->done[bs_last_phase(&schedule->stages[index])][index];
+        if (schedule->backward) kept[index] = (int)bs_max(kept[index], held);
+    }
+    s->done[action->kind][index]++;
+}
+
 /* Runs a device's actions until it has to wait. Sets `*moved` if it ran any. */
 static bs_status advance(simulation *s, int device, int *kept, bool *moved) {
-    const bs_schedule *schedule = s->schedule;
-    for (; s->next[device] < schedule->actions[device].count; s->next[device]++, *moved = true) {
-        const bs_action *action = &schedule->actions[device].items[s->next[device]];
-        const int index = action->index, micro_batch = action->micro_batch;
-        if (micro_batch != s->done[action->kind][index] || micro_batch >= schedule->micro_batches)
-            return reject(schedule, action, "a micro-batch is repeated or out of order");
-        const int64_t message = (int64_t)index * schedule->micro_batches + micro_batch;
-        if (action->kind == BS_ACTION_RECEIVE) {
-            if (s->done[BS_ACTION_SEND][index] <= micro_batch) return BS_OK;
-            s->clock[device] = fmax(s->clock[device], s->sent_at[message]);
-        } else if (action->kind == BS_ACTION_SEND) {
-            if (!has_run(s, schedule->links[index].from, micro_batch))
-                return reject(schedule, action, "a value is sent before it is computed");
-            s->sent_at[message] = s->clock[device];
-        } else {
-            const bs_pass pass = {index, (bs_phase)action->kind};
-            if (!is_fed(s, pass, micro_batch))
-                return reject(schedule, action, "a pass runs before its inputs are there");
-            s->clock[device] += schedule->stages[index].seconds[pass.phase];
-            const int held =
-                micro_batch + 1 - s->done[bs_last_phase(&schedule->stages[index])][index];
-            if (schedule->backward) kept[index] = (int)bs_max(kept[index], held);
-        }
-        s->done[action->kind][index]++;
+    const bs_action_list *list = &s->schedule->actions[device];
+    for (; s->next[device] < list->count; s->next[device]++, *moved = true) {
+        const bs_action *action = &list->items[s->next[device]];
+        const char *fault = find_fault(s, action);
+        if (fault) return reject(s->schedule, action, fault);
+        if (must_wait(s, action)) return BS_OK;
+        perform(s, &s->clock[device], kept, action);
     }
     return BS_OK;
 }
@@ -91,7 +179,7 @@ static bs_status simulate(simulation *s, double *seconds, int *kept) {
     for (int device = 0; device < schedule->device_count; device++) {
         const bs_action_list *list = &schedule->actions[device];
         if (s->next[device] < list->count)
-            return reject(schedule, &list->items[s->next[device]], "a receive waits for ever");
+            return reject(schedule, &list->items[s->next[device]], "an action waits for ever");
         *seconds = fmax(*seconds, s->clock[device]);
     }
     for (int stage = 0; stage < schedule->stage_count; stage++) {
@@ -103,15 +191,19 @@ static bs_status simulate(simulation *s, double *seconds, int *kept) {
     return BS_OK;
 }
 
-bs_status bs_schedule_simulate(double *seconds, int *kept, const bs_schedule *schedule) {
+bs_status bs_schedule_simulate(double *seconds, int *kept, const bs_schedule *schedule,
+                               const bool *via_communicator) {
     bs_status status = BS_OK;
-    simulation s = {.schedule = schedule};
+    simulation s = {.schedule = schedule, .via_communicator = via_communicator};
     for (int kind = 0; kind < BS_COUNT_OF(s.done); kind++)
         BS_TRY_OR_CLEAN(BS_NEW(s.done[kind], bs_max(schedule->stage_count, schedule->link_count)));
-    BS_TRY_OR_CLEAN(BS_NEW(s.sent_at, (int64_t)schedule->link_count * schedule->micro_batches));
+    const int64_t messages = (int64_t)schedule->link_count * schedule->micro_batches;
+    BS_TRY_OR_CLEAN(BS_NEW(s.sent_at, messages));
+    BS_TRY_OR_CLEAN(BS_NEW(s.released_at, messages));
     status = simulate(&s, seconds, kept);
 cleanup:
     for (int kind = 0; kind < BS_COUNT_OF(s.done); kind++) free(s.done[kind]);
     free(s.sent_at);
+    free(s.released_at);
     return status;
 }

@@ -1,4 +1,5 @@
-/* Groups units into stages, sorts ops into passes, and finds each value's storage and links. */
+/* Groups units into stages, sorts ops into passes, and finds each value's storage, rings and
+ * links. */
 #include "pipeline/schedule/stages.h"
 
 /* An embedding that is not beside its first block joins an earlier stage on its device, if there is
@@ -47,21 +48,15 @@ static bs_status note_reader(bs_staged *staged, int value, bs_pass reader, int p
         return bs_fail(BS_INTERNAL, "value %d is read before it is set", value);
     use->last_op = place;
     if (reader.stage != use->setter.stage)
-        use->storage = BS_STORE_WHOLE;
+        use->storage = BS_STORE_BORDER;
     else if (reader.phase != use->setter.phase && use->storage == BS_STORE_TEMPORARY)
         use->storage = BS_STORE_KEPT;
-
-    const uint64_t device = UINT64_C(1) << staged->stage_device[reader.stage];
-    if (use->devices & device) return BS_OK;
-    use->devices |= device;
-    if (reader.phase == BS_WEIGHTS) reader.phase = BS_BACKWARD;
-    return BS_APPEND(staged->links, (bs_link){.from = use->setter, .to = reader, .value = value});
+    return BS_OK;
 }
 
 static bs_status follow_values(bs_staged *staged) {
     for (int number = 0; number < bs_pass_count(staged); number++) {
         const bs_pass pass = bs_numbered_pass(staged, number);
-        const uint64_t device = UINT64_C(1) << staged->stage_device[pass.stage];
         for (int place = staged->pass_starts[number]; place < staged->pass_starts[number + 1];
              place++) {
             for (int i = 0; i < BS_MAX_OPERANDS; i++) {
@@ -73,10 +68,53 @@ static bs_status follow_values(bs_staged *staged) {
                     staged->uses[operand.value] = (bs_value_use){.storage = BS_STORE_TEMPORARY,
                                                                  .setter = pass,
                                                                  .first_op = place,
-                                                                 .last_op = place,
-                                                                 .devices = device};
+                                                                 .last_op = place};
                 else
                     BS_TRY(note_reader(staged, operand.value, pass, place));
+            }
+        }
+    }
+    return BS_OK;
+}
+
+static int find_ring(const bs_staged *staged, int value, int device) {
+    for (int i = staged->rings.count; i-- > 0;)
+        if (staged->rings.items[i].value == value && staged->rings.items[i].device == device)
+            return i;
+    return -1;
+}
+
+/* Gives the value a ring on the user's device, and a link to it if another device sets it. */
+static bs_status add_ring(bs_staged *staged, int value, bs_pass user) {
+    const bs_pass setter = staged->uses[value].setter;
+    const int device = staged->stage_device[user.stage], from = staged->stage_device[setter.stage];
+    BS_TRY(BS_APPEND(staged->rings, (bs_ring){.value = value, .device = device, .setter = setter}));
+    if (device == from) return BS_OK;
+    if (user.phase == BS_WEIGHTS) user.phase = BS_BACKWARD;
+    return BS_APPEND(staged->links, (bs_link){.from = setter,
+                                              .to = user,
+                                              .value = value,
+                                              .from_ring = find_ring(staged, value, from),
+                                              .to_ring = staged->rings.count - 1});
+}
+
+static bs_status note_user(bs_staged *staged, int value, bs_pass user) {
+    const int device = staged->stage_device[user.stage];
+    if (find_ring(staged, value, device) < 0) BS_TRY(add_ring(staged, value, user));
+    bs_ring *ring = &staged->rings.items[find_ring(staged, value, device)];
+    const int count = ring->users.count;
+    if (count && bs_pass_equal(ring->users.items[count - 1], user)) return BS_OK;
+    return BS_APPEND(ring->users, user);
+}
+
+static bs_status find_rings(bs_staged *staged) {
+    for (int number = 0; number < bs_pass_count(staged); number++) {
+        for (int place = staged->pass_starts[number]; place < staged->pass_starts[number + 1];
+             place++) {
+            for (int i = 0; i < BS_MAX_OPERANDS; i++) {
+                const int value = bs_op_operand(bs_staged_op(staged, place), i).value;
+                if (staged->uses[value].storage == BS_STORE_BORDER)
+                    BS_TRY(note_user(staged, value, bs_numbered_pass(staged, number)));
             }
         }
     }
@@ -105,9 +143,11 @@ bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *u
     for (int i = 0; i < graph->results.count; i++) {
         const bs_result *result = &graph->results.items[i];
         if (!request->results[result->kind]) continue;
-        made->uses[result->value].storage = BS_STORE_WHOLE;
+        made->uses[result->value].storage = BS_STORE_BORDER;
+        made->uses[result->value].is_result = true;
         made->uses[result->value].has_own_buffer = result->kind != BS_RESULT_LOSSES;
     }
+    BS_TRY_OR_CLEAN(find_rings(made));
     *staged = made;
     made = NULL;
 cleanup:
@@ -167,5 +207,7 @@ void bs_staged_free(bs_staged *staged) {
     free(staged->pass_starts);
     free(staged->uses);
     free(staged->links.items);
+    for (int i = 0; i < staged->rings.count; i++) free(staged->rings.items[i].users.items);
+    free(staged->rings.items);
     free(staged);
 }

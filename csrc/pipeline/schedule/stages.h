@@ -10,17 +10,15 @@ typedef enum {
     BS_STORE_UNUSED,
     BS_STORE_TEMPORARY, /* within one pass; all of a device's passes share the space */
     BS_STORE_KEPT,      /* from one of a stage's passes to a later one, in a slot */
-    /* A result, or read by another stage. It has rows for the whole batch, on each device that uses
-     * it. No row is written twice in a step, so a send never waits for space. */
-    BS_STORE_WHOLE,
+    BS_STORE_BORDER, /* a result, or read by another stage: in a ring on each device that uses it */
 } bs_storage;
 
 typedef struct {
     bs_storage storage;
     bs_pass setter;
     int first_op, last_op; /* indices into `order` */
-    uint64_t devices;      /* a bit for each device that sets or reads it */
-    bool has_own_buffer;   /* a result that is returned to the caller, so it is not in an arena */
+    bool is_result; /* the device that sets it holds the whole batch's rows, in place of a ring */
+    bool has_own_buffer; /* a result that is returned to the caller, so it is not in an arena */
 } bs_value_use;
 
 typedef struct {
@@ -32,6 +30,7 @@ typedef struct {
     int *pass_starts;   /* [passes + 1] indices into `order`; see bs_pass_number */
     bs_value_use *uses; /* [values] */
     BS_LIST(bs_link) links;
+    BS_LIST(bs_ring) rings;
     bool is_prepared; /* see pipeline/step/prepare.h */
 } bs_staged;
 

@@ -14,10 +14,13 @@ bool bs_arena_fits(const bs_placed_model *placed, int device, int64_t bytes) {
 bs_status bs_arenas_measure(int64_t *bytes, const bs_placed_model *placed, const bs_staged *staged,
                             bs_batch most) {
     int *kept; /* a forward step keeps nothing in slots */
-    BS_TRY(BS_NEW(kept, staged->stage_count));
+    BS_TRY(BS_NEW(kept, staged->stage_count + staged->rings.count));
+    int *depths = kept + staged->stage_count;
+    for (int i = 0; i < staged->rings.count; i++)
+        depths[i] = bs_most_forward_depth(&staged->rings.items[i], most.micro_batch_count);
     bs_batch_lay_out_metadata(&most, &placed->graph->rules);
     bs_layout layout = {0};
-    const bs_status status = bs_layout_make(&layout, placed, staged, &most, kept, true);
+    const bs_status status = bs_layout_make(&layout, placed, staged, &most, kept, depths, true);
     for (int device = 0; device < placed->device_count; device++)
         bytes[device] = layout.arenas[device].end;
     bs_layout_free(&layout);

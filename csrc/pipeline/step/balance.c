@@ -79,24 +79,28 @@ cleanup:
     return status;
 }
 
-/* Runs a pass that returns the routers' logits, and sums the load over all processes. Where each
- * process of a pipeline holds every block's logits, each sum grows by one factor, which the loss
- * cancels. */
-static bs_status run_and_count(expert_load *load, bs_step_results *results, bs_placed_model *placed,
-                               const bs_padded_batch *padded, const bs_step_options *options) {
-    bs_status status = BS_OK;
+/* Runs a pass that returns the routers' logits, and adds to the load unless that is NULL. */
+static bs_status run_and_count(const expert_load *load, bs_step_results *results,
+                               bs_placed_model *placed, const bs_padded_batch *padded,
+                               const bs_step_options *options) {
     bs_device *device = placed->devices[options->output_device];
     bs_buffer *buffer;
     BS_TRY(bs_balance_allocate(&buffer, placed, padded, options->output_device));
-    BS_TRY_OR_CLEAN(bs_step_run(results, placed, padded, options));
-    BS_TRY_OR_CLEAN(add_blocks(load, placed->graph, padded, results->buffers,
-                               (bs_place){device, buffer->data}, options->interrupt));
-    BS_TRY_OR_CLEAN(bs_mesh_agree(placed, load->choices, 2 * load->experts, true));
-    for (int e = 0; e < load->experts; e++) load->pairs += load->choices[e];
-    load->pairs /= placed->graph->rules.active_experts;
-cleanup:
+    bs_status status = bs_step_run(results, placed, padded, options);
+    if (status == BS_OK && load)
+        status = add_blocks(load, placed->graph, padded, results->buffers,
+                            (bs_place){device, buffer->data}, options->interrupt);
     bs_device_release(device, &buffer);
     return status;
+}
+
+/* Sums the load over all processes. Where each process of a pipeline holds every block's logits,
+ * each sum grows by one factor, which the loss cancels. */
+static bs_status sum_over_processes(expert_load *load, const bs_placed_model *placed) {
+    BS_TRY(bs_mesh_agree(placed, load->choices, 2 * load->experts, true));
+    for (int e = 0; e < load->experts; e++) load->pairs += load->choices[e];
+    load->pairs /= placed->graph->rules.active_experts;
+    return BS_OK;
 }
 
 /* The derivative of the loss by any pair's probability of an expert. */
@@ -105,26 +109,74 @@ static double slope(const expert_load *load, int expert) {
     return load->experts * load->choices[expert] / (pairs * pairs);
 }
 
-bs_step_options bs_routing_pass_options(const bs_step_options *options) {
-    bs_step_options routing = *options;
-    routing.request.results[BS_RESULT_LOSSES] = routing.request.backward =
-        routing.request.balances = false;
-    routing.request.results[BS_RESULT_ROUTER_LOGITS] = routing.leaves_results = true;
-    routing.schedule = options->schedule == BS_NAIVE ? BS_NAIVE : BS_1F1B;
-    routing.traces = NULL;
-    routing.report = NULL;
-    return routing;
+static const int64_t *ids_from(const int64_t *ids, int64_t place) {
+    return ids ? ids + place : NULL;
 }
 
-static bs_status run_routing_pass(expert_load *load, bs_placed_model *placed,
-                                  const bs_padded_batch *padded, const bs_step_options *options) {
-    const bs_step_options routing = bs_routing_pass_options(options);
+/* Some rows of a model that has only the target side. */
+static bs_padded_batch rows_of(const bs_padded_batch *padded, int64_t first, int64_t count) {
+    const int64_t place = first * padded->length[BS_TARGET];
+    const uint8_t *mask = padded->mask[BS_TARGET];
+    return (bs_padded_batch){.rows = count,
+                             .length[BS_TARGET] = padded->length[BS_TARGET],
+                             .ids[BS_TARGET] = padded->ids[BS_TARGET] + place,
+                             .mask[BS_TARGET] = mask ? mask + place : NULL,
+                             .positions = ids_from(padded->positions, place),
+                             .token_types = ids_from(padded->token_types, place),
+                             .languages = ids_from(padded->languages, place),
+                             .labels = ids_from(padded->labels, place)};
+}
+
+bs_routing_slice bs_routing_slice_at(const bs_placed_model *placed, const bs_padded_batch *padded,
+                                     const bs_step_options *options, int64_t row) {
+    enum { MICRO_BATCHES_PER_DEVICE = 8 }; /* so that filling the pipeline again costs little */
+    const int64_t each = bs_max(1, bs_step_micro_batch_tokens(placed) / padded->length[BS_TARGET]);
+    const int64_t most = each * MICRO_BATCHES_PER_DEVICE * __builtin_popcountll(placed->working);
+    bs_routing_slice slice = {rows_of(padded, row, bs_min(most, padded->rows - row)), *options};
+    bs_step_options *routing = &slice.options;
+    routing->request.results[BS_RESULT_LOSSES] = routing->request.backward =
+        routing->request.balances = false;
+    routing->request.results[BS_RESULT_ROUTER_LOGITS] = routing->leaves_results = true;
+    routing->schedule = options->schedule == BS_NAIVE ? BS_NAIVE : BS_1F1B;
+    routing->micro_batches = bs_divide_up(options->micro_batches * slice.padded.rows, padded->rows);
+    routing->report = NULL;
+    return slice;
+}
+
+static bs_status run_slice(const expert_load *load, bs_placed_model *placed,
+                           const bs_routing_slice *slice) {
     bs_step_results results = {0};
     BS_TRY(BS_NEW(results.buffers, placed->graph->results.count));
-    const bs_status status = run_and_count(load, &results, placed, padded, &routing);
+    const bs_status status = run_and_count(load, &results, placed, &slice->padded, &slice->options);
     for (int i = 0; i < placed->graph->results.count; i++) bs_buffer_release(results.buffers[i]);
     free((void *)results.buffers);
     return status;
+}
+
+static int32_t count_sequences(const bs_padded_batch *padded) {
+    int32_t count = 0;
+    for (int64_t place = 0; place < padded->rows * padded->length[BS_TARGET]; place++)
+        count += bs_padded_starts_sequence(padded, place);
+    return count;
+}
+
+/* A replica that has run out of rows repeats its last row without counting it, so that it still
+ * joins the collectives. */
+static bs_status run_routing_pass(const expert_load *load, bs_placed_model *placed,
+                                  const bs_padded_batch *padded, const bs_step_options *options) {
+    BS_TRY(bs_padded_check(padded, &placed->graph->rules));
+    const int64_t rows = bs_routing_slice_at(placed, padded, options, 0).padded.rows;
+    double slices = (double)bs_divide_up(padded->rows, rows);
+    BS_TRY(bs_mesh_agree(placed, &slices, 1, false));
+    int32_t sequences = 0;
+    for (int64_t row = 0; row < (int64_t)slices * rows; row += rows) {
+        bs_routing_slice slice =
+            bs_routing_slice_at(placed, padded, options, bs_min(row, padded->rows - 1));
+        slice.options.first_sample += sequences;
+        BS_TRY(run_slice(row < padded->rows ? load : NULL, placed, &slice));
+        sequences += count_sequences(&slice.padded);
+    }
+    return BS_OK;
 }
 
 bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed_model *placed,
@@ -136,6 +188,7 @@ bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed
     load.probabilities = load.choices + load.experts;
     if (options->request.backward) {
         BS_TRY_OR_CLEAN(run_routing_pass(&load, placed, padded, options));
+        BS_TRY_OR_CLEAN(sum_over_processes(&load, placed));
         float balance[BS_MAX_EXPERTS];
         for (int e = 0; e < load.experts; e++) balance[e] = (float)(scale * slope(&load, e));
         bs_padded_batch balanced = *padded;
@@ -143,6 +196,7 @@ bs_status bs_balanced_step_run(bs_step_results *results, double *loss, bs_placed
         BS_TRY_OR_CLEAN(bs_step_run(results, placed, &balanced, options));
     } else {
         BS_TRY_OR_CLEAN(run_and_count(&load, results, placed, padded, options));
+        BS_TRY_OR_CLEAN(sum_over_processes(&load, placed));
     }
     *loss = 0;
     for (int e = 0; e < load.experts; e++) *loss += slope(&load, e) * load.probabilities[e];

@@ -3,14 +3,22 @@
  * Take each of the N pairs of an unmasked token and a block with experts. If f[e] is the share of
  * them that are sent to expert e, and p[e] is their mean probability of e, the loss is
  * E * Σ f[e] * p[e]. Its gradient needs f, which is known only after the last micro-batch's forward
- * pass. So a training step first runs a routing pass: a forward pass without the head. */
+ * pass. So a training step first runs a routing pass: a forward pass without the head.
+ * It takes a slice of the rows at a time, since it holds all the routers' logits for those rows. */
 #ifndef BS_PIPELINE_STEP_BALANCE_H
 #define BS_PIPELINE_STEP_BALANCE_H
 
 #include "pipeline/step/step.h"
 
-/* The options of the routing pass that precedes a training step with these options. */
-bs_step_options bs_routing_pass_options(const bs_step_options *options);
+typedef struct {
+    bs_padded_batch padded;
+    bs_step_options options;
+} bs_routing_slice;
+
+/* The slice that starts at `row`, of the routing pass for a training step with these arguments. No
+ * slice is larger than the first. */
+bs_routing_slice bs_routing_slice_at(const bs_placed_model *placed, const bs_padded_batch *padded,
+                                     const bs_step_options *options, int64_t row);
 
 /* Allocates what counting the experts' load needs on the output device. It is held throughout a
  * pass that returns the routers' logits. Release it with bs_device_release. */

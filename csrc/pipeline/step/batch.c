@@ -7,8 +7,21 @@
  * Below the smallest size, in tokens, reading the weights again costs more than a split saves. */
 enum { MICRO_BATCHES_PER_DEVICE = 4, SMALLEST_MICRO_BATCH = 64 };
 
-/* More tokens than this make no GEMM faster, and only take memory. */
-enum { LARGEST_MICRO_BATCH = 16384 };
+/* The rows at which GEMMs reach their full speed grow with the device's rate, from those of one CPU
+ * core to those of a GPU. */
+enum { CORE_ROWS = 256, GPU_ROWS = 8192, LARGEST_MICRO_BATCH = 16384 };
+static const double CORE_FLOPS = 100e9;
+
+int64_t bs_micro_batch_tokens(const bs_graph *graph, double flops) {
+    /* Every micro-batch then fetches all the weights, or reduces all the gradients. */
+    if (graph->options.offloads_weights || graph->options.zero >= BS_SHARDS_GRADIENTS)
+        return LARGEST_MICRO_BATCH;
+    int64_t rows = CORE_ROWS;
+    while (rows < GPU_ROWS && flops * CORE_ROWS > CORE_FLOPS * (double)rows) rows *= 2;
+    /* An expert's GEMM gets only its share of the tokens. */
+    if (graph->rules.experts) rows = rows * graph->rules.experts / graph->rules.active_experts;
+    return bs_min(rows, LARGEST_MICRO_BATCH);
+}
 
 /* The places [first, end); an empty extent is {0, 0}. */
 typedef struct {
@@ -123,24 +136,45 @@ static void add_sequence(bs_batch *batch, bs_micro_batch *part, int64_t sequence
     most->sequences = (int32_t)bs_max(most->sequences, ++part->sequences);
 }
 
+/* How many micro-batches it takes if each stops at the sequence that brings a side nearest to
+ * `tokens`. Memory is sized for the longest sequence anyway, so they may all be as large as that.
+ */
+static int64_t count_bounded(const bs_batch *batch, int64_t tokens) {
+    for (bs_side side = 0; side <= BS_TARGET; side++)
+        for (int64_t sequence = 0; sequence < batch->sequences; sequence++)
+            tokens = bs_max(tokens, batch->spans[side][sequence].count);
+    int64_t count = 1, source = 0, target = 0;
+    for (int64_t sequence = 0; sequence < batch->sequences; sequence++) {
+        const int64_t more_source = batch->spans[BS_SOURCE][sequence].count,
+                      more_target = batch->spans[BS_TARGET][sequence].count;
+        if (bs_max(2 * source + more_source, 2 * target + more_target) > 2 * tokens &&
+            more_source + more_target > 0) {
+            count++;
+            source = target = 0;
+        }
+        source += more_source;
+        target += more_target;
+    }
+    return count;
+}
+
 /* Splits the sequences, in order, into non-empty micro-batches with about equal numbers of tokens.
  * Any empty micro-batches that `pads` asks for come last. */
 static bs_status split_sequences(bs_batch *batch, const bs_packing *packing) {
     int64_t tokens_left = batch->tokens[BS_SOURCE] + batch->tokens[BS_TARGET], sequences_left = 0;
     for (int64_t sequence = 0; sequence < batch->sequences; sequence++)
         sequences_left += tokens_of(batch, sequence) > 0;
+    const int64_t fewest = count_bounded(batch, packing->micro_batch_tokens);
     int64_t count = packing->micro_batches;
     if (count == 0) {
         const int64_t overlapping =
             packing->devices > 1 ? MICRO_BATCHES_PER_DEVICE * packing->devices : 1;
-        count = bs_max(bs_min(overlapping, tokens_left / SMALLEST_MICRO_BATCH),
-                       bs_divide_up(tokens_left, LARGEST_MICRO_BATCH));
+        count = bs_max(bs_min(overlapping, tokens_left / SMALLEST_MICRO_BATCH), fewest);
     }
     /* Results other than the loss are wanted even if every position was dropped. */
     batch->micro_batch_count = (int)bs_max(bs_min(count, sequences_left), !packing->loss_only);
     batch->most_micro_batches = (int)bs_max(sequences_left, batch->micro_batch_count);
-    batch->fewest_micro_batches = (int)bs_min(
-        bs_max(1, bs_divide_up(tokens_left, LARGEST_MICRO_BATCH)), batch->micro_batch_count);
+    batch->fewest_micro_batches = (int)bs_min(fewest, batch->micro_batch_count);
     const int filled = batch->micro_batch_count;
     if (packing->pads) batch->micro_batch_count = (int)bs_max(filled, count);
     BS_TRY(BS_NEW(batch->micro_batches, batch->micro_batch_count));

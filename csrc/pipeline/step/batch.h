@@ -44,8 +44,13 @@ typedef struct {
     bool balances;  /* but keep every unmasked token, since the balancing loss depends on it */
     int64_t micro_batches; /* at most; or 0 to choose for this many `devices` */
     int devices;
-    bool pads; /* add empty micro-batches, to make exactly `micro_batches` */
+    int64_t micro_batch_tokens; /* that choice gives a side about this many, at most */
+    bool pads;                  /* add empty micro-batches, to make exactly `micro_batches` */
 } bs_packing;
+
+/* The tokens beyond which a micro-batch is no faster and only takes memory, on a device with this
+ * nominal rate. */
+int64_t bs_micro_batch_tokens(const bs_graph *graph, double flops);
 
 /* Fills in a zeroed `batch`, but for its metadata, from a padded batch that has passed
  * bs_padded_check. Free `batch` even after a failure. */

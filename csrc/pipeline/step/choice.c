@@ -4,8 +4,12 @@
 #include "pipeline/step/estimate.h"
 #include "pipeline/step/step_state.h"
 
-/* The estimates are rough, so another count has to beat the default by this factor. */
-static const double HURDLE = 1.05;
+/* The estimates are rough, so another count has to beat the default by this factor. They are
+ * rougher for micro-batches with fewer tokens than a GEMM needs. */
+static const double HURDLE = 1.02, SMALL_HURDLE = 1.05;
+enum { SMALL_TOKENS = 192 };
+/* With this many micro-batches for each device, the pipeline bubble is about 6% of the step. */
+enum { AMPLE_PER_DEVICE = 16 };
 /* The zero-bubble schedule has to win by this factor, because it takes more memory. */
 static const double DEFERRING_HURDLE = 1.01;
 
@@ -30,12 +34,38 @@ bs_status bs_plan_schedule(bs_schedule *schedule, int *kept, bs_choice *choice, 
                               .stage_count = staged->stage_count,
                               .links = staged->links.items,
                               .link_count = staged->links.count,
+                              .rings = staged->rings.items,
+                              .ring_count = staged->rings.count,
                               .device_count = step->placed->device_count,
                               .micro_batches = (int)choice->micro_batches,
                               .backward = step->options->request.backward};
     BS_TRY(bs_schedule_order(schedule, choice->schedule));
     BS_TRY(bs_schedule_add_transfers(schedule));
-    return bs_schedule_simulate(&choice->seconds, kept, schedule);
+    return bs_schedule_simulate(&choice->seconds, kept, schedule, NULL);
+}
+
+static bs_status simulate(bs_choice *choice, int *kept, const bs_step *step,
+                          const bs_stage *stages) {
+    bs_schedule schedule;
+    const bs_status status = bs_plan_schedule(&schedule, kept, choice, step, stages);
+    bs_schedule_free(&schedule);
+    return status;
+}
+
+/* Sets the choice's seconds. A long step's are extrapolated from two shorter steps. */
+static bs_status estimate(bs_choice *choice, int *kept, const bs_step *step, bs_stage *stages) {
+    bs_estimate_stages(stages, step, *choice);
+    bs_choice longer = *choice, shorter = *choice;
+    longer.micro_batches = bs_sampled_micro_batches(step->staged->stage_count);
+    shorter.micro_batches = longer.micro_batches / 2;
+    if (choice->micro_batches <= longer.micro_batches) return simulate(choice, kept, step, stages);
+    BS_TRY(simulate(&longer, kept, step, stages));
+    BS_TRY(simulate(&shorter, kept, step, stages));
+    const double each =
+        (longer.seconds - shorter.seconds) / (double)(longer.micro_batches - shorter.micro_batches);
+    choice->seconds =
+        longer.seconds + each * (double)(choice->micro_batches - longer.micro_batches);
+    return BS_OK;
 }
 
 static bs_status simulate_all(bs_choice *choices, int count, const bs_step *step) {
@@ -45,11 +75,11 @@ static bs_status simulate_all(bs_choice *choices, int count, const bs_step *step
     BS_TRY_OR_CLEAN(BS_NEW(stages, step->staged->stage_count));
     BS_TRY_OR_CLEAN(BS_NEW(kept, step->staged->stage_count));
     for (bs_choice *choice = choices; choice < choices + count && status == BS_OK; choice++) {
-        bs_schedule schedule;
-        bs_estimate_stages(stages, step, *choice);
-        status = bs_plan_schedule(&schedule, kept, choice, step, stages);
-        bs_schedule_free(&schedule);
-        if (choice->micro_batches != step->size.usual) choice->seconds *= HURDLE;
+        status = estimate(choice, kept, step, stages);
+        const int64_t tokens = bs_max(step->size.tokens[BS_SOURCE], step->size.tokens[BS_TARGET]);
+        if (choice->micro_batches != step->size.usual)
+            choice->seconds *=
+                tokens < SMALL_TOKENS * choice->micro_batches ? SMALL_HURDLE : HURDLE;
         if (choice->schedule == BS_ZERO_BUBBLE) choice->seconds *= DEFERRING_HURDLE;
     }
 cleanup:
@@ -98,12 +128,14 @@ bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, b
     const bool overlaps = options->schedule != BS_NAIVE && step->staged->links.count > 0;
     /* 1F1B is as fast as GPipe in less memory; the naive schedule keeps the least of all. */
     const bool chooses = options->chooses_schedule && overlaps && options->request.backward;
+    const int64_t devices = __builtin_popcountll(step->placed->working);
+    const int64_t most_for_speed = overlaps ? bs_max(2 * usual, AMPLE_PER_DEVICE * devices) : usual;
     *count = 0;
     for (int64_t parts = next_count(step, 0); parts; parts = next_count(step, parts)) {
-        if ((parts > (overlaps ? 2 * usual : usual)) == for_memory)
+        if ((parts > most_for_speed) == for_memory)
             choices[(*count)++] =
                 (bs_choice){.micro_batches = parts, .schedule = options->schedule};
-        if (!for_memory && parts > 1 && parts <= 2 * usual && chooses && bs_may_defer(step))
+        if (!for_memory && parts > 1 && parts <= most_for_speed && chooses && bs_may_defer(step))
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_ZERO_BUBBLE};
         if (for_memory && chooses && parts > 1)
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_NAIVE};

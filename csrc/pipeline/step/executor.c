@@ -1,5 +1,5 @@
 /* The one executor: each device's worker walks its own list of actions. It waits for another device
- * only in a receive or a collective, and on a GPU it runs ahead of the work that it has queued.
+ * only in a transfer or a collective, and on a GPU it runs ahead of the work that it has queued.
  *
  * A pass's ops reach the back end as one launch list, unless other work has to come between them.
  * Launches stay identical while the batch's shape is the same, so the back end can replay a
@@ -41,10 +41,8 @@ static char *address_of(const bs_executor *executor, int unit, int index) {
     }
 
     const bs_value_use *use = &step->staged->uses[index];
-    if (use->storage == BS_STORE_WHOLE) {
-        const int32_t first = step->batch.micro_batches[micro_batch].first_token[value->side];
-        return *bs_step_whole(step, executor->device, index) + bs_value_bytes(value, first);
-    }
+    if (use->storage == BS_STORE_BORDER)
+        return bs_step_border_rows(step, executor->device, index, micro_batch);
     if (use->storage == BS_STORE_TEMPORARY)
         return arena + step->layout.arenas[executor->device].temporaries +
                step->layout.offsets[index];
@@ -166,12 +164,8 @@ static bs_status walk(bs_executor *executor, const bs_action_list *actions) {
     BS_TRY(bs_zeroing_start(executor));
     for (executor->action = actions->items; executor->action < actions->items + actions->count;
          executor->action++) {
-        switch (executor->action->kind) {
-        case BS_ACTION_SEND: BS_TRY(bs_message_send(executor)); break;
-        case BS_ACTION_EXPECT: BS_TRY(bs_message_expect(executor)); break;
-        case BS_ACTION_RECEIVE: BS_TRY(bs_message_receive(executor)); break;
-        default: BS_TRY(compute(executor));
-        }
+        BS_TRY(executor->action->kind <= BS_ACTION_WEIGHTS ? compute(executor)
+                                                           : bs_message_act(executor));
     }
     return bs_reduction_finish(executor);
 }

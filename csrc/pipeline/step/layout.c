@@ -10,6 +10,21 @@ int64_t bs_value_bytes(const bs_value *value, int64_t tokens) {
                             value->width * bs_dtype_bytes(value->dtype));
 }
 
+static int64_t place_bytes(const bs_value *value, const bs_batch *batch) {
+    return bs_aligned(bs_value_bytes(value, batch->capacity.tokens[value->side]));
+}
+
+int64_t bs_ring_bytes(const bs_value *value, const bs_batch *batch, int depth) {
+    return bs_min(bs_value_bytes(value, batch->tokens[value->side]),
+                  bs_size_multiply(depth, place_bytes(value, batch)));
+}
+
+int64_t bs_ring_offset(const bs_value *value, const bs_batch *batch, int depth, int micro_batch) {
+    if (bs_ring_bytes(value, batch, depth) == bs_value_bytes(value, batch->tokens[value->side]))
+        return bs_value_bytes(value, batch->micro_batches[micro_batch].first_token[value->side]);
+    return micro_batch % depth * place_bytes(value, batch);
+}
+
 bs_launch bs_launch_shapes(const bs_op_list *program, const bs_op *op, const bs_micro_batch *size) {
     static char present;
     bs_launch launch = {.kind = op->kind,
@@ -35,6 +50,7 @@ typedef struct {
     const bs_placed_model *placed;
     const bs_staged *staged;
     const bs_batch *batch;
+    const int *depths;
     bool lean;
     bs_lifetime *lives; /* working space, with `life_values`: an entry for each value */
     int *life_values;
@@ -52,18 +68,21 @@ static int64_t micro_batch_bytes(const planning *plan, int value) {
     return bs_value_bytes(shape, plan->batch->capacity.tokens[shape->side]);
 }
 
-static void place_whole_values(const planning *plan, int device, int64_t *end) {
+static void place_borders(const planning *plan, int device, int64_t *end) {
     const bs_staged *staged = plan->staged;
-    int64_t *offsets = plan->layout->whole_offsets + (int64_t)device * plan->layout->value_count;
-    for (int value = 0; value < staged->program.values.count; value++) {
-        const bs_value_use *use = &staged->uses[value];
-        const bs_value *shape = &staged->program.values.items[value];
-        const bool here =
-            use->storage == BS_STORE_WHOLE &&
-            (use->devices >> bs_placed_model_leader(plan->placed, device) & 1U) &&
-            !(use->has_own_buffer && staged->stage_device[use->setter.stage] == device);
-        offsets[value] =
-            here ? take(end, bs_value_bytes(shape, plan->batch->tokens[shape->side])) : -1;
+    bs_border *borders = plan->layout->borders + (int64_t)device * plan->layout->value_count;
+    for (int value = 0; value < plan->layout->value_count; value++) borders[value].start = -1;
+    for (int i = 0; i < staged->rings.count; i++) {
+        const bs_ring *ring = &staged->rings.items[i];
+        if (ring->device != bs_placed_model_leader(plan->placed, device)) continue;
+        const bs_value_use *use = &staged->uses[ring->value];
+        const bool is_returned =
+            use->is_result && staged->stage_device[use->setter.stage] == device;
+        bs_border *border = &borders[ring->value];
+        border->depth = is_returned ? BS_WHOLE_BATCH : plan->depths[i];
+        if (is_returned && use->has_own_buffer) continue;
+        border->start = take(end, bs_ring_bytes(&staged->program.values.items[ring->value],
+                                                plan->batch, border->depth));
     }
 }
 
@@ -208,8 +227,8 @@ static bs_status place_device(const planning *plan, int device, const int *kept)
     const bs_staged *staged = plan->staged;
     bs_arena_layout *arena = &plan->layout->arenas[device];
     take(&arena->end, plan->batch->metadata_count * (int64_t)sizeof(int32_t));
-    arena->whole = arena->end;
-    place_whole_values(plan, device, &arena->end);
+    arena->borders = arena->end;
+    place_borders(plan, device, &arena->end);
     arena->slots = arena->end;
     pass_needs needs = {0};
     for (int stage = 0; stage < staged->stage_count; stage++) {
@@ -235,15 +254,19 @@ static bs_status place_device(const planning *plan, int device, const int *kept)
 }
 
 bs_status bs_layout_make(bs_layout *layout, const bs_placed_model *placed, const bs_staged *staged,
-                         const bs_batch *batch, const int *kept, bool lean) {
+                         const bs_batch *batch, const int *kept, const int *depths, bool lean) {
     bs_status status = BS_OK;
-    planning plan = {
-        .layout = layout, .placed = placed, .staged = staged, .batch = batch, .lean = lean};
+    planning plan = {.layout = layout,
+                     .placed = placed,
+                     .staged = staged,
+                     .batch = batch,
+                     .depths = depths,
+                     .lean = lean};
     const int64_t values = layout->value_count = staged->program.values.count;
     layout->mailbox_slot_bytes = mailbox_slot_bytes(&plan);
     BS_TRY_OR_CLEAN(BS_NEW(layout->slots, staged->stage_count));
     BS_TRY_OR_CLEAN(BS_NEW(layout->offsets, values));
-    BS_TRY_OR_CLEAN(BS_NEW(layout->whole_offsets, values * placed->device_count));
+    BS_TRY_OR_CLEAN(BS_NEW(layout->borders, values * placed->device_count));
     BS_TRY_OR_CLEAN(BS_NEW(plan.lives, values));
     BS_TRY_OR_CLEAN(BS_NEW(plan.life_values, values));
     for (int device = 0; device < placed->device_count; device++)
@@ -263,7 +286,8 @@ void bs_layout_format(bs_text *text, const bs_layout *layout, const bs_placed_mo
                     "device %d (%s): %s = batch %s + borders %s + kept for backward %s + "
                     "temporaries %s + scratch %s + fetched weights %s + gradients being summed %s",
                     device, placed->devices[device]->name, bs_format_bytes(at->end).text,
-                    bs_format_bytes(at->whole).text, bs_format_bytes(at->slots - at->whole).text,
+                    bs_format_bytes(at->borders).text,
+                    bs_format_bytes(at->slots - at->borders).text,
                     bs_format_bytes(at->temporaries - at->slots).text,
                     bs_format_bytes(at->scratch - at->temporaries).text,
                     bs_format_bytes(at->prefetched - at->scratch).text,
@@ -280,6 +304,6 @@ void bs_layout_format(bs_text *text, const bs_layout *layout, const bs_placed_mo
 void bs_layout_free(bs_layout *layout) {
     free(layout->slots);
     free(layout->offsets);
-    free(layout->whole_offsets);
+    free(layout->borders);
     *layout = (bs_layout){0};
 }

@@ -5,7 +5,15 @@
  *   p2p op    sender's compute -> its communicator -> receiver's communicator -> receiver's compute
  *
  * Each arrow is an event. A receiver may wait for the sender's event only once it has been
- * recorded, which the sender signals on the host. */
+ * recorded, which the sender signals on the host.
+ *
+ * Two more waits let the places of a ring be used again (see pipeline/schedule/schedule.h):
+ *
+ *   release   receiver's compute -> sender's send queue
+ *   reclaim   sender's send queue or communicator -> its compute
+ *
+ * A communicator needs no release, since its receive starts after the receiver's earlier work. A
+ * staged link's ring on the host is as deep as the receiver's, so one release frees both places. */
 #include "base/sizes.h"
 #include "pipeline/step/step_state.h"
 
@@ -13,6 +21,7 @@ typedef struct {
     int from, to; /* devices */
     bool direct, via_communicator;
     const bs_value *value;
+    int from_depth, to_depth;
 } link_ends;
 
 /* A channel is one rank's part in a link, and has the index link * ranks + rank. */
@@ -26,9 +35,13 @@ static link_ends ends_of(const bs_step *step, int channel) {
     const bs_link *link = &staged->links.items[channel / ranks];
     const int from = staged->stage_device[link->from.stage] + rank,
               to = staged->stage_device[link->to.stage] + rank;
-    return (link_ends){from, to, bs_placed_model_route(step->placed, from, to).direct,
+    return (link_ends){from,
+                       to,
+                       bs_placed_model_route(step->placed, from, to).direct,
                        bs_mesh_uses_communicator(step->placed, from, to),
-                       &staged->program.values.items[link->value]};
+                       &staged->program.values.items[link->value],
+                       step->schedule.depths[link->from_ring],
+                       step->schedule.depths[link->to_ring]};
 }
 
 static int channel_of(const bs_executor *executor) {
@@ -36,22 +49,27 @@ static int channel_of(const bs_executor *executor) {
            executor->launch_queue.rank;
 }
 
-static bs_message_state *state_of(const bs_step *step, int channel, int micro_batch) {
-    return &step->messages[(int64_t)channel * step->batch.micro_batch_count + micro_batch];
+static bs_message_state *state_of(const bs_executor *executor, int micro_batch) {
+    const bs_channel *channel = &executor->step->channels[channel_of(executor)];
+    return &channel->messages[micro_batch % channel->count];
+}
+
+/* Whether this process copies the link's messages itself. */
+static bool is_local(const bs_step *step, link_ends ends) {
+    return !ends.via_communicator && bs_placed_model_is_own(step->placed, ends.from);
 }
 
 static bs_status reserve_staging(bs_step *step) {
     bs_placed_model *placed = step->placed;
     const bs_device *gpu = NULL;
     int64_t bytes = 0;
-    BS_TRY(BS_NEW(step->staging_offsets, channel_count(step)));
     for (int channel = 0; channel < channel_count(step); channel++) {
         const link_ends ends = ends_of(step, channel);
-        if (ends.direct || ends.via_communicator) continue;
+        if (ends.direct || !is_local(step, ends)) continue;
         gpu = placed->devices[placed->devices[ends.from]->backend->is_host ? ends.to : ends.from];
-        step->staging_offsets[channel] = bytes;
-        bytes = bs_aligned(
-            bs_size_add(bytes, bs_value_bytes(ends.value, step->batch.tokens[ends.value->side])));
+        step->channels[channel].staging_offset = bytes;
+        bytes =
+            bs_aligned(bs_size_add(bytes, bs_ring_bytes(ends.value, &step->batch, ends.to_depth)));
     }
     for (int leader = 0; leader < placed->device_count; leader += bs_placed_model_ranks(placed)) {
         if (!bs_group_is_staged(placed, leader)) continue;
@@ -70,8 +88,9 @@ bs_status bs_messages_expect(bs_step *step) {
     for (int link = 0; link < step->staged->links.count; link++)
         any |= via_communicator[link] =
             ends_of(step, link * bs_placed_model_ranks(step->placed)).via_communicator;
-    const bs_status status =
-        any ? bs_schedule_add_expects(&step->schedule, via_communicator) : BS_OK;
+    bs_status status = any ? bs_schedule_add_expects(&step->schedule, via_communicator) : BS_OK;
+    if (any && status == BS_OK)
+        status = bs_schedule_simulate(&(double){0}, step->kept, &step->schedule, via_communicator);
     free(via_communicator);
     return status;
 }
@@ -87,41 +106,60 @@ static bs_status open_launch_groups(bs_step *step) {
     return BS_OK;
 }
 
-bs_status bs_messages_open(bs_step *step) {
-    const int channels = channel_count(step), micro_batches = step->batch.micro_batch_count;
-    BS_TRY(open_launch_groups(step));
-    if (channels || step->launch_groups) BS_TRY(reserve_staging(step));
-    if (channels == 0 && !step->placed->graph->options.offloads_weights) return BS_OK;
-    for (int i = 0; i < step->placed->device_count; i++) {
-        const bs_device *device = step->placed->devices[i];
-        BS_TRY(device->backend->create_event(&step->fences[i], device->context, false));
-    }
-    BS_TRY(BS_NEW(step->messages, (int64_t)channels * micro_batches));
-    for (int channel = 0; channel < channels; channel++) {
-        const bs_device *sender = step->placed->devices[ends_of(step, channel).from];
-        for (int micro_batch = 0;
-             micro_batch < micro_batches && !ends_of(step, channel).via_communicator; micro_batch++)
-            BS_TRY(sender->backend->create_event(&state_of(step, channel, micro_batch)->copied,
-                                                 sender->context, false));
+static bs_status create_event(bs_event **event, const bs_step *step, int index) {
+    const bs_device *device = step->placed->devices[index];
+    return device->backend->create_event(event, device->context, false);
+}
+
+/* A message's state is free again once both its places are, so the deeper ring decides. */
+static bs_status open_channel(const bs_step *step, int index) {
+    const link_ends ends = ends_of(step, index);
+    const int count = (int)bs_max(ends.from_depth, ends.to_depth);
+    bs_channel *channel = &step->channels[index];
+    BS_TRY(BS_NEW(channel->messages, count));
+    channel->count = count;
+    for (int i = 0; i < count && is_local(step, ends); i++) {
+        BS_TRY(create_event(&channel->messages[i].copied.event, step, ends.from));
+        if (i < step->batch.micro_batch_count - ends.to_depth)
+            BS_TRY(create_event(&channel->messages[i].released.event, step, ends.to));
     }
     return BS_OK;
 }
 
+bs_status bs_messages_open(bs_step *step) {
+    const int channels = channel_count(step);
+    BS_TRY(open_launch_groups(step));
+    BS_TRY(BS_NEW(step->channels, channels));
+    if (channels || step->launch_groups) BS_TRY(reserve_staging(step));
+    if (channels == 0 && !step->placed->graph->options.offloads_weights) return BS_OK;
+    for (int i = 0; i < step->placed->device_count; i++)
+        BS_TRY(create_event(&step->fences[i], step, i));
+    for (int channel = 0; channel < channels; channel++) BS_TRY(open_channel(step, channel));
+    return BS_OK;
+}
+
 void bs_messages_rewind(const bs_step *step) {
-    for (int i = 0; i < channel_count(step) * step->batch.micro_batch_count; i++)
-        step->messages[i].sent = false;
+    for (const bs_channel *channel = step->channels; channel < step->channels + channel_count(step);
+         channel++)
+        for (int i = 0; i < channel->count; i++)
+            channel->messages[i].copied.is_recorded = channel->messages[i].released.is_recorded =
+                false;
 }
 
 void bs_messages_close(bs_step *step) {
-    for (int channel = 0; step->messages && channel < channel_count(step); channel++) {
-        const bs_device *sender = step->placed->devices[ends_of(step, channel).from];
-        for (int micro_batch = 0; micro_batch < step->batch.micro_batch_count; micro_batch++)
-            bs_device_destroy_event(sender, state_of(step, channel, micro_batch)->copied);
+    bs_device *const *devices = step->placed->devices;
+    for (int index = 0; step->channels && index < channel_count(step); index++) {
+        const bs_channel *channel = &step->channels[index];
+        const link_ends ends = ends_of(step, index);
+        for (int i = 0; i < channel->count; i++) {
+            bs_device_destroy_event(devices[ends.from], channel->messages[i].copied.event);
+            bs_device_destroy_event(devices[ends.to], channel->messages[i].released.event);
+        }
+        free(channel->messages);
     }
     for (int i = 0; i < step->placed->device_count; i++)
-        bs_device_destroy_event(step->placed->devices[i], step->fences[i]);
-    free(step->messages);
-    free(step->staging_offsets);
+        bs_device_destroy_event(devices[i], step->fences[i]);
+    free(step->channels);
     free(step->launch_groups);
 }
 
@@ -132,6 +170,14 @@ bs_status bs_order_queues(const bs_step *step, int index, bs_queue first, bs_que
 }
 
 enum { STAGING = -1 };
+
+static char *staged_rows(const bs_executor *executor) {
+    const bs_step *step = executor->step;
+    const link_ends ends = ends_of(step, channel_of(executor));
+    return (char *)step->placed->staging->data +
+           step->channels[channel_of(executor)].staging_offset +
+           bs_ring_offset(ends.value, &step->batch, ends.to_depth, executor->action->micro_batch);
+}
 
 /* Queues, on the executor's device, a copy of its action's rows. Either end may be STAGING. */
 static bs_status copy_rows(const bs_executor *executor, int to, int from) {
@@ -147,12 +193,11 @@ static bs_status copy_rows(const bs_executor *executor, int to, int from) {
     bs_address addresses[2];
     for (int i = 0; i < 2; i++) {
         const int end = i == 0 ? to : from;
-        char *rows = end == STAGING ? (char *)step->placed->staging->data +
-                                          step->staging_offsets[channel_of(executor)]
-                                    : *bs_step_whole(step, end, link->value);
         addresses[i] = bs_place_address(
-            (bs_place){end == STAGING ? NULL : step->placed->devices[end],
-                       rows + bs_value_bytes(value, part->first_token[value->side])});
+            end == STAGING
+                ? (bs_place){NULL, staged_rows(executor)}
+                : (bs_place){step->placed->devices[end],
+                             bs_step_border_rows(step, end, link->value, action.micro_batch)});
     }
     const bool sending = action.kind == BS_ACTION_SEND;
     const bs_trace_span span = {.kind = sending ? "send" : "receive",
@@ -165,11 +210,11 @@ static bs_status copy_rows(const bs_executor *executor, int to, int from) {
     return bs_trace_end(bs_step_trace(step, by));
 }
 
-/* The buffer that a whole-batch value is in: a result's own buffer, or the arena. */
+/* The buffer that a border is in: a result's own buffer, or the arena. */
 static bs_buffer *buffer_of(const bs_step *step, int device, int value) {
     const bs_graph *graph = step->placed->graph;
     for (int i = 0; i < graph->results.count; i++)
-        if (step->packed[i] && step->packed[i]->data == *bs_step_whole(step, device, value))
+        if (step->packed[i] && step->packed[i]->data == *bs_step_border(step, device, value))
             return step->packed[i];
     return step->placed->arenas[device];
 }
@@ -186,9 +231,7 @@ static bs_status start_p2p(int *ticket, const bs_executor *executor) {
     const bs_micro_batch *part = &step->batch.micro_batches[action.micro_batch];
     const bs_comm_op comm_op = {.kind = sends ? BS_COMM_SEND : BS_COMM_RECEIVE,
                                 .buffer = buffer_of(step, own, value),
-                                .data =
-                                    *bs_step_whole(step, own, value) +
-                                    bs_value_bytes(ends.value, part->first_token[ends.value->side]),
+                                .data = bs_step_border_rows(step, own, value, action.micro_batch),
                                 .bytes = bs_value_bytes(ends.value, part->tokens[ends.value->side]),
                                 .peer = sends ? ends.to : ends.from};
     bs_communicator *communicator = step->placed->communicators[BS_STAGE_COMMUNICATOR][own];
@@ -198,47 +241,70 @@ static bs_status start_p2p(int *ticket, const bs_executor *executor) {
                          : BS_OK;
 }
 
-static bs_message_state *own_state(const bs_executor *executor) {
-    return state_of(executor->step, channel_of(executor), executor->action->micro_batch);
+static bs_status await_p2p(const bs_executor *executor, int ticket) {
+    bs_communicator *communicator =
+        executor->step->placed->communicators[BS_STAGE_COMMUNICATOR][executor->device];
+    return ticket < 0 ? BS_OK
+                      : communicator->calls->await(communicator, executor->worker_group, ticket);
 }
 
-bs_status bs_message_expect(const bs_executor *executor) {
-    return start_p2p(&own_state(executor)->ticket, executor);
-}
-
-bs_status bs_message_send(const bs_executor *executor) {
-    const bs_step *step = executor->step;
-    const link_ends ends = ends_of(step, channel_of(executor));
-    if (ends.via_communicator) return start_p2p(&(int){0}, executor);
-    const bs_device *sender = step->placed->devices[ends.from];
-    bs_message_state *state = own_state(executor);
-    BS_TRY(bs_order_queues(step, ends.from, BS_QUEUE_COMPUTE, BS_QUEUE_SEND));
-    BS_TRY(copy_rows(executor, ends.direct ? ends.to : STAGING, ends.from));
-    BS_TRY(sender->backend->record(sender->context, BS_QUEUE_SEND, state->copied));
-    bs_worker_group_signal(executor->worker_group, &state->sent);
+/* Tells the link's other worker of the work that is now in a queue. */
+static bs_status give_notice(bs_notice *notice, const bs_executor *executor, bs_queue queue) {
+    const bs_device *own = executor->launch_queue.device;
+    BS_TRY(own->backend->record(own->context, queue, notice->event));
+    bs_worker_group_signal(executor->worker_group, &notice->is_recorded);
     return BS_OK;
 }
 
-bs_status bs_message_receive(const bs_executor *executor) {
-    const bs_step *step = executor->step;
-    bs_worker_group *worker_group = executor->worker_group;
-    const link_ends ends = ends_of(step, channel_of(executor));
-    const bs_device *sender = step->placed->devices[ends.from];
-    const bs_device *receiver = step->placed->devices[ends.to];
-    const bs_message_state *state = own_state(executor);
-    bs_communicator *communicator = step->placed->communicators[BS_STAGE_COMMUNICATOR][ends.to];
-    if (ends.via_communicator)
-        return state->ticket < 0
-                   ? BS_OK
-                   : communicator->calls->await(communicator, worker_group, state->ticket);
-    BS_TRY(bs_worker_group_await(worker_group, &state->sent));
-    if (ends.direct)
-        return receiver->backend->wait(receiver->context, BS_QUEUE_COMPUTE, state->copied);
+/* Makes later work in a queue wait for a notice from device `teller`. That device gives the same
+ * notice again only after it has had a later notice from this device. */
+static bs_status await_notice(bs_notice *notice, const bs_executor *executor, bs_queue queue,
+                              int teller) {
+    const bs_device *own = executor->launch_queue.device;
+    const bs_device *other = executor->step->placed->devices[teller];
+    BS_TRY(bs_worker_group_await(executor->worker_group, &notice->is_recorded));
+    notice->is_recorded = false;
+    return own->backend == other->backend
+               ? own->backend->wait(own->context, queue, notice->event)
+               : other->backend->wait_on_host(other->context, notice->event);
+}
 
-    if (sender->backend == receiver->backend)
-        BS_TRY(receiver->backend->wait(receiver->context, BS_QUEUE_RECEIVE, state->copied));
-    else
-        BS_TRY(sender->backend->wait_on_host(sender->context, state->copied));
+static bs_status send(const bs_executor *executor, link_ends ends, bs_message_state *state) {
+    if (ends.via_communicator) return start_p2p(&state->send_ticket, executor);
+    const int previous = executor->action->micro_batch - ends.to_depth;
+    if (previous >= 0)
+        BS_TRY(await_notice(&state_of(executor, previous)->released, executor, BS_QUEUE_SEND,
+                            ends.to));
+    BS_TRY(bs_order_queues(executor->step, ends.from, BS_QUEUE_COMPUTE, BS_QUEUE_SEND));
+    BS_TRY(copy_rows(executor, ends.direct ? ends.to : STAGING, ends.from));
+    return give_notice(&state->copied, executor, BS_QUEUE_SEND);
+}
+
+static bs_status receive(const bs_executor *executor, link_ends ends, bs_message_state *state) {
+    if (ends.via_communicator) return await_p2p(executor, state->receive_ticket);
+    if (ends.direct) return await_notice(&state->copied, executor, BS_QUEUE_COMPUTE, ends.from);
+    BS_TRY(await_notice(&state->copied, executor, BS_QUEUE_RECEIVE, ends.from));
     BS_TRY(copy_rows(executor, ends.to, STAGING));
-    return bs_order_queues(step, ends.to, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE);
+    return bs_order_queues(executor->step, ends.to, BS_QUEUE_RECEIVE, BS_QUEUE_COMPUTE);
+}
+
+static bs_status reclaim(const bs_executor *executor, link_ends ends,
+                         const bs_message_state *state) {
+    if (ends.via_communicator) return await_p2p(executor, state->send_ticket);
+    const bs_device *own = executor->launch_queue.device;
+    return own->backend->wait(own->context, BS_QUEUE_COMPUTE, state->copied.event);
+}
+
+bs_status bs_message_act(const bs_executor *executor) {
+    const link_ends ends = ends_of(executor->step, channel_of(executor));
+    bs_message_state *state = state_of(executor, executor->action->micro_batch);
+    switch (executor->action->kind) {
+    case BS_ACTION_SEND: return send(executor, ends, state);
+    case BS_ACTION_RECEIVE: return receive(executor, ends, state);
+    case BS_ACTION_RECLAIM: return reclaim(executor, ends, state);
+    case BS_ACTION_RELEASE:
+        return ends.via_communicator ? BS_OK
+                                     : give_notice(&state->released, executor, BS_QUEUE_COMPUTE);
+    default: return start_p2p(&state->receive_ticket, executor);
+    }
 }

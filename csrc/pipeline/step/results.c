@@ -53,7 +53,7 @@ bs_status bs_results_open(bs_step *step) {
         if (!step->staged->uses[value_of(step, result)].has_own_buffer ||
             (step->options->leaves_results && !is_set_here(step, result)))
             continue;
-        char **whole = bs_step_whole(step, setter_of(step, result), value_of(step, result));
+        char **whole = bs_step_border(step, setter_of(step, result), value_of(step, result));
         const bs_value *shape = shape_of(step, result);
         const int device = device_of(step, result);
         if (step->options->logits) {
@@ -123,7 +123,7 @@ static bs_status deliver_losses(float *losses, const bs_step *step, int result) 
     const bs_value *shape = shape_of(step, result);
     const int64_t tokens = step->batch.tokens[shape->side];
     const bs_place from = {step->placed->devices[device],
-                           *bs_step_whole(step, device, value_of(step, result))};
+                           *bs_step_border(step, device, value_of(step, result))};
     float *packed;
     BS_TRY(BS_NEW(packed, tokens));
     bs_status status = bs_download(packed, from, bs_value_bytes(shape, tokens));

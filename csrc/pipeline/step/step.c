@@ -2,6 +2,8 @@
  * executor. */
 #include "pipeline/step/step.h"
 
+#include <math.h>
+
 #include "base/sizes.h"
 #include "pipeline/state/param_buffers.h"
 #include "pipeline/step/arenas.h"
@@ -12,8 +14,15 @@ static void forget_plan(bs_step *step) {
     bs_results_close(step);
     bs_layout_free(&step->layout);
     bs_schedule_free(&step->schedule);
-    free((void *)step->wholes);
-    step->wholes = NULL;
+    free((void *)step->borders);
+    step->borders = NULL;
+}
+
+int64_t bs_step_micro_batch_tokens(const bs_placed_model *placed) {
+    double flops = 0;
+    for (int device = 0; device < placed->device_count; device++)
+        if (placed->working >> device & 1U) flops = fmax(flops, placed->facts[device].flops);
+    return bs_micro_batch_tokens(placed->graph, flops);
 }
 
 static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micro_batches,
@@ -23,6 +32,7 @@ static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micr
                                 .loss_only = step->options->request.backward,
                                 .balances = step->options->request.balances,
                                 .micro_batches = micro_batches,
+                                .micro_batch_tokens = bs_step_micro_batch_tokens(step->placed),
                                 .pads = pads,
                                 .devices =
                                     overlaps ? __builtin_popcountll(step->placed->working) : 1};
@@ -55,6 +65,12 @@ static bs_status find_size(bs_step *step) {
     return BS_OK;
 }
 
+static bs_status lay_out(bs_step *step, bool lean) {
+    bs_layout_free(&step->layout);
+    return bs_layout_make(&step->layout, step->placed, step->staged, &step->batch, step->kept,
+                          step->schedule.depths, lean);
+}
+
 static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice choice) {
     forget_plan(step);
     if (choice.micro_batches != step->batch.micro_batch_count)
@@ -64,8 +80,7 @@ static bs_status plan(bs_step *step, const bs_padded_batch *padded, bs_choice ch
     bs_estimate_stages(step->stages, step, choice);
     BS_TRY(bs_plan_schedule(&step->schedule, step->kept, &step->choice, step, step->stages));
     BS_TRY(bs_messages_expect(step));
-    return bs_layout_make(&step->layout, step->placed, step->staged, &step->batch, step->kept,
-                          false);
+    return lay_out(step, false);
 }
 
 static bs_status explain(bs_text *text, const bs_step *step) {
@@ -92,10 +107,10 @@ static bs_status reserve_arenas(bs_step *step) {
             return bs_fail(status, "%s. Try more micro_batches than %d, or a smaller batch",
                            bs_message(), step->batch.micro_batch_count);
         BS_TRY(status);
-        const int64_t *offsets = layout->whole_offsets + (int64_t)device * layout->value_count;
+        const bs_border *borders = layout->borders + (int64_t)device * layout->value_count;
         for (int value = 0; value < layout->value_count; value++)
-            if (offsets[value] >= 0)
-                *bs_step_whole(step, device, value) = step->arenas[device] + offsets[value];
+            if (borders[value].start >= 0)
+                *bs_step_border(step, device, value) = step->arenas[device] + borders[value].start;
     }
     return BS_OK;
 }
@@ -148,9 +163,7 @@ static bs_status take_arenas_or_lean_ones(bs_step *step, bool force) {
     const bs_status status = take_arenas(step, false);
     if (status != BS_OUT_OF_MEMORY) return status;
     const bool was_refused = is_within_capacity(step);
-    bs_layout_free(&step->layout);
-    BS_TRY(
-        bs_layout_make(&step->layout, step->placed, step->staged, &step->batch, step->kept, true));
+    BS_TRY(lay_out(step, true));
     BS_TRY(take_arenas(step, force));
     for (int device = 0; was_refused && device < step->placed->device_count; device++)
         step->placed->sizes[device] = 0;
@@ -163,7 +176,7 @@ static bs_status try_choice(bs_step *step, const bs_padded_batch *padded, bs_cho
     BS_TRY(plan(step, padded, choice));
     if (!step->options->explanation) {
         BS_TRY(
-            BS_NEW(step->wholes, (int64_t)step->placed->device_count * step->layout.value_count));
+            BS_NEW(step->borders, (int64_t)step->placed->device_count * step->layout.value_count));
         BS_TRY(bs_results_open(step));
     }
     /* The arenas come last, because allocating the results may free the old arenas. */

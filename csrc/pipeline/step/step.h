@@ -10,6 +10,9 @@
 bs_status bs_step_run(bs_step_results *results, bs_placed_model *placed,
                       const bs_padded_batch *padded, const bs_step_options *options);
 
+/* The bound on a default micro-batch: the largest bs_micro_batch_tokens of the working devices. */
+int64_t bs_step_micro_batch_tokens(const bs_placed_model *placed);
+
 /* A static step is a forward step that is planned once and then queued many times, with the same
  * launches. Between two runs, the caller's own kernels rewrite the batch on the devices. Nothing in
  * the step waits for a device, so the caller must order each run after the previous run on every

@@ -1,6 +1,6 @@
 /* The state of a step, shared by the files that prepare and run it. No device memory is allocated
  * once the actions have begun, and a worker changes only its own device's memory, `prepared`,
- * `messages`, and the bookkeeping of its own gradients. */
+ * `channels`, and the bookkeeping of its own gradients. */
 #ifndef BS_PIPELINE_STEP_STEP_STATE_H
 #define BS_PIPELINE_STEP_STEP_STATE_H
 
@@ -10,12 +10,25 @@
 #include "pipeline/step/layout.h"
 #include "pipeline/step/options.h"
 
-/* One link's value for one micro-batch. */
+/* Something that one worker tells another, which then waits for the event. */
 typedef struct {
-    bs_event *copied; /* the sender's event, reached when its copy is done */
-    bool sent;        /* `copied` has been recorded, so it may be waited for */
-    int ticket;       /* the receiver's ticket, if a communicator is used */
+    bs_event *event;
+    bool is_recorded; /* the teller sets it, and the other worker clears it */
+} bs_notice;
+
+/* One link's value for one micro-batch in flight. */
+typedef struct {
+    bs_notice copied;                /* the sender's copy is done */
+    bs_notice released;              /* the receiver's last reader is done */
+    int send_ticket, receive_ticket; /* if a communicator is used */
 } bs_message_state;
+
+/* One rank's part in a link. Micro-batch m has messages[m % count]. */
+typedef struct {
+    bs_message_state *messages;
+    int count;
+    int64_t staging_offset;
+} bs_channel;
 
 typedef struct {
     int64_t micro_batches;
@@ -52,11 +65,10 @@ typedef struct {
     bs_layout layout;
 
     char *arenas[BS_MAX_DEVICES];
-    char **wholes;              /* [devices, values] row 0 of each whole-batch value */
-    bs_buffer **packed;         /* [results] on the devices that set them */
-    bs_buffer **padded;         /* [results] charged to the output device until the step ends */
-    bs_message_state *messages; /* [links, ranks, micro-batches] */
-    int64_t *staging_offsets;   /* [links, ranks] */
+    char **borders;       /* [devices, values] the start of each ring or result */
+    bs_buffer **packed;   /* [results] on the devices that set them */
+    bs_buffer **padded;   /* [results] charged to the output device until the step ends */
+    bs_channel *channels; /* [links, ranks] */
     int64_t staged_mailboxes[BS_MAX_DEVICES]; /* a leader's offset in the staging memory */
     bs_launch_group *launch_groups;           /* [groups] NULL without tensor parallelism */
     bs_event *fences[BS_MAX_DEVICES];         /* orders one of a device's queues after another */
@@ -65,8 +77,17 @@ typedef struct {
     bs_first_write *first_writes; /* [parameter copies] */
 } bs_step;
 
-static inline char **bs_step_whole(const bs_step *step, int device, int value) {
-    return &step->wholes[(int64_t)device * step->layout.value_count + value];
+static inline char **bs_step_border(const bs_step *step, int device, int value) {
+    return &step->borders[(int64_t)device * step->layout.value_count + value];
+}
+
+/* A micro-batch's rows of a value that leaves its stage. */
+static inline char *bs_step_border_rows(const bs_step *step, int device, int value,
+                                        int micro_batch) {
+    const int64_t index = (int64_t)device * step->layout.value_count + value;
+    return step->borders[index] + bs_ring_offset(&step->staged->program.values.items[value],
+                                                 &step->batch, step->layout.borders[index].depth,
+                                                 micro_batch);
 }
 
 /* All the ranks of a group run their leader's actions. */
@@ -124,11 +145,9 @@ bs_status bs_warm_up(const bs_step *step, bs_worker_group *worker_group, int dev
 /* messages.c: transfers between stages. Each rank sends to the same rank of the other group. These
  * calls also open and close what a group's collectives need. */
 bs_status bs_messages_open(bs_step *step);
-bs_status bs_messages_expect(bs_step *step); /* adds the expects to the schedule */
-bs_status bs_message_expect(const bs_executor *executor);
-bs_status bs_message_send(const bs_executor *executor);
-bs_status bs_message_receive(const bs_executor *executor);
-void bs_messages_rewind(const bs_step *step); /* readies them to be sent again */
+bs_status bs_messages_expect(bs_step *step);           /* adds the expects to the schedule */
+bs_status bs_message_act(const bs_executor *executor); /* runs any action but a pass */
+void bs_messages_rewind(const bs_step *step);          /* readies them to be sent again */
 void bs_messages_close(bs_step *step);
 /* Makes later work in the device's queue `then` wait for the work now in its queue `first`. */
 bs_status bs_order_queues(const bs_step *step, int index, bs_queue first, bs_queue then);
