@@ -24,7 +24,7 @@ from ._devices.inputs import IGNORED, read_ids
 from ._io.repository import Repository
 from ._io.tuned import tokenizer_of
 from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
-from ._util.arguments import choice, counted, integer, is_integer, listing, suggestion
+from ._util.arguments import choice, counted, integer, is_integer, listing, strings, suggestion
 from ._util.padding import mask_of, pad
 from .errors import warn
 
@@ -155,6 +155,9 @@ class Tokenizer:
         if getattr(self._inner, "separate_vocabs", False):
             return int(max(self._inner.target_encoder.values())) + 1
         return self._size
+
+    def __repr__(self) -> str:
+        return f"<blockspread.Tokenizer {self._repository.name}, {self._size:,} tokens>"
 
     def __len__(self) -> int:
         return self._size
@@ -372,15 +375,15 @@ class Tokenizer:
                 masks[row, columns[slice(*_tokens.token_range(tokens, turn.start, turn.end))]] = 1
         return batch
 
-    def encode(self, text: str) -> list[int]:
-        """Returns one text's ids, with the special tokens that the model expects around it.
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Returns one text's ids, by default with the special tokens that the model expects.
 
         >>> tokenizer.encode("Hello world")
         [8774, 296, 1]
         """
         if not isinstance(text, str):
             raise TypeError(f"text must be a string, not {type(text).__name__}")
-        return self._rows(None, True, text=_read_texts(text, "text"))[0]
+        return self._rows(None, add_special_tokens, text=_read_texts(text, "text"))[0]
 
     def decode(self, ids: Any, skip_special_tokens: bool = True) -> str:
         """Decodes one row of ids: a list, a NumPy array, a `Tensor` or a DLPack tensor.
@@ -423,6 +426,21 @@ class Tokenizer:
         if row.ndim != 1 or ((row < 0) | (row >= self._size)).any():
             raise ValueError(f"ids must be one row of ids from 0 to {self._size - 1}")
         return [token_of(self, id) for id in row.tolist()]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """The id of an entry of the vocabulary, such as a language's code, or a list of such ids.
+
+        An unknown token raises an error, where transformers would give the id of "<unk>".
+
+        >>> tokenizer.convert_tokens_to_ids("</s>")
+        1
+        """
+        if not isinstance(tokens, str):
+            return [self.convert_tokens_to_ids(each) for each in strings("a token", tokens)]
+        id = self._inner.convert_tokens_to_ids(tokens)
+        if id is None or token_of(self, id) != tokens:
+            raise ValueError(f"{tokens!r} is not one token of the vocabulary; see encode")
+        return id
 
     def batch_decode(self, rows: Any, skip_special_tokens: bool = True) -> list[str]:
         """Decodes each row of a [rows, length] tensor, or of a list of rows of any lengths.

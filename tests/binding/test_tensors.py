@@ -76,6 +76,24 @@ def test_indexing_and_iterating_give_what_numpy_gives(gpus, dtype):
             list(bs.transfer(source[0, 0, 0], device))
 
 
+def test_habits_from_pytorch_work_or_say_what_to_do():
+    model = bs.init({"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9})
+    out = model.spread_on_devices(["cpu"])([[1, 2]], labels=[[1, 2]])
+    assert (out.loss == float(out.loss), out.loss != float(out.loss)) == (True, False)
+    assert (bs.transfer([1, 2], "cpu") == [1, 3]).tolist() == [True, False]
+    assert out.logits in {out.logits, None}
+    assert ("logits" in out, "hidden_states" in out) == (True, False)
+    for call, error, advice in [
+        (lambda: out.loss.backward(), AttributeError, "call model.forward_backward"),
+        (lambda: out.logits.argmax(), AttributeError, r"with \.numpy"),
+        (lambda: out[0], TypeError, "by name.*loss, num_tokens, logits"),
+        (lambda: model({"input_ids": [[1]]}), TypeError, "Unpack a tokenizer's batch"),
+        (lambda: model.generate(["Hello"]), TypeError, "Tokenize text first"),
+    ]:
+        with pytest.raises(error, match=advice):
+            call()
+
+
 def test_a_strided_tensor_on_a_gpu_and_the_stream_handshake():
     array = np.arange(24, dtype=np.int32).reshape(4, 6)
     view = bs.transfer(array, "cuda:0")._raw.view(19, (3, 4, 2), (2, -6, 0))

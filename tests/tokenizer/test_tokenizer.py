@@ -431,6 +431,9 @@ def test_decoding_takes_any_tensor_and_skips_ids_without_text(tiny, kind):
 
 def test_rows_to_decode_may_differ_in_length(tiny):
     assert tiny.batch_decode([tiny.encode("the fox"), []]) == ["the fox", ""]
+    ids = tiny.encode("the fox", add_special_tokens=False)
+    assert ids == tiny("the fox", add_special_tokens=False)["input_ids"][0].tolist()
+    assert tiny.convert_tokens_to_ids(tiny.convert_ids_to_tokens(ids)) == ids
 
 
 @pytest.mark.parametrize(
@@ -448,6 +451,7 @@ def test_rows_to_decode_may_differ_in_length(tiny):
         (lambda t: t.decode([-1]), ValueError, "holds -1"),
         (lambda t: t.decode([1.5]), TypeError, "integers"),
         (lambda t: t.batch_decode([1, 2]), ValueError, "use decode"),
+        (lambda t: t.convert_tokens_to_ids("no such token"), ValueError, "not one token"),
         (lambda t: t.batch_decode([[[1], [1, 2]]]), ValueError, r"rows\[0\] holds several"),
         (lambda t: t.batch_decode([[1], None]), ValueError, r"rows\[1\] is None"),
         (lambda t: t.batch_decode(np.ones((1, 1, 1), int)), ValueError, "it has 3 axes"),

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,13 @@ def _from_dlpack(producer: Any) -> _core.Tensor:
     return tensor
 
 
+def _hint(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ". Unpack a tokenizer's batch, as in model(**batch)"
+    first = value[0] if isinstance(value, list) and value else value
+    return ". Tokenize text first, with bs.load_tokenizer" * isinstance(first, str)
+
+
 def borrow(value: Any, name: str) -> _core.Tensor:
     """Wraps a NumPy array, DLPack tensor or nested list on its own device.
 
@@ -89,7 +96,7 @@ def borrow(value: Any, name: str) -> _core.Tensor:
             found = array.dtype if isinstance(value, np.ndarray) else type(value).__name__
             raise TypeError(
                 f"{name} must be a NumPy array, a DLPack tensor or a nested list, of real numbers; "
-                f"found {found}"
+                f"found {found}{_hint(value)}"
             )
         return _from_numpy(array, array.dtype.name)
     return _from_dlpack(value)

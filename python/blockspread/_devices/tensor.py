@@ -1,7 +1,8 @@
 """`Tensor`, the type of every result, and `transfer`."""
 
 from collections.abc import Iterator
-from typing import Any
+from numbers import Number
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -77,6 +78,23 @@ class Tensor:
         strides = self._raw.strides
         row = self._raw.view(int(first) % len(self) * strides[0], (1, *self.shape[1:]), strides)
         return exchange.to_numpy(row)[(0, *rest)]
+
+    def __eq__(self, other: object) -> Any:
+        """Numbers and lists are compared by element. Python would call them all unequal."""
+        return self.numpy() == other if isinstance(other, Number | list) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return self.numpy() != other if isinstance(other, Number | list) else NotImplemented
+
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:  # a type checker would accept every name
+
+        def __getattr__(self, name: str) -> Any:
+            advice = "convert it with .numpy() or torch.from_dlpack"
+            if name == "backward":
+                advice = "call model.forward_backward, which computes the loss and its gradients"
+            raise AttributeError(f"a blockspread.Tensor has no {name!r}; {advice}")
 
     def __float__(self) -> float:
         return float(self.item())

@@ -9,10 +9,11 @@ from numpy.typing import NDArray
 
 from .._devices.tensor import Tensor
 from .._util.arguments import flag
+from .outputs import NamedResults
 
 
 @dataclass(frozen=True)
-class GenerateOutput:
+class GenerateOutput(NamedResults):
     """What `generate` returns with `return_dict_in_generate`, under transformers' names.
 
     Anything that was not asked for is None.
@@ -32,9 +33,6 @@ class GenerateOutput:
     sequences_scores: Tensor | None = None
     # With beams: for each new token, the row of `scores` that chose it; -1 after the end.
     beam_indices: Tensor | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
 
 
 class Record:

@@ -7,8 +7,21 @@ from typing import Any
 from .._devices.tensor import Tensor
 
 
+class NamedResults:
+    """Lets a dataclass be read by its fields' names, as transformers' outputs can be."""
+
+    def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            names = ", ".join(key for key in vars(self) if key in self)
+            raise TypeError(f"these results are read by name, not by position; they have {names}")
+        return vars(self)[name]
+
+    def __contains__(self, name: str) -> bool:
+        return vars(self).get(name) is not None
+
+
 @dataclass(frozen=True)
-class Output:
+class Output(NamedResults):
     """The results of a call, under transformers' names. Anything that was not computed is None."""
 
     # A `Tensor`, or a PyTorch tensor if the model is a PyTorch module.
@@ -24,9 +37,6 @@ class Output:
     # With `output_router_logits`: the balancing loss, and from `forward` each router's logits.
     aux_loss: Tensor | None = None
     router_logits: tuple[Tensor, ...] | None = None
-
-    def __getitem__(self, name: str) -> Any:
-        return vars(self)[name]
 
 
 def make_output(
