@@ -29,6 +29,20 @@ static inline void check_sums(const bs_gemm *p, bool rounds) {
     }
 }
 
+/* `variant` chooses which operand is transposed, and whether c, which is then ones, is added to. */
+static inline bs_gemm make_gemm(guarded_pool *pool, int64_t m, int64_t n, int64_t k, int variant,
+                                bs_dtype b_type) {
+    bs_gemm p = {.c = guarded_matrix(pool, m, n, BS_FLOAT32, BLANK),
+                 .a_transposed = variant % 3 == 1,
+                 .b_transposed = variant % 3 == 2,
+                 .adds = variant % 2,
+                 .scale = 0.5F};
+    p.a = guarded_matrix(pool, p.a_transposed ? k : m, p.a_transposed ? m : k, BS_FLOAT32, RANDOM);
+    p.b = guarded_weight(pool, p.b_transposed ? n : k, p.b_transposed ? k : n, b_type);
+    for (int64_t i = 0; p.adds && i < m * n; i++) bs_row(&p.c, i / n)[i % n] = 1;
+    return p;
+}
+
 /* With `rounds`, the reference rounds both factors to bfloat16. The sizes lie at and just past the
  * tile and block boundaries, where padding takes the most scratch. A thread's share of a GEMM may
  * be a single row or column. */
@@ -41,20 +55,29 @@ static inline void check_gemm_function(const char *name, bs_gemm_function *gemm_
     for (int test = 0; test < 3 * BS_COUNT_OF(sizes); test++) {
         const int64_t m = sizes[test / 3][0], n = sizes[test / 3][1], k = sizes[test / 3][2];
         guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 4};
-        bs_gemm p = {.c = guarded_matrix(&pool, m, n, BS_FLOAT32, BLANK),
-                     .a_transposed = test % 3 == 1,
-                     .b_transposed = test % 3 == 2,
-                     .adds = test % 2,
-                     .scale = 0.5F};
-        p.a = guarded_matrix(&pool, p.a_transposed ? k : m, p.a_transposed ? m : k, BS_FLOAT32,
-                             RANDOM);
-        p.b = guarded_weight(&pool, p.b_transposed ? n : k, p.b_transposed ? k : n,
-                             types[(test + 4) % 5]);
-        for (int64_t i = 0; p.adds && i < m * n; i++) bs_row(&p.c, i / n)[i % n] = 1;
+        const bs_gemm p = make_gemm(&pool, m, n, k, test, types[(test + 4) % 5]);
         gemm_function(&p, guarded_scratch(&pool, bs_packed_floats(&p) * (int64_t)sizeof(float)));
         bs_set_message("%s, case %d", name, test);
         CHECK(guards_are_intact(&pool, &p.c, 1));
         check_sums(&p, rounds);
+        guarded_release(&pool);
+    }
+}
+
+/* The same for a multiply_skinny. Each side is short in turn, and the others end inside a tile, and
+ * span several parts of b. */
+static inline void check_skinny_function(bs_gemm_function *gemm_function) {
+    static const int64_t sizes[][3] = {{1, 1, 1},     {29, 16, 530}, {53, 7, 1100}, {37, 64, 131},
+                                       {31, 530, 16}, {9, 1099, 5},  {50, 131, 64}, {16, 96, 130},
+                                       {3, 531, 70},  {45, 40, 40}};
+    for (int test = 0; test < 6 * BS_COUNT_OF(sizes); test++) {
+        const int64_t m = sizes[test / 6][0], n = sizes[test / 6][1], k = sizes[test / 6][2];
+        guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 4};
+        const bs_gemm p = make_gemm(&pool, m, n, k, test, BS_FLOAT32);
+        bs_set_message("skinny, case %d", test);
+        gemm_function(&p, guarded_scratch(&pool, bs_skinny_floats(&p) * (int64_t)sizeof(float)));
+        CHECK(guards_are_intact(&pool, &p.c, 1));
+        check_sums(&p, false);
         guarded_release(&pool);
     }
 }

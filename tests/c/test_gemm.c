@@ -14,6 +14,16 @@ static void thin_gemms_are_right(void) {
     check_quads_function(bs_isa_chosen()->multiply_in_quads);
 }
 
+static void skinny_gemms_are_right(void) {
+    SKIP_UNLESS(bs_isa_chosen()->multiply_skinny, "this CPU has no kernel for skinny GEMMs");
+    for (int i = 0; bs_cpu_instruction_set(i); i++) {
+        REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(i), false) == BS_OK);
+        if (bs_isa_chosen()->multiply_skinny)
+            check_skinny_function(bs_isa_chosen()->multiply_skinny);
+    }
+    REQUIRE(bs_cpu_choose_instruction_set(bs_cpu_instruction_set(0), false) == BS_OK);
+}
+
 static void bfloat16_gemms_match_the_reference_on_rounded_factors(void) {
     const bs_isa *isa = bs_isa_chosen();
     SKIP_UNLESS(isa->multiply_in_bfloat16 && bs_cpu_has_bfloat16(),
@@ -23,5 +33,5 @@ static void bfloat16_gemms_match_the_reference_on_rounded_factors(void) {
     if (bs_amx_gemm()) check_gemm_function("AMX", bs_amx_gemm(), true);
 }
 
-RUN_TESTS("gemm", gemms_in_float32_are_right, thin_gemms_are_right,
+RUN_TESTS("gemm", gemms_in_float32_are_right, thin_gemms_are_right, skinny_gemms_are_right,
           bfloat16_gemms_match_the_reference_on_rounded_factors)

@@ -7,6 +7,7 @@
 #define LANES 16
 #define TILE_VECTORS 4
 #define NATIVE_FMA(a, b, c) _mm512_fmadd_ps(a, b, c)
+#define NATIVE_MAX(a, b) _mm512_max_ps(a, b)
 #define NATIVE_SQRT(x) _mm512_sqrt_ps(x)
 #define NATIVE_EXTEND(x) _mm512_cvtepu16_epi32((__m256i)(x))
 #define NATIVE_FROM_FLOAT16(x) _mm512_cvtph_ps((__m256i)(x))

@@ -166,8 +166,7 @@ static bs_status cpu_run(bs_device_context *context, const bs_launch *launch) {
                             .scratch_floats = thread_scratch_floats(kernel, launch),
                             .interrupt = bs_interrupt_watched(),
                             .taken = &taken,
-                            .blas_takes_turns = kernel == bs_gemm_kernel(launch->kind) &&
-                                                bs_blas_takes_turns(open_threads)};
+                            .open_threads = open_threads};
     for (int i = 0; i < BS_MOST_PHASES && kernel->phases[i]; i++) {
         taken = 0;
         if (share.threads == 1)

@@ -60,7 +60,7 @@ static bs_status map_first_buffer(sgemm_function multiply_with) {
     return BS_OK;
 }
 
-bool bs_blas_takes_turns(int threads) {
+static bool blas_takes_turns(int threads) {
     return !set_mkl_threads_here && bs_pages_left() / BLAS_BUFFER_BYTES < 2L * threads;
 }
 
@@ -109,13 +109,14 @@ static bs_gemm part_of(const bs_gemm *p, bs_tile tile, bs_range depth) {
 }
 
 static void call_blas(const bs_share *share, const bs_gemm *p) {
-    if (share->blas_takes_turns) pthread_mutex_lock(&blas_turn);
+    const bool takes_turns = blas_takes_turns(share->open_threads);
+    if (takes_turns) pthread_mutex_lock(&blas_turn);
     if (set_mkl_threads_here) set_mkl_threads_here(1);
     atomic_load (&sgemm)(ROW_MAJOR, p->a_transposed ? TRANSPOSED : AS_STORED,
                          p->b_transposed ? TRANSPOSED : AS_STORED, (int)p->c.rows, (int)p->c.width,
                          (int)bs_gemm_depth(p), p->scale, p->a.data, (int)p->a.stride, p->b.data,
                          (int)p->b.stride, p->adds ? 1 : 0, p->c.data, (int)p->c.stride);
-    if (share->blas_takes_turns) pthread_mutex_unlock(&blas_turn);
+    if (takes_turns) pthread_mutex_unlock(&blas_turn);
 }
 
 static void multiply_by_panels(const bs_share *share, const bs_gemm *p) {
@@ -153,12 +154,21 @@ static bool is_worth_packing(const bs_gemm *p) {
     return bs_min(bs_min(p->c.rows, p->c.width), bs_gemm_depth(p)) > MOST_UNPACKED_SIDE;
 }
 
+/* Up to this side, an adapter's or a router's weight is multiplied fastest by kernels/skinny.h. */
+enum { MOST_SKINNY_SIDE = 64 };
+
+static bool is_skinny(const bs_gemm *p) {
+    const bs_matrix *weight = p->a_transposed ? &p->c : &p->b;
+    return weight->dtype == BS_FLOAT32 && bs_min(weight->rows, weight->width) <= MOST_SKINNY_SIDE;
+}
+
 /* The scratch suffices for our kernels and for the BLAS, so a memory plan need not know which will
  * run. */
 static int64_t scratch_for(const bs_gemm *p, bool packs) {
     const int64_t panel =
         bs_min(bs_size_multiply(p->b.rows, p->b.width), (int64_t)PANEL_COLUMNS * PANEL_DEPTH);
-    return bs_max(packs ? bs_packed_floats(p) : 0, p->b.dtype == BS_FLOAT32 ? 0 : panel);
+    return bs_max(packs ? bs_packed_floats(p) : 0,
+                  p->b.dtype == BS_FLOAT32 ? bs_skinny_floats(p) : panel);
 }
 
 /* For this many rows, as a decode step of many prompts has, reading the weight where it lies beats
@@ -199,16 +209,19 @@ static bs_tile own_tile(const bs_share *share, const bs_matrix *c) {
     return own;
 }
 
-typedef enum { UNPACKED, PACKED, IN_QUADS } method;
+/* Our kernel for a whole GEMM, or NULL for the BLAS. */
+static bs_gemm_function *choose_function(const bs_share *share, const bs_gemm *p, bool packs,
+                                         bool in_quads) {
+    if (packs && share->in_bfloat16) return share->in_bfloat16;
+    if (in_quads) return share->isa->multiply_in_quads;
+    if (blas_does_all) return NULL;
+    if (is_skinny(p)) return share->isa->multiply_skinny;
+    return packs ? share->isa->multiply : NULL;
+}
 
-static void multiply_piece(const bs_share *share, const bs_gemm *p, method how) {
-    const bool packs = how == PACKED;
-    if (how == IN_QUADS)
-        share->isa->multiply_in_quads(p, bs_share_scratch(share, share->thread));
-    else if (share->in_bfloat16 && packs)
-        share->in_bfloat16(p, bs_share_scratch(share, share->thread));
-    else if (share->isa->multiply && !blas_does_all && packs)
-        share->isa->multiply(p, bs_share_scratch(share, share->thread));
+static void multiply_piece(const bs_share *share, const bs_gemm *p, bs_gemm_function *function) {
+    if (function)
+        function(p, bs_share_scratch(share, share->thread));
     else if (p->b.dtype == BS_FLOAT32)
         call_blas(share, p);
     else
@@ -236,7 +249,8 @@ static bs_range piece_from(int64_t first, int64_t most, int64_t end) {
 }
 
 /* Computes one tile of a GEMM on this thread. */
-static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile own, method how) {
+static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile own,
+                          bs_gemm_function *function) {
     if (own.rows.first == own.rows.end || own.columns.first == own.columns.end) return;
     const int64_t depth = bs_gemm_depth(whole);
     const bs_gemm p = part_of(whole, own, (bs_range){0, depth});
@@ -247,7 +261,7 @@ static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile o
                                   piece_from(column, size.columns, p.c.width)};
             for (int64_t k = 0; k < depth && !bs_share_is_stopped(share); k += size.depth) {
                 const bs_gemm piece = part_of(&p, tile, piece_from(k, size.depth, depth));
-                multiply_piece(share, &piece, how);
+                multiply_piece(share, &piece, function);
             }
         }
     }
@@ -255,12 +269,9 @@ static void multiply_tile(const bs_share *share, const bs_gemm *whole, bs_tile o
 
 static void multiply(const bs_share *share) {
     const bs_gemm whole = gemm_of(share->launch);
-    const bool packs = is_worth_packing(&whole);
-    const bool in_quads = takes_quads(share->isa, &whole) && !(packs && share->in_bfloat16);
-    multiply_tile(share, &whole, own_tile(share, &whole.c),
-                  in_quads ? IN_QUADS
-                  : packs  ? PACKED
-                           : UNPACKED);
+    multiply_tile(
+        share, &whole, own_tile(share, &whole.c),
+        choose_function(share, &whole, is_worth_packing(&whole), takes_quads(share->isa, &whole)));
 }
 
 static void linear(const bs_share *share) {
@@ -356,11 +367,9 @@ static void multiply_expert_tile(bs_share share, const bs_launch *op, bs_tile ti
         _Atomic int64_t taken = 0;
         share.isa->kernels[BS_OP_LINEAR].phases[0](
             &(bs_share){.launch = &few, .threads = 1, .taken = &taken});
-    } else if (share.isa->multiply_in_quads && bs_fits_quads(&p) && !share.in_bfloat16 &&
-               !blas_does_all) {
-        share.isa->multiply_in_quads(&part, scratch);
     } else {
-        multiply_tile(&share, &p, tile, expert_packs(op) ? PACKED : UNPACKED);
+        const bool in_quads = share.isa->multiply_in_quads && bs_fits_quads(&p) && !blas_does_all;
+        multiply_tile(&share, &p, tile, choose_function(&share, &p, expert_packs(op), in_quads));
     }
 }
 

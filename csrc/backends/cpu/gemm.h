@@ -14,9 +14,6 @@ bool bs_gemm_takes(const bs_isa *isa, const bs_launch *launch);
 
 bool bs_blas_is_loaded(void);
 
-/* Whether the address space is too short for this many threads to call the BLAS at once. */
-bool bs_blas_takes_turns(int threads);
-
 /* The kernel for a linear op, or NULL for any other. */
 const bs_cpu_kernel *bs_gemm_kernel(bs_op_kind kind);
 

@@ -12,6 +12,9 @@ struct bs_isa {
      * source may be quantized. */
     void (*convert)(bs_matrix to, bs_matrix from);
     bs_gemm_function *multiply; /* or NULL */
+    /* NULL, or a faster GEMM for a float32 weight with a short side. Its scratch holds
+     * bs_skinny_floats. */
+    bs_gemm_function *multiply_skinny;
     /* NULL, or a faster GEMM where bs_fits_quads. Its scratch holds bs_quads_floats. */
     bs_gemm_function *multiply_in_quads;
     /* NULL, or a GEMM that rounds both operands to bfloat16. It needs bs_cpu_has_bfloat16(). */

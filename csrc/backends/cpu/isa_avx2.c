@@ -12,6 +12,7 @@
 #define LANES 8
 #define TILE_VECTORS 2
 #define NATIVE_FMA(a, b, c) _mm256_fmadd_ps(a, b, c)
+#define NATIVE_MAX(a, b) _mm256_max_ps(a, b)
 #define NATIVE_SQRT(x) _mm256_sqrt_ps(x)
 #define NATIVE_EXTEND(x) _mm256_cvtepu16_epi32((__m128i)(x))
 #define NATIVE_FROM_FLOAT16(x) _mm256_cvtph_ps((__m128i)(x))

@@ -55,6 +55,12 @@ static inline int64_t bs_right_unit(const bs_gemm *p, bool is_depth, int64_t uni
                                                                             : unit;
 }
 
+/* The scratch of kernels/skinny.h: all of b, padded, or as much of it as stays in L1. */
+static inline int64_t bs_skinny_floats(const bs_gemm *p) {
+    const int64_t most = 8192;
+    return bs_min(bs_size_multiply(bs_round_up(p->b.rows, 16), bs_round_up(p->b.width, 16)), most);
+}
+
 /* A GEMM with this few rows is *thin*: moving its weight costs much of its time. kernels/quads.h
  * packs all such rows, at most BS_THIN_DEPTH of the depth at a time. */
 enum { BS_MOST_THIN_ROWS = 96, BS_THIN_DEPTH = 512 };

@@ -23,7 +23,7 @@ typedef struct {
     const bs_interrupt *interrupt; /* or NULL */
     _Atomic int64_t
         *taken; /* for bs_share_take; all threads have the same, and each phase starts it at 0 */
-    bool blas_takes_turns; /* see bs_blas_takes_turns */
+    int open_threads; /* of all the devices, which may all be calling the BLAS */
 } bs_share;
 
 /* An op whose time grows faster than its operands' size calls this between pieces of its work, and

@@ -11,18 +11,23 @@ INLINE void set_log_sum(const head_view *view, int64_t query, float value) {
     if (log_sum->data) bs_row(log_sum, view->first_query + query)[view->head] = value;
 }
 
+INLINE void store_scores(vec *largest, float *scores, const head_view *view, int64_t query,
+                         bs_range keys, const scoring how) {
+    for (int64_t key = keys.first; key < keys.end; key += LANES) {
+        const vec score = finish_scores(view, scores, query, key, how).value;
+        if (how != PLAIN) vec_store(scores + key, score, LANES);
+        *largest = vec_max(score, *largest);
+    }
+}
+
 /* Turns one query's dot products into unnormalised softmax weights, and returns the factor that
  * normalises them. A window may hold only masked keys, and then the weights and the factor are 0.
  */
-INLINE float softmax_row(const head_view *view, strip part, int64_t row, const bool capped) {
+INLINE float softmax_row(const head_view *view, strip part, int64_t row) {
     const int64_t query = part.first + row;
     float *scores = view->scratch + view->at.scores + row * view->at.key_pitch;
     vec largest = vec_all(-INFINITY);
-    for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
-        const vec score = finish_scores(view, scores, query, key, capped).value;
-        vec_store(scores + key, score, LANES);
-        largest = vec_max(score, largest);
-    }
+    FOR_EACH_SCORING(view, part, query, store_scores, &largest, scores, view, query);
     const float best = vec_largest(largest), shift = best == -INFINITY ? 0 : best;
     const int64_t token = view->first_query + query;
     const mask_row kept = token_mask(view->dropout, view->launch, token, view->head);
@@ -41,13 +46,11 @@ static void attend(const head_view *shared_view) {
     const head_view copy = *shared_view, *view = &copy; /* local, so stores cannot alias it */
     const head_layout *at = &view->at;
     for (int64_t query = 0; query < view->skipped; query++) set_log_sum(view, query, 0);
-    for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
+    for (int64_t first = view->skipped; first < view->queries; first += strip_queries(view)) {
         if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
         float factors[QUERY_TILE];
-        for (int64_t i = 0; i < part.count; i++)
-            factors[i] = view->cap > 0 ? softmax_row(view, part, i, true)
-                                       : softmax_row(view, part, i, false);
+        for (int64_t i = 0; i < part.count; i++) factors[i] = softmax_row(view, part, i);
         weigh_rows(view, part, at->scores, at->values);
         for (int64_t i = 0; i < part.count; i++)
             scale_into(bs_row(&view->launch->out[0], view->first_query + first + i) + view->column,
@@ -78,26 +81,40 @@ static void chunk_attention(const bs_share *share) {
     for_own_runs(share, runs, attend_run);
 }
 
-/* For one query, with p the probabilities and f the dropout factors: turns its q·k into p*f, and
- * its dy·v into the scores' gradient, p * (f * dy·v - dy·y), times the cap's slope. */
-INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row,
-                                 const bool capped) {
+/* What the backward pass needs of one query. */
+typedef struct {
+    float *scores, *d_scores;
+    float log_sum, mean; /* the mean is dy·y */
+    mask_row kept;
+    int64_t query;
+} score_row;
+
+/* With p the probabilities and f the dropout factors: turns q·k into p*f, and dy·v into the scores'
+ * gradient, p * (f * dy·v - dy·y), times the cap's slope. */
+INLINE void store_score_gradients(score_row row, const head_view *view, bs_range keys,
+                                  const scoring how) {
+    for (int64_t key = keys.first; key < keys.end; key += LANES) {
+        const activated score = finish_scores(view, row.scores, row.query, key, how);
+        const vec p = vec_exp(score.value - row.log_sum), factors = dropout_factors(row.kept, key);
+        const vec d_score = p * (factors * vec_load(row.d_scores + key, LANES) - row.mean);
+        vec_store(row.scores + key, p * factors, LANES);
+        vec_store(row.d_scores + key, d_score * score.slope, LANES);
+    }
+}
+
+INLINE void softmax_row_backward(const head_view *view, strip part, int64_t row) {
     const head_layout *at = &view->at;
     const bs_launch *launch = view->launch;
     const int64_t query = part.first + row, token = view->first_query + query;
-    float *scores = view->scratch + at->scores + row * at->key_pitch;
     float *d_scores = view->scratch + at->d_scores + row * at->key_pitch;
-    const float log_sum = bs_row(&launch->in[IN_LOG_SUM], token)[view->head];
-    const float mean = dot(view->scratch + at->dy + row * at->pitch,
-                           bs_row(&launch->in[IN_Y], token) + view->column, at->size);
-    const mask_row kept = token_mask(view->dropout, launch, token, view->head);
-    for (int64_t key = part.keys.first; key < part.end_column; key += LANES) {
-        const activated score = finish_scores(view, scores, query, key, capped);
-        const vec p = vec_exp(score.value - log_sum), factors = dropout_factors(kept, key);
-        const vec d_score = p * (factors * vec_load(d_scores + key, LANES) - mean);
-        vec_store(scores + key, p * factors, LANES);
-        vec_store(d_scores + key, d_score * score.slope, LANES);
-    }
+    const score_row own = {.scores = view->scratch + at->scores + row * at->key_pitch,
+                           .d_scores = d_scores,
+                           .log_sum = bs_row(&launch->in[IN_LOG_SUM], token)[view->head],
+                           .mean = dot(view->scratch + at->dy + row * at->pitch,
+                                       bs_row(&launch->in[IN_Y], token) + view->column, at->size),
+                           .kept = token_mask(view->dropout, launch, token, view->head),
+                           .query = query};
+    FOR_EACH_SCORING(view, part, query, store_score_gradients, own, view);
     if (launch->out[3].data && query >= view->fully_masked) /* a bias comes with no window */
         add_to(view->scratch + at->d_distance + (view->queries - 1 - query), d_scores,
                part.end_column);
@@ -116,6 +133,7 @@ static void add_to_keys(const head_view *view, strip part, int64_t sums, int64_t
                           .rows = part.keys.end - part.keys.first,
                           .columns = view->at.pitch,
                           .depth = part.count,
+                          .scale = 1,
                           .add = true});
 }
 
@@ -126,17 +144,12 @@ static void attend_backward(const head_view *shared_view) {
     const bs_launch *launch = view->launch;
     memset(view->scratch + at->d_distance, 0, (size_t)at->distances * sizeof(float));
 
-    for (int64_t first = view->skipped; first < view->queries; first += QUERY_TILE) {
+    for (int64_t first = view->skipped; first < view->queries; first += strip_queries(view)) {
         if (bs_share_is_stopped(view->share)) return;
         const strip part = open_strip(view, first);
         gather_rows(view, at->dy, IN_DY, view->first_query + first, part.count, 1);
         dot_with_keys(view, part, at->d_scores, at->dy, at->values_transposed);
-        for (int64_t row = 0; row < part.count; row++) {
-            if (view->cap > 0)
-                softmax_row_backward(view, part, row, true);
-            else
-                softmax_row_backward(view, part, row, false);
-        }
+        for (int64_t row = 0; row < part.count; row++) softmax_row_backward(view, part, row);
         add_to_keys(view, part, at->dv, at->scores, at->dy);
         add_to_keys(view, part, at->dk, at->d_scores, at->queries);
         weigh_rows(view, part, at->d_scores, at->keys);

@@ -1,10 +1,10 @@
 /* What the forward and backward attention kernels share: one head of one sequence, copied into a
  * thread's scratch in the shapes that the GEMMs need, and its scores a strip at a time.
  *
- * A strip is QUERY_TILE queries against all the keys that any of them can see, so memory is linear
- * in length, and a row's softmax needs no rescaling. A *group* is the query heads of one sequence
- * that share their keys and values, and a *run* is consecutive heads of a group that one thread
- * takes together. */
+ * A strip is up to QUERY_TILE queries against all the keys that any of them can see, so memory is
+ * linear in length, and a row's softmax needs no rescaling. A *group* is the query heads of one
+ * sequence that share their keys and values, and a *run* is consecutive heads of a group that one
+ * thread takes together. */
 #ifndef BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 #define BS_BACKENDS_CPU_KERNELS_ATTENTION_HEAD_H
 
@@ -78,6 +78,7 @@ typedef struct {
     /* The number of leading queries that see no key. With `masked_row_sees_all` they weigh all keys
      * equally and count as `fully_masked`. Otherwise they give zeros and count as `skipped`. */
     int64_t fully_masked, skipped;
+    bs_range visible; /* the longest run of keys that starts at the first visible one */
 } head_view;
 
 /* This head's part of one of the sequence's keys or values. */
@@ -182,11 +183,15 @@ static void find_run(head_view *view, int64_t run, int runs) {
 }
 
 /* Prepares what both passes need of the keys: their mask and their transposed copy. */
-static void open_keys(const head_view *view) {
+static void open_keys(head_view *view) {
     const int32_t *visible = view->launch->keys.visible + view->first_key;
     float *masked = view->scratch + view->at.masked;
     for (int64_t key = 0; key < bs_round_up(view->keys, LANES); key++)
         masked[key] = key < view->keys && visible[key] ? 0.0F : 1.0F;
+    bs_range run = {0};
+    while (run.first < view->keys && !visible[run.first]) run.first++;
+    for (run.end = run.first; run.end < view->keys && visible[run.end];) run.end++;
+    view->visible = run;
     gather_transposed(view, view->at.keys_transposed, IN_K);
 }
 
@@ -223,14 +228,21 @@ static void dot_with_keys(const head_view *view, strip part, int64_t dots, int64
                           .b_stride = view->at.key_pitch,
                           .rows = part.count,
                           .columns = part.end_column - part.keys.first,
-                          .depth = view->at.size});
+                          .depth = view->at.size,
+                          .scale = 1});
+}
+
+/* A causal strip also computes the scores above its diagonal, which in a short sequence are many.
+ */
+INLINE int64_t strip_queries(const head_view *view) {
+    return view->launch->settings.causal && view->keys <= 512 ? QUERY_TILE / 2 : QUERY_TILE;
 }
 
 /* Gathers a strip's queries, times the score scale, and computes their dot products with the
  * keys. */
 static strip open_strip(const head_view *view, int64_t first) {
     const head_layout *at = &view->at;
-    strip part = {.first = first, .count = bs_min(QUERY_TILE, view->queries - first)};
+    strip part = {.first = first, .count = bs_min(strip_queries(view), view->queries - first)};
     const bool all_keys = !view->launch->settings.causal || first < view->fully_masked;
     const int64_t position = view->past + first;
     part.keys.end = all_keys ? view->keys : bs_min(view->keys, position + part.count);
@@ -242,10 +254,40 @@ static strip open_strip(const head_view *view, int64_t first) {
     return part;
 }
 
+/* The whole vectors of a strip's keys whose scores for this query are *plain*: they are their dot
+ * products, with no mask, bias or cap. In a long sequence nearly all are. */
+INLINE bs_range plain_keys(const head_view *view, strip part, int64_t query) {
+    const int64_t after = view->launch->settings.causal ? view->past + query + 1 : view->keys;
+    const int64_t first = bs_max(view->visible.first, after - view->window);
+    const bs_range plain = {bs_round_up(first, LANES),
+                            bs_min(view->visible.end, after) / LANES * LANES};
+    const bool has_any =
+        plain.first < plain.end && !view->launch->in[IN_BIAS].data && view->cap == 0;
+    return has_any ? plain : (bs_range){part.keys.first, part.keys.first};
+}
+
+/* How a range of keys gets its scores. It is a constant, so each model pays only for what it has.
+ */
+typedef enum { PLAIN, MASKED, CAPPED } scoring;
+
+/* Calls function(arguments..., keys, scoring) for ranges that cover the strip's keys in order. */
+#define FOR_EACH_SCORING(view, part, query, function, ...)                                         \
+    do {                                                                                           \
+        const bs_range plain = plain_keys(view, part, query);                                      \
+        const bs_range after = {plain.end, (part).end_column};                                     \
+        function(__VA_ARGS__, (bs_range){(part).keys.first, plain.first}, MASKED);                 \
+        function(__VA_ARGS__, plain, PLAIN);                                                       \
+        if ((view)->cap > 0)                                                                       \
+            function(__VA_ARGS__, after, CAPPED);                                                  \
+        else                                                                                       \
+            function(__VA_ARGS__, after, MASKED);                                                  \
+    } while (0)
+
 /* The final scores of one query for LANES keys, which are -inf for the masked keys, and their
- * slopes with respect to the dot products. `capped` is a constant, so other models pay nothing. */
+ * slopes with respect to the dot products. */
 INLINE activated finish_scores(const head_view *view, const float *dots, int64_t query, int64_t key,
-                               const bool capped) {
+                               const scoring how) {
+    if (how == PLAIN) return (activated){vec_load(dots + key, LANES), vec_all(1)};
     const mask keys = lane_numbers() + (int32_t)key;
     if (query < view->fully_masked)
         return (activated){vec_keep(keys >= (int32_t)view->keys, vec_all(-INFINITY)), vec_all(1)};
@@ -255,23 +297,31 @@ INLINE activated finish_scores(const head_view *view, const float *dots, int64_t
     if (view->launch->settings.causal)
         masked |= (bits)((int32_t)(view->past + query) - keys) >= view->window;
     activated score = {vec_load(dots + key, LANES) + vec_load(bias + key, LANES), vec_all(1)};
-    if (capped) score = soft_cap(score.value, view->cap);
+    if (how == CAPPED) score = soft_cap(score.value, view->cap);
     score.value = vec_select(masked, vec_all(-INFINITY), score.value);
     return score;
 }
 
-/* Sets `result` to a strip of weights, one for each key, times rows of keys or values. */
+/* Sets `result` to a strip of weights, one for each key, times rows of keys or values. Those rows
+ * are taken a few at a time, so that they stay in L1 for the whole strip. */
 static void weigh_rows(const head_view *view, strip part, int64_t weights, int64_t rows) {
-    multiply((small_gemm){.c = view->scratch + view->at.result,
-                          .c_stride = view->at.pitch,
-                          .a = view->scratch + weights + part.keys.first,
-                          .a_row_step = view->at.key_pitch,
-                          .a_depth_step = 1,
-                          .b = view->scratch + rows + part.keys.first * view->at.pitch,
-                          .b_stride = view->at.pitch,
-                          .rows = part.count,
-                          .columns = view->at.pitch,
-                          .depth = part.keys.end - part.keys.first});
+    const int64_t together = bs_max(32, 4096 / view->at.pitch);
+    int64_t key = part.keys.first;
+    do {
+        multiply((small_gemm){.c = view->scratch + view->at.result,
+                              .c_stride = view->at.pitch,
+                              .a = view->scratch + weights + key,
+                              .a_row_step = view->at.key_pitch,
+                              .a_depth_step = 1,
+                              .b = view->scratch + rows + key * view->at.pitch,
+                              .b_stride = view->at.pitch,
+                              .rows = part.count,
+                              .columns = view->at.pitch,
+                              .depth = bs_min(together, part.keys.end - key),
+                              .scale = 1,
+                              .add = key > part.keys.first});
+        key += together;
+    } while (key < part.keys.end);
 }
 
 static head_view thread_view(const bs_share *share, int thread) {

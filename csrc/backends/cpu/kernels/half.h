@@ -43,9 +43,14 @@ INLINE vec from_bfloat16(halves x) {
     return (vec)(extend(x) << 16);
 }
 
-INLINE halves to_bfloat16(vec x) {
+/* The result is in each lane's low half. */
+INLINE bits round_to_bfloat16(vec x) {
     const bits quiet = (bits)x >> 16 | 0x40U; /* rounding could carry a NaN into infinity or zero */
-    return __builtin_convertvector(bits_select(is_nan(x), quiet, round_off((bits)x, 16)), halves);
+    return bits_select(is_nan(x), quiet, round_off((bits)x, 16));
+}
+
+INLINE halves to_bfloat16(vec x) {
+    return __builtin_convertvector(round_to_bfloat16(x), halves);
 }
 
 INLINE vec from_float16(halves x) {

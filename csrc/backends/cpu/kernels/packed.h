@@ -9,79 +9,60 @@
  * needs about half of a core's bandwidth. That many prefetches between two tiles would fill the
  * core's miss buffers and stall it, so they are spread through each tile's loop.
  *
- * This file is built only for the instruction sets that define NATIVE_TRANSPOSE, where it has been
- * measured to beat OpenBLAS. */
+ * The same loops multiply pairs of bfloat16 (kernels/panels.h), if the including file names the
+ * instruction as NATIVE_DOT_PAIRS(a, b, sum). */
 #ifndef BS_BACKENDS_CPU_KERNELS_PACKED_H
 #define BS_BACKENDS_CPU_KERNELS_PACKED_H
 
+#include "backends/cpu/kernels/panels.h"
 #include "backends/cpu/kernels/parts.h"
 #include "backends/cpu/kernels/quantized.h"
 
 /* The tile of c whose accumulators fill three quarters of the registers. */
 enum { PANEL_VECTORS = 2, PANEL = PANEL_VECTORS * LANES, PANEL_ROWS = 3 * TILE_VECTORS };
 
-/* A panel has `pitch` values of i for each k, with zeros beyond the source's last i. Packing writes
- * whole vectors, so a panel has some spare space. */
-INLINE int64_t panel_floats(int64_t depth, int pitch) {
-    return bs_round_up(depth, LANES) * pitch + (pitch % LANES ? LANES : 0);
+#ifdef NATIVE_DOT_PAIRS
+enum { HAS_PAIRS = true };
+#else
+enum { HAS_PAIRS = false };
+#endif
+
+/* sum + a * b, for vectors of cells. */
+INLINE vec multiply_cells(vec a, vec b, vec sum, const bool in_pairs) {
+#ifdef NATIVE_DOT_PAIRS
+    if (in_pairs) return NATIVE_DOT_PAIRS((bits)a, (bits)b, sum);
+#endif
+    (void)in_pairs;
+    return vec_fma(a, b, sum);
 }
 
-/* Packs all the panels of a source of [k, i], reading it in order. */
-INLINE void pack_rows(float *to, bs_matrix from, const int pitch, const bs_dtype dtype) {
-    const int64_t step = panel_floats(from.rows, pitch);
-    for (int64_t k = 0; k < from.rows; k++) {
-        float *panel = to + k * pitch;
-        for (int64_t first = 0; first < from.width; first += pitch, panel += step)
-#pragma GCC unroll 4
-            for (int64_t i = 0; i < pitch; i += LANES)
-                vec_store(panel + i,
-                          vec_load_as(from.data, k * from.stride + first + i,
-                                      from.width - first - i, dtype),
-                          LANES);
-    }
+/* A pair may look like a NaN or a denormal, so it is moved as an integer. */
+INLINE vec repeat_cell(const float *cell) {
+    uint32_t value;
+    memcpy(&value, cell, sizeof value);
+    return (vec)(value + (bits){0});
 }
 
-/* Packs one panel of a source of [i, k]. */
-INLINE void pack_columns(float *to, bs_matrix from, const int pitch, const bs_dtype dtype) {
-    for (int64_t k = 0; k < from.width; k += LANES) {
-        const int64_t left = from.width - k;
-        for (int64_t first = 0; first < pitch; first += LANES) {
-            vec block[LANES];
-#pragma GCC unroll 16
-            for (int i = 0; i < LANES; i++)
-                block[i] = first + i < pitch && first + i < from.rows
-                               ? vec_load_as(from.data, (first + i) * from.stride + k, left, dtype)
-                               : (vec){0};
-            vec_transpose(block);
-#pragma GCC unroll 16
-            for (int i = 0; i < LANES; i++)
-                vec_store(to + (k + i) * pitch + first, block[i], first ? pitch - first : LANES);
-        }
-    }
+static void pack_left(float *to, bs_matrix from, bool by_rows, bool in_pairs) {
+    if (HAS_PAIRS && in_pairs)
+        pack(to, from, by_rows, PANEL_ROWS, true, BS_FLOAT32);
+    else
+        pack(to, from, by_rows, PANEL_ROWS, false, BS_FLOAT32);
 }
 
-INLINE void pack(float *to, bs_matrix from, bool by_rows, const int pitch, const bs_dtype dtype) {
-    if (by_rows) pack_rows(to, from, pitch, dtype);
-    for (int64_t first = 0; !by_rows && first < from.rows; first += pitch)
-        pack_columns(to + first / pitch * panel_floats(from.width, pitch),
-                     bs_matrix_tile(&from, (bs_tile){{first, from.rows}, {0, from.width}}), pitch,
-                     dtype);
-}
-
-static void pack_left(float *to, bs_matrix from, bool by_rows) {
-    pack(to, from, by_rows, PANEL_ROWS, BS_FLOAT32);
-}
-
-static void pack_right(float *to, bs_matrix from, bool by_rows) {
-    WITH_CONSTANT_DTYPE(from.dtype, pack, to, from, by_rows, PANEL);
+static void pack_right(float *to, bs_matrix from, bool by_rows, bool in_pairs) {
+    if (HAS_PAIRS && in_pairs)
+        WITH_CONSTANT_DTYPE(from.dtype, pack, to, from, by_rows, PANEL, true);
+    else
+        WITH_CONSTANT_DTYPE(from.dtype, pack, to, from, by_rows, PANEL, false);
 }
 
 typedef struct {
     float *c;
     const float *a, *b;
-    int64_t stride, b_stride, depth, columns;
+    int64_t stride, b_stride, depth, columns; /* the depth is in steps */
     float scale;
-    bool adds;
+    bool adds, in_pairs;
 } packed_tile;
 
 INLINE void add_products(vec sums[PANEL_ROWS][PANEL_VECTORS], packed_tile t, bs_range depth,
@@ -90,11 +71,11 @@ INLINE void add_products(vec sums[PANEL_ROWS][PANEL_VECTORS], packed_tile t, bs_
     for (int64_t k = depth.first; k < depth.end; k++) {
 #pragma GCC unroll 12
         for (int i = 0; i < rows; i++) {
-            const vec left = vec_all(t.a[k * PANEL_ROWS + i]);
+            const vec left = repeat_cell(t.a + k * PANEL_ROWS + i);
 #pragma GCC unroll 4
             for (int64_t j = 0; j < PANEL_VECTORS; j++)
-                sums[i][j] =
-                    vec_fma(left, vec_load(t.b + k * t.b_stride + j * LANES, LANES), sums[i][j]);
+                sums[i][j] = multiply_cells(left, vec_load(t.b + k * t.b_stride + j * LANES, LANES),
+                                            sums[i][j], t.in_pairs);
         }
     }
 }
@@ -142,18 +123,30 @@ INLINE void multiply_tiles(packed_tile t, int64_t rows, prefetcher ahead[2], pre
     }
 }
 
+INLINE void multiply_panel_as(packed_tile t, int64_t rows, prefetcher ahead[2], const bool is_thin,
+                              const bool in_pairs) {
+    prefetcher spread = ahead[1]; /* local, so that it stays in registers */
+    t.in_pairs = in_pairs;        /* as constants */
+    if (!is_thin || in_pairs) t.b_stride = PANEL;
+    multiply_tiles(t, rows, ahead, is_thin ? &spread : NULL);
+    if (is_thin) ahead[1] = spread;
+}
+
 /* If these two were inlined into their caller's loops, the accumulators could lose a register. */
 static __attribute__((noinline)) void multiply_panel(packed_tile t, int64_t rows,
                                                      prefetcher ahead[2]) {
-    t.b_stride = PANEL; /* as a constant */
-    multiply_tiles(t, rows, ahead, NULL);
+    if (HAS_PAIRS && t.in_pairs)
+        multiply_panel_as(t, rows, ahead, false, true);
+    else
+        multiply_panel_as(t, rows, ahead, false, false);
 }
 
 static __attribute__((noinline)) void multiply_thin_panel(packed_tile t, int64_t rows,
                                                           prefetcher ahead[2]) {
-    prefetcher spread = ahead[1]; /* local, so that it stays in registers */
-    multiply_tiles(t, rows, ahead, &spread);
-    ahead[1] = spread;
+    if (HAS_PAIRS && t.in_pairs)
+        multiply_panel_as(t, rows, ahead, true, true);
+    else
+        multiply_panel_as(t, rows, ahead, true, false);
 }
 
 /* Whether c is the weight that a thin GEMM waits for: its gradient, over few tokens. A tile of few
@@ -175,26 +168,29 @@ INLINE bool reads_b_in_place(const bs_gemm *p) {
            p->b.stride < 1024 && p->c.width % PANEL == 0;
 }
 
-static void multiply_packed(const bs_gemm *p, float *scratch) {
+static void multiply_parts(const bs_gemm *p, float *scratch, bool in_pairs) {
+    const int64_t per_step = in_pairs ? 2 : 1;
     float *right = scratch, *left = scratch + bs_packed_right_floats(p);
-    const part_shape shape = {{BS_PACKED_ROWS, PANEL_ROWS},
-                              {BS_PACKED_DEPTH, bs_right_unit(p, true, LANES)},
-                              {BS_PACKED_COLUMNS, bs_right_unit(p, false, PANEL)}};
-    const bool is_thin = spreads_prefetches(p), in_place = reads_b_in_place(p);
+    const part_shape shape = {
+        {BS_PACKED_ROWS, PANEL_ROWS},
+        {per_step * BS_PACKED_DEPTH, bs_right_unit(p, true, per_step * LANES)},
+        {BS_PACKED_COLUMNS, bs_right_unit(p, false, PANEL)}};
+    const bool is_thin = spreads_prefetches(p), in_place = !in_pairs && reads_b_in_place(p);
     prefetcher ahead[2] = {0};
     packed_part at = next_part(p, (packed_part){0}, shape);
     do {
-        const int64_t rows = at.rows.end - at.rows.first, depth = at.depth.end - at.depth.first;
+        const int64_t rows = at.rows.end - at.rows.first,
+                      depth = steps_of(at.depth.end - at.depth.first, in_pairs);
         const int64_t tiles = bs_divide_up(rows, PANEL_ROWS);
         if (at.columns.first == 0) {
-            pack_left(left, left_of(p, at), p->a_transposed);
+            pack_left(left, left_of(p, at), p->a_transposed, in_pairs);
             ahead[0] = prefetcher_for(left_of(p, next_block(p, at, shape)),
                                       tiles * bs_divide_up(p->c.width, PANEL));
         }
         const packed_part next = next_part(p, at, shape);
         const bs_matrix c = bs_matrix_tile(&p->c, (bs_tile){at.rows, at.columns});
         const bs_matrix b = bs_unquantized(right_of(p, at), p, scratch, decode_matrix);
-        if (!in_place) pack_right(right, b, !p->b_transposed);
+        if (!in_place) pack_right(right, b, !p->b_transposed, in_pairs);
         const int64_t calls = tiles * (is_thin ? bs_max(1, depth / PREFETCH_STEPS) : 1);
         ahead[1] = prefetcher_for(waits_for_c(p)
                                       ? bs_matrix_tile(&p->c, (bs_tile){next.rows, next.columns})
@@ -211,11 +207,24 @@ static void multiply_packed(const bs_gemm *p, float *scratch) {
                                    .depth = depth,
                                    .columns = c.width - column,
                                    .scale = p->scale,
-                                   .adds = p->adds || at.depth.first > 0};
+                                   .adds = p->adds || at.depth.first > 0,
+                                   .in_pairs = in_pairs};
             (is_thin ? multiply_thin_panel : multiply_panel)(t, rows, ahead);
         }
         at = next;
     } while (at.rows.first || at.depth.first || at.columns.first);
 }
+
+#ifdef NATIVE_TRANSPOSE /* without that instruction, it has not been measured to beat OpenBLAS */
+static void multiply_packed(const bs_gemm *p, float *scratch) {
+    multiply_parts(p, scratch, false);
+}
+#endif
+
+#ifdef NATIVE_DOT_PAIRS
+static void multiply_in_pairs(const bs_gemm *p, float *scratch) {
+    multiply_parts(p, scratch, true);
+}
+#endif
 
 #endif

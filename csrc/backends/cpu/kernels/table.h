@@ -16,14 +16,14 @@
 #include "backends/cpu/kernels/rotary.h"
 #include "backends/cpu/kernels/route.h"
 #include "backends/cpu/kernels/sum_squares.h"
-#ifdef NATIVE_TRANSPOSE
+#if defined(NATIVE_TRANSPOSE) || defined(NATIVE_DOT_PAIRS)
 #include "backends/cpu/kernels/packed.h"
+#endif
+#ifdef NATIVE_TRANSPOSE
+#include "backends/cpu/kernels/skinny.h"
 #endif
 #ifdef NATIVE_SUM_QUADS
 #include "backends/cpu/kernels/quads.h"
-#endif
-#ifdef NATIVE_DOT_PAIRS
-#include "backends/cpu/kernels/pairs.h"
 #endif
 
 const bs_isa ISA_SYMBOL = {
@@ -32,6 +32,7 @@ const bs_isa ISA_SYMBOL = {
     .convert = convert_matrix,
 #ifdef NATIVE_TRANSPOSE
     .multiply = multiply_packed,
+    .multiply_skinny = multiply_skinny,
 #endif
 #ifdef NATIVE_SUM_QUADS
     .multiply_in_quads = multiply_in_quads,

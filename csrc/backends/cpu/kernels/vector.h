@@ -100,24 +100,38 @@ INLINE vec vec_keep(mask condition, vec value) {
 
 /* A NaN in `a` is ignored. */
 INLINE vec vec_max(vec a, vec b) {
+#ifdef NATIVE_MAX
+    return NATIVE_MAX(a, b);
+#else
     return vec_select(a > b, a, b);
+#endif
 }
 
+typedef float four_floats __attribute__((vector_size(16)));
+typedef int32_t four_masks __attribute__((vector_size(16)));
+
+typedef union {
+    vec whole;
+    four_floats parts[LANES / 4];
+} vec_in_fours;
+
 INLINE float vec_sum(vec x) {
-    typedef float four __attribute__((vector_size(16)));
-    const union {
-        vec whole;
-        four parts[LANES / 4];
-    } view = {x};
-    four sum = view.parts[0];
+    const vec_in_fours view = {x};
+    four_floats sum = view.parts[0];
     for (int part = 1; part < LANES / 4; part++) sum += view.parts[part];
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);
 }
 
 INLINE float vec_largest(vec x) {
-    float largest = x[0];
-    for (int lane = 1; lane < LANES; lane++) largest = x[lane] > largest ? x[lane] : largest;
-    return largest;
+    const vec_in_fours view = {x};
+    four_floats best = view.parts[0];
+    for (int part = 1; part < LANES / 4; part++) {
+        const four_masks wins = view.parts[part] > best;
+        best = (four_floats)(((four_masks)view.parts[part] & wins) | ((four_masks)best & ~wins));
+    }
+    const float even = best[2] > best[0] ? best[2] : best[0];
+    const float odd = best[3] > best[1] ? best[3] : best[1];
+    return odd > even ? odd : even;
 }
 
 /* e^x = power * e^rest, where `power` is a power of two and |rest| <= ln 2 / 2. */
