@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from .._util.signals import scope
+from .._util.signals import shielded_scope
 from ..errors import warn
 
 
@@ -31,7 +31,7 @@ def _lock(descriptor: int, path: Path) -> bool:
         return False
 
 
-@scope
+@shielded_scope
 def holding(path: Path) -> Iterator[None]:
     """Locks the file `path`, and finally removes it and any empty folders that were made for it."""
     made = list(itertools.takewhile(lambda folder: not os.path.lexists(folder), path.parents))

@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
-from .._util.signals import scope
+from .._util.signals import shielded_scope
 from ..errors import warn
 from . import _transfer
 
@@ -95,7 +95,7 @@ def _lend_device_guard() -> None:
         pass
 
 
-@scope
+@shielded_scope
 def in_pipeline(module: nn.Module, blocks: Collection[nn.Module]) -> Iterator[None]:
     """Sets the compiler up for the micro-batches' threads."""
     compiled, ids = list(filter(_is_compiled, module.modules())), set(map(id, blocks))

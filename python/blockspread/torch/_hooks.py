@@ -17,7 +17,7 @@ import torch
 
 from .._devices.naming import DeviceName
 from .._placement.plans import Plan
-from .._util.signals import scope
+from .._util.signals import scope, shielded
 from . import _compiled, _random
 from ._blocks import containers_of
 from ._nested import ConvertedArguments, as_tensor, replaced, tensors_in
@@ -125,7 +125,7 @@ class Call:
     def in_progress(self) -> Iterator["Call"]:
         before, _current.call = _current.call, self
         try:
-            with self.router if self.routes else contextlib.nullcontext():
+            with shielded(self.router) if self.routes else contextlib.nullcontext():
                 yield self
         finally:
             _current.call = before

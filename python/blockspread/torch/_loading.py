@@ -219,8 +219,7 @@ def _settle(model: nn.Module, proposal: Proposal, layout: Layout) -> None:
     homes = _homes(proposal)
     named = (*model.named_parameters(), *model.named_buffers())
     by_id = {id(tensor): layout.devices[homes[name]] for name, tensor in named if name in homes}
-    _moving.relocate(model, by_id, layout.transport)
-    _spreading.install(model, layout)
+    _moving.relocate(model, by_id, layout.transport, (), lambda: _spreading.install(model, layout))
 
 
 def from_pretrained(

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from .._util.signals import scope
+from .._util.signals import scope, shielded_scope
 from ._nested import tensors_in
 
 _KEY_NAME = "TESTING_ONLY_GenericMode"
@@ -48,7 +48,7 @@ def draw_seed(generator: torch.Generator | None = None) -> int:
     return int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=generator))
 
 
-@scope
+@shielded_scope
 def _seeded(device: torch.device, seed: int) -> Iterator[None]:
     is_gpu = device.type == "cuda"
     index = torch.cuda.current_device() if is_gpu and device.index is None else device.index
@@ -222,7 +222,7 @@ def own_stream(seed: int) -> Iterator[None]:
         _own.generator = before
 
 
-@scope
+@shielded_scope
 def constant_draws() -> Iterator[None]:
     """Makes the thread's random ops give constants, so that a row's result has no chance in it."""
     with allowing_own_streams, own_stream(_CONSTANT_SEED):

@@ -13,6 +13,7 @@ from .._devices.naming import DeviceName
 from .._placement import plans
 from .._placement.capacities import Capacities
 from .._placement.options import PlacementOptions, find_output
+from .._util.signals import uninterrupted
 from . import _blocks, _hooks, _offloading, _transfer
 from ._hooks import LAYOUT, Layout, Place
 from ._pipeline import _pipelining
@@ -108,12 +109,13 @@ def install(root: nn.Module, layout: Layout) -> None:
         if layout.pipelining is not None:
             _offloading.warn_of_whole_calls()
             layout = dataclasses.replace(layout, pipelining=None)
-    _strip(root)
-    _hooks.install(root, layout)
-    vars(root).update({LAYOUT: layout, "hf_device_map": device_map})
-    # In transformers 4, a model with `parallelize` reads these attributes itself.
-    if not hasattr(type(root), "parallelize"):
-        vars(root).update(is_parallelizable=True, model_parallel=True)
+    with uninterrupted():
+        _strip(root)
+        _hooks.install(root, layout)
+        vars(root).update({LAYOUT: layout, "hf_device_map": device_map})
+        # In transformers 4, a model with `parallelize` reads these attributes itself.
+        if not hasattr(type(root), "parallelize"):
+            vars(root).update(is_parallelizable=True, model_parallel=True)
 
 
 def _move(
@@ -126,8 +128,8 @@ def _move(
     homes = dict.fromkeys(map(id, _blocks.tensors_of(module)), layout.devices[0])
     for unit, device in zip(proposal.cost_model.all, proposal.placement, strict=True):
         homes |= dict.fromkeys(map(id, unit.tensors), layout.devices[device])
-    _moving.relocate(module, homes, layout.transport, optimizers)
-    install(proposal.cost_model.root, layout)
+    root = proposal.cost_model.root
+    _moving.relocate(module, homes, layout.transport, optimizers, lambda: install(root, layout))
 
 
 def _adopt(
@@ -212,6 +214,5 @@ def gather(module: nn.Module, device: Any, optimizer: Any = None) -> nn.Module:
     optimizers = _moving.read_optimizers(module, optimizer)
     target = _transfer.torch_device(DeviceName(name.kind, name.index or 0))
     homes = dict.fromkeys(map(id, _blocks.tensors_of(module)), target)
-    _moving.relocate(module, homes, "auto", optimizers)
-    _strip(module)
+    _moving.relocate(module, homes, "auto", optimizers, lambda: _strip(module))
     return module

@@ -21,6 +21,7 @@ from ._batches import Batch, Counting, guess_counting
 from ._hooks import Call
 from ._nested import as_tensor
 from ._pipeline import _attributes, _formulas, _loss_functions, _pipelining
+from ._pipeline._accumulation import GradientGuard
 from ._pipeline._attributes import Attribute
 from ._pipeline._formulas import Tracer
 from ._pipeline._joining import Mismatch
@@ -136,9 +137,13 @@ class _LeanStep:
             schedule = "zero-bubble"
         if _offloading.is_offloaded(call.module):  # accelerate's hooks serve one thread at a time
             schedule = "naive"
-        Pipeline(call.module, call.layout, len(call.parts), schedule, attributes).run(self._run_one)
-        if pairs := [(given, leaf.grad) for given, leaf in call.leaves if leaf.grad is not None]:
-            torch.autograd.backward(*zip(*pairs, strict=True))
+        pipeline = Pipeline(call.module, call.layout, len(call.parts), schedule, attributes)
+        guard = GradientGuard(call.module.parameters() if call.leaves else ())
+        # An input may come from the module's own weights, as inputs_embeds does.
+        with guard.watching(lambda: pipeline.has_begun_backward):
+            pipeline.run(self._run_one)
+            if pairs := [(own, leaf.grad) for own, leaf in call.leaves if leaf.grad is not None]:
+                torch.autograd.backward(*zip(*pairs, strict=True))
         if not self._losses:
             warn("no label in this batch is counted, so its loss and its gradients are zero")
         elif self._weights is None and len({self._seen[i] for i in (0, *self._losses)}) > 1:
@@ -194,7 +199,9 @@ def _exact_step(call: SplitCall, scaling: Scaling) -> Output:
     counting = guess_counting(call.module, call.batch)
     counts = [counting.count(call.batch, sum(call.row_counts))]
     share = counts[0] / scaling.total if scaling.total else 1
-    return _output(scaling.backward(loss, share), counting, counts)
+    with GradientGuard(call.module.parameters()).watching():
+        loss = scaling.backward(loss, share)
+    return _output(loss, counting, counts)
 
 
 def _listed_step(call: SplitCall, scaling: Scaling, schedule: str) -> Output:

@@ -10,7 +10,7 @@ needs no lock.
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,6 +41,36 @@ class _Term:
         self._total.addmm_(*self._factors)
 
 
+class GradientGuard:
+    """Clears the gradients of a backward pass that failed, or an optimizer would use half a batch.
+
+    Make it before the pass.
+    """
+
+    def __init__(self, weights: Iterable[Tensor]) -> None:
+        self._weights = list(weights)
+        self._had_some = self._has_some()
+
+    def _has_some(self) -> bool:
+        return any(weight.grad is not None for weight in self._weights)
+
+    def clear(self) -> None:
+        with uninterrupted():
+            for weight in self._weights:
+                weight.grad = None
+        if self._had_some:
+            warn("the step stopped half way, so the gradients from before it were cleared too")
+
+    @scope
+    def watching(self, has_begun: Callable[[], bool] = lambda: True) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            if has_begun() and self._has_some():  # an inner guard may have cleared them
+                self.clear()
+            raise
+
+
 class GradientAccumulators:
     """Weight-gradient accumulators for one step."""
 
@@ -50,7 +80,7 @@ class GradientAccumulators:
         # By its id: each weight, and the device that used it first.
         self._weights: dict[int, tuple[nn.Parameter, int]] = {}
         self._totals: dict[tuple[int, int], Tensor] = {}
-        self._lock, self._backward_began = threading.Lock(), False
+        self._lock, self.backward_began = threading.Lock(), False
 
     def expect(self, weight: nn.Parameter, device: int) -> None:
         with self._lock:
@@ -59,10 +89,10 @@ class GradientAccumulators:
     def begin_backward(self) -> None:
         """Before the first backward pass, each earlier gradient becomes an accumulator."""
         with self._lock:
-            for weight, device in () if self._backward_began else self._weights.values():
+            for weight, device in () if self.backward_began else self._weights.values():
                 if (own := weight.grad) is not None and own.layout == torch.strided:
                     self._totals[id(weight), device], weight.grad = own, None
-            self._backward_began = True
+            self.backward_began = True
 
     def of(self, weight: nn.Parameter, device: int) -> Tensor:
         if (key := (id(weight), device)) not in self._totals:
@@ -78,22 +108,17 @@ class GradientAccumulators:
 
     @scope
     def all_or_none(self, module: nn.Module) -> Iterator[None]:
-        """Wraps the step.
-
-        A failure clears the gradients, or an optimizer would use half a batch.
-        """
-        had_some = any(weight.grad is not None for weight in module.parameters())
-        is_whole = self._backward_began = False
+        """Wraps the step. A failure before any backward pass leaves the gradients as they were."""
+        guard, self.backward_began = GradientGuard(module.parameters()), False
         try:
             yield
-            is_whole = True
-        finally:
-            with uninterrupted():
-                self._move_to_grads()
-                if is_partial := self._backward_began and not is_whole:
-                    module.zero_grad()
-            if is_partial and had_some:
-                warn("the step stopped half way, so the gradients from before it were cleared too")
+            self._move_to_grads()
+        except BaseException:
+            self.deferred.clear()
+            self._totals.clear()
+            if self.backward_began:
+                guard.clear()
+            raise
 
     @torch.no_grad()
     def _move_to_grads(self) -> None:

@@ -8,6 +8,8 @@ The user's backward pass leaves a gradient at each `_Tap`. `_Pipeline` comes aft
 runs each micro-batch's backward pass from its anchors, on its own thread.
 """
 
+import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,8 +17,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._util.signals import scope, uninterrupted
+from ..._util.signals import shielded_scope
 from ...errors import warn
+from ._accumulation import GradientGuard
 from ._joining import result_tensors
 
 
@@ -33,19 +36,38 @@ class _Anchor(torch.autograd.Function):
         return ctx.box.pop(), None
 
 
+class _Boxes:
+    """The gradients that one backward pass has left for a call's results, by the results' ids."""
+
+    def __init__(self, anchors: Sequence["Anchors"]) -> None:
+        self.by_id = {key: box for each in anchors for key, box in each.boxes.items()}
+        # Each GPU has its own autograd thread.
+        self._lock, self._pass = threading.Lock(), -1
+
+    def add(self, key: int, gradient: Tensor | None) -> None:
+        with self._lock:
+            # An earlier pass that failed, and kept its graph, may have left gradients behind.
+            if (current := torch._C._current_graph_task_id()) != self._pass:
+                for box in self.by_id.values():
+                    box.clear()
+                self._pass = current
+            if gradient is not None:
+                box = self.by_id[key]
+                box.append(box.pop() + gradient if box else gradient)
+
+
 class _Tap(torch.autograd.Function):
-    """Gives a result to the user's graph, and leaves its gradient in `box`."""
+    """Gives a result to the user's graph, and leaves its gradient in its box."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, value: tuple[Tensor], box: list[Tensor]) -> Tensor:
-        ctx.box = box
+    def forward(ctx: Any, token: Tensor, value: tuple[Tensor], boxes: _Boxes) -> Tensor:
+        ctx.boxes, ctx.key = boxes, id(value[0])
         ctx.set_materialize_grads(False)
         return value[0].detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor, None, None]:
-        if gradient is not None:
-            ctx.box.append(ctx.box.pop() + gradient if ctx.box else gradient)
+        ctx.boxes.add(ctx.key, gradient)
         return torch.zeros((), device="cpu"), None, None
 
 
@@ -68,7 +90,7 @@ class Anchors:
         torch.autograd.backward(roots, retain_graph=keeps_graph)
 
 
-@scope
+@shielded_scope
 def _collecting(leaves: Sequence[Tensor]) -> Iterator[dict[int, Tensor | None]]:
     """Gives the gradients that the block adds to some leaves, and leaves their `.grad` as it was.
 
@@ -89,11 +111,10 @@ def _collecting(leaves: Sequence[Tensor]) -> Iterator[dict[int, Tensor | None]]:
             leaf.grad = None
         yield collected
     finally:
-        with uninterrupted():
-            for leaf, before in zip(leaves, earlier, strict=True):
-                collected[id(leaf)], leaf.grad = leaf.grad, before
-            for table, own in zip(tables, hooks, strict=True):
-                table.update(own)
+        for leaf, before in zip(leaves, earlier, strict=True):
+            collected[id(leaf)], leaf.grad = leaf.grad, before
+        for table, own in zip(tables, hooks, strict=True):
+            table.update(own)
 
 
 class _Pipeline(torch.autograd.Function):
@@ -128,9 +149,11 @@ class _Pipeline(torch.autograd.Function):
             or leaf._backward_hooks
             or leaf._post_accumulate_grad_hooks
         ]
-        with _collecting(returned) as gradients:
-            run(keeps_graph)
-        return None, None, *(gradients.pop(id(leaf), None) for leaf in ctx.leaves)
+        weights = itertools.compress(ctx.leaves, ctx.is_weight) if is_plain else ()
+        with GradientGuard(weights).watching():
+            with _collecting(returned) as gradients:
+                run(keeps_graph)
+            return None, None, *(gradients.pop(id(leaf), None) for leaf in ctx.leaves)
 
 
 class HookWatcher:
@@ -174,11 +197,11 @@ def connect(
     `run` runs all the backward passes, and is told whether to keep their graphs. `inputs` pairs the
     user's inputs with the leaves that the micro-batches saw.
     """
-    boxes = {key: box for each in anchors for key, box in each.boxes.items()}
-    if not boxes:
+    boxes = _Boxes(anchors)
+    if not boxes.by_id:
         return lambda tensor: tensor
     # This leaf makes the token need a gradient, even if only a tensor in a closure does.
     own = torch.zeros((), device="cpu", requires_grad=True)
     pairs = [*inputs, *((weight, weight) for weight in (*weights, own))]
     token = _Pipeline.apply(run, [leaf for _, leaf in pairs], *(source for source, _ in pairs))
-    return lambda t: _Tap.apply(token, (t,), boxes[id(t)]) if t.requires_grad else t
+    return lambda t: _Tap.apply(token, (t,), boxes) if t.requires_grad else t

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from torch import nn
 
 from ..._runtime import tracing
-from ..._util.signals import scope
+from ..._util.signals import scope, shielded_scope
 from .. import _compiled, _random
 from .._hooks import Call, Layout, blocks_in
 from . import _attributes, _threads
@@ -74,6 +74,22 @@ class Pipeline:
             MicroBatch(index, layout, self._accumulators, count == 1) for index in range(count)
         ]
 
+    @property
+    def has_begun_backward(self) -> bool:
+        return self._accumulators.backward_began
+
+    @shielded_scope
+    def _prepared(self, has_backward: bool) -> Iterator[None]:
+        """Changes the module and PyTorch as the threads need, and changes them back."""
+        module = self._module
+        with (
+            self._accumulators.all_or_none(module) if has_backward else contextlib.nullcontext(),
+            _random.allowing_own_streams,
+            _compiled.in_pipeline(module, blocks_in(module, self._layout)),
+            _attributes.kept_per_thread(module, self._attributes),
+        ):
+            yield
+
     def run(
         self,
         work: Callable[[MicroBatch], None],
@@ -103,15 +119,8 @@ class Pipeline:
             *(functools.partial(run_some, first) for first in range(schedule.max_in_flight)),
             *(functools.partial(run_deferred, each) for each in schedule.deferred),
         ]
-        with contextlib.ExitStack() as stack:
-            if BACKWARD in phases:
-                stack.enter_context(_threads.step_lock(layout))
-                stack.enter_context(self._accumulators.all_or_none(self._module))
-            stack.enter_context(_random.allowing_own_streams)
-            stack.enter_context(
-                _compiled.in_pipeline(self._module, blocks_in(self._module, layout))
-            )
-            stack.enter_context(_attributes.kept_per_thread(self._module, self._attributes))
+        lock = _threads.step_lock(layout) if BACKWARD in phases else contextlib.nullcontext()
+        with lock, self._prepared(BACKWARD in phases):
             _threads.run_all(tasks, schedule)
         if FORWARD in phases:
             _attributes.assign(self._module, self._micro_batches[-1].attributes)

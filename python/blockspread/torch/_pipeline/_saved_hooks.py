@@ -5,22 +5,27 @@ from typing import Any
 
 import torch
 
+from ..._util.signals import uninterrupted
 from ...errors import warn
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
+_QUERY = "_top_saved_tensors_default_hooks"
+
 
 def are_active() -> bool:
-    """PyTorch has no public query, but it refuses to disable hooks while some are active."""
+    """Before 2.8 PyTorch has no query, but it refuses to disable hooks while some are active."""
+    if hasattr(torch._C._autograd, _QUERY):
+        return _innermost() is not None
     try:
-        with torch.autograd.graph.disable_saved_tensors_hooks("blockspread is looking for hooks"):
+        with uninterrupted(), torch.autograd.graph.disable_saved_tensors_hooks("a query"):
             return False
     except RuntimeError:
         return True
 
 
 def _innermost() -> Hooks | None:
-    query = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
+    query = getattr(torch._C._autograd, _QUERY, None)
     return query and query(True)
 
 

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._util.signals import scope
+from ..._util.signals import scope, shielded, shielded_scope
 from .. import _random
 from .._batches import Batch
 from .._hooks import Call, Layout, blocks_in
@@ -82,9 +82,8 @@ def _tolerance(module: nn.Module, layout: Layout) -> float:
     return 1e-2 if "cuda" in kinds else 2e-4  # a GPU may multiply in TF32
 
 
-@torch.no_grad()
 def _is_close(tolerance: float, expected: Tensor, found: Tensor) -> bool:
-    found = found.to(expected.device)
+    expected, found = expected.detach(), found.detach().to(expected.device)
     if not (expected.is_floating_point() or expected.is_complex()):
         return torch.equal(expected, found)
     # Masks put infinities, or the lowest number, among the values.
@@ -95,7 +94,7 @@ def _is_close(tolerance: float, expected: Tensor, found: Tensor) -> bool:
     return bool(error <= tolerance * size)
 
 
-@scope
+@shielded_scope
 def _in_evaluation(layers: Sequence[nn.Module]) -> Iterator[None]:
     training = [layer for layer in layers if layer.training]
     try:
@@ -180,7 +179,10 @@ class _SelfTest:
             self._reseeds |= _random.is_reseeded()
 
     def _run(self, batch: Batch, depth: float) -> _Run:
-        with self._pass(batch) as (call, inputs), Tracer(inputs, is_self_test=True) as tracer:
+        with (
+            self._pass(batch) as (call, inputs),
+            shielded(Tracer(inputs, is_self_test=True)) as tracer,
+        ):
             run = call.interceptor = _Run(tracer, depth)
             before = _attributes.snapshot(self._module)
             try:

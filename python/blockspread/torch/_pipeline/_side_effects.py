@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..._util.signals import scope
+from ..._util.signals import scope, shielded, shielded_scope
 from .. import _compiled, _random
 from .._nested import tensors_in
 from . import _attributes
@@ -26,7 +26,7 @@ def _refuse_to_unpack(nothing: None) -> Tensor:
     )
 
 
-@scope
+@shielded_scope
 def unrecorded_pass() -> Iterator[None]:
     """Wraps a pass that keeps no activations, and leaves the random generators as they were."""
     states = random.getstate(), np.random.get_state(), torch.default_generator.get_state()
@@ -74,21 +74,28 @@ def undone(module: nn.Module, warm_up: Callable[[], object]) -> Iterator[_attrib
     """
     before, warm = _State(module), None
     cached: _attributes.Values = {}
-    try:
-        with _compiled.eagerly(module):
-            with (
-                unrecorded_pass(),
-                _random.allowing_own_streams,
-                _random.own_stream(_random.draw_seed()),
-                contextlib.suppress(Exception),  # the block's passes will meet it too
-            ):
-                warm_up()
-            warm = _State(module)
-            cached = {
-                at: value
-                for at, value in warm.values.items()
-                if value is not before.values.get(at) and any(t.grad_fn for t in tensors_in(value))
-            }
-            yield cached
-    finally:
-        before.restore((warm or before).changed() | cached.keys())
+
+    @shielded_scope
+    def restoring() -> Iterator[None]:
+        try:
+            with _compiled.eagerly(module):
+                yield
+        finally:
+            before.restore((warm or before).changed() | cached.keys())
+
+    with restoring():
+        with (
+            unrecorded_pass(),
+            shielded(_random.allowing_own_streams),
+            shielded(_random.own_stream(_random.draw_seed())),
+            contextlib.suppress(Exception),  # the block's passes will meet it too
+        ):
+            warm_up()
+        now = _State(module)
+        cached = {
+            at: value
+            for at, value in now.values.items()
+            if value is not before.values.get(at) and any(t.grad_fn for t in tensors_in(value))
+        }
+        warm = now
+        yield cached

@@ -1,15 +1,17 @@
 """One call of a module, with its micro-batches and what the self-test found about it."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..._util.signals import shielded_scope
 from ...errors import warn
 from .. import _offloading, _random
 from .._batches import Batch
@@ -96,6 +98,16 @@ def _split_by(
         )
         for part in parts
     ]
+
+
+@shielded_scope
+def _noting_entries(layers: Mapping[str, nn.Module], entered: list[str]) -> Iterator[None]:
+    with contextlib.ExitStack() as hooks:
+        for name, layer in layers.items():
+            hooks.enter_context(
+                layer.register_forward_pre_hook(lambda *_, name=name: entered.append(name))
+            )
+        yield
 
 
 class SplitCall:
@@ -200,10 +212,6 @@ class SplitCall:
 
     def _layer_with_one_value(self, layers: Mapping[str, nn.Module]) -> str | None:
         entered: list[str] = []
-        hooks = [
-            layer.register_forward_pre_hook(lambda *_, name=name: entered.append(name))
-            for name, layer in layers.items()
-        ]
         alone = self.parts[self.row_counts.index(1)]
 
         def run() -> None:
@@ -211,6 +219,7 @@ class SplitCall:
 
         try:
             with (
+                _noting_entries(layers, entered),
                 _side_effects.undone(self.module, run),
                 _side_effects.unrecorded_pass(),
                 _random.constant_draws(),
@@ -218,7 +227,4 @@ class SplitCall:
                 run()
         except ValueError as error:
             return entered[-1] if "more than 1 value per channel" in str(error) else None
-        finally:
-            for hook in hooks:
-                hook.remove()
         return None

@@ -2,7 +2,9 @@
 
 import contextlib
 import contextvars
+import functools
 import os
+import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,7 +13,8 @@ import torch
 from torch.overrides import _get_current_function_mode_stack, _pop_mode, _push_mode
 from torch.utils import _python_dispatch
 
-from ..._util.signals import scope, uninterrupted
+from ..._util.signals import scope, shielded_scope
+from ...errors import DeviceError
 from .._hooks import Layout
 from . import _saved_hooks
 from ._slots import SharedSchedule, Stopped
@@ -80,9 +83,38 @@ class CallerState:
             yield
 
 
+@shielded_scope
+def _running(tasks: Sequence[Callable[[], None]], schedule: SharedSchedule) -> Iterator[None]:
+    """Starts a thread for each task, and joins them. An error in the block stops them first."""
+    threads, thread_count = [], torch.get_num_threads()
+    try:
+        for index, task in enumerate(tasks):
+            thread = threading.Thread(
+                target=contextvars.copy_context().run, args=(task,), name=f"blockspread-{index}"
+            )
+            try:
+                thread.start()
+            except RuntimeError as error:
+                raise DeviceError(
+                    f"the pipeline needs {len(tasks)} threads, but only {index} could be started "
+                    f"({error}). Raise the process's limit, or pass fewer micro_batches"
+                ) from error
+            threads.append(thread)
+        yield
+    except BaseException as error:
+        schedule.stop(error)
+        raise
+    finally:
+        for thread in threads:
+            thread.join()
+        # Setting a stage's thread count also changed the default for new threads.
+        torch.set_num_threads(thread_count)
+
+
 def run_all(tasks: Sequence[Callable[[], None]], schedule: SharedSchedule) -> None:
     """Runs each task on its own thread, and raises the first error or Ctrl-C."""
-    ended = threading.Semaphore(0)
+    # Ctrl-C could leave a Semaphore's lock held, because that class is written in Python.
+    ended: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def guarded(task: Callable[[], None]) -> None:
         try:
@@ -92,32 +124,16 @@ def run_all(tasks: Sequence[Callable[[], None]], schedule: SharedSchedule) -> No
         except BaseException as error:
             schedule.stop(error)
         finally:
-            ended.release()
+            ended.put(None)
 
-    threads, thread_count = [], torch.get_num_threads()
     try:
-        for index, task in enumerate(tasks):
-            arguments = (guarded, task)
-            thread = threading.Thread(
-                target=contextvars.copy_context().run, args=arguments, name=f"blockspread-{index}"
-            )
-            with uninterrupted():
-                thread.start()
-                threads.append(thread)
-        for _ in threads:
-            # With a timeout, because the signal may be delivered to another thread.
-            while not ended.acquire(timeout=0.05):
-                pass
-    except BaseException as error:
-        schedule.stop(error)
-        raise
-    finally:
-        with uninterrupted():
-            for thread in threads:
-                thread.join()
-            # Setting a stage's thread count also changed the default for new threads.
-            torch.set_num_threads(thread_count)
-    try:
+        with _running([functools.partial(guarded, task) for task in tasks], schedule):
+            left = len(tasks)
+            while left:
+                # With a timeout, because the signal may be delivered to another thread.
+                with contextlib.suppress(queue.Empty):
+                    ended.get(timeout=0.05)
+                    left -= 1
         if schedule.error is not None:
             raise schedule.error
     finally:

@@ -17,7 +17,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..._util.signals import scope
+from ..._util.signals import shielded_scope
 from .._nested import as_tensor, replaced, tensors_in
 from ._cost_model import CostModel
 
@@ -163,15 +163,25 @@ def _loss_of(output: Any) -> Any:
     return logits.float().log_softmax(-1)
 
 
-@scope
-def _following_units(cost_model: CostModel, counts: _Allocations) -> Iterator[None]:
+@shielded_scope
+def _counting(
+    cost_model: CostModel, counts: _Allocations, trains: bool, on_gpus: bool
+) -> Iterator[None]:
     with contextlib.ExitStack() as hooks:
         for unit in cost_model.all:
             enter, leave = (functools.partial(f, unit.name) for f in (counts.enter, counts.leave))
             for module in cost_model.modules_of(unit):
                 hooks.enter_context(module.register_forward_pre_hook(enter))
                 hooks.enter_context(module.register_forward_hook(leave))
-        yield
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(trains),
+            torch.compiler.set_stance("force_eager"),
+            torch.device("meta"),
+            _Kernels(on_gpus),
+            counts,
+        ):
+            yield
 
 
 def run(
@@ -183,15 +193,7 @@ def run(
         if vars(layer).get("gradient_checkpointing"):
             layer.gradient_checkpointing = False
     args, kwargs = replaced(inputs, _on_meta)
-    with (
-        _following_units(cost_model, counts),
-        torch.inference_mode(False),
-        torch.set_grad_enabled(trains),
-        torch.compiler.set_stance("force_eager"),
-        torch.device("meta"),
-        _Kernels(on_gpus),
-        counts,
-    ):
+    with _counting(cost_model, counts, trains, on_gpus):
         results = [root(*args, **kwargs)]
         results.append(_loss_of(results[0]) if trains else None)
 

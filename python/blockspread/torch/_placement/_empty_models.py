@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from ..._io.repository import Repository
+from ..._util.signals import shielded
 from ...errors import CheckpointError
 from . import _meta
 
@@ -89,7 +90,7 @@ def build(auto_class: Any, name: Any, keywords: Mapping[str, Any]) -> nn.Module:
     passed = ("attn_implementation", "experts_implementation")
     settings = {key: keywords[key] for key in passed if key in keywords}
     settings[dtype_name] = _dtype(config, keywords, dtype_name)
-    with torch.device("meta"):
+    with shielded(torch.device("meta")):
         if hasattr(auto_class, "_from_config"):
             own = inspect.signature(auto_class).parameters.keys() & rest.keys()
             model = auto_class._from_config(config, **settings, **{key: rest[key] for key in own})

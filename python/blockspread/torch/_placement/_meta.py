@@ -15,6 +15,7 @@ from torch import nn
 
 from ..._placement.workload import Workload
 from ..._util.arguments import choice
+from ..._util.signals import shielded
 from .. import _embeddings
 from . import _quantized
 
@@ -130,7 +131,7 @@ def replace_quantized_layers(module: Any, config: Any, *, is_stored_so: bool = F
     quantizer = AutoHfQuantizer.from_config(config, pre_quantized=is_stored_so)
     quantizer.validate_environment(device_map=None, weights_only=True)
     module.config = copy.deepcopy(module.config)
-    with torch.device("meta"):
+    with shielded(torch.device("meta")):
         quantizer.preprocess_model(
             module, device_map=None, keep_in_fp32_modules=module._keep_in_fp32_modules
         )

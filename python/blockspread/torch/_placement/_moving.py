@@ -1,13 +1,14 @@
 """Moves a module's tensors, with their gradients, quantization state and optimizer state."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..._devices import exchange
+from ..._util.signals import shielded, uninterrupted
 from .. import _transfer
 from .._nested import replaced
 from . import _quantized
@@ -77,30 +78,36 @@ def relocate(
     module: nn.Module,
     homes: Mapping[int, torch.device],
     transport: str,
-    optimizers: Sequence[torch.optim.Optimizer] = (),
+    optimizers: Sequence[torch.optim.Optimizer],
+    finish: Callable[[], None],
 ) -> None:
-    """Moves each tensor to the home of its `id`. A failure moves everything back.
+    """Moves each tensor to the home of its `id`, and calls `finish`. A failure moves them all back.
 
     Tensors move in place, so that ties and optimizers stay valid. Offloaded weights stay as they
     are.
     """
     origins = {id(parameter): parameter.device for parameter in module.parameters()}
-    with contextlib.ExitStack() as undo:
+    with shielded(contextlib.ExitStack()) as undo:
         # Outermost layers first, since `to` also moves the layers inside them.
         for layer in module.modules():
             for tensor in (*layer.parameters(False), *layer.buffers(False)):
                 source, target = tensor.device, homes.get(id(tensor), tensor.device)
                 if source == target or tensor.is_meta or not _quantized.is_subclassed(tensor):
                     continue
-                undo.callback(_move_layer, layer, target, source, transport)
-                _move_layer(layer, source, target, transport)
+                with uninterrupted():
+                    undo.callback(_move_layer, layer, target, source, transport)
+                    _move_layer(layer, source, target, transport)
         for tensor in (*module.parameters(), *module.buffers()):
             source, target = tensor.device, homes.get(id(tensor), tensor.device)
             if source != target and not tensor.is_meta:
-                _move_in_place(tensor, target, transport)
-                undo.callback(_move_in_place, tensor, source, transport)
+                with uninterrupted():
+                    _move_in_place(tensor, target, transport)
+                    undo.callback(_move_in_place, tensor, source, transport)
         for parameter, state, key in _states(optimizers):
             if id(parameter) in origins:
-                _move_state(state, key, parameter.device, transport)
-                undo.callback(_move_state, state, key, origins[id(parameter)], transport)
-        undo.pop_all()
+                with uninterrupted():
+                    _move_state(state, key, parameter.device, transport)
+                    undo.callback(_move_state, state, key, origins[id(parameter)], transport)
+        with uninterrupted():
+            finish()
+            undo.pop_all()

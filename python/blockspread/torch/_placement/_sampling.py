@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..._placement.capacities import DeviceSpec
-from ..._util.signals import scope
+from ..._util.signals import shielded, shielded_scope
 from .._hooks import Call, Layout, Place
 from .._nested import replaced, tensors_in
 from ._cost_model import CostModel
@@ -69,7 +69,7 @@ class _Run(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-@scope
+@shielded_scope
 def _restoring_state(root: torch.nn.Module, layout: Layout) -> Iterator[None]:
     """Restores the buffers, such as running statistics, and the random generators afterwards."""
     kept = [
@@ -97,11 +97,11 @@ def measure(
     """Replaces the cost model's estimates. Only the forward pass runs, and keeps no activations."""
     given = inputs_of(sample)
     runs = []
-    with _restoring_state(root, layout), torch.enable_grad():
+    with _restoring_state(root, layout), shielded(torch.enable_grad()):
         for _ in range(_RUNS):
             run = _Run(layout, cost_model, root)
             hooks = torch.autograd.graph.saved_tensors_hooks(run.count, lambda nothing: nothing)
-            with Call(layout, run).in_progress() as call, hooks, run:
+            with Call(layout, run).in_progress() as call, shielded(hooks), shielded(run):
                 args, kwargs = replaced(given, call.bring_in)
                 root(*args, **kwargs)
                 run.stop()
