@@ -90,6 +90,7 @@ class _ArrowFile:
         with self._naming_errors():
             for batch, share in self._batches:
                 self._share = share
+                batch.validate(full=True)  # or a damaged offset would crash the interpreter
                 for start in range(0, len(batch), _BATCH_ROWS):
                     for row in batch.slice(start, _BATCH_ROWS).to_pylist():
                         number += 1
