@@ -3,7 +3,9 @@
 import argparse
 import functools
 import json
+import os
 import re
+import signal
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -119,8 +121,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             # A warning's source line would mean nothing to the command's user.
             warnings.showwarning = lambda message, *details, **more: show(message, "warning: ")
             result = options.function(options, say)
-    except (Error, ImportError, OSError, TypeError, ValueError) as error:
-        show(error)
+    except BrokenPipeError:  # a reader such as `head` has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes it at exit
+        return 128 + signal.SIGPIPE
+    except (Error, ImportError, MemoryError, OSError, TypeError, ValueError) as error:
+        show(str(error) or type(error).__name__)
         return 1
     except KeyboardInterrupt:
         return 130

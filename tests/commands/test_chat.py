@@ -260,5 +260,7 @@ def test_every_command_takes_what_a_run_saved(run, tuned, tmp_path, saved):
 
 def test_an_adapter_brings_its_tokenizer_and_its_end_token(run, tuned):
     assert run("chat", f"--adapter {tuned}/out/adapter", "one\n", tuned / "base")[0] == "two six\n"
-    line = f"'say one {END} =' --no-chat --json --adapter {tuned}/out/adapter"
-    assert run("generate", line, model=tuned / "base")[0]["ids"][4:] == tuning.ids(f"two six {END}")
+    for folder in ("out/adapter", "out"):
+        line = f"'say one {END} =' --no-chat --json --adapter {tuned / folder}"
+        ids = run("generate", line, model=tuned / "base")[0]["ids"]
+        assert ids[4:] == tuning.ids(f"two six {END}")

@@ -68,6 +68,15 @@ def test_the_demo_without_a_hub_or_a_gpu_says_so_and_carries_on(tmp_path):
     assert "Training with AdamW" not in result.stdout  # a plan's heading, for an assumed workload
 
 
+def test_a_closed_pipe_ends_a_command_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    line = [sys.executable, "-m", "blockspread", "devices", "--devices=cpu"]
+    result = subprocess.run(line, stdout=writing, stderr=subprocess.PIPE, check=False)
+    os.close(writing)
+    assert (result.returncode, result.stderr) == (141, b"")
+
+
 def test_a_lone_dash_is_standard_input_and_no_command_gets_the_help(tmp_path, capsys, monkeypatch):
     command = ["generate", str(tuning.save_model(tmp_path, "causal-lm")), "--devices=cpu"]
     monkeypatch.setattr("sys.stdin", io.StringIO("one two\n"))

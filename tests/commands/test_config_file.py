@@ -127,6 +127,8 @@ def test_json_may_have_tabs_and_numbers_in_quotes(write):
         ("fp16: true", "--bf16=false", {"bf16": False}, {"dtype": "float16"}),
         ("load_in_8bit: true", "--quantize nf4", {"quantize": "nf4"}, {"quantize": "nf4"}),
         ("warmup_ratio: 0.1", "--warmup-steps 3", {"warmup_steps": 3}, {"warmup_steps": 3}),
+        ("warmup_steps: 3", "--warmup_steps .1", {"warmup_steps": 0.1}, {"warmup_ratio": 0.1}),
+        ("warmup_steps: 0.1", "--warmup-steps 3", {"warmup_steps": 3}, {"warmup_steps": 3}),
         ("max_steps: 9", "--epochs 3", {"epochs": 3}, {}),
         ("epochs: 9", "", {"max_steps": None}, {"num_train_epochs": 9}),
         ("eval_strategy: epoch", "--eval-steps 2", {"eval_steps": 2}, {"eval_steps": 2}),

@@ -11,7 +11,6 @@ from typing import Any
 from .._checkpoint.opening import config_of
 from .._devices import opening
 from .._fit import flags, models
-from .._fit.encoding import USUAL_TARGET_LENGTH
 from .._fit.job import Job, prepare
 from .._fit.options import Options, read_options
 from .._io.repository import Repository, read_object
@@ -106,13 +105,6 @@ def _optimizer(given: argparse.Namespace, options: Options) -> str | None:
     return None if given.optim == "none" else str(given.optim)
 
 
-def _with_generation(work: Workload, family: Family, options: Options) -> Workload:
-    """Adds what --predict-with-generate generates, as far as the model has positions for it."""
-    wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
-    prompt = 1 if family.has_source else work.seq_len
-    return dataclasses.replace(work, max_new_tokens=int(min(wanted, family.positions - prompt)))
-
-
 def _workload(
     given: argparse.Namespace,
     options: Options,
@@ -138,7 +130,7 @@ def _workload(
         freeze_embeds=options.freeze_embeds,
         **fields,
     )
-    return _with_generation(work, family, options) if options.predict_with_generate else work
+    return models.with_generation(work, family, options)
 
 
 def _read_job(given: argparse.Namespace, name: str, family: Family, options: Options) -> Job | None:

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from .._fit import flags, languages
 from .._fit.chat_templates import with_template
 from .._fit.options import SHORTHANDS, read_options, scalar
 from .._io.repository import Repository
-from .._io.tuned import find_tuned
+from .._io.tuned import ADAPTER_CONFIG, SUBFOLDER, find_tuned
 from .._loading.family import Family
 from .._model import Model, state_of
 from .._runtime.generation_settings import end_ids
@@ -250,6 +251,8 @@ def _note_unused(settings: dict[str, Any], model: Model) -> None:
 def _load_adapter(model: Model, source: str) -> None:
     """Also takes the settings that the adapter was saved with, such as an end token it learnt."""
     model.load_adapter(source)
+    if os.path.isdir(inner := os.path.join(os.path.expanduser(source), SUBFOLDER)):
+        source = source if Repository(source).find(ADAPTER_CONFIG) else inner  # a run's folder
     tuned = find_tuned(Repository(source))
     if tuned and isinstance(settings := tuned.model.get("generation_config"), dict):
         model.generation_config = settings

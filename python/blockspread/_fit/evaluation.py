@@ -15,7 +15,7 @@ from .._runtime.generation import Generation
 from .._tokenizer import Tokenizer
 from .collating import own_part
 from .corpus import Corpus
-from .encoding import USUAL_TARGET_LENGTH
+from .encoding import generation_length
 from .interrupts import Interrupts
 from .labels import score_rows
 from .languages import generation_settings_for
@@ -148,11 +148,8 @@ class Evaluator:
         return metrics
 
     def _max_new_tokens(self, row: Row) -> int:
-        """How many tokens to generate."""
-        options, family = self._options, self._family
-        wanted = options.generation_max_length or options.max_target_length or USUAL_TARGET_LENGTH
-        used = row.prompt_length if family.task == "causal-lm" else 0
-        return int(min(wanted, family.positions - used))
+        used = 0 if self._family.has_source else row.prompt_length
+        return int(min(generation_length(self._options), self._family.positions - used))
 
     def _ends(self) -> list[int]:
         """The model's own EOS ids, and the tokenizer's, which a seq2seq model's config may lack."""

@@ -1,5 +1,6 @@
 """Prepares the model, its tokenizer and its optimizer from the options."""
 
+import dataclasses
 import math
 import os
 from typing import Any
@@ -28,7 +29,7 @@ from ..errors import CheckpointError, warn
 from . import new_tokens
 from .classes import Head, name_classes, saved_task
 from .corpus import Corpus
-from .encoding import needs_spaces
+from .encoding import generation_length, needs_spaces
 from .languages import generation_settings_for, with_languages
 from .options import Options
 
@@ -345,6 +346,14 @@ def largest_step(
     return Workload(batch_size, seq_len, target_len, optimizer_name(options), micro_batches)
 
 
+def with_generation(work: Workload, family: Family, options: Options) -> Workload:
+    """Adds what `predict_with_generate` generates, as far as the model has positions for it."""
+    if not options.predict_with_generate:
+        return work
+    room = family.positions - (1 if family.has_source else work.seq_len)
+    return dataclasses.replace(work, max_new_tokens=int(min(generation_length(options), room)))
+
+
 def place(model: Model, mesh: Mesh | None, options: Options, expected: Workload | None) -> None:
     """Spreads the model. A placed model stays where it is, unless the options set a placement."""
     names = ("devices", "device_map", "max_memory", "offload", "zero")
@@ -354,4 +363,5 @@ def place(model: Model, mesh: Mesh | None, options: Options, expected: Workload 
     changes_ranks = state.group is not group and state.group_for_move(group).size > 1
     if given or state.placed is None or changes_ranks:
         given.setdefault("zero", state.definition.build_options.zero)
+        expected = expected and with_generation(expected, state.definition.family, options)
         state.place(mesh=mesh, expected=expected, **given)

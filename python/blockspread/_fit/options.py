@@ -115,6 +115,11 @@ def _steps(name: str, value: Any) -> int | None:
     return None if is_integer(value) and value == -1 else integer(name, value, 1, 2**31)
 
 
+def _integer_or_fraction(text: str) -> float:
+    value = float(text)
+    return int(value) if value.is_integer() else value
+
+
 def _real(below: float = math.inf, most: float = math.inf) -> Kind:
     return Kind(functools.partial(number, below=below, most=most), float, "X")
 
@@ -128,6 +133,7 @@ def _one_of(*choices: str, **synonyms: str) -> Kind:
 
 
 _STEPS = Kind(_steps, int, "N")
+_WARMUP = Kind(_count(0).check, _integer_or_fraction, "N")
 _TEXT = Kind(_instance(str, "a string"))
 _NAMES = Kind(_names, metavar="A,B")
 _OFFLOAD = Kind(_offloaded, metavar="optimizer,weights")
@@ -214,7 +220,9 @@ class Options:
         False, _SWITCH, "grow the vocabulary to the tokenizer's", "resize_vocab"
     )
     devices: Any = _option(None, _ANY, "for example cpu,cpu or 0,1; by default every GPU")
-    device_map: Any = _option(None, _ANY, "auto, even, balanced, balanced_low_0, sequential or v")
+    device_map: Any = _option(
+        None, _ANY, "auto, measured, even, balanced, balanced_low_0, sequential or v"
+    )
     max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
     offload: Any = _option(None, _OFFLOAD, "keep the optimizer, frozen weights or both on the host")
     mesh: Any = _option(None, _MESH, "use every process that mpiexec or srun started (the default)")
@@ -347,7 +355,7 @@ class Options:
         _one_of("linear", "cosine", "constant", constant_with_warmup="constant"),
         "the learning rate schedule after the warm-up",
     )
-    warmup_steps: int = _binding(0, _count(0), "updates over which the rate rises from 0")
+    warmup_steps: int = _binding(0, _WARMUP, "updates over which the rate rises from 0")
     warmup_ratio: float = _binding(0.0, _real(most=1), "the warm-up, as a share of all updates")
     weight_decay: float = _binding(0.0, _real(), "for all but norms and biases")
     adam_beta1: float = _binding(0.9, _real(below=1), "for adamw")
@@ -503,6 +511,8 @@ def is_switch(spelling: str) -> bool:
 
 def meaning(spelling: str, value: Any) -> Mapping[str, Any]:
     """Checks one argument, and returns what it sets under our names. None means the default."""
+    if spelling == "warmup_steps" and isinstance(value, float) and 0 < value < 1:
+        return {"warmup_ratio": value}  # as transformers 5 reads it
     if spelling in NAMES:
         name = NAMES[spelling]
         is_checked = name in SPECS and value is not None

@@ -1,6 +1,6 @@
 """Tokenizes examples into rows that fit the model. Each task has its own `Encoder`."""
 
-from .base import USUAL_TARGET_LENGTH, Encoder, Setting, plain_prompt
+from .base import Encoder, Setting, generation_length, plain_prompt
 from .causal import CausalEncoder, ReleasedCausalEncoder
 from .classifiers import SequenceEncoder, TagEncoder, needs_spaces
 from .masked import MaskedEncoder
@@ -9,7 +9,6 @@ from .tally import Tally
 from .tokenized import TokenizedEncoder
 
 __all__ = [
-    "USUAL_TARGET_LENGTH",
     "CausalEncoder",
     "Encoder",
     "MaskedEncoder",
@@ -20,6 +19,7 @@ __all__ = [
     "TagEncoder",
     "Tally",
     "TokenizedEncoder",
+    "generation_length",
     "needs_spaces",
     "plain_prompt",
 ]

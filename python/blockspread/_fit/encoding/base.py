@@ -22,7 +22,7 @@ from ..rows import Ids, Row, Rows, Store
 from .tally import Log
 
 _USUAL_LENGTH = 1024
-USUAL_TARGET_LENGTH = 128
+_USUAL_TARGET_LENGTH = 128
 # The most examples in one call of the tokenizer.
 _BATCH_EXAMPLES = 1024
 # Version 0.1.0 tokenized a long document in parts of at least this size.
@@ -51,6 +51,11 @@ class Draft(NamedTuple):
     finish: Callable[..., None]
     texts: Sequence[str] = ()
     targets: Sequence[str] = ()
+
+
+def generation_length(options: Options) -> int:
+    """The most tokens that an evaluation generates, if the model has positions for them."""
+    return options.generation_max_length or options.max_target_length or _USUAL_TARGET_LENGTH
 
 
 def plain_prompt(family: Family, *fields: str) -> str:
@@ -134,7 +139,7 @@ class Encoder:
 
         self.row_limit = self._limit("max_seq_length", _USUAL_LENGTH)
         self._source_limit = self._limit("max_source_length", self.row_limit)
-        usual = self.row_limit if self._family.task == "causal-lm" else USUAL_TARGET_LENGTH
+        usual = self.row_limit if self._family.task == "causal-lm" else _USUAL_TARGET_LENGTH
         self._target_limit = self._limit("max_target_length", usual)
 
     def _limit(self, name: str, usual: int) -> int:
