@@ -8,7 +8,7 @@ import numpy as np
 
 from . import _core
 from ._devices import exchange
-from ._devices.inputs import read_ids
+from ._devices.inputs import check_positions, read_ids, shape_of
 from ._devices.opening import shared_device
 from ._devices.tensor import Tensor, borrow, device_of, transfer
 from ._runtime import batches
@@ -20,16 +20,29 @@ def _as_matrix(tensor: _core.Tensor) -> _core.Tensor:
     return tensor.view(0, [math.prod(tensor.shape[:-1]), width], [width, 1])
 
 
+def _check_classes(count: int) -> None:
+    if count > VOCAB_SIZE:
+        raise ValueError(f"a loss may have at most {VOCAB_SIZE:,} classes, not {count:,}")
+
+
+def _check_size(name: str, shape: tuple[int, ...]) -> None:
+    if shape and shape[-1] > VOCAB_SIZE:
+        raise ValueError(
+            f"{name} may have a last axis of at most {VOCAB_SIZE:,}; its shape is {shape}"
+        )
+    if name == "weight":
+        _check_classes(math.prod(shape[:-1]))
+    check_positions(name, math.prod(shape[:-1]))
+
+
 def _borrow_floats(value: Any, name: str) -> _core.Tensor:
+    _check_size(name, shape_of(value))  # since borrowing copies a NumPy view or a list
     tensor = borrow(value, name)
     if not exchange.is_float(tensor):
         raise TypeError(f"{name} must hold floats, not {tensor.dtype}")
     if not tensor.shape or tensor.shape[-1] == 0:
         raise ValueError(f"{name} needs a last axis that is not empty; its shape is {tensor.shape}")
-    if tensor.shape[-1] > VOCAB_SIZE:
-        raise ValueError(
-            f"{name} may have a last axis of at most {VOCAB_SIZE:,}; its shape is {tensor.shape}"
-        )
+    _check_size(name, tensor.shape)
     return tensor
 
 
@@ -42,8 +55,7 @@ def _operand(tensor: _core.Tensor, gpu: int | None) -> _core.Tensor:
 
 def read_labels(value: Any, shape: tuple[int, ...], vocab_size: int, ignore_index: int) -> Any:
     """The labels as an int32 column, with -1 for those that are ignored."""
-    if vocab_size > VOCAB_SIZE:
-        raise ValueError(f"a loss may have at most {VOCAB_SIZE:,} classes, not {vocab_size:,}")
+    _check_classes(vocab_size)
     labels = read_ids(value, "labels")
     batches.check_shape("labels", labels.shape, "the input's leading axes", shape)
     ignored = labels == batches.read_ignore_index(ignore_index)

@@ -1,6 +1,7 @@
 """What is beyond a stated limit is refused by name, before memory is taken for it."""
 
 import contextlib
+import functools
 import gzip
 import json
 import os
@@ -46,6 +47,8 @@ def test_the_manual_gives_every_limit():
     for name, value in named.items():
         spellings = [f" {value:,} ", f" 2{str(value.bit_length() - 1).translate(raised)} "]
         spellings += [f" {value >> 20} MiB", f" {value >> 30} GiB"]
+        if (value + 1).bit_count() == 1:
+            spellings.append(f" 2{str(value.bit_length()).translate(raised)} − 1 ")
         assert any(each in page for each in spellings), name
 
 
@@ -172,3 +175,56 @@ def test_an_index_that_names_a_file_outside_its_folder(tmp_path, shard):
     (folder / "pytorch_model.bin.index.json").write_text(json.dumps(index))
     with pytest.raises(bs.CheckpointError, match="which is not a file in its folder"):
         bs.load(folder)
+
+
+def stretched(kind, *shape, dtype="int64"):
+    """An input of ones that takes next to no memory, whatever its shape."""
+    if kind == "torch":
+        torch = pytest.importorskip("torch")
+        return torch.ones((), dtype=getattr(torch, dtype)).expand(shape)
+    if kind == "list":
+        return functools.reduce(
+            lambda row, count: [row] * count, shape[::-1], np.ones((), dtype).item()
+        )
+    return np.broadcast_to(np.ones((), dtype), shape)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "torch", "list"])
+def test_a_batch_is_refused_before_it_is_copied(kind):
+    gpt2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9}
+    causal, seq2seq = (bs.init(config).spread_on_devices(["cpu"]) for config in (gpt2, T5))
+    huge, long, ids = stretched(kind, 2**15, 2**16), stretched(kind, 2**11, 2**16), [[1, 2]]
+    floats, weight = (
+        stretched(kind, *shape, dtype="float32") for shape in [(2**15, 2**16, 2), (2, 2)]
+    )
+    calls = [
+        ("input_ids", lambda: causal(huge)),
+        ("input_ids", lambda: causal.forward_backward(huge, labels=huge)),
+        ("input_ids", lambda: causal.explain(huge, labels=huge)),
+        ("labels", lambda: seq2seq.forward_backward(ids, labels=huge)),
+        ("input_ids", lambda: causal.generate(long)),
+        ("input_ids", lambda: seq2seq.generate(huge)),
+        ("decoder_input_ids", lambda: seq2seq.generate(ids, decoder_input_ids=long)),
+        ("attention_mask", lambda: causal.generate(ids, attention_mask=huge)),
+        ("prompts", lambda: causal.generate_batch(huge)),
+        ("attention_mask", lambda: causal.generate_batch(ids, attention_mask=huge)),
+        ("prompts", lambda: causal.score(huge, ids)),
+        ("continuations", lambda: causal.score(ids, huge)),
+        ("logits", lambda: bs.cross_entropy(floats, huge)),
+        ("labels", lambda: bs.cross_entropy([[0.0, 0.0]], huge)),
+        ("hidden", lambda: bs.linear_cross_entropy(floats, weight, huge)),
+    ]
+    for name in ("attention_mask", "position_ids", "label_weights"):
+        calls.append((name, functools.partial(causal, ids, labels=ids, **{name: huge})))
+    for name in ("decoder_input_ids", "decoder_attention_mask"):
+        calls.append((name, functools.partial(seq2seq, ids, labels=ids, **{name: huge})))
+    for name, call in calls:
+        with refused(ValueError, f"^{name} has [0-9,]+ positions, but this call takes at most"):
+            call()
+
+
+def test_one_row_of_positions_is_checked_before_it_is_repeated():
+    gpt2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 8, "n_head": 1, "vocab_size": 9}
+    model = bs.init(gpt2).spread_on_devices(["cpu"])
+    with refused(ValueError, "position_ids has the shape"):
+        model(np.ones((2**12, 1), int), position_ids=np.zeros((1, 2**12), int))

@@ -124,9 +124,9 @@ def _read_column(value: Any, name: str, ids: NDArray[np.int64]) -> NDArray[np.in
     if value is None:
         return None
     column = read_rows(value, name)
-    column = column.repeat(len(ids) if len(column) == 1 else 1, axis=0)
-    check_shape(name, column.shape, "input_ids", ids.shape)
-    return column
+    rows = len(ids) if len(column) == 1 else len(column)
+    check_shape(name, (rows, column.shape[1]), "input_ids", ids.shape)
+    return column if len(column) == rows else column.repeat(rows, axis=0)
 
 
 def _read_token_types(family: Family, value: Any, ids: NDArray[np.int64]) -> NDArray[Any] | None:

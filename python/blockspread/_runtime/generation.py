@@ -1,12 +1,14 @@
 """Checks a call of `generate`, and hands it to the core."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from .._devices.inputs import check_positions, shape_of
 from .._devices.tensor import Tensor
 from .._loading.family import Family
 from .._util.arguments import flag
@@ -43,6 +45,10 @@ def decoder_prompt(
 def _read_prompts(
     family: Family, input_ids: Any, mask: Any, decoder_input_ids: Any, settings: Mapping[str, Any]
 ) -> Batch:
+    # An encoder-decoder generates from a start token for each row, whatever the source's length.
+    axes = 1 if family.task == "seq2seq" else None
+    check_positions("input_ids", math.prod(shape_of(input_ids)[:axes]), TOKENS)
+    check_positions("decoder_input_ids", math.prod(shape_of(decoder_input_ids)), TOKENS)
     if family.task == "seq2seq":
         input_ids = read_rows(input_ids, "input_ids")
         decoder_input_ids = decoder_prompt(family, len(input_ids), decoder_input_ids, settings)

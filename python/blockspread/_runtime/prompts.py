@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._devices.inputs import read_array, read_ids
+from .._devices.inputs import check_total_length, read_array, read_ids
 from .._util.arguments import integer
 from ..errors import warn
 from .token_rules import as_list
@@ -16,6 +16,7 @@ _Ids = NDArray[np.int64]
 
 
 def _rows(given: Any, name: str) -> Iterable[Any]:
+    check_total_length(name, given)
     given = given if isinstance(given, Iterable) else as_list(given)
     if isinstance(given, str | Mapping) or not isinstance(given, Iterable):
         raise TypeError(f"{name} must be lists of token ids, not {reprlib.repr(given)}")
@@ -30,7 +31,7 @@ def _read_row(given: Any, name: str) -> _Ids:
             f"{name} is a chat, not token ids; pass "
             "tokenizer.apply_chat_template(chats, add_generation_prompt=True)"
         )
-    ids = read_ids(list(given) if isinstance(given, Iterator | range) else given, name)
+    ids = read_ids(list(given) if isinstance(given, Iterator) else given, name)
     if ids.ndim != 1:
         hint = "; wrap a single prompt in a list" * (ids.ndim == 0)
         raise ValueError(f"{name} must be a list of token ids, but has the shape {ids.shape}{hint}")

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._devices.inputs import IGNORED, read_ids
+from .._devices.inputs import IGNORED, check_total_length, read_ids
 from .._loading.family import Family
 from .._util.padding import mask_of, pad
 from ..errors import OutOfMemoryError
@@ -14,8 +14,7 @@ from . import steps
 from .batches import Batch, LossOptions, read_batch
 from .state import ModelState
 
-# A step holds the activations that pass between devices for its whole batch. This many tokens are
-# enough to fill a pipeline.
+# This many tokens are enough to fill a pipeline, and keep the padded arrays of a batch small.
 _BATCH_TOKENS = 16384
 
 
@@ -37,6 +36,7 @@ def _read_lists(name: str, lists: Any, vocabulary: int) -> list[NDArray[np.int64
     wanted = f"{name} must be a list of lists of token ids"
     if isinstance(lists, str | Mapping) or not isinstance(lists, Iterable):
         raise TypeError(f"{wanted}, not {type(lists).__name__}")
+    check_total_length(name, lists)
     rows = []
     for index, row in enumerate(lists):
         if isinstance(row, str):

@@ -22,6 +22,7 @@ PARAMETERS = 2**44
 LORA_RANK = 2**16
 
 # A call.
+BATCH_POSITIONS = 2**30 - 1  # of each input, padding included; the core checks it too
 TOKENS = 2**26  # of a workload's batch, and of all the sequences of one generation
 BEAMS = 2**12
 STOP_BYTES = 2**15  # of all the stop strings
