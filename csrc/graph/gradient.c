@@ -6,14 +6,17 @@ typedef struct {
     const bs_graph *graph;
     bool *wanted;          /* for each forward value: whether it depends on a trained weight */
     bs_operand *gradients; /* for each forward value: the sum of its contributions so far */
-    bs_operand balance;    /* for the routers; absent without a balancing loss */
-    bs_op forward;         /* the op being differentiated */
+    int *summing_unit; /* for each forward value: 1 + the unit whose GEMMs alone made that sum, or 0
+                        */
+    bs_operand balance; /* for the routers; absent without a balancing loss */
+    bs_op forward;      /* the op being differentiated */
 } gradient_pass;
 
-/* Appends an op with the forward op's settings, unit and sides. */
+/* Appends an op with the forward op's unit, sides and settings, but for `adds`. */
 static void emit(gradient_pass *pass, bs_op op) {
+    const bool adds = op.settings.adds;
     op.settings = pass->forward.settings;
-    op.settings.adds = false;
+    op.settings.adds = adds;
     op.unit = pass->forward.unit;
     op.side = pass->forward.side;
     op.key_side = pass->forward.key_side;
@@ -72,6 +75,7 @@ static bs_operand part_gradient(gradient_pass *pass, bs_operand parameter, int p
  * The partial sum is float32, and crosses stage boundaries like any other value. */
 static void contribute(gradient_pass *pass, bs_operand x, bs_operand term) {
     if (!pass->wanted[x.value]) return;
+    pass->summing_unit[x.value] = 0;
     bs_operand *sum = &pass->gradients[x.value];
     if (!sum->value) {
         *sum = typed_like(pass, term, x);
@@ -158,11 +162,30 @@ static void emit_for_input(gradient_pass *pass, bs_op op) {
     contribute(pass, x, op.out[0]);
 }
 
+/* Where several GEMMs of a unit read one value, as a layer and its adapters do, the later ones add
+ * to the first one's gradient in place. Nothing else has read it, so it may still become float32.
+ * A GPU would have to widen a float16 weight to add float32 rows' products (see scaled_gemm.c). */
+static bool can_add_in_place(const gradient_pass *pass, bs_operand dy) {
+    const bs_operand *in = pass->forward.in;
+    return pass->summing_unit[in[0].value] == pass->forward.unit + 1 &&
+           !(bs_op_list_value(pass->list, dy).dtype == BS_FLOAT32 &&
+             bs_op_list_value(pass->list, in[1]).dtype == BS_FLOAT16);
+}
+
 static void linear_rule(gradient_pass *pass, bs_operand dy) {
+    const bs_operand x = pass->forward.in[0], sum = pass->gradients[x.value];
     dy = gemm_gradient(pass, dy);
     emit_weight_gradients(pass, dy);
-    emit_for_input(pass,
-                   (bs_op){.kind = BS_OP_LINEAR_BACKWARD_INPUT, .in = {dy, pass->forward.in[1]}});
+    bs_op op = {.kind = BS_OP_LINEAR_BACKWARD_INPUT, .in = {dy, pass->forward.in[1]}};
+    if (sum.value && can_add_in_place(pass, dy)) {
+        pass->list->values.items[sum.value].dtype = BS_FLOAT32;
+        op.out[0] = sum;
+        op.settings.adds = true;
+        emit(pass, op);
+        return;
+    }
+    emit_for_input(pass, op);
+    if (!sum.value) pass->summing_unit[x.value] = pass->forward.unit + 1;
 }
 
 static void grouped_linear_rule(gradient_pass *pass, bs_operand dy) {
@@ -209,6 +232,7 @@ static void norm_rule(gradient_pass *pass, bs_operand dy) {
                        .out = {dx, d_norm_weight, parameter_gradient(pass, in[2])},
                        .in = {dy, in[0], in[1], pass->gradients[in[0].value]}});
     if (pass->wanted[in[0].value]) pass->gradients[in[0].value] = dx;
+    pass->summing_unit[in[0].value] = 0;
 }
 
 static void qk_norm_rule(gradient_pass *pass, bs_operand dy) {
@@ -330,8 +354,10 @@ bs_status bs_append_gradient_ops(bs_op_list *list, const bs_graph *graph, bool b
                                                              .dtype = BS_FLOAT32});
     if (list->status == BS_OK) list->status = BS_NEW(pass.gradients, list->values.count);
     if (list->status == BS_OK) list->status = BS_NEW(pass.wanted, list->values.count);
+    if (list->status == BS_OK) list->status = BS_NEW(pass.summing_unit, list->values.count);
     if (list->status == BS_OK) walk_back(&pass);
     free(pass.gradients);
     free(pass.wanted);
+    free(pass.summing_unit);
     return list->status;
 }

@@ -40,7 +40,8 @@ typedef enum {
      * out: y^ [T, N] = scale * x weightᵀ + bias; or with `adds`, which takes no bias, +=
      * in:  x^ [T, K], weight* [N, K], bias? [1, N] */
     BS_OP_LINEAR,
-    /* out: dx^ [T, K] = scale * dy weight        in: dy^ [T, N], weight* [N, K] */
+    /* out: dx^ [T, K] = scale * dy weight; or with `adds`, a float32 dx +=
+     * in:  dy^ [T, N], weight* [N, K] */
     BS_OP_LINEAR_BACKWARD_INPUT,
     /* out: d_weight? [N, K] += scale * dyᵀ x, or = if it `overwrites`, whatever it held;
      *      d_bias? [1, N] += column sums of dy
@@ -49,8 +50,8 @@ typedef enum {
 
     /* The three GEMMs for a mixture of E experts, whose weights are stacked. Expert e has rows
      * [e * N, (e + 1) * N) of the weight, and takes rows [offsets[e], offsets[e + 1]) of x, y and
-     * their gradients. The offsets rise from 0 to R, and an expert may have no rows. Types, `adds`
-     * and `overwrites` are as above.
+     * their gradients. The offsets rise from 0 to R, and an expert may have no rows. Types and
+     * `overwrites` are as above.
      *
      * out: y^ [R, N] = scale * x weightᵀ, or +=
      * in:  x^ [R, K], weight* [E*N, K], offsets [E + 1, 1] int32 */

@@ -120,6 +120,9 @@ def test_linear_adds_to_a_range_of_columns(harness, sizes):
     y = harness.put(before, gap=2 * outer)
     (after,) = harness.run("linear", [y], [x, weight], {"scale": 0.7, "adds": True})
     assert_close(after, before + 0.7 * x @ weight.T)
+    settings = {"scale": 0.7, "adds": True}
+    (after,) = harness.run("linear_backward_input", [x], [before, weight], settings)
+    assert_close(after, x + 0.7 * before @ weight)
 
 
 @SHAPES

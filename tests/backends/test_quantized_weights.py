@@ -39,6 +39,8 @@ def check_linear(harness, dtype, rows, inner, outer):
     assert_close(*harness.run("linear", [dy], [x, weight], {"adds": True, **scale}), product + dy)
     (dx,) = harness.run("linear_backward_input", [x.shape], [dy, weight], scale)
     assert_close(dx, 0.7 * dy @ weight.values)
+    (dx,) = harness.run("linear_backward_input", [x], [dy, weight], {"adds": True, **scale})
+    assert_close(dx, x + 0.7 * dy @ weight.values)
 
 
 @EVERY_TYPE

@@ -142,8 +142,9 @@ static bs_gemm gemm_of(const bs_launch *launch) {
                      .b = launch->in[1],
                      .a_transposed = is_weight,
                      .b_transposed = is_forward,
-                     .adds = (is_weight && !launch->settings.overwrites) ||
-                             (is_forward && (launch->in[2].data || launch->settings.adds)),
+                     .adds = is_weight
+                                 ? !launch->settings.overwrites
+                                 : launch->settings.adds || (is_forward && launch->in[2].data),
                      .scale = (float)launch->settings.scale};
 }
 

@@ -183,15 +183,10 @@ bs_status bs_cuda_linear(const bs_cuda_context *context, const bs_launch *launch
     return multiply(context, &launch->settings, p, COLUMNS);
 }
 
-bs_status bs_cuda_input_gradient(const bs_cuda_context *context, const bs_launch *launch,
-                                 bool adds) {
-    bs_gemm p = {.out = launch->out[0], .left = launch->in[0], .add = adds};
+bs_status bs_cuda_linear_backward_input(const bs_cuda_context *context, const bs_launch *launch) {
+    bs_gemm p = {.out = launch->out[0], .left = launch->in[0], .add = launch->settings.adds};
     BS_TRY(find_weight(&p.right, context, launch));
     return multiply(context, &launch->settings, p, DEPTH);
-}
-
-bs_status bs_cuda_linear_backward_input(const bs_cuda_context *context, const bs_launch *launch) {
-    return bs_cuda_input_gradient(context, launch, false);
 }
 
 int64_t bs_cuda_linear_backward_weight_scratch(const bs_launch *launch) {

@@ -58,9 +58,6 @@ bs_cuda_op_scratch bs_cuda_cached_attention_scratch;
 bs_cuda_op bs_cuda_linear, bs_cuda_linear_backward_input, bs_cuda_linear_backward_weight;
 bs_cuda_op_scratch bs_cuda_linear_scratch, bs_cuda_converted_weight_scratch,
     bs_cuda_linear_backward_weight_scratch;
-/* LINEAR_BACKWARD_INPUT; but if it `adds`, dx += the result. */
-bs_status bs_cuda_input_gradient(const bs_cuda_context *context, const bs_launch *launch,
-                                 bool adds);
 /* Creates the cuBLAS handles and workspace, or nothing on failure. Closing needs idle queues. */
 bs_status bs_cuda_open_cublas(bs_cuda_context *context);
 void bs_cuda_close_cublas(bs_cuda_context *context);

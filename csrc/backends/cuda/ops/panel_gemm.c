@@ -105,7 +105,8 @@ static bs_status backward_columns(const bs_cuda_context *context, const bs_launc
     for (int64_t first = 0; first < weight.rows; first += whole.rows) {
         BS_TRY(decode_panel(&gemm.in[1], context, whole, weight, first));
         gemm.in[0] = columns_of(launch->in[0], first, gemm.in[1].rows);
-        BS_TRY(bs_cuda_input_gradient(context, &gemm, first > 0));
+        gemm.settings.adds |= first > 0;
+        BS_TRY(bs_cuda_linear_backward_input(context, &gemm));
     }
     return apart ? bs_cuda_convert_rows(context, dx, gemm.out[0]) : BS_OK;
 }
