@@ -26,6 +26,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts without it
     os.environ.setdefault("OMP_NUM_THREADS", "1")  # the references are tiny, and workers are many
+    # Results are then the same on every processor. The tests of this default unset it.
+    os.environ["BLOCKSPREAD_BFLOAT16"] = "0"
     cache = str(config.rootpath / "build" / "kernel_cache")
     if not config.getoption("--gpu"):
         os.environ["BLOCKSPREAD_CACHE"] = cache

@@ -26,6 +26,11 @@ static PyObject *instruction_sets(PyObject *module, PyObject *unused) {
     return list;
 }
 
+static PyObject *bfloat16_is_faster(PyObject *module, PyObject *unused) {
+    (void)module, (void)unused;
+    return PyBool_FromLong(bs_cpu_bfloat16_is_faster());
+}
+
 static PyObject *choose_instruction_set(PyObject *module, PyObject *arguments) {
     (void)module;
     const char *name;
@@ -71,6 +76,7 @@ static PyObject *launched_graphs(PyObject *module, PyObject *unused) {
 static PyMethodDef functions[] = {
     {"load_blas", load_blas, METH_VARARGS, NULL},
     {"instruction_sets", instruction_sets, METH_NOARGS, NULL},
+    {"bfloat16_is_faster", bfloat16_is_faster, METH_NOARGS, NULL},
     {"choose_instruction_set", choose_instruction_set, METH_VARARGS, NULL},
     {"load_cuda_driver", load_cuda_driver, METH_O, NULL},
     {"load_cuda_libraries", load_cuda_libraries, METH_VARARGS, NULL},

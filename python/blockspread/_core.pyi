@@ -145,6 +145,7 @@ def load_blas(path: bytes, all_gemms: bool, /) -> None: ...
 def instruction_sets() -> list[str]:
     """The instruction sets that this processor has, best first."""
 
+def bfloat16_is_faster() -> bool: ...
 def choose_instruction_set(name: str, bfloat16: bool, /) -> None:
     """Applies to the CPU devices that are opened from now on."""
 

@@ -116,6 +116,7 @@ class Model:
         quantize: Any = None,
         quantization_config: Any = None,
         tensor_parallel: int = 1,
+        bfloat16_matmuls: bool | None = None,
     ) -> "Model":
         """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
 
@@ -141,6 +142,9 @@ class Model:
         that all of them work on one prompt. Such a model runs `forward` and `generate`, and cannot
         be trained until it is spread without it.
 
+        On CPUs, a bfloat16 model's large matmuls round their inputs to bfloat16 where that is
+        faster. ``bfloat16_matmuls=False`` keeps them in float32, and True rounds in any model.
+
         The first call also takes `load`'s `quantize` and `quantization_config`.
 
         >>> model.spread_on_devices([0, 1], device_map="balanced")
@@ -158,6 +162,7 @@ class Model:
             quantize=quantize,
             quantization_config=quantization_config,
             tensor_parallel=tensor_parallel,
+            bfloat16_matmuls=bfloat16_matmuls,
         )
         return self
 

@@ -64,6 +64,20 @@ def test_a_step_is_that_of_the_rounded_weights(devices, name, dtype):
     assert relative_error(flat(found[1]), flat(expected[1])) < 3 * tolerance
 
 
+@pytest.mark.parametrize("quantize", [None, "nf4"])
+@pytest.mark.parametrize("name", ["bart", "llama 3"])
+def test_bfloat16_matmuls_on_a_cpu_are_as_close_as_a_gpus(name, quantize):
+    module, inputs = families.module(name), families.batch(name)
+    options = {"dtype": "bfloat16", "quantize": quantize, "bfloat16_matmuls": True}
+    model = families.ours(name, module, ["cpu"], **options)
+    families.assert_same_outputs(
+        name, model, with_our_weights(module, model), TOLERANCE["bfloat16"]
+    )
+    if not quantize:
+        found, expected = models.step(model, inputs), reference.step(module, inputs)
+        assert relative_error(flat(found[1]), flat(expected[1])) < 3 * TOLERANCE["bfloat16"]
+
+
 @pytest.mark.parametrize("name", ["t5", "bart", "llama 3"])
 def test_gpus_and_cpus_together_with_lora(gpus, name):
     listed, inputs = [gpus(1)[0], "cpu", gpus(2)[1]], families.batch(name)

@@ -33,6 +33,14 @@ bool bs_cpu_has_bfloat16(void) {
 #endif
 }
 
+bool bs_cpu_bfloat16_is_faster(void) {
+#ifdef __x86_64__
+    return bs_cpu_has_bfloat16() && (__builtin_cpu_is("amd") || bs_amx_gemm());
+#else
+    return false;
+#endif
+}
+
 bs_gemm_function *bs_bfloat16_chosen(void) {
     return atomic_load(&bfloat16_gemm);
 }

@@ -17,4 +17,8 @@ bs_status bs_cpu_choose_instruction_set(const char *name, bool bfloat16);
 
 bool bs_cpu_has_bfloat16(void);
 
+/* Whether those instructions are known to beat float32. AMX does, and so does AVX512-BF16 on AMD's
+ * processors; on Intel's it is slower, and Arm's have not been timed. */
+bool bs_cpu_bfloat16_is_faster(void);
+
 #endif

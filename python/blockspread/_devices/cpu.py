@@ -64,13 +64,23 @@ def _load_without_thread_pool(path: Path, *, all_gemms: bool) -> None:
             os.environ["OPENBLAS_NUM_THREADS"] = before
 
 
-def choose_instruction_set() -> None:
+def rounds_to_bfloat16(asked: bool | None = None, dtype: str = "float32") -> bool:
+    """Whether a model's large matmuls are to use the processor's bfloat16 instructions, if any.
+
+    The caller's word comes first, and then BLOCKSPREAD_BFLOAT16.
+    """
+    setting = os.environ.get("BLOCKSPREAD_BFLOAT16", "")
+    if setting not in ("", "0", "1"):
+        raise DeviceError(f"BLOCKSPREAD_BFLOAT16 must be 0 or 1, not {setting!r}")
+    if asked is not None:
+        return asked
+    return setting == "1" if setting else dtype == "bfloat16" and _core.bfloat16_is_faster()
+
+
+def choose_instruction_set(bfloat16: bool) -> None:
     """Chooses the instruction set that BLOCKSPREAD_ISA names, or else the processor's best."""
     available = _core.instruction_sets()
     name = os.environ.get("BLOCKSPREAD_ISA", "").lower() or available[0]
     if name not in available:
         raise DeviceError(f"BLOCKSPREAD_ISA is {name!r}, but this processor has only {available}")
-    bfloat16 = os.environ.get("BLOCKSPREAD_BFLOAT16", "")
-    if bfloat16 not in ("", "0", "1"):
-        raise DeviceError(f"BLOCKSPREAD_BFLOAT16 must be 0 or 1, not {bfloat16!r}")
-    _core.choose_instruction_set(name, bfloat16 == "1")
+    _core.choose_instruction_set(name, bfloat16)

@@ -125,7 +125,12 @@ def core_groups(names: Sequence[DeviceName]) -> dict[DeviceName, topology.CoreGr
 
 
 def open_all(
-    names: Sequence[DeviceName], limits: Sequence[int] = (), *, with_blas: bool = True
+    names: Sequence[DeviceName],
+    limits: Sequence[int] = (),
+    *,
+    with_blas: bool = True,
+    bfloat16_matmuls: bool | None = None,
+    dtype: str = "float32",
 ) -> tuple[_core.Device, ...]:
     """Opens a model's own devices. A CPU device needs the BLAS only to multiply matrices."""
     groups, opened = core_groups(names), []
@@ -133,7 +138,7 @@ def open_all(
         with _setting_up:
             for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
                 if name.gpu is None:
-                    cpu.choose_instruction_set()
+                    cpu.choose_instruction_set(cpu.rounds_to_bfloat16(bfloat16_matmuls, dtype))
                     group = groups[name]
                     opened.append(
                         _core.Device(

@@ -8,7 +8,7 @@ from .._core import MAX_DEVICES
 from .._devices import exchange, naming, opening
 from .._devices.naming import DeviceName
 from .._distributed.mesh import Mesh, group_of
-from .._util.arguments import choice, integer, is_integer
+from .._util.arguments import choice, flag, integer, is_integer
 from .._util.limits import REPLICAS
 from . import capacities, device_maps, groups, plans, rank_devices
 from .workload import Workload
@@ -28,10 +28,14 @@ class PlacementOptions:
         mesh: Mesh | None = None,
         expected: Workload | None = None,
         tensor_parallel: Any = 1,
+        bfloat16_matmuls: Any = None,
     ) -> None:
         self.mesh, self.group = mesh, group_of(mesh)
         self.transport = exchange.resolve_transport(transport)
         self.tensor_parallel = integer("tensor_parallel", tensor_parallel, 1, MAX_DEVICES)
+        self.bfloat16_matmuls = (
+            None if bfloat16_matmuls is None else flag("bfloat16_matmuls", bfloat16_matmuls)
+        )
         plans.check_device_map(device_map)
         if workload is not None and not isinstance(workload, Workload):
             raise TypeError(f"workload must be a bs.Workload, not {type(workload).__name__}")

@@ -45,7 +45,12 @@ class PlacedModel:
         same['output_device="last"'] = options.leaves_results
         local_buffers = old.param_buffers if old and old.placement_options.group.size == 1 else None
         mesh_setup.check_alike(group, definition, same, local_buffers)
-        self.devices = opening.open_all(self.names, options.limits)
+        self.devices = opening.open_all(
+            self.names,
+            options.limits,
+            bfloat16_matmuls=options.bfloat16_matmuls,
+            dtype=definition.build_options.dtype,
+        )
         try:
             self._place(definition, old)
         except BaseException:

@@ -237,6 +237,7 @@ class ModelState:
         quantize: Any = None,
         quantization_config: Any = None,
         tensor_parallel: int = 1,
+        bfloat16_matmuls: bool | None = None,
         expected: Workload | None = None,
     ) -> None:
         """See `Model.spread_on_devices`, and `PlacementOptions` for `expected`."""
@@ -253,6 +254,7 @@ class ModelState:
                 mesh,
                 expected,
                 tensor_parallel,
+                bfloat16_matmuls,
             )
             build_options["tensor_parallel"] = placement_options.tensor_parallel
             definition = self.with_quantization(quantize, quantization_config)

@@ -1,4 +1,6 @@
-"""The environment variables that choose the CPU's kernels and its BLAS."""
+"""The settings that choose the CPU's kernels and its BLAS."""
+
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -29,16 +31,45 @@ def test_an_unknown_blas_is_refused():
     assert 'BLOCKSPREAD_BLAS must be "mkl" or "openblas"' in result.stderr
 
 
-def test_bfloat16_instructions_change_results_only_where_they_are_used(monkeypatch):
-    ids = np.arange(60).reshape(3, 20) % 17 + 2
-    config = {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_head": 2, "vocab_size": 40}
-    exact = bs.init(config).spread_on_devices(["cpu"]).forward(ids).logits.numpy()
-    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "1")
-    model = bs.init(config).spread_on_devices(["cpu"])
-    error = np.linalg.norm(model.forward(ids).logits.numpy() - exact) / np.linalg.norm(exact)
-    is_used = model._state.placed.devices[0].describe()[0].endswith("bfloat16")
-    assert 1e-5 < error < 2e-2 if is_used else error == 0
+IDS = np.arange(60).reshape(3, 20) % 17 + 2
+GPT2 = {"model_type": "gpt2", "n_layer": 1, "n_embd": 48, "n_head": 2, "vocab_size": 40}
 
+
+def cpu_info(*words):
+    return all(word in Path("/proc/cpuinfo").read_text().split() for word in words)
+
+
+IS_FASTER = cpu_info("avx512_bf16", "AuthenticAMD") or cpu_info("amx_bf16")
+HAS_BFLOAT16 = cpu_info("avx512_bf16") or cpu_info("bf16")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "variable", "argument", "rounds"),
+    [
+        ("float32", "", None, False),
+        ("float16", "", None, False),
+        ("bfloat16", "", None, IS_FASTER),
+        ("bfloat16", "", False, False),
+        ("bfloat16", "0", None, False),
+        ("bfloat16", "1", False, False),
+        ("float32", "1", None, HAS_BFLOAT16),
+        ("float32", "0", True, HAS_BFLOAT16),
+    ],
+)
+def test_when_matmuls_round_to_bfloat16(monkeypatch, dtype, variable, argument, rounds):
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", variable)
+    model = bs.init(GPT2, dtype=dtype).spread_on_devices(["cpu"], bfloat16_matmuls=argument)
+    model.add_lora(r=2)  # which places it again
+    weights = {name: array for name, array in model.state_dict().items() if "lora" not in name}
+    exact = bs.spread_on_devices(weights, ["cpu"], config=GPT2, bfloat16_matmuls=False)
+    found, expected = (each.forward(IDS).logits.numpy() for each in (model, exact))
+    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+    assert 1e-4 < error < 2e-2 if rounds else error < 1e-6
+
+
+def test_a_wrong_choice_of_bfloat16_is_refused(monkeypatch):
+    with pytest.raises(TypeError, match="bfloat16_matmuls must be true or false"):
+        bs.init(GPT2).spread_on_devices(["cpu"], bfloat16_matmuls="no")
     monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "yes")
     with pytest.raises(bs.DeviceError, match="BLOCKSPREAD_BFLOAT16 must be 0 or 1, not 'yes'"):
-        bs.init(config).spread_on_devices(["cpu"])
+        bs.init(GPT2).spread_on_devices(["cpu"])
