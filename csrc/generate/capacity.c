@@ -256,8 +256,7 @@ static bs_status count_others(int64_t *fitting_others, const fitting *f) {
             high = others - 1;
     }
     double negated = (double)-low; /* so that the ranks' maximum is their least */
-    if (bs_mesh_needs_all_ranks(f->sizing.placed, false))
-        BS_TRY(bs_mesh_agree(f->sizing.placed, &negated, 1, false));
+    BS_TRY(bs_mesh_agree_on_forward(f->sizing.placed, &negated, 1));
     *fitting_others = (int64_t)-negated;
     return BS_OK;
 }

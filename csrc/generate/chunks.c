@@ -172,8 +172,8 @@ static int64_t equal_share(const cutter *self, int64_t tokens, int count) {
 static bs_status add_chunk(cutter *self, int chunk, int64_t tokens) {
     for (cursor *at = &self->next; tokens > 0;) {
         const int64_t end = settle(at, self->how)->length;
-        const bs_piece piece = {at->sequence, at->position, bs_min(at->position + tokens, end),
-                                chunk};
+        const bs_chunk_piece piece = {at->sequence, at->position,
+                                      bs_min(at->position + tokens, end), chunk};
         BS_TRY(BS_APPEND(self->chunks->pieces, piece));
         tokens -= piece.end - piece.first;
         at->position = piece.end;

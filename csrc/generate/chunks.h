@@ -32,11 +32,11 @@ typedef struct {
 typedef struct {
     int64_t sequence, first, end;
     int chunk;
-} bs_piece;
+} bs_chunk_piece;
 
 /* Step s has the pieces [step_starts[s], step_starts[s + 1]), and none is empty. */
 typedef struct {
-    BS_LIST(bs_piece) pieces;
+    BS_LIST(bs_chunk_piece) pieces;
     BS_LIST(int) step_starts;
 } bs_chunks;
 

@@ -54,8 +54,7 @@ static bs_status run_decoder(bs_worker_group *worker_group, void *context, int i
     for (int steps = 0;; steps++) {
         enum { LIVE, ENDS };
         double any[] = {[LIVE] = live_rows(decoder), [ENDS] = wants_to_end(round, decoder, steps)};
-        if (bs_mesh_needs_all_ranks(&decoder->placed, false))
-            BS_TRY(bs_mesh_agree(&decoder->placed, any, BS_COUNT_OF(any), false));
+        BS_TRY(bs_mesh_agree_on_forward(&decoder->placed, any, BS_COUNT_OF(any)));
         if (any[LIVE] == 0 || any[ENDS] != 0) return BS_OK;
         const bool has_tokens = live_rows(decoder) > 0;
         BS_TRY(take_step(decoder, &run->decode->spaces[index]));

@@ -76,7 +76,7 @@ static bs_token_run run_of(const phase *self, const bs_prefill_sequence *own) {
 }
 
 /* How many tokens a piece has on a side. On each side but the source's, they end where it does. */
-static int64_t piece_tokens(const phase *self, const bs_piece *piece, bs_side side) {
+static int64_t piece_tokens(const phase *self, const bs_chunk_piece *piece, bs_side side) {
     if (!self->reads[side]) return 0;
     if (side == BS_SOURCE) return kept_tokens(&self->sequences[piece->sequence].source);
     if (side == BS_HISTORY) return piece->end;
@@ -90,7 +90,7 @@ static int count_steps(const phase *self) {
 
 /* Raises the sizes in `most` to those of a step. */
 static void measure_step(bs_batch *most, const phase *self, int step) {
-    const bs_piece *pieces = self->chunks.pieces.items + self->chunks.step_starts.items[step];
+    const bs_chunk_piece *pieces = self->chunks.pieces.items + self->chunks.step_starts.items[step];
     const int count =
         self->chunks.step_starts.items[step + 1] - self->chunks.step_starts.items[step];
     bs_micro_batch *capacity = &most->capacity;
@@ -114,11 +114,6 @@ static void measure_step(bs_batch *most, const phase *self, int step) {
     }
 }
 
-static bs_status agree(const phase *self, double *values, int count) {
-    if (!bs_mesh_needs_all_ranks(self->placed, false)) return BS_OK;
-    return bs_mesh_agree(self->placed, values, count, false);
-}
-
 /* Whether the arenas would exceed a capacity on any rank; or with `allocates`, cannot be had. */
 static bs_status is_short(bool *anywhere, const phase *self, const int64_t *bytes, bool allocates) {
     const bs_status status = allocates ? bs_arenas_reserve(self->placed, bytes) : BS_OK;
@@ -126,7 +121,7 @@ static bs_status is_short(bool *anywhere, const phase *self, const int64_t *byte
     double any = status != BS_OK;
     for (int device = 0; device < self->placed->device_count; device++)
         any += bytes[device] && !bs_arena_fits(self->placed, device, bytes[device]);
-    BS_TRY(agree(self, &any, 1));
+    BS_TRY(bs_mesh_agree_on_forward(self->placed, &any, 1));
     *anywhere = any > 0;
     return BS_OK;
 }
@@ -144,7 +139,7 @@ static bs_status fit_steps(int *steps, phase *self) {
         tokens = bs_min(tokens, most.tokens[encodes(self) ? BS_SOURCE : BS_TARGET]);
         enum { CAN_SHRINK, STEPS };
         double any[] = {[CAN_SHRINK] = tokens > BS_SMALLEST_CHUNK, [STEPS] = count_steps(self)};
-        BS_TRY(agree(self, any, BS_COUNT_OF(any)));
+        BS_TRY(bs_mesh_agree_on_forward(self->placed, any, BS_COUNT_OF(any)));
         *steps = (int)any[STEPS];
         if (any[CAN_SHRINK] == 0) return bs_arenas_reserve(self->placed, bytes);
         bool too_large;
@@ -162,7 +157,7 @@ typedef struct {
     uint8_t *mask;
 } columns;
 
-static bs_status allocate_columns(columns *to, const phase *self, const bs_piece *pieces,
+static bs_status allocate_columns(columns *to, const phase *self, const bs_chunk_piece *pieces,
                                   int count) {
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++) {
         BS_TRY(BS_NEW(to->starts[side], count + 1));
@@ -211,7 +206,8 @@ static void write_source(const columns *to, const phase *self, int row,
     }
 }
 
-static void write_target(const columns *to, const phase *self, int row, const bs_piece *piece) {
+static void write_target(const columns *to, const phase *self, int row,
+                         const bs_chunk_piece *piece) {
     const bs_prefill_sequence *own = &self->sequences[piece->sequence];
     const bs_batch_rules *rules = &self->placed->graph->rules;
     const bool skips_pad = rules->position_rule == BS_COUNT_NON_PAD;
@@ -241,11 +237,11 @@ static bs_status run_step(const phase *self, int step) {
     bs_status status = BS_OK;
     const int *starts = self->chunks.step_starts.items;
     const int count = step < count_steps(self) ? starts[step + 1] - starts[step] : 0;
-    const bs_piece *pieces = count ? &self->chunks.pieces.items[starts[step]] : NULL;
+    const bs_chunk_piece *pieces = count ? &self->chunks.pieces.items[starts[step]] : NULL;
     columns all = {0};
     BS_TRY_OR_CLEAN(allocate_columns(&all, self, pieces, count));
     for (int row = 0; row < count; row++) {
-        const bs_piece *piece = &pieces[row];
+        const bs_chunk_piece *piece = &pieces[row];
         all.chunks[row] = piece->chunk;
         if (self->reads[BS_SOURCE])
             write_source(&all, self, row, &self->sequences[piece->sequence].source);

@@ -166,8 +166,7 @@ static bs_status store_rows(bool *has_rows, scheduler *s) {
     enum { ROWS, STALE };
     double any[] = {[ROWS] = s->chosen_count, [STALE] = 0};
     for (int i = 0; i < s->chosen_count; i++) any[STALE] += bs_row_is_stale(s->chosen[i]);
-    if (bs_mesh_needs_all_ranks(s->placed, false))
-        BS_TRY(bs_mesh_agree(s->placed, any, BS_COUNT_OF(any), false));
+    BS_TRY(bs_mesh_agree_on_forward(s->placed, any, BS_COUNT_OF(any)));
     *has_rows = any[ROWS] > 0;
     if (any[STALE] == 0) return BS_OK;
     return bs_rows_store(s->chosen, s->chosen_count, &s->decoders->placed, &s->caches,

@@ -40,6 +40,11 @@ bool bs_mesh_needs_all_ranks(const bs_placed_model *placed, bool backward) {
                                   placed->mesh.device_count < placed->device_count);
 }
 
+bs_status bs_mesh_agree_on_forward(const bs_placed_model *placed, double *values, int count) {
+    if (!bs_mesh_needs_all_ranks(placed, false)) return BS_OK;
+    return bs_mesh_agree(placed, values, count, false);
+}
+
 typedef struct {
     const bs_placed_model *placed;
     bs_task task;

@@ -47,6 +47,9 @@ bs_status bs_mesh_abort_on_error(const bs_placed_model *placed, bs_status status
 /* Whether every process must take part in a step. */
 bool bs_mesh_needs_all_ranks(const bs_placed_model *placed, bool backward);
 
+/* bs_mesh_agree by maximum if every process takes part in a forward step, and otherwise nothing. */
+bs_status bs_mesh_agree_on_forward(const bs_placed_model *placed, double *values, int count);
+
 /* Like bs_devices_run on this process's devices, but the task gets each device's index in the
  * pipeline. It also waits for the devices' communicators, and aborts the mesh on an error. */
 bs_status bs_mesh_run(const bs_placed_model *placed, bs_task task, void *context,
