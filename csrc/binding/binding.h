@@ -226,6 +226,8 @@ typedef struct {
 /* planning.c */
 
 PyObject *bs_py_graph_find_placement(PyObject *self, PyObject *arguments);
+PyObject *bs_py_graph_find_faster(PyObject *self, PyObject *arguments);
+PyObject *bs_py_graph_find_slowdowns(PyObject *self, PyObject *arguments);
 PyObject *bs_py_graph_find_fitting(PyObject *self, PyObject *arguments);
 PyObject *bs_py_graph_place_weights(PyObject *self, PyObject *arguments);
 PyObject *bs_py_graph_nccl_bytes(PyObject *self, PyObject *arguments);

@@ -4,15 +4,19 @@
 #include "backends/cpu/cpu.h"
 #include "placement/placement.h"
 
-static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject *entry) {
+/* A unit's passes are not told apart, so all its time counts as the forward pass's. */
+static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject *entry, const bs_device_spec *specs, int device_count) {
     const char *name;
+    double flops;
     long long weight_bytes, training_bytes, kept_bytes, working_bytes;
     bs_totals *totals = &costs->unit_totals[index];
     int *item = &costs->item_of_unit[index];
-    if (!PyArg_Parse(entry, "(sidLLLLp)", &name, item, &totals->cost.flops, &weight_bytes,
+    if (!PyArg_Parse(entry, "(sidLLLLp)", &name, item, &flops, &weight_bytes,
                      &training_bytes, &kept_bytes, &working_bytes, &totals->workers))
         return false;
     (void)snprintf(units[index].name, BS_NAME_BYTES, "%s", name);
+    for (int device = 0; device < device_count; device++)
+        costs->times[(int64_t)device * costs->unit_count + index].passes[BS_FORWARD] = flops / specs[device].flops;
     totals->weight_bytes = weight_bytes;
     totals->training_bytes = training_bytes;
     totals->kept_bytes = kept_bytes;
@@ -23,14 +27,15 @@ static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject 
 }
 
 /* The caller frees `costs` and `*units`, even after a failure. */
-static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tuple) {
+static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tuple, const bs_device_spec *specs, int device_count) {
     costs->unit_count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX);
     BS_TRY(BS_NEW(*units, costs->unit_count));
     costs->units = *units;
     BS_TRY(BS_NEW(costs->unit_totals, costs->unit_count));
+    BS_TRY(BS_NEW(costs->times, (int64_t)device_count * costs->unit_count));
     BS_TRY(BS_NEW(costs->item_of_unit, costs->unit_count));
     for (int i = 0; i < costs->unit_count; i++)
-        if (!read_unit(costs, *units, i, PyTuple_GET_ITEM(tuple, i))) return BS_INVALID;
+        if (!read_unit(costs, *units, i, PyTuple_GET_ITEM(tuple, i), specs, device_count)) return BS_INVALID;
     return BS_OK;
 }
 
@@ -43,6 +48,7 @@ static int to_step(PyObject *pair, void *result) {
         PyErr_SetString(PyExc_ValueError, "the schedule's options are out of range");
         return 0;
     }
+    costs->is_typical = micro_batches == 0;
     costs->micro_batches = micro_batches;
     costs->schedule = (bs_schedule_kind)kind;
     return 1;
@@ -61,10 +67,10 @@ PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
     if (count < 0) return NULL;
     bs_unit *units = NULL;
     int *devices = NULL;
-    bs_status status = read_costs(&costs, &units, tuple);
+    bs_status status = read_costs(&costs, &units, tuple, specs, count);
     if (status == BS_OK) status = BS_NEW(devices, costs.unit_count);
     if (status == BS_OK)
-        BS_PY_INTERRUPTIBLY(status, bs_place_units(devices, &costs, specs, count, balance));
+        BS_PY_INTERRUPTIBLY(status, bs_place_units(devices, &costs, specs, count, (bs_strategy){.balance = balance}));
     PyObject *list =
         status == BS_OK ? bs_py_index_list(devices, costs.unit_count) : bs_py_raise(status);
     free(devices);

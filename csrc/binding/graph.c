@@ -124,6 +124,8 @@ static PyObject *graph_weights(PyObject *self, PyObject *unused) {
 static PyMethodDef methods[] = {
     {"units", graph_units, METH_NOARGS, NULL},
     {"weights", graph_weights, METH_NOARGS, NULL},
+    {"find_faster", bs_py_graph_find_faster, METH_VARARGS, NULL},
+    {"find_slowdowns", bs_py_graph_find_slowdowns, METH_VARARGS, NULL},
     {"find_placement", bs_py_graph_find_placement, METH_VARARGS, NULL},
     {"find_fitting", bs_py_graph_find_fitting, METH_VARARGS, NULL},
     {"place_weights", bs_py_graph_place_weights, METH_VARARGS, NULL},

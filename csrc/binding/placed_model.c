@@ -97,6 +97,7 @@ static PyObject *placed_model_set_capacities(PyObject *self, PyObject *arguments
     for (int i = 0; i < count; i++) {
         placed->capacities[i] = specs[i].capacity;
         placed->sizes[i] = specs[i].size;
+        placed->slowdowns[i] = specs[i].slowdowns;
     }
     return bs_py_placed_model_leave_with(self, BS_OK);
 }

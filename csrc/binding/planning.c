@@ -1,7 +1,21 @@
 /* The methods of _core.Graph that place it. Each is one call of placement/search.h. */
 #include "binding/binding.h"
 
+#include "placement/measured.h"
 #include "placement/search.h"
+
+/* An "O&" converter from a tuple that is empty, or has a float for each class of op. */
+static int to_slowdowns(PyObject *tuple, void *result) {
+    bs_slowdowns *slowdowns = result;
+    *slowdowns = (bs_slowdowns){0};
+    if (!PyTuple_Check(tuple) || PyTuple_GET_SIZE(tuple) > BS_OP_CLASS_COUNT) {
+        PyErr_SetString(PyExc_TypeError, "expected a tuple of slowdowns");
+        return 0;
+    }
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); i++)
+        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, i), "f", &slowdowns->of_class[i])) return 0;
+    return 1;
+}
 
 int bs_py_read_specs(bs_device_spec *specs, PyObject *tuple) {
     const Py_ssize_t count = PyTuple_GET_SIZE(tuple);
@@ -11,9 +25,9 @@ int bs_py_read_specs(bs_device_spec *specs, PyObject *tuple) {
     }
     for (bs_device_spec *spec = specs; spec < specs + count; spec++) {
         long long capacity, size;
-        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, spec - specs), "(ddLO&iiL)", &spec->flops,
+        if (!PyArg_Parse(PyTuple_GET_ITEM(tuple, spec - specs), "(ddLO&iiLO&)", &spec->flops,
                          &spec->bytes_per_second, &capacity, bs_py_to_device_kind, &spec->kind,
-                         &spec->ordinal, &spec->cores, &size))
+                         &spec->ordinal, &spec->cores, &size, to_slowdowns, &spec->slowdowns))
             return -1;
         spec->capacity = bs_min(capacity, BS_SIZE_LIMIT);
         spec->size = bs_min(size, BS_SIZE_LIMIT);
@@ -139,6 +153,78 @@ PyObject *bs_py_graph_find_fitting(PyObject *self, PyObject *arguments) {
         BS_PY_INTERRUPTIBLY(status, bs_search_fitting(&call.found, &fits, &call.search, &workload));
     if (status != BS_OK) return close_call(&call, bs_py_raise(status));
     return close_call(&call, fits ? placement_tuple(&call) : Py_NewRef(Py_None));
+}
+
+PyObject *bs_py_graph_find_faster(PyObject *self, PyObject *arguments) {
+    PyObject *options, *before;
+    bs_workload typical, largest;
+    double least_seconds;
+    int interleaves;
+    if (!PyArg_ParseTuple(arguments, "O!O&O&O!dp", &PyTuple_Type, &options, to_workload, &typical,
+                          to_workload, &largest, &PyList_Type, &before, &least_seconds,
+                          &interleaves))
+        return NULL;
+    search_call call;
+    bs_status status = open_call(&call, self, options, before);
+    call.search.never_interleaves = !interleaves;
+    if (status == BS_OK)
+        BS_PY_INTERRUPTIBLY(
+            status, bs_search_faster(&call.found, &call.search, &typical, &largest, least_seconds));
+    return close_call(&call, status == BS_OK ? placement_tuple(&call) : bs_py_raise(status));
+}
+
+/* Reads a workload, and a list with a dict for each device, from an op's name and whether it is on
+ * the source to its seconds. */
+static bool read_timed_step(bs_timed_step *step, PyObject *pair, int device_count) {
+    PyObject *list, *key, *seconds;
+    if (!PyArg_Parse(pair, "(O&O!)", to_workload, &step->size, &PyList_Type, &list)) return false;
+    bool is_valid = step->size.micro_batches > 0 && PyList_GET_SIZE(list) == device_count;
+    for (int device = 0; is_valid && device < device_count; device++) {
+        PyObject *dict = PyList_GET_ITEM(list, device);
+        is_valid = PyDict_Check(dict);
+        for (Py_ssize_t place = 0; is_valid && PyDict_Next(dict, &place, &key, &seconds);) {
+            bs_op_kind kind;
+            int is_source;
+            if (!PyArg_Parse(key, "(O&p)", bs_py_to_op_kind, &kind, &is_source)) return false;
+            is_valid = PyFloat_Check(seconds) && isfinite(PyFloat_AS_DOUBLE(seconds));
+            const int op_class = bs_op_class(kind, is_source ? BS_SOURCE : BS_TARGET);
+            if (is_valid) step->seconds[device][op_class] = PyFloat_AS_DOUBLE(seconds);
+        }
+    }
+    if (!is_valid) PyErr_SetString(PyExc_ValueError, "expected each device's seconds in a step");
+    return is_valid;
+}
+
+static PyObject *slowdown_list(const search_call *call) {
+    PyObject *list = PyList_New(0);
+    for (int device = 0; list && device < call->search.device_count; device++) {
+        PyObject *own = PyList_New(0);
+        for (int i = 0; own && i < BS_OP_CLASS_COUNT; i++)
+            bs_py_append(&own, PyFloat_FromDouble(call->specs[device].slowdowns.of_class[i]));
+        bs_py_append(&list, own);
+    }
+    return list;
+}
+
+PyObject *bs_py_graph_find_slowdowns(PyObject *self, PyObject *arguments) {
+    PyObject *options, *placement, *tuple;
+    if (!PyArg_ParseTuple(arguments, "O!O!O!", &PyTuple_Type, &options, &PyList_Type, &placement,
+                          &PyTuple_Type, &tuple))
+        return NULL;
+    search_call call;
+    bs_timed_step *steps = NULL;
+    const int count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX);
+    bs_status status = open_call(&call, self, options, placement);
+    if (status == BS_OK) status = BS_NEW(steps, count);
+    for (int i = 0; status == BS_OK && i < count; i++)
+        if (!read_timed_step(&steps[i], PyTuple_GET_ITEM(tuple, i), call.search.device_count))
+            status = BS_INVALID;
+    if (status == BS_OK)
+        BS_PY_INTERRUPTIBLY(status,
+                            bs_find_slowdowns(call.specs, call.search.device_count,
+                                              call.search.graph, call.before, steps, count));
+    free(steps);
+    return close_call(&call, status == BS_OK ? slowdown_list(&call) : bs_py_raise(status));
 }
 
 PyObject *bs_py_graph_place_weights(PyObject *self, PyObject *arguments) {

@@ -11,10 +11,10 @@ bs_trace *bs_py_open_traces(bs_trace traces[BS_MAX_DEVICES], int detail) {
 
 static PyObject *op_tuple(const char *device, const bs_trace_span *span, const bs_graph *graph) {
     const bs_traced_op *op = &span->op;
-    return Py_BuildValue("ssszi(LL)dddd", device, op->name, span->kind,
-                         op->unit < 0 ? NULL : graph->units.items[op->unit].name, span->micro_batch,
-                         (long long)op->weight_rows, (long long)op->weight_width, op->cost.flops,
-                         op->cost.bytes, span->start, span->end);
+    return Py_BuildValue("ssNszi(LL)dddd", device, op->name, PyBool_FromLong(op->is_on_source),
+                         span->kind, op->unit < 0 ? NULL : graph->units.items[op->unit].name,
+                         span->micro_batch, (long long)op->weight_rows, (long long)op->weight_width,
+                         op->cost.flops, op->cost.bytes, span->start, span->end);
 }
 
 static PyObject *span_list(const bs_trace *traces, const bs_placed_model *placed, bool of_ops) {

@@ -174,6 +174,7 @@ static bs_status place_on_meta_devices(bs_placed_model **placed, bs_meta_devices
     for (int i = 0; i < count; i++) {
         (*placed)->capacities[i] = specs[i].capacity;
         (*placed)->sizes[i] = specs[i].size;
+        (*placed)->slowdowns[i] = specs[i].slowdowns;
     }
     return BS_OK;
 }

@@ -22,6 +22,7 @@ typedef struct {
     bs_device_bytes devices[BS_MAX_DEVICES];
     int64_t host_bytes;  /* what is offloaded */
     bs_step_report step; /* zeros if the workload only generates, or has no rows */
+    bool has_update; /* a search has added the update's time to the step's; a dry run does not */
 } bs_dry_run_report;
 
 /* Sets `report`, for unit u on specs[unit_device[u]]. The capacities guide the choice of

@@ -4,6 +4,7 @@
 #define BS_DRY_RUN_META_DEVICES_H
 
 #include "backends/device.h"
+#include "graph/cost.h"
 
 /* All that planning knows of a device. */
 typedef struct {
@@ -13,6 +14,7 @@ typedef struct {
     int ordinal;  /* the GPU or the NUMA node */
     int cores;    /* a CPU device's threads */
     int64_t size; /* its share of the memory, free or not, within its limit; 0 if unknown */
+    bs_slowdowns slowdowns;
 } bs_device_spec;
 
 /* The struct points into itself, so it must not move. It needs no closing. */

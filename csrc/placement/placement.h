@@ -9,17 +9,23 @@
  *     device 2                      stage 2
  *
  * Stages are then half as long, so the pipeline fills and drains sooner, and a tied head comes back
- * to its embedding's device. */
+ * to its embedding's device. An interleaved placement shortens the stages further, by going round the
+ * devices several times:
+ *
+ *     device 0   stage 0           stage 2           stage 4
+ *     device 1            stage 1           stage 3           stage 5 */
 #ifndef BS_PLACEMENT_PLACEMENT_H
 #define BS_PLACEMENT_PLACEMENT_H
 
 #include "placement/costs.h"
 
-/* The partitioner sees each stage of a V as a device. */
-enum { BS_MAX_V_DEVICES = BS_MAX_DEVICES / 2 };
+typedef struct {
+    bs_balance balance;
+    int laps; /* for an interleaved placement, the stages on each device; otherwise 0 */
+} bs_strategy;
 
 /* Sets devices[u] for each unit. If nothing fits, it fails as bs_split_rows does. */
 bs_status bs_place_units(int *devices, const bs_cost_model *costs, const bs_device_spec *specs,
-                         int device_count, bs_balance balance);
+                         int device_count, bs_strategy strategy);
 
 #endif

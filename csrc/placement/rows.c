@@ -8,13 +8,17 @@
 #include "placement/partition.h"
 
 void bs_totals_add(bs_totals *sum, const bs_totals *term) {
-    sum->cost.flops += term->cost.flops;
-    sum->cost.bytes += term->cost.bytes;
     sum->weight_bytes = bs_size_add(sum->weight_bytes, term->weight_bytes);
     sum->training_bytes = bs_size_add(sum->training_bytes, term->training_bytes);
     sum->kept_bytes = bs_size_add(sum->kept_bytes, term->kept_bytes);
     sum->working_bytes = bs_max(sum->working_bytes, term->working_bytes);
     sum->workers += term->workers;
+}
+
+void bs_item_row_free(bs_item_row *row) {
+    free(row->item_of_unit);
+    free(row->runs);
+    free(row->elapsed);
 }
 
 typedef struct {
@@ -29,14 +33,15 @@ static double run_load(const void *context, int device, int first, int end) {
     const attempt *a = context;
     const bs_split_problem *p = a->problem;
     const bs_device_spec *spec = &p->specs[device];
-    const bs_totals *run = &a->row->runs[(int64_t)first * a->row->items + end - 1];
+    const bs_totals *run = bs_item_run(a->row, first, end);
     const double kept = p->held ? (double)p->held[device] * (double)run->kept_bytes : 0;
     const double bytes = kept + (double)run->working_bytes +
                          (double)(a->trains ? run->training_bytes : run->weight_bytes);
     if (a->must_work && run->workers == 0) return INFINITY;
     if (p->balance == BS_BALANCE_OVERFLOW) return bytes / (double)bs_max(1, spec->capacity);
     if (bytes * a->margin > (double)spec->capacity) return INFINITY;
-    if (p->balance == BS_BALANCE_TIME) return bs_seconds_on(spec, run->cost);
+    const double *elapsed = a->row->elapsed + (int64_t)device * (a->row->items + 1);
+    if (p->balance == BS_BALANCE_TIME) return elapsed[end] - elapsed[first];
     return p->held ? bytes : (double)run->weight_bytes;
 }
 
@@ -98,7 +103,7 @@ static bs_status try_rows(int *devices, bool *found, attempt a) {
         double heaviest;
         BS_TRY(split_row(ends, &heaviest, &a));
         heaviest *= handicap(p, a.row);
-        if (isinf(heaviest) || heaviest > best) continue;
+        if (isinf(heaviest) || heaviest > best * (1 + 1e-9)) continue;
         best = heaviest;
         for (int unit = 0; unit < p->unit_count; unit++)
             for (devices[unit] = 0; ends[devices[unit]] <= a.row->item_of_unit[unit];)

@@ -4,7 +4,6 @@
 #define BS_PLACEMENT_ROWS_H
 
 #include "dry_run/meta_devices.h"
-#include "graph/cost.h"
 #include "graph/graph.h"
 
 /* Without a workload, a device is taken to have memory for activations if its capacity is this many
@@ -21,9 +20,8 @@ typedef enum {
     BS_BALANCE_COUNT
 } bs_balance;
 
-/* What some units cost together. */
+/* What some units hold together. */
 typedef struct {
-    bs_cost cost;
     int64_t weight_bytes;
     int64_t training_bytes; /* the weights, plus gradients, optimizer state and caches */
     int64_t kept_bytes;     /* for each micro-batch, from its forward to its backward pass */
@@ -33,17 +31,21 @@ typedef struct {
 
 void bs_totals_add(bs_totals *sum, const bs_totals *term);
 
-static inline double bs_seconds_on(const bs_device_spec *spec, bs_cost cost) {
-    return bs_cost_seconds(cost, spec->flops, spec->bytes_per_second);
-}
-
 /* The units of an item stay together. */
 typedef struct {
     int *item_of_unit;
     bs_totals *runs; /* [items, items]: of items `first` to `last` */
+    double *elapsed; /* [devices, items + 1]: a micro-batch's seconds in the items before each */
     int items;
     bool head_returns, splits_blocks;
 } bs_item_row;
+
+/* The totals of items [first, end), where first < end. */
+static inline const bs_totals *bs_item_run(const bs_item_row *row, int first, int end) {
+    return &row->runs[(int64_t)first * row->items + end - 1];
+}
+
+void bs_item_row_free(bs_item_row *row);
 
 typedef struct {
     const bs_item_row *rows; /* alternative groupings; the first is the plain grouping */

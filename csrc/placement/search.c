@@ -6,12 +6,31 @@
 
 #include "base/sizes.h"
 #include "graph/recompute.h"
+#include "pipeline/step/batch.h"
+#include "placement/cuts.h"
 #include "placement/placement.h"
 
-enum { MOST_ATTEMPTS = 6, MOST_SETTINGS = 4, MICRO_BATCHES_PER_DEVICE = 4 };
+enum { MOST_ATTEMPTS = 6, MOST_LOSING_SHAPES = 2, MOST_SETTINGS = 4, MICRO_BATCHES_PER_DEVICE = 4 };
 
-/* A V must be this much faster: it has twice the transfers, which a dry run does not time. */
-static const double V_HURDLE = 1.04;
+/* The shapes that may shorten a training step, from the fewest stages to the most. */
+static const bs_strategy SHAPES[] = {{.balance = BS_BALANCE_V_SHAPE},
+                                     {BS_BALANCE_TIME, 2},
+                                     {BS_BALANCE_TIME, 3},
+                                     {BS_BALANCE_TIME, 4},
+                                     {BS_BALANCE_TIME, 6}};
+
+/* A shape must be this much faster than one with fewer stages, since a dry run does not time
+ * transfers. */
+static const double SHAPE_HURDLE = 1.02;
+
+/* Moving a placed model must gain this much, which is more than measured times usually vary. */
+static const double MOVE_HURDLE = 1.03;
+
+static const bs_strategy LEAST_OVERFLOW = {.balance = BS_BALANCE_OVERFLOW};
+
+static bs_strategy chosen_strategy(const bs_search *search) {
+    return (bs_strategy){.balance = search->balance};
+}
 
 static size_t placement_bytes(const bs_search *search) {
     return (size_t)search->graph->units.count * sizeof(int);
@@ -21,12 +40,11 @@ static int ranks_of(const bs_search *search) {
     return search->graph->options.tensor_parallel;
 }
 
-/* bs_place_units, which sees each tensor-parallel group as one device. A rank's costs are the
- * graph's, so the group is as fast and as large as its weakest rank. */
-static bs_status place_units(int *devices, const bs_search *search, const bs_cost_model *costs,
-                             const bs_device_spec *specs, bs_balance balance) {
+/* Placement sees each tensor-parallel group as one device. A rank's costs are the graph's, so the
+ * group is as fast and as large as its weakest rank. Returns the number of groups. */
+static int find_groups(bs_device_spec *groups, const bs_search *search,
+                       const bs_device_spec *specs) {
     const int ranks = ranks_of(search);
-    bs_device_spec groups[BS_MAX_DEVICES];
     for (int device = 0; device < search->device_count; device++) {
         const bs_device_spec *own = &specs[device];
         bs_device_spec *group = &groups[device / ranks];
@@ -35,26 +53,45 @@ static bs_status place_units(int *devices, const bs_search *search, const bs_cos
         group->flops = fmin(group->flops, own->flops);
         group->bytes_per_second = fmin(group->bytes_per_second, own->bytes_per_second);
     }
-    BS_TRY(bs_place_units(devices, costs, groups, search->device_count / ranks, balance));
-    for (int unit = 0; unit < costs->unit_count; unit++) devices[unit] *= ranks;
+    return search->device_count / ranks;
+}
+
+static bs_status place_units(int *devices, const bs_search *search, const bs_cost_model *costs,
+                             const bs_device_spec *specs, bs_strategy strategy) {
+    bs_device_spec groups[BS_MAX_DEVICES];
+    const int count = find_groups(groups, search, specs);
+    BS_TRY(bs_place_units(devices, costs, groups, count, strategy));
+    for (int unit = 0; unit < costs->unit_count; unit++) devices[unit] *= ranks_of(search);
     return BS_OK;
 }
 
-/* bs_cost_model_measure, in which every rank carries its leader's load. */
 static void measure(bs_device_load *loads, const bs_search *search, const bs_cost_model *costs,
                     const int *devices) {
-    bs_cost_model_measure(loads, costs, devices, search->specs, search->device_count);
-    for (int device = 0; device < search->device_count; device++)
-        loads[device] = loads[device - device % ranks_of(search)];
+    bs_cost_model_measure(loads, costs, devices, search->device_count, ranks_of(search));
 }
 
 static void copy_specs(bs_device_spec *specs, const bs_search *search) {
     memcpy(specs, search->specs, (size_t)search->device_count * sizeof *specs);
 }
 
+/* In a small model, a CPU would seem to help a GPU by taking over some of its launches. But the
+ * transfers between the two, which are not timed, cost more than that saves. */
+static bool is_unmeasured_mix(const bs_search *search) {
+    bool is_mixed = false;
+    for (const bs_device_spec *spec = search->specs; spec < search->specs + search->device_count;
+         spec++) {
+        if (spec->slowdowns.of_class[BS_OP_LINEAR] > 0) return false;
+        is_mixed |= spec->kind != search->specs->kind;
+    }
+    return is_mixed;
+}
+
 static bs_status estimate_costs(bs_cost_model *costs, const bs_search *search,
                                 const bs_workload *workload) {
-    return bs_cost_model_estimate(costs, search->graph, workload, search->specs[0].kind);
+    bs_device_spec groups[BS_MAX_DEVICES];
+    const int count = find_groups(groups, search, search->specs);
+    return bs_cost_model_estimate(costs, &(bs_cost_request){search->graph, groups, count, workload,
+                                                            is_unmeasured_mix(search)});
 }
 
 static bs_status run_dry(bs_dry_run_report *report, const bs_search *search, const int *devices,
@@ -86,7 +123,7 @@ static void set_seconds(bs_placement *found, const bs_search *search, const bs_c
     bs_device_load loads[BS_MAX_DEVICES];
     measure(loads, search, costs, found->devices);
     for (int device = 0; device < search->device_count; device++)
-        found->seconds[device] = loads[device].seconds;
+        found->seconds[device] = bs_unit_seconds(&loads[device].time);
 }
 
 /* A setting is a workload with its micro-batches and schedule decided, as the estimates need. */
@@ -98,9 +135,17 @@ static bs_workload setting_of(const bs_workload *workload, int64_t default_micro
     return setting;
 }
 
-static bs_workload usual_setting(const bs_workload *workload, int device_count) {
-    const int usual = device_count > 1 ? MICRO_BATCHES_PER_DEVICE * device_count : 1;
-    return setting_of(workload, bs_min(workload->rows, usual));
+/* The micro-batches that a step takes by default: enough to overlap, and each bounded in tokens. */
+static bs_workload usual_setting(const bs_search *search, const bs_workload *workload) {
+    const int device_count = search->device_count / ranks_of(search);
+    double fastest = 0;
+    for (int device = 0; device < search->device_count; device++)
+        fastest = fmax(fastest, search->specs[device].flops);
+    const int64_t length = bs_max(workload->length[BS_SOURCE], workload->length[BS_TARGET]);
+    const int64_t bounded =
+        bs_divide_up(workload->rows * length, bs_micro_batch_tokens(search->graph, fastest));
+    const int overlapping = device_count > 1 ? MICRO_BATCHES_PER_DEVICE * device_count : 1;
+    return setting_of(workload, bs_min(workload->rows, bs_max(overlapping, bounded)));
 }
 
 /* Lists the settings that a step may choose, from the fastest to the smallest, and counts them. */
@@ -109,7 +154,7 @@ static int list_settings(bs_workload *settings, const bs_search *search,
     const int device_count = search->device_count / ranks_of(search);
     bs_workload finest = setting_of(workload, workload->rows);
     int count = 0;
-    settings[count++] = usual_setting(workload, device_count);
+    settings[count++] = usual_setting(search, workload);
     if (finest.micro_batches != settings[0].micro_batches) settings[count++] = finest;
     if (bs_workload_trains(workload) && workload->schedule != BS_ZERO_BUBBLE &&
         bs_can_recompute_in_pairs(search->graph)) {
@@ -143,7 +188,7 @@ typedef enum { FIRST_THAT_FITS, LEAST_EXCESS } goal;
 /* Places for one setting, correcting the capacities after each attempt. Sets `best` to the attempt
  * with the least excess, or leaves it as it is if even the estimates do not fit. */
 static bs_status refine(int *best, bool *fits, const bs_search *search, const bs_workload *setting,
-                        bs_balance balance, goal until) {
+                        bs_strategy strategy, goal until) {
     bs_status status = BS_OK;
     bs_device_spec corrected[BS_MAX_DEVICES], lean_specs[BS_MAX_DEVICES];
     copy_specs(corrected, search);
@@ -161,7 +206,7 @@ static bs_status refine(int *best, bool *fits, const bs_search *search, const bs
     BS_TRY_OR_CLEAN(BS_NEW(attempts, MOST_ATTEMPTS * units));
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         int *devices = attempts + attempt * units;
-        const bs_status placed = place_units(devices, search, &costs, corrected, balance);
+        const bs_status placed = place_units(devices, search, &costs, corrected, strategy);
         if (placed == BS_PLACEMENT) break;
         BS_TRY_OR_CLEAN(placed);
         const int *same = attempts;
@@ -190,7 +235,8 @@ static bs_status estimates_fit(bool *fit, int *scratch, const bs_search *search,
     bs_cost_model costs;
     bs_status status = estimate_costs(&costs, search, setting);
     if (status == BS_OK)
-        status = place_units(scratch, search, &costs, search->specs, BS_BALANCE_MEMORY);
+        status = place_units(scratch, search, &costs, search->specs,
+                             (bs_strategy){.balance = BS_BALANCE_MEMORY});
     bs_cost_model_free(&costs);
     *fit = status == BS_OK;
     return status == BS_PLACEMENT ? BS_OK : status;
@@ -217,41 +263,126 @@ bs_status bs_search_fitting(bs_placement *found, bool *fits, const bs_search *se
     *fits = false;
     if (!parameters_fit(search, workload)) return BS_OK;
     for (int i = 0; i < count && !*fits; i++)
-        BS_TRY(
-            refine(found->devices, fits, search, &settings[i], search->balance, FIRST_THAT_FITS));
+        BS_TRY(refine(found->devices, fits, search, &settings[i], chosen_strategy(search),
+                      FIRST_THAT_FITS));
     if (!*fits) BS_TRY(estimates_fit(&may_fit, found->devices, search, smallest));
     if (may_fit)
-        BS_TRY(
-            refine(found->devices, fits, search, smallest, BS_BALANCE_OVERFLOW, FIRST_THAT_FITS));
+        BS_TRY(refine(found->devices, fits, search, smallest, LEAST_OVERFLOW, FIRST_THAT_FITS));
     return *fits ? run_dry(&found->report, search, found->devices, workload) : BS_OK;
 }
 
-/* Generation is left out, since in a V it would wait for its returning tokens. */
-static bool v_may_help(const bs_placement *found, const bs_search *search,
-                       const bs_workload *workload) {
-    return search->balance == BS_BALANCE_TIME && bs_workload_trains(workload) &&
-           workload->new_tokens == 0 && found->report.step.micro_batches > 1 &&
-           search->device_count > 1 && search->device_count <= BS_MAX_V_DEVICES;
+/* The workload as a step would run it on a placement. */
+static bs_workload chosen_setting(const bs_workload *workload, const bs_step_report *step) {
+    bs_workload setting = setting_of(workload, 0);
+    setting.micro_batches = bs_max(1, step->micro_batches);
+    if (step->micro_batches) setting.schedule = step->schedule;
+    if (step->in_pairs) setting.pairing = BS_PAIRS_EXPECTED;
+    return setting;
 }
 
-/* Replaces `found` with a V-shaped placement, if one fits and is faster. */
-static bs_status try_v_shape(bs_placement *found, const bs_search *search,
-                             const bs_workload *workload) {
+/* Sets the seconds of a placement that has its report, and adds the update to its step. `costs` is
+ * left for the caller to free. */
+static bs_status add_times(bs_placement *found, bs_cost_model *costs, const bs_search *search,
+                           const bs_workload *workload) {
+    bs_step_report *step = &found->report.step;
+    const bs_workload setting = chosen_setting(workload, step);
+    BS_TRY(estimate_costs(costs, search, &setting));
+    bs_device_load loads[BS_MAX_DEVICES];
+    measure(loads, search, costs, found->devices);
+    double exchange = 0;
+    if (bs_workload_trains(workload))
+        BS_TRY(
+            bs_estimate_exchange(&exchange, costs, search->graph, search->specs, found->devices));
+    const double before_update = step->seconds + exchange;
+    found->report.has_update = true;
+    for (int device = 0; device < search->device_count; device++) {
+        const bs_unit_time *time = &loads[device].time;
+        found->seconds[device] =
+            (double)setting.micro_batches * bs_unit_seconds(time) + time->update;
+        step->seconds = fmax(step->seconds, before_update + time->update);
+        step->busy_seconds += time->update;
+    }
+    return BS_OK;
+}
+
+static bs_status time_placement(bs_placement *found, const bs_search *search,
+                                const bs_workload *workload) {
+    bs_cost_model costs;
+    const bs_status status = add_times(found, &costs, search, workload);
+    bs_cost_model_free(&costs);
+    return status;
+}
+
+static void copy_placement(bs_placement *to, const bs_placement *from, const bs_search *search) {
+    int *devices = memcpy(to->devices, from->devices, placement_bytes(search));
+    *to = *from;
+    to->devices = devices;
+}
+
+/* Times a placement that fits, and moves its cuts if that gives a shorter step that still fits. */
+static bs_status tune(bs_placement *found, const bs_search *search, const bs_workload *workload) {
     bs_status status = BS_OK;
-    const bs_workload setting = usual_setting(workload, search->device_count);
-    bs_dry_run_report report;
-    bool fits;
-    int *devices;
-    BS_TRY(BS_NEW(devices, search->graph->units.count));
-    BS_TRY_OR_CLEAN(refine(devices, &fits, search, &setting, BS_BALANCE_V_SHAPE, FIRST_THAT_FITS));
-    if (!fits) goto cleanup;
-    BS_TRY_OR_CLEAN(run_dry(&report, search, devices, workload));
-    if (report.step.seconds * V_HURDLE < found->report.step.seconds) {
-        memcpy(found->devices, devices, placement_bytes(search));
-        found->report = report;
+    bs_placement tuned = {0};
+    bs_device_spec corrected[BS_MAX_DEVICES];
+    bs_cost_model costs;
+    BS_TRY_OR_CLEAN(add_times(found, &costs, search, workload));
+    BS_TRY_OR_CLEAN(BS_NEW(tuned.devices, costs.unit_count));
+    copy_placement(&tuned, found, search);
+    copy_specs(corrected, search);
+    correct_capacities(corrected, search, &costs, found->devices, &found->report);
+    BS_TRY_OR_CLEAN(bs_tune_cuts(tuned.devices, &costs, corrected, search->device_count));
+    if (memcmp(tuned.devices, found->devices, placement_bytes(search)) == 0) goto cleanup;
+    BS_TRY_OR_CLEAN(run_dry(&tuned.report, search, tuned.devices, workload));
+    BS_TRY_OR_CLEAN(time_placement(&tuned, search, workload));
+    if (excess(&tuned.report, search) <= 0 &&
+        tuned.report.step.seconds < found->report.step.seconds)
+        copy_placement(found, &tuned, search);
+cleanup:
+    free(tuned.devices);
+    bs_cost_model_free(&costs);
+    return status;
+}
+
+/* Sets `shaped` to the tuned placement of a shape, if one fits. */
+static bs_status find_shaped(bs_placement *shaped, bool *fits, const bs_search *search,
+                             const bs_workload *workload, bs_strategy shape) {
+    bs_workload settings[MOST_SETTINGS];
+    const int count = list_settings(settings, search, workload);
+    *fits = false;
+    for (int i = 0; i < bs_min(count, 2) && !*fits; i++)
+        BS_TRY(refine(shaped->devices, fits, search, &settings[i], shape, FIRST_THAT_FITS));
+    if (!*fits) return BS_OK;
+    BS_TRY(run_dry(&shaped->report, search, shaped->devices, workload));
+    return tune(shaped, search, workload);
+}
+
+/* Shortens the training step of a placement that fits, by its cuts and then by its shape. A model
+ * that generates keeps its shape, since in a V it would wait for its returning tokens. */
+static bs_status speed_up(bs_placement *found, const bs_search *search,
+                          const bs_workload *workload) {
+    bs_status status = BS_OK;
+    const bool is_timed =
+        search->balance == BS_BALANCE_TIME || search->balance == BS_BALANCE_V_SHAPE;
+    if (!is_timed || !bs_workload_trains(workload) || found->report.step.micro_batches < 2 ||
+        found->report.step.schedule == BS_NAIVE || search->device_count == 1)
+        return BS_OK;
+    BS_TRY(tune(found, search, workload));
+    if (search->balance != BS_BALANCE_TIME || workload->new_tokens) return BS_OK;
+
+    bs_placement shaped = {0};
+    BS_TRY(BS_NEW(shaped.devices, search->graph->units.count));
+    for (int i = 0, losses = 0; i < BS_COUNT_OF(SHAPES) && losses < MOST_LOSING_SHAPES; i++) {
+        const bs_step_report *step = &found->report.step;
+        if (step->busy_seconds * SHAPE_HURDLE > step->seconds * search->device_count) break;
+        if (i > 0 && search->never_interleaves) break;
+        bool fits;
+        BS_TRY_OR_CLEAN(find_shaped(&shaped, &fits, search, workload, SHAPES[i]));
+        const bool wins = fits && shaped.report.step.seconds * SHAPE_HURDLE < step->seconds;
+        if (wins) copy_placement(found, &shaped, search);
+        losses = wins ? 0 : losses + 1;
     }
 cleanup:
-    free(devices);
+    free(shaped.devices);
     return status;
 }
 
@@ -261,11 +392,10 @@ static bs_status find_best(bs_placement *found, const bs_search *search,
     bool fits;
     BS_TRY(bs_search_fitting(found, &fits, search, workload));
     if (search->fixed) return BS_OK;
-    if (fits)
-        return v_may_help(found, search, workload) ? try_v_shape(found, search, workload) : BS_OK;
+    if (fits) return speed_up(found, search, workload);
     /* This balance ignores the capacities, so it always gives a placement. */
     const bs_workload finest = setting_of(workload, workload->rows);
-    BS_TRY(refine(found->devices, &fits, search, &finest, BS_BALANCE_OVERFLOW, LEAST_EXCESS));
+    BS_TRY(refine(found->devices, &fits, search, &finest, LEAST_OVERFLOW, LEAST_EXCESS));
     return run_dry(&found->report, search, found->devices, workload);
 }
 
@@ -274,14 +404,56 @@ bs_status bs_search_placement(bs_placement *found, const bs_search *search,
     bool stays = false;
     if (search->before) BS_TRY(adopt(found, &stays, search, search->before, workload));
     if (!stays) BS_TRY(find_best(found, search, workload));
+    return found->report.has_update ? BS_OK : time_placement(found, search, workload);
+}
 
-    bs_workload chosen = *workload;
-    chosen.micro_batches = bs_max(1, found->report.step.micro_batches);
-    bs_cost_model costs;
-    const bs_status status = estimate_costs(&costs, search, &chosen);
-    if (status == BS_OK) set_seconds(found, search, &costs);
-    bs_cost_model_free(&costs);
-    return status;
+/* The fastest placement for `typical` that also holds `largest`. Each attempt that does not hold it
+ * lowers the capacities by what it lacked. */
+static bs_status find_holding(bs_placement *found, bool *holds, const bs_search *search,
+                              const bs_workload *typical, const bs_workload *largest) {
+    bs_device_spec lowered[BS_MAX_DEVICES];
+    copy_specs(lowered, search);
+    bs_search anew = *search;
+    anew.before = NULL;
+    anew.specs = lowered;
+    *holds = false;
+    for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
+        bs_dry_run_report report;
+        BS_TRY(bs_search_placement(found, &anew, typical));
+        if (excess(&found->report, &anew) > 0) break;
+        BS_TRY(run_dry(&report, search, found->devices, largest));
+        if (excess(&report, search) <= 0) {
+            *holds = report.step.schedule != BS_NAIVE || largest->schedule == BS_NAIVE;
+            break;
+        }
+        for (int device = 0; device < search->device_count; device++) {
+            const int64_t lacking =
+                bs_peak_bytes(&report.devices[device]) - search->specs[device].capacity;
+            if (lacking <= 0) continue;
+            /* A step fills what it is given, so the capacity falls by a bounded share. */
+            const int64_t used = bs_peak_bytes(&found->report.devices[device]);
+            lowered[device].capacity = used - bs_min(lacking, used / 4);
+        }
+    }
+    return BS_OK;
+}
+
+bs_status bs_search_faster(bs_placement *found, const bs_search *search, const bs_workload *typical,
+                           const bs_workload *largest, double least_seconds) {
+    bool fits;
+    BS_TRY(adopt(found, &fits, search, search->before, typical));
+    BS_TRY(time_placement(found, search, typical));
+    const double before = found->report.step.seconds;
+    bool is_faster = before > least_seconds;
+    if (is_faster) BS_TRY(find_holding(found, &is_faster, search, typical, largest));
+    if (is_faster) { /* it may have been timed in less memory than there is */
+        BS_TRY(run_dry(&found->report, search, found->devices, typical));
+        BS_TRY(time_placement(found, search, typical));
+        const double after = found->report.step.seconds;
+        is_faster = after * MOVE_HURDLE < before && after + least_seconds < before;
+    }
+    if (!is_faster) memcpy(found->devices, search->before, placement_bytes(search));
+    return run_dry(&found->report, search, found->devices, largest);
 }
 
 typedef enum { HOLDS_NOTHING, HOLDS_WEIGHTS, HOLDS_TRAINING } headroom;
@@ -309,7 +481,9 @@ static bs_status place_or_keep(int *devices, const bs_search *search, const bs_c
                              : kept        ? headroom_of(kept, search, costs, specs)
                                            : HOLDS_NOTHING;
     if (present != HOLDS_TRAINING) {
-        BS_TRY(place_units(devices, search, costs, specs, search->balance));
+        BS_TRY(place_units(devices, search, costs, specs, chosen_strategy(search)));
+        if (search->balance == BS_BALANCE_TIME && ranks_of(search) == 1)
+            BS_TRY(bs_tune_cuts(devices, costs, specs, search->device_count));
         if (present == HOLDS_NOTHING ||
             headroom_of(devices, search, costs, specs) == HOLDS_TRAINING)
             return BS_OK;

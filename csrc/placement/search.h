@@ -22,24 +22,33 @@ typedef struct {
     const int *fixed;  /* [units], or NULL: the user's own map, which replaces the balance */
     const int *before; /* [units], or NULL: the placement before the model was changed */
     int output_device; /* where a step leaves its results */
+    bool never_interleaves;
 } bs_search;
 
 typedef struct {
     int *devices; /* [units]; the caller allocates it */
     bs_dry_run_report report;
-    double seconds[BS_MAX_DEVICES]; /* each device's estimated time for a micro-batch */
+    /* Each device's estimated work in a step, with its update. */
+    double seconds[BS_MAX_DEVICES];
 } bs_placement;
 
 /* Sets `found` to `before` if that fits, and otherwise to the balance's best placement that fits.
- * For training, BS_BALANCE_TIME also tries a V shape. If nothing fits, `found` is the placement
- * that exceeds the capacities by the least, and the call still succeeds. */
+ * For training, BS_BALANCE_TIME simulates the step to choose the cuts, and also tries a V shape and
+ * interleaving. If nothing fits, `found` is the placement that exceeds the capacities by the least,
+ * and the call still succeeds. */
 bs_status bs_search_placement(bs_placement *found, const bs_search *search,
                               const bs_workload *workload);
 
 /* Sets `*fits` to whether any placement is found to fit, and if so sets `found`, but for its
- * seconds. It ignores `before`, and does not go on to look for a faster V shape. */
+ * seconds. It ignores `before`, and does not go on to look for faster cuts or shapes. */
 bs_status bs_search_fitting(bs_placement *found, bool *fits, const bs_search *search,
                             const bs_workload *workload);
+
+/* Sets `found` to a placement on which a `typical` step is clearly shorter than on `before`, by at
+ * least `least_seconds`, and on which the `largest` step fits and overlaps. If there is none, it
+ * sets `found` to `before`. The report is for the largest step. */
+bs_status bs_search_faster(bs_placement *found, const bs_search *search, const bs_workload *typical,
+                           const bs_workload *largest, double least_seconds);
 
 /* Sets `found` for an unknown workload. It keeps `before` unless a move would help. The report has
  * the weights, and with `trains` their gradients and AdamW's state.

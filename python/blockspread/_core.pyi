@@ -99,12 +99,12 @@ _T = TypeVar("_T")
 
 # Device, kind, stage, micro-batch (-1 where they do not apply), start, end.
 _Span = tuple[str, str, int, int, float, float]
-# The device, the op, the pass, the module, the micro-batch, the weight's shape, the FLOPs, the
-# bytes, the start and the end.
-_OpSpan = tuple[str, str, str, str | None, int, tuple[int, int], float, float, float, float]
+# The device, the op, whether it is on the source, the pass, the module, the micro-batch, the
+# weight's shape, the FLOPs, the bytes, the start and the end.
+_OpSpan = tuple[str, str, bool, str, str | None, int, tuple[int, int], float, float, float, float]
 _Traced = tuple[list[_Span], list[_OpSpan]]
 # bs_device_spec's fields.
-_DeviceSpec = tuple[float, float, int, DeviceKind, int, int, int]
+_DeviceSpec = tuple[float, float, int, DeviceKind, int, int, int, tuple[float, ...]]
 # Rows, source and target length, optimizer, whether it has momentum, micro-batches, schedule, new
 # tokens, beams.
 _Workload = tuple[int, int, int, str | None, bool, int, int, int, int]
@@ -391,6 +391,27 @@ class Graph:
 
     def find_fitting(self, search: _Search, workload: _Workload, /) -> _Placement | None:
         """Any placement that fits the workload; see bs_search_fitting."""
+
+    def find_faster(
+        self,
+        search: _Search,
+        typical: _Workload,
+        largest: _Workload,
+        before: list[int],
+        least_seconds: float,
+        interleaves: bool,
+        /,
+    ) -> _Placement:
+        """A clearly faster placement, or else `before`; see bs_search_faster."""
+
+    def find_slowdowns(
+        self,
+        search: _Search,
+        placement: list[int],
+        steps: tuple[tuple[_Workload, list[dict[tuple[str, bool], float]]], ...],
+        /,
+    ) -> list[list[float]]:
+        """Each device's slowdowns, from its seconds in each op; see bs_find_slowdowns."""
 
     def place_weights(
         self, search: _Search, trains: bool, before: Sequence[int] | None, /

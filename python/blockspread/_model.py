@@ -123,7 +123,8 @@ class Model:
         Calling it again moves the model, with its gradients and optimizer state. If the move fails,
         the model stays where it was.
 
-        `device_map` is "auto" (the fastest split that fits), "even", "balanced" (by memory),
+        `device_map` is "auto" (the fastest split that fits), "measured" (which times the first
+        training steps, and then moves the model if that is faster), "even", "balanced" (by memory),
         "balanced_low_0", "sequential", "v" (V-shaped: up the devices and back),
         ``{"encoder": 0, "decoder": 1}`` or ``{0: [0, 1, 2], 1: [3, 4, 5]}``. `max_memory` is a hard
         cap for each device, such as "20GiB", or a dict of caps by device. With a `workload`,

@@ -50,9 +50,12 @@ def test_only_the_batch_itself_grows_with_the_micro_batches(schedule):
     """Each device has 64 bytes for a source and a target token, 40 for a row and 20 for a
     micro-batch. The head's device also has each label's loss."""
     config, peaks = models.config("flan", d_model=64), []
+    fixed = bs.init(config).spread_on_devices(["cpu"] * 3).device_map
     for rows in (64, 640):
         work = bs.Workload(rows, 16, micro_batches=rows // 2, schedule=schedule, optimizer="sgd")
-        with bs.init(config).spread_on_devices(["cpu"] * 3, workload=work) as model:
+        with bs.init(config).spread_on_devices(
+            ["cpu"] * 3, device_map=fixed, workload=work
+        ) as model:
             inputs = models.batch([16] * rows, [16] * rows)
             model.train().forward_backward(**inputs, micro_batches=rows // 2, schedule=schedule)
             bs.SGD(model, lr=0.1).step()

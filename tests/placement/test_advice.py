@@ -58,7 +58,7 @@ def test_llama_8b_on_two_gpus_is_advised_bfloat16_and_lora_and_not_the_half_idle
     assert last["offload"] == "optimizer"
 
     alone = plan(LLAMA_8B, **given, lora_rank=8)
-    assert (alone.fits, alone.idle_share) == (True, pytest.approx(0.5))
+    assert (alone.fits, alone.idle_share) == (True, pytest.approx(0.5, abs=1e-3))
     assert "only with the naive schedule" in alone.advice[0]
     assert arguments_in(alone.advice[1]) == {"dtype": "bfloat16"}
 
@@ -80,7 +80,7 @@ def test_single_changes_are_listed_from_the_cheapest():
     ("source", "given", "first"),
     [
         (LLAMA_8B, job(1, 20, 4, 2048), "dtype lora_rank gradient_checkpointing"),
-        (LLAMA_8B, job(2, 24, 512, 2048), "dtype lora_rank batch_size"),
+        (LLAMA_8B, job(2, 24, 512, 2048), "dtype lora_rank"),
         (LLAMA_8B, job(1, 24, 1, 128, optimizer=None), "dtype"),
         (LLAMA_8B, job(1, 12, 2, 2048), "dtype lora_rank gradient_checkpointing quantize"),
         (LLAMA_70B, job(1, 48, 1, 128, optimizer=None), "dtype quantize"),

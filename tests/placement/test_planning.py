@@ -183,7 +183,9 @@ def test_mt5_xl_fits_four_gpus_of_16_gib():
     assert plan.schedule == "zero-bubble"
     plain = dataclasses.replace(FINE_TUNING, schedule="1f1b")
     plain = bs.plan(MT5_XL, range(4), device_map="balanced", max_memory="16GiB", workload=plain)
-    assert plan.idle_share < 3 / 7 < plain.idle_share  # four micro-batches on four devices
+    # With four micro-batches on four devices, 1F1B idles for 3/7 of the time before the update.
+    assert plan.idle_share < 0.38
+    assert plain.idle_share == pytest.approx(3 / 7, abs=0.03)
 
 
 @pytest.mark.parametrize("side", [slice(0, 1), slice(-3, None)])

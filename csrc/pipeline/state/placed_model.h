@@ -10,6 +10,7 @@
 #include "backends/slabs.h"
 #include "backends/transfer.h"
 #include "comm/request_queue.h"
+#include "graph/cost.h"
 #include "graph/flat_param.h"
 #include "pipeline/schedule/stages.h"
 
@@ -63,6 +64,7 @@ typedef struct {
     const bs_graph *graph;
     bs_device *devices[BS_MAX_DEVICES];
     bs_device_facts facts[BS_MAX_DEVICES];
+    bs_slowdowns slowdowns[BS_MAX_DEVICES]; /* zeros, unless the user asked for measured costs */
     int device_count;
     bs_device *host; /* for a graph that offloads its state; set by the caller, and borrowed */
     /* The bytes that each device should hold at most. A capacity starts as the device's `limit`,

@@ -81,6 +81,7 @@ bs_traced_op bs_describe_op(const bs_op_list *program, const bs_op *op, const bs
     const bs_operand weight = weight_of(op);
     bs_traced_op traced = {.name = bs_op_name(op->kind),
                            .unit = op->unit,
+                           .is_on_source = op->side == BS_SOURCE,
                            .weight_rows = bs_op_list_value(program, weight).rows,
                            .weight_width = weight.width};
     /* Attention's cost is not linear in the length, so the mean length would not do. */

@@ -17,6 +17,7 @@ typedef struct {
     int unit;                          /* -1 for an op that serves all the units */
     int64_t weight_rows, weight_width; /* of a GEMM; otherwise 0 */
     bs_cost cost;
+    bool is_on_source;
 } bs_traced_op;
 
 typedef struct {

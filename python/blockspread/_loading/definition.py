@@ -50,6 +50,8 @@ class BuildOptions:
     # The contents of adapter_config.json, and the base weights that are saved with the adapter.
     adapter_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     beside_adapter: frozenset[str] = frozenset()
+    # `add_lora` made the adapter, so the model is meant to be trained.
+    has_new_adapter: bool = False
     # The ids whose rows the adapter trains, by the name of an embedding or a head.
     trained_tokens: Mapping[str, range] = dataclasses.field(default_factory=dict)
     # If the vocabulary was resized, how many of its tokens are still the base model's.

@@ -1,6 +1,5 @@
 """Words advice on memory in the terms of its reader: as arguments, as calls, or as flags."""
 
-import contextlib
 import contextvars
 import dataclasses
 import json
@@ -8,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from .._util.signals import shielded_scope
 from .._util.sizes import format_size
 from .workload import Workload
 
@@ -48,7 +48,7 @@ def reader() -> Reader:
     return _reader.get() or Reader()
 
 
-@contextlib.contextmanager
+@shielded_scope
 def for_reader(**known: Any) -> Iterator[None]:
     """Sets fields of the `Reader`. The outermost caller knows the user, so its spelling stays."""
     outer = reader()

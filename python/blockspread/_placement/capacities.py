@@ -29,6 +29,8 @@ class DeviceSpec(NamedTuple):
     ordinal: int
     cores: int
     size: int
+    # For each class of op, its measured time over its estimated time. It is empty until measured.
+    slowdowns: tuple[float, ...] = ()
 
 
 class Capacities(NamedTuple):
@@ -40,6 +42,10 @@ class Capacities(NamedTuple):
     def with_limits(self, capacities: Iterable[int]) -> "Capacities":
         pairs = zip(self.specs, capacities, strict=True)
         return self._replace(specs=tuple(b._replace(capacity=max(0, c)) for b, c in pairs))
+
+    def with_slowdowns(self, slowdowns: Iterable[Iterable[float]]) -> "Capacities":
+        pairs = zip(self.specs, slowdowns, strict=True)
+        return self._replace(specs=tuple(b._replace(slowdowns=tuple(s)) for b, s in pairs))
 
     @property
     def limits(self) -> list[int]:

@@ -57,6 +57,11 @@ class PlacementOptions:
         # A bound on the steps to come. They may all be smaller, so it need not fit as a `workload`
         # must.
         self.expected = expected
+        if self.is_measured and (self.tensor_parallel > 1 or (workload and not workload.optimizer)):
+            other = "tensor_parallel" if self.tensor_parallel > 1 else "an inference workload"
+            raise ValueError(
+                f'device_map="measured" times training steps, so it is not for {other}; use "auto"'
+            )
         if self.transport == "nccl" and any(name.gpu is None for name in self.names):
             raise ValueError('transport="nccl" joins GPUs, but a CPU is among the devices')
         if problem := groups.problem_with(self.names, self.tensor_parallel):
@@ -80,6 +85,14 @@ class PlacementOptions:
             )
         defaults = opening.name_all(None)
         return ["cpu"] * size if defaults[0].gpu is None and len(defaults) % size else None
+
+    @property
+    def is_measured(self) -> bool:
+        return isinstance(self.device_map, str) and self.device_map == "measured"
+
+    @property
+    def balances_time(self) -> bool:
+        return self.is_measured or (isinstance(self.device_map, str) and self.device_map == "auto")
 
     @property
     def uses_communicator(self) -> bool:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import operator
+from collections.abc import Sequence
 
+from .._core import ACTIVATION_MARGIN
 from .._loading import quantization
 from .._loading.definition import ModelDefinition
 from .._loading.quantization_config import TYPES
@@ -10,11 +12,14 @@ from ..errors import PlacementError
 from . import advice, plans, remedies
 from .plans import Plan
 from .search import Placement, Search, as_described, trains_quantized
+from .timings import TimedStep
 from .workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
 
 _IN_PAIRS = (
     "To fit, a step keeps only every second block's input, which costs half a forward pass more."
 )
+# A guess at the workload reshapes a model only if each step would gain this many seconds.
+_LEAST_GUESSED_GAIN = 5e-3
 
 
 class Planner(Search):
@@ -113,7 +118,51 @@ class Planner(Search):
     def _advice(self, workload: Workload) -> list[str]:
         return [advice.sentence(remedy) for remedy in remedies.remedies(self, workload)]
 
+    def corrected(self, placement: list[int], replicas: Sequence[Sequence[TimedStep]]) -> "Planner":
+        """A planner that goes by measured times. A step waits for its slowest replica."""
+        each = [self.find_slowdowns(placement, steps) for steps in replicas if steps]
+        slowest = (map(max, zip(*alike, strict=True)) for alike in zip(*each, strict=True))
+        return dataclasses.replace(self, capacities=self.capacities.with_slowdowns(slowest))
+
+    def faster_than(self, before: list[int], typical: Workload, seen: Workload) -> list[int]:
+        """A placement that shortens the typical step, or `before`. `seen` is the largest so far."""
+        options = self.placement_options
+        if bound := options.workload or options.expected:
+            typical = dataclasses.replace(typical, max_new_tokens=min(1, bound.max_new_tokens))
+        if bound and self.fits(bound, before):
+            described = dataclasses.replace(self, definition=as_described(self.definition, bound))
+            return described.find_faster(before, typical, bound).devices
+        return self._with_margin().find_faster(before, typical, seen).devices
+
+    def _with_margin(self) -> "Planner":
+        """Leaves memory for batches that are larger than those that are planned for."""
+        limits = (int(limit / ACTIVATION_MARGIN) for limit in self.capacities.limits)
+        return dataclasses.replace(self, capacities=self.capacities.with_limits(limits))
+
     def _for_unknown_workload(self, before: list[int] | None) -> Placement:
+        """Places by the weights, and then for the steps that are likely, if it knows of any."""
+        found, options = self._for_weights_or_expected(before), self.placement_options
+        is_measured = any(spec.slowdowns for spec in self.capacities.specs)
+        can_train = bool(self.definition.trained) and self.tensor_parallel == 1
+        if not (options.balances_time and can_train) or is_measured or self.group_count == 1:
+            return found
+        if work := options.expected if before is None else None:
+            faster = self.find_faster(found.devices, work, work, least_seconds=_LEAST_GUESSED_GAIN)
+        elif self.definition.build_options.has_new_adapter and not options.expected:
+            length = int(min(256, self.definition.family.positions))
+            work = Workload(4 * self.group_count, length)
+            faster = self._with_margin().find_faster(
+                found.devices, work, work, least_seconds=_LEAST_GUESSED_GAIN, interleaves=False
+            )
+        else:
+            return found
+        # While a placed model moves, a device may hold its old weights beside the new ones.
+        sizes = zip(found.memory, faster.memory, self.capacities.limits, strict=True)
+        can_move = before is None or all(sum(old) + sum(new) <= most for old, new, most in sizes)
+        stays = faster.devices == found.devices or not can_move
+        return found if stays else self.find_for_weights(None, faster.devices)
+
+    def _for_weights_or_expected(self, before: list[int] | None) -> Placement:
         """Places by the weights, unless only another placement suits the expected workload."""
         expected = self.placement_options.expected
         if expected is None or not self.definition.trained:

@@ -21,6 +21,7 @@ BALANCES = {
     "balanced_low_0": Balance.LOW_FIRST,
     "sequential": Balance.SEQUENTIAL,
     "v": Balance.V_SHAPE,
+    "measured": Balance.TIME,
 }
 PARTS = ("weights", "gradients", "optimizer", "activations")
 

@@ -56,7 +56,11 @@ def _changes(search: Search, work: Workload) -> dict[str, Any]:
         definition.uses[name] == "embedding" for name in definition.trained
     )
     candidates = [
-        ("device_map", "auto", search.placement_options.device_map not in ("auto", "balanced")),
+        (
+            "device_map",
+            "auto",
+            search.placement_options.device_map not in ("auto", "measured", "balanced"),
+        ),
         ("micro_batches", None, (work.micro_batches or work.batch_size) < work.batch_size),
         ("schedule", "auto", work.schedule in ("gpipe", "zero-bubble")),
         ("dtype", "bfloat16", build_options.dtype == "float32"),
@@ -239,7 +243,7 @@ class _Trials:
                 count, best = middle, found
             else:
                 low = middle
-        auto = {} if search.placement_options.device_map == "auto" else {"device_map": "auto"}
+        auto = {} if search.placement_options.balances_time else {"device_map": "auto"}
         count *= size
         return [self._describe({"devices": count, **auto}, best, search.with_devices(count), work)]
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from .._loading.definition import ModelDefinition
 from . import plans
 from .capacities import Capacities, DeviceSpec
 from .options import PlacementOptions
+from .timings import TimedStep
 from .workload import CoreWorkload, Workload, for_core
 
 _CoreSearch = tuple[tuple[DeviceSpec, ...], _core.Balance, list[int] | None, int]
@@ -122,6 +124,26 @@ class Search:
         graph = as_described(self.definition, workload).graph
         found = graph.find_fitting(self._options(placement), self._for_core(workload))
         return None if found is None else Placement(*found)
+
+    def find_faster(
+        self,
+        before: list[int],
+        typical: Workload,
+        largest: Workload,
+        *,
+        least_seconds: float = 0.0,
+        interleaves: bool = True,
+    ) -> Placement:
+        """A placement that clearly shortens the typical step and holds the largest, or `before`."""
+        works = self._for_core(typical), self._for_core(largest)
+        found = self.definition.graph.find_faster(
+            self._options(), *works, before, least_seconds, interleaves
+        )
+        return Placement(*found)
+
+    def find_slowdowns(self, placement: list[int], steps: Sequence[TimedStep]) -> list[list[float]]:
+        timed = tuple((self._for_core(size), [*map(dict, seconds)]) for size, seconds in steps)
+        return self.definition.graph.find_slowdowns(self._options(), placement, timed)
 
     def fits(self, workload: Workload, placement: list[int] | None = None) -> bool:
         return self.find_fitting(workload, placement) is not None

@@ -16,6 +16,7 @@ from .._placement.capacities import Capacities
 from .._placement.options import PlacementOptions
 from .._placement.planner import Planner
 from .._placement.rank_devices import CALL, uses_nccl
+from .._placement.timings import Timings
 from .._util import garbage
 from ..errors import DeviceError, OutOfMemoryError
 from . import mesh_setup
@@ -29,20 +30,33 @@ class PlacedModel:
 
     The weights come from the definition's sources, and otherwise from `old`, the placed model that
     is being replaced. If placing fails, `old` has lost only its communicators. Given `old`'s own
-    placement options, blocks stay where they are as long as they fit. In a mesh, all ranks
-    construct it together.
+    placement options, blocks stay where they are, or go where they are `wanted`, as long as they
+    fit. In a mesh, all ranks construct it together.
     """
 
     placement: list[int]
 
     def __init__(
-        self, definition: ModelDefinition, options: PlacementOptions, old: "PlacedModel | None"
+        self,
+        definition: ModelDefinition,
+        options: PlacementOptions,
+        old: "PlacedModel | None",
+        wanted: list[int] | None = None,
     ) -> None:
         self.placement_options: PlacementOptions = options
         # This process's devices.
         self.names, group = options.own, options.group
         same: dict[str, Any] = {"transport": options.transport, "workload": options.workload}
         same['output_device="last"'] = options.leaves_results
+        same['device_map="measured"'] = options.is_measured
+        # The record of training steps, while the model is being measured.
+        self.timings = Timings() if options.is_measured and len(options.names) > 1 else None
+        # What has been measured of the same devices.
+        self._slowdowns: list[tuple[float, ...]] = (
+            [spec.slowdowns for spec in old.capacities.specs]
+            if old and old.placement_options is options
+            else [()] * len(options.names)
+        )
         local_buffers = old.param_buffers if old and old.placement_options.group.size == 1 else None
         mesh_setup.check_alike(group, definition, same, local_buffers)
         self.devices = opening.open_all(
@@ -52,12 +66,14 @@ class PlacedModel:
             dtype=definition.build_options.dtype,
         )
         try:
-            self._place(definition, old)
+            self._place(definition, old, wanted)
         except BaseException:
             self.close()  # now, rather than when the traceback releases this object
             raise
 
-    def _place(self, definition: ModelDefinition, old: "PlacedModel | None") -> None:
+    def _place(
+        self, definition: ModelDefinition, old: "PlacedModel | None", wanted: list[int] | None
+    ) -> None:
         options, group = self.placement_options, self.placement_options.group
         before = old.placement if old and old.placement_options is options else None
         # Ranks compare this number in each call, to catch a rank that calls another, similar model.
@@ -65,7 +81,7 @@ class PlacedModel:
         self.identity: dict[str, int] = {"the model's serial number": number}
         if old:
             old.core.vacate()
-        self._open_core(definition, old.held_bytes() if old else {}, before)
+        self._open_core(definition, old.held_bytes() if old else {}, wanted or before)
         if self.placement != before:
             plans.warn_of_spare_devices(self.plan)
         self.output_index, self.output_name = options.find_output(self.placement)
@@ -140,7 +156,13 @@ class PlacedModel:
             options.assignment.colocated_devices,
             self._nccl,
         )
-        return mesh_setup.agree_on_capacity(options.group, measured)
+        agreed = mesh_setup.agree_on_capacity(options.group, measured)
+        return agreed.with_slowdowns(self._slowdowns)
+
+    def settle(self, measured: Capacities) -> None:
+        """Ends the measuring. Later steps are scheduled by the measured slowdowns."""
+        self.core.set_capacities(measured.specs)
+        self.capacities, self.timings = measured, None
 
     def _new_core(self, definition: ModelDefinition, placement: list[int]) -> _core.PlacedModel:
         options = self.placement_options

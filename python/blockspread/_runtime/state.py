@@ -294,7 +294,17 @@ class ModelState:
             if (definition := self.definition.updated(**options)) is not self.definition:
                 self.redefine(definition)
 
-    def _move(self, definition: ModelDefinition, placement_options: PlacementOptions) -> None:
+    def move_to(self, placement: list[int]) -> None:
+        """Moves a placed model among its own devices, or fails and changes nothing."""
+        assert self.placed is not None
+        self._move(self.definition, self.placed.placement_options, placement)
+
+    def _move(
+        self,
+        definition: ModelDefinition,
+        placement_options: PlacementOptions,
+        wanted: list[int] | None = None,
+    ) -> None:
         old, group = self.placed, self.group_for_move(placement_options.group)
         try:
             with group.propagating_errors("moving the model"):
@@ -305,7 +315,7 @@ class ModelState:
                     and definition.build_options.zero
                 ):
                     definition = definition.updated(shards_whole=True)
-                new = PlacedModel(definition, placement_options, old)
+                new = PlacedModel(definition, placement_options, old, wanted)
         except BaseException:
             # Reconnect now, while all ranks are here: a single rank may make the next call.
             if old and old.placement_options.group.size > 1 and old.uses_nccl:

@@ -10,7 +10,7 @@ from .._devices.inputs import IGNORED
 from .._loading import quantization
 from .._placement.workload import SCHEDULES
 from .._util.arguments import choice, integer, number
-from . import global_batch, tracing
+from . import global_batch, rebalancing, tracing
 from .batches import Batch, LossOptions, warn_of_left_padding
 from .outputs import Output, make_output
 from .placed_model import PlacedModel
@@ -136,18 +136,21 @@ def _execute(
     if step.backward and placed.placement_options.workload:
         _prepare_optimizers(state, placed)
     loss_scale = state.loss_scale.for_backward(has_gradients)
+    is_timed = step.backward and rebalancing.wants_times(placed)
+    detail = tracing.detail(placed)
     spans, losses, balance_loss, *results = placed.core.step(
         **arguments,
         gradient_scale=scale * loss_scale,
         balance_scale=balance_weight * loss_scale,
         output_device=placed.output_index,
-        trace=tracing.detail(placed),
+        trace=TraceDetail.OPS if is_timed else detail,
         explain=False,
         first_sample=joined.rows_before,
         leaves_results=placed.placement_options.leaves_results
         and not (step.returns_hidden_states or arguments["routers"]),
     )
-    tracing.record_call(placed, spans)
+    passes, ops = spans
+    tracing.record_call(placed, (passes, ops if detail == TraceDetail.OPS else []))
 
     total, count = None, None
     if labels is not None:
@@ -162,6 +165,8 @@ def _execute(
         if arguments["routers"]
         else None
     )
+    if step.backward:
+        rebalancing.note_step(placed, step.batch, state.last_workload, ops)
     return make_output(
         total, count, aux_loss, [(kind, placed.deliver(raw)) for kind, raw in results]
     )
@@ -178,6 +183,7 @@ def run(state: ModelState, step: Step) -> Output:
         workload = _describe_workload(state, step)
         if step.backward:
             state.last_workload = workload
+            rebalancing.rebalance_if_due(state)
         with (
             state.on_devices() as placed,
             placed.param_buffers.adding_a_batch(),

@@ -228,7 +228,7 @@ def record_call(placed: PlacedModel, traced: "_Traced") -> None:
     passes, op_spans = traced
     record([str(name) for name in placed.names], passes)
     ops = []
-    for device, name, kind, module, part, shape, flops, moved, start, end in op_spans:
+    for device, name, _, kind, module, part, shape, flops, moved, start, end in op_spans:
         peak_flops, bandwidth = placed.peaks[device]
         work = flops, moved, max(flops / peak_flops, moved / bandwidth)
         number, weight = None if part < 0 else part, shape if all(shape) else None

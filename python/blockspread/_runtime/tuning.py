@@ -53,9 +53,8 @@ def add_lora(state: ModelState, seed: int, *settings: Any) -> None:
     with state.collectively("add_lora"):
         config = lora.make_config(state.definition, *settings)
         config["base_model_name_or_path"] = state.name if state.repository else None
-        state.redefine(
-            lora.add(state.definition, config, integer("seed", seed, 0), state.source_of)
-        )
+        adapted = lora.add(state.definition, config, integer("seed", seed, 0), state.source_of)
+        state.redefine(adapted.updated(has_new_adapter=True))
 
 
 def merge_adapter(state: ModelState) -> None:
@@ -79,7 +78,9 @@ def merge_adapter(state: ModelState) -> None:
         still_saved = bare.build_options.beside_adapter.difference(
             definition.build_options.adapters
         )
-        state.redefine(bare.updated(beside_adapter=still_saved, kept_tokens=None))
+        state.redefine(
+            bare.updated(beside_adapter=still_saved, kept_tokens=None, has_new_adapter=False)
+        )
 
 
 def resize_vocabulary(state: ModelState, size: int) -> None:

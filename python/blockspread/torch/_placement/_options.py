@@ -78,6 +78,8 @@ def read(
     if devices is None and not isinstance(device_map, Mapping) and not torch.cuda.is_available():
         devices = opening.cpu_devices()
     options = PlacementOptions(devices, device_map, max_memory, output_device, transport, workload)
+    if options.is_measured:
+        raise ValueError('device_map="measured" is for native models; bs.load(module) makes one')
     if options.transport == "nccl":
         raise ValueError('transport="nccl" is for native models; bs.load(module) makes one')
     return options

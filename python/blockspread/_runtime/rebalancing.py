@@ -1,0 +1,105 @@
+"""Times the first training steps of a model with `device_map="measured"`, and then moves it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._devices.inputs import IGNORED
+from .._placement import timings
+from .._placement.planner import Planner
+from .._placement.timings import TimedStep, Timings
+from .._placement.workload import Workload
+from ..errors import OutOfMemoryError, PlacementError, warn
+from .batches import Batch
+from .placed_model import PlacedModel
+from .state import ModelState
+
+if TYPE_CHECKING:
+    from .._core import _OpSpan
+
+_CALL = "forward_backward"
+
+
+def wants_times(placed: PlacedModel) -> bool:
+    return placed.timings is not None and placed.timings.times_next_step
+
+
+def _mean_lengths(batch: Batch) -> tuple[int, int]:
+    """The tokens that a sequence has on average, on its input side and on its target side."""
+    kept, labels = batch.target_mask, batch.labels
+    kept = np.ones(batch.target_ids.shape, np.bool_) if kept is None else kept
+    if batch.source_ids is not None and labels is not None and labels.shape == kept.shape:
+        # A decoder stops at its last label.
+        kept = kept & np.logical_or.accumulate((labels != IGNORED)[:, ::-1], axis=1)[:, ::-1]
+    source = target = int(kept.sum())
+    if batch.source_ids is not None:
+        mask = batch.source_mask
+        source = batch.source_ids.size if mask is None else int(mask.sum())
+    count = batch.count_sequences()
+    return max(1, round(source / count)), max(1, round(target / count))
+
+
+def note_step(
+    placed: PlacedModel, batch: Batch, fields: Mapping[str, Any], ops: Sequence["_OpSpan"]
+) -> None:
+    """Records a training step, with `Workload`'s `fields`, if the model is still being measured."""
+    if placed.timings is None:
+        return
+    shape, step = Workload(**fields), None
+    if placed.timings.times_next_step:
+        source, target = _mean_lengths(batch)
+        size = dataclasses.replace(
+            shape,
+            batch_size=batch.count_sequences(),
+            seq_len=source,
+            target_len=target,
+            micro_batches=max((op[5] + 1 for op in ops), default=None),
+        )
+        times = ((op[0], op[1:3], op[-1] - op[-2]) for op in ops)
+        step = TimedStep(size, timings.tally([str(name) for name in placed.names], times))
+    placed.timings.add(shape, step)
+
+
+def _of_replica(ranks: Sequence[Timings]) -> list[TimedStep]:
+    """Joins the steps of a pipeline's ranks. It leaves out steps that had nothing to compute."""
+    joined = []
+    for parts in zip(*(rank.steps for rank in ranks), strict=True):
+        if sizes := [part.size for part in parts if part.size.micro_batches]:
+            joined.append(TimedStep(sizes[0], [own for part in parts for own in part.seconds]))
+    return joined
+
+
+def _move_if_faster(state: ModelState, placed: PlacedModel, own: Timings) -> None:
+    group, options = state.group, placed.placement_options
+    everyone: list[Timings] = group.all_gather(_CALL, own)
+    replicas = [_of_replica(everyone[rank :: group.data]) for rank in range(group.data)]
+    if not (steps := [step for replica in replicas for step in replica]):
+        placed.timings = Timings(own.moves)
+        return
+    planner = Planner(state.definition, options, placed.capacities)
+    planner = planner.corrected(placed.placement, replicas)
+    largest = timings.largest_shape([shape for rank in everyone for shape in rank.shapes])
+    typical = dataclasses.replace(
+        timings.mean_size([step.size for step in steps]), micro_batches=largest.micro_batches
+    )
+    faster = planner.faster_than(placed.placement, typical, largest)
+    placed.settle(planner.capacities)
+    if faster == placed.placement:
+        return
+    try:
+        state.move_to(faster)
+    except (OutOfMemoryError, PlacementError) as error:
+        warn(f'device_map="measured" found a faster placement, but could not move to it: {error}')
+        return
+    assert state.placed is not None
+    state.placed.timings = Timings(own.moves + 1) if own.moves + 1 < timings.MOST_MOVES else None
+
+
+def rebalance_if_due(state: ModelState) -> None:
+    """Call this before a training step, with the model's lock. In a mesh, all ranks call it."""
+    placed = state.placed
+    if placed and placed.timings and placed.timings.is_complete:
+        with state.collectively(_CALL):
+            _move_if_faster(state, placed, placed.timings)
