@@ -4,10 +4,11 @@ import argparse
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from harness import Row, compare, floor_seconds, race
+from floors import floor_seconds
+from harness import Row, compare, race
 
 import blockspread as bs
 import generate
@@ -59,6 +60,20 @@ class Peft(train.Transformers):
         return self.adapt(super().load())
 
 
+class OursInBfloat16(OursWithLora):
+    def load(self) -> bs.Model:
+        return bs.load(self.folder, dtype="bfloat16").add_lora(**LORA)
+
+
+class OursWithoutRounding(OursInBfloat16):
+    spreading: ClassVar = {"bfloat16_matmuls": False}
+
+
+class PeftInBfloat16(Peft):
+    def load(self) -> Any:
+        return self.adapt(self.kind.from_pretrained(self.folder, use_cache=False, dtype="bfloat16"))
+
+
 def save(folder: Path, config: dict[str, Any], task: str | None = None) -> dict[str, Any]:
     """Returns the config with its defaults filled in."""
     with bs.init(config, task=task).spread_on_devices(["cpu"]) as model:
@@ -99,11 +114,12 @@ def _lora_row(
     config = DECODER | family
     save(folder, config)
     batch, (rows, length) = text_batch(config, *shape), shape
-    ours, theirs = race([partial(side, folder, batch) for side in (OursWithLora, Peft)], rounds)
-    workload = f"LoRA on {name}, {rows} × {length:,}"
-    return Row(
-        workload, "PEFT", compare(ours, theirs), floor_seconds(rows * lora_flops(config, length))
+    ours, theirs = race(
+        [partial(side, folder, batch) for side in (OursWithLora, Peft)], rounds, with_rates=True
     )
+    workload = f"LoRA on {name}, {rows} × {length:,}"
+    floor = floor_seconds(ours["rates"], rows * lora_flops(config, length))
+    return Row(workload, "PEFT", compare(ours, theirs), floor)
 
 
 def decoders(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -114,6 +130,16 @@ def decoders(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         qwen3 = measure("Qwen3", family={"model_type": "qwen3"}, shape=shape)
         yield qwen3._replace(target=0.95 * llama.figures["ratio"])
     yield measure("Gemma 3", family=GEMMA3, shape=(2, 2048))._replace(target=1.5)
+
+
+def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    """It means something only on a processor that has bfloat16 instructions."""
+    config = save(folder := folder / "decoder", DECODER | {"model_type": "llama"})
+    sides = OursInBfloat16, OursWithoutRounding, PeftInBfloat16
+    makers = [partial(side, folder, text_batch(config, 8, 256)) for side in sides]
+    ours, exact, theirs = race(makers, options.rounds, lambda losses: np.ptp(losses) < 0.02)
+    yield Row("LoRA in bfloat16, 8 × 256", "ours with float32 matmuls", compare(ours, exact))
+    yield Row("LoRA in bfloat16, 8 × 256", "PEFT in bfloat16", compare(ours, theirs))
 
 
 def bert(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -141,6 +167,6 @@ def experts(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     yield from race_peers("Train experts", folder, batch, flops, peers, options)
 
     makers = [partial(side, folder, 1, 1) for side in (generate.Ours, generate.Transformers)]
-    ours, theirs = race(makers, 2 * options.rounds - 1)
-    floor = floor_seconds(2 * generate.NEW * active, 4 * generate.NEW * active)
+    ours, theirs = race(makers, 2 * options.rounds - 1, with_rates=True)
+    floor = floor_seconds(ours["rates"], 2 * generate.NEW * active, 4 * generate.NEW * active)
     yield Row("Generate with experts, 1 row", "transformers", compare(ours, theirs), floor, 3)

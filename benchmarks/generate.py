@@ -9,13 +9,14 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Row, compare, floor_seconds, race
+from floors import Rates, floor_seconds
+from harness import Row, compare, race
 
 import blockspread as bs
 from train import CONFIG, transformers_class
 
 # Rows, beams, and the target against transformers.
-WORKLOADS = {"1 row": (1, 1, 2.0), "8 rows": (8, 1, 3.0), "1 row, 4 beams": (1, 4, 3.0)}
+WORKLOADS = {"1 row": (1, 1, 3.5), "8 rows": (8, 1, 3.2), "1 row, 4 beams": (1, 4, 3.0)}
 SOURCE, NEW = 64, 32
 
 
@@ -83,20 +84,20 @@ def convert(folder: Path, quantization: str | None = None) -> None:
     converter.convert(str(folder / "ctranslate2"), quantization=quantization)
 
 
-def floor(rows: int, beams: int) -> float:
+def floor(rates: list[Rates], rows: int, beams: int) -> float:
     """The least possible seconds: the encoder's GEMMs, then a read of the decoder per token."""
     hidden, inner = CONFIG["d_model"], CONFIG["num_heads"] * CONFIG["d_kv"]
     weights = CONFIG["num_layers"] * (6 * hidden * inner + 3 * hidden * CONFIG["d_ff"])
     each_token = weights + hidden * CONFIG["vocab_size"]
-    tokens = floor_seconds(2 * NEW * rows * beams * each_token, 4 * NEW * each_token)
-    return floor_seconds(2 * rows * SOURCE * weights) + tokens
+    tokens = floor_seconds(rates, 2 * NEW * rows * beams * each_token, 4 * NEW * each_token)
+    return floor_seconds(rates, 2 * rows * SOURCE * weights) + tokens
 
 
 def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     convert(folder)
     for name, (count, beams, target) in WORKLOADS.items():
         makers = [partial(side, folder, count, beams) for side in (Ours, Transformers, CTranslate2)]
-        ours, first, second = race(makers, 2 * options.rounds - 1)
-        workload, least = f"Generate, {name}", floor(count, beams)
+        ours, first, second = race(makers, 2 * options.rounds - 1, with_rates=True)
+        workload, least = f"Generate, {name}", floor(ours["rates"], count, beams)
         yield Row(workload, "transformers", compare(ours, first), least, target)
-        yield Row(workload, "CTranslate2", compare(ours, second), least, 1.1, floor_margin=1.1)
+        yield Row(workload, "CTranslate2", compare(ours, second), least, 1.1)

@@ -1,6 +1,5 @@
 """Times contenders in alternating rounds, each in its own process."""
 
-import functools
 import multiprocessing
 import statistics
 import time
@@ -10,7 +9,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from floors import Rates, measure_rates
 from numpy.typing import NDArray
+
+# A time within this multiple of the floor also meets a speed target.
+FLOOR_MARGIN = 1.1
 
 
 class Contender(Protocol):
@@ -18,7 +21,7 @@ class Contender(Protocol):
 
     Its memory is what `prepare` and `step` add to the process after its imports. It may set
     `bytes_elsewhere` to add another process's memory, or `counted_bytes` to replace its resident
-    size.
+    size, or `note` to report something of each round.
     """
 
     def prepare(self) -> Any:
@@ -41,7 +44,8 @@ def _serve(pipe: Connection, make: Callable[[], Contender]) -> None:
         contender.step()
         seconds, more = time.perf_counter() - start, getattr(contender, "bytes_elsewhere", 0)
         resident = memory("VmHWM") - after_imports + more
-        pipe.send((seconds, getattr(contender, "counted_bytes", resident)))
+        counted = getattr(contender, "counted_bytes", resident)
+        pipe.send((seconds, counted, getattr(contender, "note", None)))
 
 
 def _are_equal(answers: NDArray[Any]) -> bool:
@@ -53,8 +57,13 @@ def race(
     rounds: int,
     agree: Callable[[NDArray[Any]], bool] = _are_equal,
     warm_ups: int = 1,
+    *,
+    with_rates: bool = False,
 ) -> list[dict[str, Any]]:
-    """For each contender: the seconds of each round after the warm-up, and its peak memory."""
+    """For each contender: the seconds of each round after the warm-up, and its peak memory.
+
+    `with_rates` adds the machine's rates, which are measured in each round since they drift.
+    """
     context = multiprocessing.get_context("spawn")
     pipes, processes = [], []
     for make in makers:
@@ -67,13 +76,17 @@ def race(
     if not agree(answers):
         raise SystemExit(f"the contenders disagree: {answers}")
 
-    results: list[dict[str, Any]] = [{"seconds": []} for _ in makers]
+    rates: list[Rates] = []
+    results: list[dict[str, Any]] = [{"seconds": [], "notes": [], "rates": rates} for _ in makers]
     for round_number in range(warm_ups + rounds):
+        if with_rates and round_number >= warm_ups:
+            rates.append(measure_rates())
         for pipe, result in zip(pipes, results, strict=True):
             pipe.send(True)
-            seconds, result["peak_bytes"] = pipe.recv()
+            seconds, result["peak_bytes"], note = pipe.recv()
             if round_number >= warm_ups:
                 result["seconds"].append(seconds)
+                result["notes"].append(note)
     for pipe, process in zip(pipes, processes, strict=True):
         pipe.send(False)
         process.join()
@@ -102,9 +115,8 @@ class Row(NamedTuple):
     figures: dict[str, float]
     floor_seconds: float | None = None
     target: float | None = None
-    # The maximum share of the peer's memory, and the multiple of the floor that also passes.
+    # The maximum share of the peer's memory.
     memory_target: float | None = None
-    floor_margin: float = 1.15
 
     @property
     def verdict(self) -> str:
@@ -113,34 +125,5 @@ class Row(NamedTuple):
             return "MISSED in memory"
         if self.target is None or figures["ratio"] >= self.target:
             return "met" if self.target else ""
-        is_near = figures["our_seconds"] <= self.floor_margin * (self.floor_seconds or 0)
-        return "missed, but near the floor" if is_near else "MISSED"
-
-
-def _best_seconds(work: Callable[[], object]) -> float:
-    seconds = []
-    for _ in range(7):
-        start = time.perf_counter()
-        work()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
-
-
-def sgemm_rate() -> float:
-    """The best FLOP/s of a large float32 GEMM on all the cores."""
-    left, right, result = np.ones((3, 3072, 3072), np.float32)
-    return 2 * len(left) ** 3 / _best_seconds(functools.partial(np.matmul, left, right, result))
-
-
-def read_rate() -> float:
-    """The best bytes a second that all the cores read, from more than any cache holds."""
-    matrix = np.ones((1 << 17, 1024), np.float32)
-    return matrix.nbytes / _best_seconds(functools.partial(np.matmul, matrix, matrix[0]))
-
-
-def floor_seconds(flops: float, bytes_read: float = 0) -> float:
-    """The least time that the arithmetic or the reads can take.
-
-    The rates are measured afresh each time, since a shared machine's speed drifts.
-    """
-    return max(flops / sgemm_rate(), bytes_read and bytes_read / read_rate())
+        is_near = figures["our_seconds"] <= FLOOR_MARGIN * (self.floor_seconds or 0)
+        return "met by the floor" if is_near else "MISSED"

@@ -6,7 +6,8 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import Row, compare, floor_seconds, race
+from floors import floor_seconds
+from harness import Row, compare, race
 
 import blockspread as bs
 
@@ -54,8 +55,8 @@ def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
             partial(Ours, vocab_size),
             *(partial(PyTorch, vocab_size, each) for each in peers.values()),
         ]
-        ours, *others = race(makers, options.rounds)
-        floor = floor_seconds(6.0 * TOKENS * HIDDEN_SIZE * vocab_size)
+        ours, *others = race(makers, options.rounds, with_rates=True)
+        floor = floor_seconds(ours["rates"], 6.0 * TOKENS * HIDDEN_SIZE * vocab_size)
         most = 4 * (
             MOST_SCRATCH * TOKENS * vocab_size + (TOKENS + vocab_size) * HIDDEN_SIZE
         )  # with the gradients

@@ -13,7 +13,8 @@ from typing import Any
 
 import families
 import numpy as np
-from harness import Row, compare, floor_seconds, race
+from floors import Rates, floor_seconds
+from harness import Row, compare, race
 from numpy.typing import NDArray
 
 import blockspread as bs
@@ -101,12 +102,14 @@ class Transformers(InBatches):
         return self.model.generate(**inputs, max_new_tokens=new).tolist()
 
 
-def floor(count: int) -> float:
+def floor(rates: list[Rates], count: int) -> float:
     """The least possible seconds: every token's GEMMs, with the head only for the new tokens."""
     prompts, limits = workload(count)
     weights = families.weights_read(CONFIG, CONFIG["intermediate_size"])
     blocks = weights - CONFIG["hidden_size"] * CONFIG["vocab_size"]
-    return floor_seconds(2 * ((sum(map(len, prompts)) - count) * blocks + limits.sum() * weights))
+    return floor_seconds(
+        rates, 2 * ((sum(map(len, prompts)) - count) * blocks + limits.sum() * weights)
+    )
 
 
 def rows(folder: Path, options: argparse.Namespace, count: int = PROMPTS) -> Iterator[Row]:
@@ -114,8 +117,10 @@ def rows(folder: Path, options: argparse.Namespace, count: int = PROMPTS) -> Ite
     families.save(folder, CONFIG)
     sides = (Ours, Transformers, InBatches, InBatchesByAnswer)
     makers = [partial(side, folder, count) for side in sides]
-    ours, transformers, by_prompt, by_answer = race(makers, options.rounds, warm_ups=0)
-    name, least = "Many prompts", floor(count)
+    ours, transformers, by_prompt, by_answer = race(
+        makers, options.rounds, warm_ups=0, with_rates=True
+    )
+    name, least = "Many prompts", floor(ours["rates"], count)
     yield Row(name, "transformers, batches of 16", compare(ours, transformers), least, 3.0, 1.0)
     yield Row(name, "our generate, batches of 16", compare(ours, by_prompt), least, 1.3, 1.0)
     yield Row(name, "the same, sorted by answer", compare(ours, by_answer), least)

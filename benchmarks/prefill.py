@@ -4,7 +4,6 @@ import argparse
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from harness import Row, compare, race
@@ -22,9 +21,12 @@ class Ours:
         self.ids = np.random.default_rng(0).integers(3, ONE_BILLION["vocab_size"], (1, LENGTH))
 
     def prepare(self) -> NDArray[np.float32]:
-        options: dict[str, Any] = {"dtype": "bfloat16", "workload": self.workload}
-        self.model = bs.spread_on_devices(self.folder, ["cpu"] * 2, **options)
-        return self.step()
+        """The sides are compared with float32 matmuls, whose rounding is far smaller."""
+        self.model = bs.load(self.folder, dtype="bfloat16")
+        self.model.spread_on_devices(["cpu"] * 2, workload=self.workload, bfloat16_matmuls=False)
+        logits = self.step()
+        self.model.spread_on_devices(["cpu"] * 2, workload=self.workload)
+        return logits
 
     def step(self) -> NDArray[np.float32]:
         output = self.model.generate(
@@ -46,7 +48,7 @@ def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     side = partial(Ours, one_billion(folder))
     work = bs.Workload(1, LENGTH, optimizer=None, max_new_tokens=1)
     makers = [partial(side, work, LENGTH), partial(side, work, None), partial(side, None, None)]
-    whole, planned, usual = race(makers, options.rounds, _agree, warm_ups=0)  # `prepare` warms up
+    whole, planned, usual = race(makers, options.rounds, _agree)
     name, peer = "Prompt 1B, 1,024 tokens", "ours in one chunk"
     yield Row(name, peer, compare(planned, whole), target=1.6)
     yield Row(f"{name}, placed without a workload", peer, compare(usual, whole))

@@ -9,7 +9,8 @@ from typing import Any
 import families
 import numpy as np
 import quantized_peers as peers
-from harness import Row, compare, floor_seconds, race
+from floors import Rates, floor_seconds
+from harness import Row, compare, race
 from numpy.typing import NDArray
 
 import blockspread as bs
@@ -51,8 +52,9 @@ def qlora(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
         ours = partial(families.OursWithLora, folder / "nf4", batch)
         workload = f"QLoRA, {rows} × {length:,}"
         # Each race has two sides, because three might not fit in memory.
-        pair = race([ours, partial(PeftWithBitsAndBytes, folder / "nf4", batch)], options.rounds)
-        floor = floor_seconds(rows * families.lora_flops(config, length))
+        theirs = partial(PeftWithBitsAndBytes, folder / "nf4", batch)
+        pair = race([ours, theirs], options.rounds, with_rates=True)
+        floor = floor_seconds(pair[0]["rates"], rows * families.lora_flops(config, length))
         yield Row(workload, "PEFT with bitsandbytes", compare(*pair), floor, 1.5)
         floats = partial(families.OursWithLora, folder / "decoded", batch)
         pair = race([ours, floats], options.rounds)
@@ -78,13 +80,12 @@ def _are_alike(logits: NDArray[np.float32]) -> bool:
     return bool(np.corrcoef(logits)[0].min() > 0.8)
 
 
-def _floor(lengths: tuple[int, int], quantize: Any) -> float:
-    """Each new token reads all the weights, and each token of the prompt meets the blocks'."""
-    prompt, new = lengths
+def _decode_floor(rates: list[Rates], quantize: Any) -> float:
+    """Each new token reads all the weights."""
+    weights = families.weights_read(ONE_BILLION, ONE_BILLION["intermediate_size"])
     head = ONE_BILLION["vocab_size"] * ONE_BILLION["hidden_size"]
-    blocks = families.weights_read(ONE_BILLION, ONE_BILLION["intermediate_size"]) - head
-    size = head + blocks * (4.5 / 8 if quantize["*"] == "nf4" else 1)
-    return floor_seconds(2 * (blocks * (prompt + new - 1) + head * new), new * size)
+    size = head + (weights - head) * (4.5 / 8 if quantize["*"] == "nf4" else 1)
+    return DECODE[1] * floor_seconds(rates, 2 * weights, size)
 
 
 def _race_on(
@@ -94,12 +95,18 @@ def _race_on(
     makers: dict[str, Any] = {kind: partial(Ours, quantize=globs) for kind, globs in TYPES.items()}
     makers |= {"ours in bfloat16": Ours, **peers.MAKERS}
     sides = dict.fromkeys(side for pair in targets for side in pair)
-    found = race([partial(makers[side], folder, lengths) for side in sides], rounds, _are_alike)
+    found = race(
+        [partial(makers[side], folder, lengths) for side in sides],
+        rounds,
+        _are_alike,
+        with_rates=True,
+    )
     results = dict(zip(sides, found, strict=True))
-    floors = {kind: _floor(lengths, globs) for kind, globs in TYPES.items()}
     for (kind, peer), target in targets.items():
         figures = compare(results[kind], results[peer])
-        yield Row(f"{name}, {kind}", peer, figures, floors[kind], target, floor_margin=1.1)
+        # A prompt's matmuls may be in bfloat16, and then the float32 rate is no floor.
+        floor = _decode_floor(found[0]["rates"], TYPES[kind]) if lengths == DECODE else None
+        yield Row(f"{name}, {kind}", peer, figures, floor, target)
 
 
 def one_billion(folder: Path) -> Path:

@@ -26,10 +26,12 @@ import train
 
 GROUPS = {
     "train": train.full,
+    "overlap": train.overlap,
     "ragged": train.ragged,
     "bfloat16": train.bfloat16,
     "gpt2": train.gpt2,
     "decoders": families.decoders,
+    "bfloat16-lora": families.bfloat16,
     "bert": families.bert,
     "experts": families.experts,
     "qlora": quantized.qlora,
@@ -68,7 +70,7 @@ def line(row: Row) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = [name for name in GROUPS if name != "bfloat16"]  # which few processors have
+    usual = [name for name in GROUPS if "bfloat16" not in name]  # which few processors have
     parser.add_argument("--only", nargs="+", choices=list(GROUPS), default=usual)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--compile", action="store_true", help="also race torch.compile (slow)")

@@ -54,6 +54,6 @@ def rows(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     makers = [partial(side, 2), partial(side, 1), partial(side, 2, tensor_parallel=2), Reading]
     split, whole, shared, reading = race(makers, 2 * options.rounds - 1, _agree)
     workload, floor = "Tensor-parallel, decode 1B", statistics.median(reading["seconds"])
-    yield Row(workload, "our layer split", compare(shared, split), floor, 1.7, floor_margin=1.1)
+    yield Row(workload, "our layer split", compare(shared, split), floor, 1.7)
     yield Row(workload, "one device with all the cores", compare(shared, whole), floor)
     yield Row(workload, "only reading the weights", compare(shared, reading), floor)

@@ -3,13 +3,15 @@
 import argparse
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-from harness import Row, compare, floor_seconds, race
+from floors import floor_seconds
+from harness import Row, compare, race
 from numpy.typing import NDArray
 from pipelining import Pipelining
 from safetensors.numpy import save_file
@@ -87,14 +89,18 @@ def transformers_class(folder: Path) -> Any:
 
 
 class Ours:
-    def __init__(self, folder: Path, batch: Batch, **options: Any) -> None:
-        self.folder, self.batch, self.options = folder, batch, options
+    spreading: ClassVar[dict[str, Any]] = {}
+
+    def __init__(
+        self, folder: Path, batch: Batch, devices: Sequence[str] = ("cpu", "cpu"), **options: Any
+    ) -> None:
+        self.folder, self.batch, self.devices, self.options = folder, batch, devices, options
 
     def load(self) -> bs.Model:
         return bs.load(self.folder)
 
     def prepare(self) -> float:
-        self.model = self.load().spread_on_devices(["cpu", "cpu"])
+        self.model = self.load().spread_on_devices(self.devices, **self.spreading)
         self.optimizer = bs.AdamW(self.model, lr=1e-4)
         loss = self.model.forward_backward(**self.batch, **self.options).loss
         self.model.train(seed=0).zero_grad()
@@ -111,13 +117,41 @@ class OursInBfloat16(Ours):
 
     def prepare(self) -> float:
         loss = super().prepare()
-        os.environ["BLOCKSPREAD_BFLOAT16"] = "1"
-        self.model.spread_on_devices(["cpu", "cpu"])
+        self.model.spread_on_devices(["cpu", "cpu"], bfloat16_matmuls=True)
         rounded = float(self.model.eval().forward(**self.batch, return_logits=False).loss)
         if abs(rounded - loss) > 1e-2 * loss:
             raise SystemExit(f"the loss is {rounded} in bfloat16, and {loss} in float32")
         self.model.train()
         return loss
+
+
+class Traced(Ours):
+    def step(self) -> None:
+        with bs.trace() as trace:
+            super().step()
+        self.note = min(trace.busy.values())
+
+
+class SideBySide:
+    """Two separate models, each with half the cores and a whole batch, so it takes two steps."""
+
+    def __init__(self, folder: Path, batch: Batch) -> None:
+        cores = sorted(os.sched_getaffinity(0))
+        halves = cores[: len(cores) // 2], cores[len(cores) // 2 :]
+        self.runs = [Ours(folder, batch, ["cpu"]) for _ in halves]
+        self.threads = [
+            ThreadPoolExecutor(1, "", os.sched_setaffinity, (0, each)) for each in halves
+        ]
+
+    def _on_both(self, work: Callable[[Ours], Any]) -> list[Any]:
+        pairs = zip(self.threads, self.runs, strict=True)
+        return [job.result() for job in [thread.submit(work, run) for thread, run in pairs]]
+
+    def prepare(self) -> float:
+        return float(self._on_both(Ours.prepare)[0])
+
+    def step(self) -> None:
+        self._on_both(Ours.step)
 
 
 class Transformers:
@@ -167,20 +201,34 @@ def race_peers(
     if options.compile:
         peers["torch.compile"] = partial(Transformers, folder, batch, compiled=True), None, None
     makers = [partial(Ours, folder, batch), *(maker for maker, _, _ in peers.values())]
-    ours, *others = race(makers, options.rounds)
-    floor = floor_seconds(flops)
+    ours, *others = race(makers, options.rounds, with_rates=True)
+    floor = floor_seconds(ours["rates"], flops)
     for (name, (_, *targets)), theirs in zip(peers.items(), others, strict=True):
         yield Row(workload, name, compare(ours, theirs), floor, *targets)
 
 
 def full(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     batch = make_batch(LENGTH)
-    naive = partial(Ours, folder, batch, schedule="naive", micro_batches=1)
-    peers: Peers = {
-        "transformers": (partial(Transformers, folder, batch), 1.7, 0.4),
-        "ours, one stage at a time": (naive, 1.75, None),
-    }
+    peers: Peers = {"transformers": (partial(Transformers, folder, batch), 1.8, 0.3)}
     return race_peers("Train", folder, batch, gemm_flops(batch), peers, options)
+
+
+def overlap(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
+    sides = Traced, partial(Ours, schedule="naive", micro_batches=1), SideBySide
+    makers = [partial(side, folder, make_batch(LENGTH)) for side in sides]
+    ours, naive, apart = race(makers, options.rounds)
+    computing = [
+        seconds * busy for seconds, busy in zip(ours["seconds"], ours["notes"], strict=True)
+    ]
+    halved = [seconds / 2 for seconds in apart["seconds"]]
+    yield Row("Overlap", "ours, one stage at a time", compare(ours, naive))
+    peers = {
+        "its idlest device's computing time": ours | {"seconds": computing},
+        "two separate runs side by side, for each step": apart | {"seconds": halved},
+    }
+    yield from (
+        Row("Overlap", name, compare(ours, peer), target=0.95) for name, peer in peers.items()
+    )
 
 
 def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
@@ -194,7 +242,7 @@ def bfloat16(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
 
 def ragged(folder: Path, options: argparse.Namespace) -> Iterator[Row]:
     batch = make_batch(16)
-    peers: Peers = {"transformers": (partial(Transformers, folder, batch), 2.7, None)}
+    peers: Peers = {"transformers": (partial(Transformers, folder, batch), 3.2, None)}
     return race_peers("Train, ragged", folder, batch, gemm_flops(batch), peers, options)
 
 
