@@ -99,7 +99,7 @@ def _pieces(tensors: Mapping[str, Outgoing]) -> Iterator[bytes | memoryview]:
     text += b" " * (-len(text) % 8)
     yield len(text).to_bytes(8, "little") + text
     for name, tensor in ordered:
-        values = tensor.fetch()
+        values = np.ascontiguousarray(tensor.fetch())
         data = _core.to_half(values, tensor.dtype) if tensor.element_bytes == 2 else values
         if tensor.dtype == "float16" and (np.isinf(data) & np.isfinite(values)).any():
             raise ValueError(f'{name} is too large for float16; save it as "bfloat16"')
