@@ -8,12 +8,12 @@ they are written to OUTPUT in order, and the partial file is removed.
 import contextlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from .._io import folders, locks
-from .._util.signals import scope, uninterrupted
+from .._util.signals import shielded_scope, uninterrupted
 
 Record = dict[str, Any]
 
@@ -30,7 +30,7 @@ def as_line(record: Mapping[str, Any]) -> str:
 def _read_lines(path: Path) -> Iterator[Record]:
     """A line that a crash has cut short is skipped, so its answer is generated again."""
     for line in path.read_bytes().splitlines():
-        with contextlib.suppress(ValueError):
+        with contextlib.suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line), dict):
                 yield record
 
@@ -49,7 +49,7 @@ class AnswerFile:
         self._resume, self._overwrite = resume, overwrite
         self._file: BinaryIO | None = None
 
-    @scope
+    @shielded_scope
     def held(self) -> Iterator[None]:
         """Locks the output, and refuses to replace an earlier run's work unless that was asked."""
         with contextlib.ExitStack() as stack:
@@ -77,13 +77,21 @@ class AnswerFile:
             )
         return True
 
-    def start(self, identity: Mapping[str, Any]) -> None:
-        """`identity` names what the answers depend on. A resumed run must have the same."""
+    def start(self, identity: Mapping[str, Any], is_sound: Callable[[Record], bool]) -> None:
+        """`identity` names what the answers depend on. A resumed run must have the same.
+
+        An earlier answer that is not sound is generated again.
+        """
         self._header = json.loads(as_line({"version": _VERSION, "identity": identity}))
         if not (self._resume and self.partial.exists()):
             return
         header, *records = [*_read_lines(self.partial)] or [self._header]
-        if header.get("version") != _VERSION:
+        if isinstance(version := header.get("version"), int) and version > _VERSION:
+            raise ValueError(
+                f"{self.partial} has version {version}, but this blockspread reads version "
+                f"{_VERSION}; resume with the blockspread that wrote it, or {_RESTART}"
+            )
+        if version != _VERSION or not isinstance(header.get("identity"), dict):
             raise ValueError(f"{self.partial} is not a partial file of this version; {_RESTART}")
         own, earlier = self._header["identity"], header["identity"]
         if other := [name for name in own | earlier if own.get(name) != earlier.get(name)]:
@@ -91,7 +99,7 @@ class AnswerFile:
                 f"{self.partial} differs from this run in its {' and '.join(other)}; resume "
                 f"with the same, or {_RESTART}"
             )
-        self.answers = {record["index"]: record for record in records}
+        self.answers = {record["index"]: record for record in records if is_sound(record)}
 
     def _write_whole(self, path: Path, records: list[Record]) -> None:
         staged = path.with_name(f".{path.name}.new")

@@ -144,6 +144,19 @@ class _Job:
         row = self._prompts[index].row
         return {"index": index, "input": row, "text": text, "ids": ids, "run": self.digest}
 
+    def is_sound(self, record: Record) -> bool:
+        """Whether a record that was read from a file is what this job would write for its ids."""
+        index, ids, size = record.get("index"), record.get("ids"), self._speaker.family.classes
+
+        def is_answer(each: Any) -> bool:
+            is_filled = isinstance(each, list) and len(each) > 0
+            return is_filled and all(type(id) is int and 0 <= id < size for id in each)
+
+        if type(index) is not int or not 0 <= index < len(self._ids) or not isinstance(ids, list):
+            return False
+        has_ids = is_answer(ids) or (len(ids) > 1 and all(map(is_answer, ids)))
+        return has_ids and as_line(record) == as_line(self._record(index, ids))
+
     def run(self, answers: dict[int, Record], add: Callable[[Record], None]) -> None:
         """Generates what `answers` lacks. `add` puts each record there."""
         said_at = time.monotonic()
@@ -217,7 +230,7 @@ def _write_answers(given: argparse.Namespace, output: AnswerFile, prompts: list[
         if output.is_complete(job.digest, len(prompts)):
             note(f"{output.path} is complete already")
             return
-        output.start(job.identity)
+        output.start(job.identity, job.is_sound)
         if output.answers:
             note(f"resuming after {len(output.answers)} of {len(prompts)} answers")
         try:

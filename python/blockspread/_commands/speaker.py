@@ -1,7 +1,6 @@
 """What ``blockspread generate`` and ``blockspread chat`` share: flags, a model, and its answers."""
 
 import argparse
-import contextlib
 import math
 import os
 import sys
@@ -21,6 +20,7 @@ from .._model import Model, state_of
 from .._runtime.generation_settings import end_ids
 from .._tokenizer import Tokenizer, chat_template_of, language_codes, load_tokenizer, plain_ids
 from .._util.arguments import integer
+from .._util.signals import scope
 from ..errors import CheckpointError
 
 Message = dict[str, str]
@@ -305,7 +305,7 @@ def _for_chats(
     return tokenizer, {"eos_token_id": sorted(id for id in named if id is not None)}
 
 
-@contextlib.contextmanager
+@scope
 def open_speaker(given: argparse.Namespace, *, chats: bool | None) -> Iterator[Speaker]:
     """Loads and spreads the model that the flags describe.
 

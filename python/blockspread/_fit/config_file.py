@@ -64,7 +64,7 @@ def _parse(path: Path) -> Any:
             if is_json:
                 return json.load(file, object_pairs_hook=_unique)
             root = yaml.compose(file, yaml.SafeLoader)
-    except (json.JSONDecodeError, UnicodeDecodeError, yaml.YAMLError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError, OverflowError, yaml.YAMLError) as error:
         cause = " ".join(str(error).split())
         raise ValueError(f"it is not valid {'JSON' if is_json else 'YAML'}: {cause}") from error
     if root is None:
