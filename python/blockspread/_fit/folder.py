@@ -17,7 +17,7 @@ from pathlib import Path
 from .._checkpoint import manifests
 from .._io import folders, locks, tuned
 from .._util.arguments import listing
-from .._util.signals import scope
+from .._util.signals import scope, shielded_scope
 from ..errors import CheckpointError, warn
 from .state import read_state
 
@@ -79,7 +79,7 @@ class Folder:
         paths = {step: self.checkpoint(step) for step in self.steps()}
         return [s for s, at in paths.items() if at.name not in self._replaced and is_complete(at)]
 
-    @scope
+    @shielded_scope
     def held(self) -> Iterator[None]:
         """Keeps other runs out. A run that saves nothing leaves nothing."""
         with contextlib.ExitStack() as stack:

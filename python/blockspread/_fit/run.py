@@ -11,7 +11,7 @@ from .._distributed.mesh import Mesh, group_of
 from .._model import Model, state_of
 from .._placement.workload import Workload
 from .._util.arguments import counted, listing
-from .._util.signals import scope
+from .._util.signals import scope, shielded
 from ..errors import warn
 from . import evaluation, models, resuming, tensorboard
 from .checkpoints import Checkpoints
@@ -127,7 +127,10 @@ class Run:
         elif options.resume:
             progress.say(f"{options.output_dir} has no checkpoint, so this run starts afresh")
 
-        with Interrupts(self.group) as interrupts, self._reporting(state, callback) as report:
+        with (
+            shielded(Interrupts(self.group)) as interrupts,
+            self._reporting(state, callback) as report,
+        ):
             trainer = Trainer(
                 model,
                 optimizer,

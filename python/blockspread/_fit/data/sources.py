@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..._util.arguments import listing, suggestion
+from ..._util.signals import scope
 from ...errors import warn
 from .arrow_files import read_arrow
 from .conll import read_conll
@@ -71,7 +72,7 @@ def _read_text(
     return Source(opened.enter_context(contextlib.closing(records)), file.share_read)
 
 
-@contextlib.contextmanager
+@scope
 def open_file(path: Path, layout: Layout, most: int | None) -> Iterator[Source]:
     """`most` is how many examples are wanted, for the readers that must look ahead."""
     with contextlib.ExitStack() as opened:

@@ -3,13 +3,13 @@
 docs/data.md states the rules. headers.py finds the header and the separator.
 """
 
-import contextlib
 import csv
 import io
 import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
+from ..._util.signals import shielded_scope
 from ...errors import warn
 from .cells import parse
 from .columns import plain
@@ -106,7 +106,7 @@ def _is_quoted(file: TextFile, header: Header, most: int | None) -> bool:
     return True
 
 
-@contextlib.contextmanager
+@shielded_scope
 def _long_fields() -> Iterator[None]:
     limit = csv.field_size_limit(2**31 - 1)  # a document may be longer than the usual 128 KiB
     try:
