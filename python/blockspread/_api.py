@@ -108,9 +108,11 @@ def _open(
             f"not {type(source).__name__}"
         )
     repository, name = Repository(source, revision), os.fspath(source)
-    config = opening.config_of(repository) if config is None else config
+    tuned = find_tuned(repository)
+    if config is None:
+        config = opening.tuned_config(tuned) if tuned else repository.config()
     family = read_config(config, task, num_labels)
-    if tuned := find_tuned(repository):
+    if tuned:
         return Model(opening.open_model(tuned, family, dtype))
     state = ModelState(_from_tensors(family, repository.tensors(), name, dtype), name, repository)
     definition.note_base(state.definition, repository)

@@ -60,7 +60,8 @@ def _pefts_config(tuned: Tuned, base: Mapping[str, Any]) -> dict[str, Any]:
     return family.source_config
 
 
-def _config(tuned: Tuned) -> dict[str, Any]:
+def tuned_config(tuned: Tuned) -> dict[str, Any]:
+    """The config of the model that an adapter or a checkpoint makes."""
     if tuned.is_checkpoint:
         manifests.read(tuned.path.parent)  # a newer format is not damage
     elif not tuned.model:
@@ -71,7 +72,7 @@ def _config(tuned: Tuned) -> dict[str, Any]:
 
 def config_of(repository: Repository) -> dict[str, Any]:
     """The config of a whole model, or of the model that an adapter or a checkpoint makes."""
-    return _config(tuned) if (tuned := find_tuned(repository)) else repository.config()
+    return tuned_config(tuned) if (tuned := find_tuned(repository)) else repository.config()
 
 
 def _open_base(tuned: Tuned) -> Repository:
@@ -116,7 +117,7 @@ def _from_checkpoint(
     folder, name = Path(tuned.repository.origin[0]), tuned.repository.name
     if with_weights:
         manifests.verify(folder, with_optimizer=False)
-    own = read_config(_config(tuned), None, None)
+    own = read_config(tuned_config(tuned), None, None)
     with _reading(tuned):
         stored = training.stored_names(folder)
     tied = [name for name in own.tied_names if name not in stored]

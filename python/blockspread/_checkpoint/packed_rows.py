@@ -66,12 +66,10 @@ def _pieces(rows: Stored) -> Iterator[NDArray[np.uint8]]:
 
 
 def _has_sound_phases(rows: Stored, dtype: str, width: int) -> bool:
-    """Kernels index a ragged row by its phase. csrc/base/quantized_rows.h has the layout."""
-    block = _core.BLOCK_WEIGHTS
-    if dtype == "int8" or width % block == 0:
+    """Kernels index a ragged row by its phase. Other rows have none."""
+    if not (word := _core.phase_offset(dtype, width) // 4):
         return True
-    word = (width + 2 * (block - 1)) // block * (block // 2 + 4) // 4
-    return all((piece.view("<u4")[:, word] < block).all() for piece in _pieces(rows))
+    return all((piece.view("<u4")[:, word] < _core.BLOCK_WEIGHTS).all() for piece in _pieces(rows))
 
 
 def open_sources(path: Path, definition: ModelDefinition, names: list[str]) -> dict[str, Stored]:

@@ -15,6 +15,10 @@ def is_offline() -> bool:
     return bool(constants.HF_HUB_OFFLINE)
 
 
+def _one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())
+
+
 class Hub:
     """One model on the hub.
 
@@ -56,22 +60,26 @@ class Hub:
                 return None  # a mirror's answer, which lacks the hub's own error code
             raise HubUnreachableError(
                 f"{name} is not a folder, its {file} is not in the local cache, and the hub "
-                f"could not be reached or does not know that name ({cause or error})"
+                f"could not be reached or does not know that name ({_one_line(cause or error)})"
             ) from error
         except errors.EntryNotFoundError:
             return None
         except errors.GatedRepoError as error:
             raise CheckpointError(
                 f"{name} is gated: ask for access on its page of the hub, and set HF_TOKEN to a "
-                f"token of that account ({error})"
+                f"token of that account ({_one_line(error)})"
             ) from error
         except errors.RevisionNotFoundError as error:
-            raise CheckpointError(f"{name} has no revision {self.revision!r} ({error})") from error
+            raise CheckpointError(
+                f"{name} has no revision {self.revision!r} ({_one_line(error)})"
+            ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise CheckpointError(
                 f"{name!r} is neither a folder nor a model that can be read from the hub; a "
-                f"private model needs HF_TOKEN ({error})"
+                f"private model needs HF_TOKEN ({_one_line(error)})"
             ) from error
         except Exception as error:
             # A full disk, or a broken transfer, whose type depends on the hub's HTTP library.
-            raise CheckpointError(f"could not download {file} of {name}: {error}") from error
+            raise CheckpointError(
+                f"could not download {file} of {name}: {_one_line(error)}"
+            ) from error
