@@ -259,6 +259,48 @@ def test_a_scope_ends_as_contextlib_would_end_it(error, handling):
     assert outcome(signals.scope) == outcome(contextlib.contextmanager)
 
 
+def test_a_shielded_scope_is_never_left_half_way():
+    events = []
+
+    @signals.shielded_scope
+    def changing():
+        with contextlib.ExitStack() as undo:
+            events.append("changed")
+            signal.raise_signal(signal.SIGINT) if presses_early else None
+            undo.callback(events.append, "restored")
+            yield
+
+    def run(after):
+        events.clear()
+        with injection.ctrl_c_in_python(after) as tally, changing():
+            events.append("block")
+        return tally.injection_points
+
+    presses_early, handler = False, signal.getsignal(signal.SIGINT)
+    for after in range(run(-1)):
+        with pytest.raises(KeyboardInterrupt) as kept:
+            run(after)
+        assert events in ([], ["changed", "restored"], ["changed", "block", "restored"]), kept
+        assert signal.getsignal(signal.SIGINT) is handler
+    presses_early = True
+    with pytest.raises(KeyboardInterrupt):
+        run(-1)
+    assert events == ["changed", "restored"]
+
+
+def test_ctrl_c_acts_at_once_inside_a_shielded_block():
+    reached = []
+
+    def block():
+        with signals.shielded(contextlib.nullcontext()):
+            signal.raise_signal(signal.SIGINT)
+            reached.append("the end")
+
+    with pytest.raises(KeyboardInterrupt):
+        block()
+    assert not reached
+
+
 def test_polling_for_signals_in_a_process_that_has_had_a_subinterpreter():
     """Python can then no longer tell whether a thread holds the GIL."""
     name = "_interpreters" if sys.version_info >= (3, 13) else "_xxsubinterpreters"

@@ -1,4 +1,4 @@
-"""Whichever call to the file system fails, a save leaves the old files or the new ones."""
+"""Whichever file call fails, and wherever Ctrl-C comes, a save leaves the old files or the new."""
 
 import errno
 import os
@@ -16,6 +16,13 @@ SAVES = {
     "checkpoint": lambda scenario, to: bs.save_checkpoint(
         to, scenario.model, scenario.optimizer, self_contained=True
     ),
+    "quantized checkpoint": lambda scenario, to: bs.save_checkpoint(
+        to, scenario.model, scenario.optimizer, self_contained=True
+    ),
+    "checkpoint over a base": lambda scenario, to: bs.save_checkpoint(
+        to, scenario.model, scenario.optimizer
+    ),
+    "quantized model": lambda scenario, to: scenario.model.save_pretrained(to),
     "adapter": lambda scenario, to: scenario.model.save_adapter(to),
     "model": lambda scenario, to: scenario.model.save_pretrained(to, max_shard_size="3KB"),
 }
@@ -34,9 +41,12 @@ def contents(folder):
 @pytest.fixture(params=SAVES)
 def saves(request, folder, tmp_path):
     """Functions that restore the old save and write a new one, and the contents of each save."""
-    scenario, old = Scenario(folder, "cpu", CALLS["save_pretrained"]), tmp_path / "old"
+    layout = "quantized on cpus" if "quantized" in request.param else "cpu"
+    scenario, old = Scenario(folder, layout, CALLS["save_adapter"]), tmp_path / "old"
     SAVES[request.param](scenario, old)
     scenario.step()
+    if request.param == "quantized model":  # or it would be saved in floats
+        scenario.merge_adapter()
 
     def save(to):
         SAVES[request.param](scenario, to)
@@ -65,7 +75,7 @@ def test_a_full_disk_at_each_call(saves):
     (fresh, save, old, new), outcomes = saves, set()
     injection_points = count_injection_points(injection.failed_file_call, save, fresh())
     descriptors = len(os.listdir("/proc/self/fd"))
-    for after in injection.choose(injection_points, 16, seed=0):
+    for after in injection.choose(injection_points, 12, seed=0):
         to, outcome = fresh(), "saved"
         try:
             with injection.failed_file_call(after):
@@ -78,6 +88,19 @@ def test_a_full_disk_at_each_call(saves):
         assert_the_next_save_tidies_up(save, to)
         outcomes.add(outcome)
     assert outcomes >= {"not saved", "not in place"}
+
+
+def test_ctrl_c_at_each_point(saves):
+    fresh, save, old, new = saves
+    to = fresh()
+    with injection.ctrl_c_in_python(-1) as tally:
+        save(to)
+    for after in injection.choose(tally.points, 4, seed=0, thorough=100):
+        to = fresh()
+        with pytest.raises(KeyboardInterrupt), injection.ctrl_c_in_python(after):
+            save(to)
+        assert contents(to) in (old, new), after
+        assert_the_next_save_tidies_up(save, to)
 
 
 @pytest.mark.parametrize(("number", "is_reported"), [(errno.EIO, True), (errno.EINVAL, False)])

@@ -5,6 +5,7 @@ skip before the fault; -1 injects nothing and only counts them. It yields a `Tal
 complete once the block has ended.
 """
 
+import collections
 import contextlib
 import ctypes
 import dataclasses
@@ -17,7 +18,9 @@ import random
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import pytest
 
@@ -27,22 +30,88 @@ from blockspread._devices.opening import shared_device
 from support.effort import THOROUGH
 
 _ALLOCATIONS, _THREADS = range(2)
+_PACKAGE = os.path.dirname(bs.__file__)
 
 
 @dataclasses.dataclass
 class Tally:
     """Counts the injection points that a block passed."""
 
-    after: int
+    after: Any
     injection_points: int = 0
 
     @property
     def injected(self):
         return 0 <= self.after < self.injection_points
 
+    @property
+    def points(self):
+        """The values of `after` that a sweep takes."""
+        return range(self.injection_points)
+
     def is_due(self):
         self.injection_points += 1
         return self.injection_points == self.after + 1
+
+
+class _Visit(NamedTuple):
+    """An injection point in Python. Unlike a count, it does not depend on how long a wait took."""
+
+    site: tuple
+    earlier_visits: int
+    stack: str
+
+    def __repr__(self):
+        return f"{self.stack} (visit {self.earlier_visits})"
+
+
+class _PythonTally(Tally):
+    """Most points only repeat a loop, so a sweep takes the first and last of each call stack."""
+
+    def __init__(self, after):
+        super().__init__(after)
+        self._visits, self._first, self._last, self._is_hit = collections.Counter(), {}, {}, False
+
+    @property
+    def injected(self):
+        return self._is_hit
+
+    @property
+    def points(self):
+        both = {*self._first.items(), *self._last.items()}
+        return [_Visit(site, n, _describe(at)) for at, (_, site, n) in sorted(both, key=_order)]
+
+    def is_due_at(self, frame, event):
+        site = frame.f_code, frame.f_lasti, event
+        earlier = self._visits[site]
+        self._visits[site] += 1
+        self.injection_points += 1
+        if self.after == -1:
+            stack = tuple((each.f_code, each.f_lasti, each.f_lineno) for each in _stack(frame))
+            self._last[stack] = self.injection_points, site, earlier
+            self._first.setdefault(stack, self._last[stack])
+        if isinstance(self.after, _Visit):
+            is_due = (site, earlier) == self.after[:2]
+        else:
+            is_due = self.injection_points == self.after + 1
+        self._is_hit |= is_due
+        return is_due
+
+
+def _order(entry):
+    return entry[1][0]
+
+
+def _stack(frame):
+    """The frame, and the package's frames that led to it."""
+    yield frame
+    while frame := frame.f_back:
+        if frame.f_code.co_filename.startswith(_PACKAGE):
+            yield frame
+
+
+def _describe(stack):
+    return " < ".join(f"{os.path.basename(at.co_filename)}:{line}" for at, _, line in stack)
 
 
 @functools.cache
@@ -106,15 +175,17 @@ def holdings(simulator):
     return held
 
 
-def choose(injection_points, sample, seed):
-    """Chooses all injection points in a thorough run, and otherwise an evenly spread sample."""
-    if THOROUGH or injection_points <= sample:
-        return range(injection_points)
-    draw = random.Random(seed).randrange
-    return [
-        draw(injection_points * i // sample, injection_points * (i + 1) // sample)
-        for i in range(sample)
-    ]
+def choose(points, sample, seed, thorough=None):
+    """An evenly spread sample of the points, which may be given by their count.
+
+    A thorough run takes them all, or a sample of the size `thorough`.
+    """
+    points = range(points) if isinstance(points, int) else points
+    count, draw = len(points), random.Random(seed).randrange
+    sample = thorough or count if THOROUGH else sample
+    if count <= sample:
+        return points
+    return [points[draw(count * i // sample, count * (i + 1) // sample)] for i in range(sample)]
 
 
 @contextlib.contextmanager
@@ -148,14 +219,15 @@ def failed_call(simulator, after):
 
 @contextlib.contextmanager
 def ctrl_c_in_python(after):
-    """Raises SIGINT where Python runs signal handlers: on function entry and after a C call."""
-    tally, files = Tally(after), (os.path.dirname(bs.__file__), contextlib.__file__)
+    """Raises SIGINT where Python runs signal handlers: on function entry and after a C call.
+
+    It does so in the package, and in contextlib and PyTorch's context managers when it uses them.
+    """
+    tally = _PythonTally(after)
 
     def watch(frame, event, _):
         is_entry = event == "call" and not frame.f_code.co_flags & 0x20  # not a generator
-        if not (is_entry or event == "c_return") or not frame.f_code.co_filename.startswith(files):
-            return
-        if _is_under_the_package(frame, files[0]) and tally.is_due():
+        if (is_entry or event == "c_return") and _is_ours(frame) and tally.is_due_at(frame, event):
             signal.raise_signal(signal.SIGINT)
 
     sys.setprofile(watch)
@@ -165,10 +237,35 @@ def ctrl_c_in_python(after):
         sys.setprofile(None)
 
 
-def _is_under_the_package(frame, package):
-    while frame and frame.f_code.co_filename == contextlib.__file__:
+@functools.cache
+def _is_a_context_managers(code):
+    is_torchs = f"{os.sep}torch{os.sep}" in code.co_filename
+    return code.co_filename == contextlib.__file__ or (
+        is_torchs and code.co_name in ("__enter__", "__exit__")
+    )
+
+
+def _is_ours(frame):
+    while frame and not frame.f_code.co_filename.startswith(_PACKAGE):
+        if not _is_a_context_managers(frame.f_code):
+            return False
         frame = frame.f_back
-    return frame and frame.f_code.co_filename.startswith(package)
+    return frame is not None
+
+
+@contextlib.contextmanager
+def failed_python_thread(after):
+    """Fails the start of one Python thread, as a process at its limit of threads does."""
+    tally, start = Tally(after), threading.Thread.start
+
+    def failing(thread):
+        if tally.is_due():
+            raise RuntimeError("can't start new thread")
+        start(thread)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading.Thread, "start", failing)
+        yield tally
 
 
 @contextlib.contextmanager
@@ -190,9 +287,9 @@ def failed_file_call(after):
             return super().write(memoryview(data).cast("B")[:3001])
 
     def open_path(path, mode="r", buffering=-1, *arguments, **options):
-        if "w" not in mode:
+        if mode[0] not in "wa":
             return real_open(path, mode, buffering, *arguments, **options)
-        raw = failing(File)(path, "w")
+        raw = failing(File)(path, mode[0])
         file = io.BufferedWriter(raw) if buffering else raw
         return file if "b" in mode else io.TextIOWrapper(file)
 
