@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import blockspread as bs
+from blockspread._fit.config_file import read_file
 from blockspread._fit.data import Layout, Pair, Tagged
 from blockspread._util.sizes import parse_size
 from support import models
@@ -143,3 +144,32 @@ def test_a_folder_is_still_found_from_another_working_directory(tmp_path, monkey
     model = bs.load("model")
     monkeypatch.chdir(tmp_path / "model")
     assert model.generation_config == {"num_beams": 3}
+
+
+def test_an_arrow_file_whose_offsets_point_outside_it(tmp_path):
+    arrow = pytest.importorskip("pyarrow")
+    table, path = arrow.table({"text": ["abc", "defg"]}), tmp_path / "t.arrow"
+    with arrow.ipc.new_stream(str(path), table.schema) as writer:
+        writer.write_table(table)
+    offsets, wrong = (np.int32([0, middle, 7]).tobytes() for middle in (3, 2**30))
+    path.write_bytes(path.read_bytes().replace(offsets, wrong))
+    with pytest.raises(ValueError, match=r"t\.arrow could not be read"):
+        read_examples(path, Layout("causal-lm"), "train")
+
+
+def test_a_character_beyond_unicode_in_a_file_of_options(tmp_path):
+    (tmp_path / "run.yaml").write_text(r'model: "\UFFFFFFFF"')
+    with pytest.raises(ValueError, match="not valid YAML"):
+        read_file(tmp_path / "run.yaml")
+
+
+def test_an_experts_adapter_of_rank_one_is_saved(tmp_path):
+    """Only at this rank is PEFT's layout of a factor a strided view of ours."""
+    config = LLAMA | {"model_type": "mixtral", "num_key_value_heads": 1}
+    model = bs.init(config).add_lora(r=1, target_parameters=["down_proj"])
+    optimizer = bs.SGD(model.spread_on_devices(["cpu"]), lr=1.0)
+    model.forward_backward([[1, 2, 3]], labels=[[1, 2, 3]])
+    optimizer.step()
+    model.save_adapter(tmp_path)
+    again = bs.init(config).load_adapter(tmp_path).spread_on_devices(["cpu"])
+    assert models.same_bits(again.state_dict(), model.state_dict())

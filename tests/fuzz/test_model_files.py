@@ -11,6 +11,7 @@ import zlib
 import numpy as np
 import pytest
 import torch
+import transformers
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save_file
 
@@ -45,6 +46,32 @@ def fuzzed(path, count, keys=(), **additions):
         yield document
 
 
+def config_of(name):
+    task = families.task_of(name)
+    config = bs.init({**families.FAMILIES[name][1], "vocab_size": 67}, task=task).config
+    return config | ({"id2label": {"0": "a", "1": "b", "2": "c"}} if "classif" in task else {})
+
+
+def try_config(outcomes, config, task):
+    labels = None if task == "encoder" else [1] if task == "sequence-classification" else IDS
+    model = None
+    with outcomes.of(config, bs.CheckpointError, bs.PlacementError):
+        model = bs.init(config, task=task, dtype="auto")
+        family = model._state.definition.family
+        json.dumps(family.saved_config(model._state.definition.ties))
+    if model is None:
+        return
+    with outcomes.of(config, ValueError, TypeError, bs.OutOfMemoryError), model:
+        # A size that falls back to its default makes a model too large for a test.
+        if sum(map(np.prod, model._state.definition.shapes.values())) > 10**5:
+            bs.plan(config, ["cpu"], task=task, max_memory="1GiB")
+            return
+        model.spread_on_devices(["cpu"])
+        model(IDS) if labels is None else model.forward_backward(IDS, labels=labels)
+        if task in ("causal-lm", "seq2seq"):
+            model.generate(IDS, max_new_tokens=2)
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -53,27 +80,23 @@ def fuzzed(path, count, keys=(), **additions):
     ],
 )
 def test_configs(outcomes, name):
-    task = families.task_of(name)
-    original = bs.init({**families.FAMILIES[name][1], "vocab_size": 67}, task=task).config
-    original |= {"id2label": {"0": "a", "1": "b", "2": "c"}} if "classification" in task else {}
-    labels = None if task == "encoder" else [1] if task == "sequence-classification" else IDS
+    original = config_of(name)
     for rng in rounds(15):
-        config, model = damaged_json(rng, original, CONFIG_KEYS), None
-        with outcomes.of(config, bs.CheckpointError, bs.PlacementError):
-            model = bs.init(config, task=task, dtype="auto")
-            family = model._state.definition.family
-            json.dumps(family.saved_config(model._state.definition.ties))
-        if model is None:
-            continue
-        with outcomes.of(config, ValueError, TypeError, bs.OutOfMemoryError), model:
-            # A size that falls back to its default makes a model too large for a test.
-            if sum(map(np.prod, model._state.definition.shapes.values())) > 10**5:
-                bs.plan(config, ["cpu"], task=task, max_memory="1GiB")
-                continue
-            model.spread_on_devices(["cpu"])
-            model(IDS) if labels is None else model.forward_backward(IDS, labels=labels)
-            if task in ("causal-lm", "seq2seq"):
-                model.generate(IDS, max_new_tokens=2)
+        try_config(outcomes, damaged_json(rng, original, CONFIG_KEYS), families.task_of(name))
+    outcomes.check()
+
+
+@pytest.mark.slow
+def test_each_field_that_transformers_has(outcomes):
+    """Most of them are not in our tiny configs, so the test above never damages them."""
+    common = transformers.PretrainedConfig().to_dict().keys()
+    for name in {families.type_of(name): name for name in families.FAMILIES}.values():
+        original, known = config_of(name), transformers.AutoConfig.for_model(families.type_of(name))
+        fields = sorted({*known.to_dict(), *known.attribute_map} - common)
+        for rng in rounds(10):
+            rng.seed(f"{name} {rng.random()}")
+            config = original | {rng.choice(fields): rng.choice(ODD_VALUES)}
+            try_config(outcomes, config, families.task_of(name))
     outcomes.check()
 
 
