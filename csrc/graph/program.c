@@ -143,6 +143,8 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
     if (request->backward) BS_TRY(bs_append_gradient_ops(program, graph, request->balances));
     if (request->backward && graph->options.recomputes)
         BS_TRY(bs_recompute_blocks(program, graph, unit_device, request->in_pairs));
+    else if (request->backward && request->recomputes_cheap)
+        BS_TRY(bs_recompute_cheap_values(program));
     if (unit_device) fuse_residuals(program, unit_device);
     return BS_OK;
 }

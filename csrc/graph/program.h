@@ -18,6 +18,7 @@ typedef struct {
     bool balances;         /* the gradients include those of the routers' balancing loss */
     bool defers;           /* the weight-gradient GEMMs get their own passes */
     bool in_pairs;         /* any recomputation keeps only every second block's input */
+    bool recomputes_cheap; /* see bs_recompute_cheap_values; unless the graph recomputes blocks */
     bool is_long;          /* see `short_positions` in bs_batch_rules */
     bool without_adapters; /* runs the base model; not with `backward` */
     bool lacks_token_types, lacks_languages; /* their embeddings add nothing */

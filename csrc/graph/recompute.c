@@ -1,4 +1,4 @@
-/* Inserts a copy of each block's forward ops before its backward ops. */
+/* Inserts copies of forward ops among the backward ops that read their outputs. */
 #include "graph/recompute.h"
 
 #include <string.h>
@@ -9,16 +9,17 @@ typedef struct {
 
 typedef struct {
     bs_op_list *list;
-    const bs_graph *graph;
+    const bs_graph *graph; /* NULL if only cheap values are recomputed; each unit is then a group */
     const int *unit_device;
     bool in_pairs;
-    bool *needed;    /* [values] whether the current block reads each value */
-    int *recomputed; /* [values] each value's recomputed copy in that block, or 0 */
+    const bs_op **setters; /* [values] the cheap op that can make each value again, or NULL */
+    bool *needed;          /* [values] whether the current block reads each value */
+    int *recomputed;       /* [values] each value's recomputed copy in that block, or 0 */
 } recompute_pass;
 
 /* The first of the units that are recomputed together with this op's. */
 static int group_of(const recompute_pass *pass, const bs_op *op) {
-    return bs_joined_unit(pass->graph, pass->unit_device, op->unit);
+    return pass->graph ? bs_joined_unit(pass->graph, pass->unit_device, op->unit) : op->unit;
 }
 
 static void note_inputs(const recompute_pass *pass, const bs_op *op) {
@@ -72,7 +73,70 @@ static void repeat_forward(const recompute_pass *pass, op_range forward, op_rang
     }
 }
 
-static void rewrite(const recompute_pass *pass, op_range all) {
+static void append_block(const recompute_pass *pass, op_range forward, op_range backward) {
+    if (bs_is_in_block(pass->graph->units.items[backward.first->unit].kind))
+        repeat_forward(pass, forward, backward);
+    for (const bs_op *op = backward.first; op < backward.end; op++)
+        append_with_recomputed(pass, *op);
+}
+
+bool bs_is_cheap_to_recompute(const bs_op *op) {
+    switch (op->kind) {
+    case BS_OP_NORM:
+    case BS_OP_QK_NORM:
+    case BS_OP_ROTARY:
+    case BS_OP_ACTIVATE:
+    case BS_OP_SCALE: return !op->out[1].value;
+    case BS_OP_DROPOUT_ADD: return !op->in[1].value;
+    case BS_OP_GATHER: return !op->in[2].value;
+    default: return false;
+    }
+}
+
+/* Lists of rows are small enough to keep for this. */
+static bool has_inputs(const recompute_pass *pass, const bs_op *op) {
+    for (const bs_operand *in = op->in; in < op->in + BS_MAX_INPUTS; in++) {
+        const bs_value value = bs_op_list_value(pass->list, *in);
+        if (value.role == BS_ROLE_ACTIVATION && value.dtype != BS_INT32 &&
+            !pass->needed[in->value] && !pass->setters[in->value])
+            return false;
+    }
+    return true;
+}
+
+/* Notes which of a unit's values its cheap ops can make from what its backward ops read. */
+static void find_cheap_setters(const recompute_pass *pass, op_range forward, int unit) {
+    for (const bs_op *op = forward.first; op < forward.end; op++) {
+        const bs_operand out = op->out[0];
+        const bool is_cheap = op->unit == unit && bs_is_cheap_to_recompute(op) &&
+                              out.width == bs_op_list_value(pass->list, out).width &&
+                              !op->settings.adds && has_inputs(pass, op);
+        pass->setters[out.value] = is_cheap ? op : NULL;
+    }
+}
+
+/* Appends an op, after the cheap ops that its inputs come from unless those are there already. */
+/* NOLINTNEXTLINE(misc-no-recursion): it goes only as deep as a chain of cheap ops is long */
+static void append_after_setters(const recompute_pass *pass, const bs_op *op) {
+    for (const bs_operand *in = op->in; in < op->in + BS_MAX_INPUTS; in++) {
+        if (!pass->setters[in->value] || pass->recomputed[in->value]) continue;
+        pass->recomputed[in->value] =
+            bs_op_list_add_value(pass->list, bs_op_list_value(pass->list, *in)).value;
+        append_after_setters(pass, pass->setters[in->value]);
+    }
+    append_with_recomputed(pass, *op);
+}
+
+static void append_with_cheap_ops(const recompute_pass *pass, op_range forward, op_range backward) {
+    for (const bs_op *op = backward.first; op < backward.end; op++) note_inputs(pass, op);
+    find_cheap_setters(pass, forward, backward.first->unit);
+    for (const bs_op *op = backward.first; op < backward.end; op++) append_after_setters(pass, op);
+}
+
+/* Appends one group's backward ops, and any forward ops that it repeats. */
+typedef void group_writer(const recompute_pass *pass, op_range forward, op_range backward);
+
+static void rewrite(const recompute_pass *pass, op_range all, group_writer *append) {
     const size_t values = (size_t)pass->list->values.count;
     op_range forward = {all.first, all.first};
     for (; forward.end < all.end && forward.end->phase == BS_FORWARD; forward.end++)
@@ -81,26 +145,35 @@ static void rewrite(const recompute_pass *pass, op_range all) {
         while (run.end < all.end && group_of(pass, run.end) == group_of(pass, run.first)) run.end++;
         memset(pass->needed, 0, values * sizeof *pass->needed);
         memset(pass->recomputed, 0, values * sizeof *pass->recomputed);
-        if (bs_is_in_block(pass->graph->units.items[run.first->unit].kind))
-            repeat_forward(pass, forward, run);
-        for (const bs_op *op = run.first; op < run.end; op++) append_with_recomputed(pass, *op);
+        append(pass, forward, run);
     }
+}
+
+static bs_status recompute(recompute_pass pass, group_writer *append) {
+    bs_status status = BS_OK;
+    int count;
+    BS_TRY_OR_CLEAN(BS_NEW(pass.needed, pass.list->values.count));
+    BS_TRY_OR_CLEAN(BS_NEW(pass.recomputed, pass.list->values.count));
+    BS_TRY_OR_CLEAN(BS_NEW(pass.setters, pass.list->values.count));
+    bs_op *old = bs_op_list_take_ops(pass.list, &count);
+    rewrite(&pass, (op_range){old, old + count}, append);
+    free(old);
+    status = pass.list->status;
+cleanup:
+    free(pass.needed);
+    free(pass.recomputed);
+    free((void *)pass.setters);
+    return status;
+}
+
+bs_status bs_recompute_cheap_values(bs_op_list *list) {
+    return recompute((recompute_pass){.list = list}, append_with_cheap_ops);
 }
 
 bs_status bs_recompute_blocks(bs_op_list *list, const bs_graph *graph, const int *unit_device,
                               bool in_pairs) {
-    recompute_pass pass = {
-        .list = list, .graph = graph, .unit_device = unit_device, .in_pairs = in_pairs};
-    bs_status status = BS_NEW(pass.needed, list->values.count);
-    if (status == BS_OK) status = BS_NEW(pass.recomputed, list->values.count);
-    if (status == BS_OK) {
-        int count;
-        bs_op *old = bs_op_list_take_ops(list, &count);
-        rewrite(&pass, (op_range){old, old + count});
-        free(old);
-        status = list->status;
-    }
-    free(pass.needed);
-    free(pass.recomputed);
-    return status;
+    return recompute(
+        (recompute_pass){
+            .list = list, .graph = graph, .unit_device = unit_device, .in_pairs = in_pairs},
+        append_block);
 }

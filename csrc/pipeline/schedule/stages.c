@@ -2,6 +2,8 @@
  * links. */
 #include "pipeline/schedule/stages.h"
 
+#include "graph/recompute.h"
+
 /* An embedding that is not beside its first block joins an earlier stage on its device, if there is
  * one. The decoder's lookup then runs with the encoder's and costs no extra hop. */
 static void find_stages(bs_staged *staged, int *unit_stage, const bs_graph *graph,
@@ -21,13 +23,44 @@ static void find_stages(bs_staged *staged, int *unit_stage, const bs_graph *grap
     }
 }
 
+/* Whether the op is cheap, and reads no activation but those that are flagged. */
+static bool is_cheap_from(const bs_op_list *program, const bs_op *op, const bool *flags) {
+    for (const bs_operand *in = op->in; in < op->in + BS_MAX_INPUTS; in++)
+        if (bs_op_list_value(program, *in).role == BS_ROLE_ACTIVATION && !flags[in->value])
+            return false;
+    return bs_is_cheap_to_recompute(op);
+}
+
+/* A deferred GEMM keeps its dy. That is too dear if x is far narrower, as a LoRA adapter's is,
+ * because such a GEMM is too short to fill any bubble. */
+static bool is_worth_deferring(const bs_op *op) {
+    enum { MOST_TIMES_WIDER = 24 };
+    return bs_op_is_weight_gemm(op) && op->in[0].width <= MOST_TIMES_WIDER * op->in[1].width;
+}
+
 /* Nothing waits for the first stage's backward pass, so deferring its weight gradients gains
- * nothing. */
-static void defer_weight_gradients(bs_staged *staged, const int *unit_stage) {
-    for (int i = 0; i < staged->program.ops.count; i++) {
-        bs_op *op = &staged->program.ops.items[i];
-        if (bs_op_is_weight_gemm(op) && unit_stage[op->unit] > 0) op->phase = BS_WEIGHTS;
+ * nothing. A cheap value that only deferred ops read is recomputed with them, or it would be kept
+ * after all. */
+static bs_status defer_weight_gradients(bs_op_list *program, const int *unit_stage) {
+    bool *
+        is_from_slot; /* [values] the forward pass sets it, or cheap ops make it from such values */
+    BS_TRY(BS_NEW(is_from_slot, 2 * (int64_t)program->values.count));
+    bool *is_read_sooner = is_from_slot + program->values.count;
+    bs_op *const first = program->ops.items, *const end = first + program->ops.count;
+    for (const bs_op *op = first; op < end; op++)
+        for (int i = 0; i < BS_MAX_OUTPUTS; i++)
+            is_from_slot[op->out[i].value] =
+                op->phase == BS_FORWARD || is_cheap_from(program, op, is_from_slot);
+    for (bs_op *op = end; op-- > first && op->phase != BS_FORWARD;) {
+        const int out = op->out[0].value;
+        const bool can_wait =
+            is_worth_deferring(op) || (out && is_from_slot[out] && !is_read_sooner[out]);
+        if (can_wait && unit_stage[op->unit] > 0) op->phase = BS_WEIGHTS;
+        for (int i = 0; i < BS_MAX_INPUTS && op->phase != BS_WEIGHTS; i++)
+            is_read_sooner[op->in[i].value] = true;
     }
+    free(is_from_slot);
+    return BS_OK;
 }
 
 static void sort_ops(bs_staged *staged, const int *unit_stage) {
@@ -137,7 +170,7 @@ bs_status bs_staged_make(bs_staged **staged, const bs_graph *graph, const int *u
     BS_TRY_OR_CLEAN(BS_NEW(made->uses, made->program.values.count));
 
     find_stages(made, unit_stage, graph, unit_device);
-    if (request->defers) defer_weight_gradients(made, unit_stage);
+    if (request->defers) BS_TRY_OR_CLEAN(defer_weight_gradients(&made->program, unit_stage));
     sort_ops(made, unit_stage);
     BS_TRY_OR_CLEAN(follow_values(made));
     for (int i = 0; i < graph->results.count; i++) {

@@ -11,7 +11,7 @@ enum { SMALL_TOKENS = 192 };
 /* With this many micro-batches for each device, the pipeline bubble is about 6% of the step. */
 enum { AMPLE_PER_DEVICE = 16 };
 /* The zero-bubble schedule has to win by this factor, because it takes more memory. */
-static const double DEFERRING_HURDLE = 1.01;
+static const double DEFERRING_HURDLE = 1.005;
 
 void bs_estimate_stages(bs_stage *stages, const bs_step *step, bs_choice choice) {
     const bs_staged *staged = bs_step_program(step, choice);
@@ -122,6 +122,22 @@ bool bs_may_pair(const bs_step *step) {
            options->schedule != BS_ZERO_BUBBLE && bs_can_recompute_in_pairs(step->placed->graph);
 }
 
+static bool can_recompute_cheap(const bs_step *step) {
+    return step->options->request.backward && !step->placed->graph->options.recomputes;
+}
+
+/* It costs about 1% of a step. That is worth paying unasked only if long sequences make the slots
+ * far larger than a default micro-batch's. */
+bool bs_always_recomputes_cheap(const bs_step *step) {
+    const bs_step_size *size = &step->size;
+    return can_recompute_cheap(step) && bs_max(size->tokens[BS_SOURCE], size->tokens[BS_TARGET]) >
+                                            2 * size->micro_batch_tokens * size->usual;
+}
+
+bool bs_may_recompute_cheap(const bs_step *step) {
+    return can_recompute_cheap(step) && !bs_always_recomputes_cheap(step);
+}
+
 bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, bool for_memory) {
     const bs_step_options *options = step->options;
     const int64_t usual = step->size.usual;
@@ -130,16 +146,18 @@ bs_status bs_choices_list(bs_choice *choices, int *count, const bs_step *step, b
     const bool chooses = options->chooses_schedule && overlaps && options->request.backward;
     const int64_t devices = __builtin_popcountll(step->placed->working);
     const int64_t most_for_speed = overlaps ? bs_max(2 * usual, AMPLE_PER_DEVICE * devices) : usual;
+    const bool cheap = for_memory && bs_may_recompute_cheap(step);
     *count = 0;
     for (int64_t parts = next_count(step, 0); parts; parts = next_count(step, parts)) {
-        if ((parts > most_for_speed) == for_memory)
-            choices[(*count)++] =
-                (bs_choice){.micro_batches = parts, .schedule = options->schedule};
+        if ((parts > most_for_speed) == for_memory || cheap)
+            choices[(*count)++] = (bs_choice){
+                .micro_batches = parts, .schedule = options->schedule, .recomputes_cheap = cheap};
         if (!for_memory && parts > 1 && parts <= most_for_speed && chooses && bs_may_defer(step))
             choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_ZERO_BUBBLE};
         if (for_memory && chooses && parts > 1)
-            choices[(*count)++] = (bs_choice){.micro_batches = parts, .schedule = BS_NAIVE};
-        /* Smaller micro-batches save memory without any more arithmetic, so they come first. */
+            choices[(*count)++] = (bs_choice){
+                .micro_batches = parts, .schedule = BS_NAIVE, .recomputes_cheap = cheap};
+        /* Smaller micro-batches save memory with far less arithmetic, so they come first. */
         if (!for_memory || next_count(step, parts) || !bs_may_pair(step)) continue;
         choices[(*count)++] =
             (bs_choice){.micro_batches = parts, .schedule = options->schedule, .in_pairs = true};

@@ -50,16 +50,18 @@ static bs_status agree(const bs_step *step, double *values, int count) {
 
 static bs_status find_size(bs_step *step) {
     const bs_batch *own = &step->batch;
-    enum { SEQUENCES, FEWEST, USUAL, MOST, TOKENS };
+    enum { SEQUENCES, FEWEST, USUAL, MOST, BOUND, TOKENS };
     double most[TOKENS + BS_SIDE_COUNT] = {(double)own->sequences, own->fewest_micro_batches,
-                                           own->micro_batch_count, own->most_micro_batches};
+                                           own->micro_batch_count, own->most_micro_batches,
+                                           (double)bs_step_micro_batch_tokens(step->placed)};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         most[TOKENS + side] = (double)own->tokens[side];
     BS_TRY(agree(step, most, BS_COUNT_OF(most)));
     step->size = (bs_step_size){.sequences = (int64_t)most[SEQUENCES],
                                 .fewest = (int64_t)most[FEWEST],
                                 .usual = (int64_t)most[USUAL],
-                                .most = (int64_t)most[MOST]};
+                                .most = (int64_t)most[MOST],
+                                .micro_batch_tokens = (int64_t)most[BOUND]};
     for (bs_side side = 0; side < BS_SIDE_COUNT; side++)
         step->size.tokens[side] = (int64_t)most[TOKENS + side];
     return BS_OK;
@@ -184,9 +186,11 @@ static bs_status try_choice(bs_step *step, const bs_padded_batch *padded, bs_cho
 }
 
 /* It needs no preparing, since it only repeats more of the same ops. */
-static bs_status find_paired_program(bs_step *step) {
+static bs_status find_saving_program(bs_step *step, bs_choice choice) {
     bs_request request = step->options->request;
-    request.in_pairs = true;
+    request.in_pairs = choice.in_pairs;
+    request.recomputes_cheap = choice.recomputes_cheap;
+    request.defers = choice.schedule == BS_ZERO_BUBBLE;
     return bs_placed_model_program(&step->programs[2], step->placed, &request);
 }
 
@@ -196,9 +200,11 @@ static bs_status choose(bs_step *step, const bs_padded_batch *padded) {
     const bs_choice last = {.micro_batches =
                                 step->options->micro_batches ? step->size.usual : step->size.most,
                             .schedule = step->options->schedule,
-                            .in_pairs = bs_may_pair(step)};
+                            .in_pairs = bs_may_pair(step),
+                            .recomputes_cheap = bs_may_recompute_cheap(step)};
     for (int for_memory = 0; for_memory < 2; for_memory++) {
-        if (for_memory && last.in_pairs) BS_TRY(find_paired_program(step));
+        if (for_memory && (last.in_pairs || last.recomputes_cheap))
+            BS_TRY(find_saving_program(step, last));
         bs_choice choices[BS_MOST_CHOICES];
         int count;
         BS_TRY(bs_choices_list(choices, &count, step, for_memory));
@@ -223,6 +229,7 @@ static void report(bs_step_report *result, const bs_step *step) {
 
 static bs_status find_programs(bs_step *step) {
     bs_request request = step->options->request;
+    request.recomputes_cheap = bs_always_recomputes_cheap(step);
     BS_TRY(bs_placed_model_program(&step->staged, step->placed, &request));
     step->programs[0] = step->staged;
     request.defers = bs_may_defer(step);

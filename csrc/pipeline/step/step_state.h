@@ -33,8 +33,8 @@ typedef struct {
 typedef struct {
     int64_t micro_batches;
     bs_schedule_kind schedule;
-    bool in_pairs;  /* see bs_request */
-    double seconds; /* simulated */
+    bool in_pairs, recomputes_cheap; /* see bs_request; each is only to save memory */
+    double seconds;                  /* simulated */
 } bs_choice;
 
 /* The first op that writes a gradient whose memory is uninitialized. */
@@ -48,13 +48,15 @@ typedef struct {
 typedef struct {
     int64_t sequences, tokens[BS_SIDE_COUNT];
     int64_t fewest, usual, most; /* micro-batches */
+    int64_t micro_batch_tokens;  /* see bs_packing */
 } bs_step_size;
 
 typedef struct {
     bs_placed_model *placed;
     const bs_step_options *options;
     /* `staged` is the chosen program: programs[0], programs[1] if weight gradients are deferred, or
-     * programs[2] if blocks are recomputed in pairs. The last is made only when memory is short. */
+     * programs[2] if more is recomputed than in those. The last is made only when memory is short.
+     */
     const bs_staged *staged, *programs[3];
     bs_batch batch;
     bs_step_size size;
@@ -96,7 +98,8 @@ static inline const bs_action_list *bs_step_actions(const bs_step *step, int dev
 }
 
 static inline const bs_staged *bs_step_program(const bs_step *step, bs_choice choice) {
-    return step->programs[choice.in_pairs ? 2 : choice.schedule == BS_ZERO_BUBBLE];
+    const bool saves_memory = choice.in_pairs || choice.recomputes_cheap;
+    return step->programs[saves_memory ? 2 : choice.schedule == BS_ZERO_BUBBLE];
 }
 
 static inline bs_trace *bs_step_trace(const bs_step *step, int device) {
@@ -197,6 +200,10 @@ bool bs_may_defer(const bs_step *step);
 
 /* Whether the options leave recomputation in pairs among the choices. */
 bool bs_may_pair(const bs_step *step);
+
+/* Whether every choice recomputes cheap values; and whether only those that save memory do. */
+bool bs_always_recomputes_cheap(const bs_step *step);
+bool bs_may_recompute_cheap(const bs_step *step);
 
 /* Lists the choices that the options allow for the step's size, fastest first. Without `for_memory`
  * it lists the choices that may be fastest, and with it the slower choices that may save memory. */
