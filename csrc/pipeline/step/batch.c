@@ -12,12 +12,22 @@ enum { MICRO_BATCHES_PER_DEVICE = 4, SMALLEST_MICRO_BATCH = 64 };
 enum { CORE_ROWS = 256, GPU_ROWS = 8192, LARGEST_MICRO_BATCH = 16384 };
 static const double CORE_FLOPS = 100e9;
 
+/* Whether each micro-batch's GEMMs may have to widen or decode the weights again. */
+static bool has_narrow_weights(const bs_graph *graph) {
+    for (int i = 0; i < graph->parameters.count; i++) {
+        const bs_parameter *parameter = &graph->parameters.items[i];
+        if (parameter->use != BS_USE_OTHER && parameter->dtype != BS_FLOAT32) return true;
+    }
+    return false;
+}
+
 int64_t bs_micro_batch_tokens(const bs_graph *graph, double flops) {
     /* Every micro-batch then fetches all the weights, or reduces all the gradients. */
     if (graph->options.offloads_weights || graph->options.zero >= BS_SHARDS_GRADIENTS)
         return LARGEST_MICRO_BATCH;
     int64_t rows = CORE_ROWS;
     while (rows < GPU_ROWS && flops * CORE_ROWS > CORE_FLOPS * (double)rows) rows *= 2;
+    if (rows < GPU_ROWS && has_narrow_weights(graph)) rows *= 2;
     /* An expert's GEMM gets only its share of the tokens. */
     if (graph->rules.experts) rows = rows * graph->rules.experts / graph->rules.active_experts;
     return bs_min(rows, LARGEST_MICRO_BATCH);
