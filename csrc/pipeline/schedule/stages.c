@@ -51,7 +51,8 @@ static bs_status defer_weight_gradients(bs_op_list *program, const int *unit_sta
         for (int i = 0; i < BS_MAX_OUTPUTS; i++)
             is_from_slot[op->out[i].value] =
                 op->phase == BS_FORWARD || is_cheap_from(program, op, is_from_slot);
-    for (bs_op *op = end; op-- > first && op->phase != BS_FORWARD;) {
+    for (bs_op *op = end; op-- > first;) {
+        if (op->phase == BS_FORWARD) break;
         const int out = op->out[0].value;
         const bool can_wait =
             is_worth_deferring(op) || (out && is_from_slot[out] && !is_read_sooner[out]);
