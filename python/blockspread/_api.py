@@ -14,10 +14,12 @@ from ._loading import definition, quantization
 from ._loading.family import Family, read_config
 from ._model import Model, state_of
 from ._optim import Optimizer, optimizer_state_of
+from ._placement.plans import check_device_map
 from ._runtime.optimizer import OptimizerState
 from ._runtime.outputs import Output
 from ._runtime.state import ModelState
 from ._util.arguments import float_type, integer
+from ._util.sizes import parse_size
 
 _LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
 
@@ -26,6 +28,15 @@ def is_module(value: Any) -> bool:
     """Never imports PyTorch: a caller who holds a module has imported it already."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.nn.Module)
+
+
+def check_before_loading(devices: Any, device_map: Any, max_memory: Any) -> None:
+    """Refuses a mistyped placement before a download starts."""
+    check_early(devices)
+    if device_map is not None:
+        check_device_map(device_map)
+    if max_memory is not None and not isinstance(max_memory, Mapping):
+        parse_size("max_memory", max_memory)
 
 
 def _from_tensors(
@@ -172,7 +183,7 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
         return _spreading.spread(model, devices, **options)
     if not isinstance(model, Model):
         if options.get("mesh") is None:  # a mesh checks later, so that all its ranks raise
-            check_early(devices)
+            check_before_loading(devices, options.get("device_map"), options.get("max_memory"))
         model = load(model, **{key: options.pop(key) for key in _LOAD_OPTIONS if key in options})
     return model.spread_on_devices(devices, **options)
 

@@ -1,11 +1,13 @@
 """Mistakes are reported before a weight is looked for, or anything is written."""
 
+import re
 import shutil
 import sys
 
 import pytest
 
 import blockspread as bs
+from blockspread import cli
 from support import tuning
 
 PAIRS = tuning.pairs(4)
@@ -49,6 +51,24 @@ def test_a_mistake_is_named(without_weights, tmp_path, task, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         bs.fit(without_weights(task), **options)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("devices", "gpu", "unknown device 'gpu'"),
+        ("device_map", "balance", "must be 'auto', .* not 'balance'"),
+        ("max_memory", "20 gigs", "a size such as"),
+    ],
+)
+def test_a_mistyped_placement_is_named(without_weights, capsys, name, value, message):
+    folder = without_weights("causal-lm")
+    with pytest.raises((ValueError, bs.PlacementError), match=message):
+        bs.fit(folder, ["one two"], **{name: value})
+    with pytest.raises((ValueError, bs.PlacementError), match=message):
+        bs.spread_on_devices(folder, **{name: value})
+    assert cli.main(["generate", str(folder), "one", f"--{name.replace('_', '-')}", value])
+    assert re.search(message, capsys.readouterr().err)
 
 
 def test_scoring_needs_sacrebleu(without_weights, monkeypatch):

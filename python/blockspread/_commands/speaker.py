@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .._api import load
-from .._devices import opening
+from .._api import check_before_loading, load
 from .._fit import flags, languages
 from .._fit.chat_templates import with_template
 from .._fit.options import SHORTHANDS, read_options, scalar
@@ -311,11 +310,11 @@ def open_speaker(given: argparse.Namespace, *, chats: bool | None) -> Iterator[S
 
     With `chats=None`, prompts go through the chat template if the model has one.
     """
-    opening.check_early(given.devices)
     settings = _read_settings(given)
     shared = read_options(
         {n: v for n, v in vars(given).items() if n in (*_MODEL_OPTIONS, *SHORTHANDS)}
     )
+    check_before_loading(given.devices, shared.device_map, shared.max_memory)
     model = load(
         given.model,
         task=shared.task,

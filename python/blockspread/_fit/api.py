@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from .._devices import opening
+from .._api import check_before_loading
 from .._distributed.group import ProcessGroup
 from .._distributed.mesh import Mesh, group_of
 from .._model import Model
@@ -77,7 +77,7 @@ def _check_early(callback: Any, settings: Options) -> None:
     for name in ("load_best_model_at_end", "report_to"):
         if getattr(settings, name) and settings.output_dir is None:
             raise ValueError(f"{name} needs an output_dir to write to")
-    opening.check_early(settings.devices)
+    check_before_loading(settings.devices, settings.device_map, settings.max_memory)
     if settings.predict_with_generate:
         metrics.import_sacrebleu()
     if settings.report_to:

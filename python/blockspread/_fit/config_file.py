@@ -22,7 +22,7 @@ from .options import (
 
 TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # Each pair sets one thing in two ways, so an argument for either replaces both in a file.
-_RIVALS = ({"warmup_steps", "warmup_ratio"}, {"num_train_epochs", "max_steps"})
+_ALTERNATIVES = ({"warmup_steps", "warmup_ratio"}, {"num_train_epochs", "max_steps"})
 _PLAIN_TAG = re.compile(r"tag:yaml\.org,2002:\w+")
 
 
@@ -123,7 +123,9 @@ def read_file(config: Any, replaced: Collection[str] = ()) -> dict[str, Any]:
 def _names_set(key: str, value: Any) -> set[str]:
     """The options that an argument decides."""
     names = {NAMES[key]} if key in NAMES else set(meaning(key, value))
-    return names if value is None else names.union(*(pair for pair in _RIVALS if pair & names))
+    if value is None:
+        return names
+    return names.union(*(pair for pair in _ALTERNATIVES if pair & names))
 
 
 def _not_replaced(stored: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
