@@ -87,7 +87,8 @@ static PyObject *graph_units(PyObject *self, PyObject *unused) {
     static const char *const kinds[] = {
         [BS_UNIT_BLOCK] = "block",         [BS_UNIT_MLP] = "mlp",
         [BS_UNIT_HEAD] = "head",           [BS_UNIT_EMBEDDING] = "embedding",
-        [BS_UNIT_PRE_BLOCK] = "pre_block", [BS_UNIT_POST_BLOCK] = "post_block"};
+        [BS_UNIT_PRE_BLOCK] = "pre_block", [BS_UNIT_POST_BLOCK] = "post_block",
+        [BS_UNIT_HEAD_PART] = "head_part"};
     const bs_graph *graph = graph_of(self);
     PyObject *list = PyList_New(0);
     for (int i = 0; list && i < graph->units.count; i++) {

@@ -110,7 +110,9 @@ static bs_cost cost_of(const bs_op_list *list, const bs_op *op, const bs_work_si
 
 void bs_cost_add_op(bs_cost *total, const bs_op_list *list, const bs_op *op,
                     const bs_work_size *size) {
-    const bs_cost cost = cost_of(list, op, size);
+    bs_work_size own = *size;
+    if (op->rows.count) own.sequences *= (double)op->rows.count / BS_EIGHTHS;
+    const bs_cost cost = cost_of(list, op, &own);
     total->flops += cost.flops;
     total->bytes += cost.bytes;
 }

@@ -2,6 +2,7 @@
 #include "graph/flat_param.h"
 
 #include "base/sizes.h"
+#include "graph/shared_head.h"
 
 const bs_flat_param_entry *bs_flat_param_find(const bs_flat_param *flat_param, int parameter) {
     for (int i = 0; i < flat_param->parameters.count; i++)
@@ -23,17 +24,23 @@ static bs_status add(bs_flat_param *flat_param, const bs_graph *graph, int param
     return BS_APPEND(flat_param->parameters, entry);
 }
 
+static bs_status add_used(bs_flat_param *flat_param, const bs_graph *graph, const bs_op *op) {
+    for (int operand = BS_MAX_OUTPUTS; operand < BS_MAX_OPERANDS; operand++) {
+        const int parameter = bs_op_parameter(&graph->list, op, operand);
+        if (parameter >= 0 && !bs_flat_param_find(flat_param, parameter))
+            BS_TRY(add(flat_param, graph, parameter));
+    }
+    return BS_OK;
+}
+
 bs_status bs_flat_params_make(bs_flat_param **flat_params, const bs_graph *graph,
                               const int *unit_device) {
     BS_TRY(BS_NEW(*flat_params, graph->units.count));
     for (int i = 0; i < graph->list.ops.count; i++) {
         const bs_op *op = &graph->list.ops.items[i];
-        bs_flat_param *flat_param = &(*flat_params)[bs_joined_unit(graph, unit_device, op->unit)];
-        for (int operand = BS_MAX_OUTPUTS; operand < BS_MAX_OPERANDS; operand++) {
-            const int parameter = bs_op_parameter(&graph->list, op, operand);
-            if (parameter >= 0 && !bs_flat_param_find(flat_param, parameter))
-                BS_TRY(add(flat_param, graph, parameter));
-        }
+        const int sharer = bs_sharing_unit(graph, unit_device, op);
+        BS_TRY(add_used(&(*flat_params)[bs_joined_unit(graph, unit_device, op->unit)], graph, op));
+        if (sharer >= 0) BS_TRY(add_used(&(*flat_params)[sharer], graph, op));
     }
     return BS_OK;
 }

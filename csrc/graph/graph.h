@@ -12,10 +12,13 @@ typedef enum {
     BS_UNIT_BLOCK,
     BS_UNIT_MLP, /* a block's MLP sub-layer; the unit before it has the rest of the block */
     BS_UNIT_HEAD,
+    BS_UNIT_HEAD_PART,  /* it has no ops: see graph/shared_head.h */
     BS_UNIT_EMBEDDING,  /* reads no activation, so it may run in any earlier stage */
     BS_UNIT_PRE_BLOCK,  /* goes with the next unit, as the embeddings' norm does */
     BS_UNIT_POST_BLOCK, /* goes with the previous unit, as a final norm does */
 } bs_unit_kind;
+
+enum { BS_HEAD_PARTS = BS_EIGHTHS - 1 };
 
 /* A unit of placement: consecutive ops that are always on one device. It has the name of its
  * transformers module. */

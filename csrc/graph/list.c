@@ -80,7 +80,11 @@ void bs_op_format(bs_text *text, const bs_op_list *list, const bs_op *op) {
     format_operands(text, list, op->out, BS_MAX_OUTPUTS);
     bs_text_add(text, " %s %s(", op->settings.adds ? "+=" : "=", bs_op_name(op->kind));
     format_operands(text, list, op->in, BS_MAX_INPUTS);
-    bs_text_add(text, ")\n");
+    bs_text_add(text, ")");
+    if (op->rows.count)
+        bs_text_add(text, " on tokens %d/8 to %d/8", op->rows.first,
+                    op->rows.first + op->rows.count);
+    bs_text_add(text, "\n");
 }
 
 void bs_op_list_free(bs_op_list *list) {

@@ -1,7 +1,7 @@
 /* An op list: values, and the ops that set and read them, in running order.
  *
  * Each value is set by exactly one op, except for parameters' gradients and caches. But an op
- * that `adds` may follow the op that set its output, before anything reads it. */
+ * that `adds` or `fills` may follow the op that set its output, before anything reads it. */
 #ifndef BS_GRAPH_LIST_H
 #define BS_GRAPH_LIST_H
 
@@ -70,6 +70,12 @@ typedef struct {
     int64_t column, width;
 } bs_operand;
 
+/* Some of a micro-batch's tokens, in eighths. A count of 0 stands for all of them. */
+enum { BS_EIGHTHS = 8 };
+typedef struct {
+    int first, count;
+} bs_eighths;
+
 typedef struct {
     bs_op_kind kind;
     bs_op_settings settings;
@@ -77,6 +83,8 @@ typedef struct {
     int unit; /* the part of the model that it belongs to */
     bs_phase phase;
     bs_side side, key_side;
+    bs_eighths rows; /* the tokens that it works on; its outputs' other rows are not set */
+    bool fills;      /* it sets those rows of a value that an earlier op created */
     bool is_adapter; /* it adds an adapter's term, which a request may leave out */
     /* On tensor-parallel rank r, an EMBED has the r-th run of ids, and a CONVERT reads the r-th run
      * of columns. Each run is as long as the first input. */
@@ -106,9 +114,9 @@ static inline bool bs_op_sets_any(const bs_op *op, const bool *flags) {
 }
 
 /* Whether an output begins its value's life. Otherwise it adds to the value, or fills later
- * columns. */
+ * columns or rows. */
 static inline bool bs_op_creates(const bs_op *op, int output) {
-    return op->out[output].column == 0 && !op->settings.adds;
+    return op->out[output].column == 0 && !op->settings.adds && !op->fills;
 }
 
 /* Zero-initialise it. The first failure to append is kept in `status`, and later appends do

@@ -4,6 +4,7 @@
 #include "graph/gradient.h"
 #include "graph/precision.h"
 #include "graph/recompute.h"
+#include "graph/shared_head.h"
 
 static bool looks_up_absent_input(const bs_op_list *program, const bs_op *op,
                                   const bs_request *request) {
@@ -145,6 +146,8 @@ bs_status bs_program_make(bs_op_list *program, const bs_graph *graph, const bs_r
         BS_TRY(bs_recompute_blocks(program, graph, unit_device, request->in_pairs));
     else if (request->backward && request->recomputes_cheap)
         BS_TRY(bs_recompute_cheap_values(program));
+    if (request->backward && unit_device)
+        BS_TRY(bs_share_head(program, graph, unit_device, half_precision_units));
     if (unit_device) fuse_residuals(program, unit_device);
     return BS_OK;
 }

@@ -19,6 +19,11 @@ static bs_operand build_transform(bs_builder *builder, const bs_head_transform *
 void bs_build_head(bs_builder *builder, const bs_head_layer *layer, const bs_norm_layer *norm,
                    bs_operand x) {
     if (layer->transform.dense) x = build_transform(builder, &layer->transform, norm, x);
+    const bs_batch_rules *rules = &builder->graph->rules;
+    const bool is_over_vocabulary =
+        layer->classes == rules->vocabulary && rules->pooling == BS_NO_POOLING;
+    for (int part = 0; is_over_vocabulary && part < BS_HEAD_PARTS; part++)
+        bs_begin_unit(builder, BS_UNIT_HEAD_PART, "%s.part.%d", layer->name, part);
     bs_begin_unit(builder, BS_UNIT_HEAD, "%s", layer->name);
     x = bs_build_dropout(builder, layer->dropout, layer->transform.dense ? x : pool(builder, x));
     bs_operand weight = bs_matrix_weight(builder, "", layer->classes, x.width), bias = BS_ABSENT;

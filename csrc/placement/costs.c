@@ -7,6 +7,7 @@
 #include "base/sizes.h"
 #include "base/worker_group.h"
 #include "graph/program.h"
+#include "graph/shared_head.h"
 #include "pipeline/step/estimate.h"
 #include "pipeline/step/layout.h"
 
@@ -97,6 +98,10 @@ static bs_status count_op_bytes(const estimator *e, const bs_op_list *program, c
         const bs_value *value = &program->values.items[operand.value];
         if (value->role == BS_ROLE_PARAMETER)
             BS_TRY(BS_APPEND(e->costs->uses, (bs_unit_parameter){op->unit, value->index}));
+        if (value->role == BS_ROLE_PARAMETER && op->kind == BS_OP_HEAD_LOSS &&
+            e->costs->shares_head)
+            BS_TRY(BS_APPEND(e->costs->uses,
+                             (bs_unit_parameter){op->unit - BS_HEAD_PARTS, value->index}));
         if (op->phase == BS_FORWARD && i < BS_MAX_OUTPUTS) setters[operand.value] = op->unit + 1;
         if (op->phase == BS_BACKWARD && setters[operand.value]) {
             int64_t *kept = &e->costs->unit_totals[setters[operand.value] - 1].kept_bytes;
@@ -179,6 +184,23 @@ static bs_speed speed_of(const bs_cost_request *request, int device) {
 
 typedef void (*time_visitor)(void *context, const bs_op *op, int device, double seconds);
 
+static double seconds_of(const op_work *work, const bs_op *op, const bs_speed *speed) {
+    return work->runs * bs_cost_seconds(work->once, op->kind, op->side, speed) +
+           work->steps * bs_cost_seconds(work->each_step, op->kind, op->side, speed);
+}
+
+/* Both of a shared head's devices read its weights, which the head and its first part pay for. */
+static void time_shared_head(const estimator *e, const bs_op_list *program, bs_op op, int device,
+                             const bs_speed *speed, time_visitor visit, void *context) {
+    double seconds[2];
+    for (op.rows.count = 1; op.rows.count <= 2; op.rows.count++) {
+        const op_work work = work_of(e, program, &op);
+        seconds[op.rows.count - 1] = seconds_of(&work, &op, speed);
+    }
+    for (int back = 0; back <= BS_HEAD_PARTS; back++, op.unit--)
+        visit(context, &op, device, back % BS_HEAD_PARTS ? seconds[1] - seconds[0] : seconds[0]);
+}
+
 /* Passes each op's time on each device to `visit`. Each kind of device has its own program. */
 static bs_status time_ops(const bs_cost_request *request, const bs_workload *workload,
                           time_visitor visit, void *context) {
@@ -197,9 +219,10 @@ static bs_status time_ops(const bs_cost_request *request, const bs_workload *wor
             const op_work work = work_of(&e, &program, op);
             for (const int *device = alike; device < alike + count; device++) {
                 const bs_speed speed = speed_of(request, *device);
-                visit(context, op, *device,
-                      work.runs * bs_cost_seconds(work.once, op->kind, op->side, &speed) +
-                          work.steps * bs_cost_seconds(work.each_step, op->kind, op->side, &speed));
+                if (op->kind == BS_OP_HEAD_LOSS && request->shares_head)
+                    time_shared_head(&e, &program, *op, *device, &speed, visit, context);
+                else
+                    visit(context, op, *device, seconds_of(&work, op, &speed));
             }
         }
         bs_op_list_free(&program);
@@ -248,6 +271,7 @@ bs_status bs_cost_model_estimate(bs_cost_model *costs, const bs_cost_request *re
     *costs = (bs_cost_model){.units = graph->units.items,
                              .unit_count = graph->units.count,
                              .parameter_count = graph->parameters.count,
+                             .shares_head = request->shares_head,
                              .is_typical = !request->workload,
                              .micro_batches = workload->micro_batches,
                              .schedule = workload->schedule};
@@ -351,11 +375,15 @@ bool bs_may_split_blocks(const bs_cost_model *costs) {
 static void group_by_kind(bs_item_row *row, const bs_cost_model *costs) {
     for (int unit = 0; unit < costs->unit_count; unit++) {
         const bs_unit_kind kind = costs->units[unit].kind;
-        if (kind == BS_UNIT_EMBEDDING || (kind == BS_UNIT_HEAD && row->head_returns)) continue;
-        const bool joins =
-            kind == BS_UNIT_POST_BLOCK || (kind == BS_UNIT_MLP && !row->splits_blocks);
+        const bool is_part = kind == BS_UNIT_HEAD_PART;
+        if (kind == BS_UNIT_EMBEDDING || ((kind == BS_UNIT_HEAD || is_part) && row->head_returns))
+            continue;
+        const bool joins = kind == BS_UNIT_POST_BLOCK ||
+                           (kind == BS_UNIT_MLP && !row->splits_blocks) ||
+                           (is_part && costs->shares_head && costs->units[unit - 1].kind != kind);
+        const bool leads = kind == BS_UNIT_PRE_BLOCK || (is_part && !costs->shares_head);
         row->item_of_unit[unit] = row->items - joins;
-        if (!joins && kind != BS_UNIT_PRE_BLOCK) row->items++;
+        if (!joins && !leads) row->items++;
     }
 }
 
@@ -379,6 +407,14 @@ bs_status bs_cost_model_make_row(bs_item_row *row, const bs_cost_model *costs, b
         add_up(row->runs + (int64_t)first * row->items, costs, row->item_of_unit, first,
                row->items);
     return BS_OK;
+}
+
+void bs_gather_head_parts(int *devices, const bs_cost_model *costs) {
+    const int head = costs->unit_count - 1;
+    for (int unit = head - BS_HEAD_PARTS; costs->shares_head && unit < head; unit++)
+        if (devices[unit] != devices[unit - 1] ||
+            devices[unit] != devices[head - BS_HEAD_PARTS - 1])
+            devices[unit] = devices[head];
 }
 
 void bs_cost_model_time_row(bs_unit_time *elapsed, const bs_cost_model *costs,

@@ -39,6 +39,9 @@ typedef struct {
     int parameter_count;
     BS_LIST(bs_unit_parameter) uses;
 
+    /* The head's first part is with the unit before it, and each other part is an item. */
+    bool shares_head;
+
     bool is_typical; /* the workload is not known, so activations are not counted */
     int64_t micro_batches;
     bs_schedule_kind schedule;
@@ -53,6 +56,7 @@ typedef struct {
      * graph is tensor-parallel. */
     const bs_workload *workload;
     bool launches_are_free;
+    bool shares_head; /* the graph's head must allow it */
 } bs_cost_request;
 
 /* The graph must outlive `costs`, which the caller frees even after a failure. */
@@ -83,6 +87,9 @@ bool bs_may_split_blocks(const bs_cost_model *costs);
  * embedding. With `splits_blocks`, a block's attention and MLP are separate items. */
 bs_status bs_cost_model_make_row(bs_item_row *row, const bs_cost_model *costs, bool head_returns,
                                  bool splits_blocks);
+
+/* Only two devices can share a head, so this gives the head any part that is on a third. */
+void bs_gather_head_parts(int *devices, const bs_cost_model *costs);
 
 /* Sets elapsed[i] to the time of the row's items before i on a device, for i up to its length. */
 void bs_cost_model_time_row(bs_unit_time *elapsed, const bs_cost_model *costs,

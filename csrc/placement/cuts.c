@@ -250,6 +250,7 @@ static bs_status improve(int *devices, tuner t, const bs_device_spec *specs) {
         while (t.best.ends[stage] <= t.row.item_of_unit[unit]) stage++;
         devices[unit] = t.stage_device[stage];
     }
+    bs_gather_head_parts(devices, t.costs);
 cleanup:
     bs_item_row_free(&t.row);
     free(t.elapsed);

@@ -3,6 +3,8 @@
 
 #include <math.h>
 
+#include "graph/shared_head.h"
+
 /* A class of op that took no time was fused into another, whose time includes it. */
 static const double LEAST_SLOWDOWN = 1e-6;
 
@@ -90,7 +92,12 @@ bs_status bs_find_slowdowns(bs_device_spec *specs, int device_count, const bs_gr
     for (int step = 0; step < step_count; step++)
         BS_TRY_OR_CLEAN(bs_estimate_op_classes(
             estimates[step],
-            &(bs_cost_request){graph, nominal, device_count, &steps[step].size, false}, devices));
+            &(bs_cost_request){.graph = graph,
+                               .specs = nominal,
+                               .device_count = device_count,
+                               .workload = &steps[step].size,
+                               .shares_head = bs_shared_eighths(graph, devices) > 0},
+            devices));
 
     for (int device = 0; device < device_count; device++)
         compare(&records[device], ratios, estimates, steps, step_count, device);

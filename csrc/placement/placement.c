@@ -42,7 +42,8 @@ static bs_status place_stages(int *devices, const bs_cost_model *costs, const bs
             parts[stage].capacity = (int64_t)((double)parts[stage].capacity * stages->share[stage]);
     }
     for (int i = 0; i < count; i++) {
-        BS_TRY_OR_CLEAN(bs_cost_model_make_row(&rows[i], costs, i % 2, i / 2));
+        BS_TRY_OR_CLEAN(
+            bs_cost_model_make_row(&rows[i], costs, i % 2 && !costs->shares_head, i / 2));
         BS_TRY_OR_CLEAN(time_stages(&rows[i], costs, stages));
     }
     BS_TRY_OR_CLEAN(
@@ -56,6 +57,7 @@ static bs_status place_stages(int *devices, const bs_cost_model *costs, const bs
                                                    .held = costs->is_typical ? NULL : held}));
     for (int unit = 0; unit < costs->unit_count; unit++)
         devices[unit] = stages->device[devices[unit]];
+    bs_gather_head_parts(devices, costs);
 cleanup:
     for (int i = 0; i < count; i++) bs_item_row_free(&rows[i]);
     return status;
@@ -80,9 +82,10 @@ bs_status bs_place_units(int *devices, const bs_cost_model *costs, const bs_devi
     const bool turns = strategy.balance == BS_BALANCE_V_SHAPE;
     const int legs = turns ? 2 : (int)bs_max(1, strategy.laps);
     if (device_count * legs > BS_MAX_DEVICES)
-        return bs_fail(BS_PLACEMENT, "%s takes at most %d devices", turns ? "device_map=\"v\"" : "interleaving",
-                       BS_MAX_DEVICES / legs);
+        return bs_fail(BS_PLACEMENT, "%s takes at most %d devices",
+                       turns ? "device_map=\"v\"" : "interleaving", BS_MAX_DEVICES / legs);
     const stage_list stages = stages_of(device_count, legs, turns);
-    BS_TRY(place_stages(devices, costs, specs, &stages, turns ? BS_BALANCE_TIME : strategy.balance));
+    BS_TRY(
+        place_stages(devices, costs, specs, &stages, turns ? BS_BALANCE_TIME : strategy.balance));
     return legs > 1 ? bs_even_out_cuts(devices, costs, specs, device_count) : BS_OK;
 }

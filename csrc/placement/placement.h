@@ -9,8 +9,8 @@
  *     device 2                      stage 2
  *
  * Stages are then half as long, so the pipeline fills and drains sooner, and a tied head comes back
- * to its embedding's device. An interleaved placement shortens the stages further, by going round the
- * devices several times:
+ * to its embedding's device. An interleaved placement shortens the stages further, by going round
+ * the devices several times:
  *
  *     device 0   stage 0           stage 2           stage 4
  *     device 1            stage 1           stage 3           stage 5 */
@@ -21,7 +21,8 @@
 
 typedef struct {
     bs_balance balance;
-    int laps; /* for an interleaved placement, the stages on each device; otherwise 0 */
+    int laps;         /* for an interleaved placement, the stages on each device; otherwise 0 */
+    bool shares_head; /* as the cost model must; see graph/shared_head.h */
 } bs_strategy;
 
 /* Sets devices[u] for each unit. If nothing fits, it fails as bs_split_rows does. */

@@ -6,6 +6,7 @@
 
 #include "base/sizes.h"
 #include "graph/recompute.h"
+#include "graph/shared_head.h"
 #include "pipeline/step/batch.h"
 #include "placement/cuts.h"
 #include "placement/placement.h"
@@ -13,11 +14,13 @@
 enum { MOST_ATTEMPTS = 6, MOST_LOSING_SHAPES = 2, MOST_SETTINGS = 4, MICRO_BATCHES_PER_DEVICE = 4 };
 
 /* The shapes that may shorten a training step, from the fewest stages to the most. */
-static const bs_strategy SHAPES[] = {{.balance = BS_BALANCE_V_SHAPE},
-                                     {BS_BALANCE_TIME, 2},
-                                     {BS_BALANCE_TIME, 3},
-                                     {BS_BALANCE_TIME, 4},
-                                     {BS_BALANCE_TIME, 6}};
+static const bs_strategy SHAPES[] = {{.balance = BS_BALANCE_TIME},
+                                     {.balance = BS_BALANCE_V_SHAPE},
+                                     {.balance = BS_BALANCE_TIME, .laps = 2},
+                                     {.balance = BS_BALANCE_TIME, .laps = 3},
+                                     {.balance = BS_BALANCE_TIME, .laps = 4},
+                                     {.balance = BS_BALANCE_TIME, .laps = 6}};
+enum { PLAIN_SHAPES = 1, SHAPES_UP_TO_V = 2 };
 
 /* A shape must be this much faster than one with fewer stages, since a dry run does not time
  * transfers. */
@@ -25,6 +28,9 @@ static const double SHAPE_HURDLE = 1.02;
 
 /* Moving a placed model must gain this much, which is more than measured times usually vary. */
 static const double MOVE_HURDLE = 1.03;
+
+/* Sharing the head is tried once the head takes this much of a device's fair share. */
+static const double HEAVY_HEAD = 0.85;
 
 static const bs_strategy LEAST_OVERFLOW = {.balance = BS_BALANCE_OVERFLOW};
 
@@ -70,6 +76,10 @@ static void measure(bs_device_load *loads, const bs_search *search, const bs_cos
     bs_cost_model_measure(loads, costs, devices, search->device_count, ranks_of(search));
 }
 
+static bool shares_head(const bs_search *search, const int *devices) {
+    return bs_shared_eighths(search->graph, devices) > 0;
+}
+
 static void copy_specs(bs_device_spec *specs, const bs_search *search) {
     memcpy(specs, search->specs, (size_t)search->device_count * sizeof *specs);
 }
@@ -87,11 +97,12 @@ static bool is_unmeasured_mix(const bs_search *search) {
 }
 
 static bs_status estimate_costs(bs_cost_model *costs, const bs_search *search,
-                                const bs_workload *workload) {
+                                const bs_workload *workload, bool shares_head) {
     bs_device_spec groups[BS_MAX_DEVICES];
     const int count = find_groups(groups, search, search->specs);
-    return bs_cost_model_estimate(costs, &(bs_cost_request){search->graph, groups, count, workload,
-                                                            is_unmeasured_mix(search)});
+    return bs_cost_model_estimate(costs,
+                                  &(bs_cost_request){search->graph, groups, count, workload,
+                                                     is_unmeasured_mix(search), shares_head});
 }
 
 static bs_status run_dry(bs_dry_run_report *report, const bs_search *search, const int *devices,
@@ -202,7 +213,7 @@ static bs_status refine(int *best, bool *fits, const bs_search *search, const bs
     int64_t least = INT64_MAX;
     int *attempts = NULL; /* [MOST_ATTEMPTS, units] */
     bs_cost_model costs;
-    BS_TRY_OR_CLEAN(estimate_costs(&costs, search, setting));
+    BS_TRY_OR_CLEAN(estimate_costs(&costs, search, setting, strategy.shares_head));
     BS_TRY_OR_CLEAN(BS_NEW(attempts, MOST_ATTEMPTS * units));
     for (int attempt = 0; attempt < MOST_ATTEMPTS; attempt++) {
         int *devices = attempts + attempt * units;
@@ -233,7 +244,7 @@ cleanup:
 static bs_status estimates_fit(bool *fit, int *scratch, const bs_search *search,
                                const bs_workload *setting) {
     bs_cost_model costs;
-    bs_status status = estimate_costs(&costs, search, setting);
+    bs_status status = estimate_costs(&costs, search, setting, false);
     if (status == BS_OK)
         status = place_units(scratch, search, &costs, search->specs,
                              (bs_strategy){.balance = BS_BALANCE_MEMORY});
@@ -286,7 +297,7 @@ static bs_status add_times(bs_placement *found, bs_cost_model *costs, const bs_s
                            const bs_workload *workload) {
     bs_step_report *step = &found->report.step;
     const bs_workload setting = chosen_setting(workload, step);
-    BS_TRY(estimate_costs(costs, search, &setting));
+    BS_TRY(estimate_costs(costs, search, &setting, shares_head(search, found->devices)));
     bs_device_load loads[BS_MAX_DEVICES];
     measure(loads, search, costs, found->devices);
     double exchange = 0;
@@ -343,21 +354,68 @@ cleanup:
     return status;
 }
 
-/* Sets `shaped` to the tuned placement of a shape, if one fits. */
-static bs_status find_shaped(bs_placement *shaped, bool *fits, const bs_search *search,
-                             const bs_workload *workload, bs_strategy shape) {
-    bs_workload settings[MOST_SETTINGS];
-    const int count = list_settings(settings, search, workload);
-    *fits = false;
-    for (int i = 0; i < bs_min(count, 2) && !*fits; i++)
-        BS_TRY(refine(shaped->devices, fits, search, &settings[i], shape, FIRST_THAT_FITS));
+/* Replaces `found` with the tuned placement of a shape, if one fits a setting and is faster. */
+static bs_status try_shape(bs_placement *found, bool *fits, bs_placement *shaped,
+                           const bs_search *search, const bs_workload *workload,
+                           const bs_workload *setting, bs_strategy shape, double to_beat) {
+    BS_TRY(refine(shaped->devices, fits, search, setting, shape, FIRST_THAT_FITS));
     if (!*fits) return BS_OK;
     BS_TRY(run_dry(&shaped->report, search, shaped->devices, workload));
-    return tune(shaped, search, workload);
+    BS_TRY(tune(shaped, search, workload));
+    if (shaped->report.step.seconds < fmin(to_beat, found->report.step.seconds))
+        copy_placement(found, shaped, search);
+    return BS_OK;
 }
 
-/* Shortens the training step of a placement that fits, by its cuts and then by its shape. A model
- * that generates keeps its shape, since in a V it would wait for its returning tokens. */
+/* Tries SHAPES[first] and those after it, until some in a row have gained nothing. */
+static bs_status try_shapes(bs_placement *found, bs_placement *shaped, const bs_search *search,
+                            const bs_workload *workload, int first, bool with_shared_head) {
+    /* A model that generates keeps its shape, since it would wait for its returning tokens. */
+    const int end = workload->new_tokens        ? PLAIN_SHAPES
+                    : search->never_interleaves ? SHAPES_UP_TO_V
+                                                : BS_COUNT_OF(SHAPES);
+    const bs_workload usual = usual_setting(search, workload),
+                      finest = setting_of(workload, workload->rows);
+    for (int i = first, losses = 0; i < end && losses < MOST_LOSING_SHAPES; i++) {
+        const double to_beat = found->report.step.seconds / SHAPE_HURDLE;
+        if (found->report.step.busy_seconds > to_beat * search->device_count) break;
+        bs_strategy shape = SHAPES[i];
+        shape.shares_head = with_shared_head;
+        bool fits;
+        BS_TRY(try_shape(found, &fits, shaped, search, workload, &usual, shape, to_beat));
+        if (!fits && finest.micro_batches > usual.micro_batches)
+            BS_TRY(try_shape(found, &fits, shaped, search, workload, &finest, shape, to_beat));
+        losses = found->report.step.seconds < to_beat ? 0 : losses + 1;
+    }
+    return BS_OK;
+}
+
+/* Whether the head can be shared, and is nearly as long as a device's fair share of the work. */
+static bs_status is_head_heavy(bool *is_heavy, const bs_placement *found, const bs_search *search,
+                               const bs_workload *workload) {
+    const bs_graph_options *options = &search->graph->options;
+    /* Two devices would each fetch the weights, or reduce the gradient, for every micro-batch. */
+    *is_heavy = bs_first_head_part(search->graph) >= 0 && !options->offloads_weights &&
+                options->zero < BS_SHARDS_GRADIENTS;
+    for (int device = 0; device < search->device_count; device++)
+        *is_heavy &= search->specs[device].kind == search->specs[0].kind;
+    if (!*is_heavy) return BS_OK;
+    const bs_workload setting = chosen_setting(workload, &found->report.step);
+    bs_cost_model costs;
+    const bs_status status = estimate_costs(&costs, search, &setting, false);
+    if (status == BS_OK) {
+        const int head = costs.unit_count - 1;
+        const bs_unit_time *time =
+            &costs.times[(int64_t)found->devices[head] * costs.unit_count + head];
+        *is_heavy = (double)setting.micro_batches * bs_unit_seconds(time) * search->device_count >
+                    HEAVY_HEAD * found->report.step.busy_seconds;
+    }
+    bs_cost_model_free(&costs);
+    return status;
+}
+
+/* Shortens the training step of a placement that fits: by its cuts, by its shape, and then by
+ * sharing its head. */
 static bs_status speed_up(bs_placement *found, const bs_search *search,
                           const bs_workload *workload) {
     bs_status status = BS_OK;
@@ -367,20 +425,14 @@ static bs_status speed_up(bs_placement *found, const bs_search *search,
         found->report.step.schedule == BS_NAIVE || search->device_count == 1)
         return BS_OK;
     BS_TRY(tune(found, search, workload));
-    if (search->balance != BS_BALANCE_TIME || workload->new_tokens) return BS_OK;
+    if (search->balance != BS_BALANCE_TIME) return BS_OK;
 
+    bool is_heavy;
     bs_placement shaped = {0};
+    BS_TRY(is_head_heavy(&is_heavy, found, search, workload));
     BS_TRY(BS_NEW(shaped.devices, search->graph->units.count));
-    for (int i = 0, losses = 0; i < BS_COUNT_OF(SHAPES) && losses < MOST_LOSING_SHAPES; i++) {
-        const bs_step_report *step = &found->report.step;
-        if (step->busy_seconds * SHAPE_HURDLE > step->seconds * search->device_count) break;
-        if (i > 0 && search->never_interleaves) break;
-        bool fits;
-        BS_TRY_OR_CLEAN(find_shaped(&shaped, &fits, search, workload, SHAPES[i]));
-        const bool wins = fits && shaped.report.step.seconds * SHAPE_HURDLE < step->seconds;
-        if (wins) copy_placement(found, &shaped, search);
-        losses = wins ? 0 : losses + 1;
-    }
+    BS_TRY_OR_CLEAN(try_shapes(found, &shaped, search, workload, PLAIN_SHAPES, false));
+    if (is_heavy) BS_TRY_OR_CLEAN(try_shapes(found, &shaped, search, workload, 0, true));
 cleanup:
     free(shaped.devices);
     return status;
@@ -500,7 +552,7 @@ bs_status bs_search_without_workload(bs_placement *found, const bs_search *searc
     copy_specs(corrected, search);
     bs_cost_model costs;
     bool fits = false;
-    BS_TRY_OR_CLEAN(estimate_costs(&costs, search, NULL));
+    BS_TRY_OR_CLEAN(estimate_costs(&costs, search, NULL, false));
     for (int attempt = 0; attempt < MOST_ATTEMPTS && !fits; attempt++) {
         BS_TRY_OR_CLEAN(place_or_keep(found->devices, search, &costs, corrected));
         BS_TRY_OR_CLEAN(run_dry(&found->report, search, found->devices, &no_rows));

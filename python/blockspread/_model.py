@@ -71,6 +71,7 @@ class Model:
         facts |= {"parameters": f"{count:,}"} | ({"state": "closed"} if state.is_closed else {})
         cut = plan.device_map if plan else {}
         units = [unit for unit in definition.graph.units() if unit[1] != "mlp" or unit[0] in cut]
+        units = [unit for unit in units if unit[1] != "head_part"]
         return _display.model_html(state.name, facts, units, plans.view_of(plan) if plan else None)
 
     def __reduce__(self) -> NoReturn:

@@ -93,7 +93,7 @@ def draw_map(random, model, count):
     units = [
         name
         for name, kind in model._state.definition.graph.units()
-        if kind != "mlp" or random.random() < 0.5
+        if kind != "head_part" and (kind != "mlp" or random.random() < 0.5)
     ]
     placed = random.integers(count, size=len(units))
     return dict(zip(units, pick(random, [placed, np.sort(placed)]).tolist(), strict=True))

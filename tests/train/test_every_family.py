@@ -28,7 +28,7 @@ def flat(grads):
 
 def cut_after_each_attention(name):
     units = spread(name, ["cpu"])._state.definition.graph.units()
-    return {unit: int(kind == "mlp") for unit, kind in units}
+    return {unit: int(kind == "mlp") for unit, kind in units if kind != "head_part"}
 
 
 @each_kind

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/sizes.h"
+#include "graph/shared_head.h"
 #include "pipeline/state/mesh.h"
 #include "pipeline/state/param_buffers.h"
 
@@ -30,10 +31,13 @@ static bs_status find_param_copies(bs_placed_model *placed) {
     for (int i = 0; i < graph->list.ops.count; i++) {
         const bs_op *op = &graph->list.ops.items[i];
         const int device = placed->unit_device[op->unit];
+        const int sharer = bs_sharing_unit(graph, placed->unit_device, op);
         for (int operand = 0; operand < BS_MAX_OPERANDS; operand++) {
             const int parameter = bs_op_parameter(&graph->list, op, operand);
             for (int rank = 0; parameter >= 0 && rank < bs_placed_model_ranks(placed); rank++)
                 BS_TRY(note_use(placed, op, parameter, device + rank));
+            if (parameter >= 0 && sharer >= 0)
+                BS_TRY(note_use(placed, op, parameter, placed->unit_device[sharer]));
         }
     }
     return BS_OK;

@@ -52,6 +52,19 @@ static char *address_of(const bs_executor *executor, int unit, int index) {
            step->layout.offsets[index];
 }
 
+/* The tokens of the executor's micro-batch that an op works on. */
+typedef struct {
+    int64_t first, count;
+} token_range;
+
+static token_range tokens_of(const bs_executor *executor, const bs_op *op) {
+    const int64_t all =
+        executor->step->batch.micro_batches[executor->action->micro_batch].tokens[op->side];
+    if (!op->rows.count) return (token_range){0, all};
+    const int64_t first = all * op->rows.first / BS_EIGHTHS;
+    return (token_range){first, all * (op->rows.first + op->rows.count) / BS_EIGHTHS - first};
+}
+
 static bs_launch bind_operands(const bs_executor *executor, const bs_op *op) {
     const bs_step *step = executor->step;
     const int micro_batch = executor->action->micro_batch;
@@ -67,6 +80,10 @@ static bs_launch bind_operands(const bs_executor *executor, const bs_op *op) {
         if (operand.value)
             matrix->data = address_of(executor, op->unit, operand.value) +
                            operand.column * bs_dtype_bytes(matrix->dtype);
+        if (op->rows.count && !value.rows) {
+            const token_range own = tokens_of(executor, op);
+            *matrix = bs_matrix_rows(*matrix, own.first, own.count);
+        }
     }
     char *arena = step->arenas[executor->device];
     launch.queries = bs_batch_sequences(batch, (const int32_t *)arena, op->side, micro_batch);
@@ -76,7 +93,9 @@ static bs_launch bind_operands(const bs_executor *executor, const bs_op *op) {
     launch.scratch = arena + (op->kind == BS_OP_HEAD_LOSS ? at->head_scratch : at->scratch);
     launch.settings.label_smoothing = step->options->label_smoothing;
     launch.settings.z_loss = step->options->z_loss;
-    if (op->kind == BS_OP_HEAD_LOSS) launch.settings.chunk_rows = step->layout.head_rows;
+    /* Only the head's own device has the scratch for larger chunks. */
+    if (op->kind == BS_OP_HEAD_LOSS && op->unit == step->placed->graph->units.count - 1)
+        launch.settings.chunk_rows = step->layout.head_rows;
     if (op->depends_on_rank) bs_launch_for_rank(&launch, executor->launch_queue.rank);
     return launch;
 }
@@ -119,14 +138,13 @@ static bs_status compute_op(bs_executor *executor, int place) {
 
 static bs_status compute_run(bs_executor *executor, bs_run run) {
     const bs_step *step = executor->step;
-    const bs_micro_batch *size = &step->batch.micro_batches[executor->action->micro_batch];
     const bool apart = needs_own_list(executor, run);
     if (apart) BS_TRY(bs_launch_queue_flush(&executor->launch_queue));
     BS_TRY(bs_weights_prefetch(executor, run));
     BS_TRY(bs_reduction_before(executor, run));
     for (int place = run.first; place < run.end; place++) {
         const bs_op *op = bs_staged_op(step->staged, place);
-        if (size->tokens[op->side] > 0) BS_TRY(compute_op(executor, place));
+        if (tokens_of(executor, op).count > 0) BS_TRY(compute_op(executor, place));
     }
     if (apart) BS_TRY(bs_launch_queue_flush(&executor->launch_queue));
     return bs_reduction_after(executor, run);
@@ -212,8 +230,7 @@ static bs_status collect_launches(bs_executor *executor) {
     const int *starts = &step->staged->pass_starts[bs_pass_number(step->staged, pass)];
     for (int place = starts[0]; place < starts[1]; place++) {
         const bs_op *op = bs_staged_op(step->staged, place);
-        if (step->batch.micro_batches[executor->action->micro_batch].tokens[op->side] == 0)
-            continue;
+        if (tokens_of(executor, op).count == 0) continue;
         bs_launch launch = bind_operands(executor, op);
         BS_TRY(bs_launch_queue_add(&executor->launch_queue, &launch));
         launch.settings.overwrites = true;

@@ -9,10 +9,10 @@
 #include "pipeline/state/param_buffers.h"
 #include "pipeline/step/step_state.h"
 
-/* Which of an op's outputs `overwrites` is about, or -1. */
+/* Which of an op's outputs `overwrites` is about, or -1. A shared head may get no rows at all. */
 static int overwritten_output(const bs_op *op) {
     if (bs_op_is_weight_gemm(op)) return 0;
-    return op->kind == BS_OP_HEAD_LOSS ? 2 : -1;
+    return op->kind == BS_OP_HEAD_LOSS && !op->rows.count ? 2 : -1;
 }
 
 /* The parameter copy whose gradient an output is, or -1. */

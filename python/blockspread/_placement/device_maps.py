@@ -10,6 +10,9 @@ from ..errors import PlacementError
 
 Units = Sequence[tuple[str, str]]  # name and kind, in running order
 
+# Unless a map names them, an MLP sub-layer follows its block, and the head's parts follow the head.
+_FOLLOWERS = ("mlp", "head_part")
+
 
 class OtherModules(Protocol):
     """The modules that a map may name though they are not units. See `Family`."""
@@ -121,17 +124,19 @@ def _covered_units(key: Any, units: Units, others: OtherModules) -> tuple[int, S
         return 3, [module]
     if module in others.module_units:
         return 2, others.module_units[module]
-    # An MLP sub-layer follows its block, unless the map names it.
-    whole = (name for name, kind in units if kind != "mlp")
+    whole = (name for name, kind in units if kind not in _FOLLOWERS)
     below = [name for name in whole if not module or name.startswith(module + ".")]
     if below or module in others.weightless:
         return bool(module), below
     if parent := next((name for name in known if module.startswith(name + ".")), None):
-        cuts = (f", or cut before {name}" for name in known if name.startswith(parent + "."))
+        mlps = (name for name, kind in units if kind == "mlp")
+        cuts = (f", or cut before {name}" for name in mlps if name.startswith(parent + "."))
         raise PlacementError(
             f"device_map names {key!r}, but {parent} can only be placed whole{next(cuts, '')}"
         )
-    offer = suggestion(module, [*known, *others.module_units])
+    offer = suggestion(
+        module, [*(n for n, kind in units if kind != "head_part"), *others.module_units]
+    )
     raise PlacementError(f"device_map names {key!r}, which is not a module of this model.{offer}")
 
 
@@ -156,6 +161,22 @@ def _by_name(
     return placed
 
 
+def _with_head_parts(result: list[int], placed: Mapping[str, int], units: Units) -> list[int]:
+    """`result` has every unit but the head's parts, which come just before the head."""
+    parts = [name for name, kind in units if kind == "head_part"]
+    if not parts:
+        return result
+    *before, head = result
+    for name in parts:
+        if placed.get(name, head) not in (before[-1], head):
+            raise PlacementError(
+                f"device_map must put {name} on the device of {units[-1][0]}, or on that of "
+                f"{units[len(before) - 1][0]}, which comes before it"
+            )
+    apart = sum(placed.get(name, head) != head for name in parts)
+    return [*before, *[before[-1]] * apart, *[head] * (len(parts) - apart + 1)]
+
+
 def explicit(
     device_map: Mapping[Any, Any], units: Units, names: Sequence[DeviceName], others: OtherModules
 ) -> list[int]:
@@ -169,6 +190,8 @@ def explicit(
         placed = _by_name(device_map, units, names, others)
     result: list[int] = []
     for position, (name, kind) in enumerate(units):
+        if kind == "head_part":
+            continue
         if name in placed:
             result.append(placed[name])
         elif kind == "embedding" and result:
@@ -177,16 +200,21 @@ def explicit(
             result.append(placed[_blocks(units[position:])[0]])
         else:
             result.append(result[-1])
-    return result
+    return _with_head_parts(result, placed, units)
 
 
 def shown(units: Units, devices_of_units: Sequence[str]) -> list[tuple[str, str, str]]:
     """Each unit's name, kind and device.
 
-    An MLP sub-layer is listed only if apart from its block.
+    An MLP sub-layer is listed only if apart from its block, and a part of the head only if
+    apart from the head.
     """
     triples = zip(units, devices_of_units, ["", *devices_of_units], strict=False)
-    return [(*unit, at) for unit, at, before in triples if unit[1] != "mlp" or at != before]
+    return [
+        (name, kind, at)
+        for (name, kind), at, before in triples
+        if kind not in _FOLLOWERS or at != (before if kind == "mlp" else devices_of_units[-1])
+    ]
 
 
 def describe(units: Units, devices_of_units: Sequence[str], others: OtherModules) -> dict[str, str]:

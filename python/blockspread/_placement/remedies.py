@@ -223,7 +223,9 @@ class _Trials:
     def more_devices(self) -> list[Remedy]:
         """The fewest GPUs that fit and overlap. More CPU devices would share the same memory."""
         search, work, specs = self._search, self._work, self._search.capacities.specs
-        blocks = sum(kind != "mlp" for _, kind in search.definition.graph.units())
+        blocks = sum(
+            kind not in ("mlp", "head_part") for _, kind in search.definition.graph.units()
+        )
         size = search.tensor_parallel  # the counts below are of whole groups
         low, high = search.group_count, min(_core.MAX_DEVICES // size, blocks)
         if low >= high or any(spec.kind != _core.DeviceKind.CUDA for spec in specs):
@@ -233,7 +235,7 @@ class _Trials:
         def plan(count: int) -> Placement | None:
             return search.with_devices(count * size).find_fitting(_without_serial(work))
 
-        # Each device has buffers for the whole batch, so often no count is enough.
+        # Some memory does not shrink with more devices, so it may be that no count is enough.
         if (best := plan(count := low + 1)) is None:
             low, count = count, high
             if low == high or (best := plan(high)) is None:
