@@ -85,7 +85,8 @@ static inline void check_skinny_function(bs_gemm_function *gemm_function) {
 /* The same for a multiply_in_quads, whose rows end at each place in a tile. */
 static inline void check_quads_function(bs_gemm_function *gemm_function) {
     static const int64_t sizes[][3] = {{1, 8, 4},     {17, 8, 36},   {22, 24, 516},
-                                       {27, 16, 512}, {36, 40, 100}, {BS_MOST_THIN_ROWS, 8, 1028}};
+                                       {27, 16, 512}, {36, 40, 100}, {BS_MOST_THIN_ROWS, 8, 1028},
+                                       {30, 8, 1540}};
     for (int test = 0; test < 2 * BS_COUNT_OF(sizes); test++) {
         const int64_t m = sizes[test / 2][0], n = sizes[test / 2][1], k = sizes[test / 2][2];
         guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 3};

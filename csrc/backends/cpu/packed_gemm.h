@@ -62,8 +62,9 @@ static inline int64_t bs_skinny_floats(const bs_gemm *p) {
 }
 
 /* A GEMM with this few rows is *thin*: moving its weight costs much of its time. kernels/quads.h
- * packs all such rows, at most BS_THIN_DEPTH of the depth at a time. */
-enum { BS_MOST_THIN_ROWS = 96, BS_THIN_DEPTH = 512 };
+ * packs all such rows, and as much of their depth as BS_THIN_FLOATS holds. With few rows that is
+ * all of it, so the weight is read in order. */
+enum { BS_MOST_THIN_ROWS = 96, BS_THIN_FLOATS = 512 * BS_MOST_THIN_ROWS };
 
 static inline bool bs_fits_quads(const bs_gemm *p) {
     return p->b_transposed && !p->a_transposed && p->b.dtype == BS_FLOAT32 &&
@@ -72,7 +73,8 @@ static inline bool bs_fits_quads(const bs_gemm *p) {
 
 /* The scratch of kernels/quads.h, for up to this GEMM's rows. */
 static inline int64_t bs_quads_floats(const bs_gemm *p) {
-    return bs_round_up(bs_min(p->c.rows, BS_MOST_THIN_ROWS), 4) * bs_min(p->a.width, BS_THIN_DEPTH);
+    return bs_min(bs_round_up(bs_min(p->c.rows, BS_MOST_THIN_ROWS), 4) * p->a.width,
+                  BS_THIN_FLOATS);
 }
 
 #endif

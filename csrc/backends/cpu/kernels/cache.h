@@ -30,13 +30,32 @@ static void cap_scores(float *scores, const int32_t *visible, int64_t keys, floa
 }
 
 /* Cache rows are far apart and in any order, so the processor cannot foresee them. */
-enum { KEYS_AHEAD = 8, LINE_FLOATS = 16 };
+enum { KEYS_AHEAD = 8 };
 
 INLINE void prefetch_head(const float *key, int64_t values, int64_t size) {
     for (int64_t i = 0; i < size; i += LINE_FLOATS) {
         __builtin_prefetch(key + i);
         __builtin_prefetch(key + values + i, 0, 2);
     }
+}
+
+enum { SUMMED_VECTORS = 4 };
+
+/* Sets SUMMED_VECTORS vectors of y from `column` on, whose sums stay in registers. */
+INLINE void weigh_values(float *y, const bs_launch *launch, const float *weights, float factor,
+                         bs_range keys, bs_matrix values, int64_t column) {
+    const int64_t left = values.width - column;
+    vec sums[SUMMED_VECTORS] = {0};
+    for (int64_t key = keys.first; key < keys.end; key++) {
+        if (!launch->keys.visible[key]) continue;
+        const float *v = bs_row(&values, bs_integer(&launch->in[2], key)) + column;
+        const vec weight = vec_all(weights[key - keys.first] * factor);
+#pragma GCC unroll 4
+        for (int64_t i = 0; i < SUMMED_VECTORS; i++)
+            sums[i] = vec_fma(weight, vec_load(v + i * LANES, left - i * LANES), sums[i]);
+    }
+    for (int64_t i = 0; i < SUMMED_VECTORS; i++)
+        vec_store(y + column + i * LANES, sums[i], left - i * LANES);
 }
 
 static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequence,
@@ -65,12 +84,10 @@ static void attend_to_cache(const bs_launch *launch, float *scores, int64_t sequ
     const float inverse = 1 / (float)sum_of_exps(scores, scores, row_largest(scores, keys), keys);
 
     float *y = bs_row(&launch->out[0], sequence) + head * size;
-    memset(y, 0, (size_t)size * sizeof *y);
-    for (int64_t key = 0; key < keys; key++) {
-        if (!launch->keys.visible[first + key]) continue;
-        const float *v = bs_row(cache, bs_integer(places, first + key)) + values + column;
-        add_scaled_to(y, v, scores[key] * inverse, size);
-    }
+    const bs_matrix head_values = bs_matrix_tile(
+        cache, (bs_tile){{0, cache->rows}, {values + column, values + column + size}});
+    for (int64_t i = 0; i < size; i += (int64_t)SUMMED_VECTORS * LANES)
+        weigh_values(y, launch, scores, inverse, (bs_range){first, first + keys}, head_values, i);
 }
 
 static void cached_attention(const bs_share *share) {

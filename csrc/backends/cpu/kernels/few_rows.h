@@ -79,7 +79,7 @@ INLINE void multiply_by_dots(const bs_launch *launch, bs_range own, const bs_dty
  * pass. x is packed into two vectors, each with `group` consecutive elements from LANES / group
  * rows. These are multiplied by `group` weights, repeated across the lanes. A half-precision weight
  * would be converted at each use, so the kernel takes only float32. */
-enum { ONE_PASS_RUNS = 6, ONE_PASS_ROWS = 2 * LANES };
+enum { ONE_PASS_RUNS = 6, ONE_PASS_ROWS = 2 * LANES, ONE_PASS_AHEAD = 128 };
 
 INLINE bool takes_one_pass(const bs_launch *launch) {
     const bs_matrix *x = &launch->in[0];
@@ -114,6 +114,7 @@ INLINE void sum_lanes(float totals[ONE_PASS_RUNS][ONE_PASS_ROWS], const float *x
     for (int64_t k = 0; k < depth; k += group, x += ONE_PASS_ROWS) {
 #pragma GCC unroll 6
         for (int j = 0; j < ONE_PASS_RUNS; j++) {
+            if (k % LINE_FLOATS == 0) __builtin_prefetch(weights[j] + k + ONE_PASS_AHEAD);
             const vec right = vec_repeat(weights[j] + k, group);
             sums[j][0] = vec_fma(vec_load(x, LANES), right, sums[j][0]);
             sums[j][1] = vec_fma(vec_load(x + LANES, LANES), right, sums[j][1]);

@@ -102,8 +102,8 @@ static __attribute__((noinline)) void multiply_quad_columns(quad_tile t, prefetc
 }
 
 static void multiply_in_quads(const bs_gemm *p, float *scratch) {
-    const part_shape shape = {
-        {BS_MOST_THIN_ROWS, 1}, {BS_THIN_DEPTH, 4}, {QUAD_COLUMNS, QUAD_COLUMNS}};
+    const int64_t depth = BS_THIN_FLOATS / bs_round_up(p->c.rows, 4) / 4 * 4;
+    const part_shape shape = {{BS_MOST_THIN_ROWS, 1}, {depth, 4}, {QUAD_COLUMNS, QUAD_COLUMNS}};
     packed_part at = next_part(p, (packed_part){0}, shape);
     do {
         const packed_part next = next_part(p, at, shape);

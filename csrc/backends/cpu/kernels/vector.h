@@ -11,6 +11,8 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+enum { LINE_FLOATS = 16 }; /* in a cache line */
+
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t mask __attribute__((vector_size(4 * LANES))); /* a comparison: -1 or 0 a lane */
 typedef uint32_t bits __attribute__((vector_size(4 * LANES)));
