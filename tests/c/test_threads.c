@@ -141,6 +141,37 @@ static bool keep_length(void *context, int64_t index, const int64_t *tokens, con
 }
 
 /* Rows move between the decoders' threads, and all the threads' steps add to the same traces. */
+enum { MANY_ROWS = 16 };
+
+static void run_many_rows(float *losses, bs_placed_model *placed, bs_step_options options) {
+    int64_t ids[MANY_ROWS * LENGTH];
+    for (int i = 0; i < MANY_ROWS * LENGTH; i++) ids[i] = i * 7 % VOCAB_SIZE;
+    const bs_padded_batch batch = {
+        .rows = MANY_ROWS, .length = {LENGTH, LENGTH}, .ids = {ids, ids}, .labels = ids};
+    bs_buffer *buffers[MOST_WEIGHTS] = {0};
+    options.request.results[BS_RESULT_LOSSES] = true;
+    options.micro_batches = MANY_ROWS;
+    CHECK(bs_step_run(&(bs_step_results){losses, buffers}, placed, &batch, &options) == BS_OK);
+}
+
+static void workers_take_turns_with_the_places_of_their_rings(void) {
+    tiny_model one = {0}, three = {0};
+    if (CHECK(open_model(&one, 1) == BS_OK && open_model(&three, DEVICES) == BS_OK)) {
+        for (int kind = -1; kind < BS_SCHEDULE_KIND_COUNT; kind++) {
+            const bs_step_options options = {.request.backward = kind >= 0,
+                                             .schedule =
+                                                 kind < 0 ? BS_1F1B : (bs_schedule_kind)kind};
+            float expected[MANY_ROWS * LENGTH] = {0}, found[MANY_ROWS * LENGTH] = {0};
+            run_many_rows(expected, one.placed, options);
+            run_many_rows(found, three.placed, options);
+            for (int i = 0; i < MANY_ROWS * LENGTH; i++)
+                CHECK(found[i] == expected[i] && found[i] > 0);
+        }
+    }
+    close_model(&one);
+    close_model(&three);
+}
+
 static void decoders_exchange_rows_and_pages_between_rounds(void) {
     static const int64_t ids[] = {1, 2, 3, 4, 5, 6, 7, 8, 9}, starts[] = {0, 1, 3, 4, 5, 7, 8, 9};
     static const int32_t most_steps[PROMPTS] = {40, 2, 20, 1, 5, 18, 3}, none[PROMPTS] = {0};
@@ -219,5 +250,6 @@ static void errors_and_interrupts_stop_steps_and_generation_on_every_thread(void
 RUN_TESTS("threads", worker_groups_share_workers_in_any_order_and_the_first_error_wakes_all,
           a_thread_pool_sees_the_last_round_whether_it_spun_or_slept,
           threads_share_a_buffer_and_a_devices_memory_count, two_models_train_and_generate_at_once,
+          workers_take_turns_with_the_places_of_their_rings,
           decoders_exchange_rows_and_pages_between_rounds,
           errors_and_interrupts_stop_steps_and_generation_on_every_thread)
