@@ -1,12 +1,9 @@
 """Transfers between processes reuse their places, and a long step holds few events."""
 
-import os
-
 import numpy as np
 import pytest
 
 import blockspread as bs
-import simulated_cuda
 from support import models
 from support.meshes import Shape, source
 
@@ -40,26 +37,20 @@ def test_more_micro_batches_than_places(on, shape, transport):
         assert models.relative_error(logits, expected_logits) < 1e-4
 
 
-def long_step(shape):
-    """A step's loss and gradients, and the streams and events that it leaves."""
-    simulator = simulated_cuda.Controls(os.environ["BLOCKSPREAD_CUDA_LIBRARIES"])
-    config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 4, "n_head": 1, "vocab_size": 8}
-    ids = np.random.default_rng(0).integers(0, 8, (100, 2))
-    with shape.spread(bs.init(config)) as model:
-        inputs = {"input_ids": ids, "labels": ids}
-        models.step(model, inputs, micro_batches=1)
-        before = simulator.live_streams_and_events()
-        found = models.step(model, inputs, micro_batches=100)
-        return found, simulator.live_streams_and_events() - before
-
-
 @pytest.mark.simulated
-def test_nccl_reuses_the_events_of_finished_transfers(on):
-    """Each rank starts 200 transfers."""
-    expected, _ = long_step(Shape())
-    for found, events in on(Shape(1, 2, "cuda"), long_step):
-        models.assert_step_matches(found, expected)
-        assert events < 200
+def test_nccl_reuses_the_events_of_finished_transfers(simulator):
+    """A GPU needs an event for each transfer that its worker is ahead of the other worker. One may
+    be ahead by the whole step, but then the other never is."""
+    config = {"model_type": "gpt2", "n_layer": 2, "n_embd": 4, "n_head": 1, "vocab_size": 8}
+    ids = np.random.default_rng(0).integers(0, 8, (200, 2))
+    inputs = {"input_ids": ids, "labels": ids}
+    model = bs.init(config).spread_on_devices([0, 1], device_map="even", transport="nccl")
+    expected = models.step(model, inputs, micro_batches=1)
+    before = simulator.live_streams_and_events()
+    models.assert_step_matches(models.step(model, inputs, micro_batches=200), expected)
+    ends = 2 * model.explain(**inputs, micro_batches=200).count(" send")
+    assert ends >= 800
+    assert simulator.live_streams_and_events() - before < 0.7 * ends
 
 
 def balanced_step(shape, source):
