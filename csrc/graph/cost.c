@@ -7,6 +7,9 @@
  * rate that attention reaches, and the time to launch an op. */
 static const double TENSOR_CORE_SPEEDUP = 10, ATTENTION_EFFICIENCY = 0.7, OP_SECONDS = 3e-6;
 
+/* The share of an op's arithmetic or its traffic, whichever is shorter, that the other hides. */
+static const double OVERLAP = 0.5;
+
 static double rows_of(const bs_op_list *list, bs_operand operand, const bs_work_size *size) {
     const bs_value value = bs_op_list_value(list, operand);
     const double tokens = value.rows ? 1 : size->sequences * size->length[value.side];
@@ -124,6 +127,7 @@ double bs_cost_seconds(bs_cost cost, bs_op_kind kind, bs_side side, const bs_spe
                          (attends ? ATTENTION_EFFICIENCY : 1);
     const double slowdown = speed->slowdowns->of_class[bs_op_class(kind, side)];
     const double launch = speed->launches_are_free ? 0 : OP_SECONDS;
-    return (launch + cost.flops / flops + cost.bytes / speed->bytes_per_second) *
-           (slowdown > 0 ? slowdown : 1);
+    const double computing = cost.flops / flops, moving = cost.bytes / speed->bytes_per_second;
+    const double working = fmax(computing, moving) + (1 - OVERLAP) * fmin(computing, moving);
+    return (launch + working) * (slowdown > 0 ? slowdown : 1);
 }

@@ -180,6 +180,12 @@ def test_real_times_are_taken_without_adding_ops_to_a_trace():
     assert all(min(spec.slowdowns) > 0 for spec in model._state.placed.capacities.specs)
 
 
+def test_more_micro_batches_than_rows_are_allowed_as_in_any_step():
+    with clocks.injected(second_is_slow) as clock:
+        run(spread(), 6, BATCH | {"micro_batches": 2**40})
+    assert unevenness(clock.loads[-1]) < 1.1
+
+
 def test_a_plan_is_the_placement_that_training_starts_from():
     options = {"max_memory": "1GiB", "workload": bs.Workload(8, 8)}
     measured = bs.plan(CONFIG, [0, 1], device_map="measured", **options)

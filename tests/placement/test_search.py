@@ -9,10 +9,12 @@ from blockspread import _core
 from blockspread._placement import capacities
 from blockspread._placement.options import PlacementOptions
 from blockspread._placement.search import Search
+from blockspread._placement.timings import TimedStep
 from support import injection
 from support.scenarios import CONFIG
 
 WORK = bs.Workload(batch_size=16, seq_len=8)
+TIMED = TimedStep(bs.Workload(16, 8, micro_batches=4), [{("linear", False): 1.0}, {}])
 ROOMY, TIGHT = 2**30, 2**15
 
 
@@ -24,12 +26,22 @@ def search_on_two_gpus(size, device_map="auto"):
     )
 
 
+def on_one_gpu():
+    return [0] * len(bs.init(CONFIG)._state.definition.graph.units())
+
+
 CALLS = {
     "a placement that fits": lambda: functools.partial(search_on_two_gpus(ROOMY).find, WORK, None),
     "the nearest miss": lambda: functools.partial(search_on_two_gpus(TIGHT).find, WORK, None),
     "whether it fits": lambda: functools.partial(search_on_two_gpus(ROOMY).fits, WORK),
     "a V for the weights": lambda: functools.partial(
         search_on_two_gpus(ROOMY, "v").find_for_weights, None
+    ),
+    "a faster placement": lambda: functools.partial(
+        search_on_two_gpus(ROOMY).find_faster, on_one_gpu(), WORK, WORK
+    ),
+    "slowdowns": lambda: functools.partial(
+        search_on_two_gpus(ROOMY).find_slowdowns, on_one_gpu(), [TIMED] * 2
     ),
     "NCCL's memory": lambda: functools.partial(search_on_two_gpus(ROOMY).nccl_bytes, WORK, 1),
 }

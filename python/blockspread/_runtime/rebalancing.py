@@ -47,7 +47,8 @@ def note_step(
     """Records a training step, with `Workload`'s `fields`, if the model is still being measured."""
     if placed.timings is None:
         return
-    shape, step = Workload(**fields), None
+    count = fields["micro_batches"] and min(fields["micro_batches"], batch.count_sequences())
+    shape, step = Workload(**{**fields, "micro_batches": count}), None
     if placed.timings.times_next_step:
         source, target = _mean_lengths(batch)
         size = dataclasses.replace(
