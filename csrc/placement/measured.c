@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "base/interrupt.h"
 #include "graph/shared_head.h"
 
 /* A class of op that took no time was fused into another, whose time includes it. */
@@ -89,16 +90,15 @@ bs_status bs_find_slowdowns(bs_device_spec *specs, int device_count, const bs_gr
     BS_TRY_OR_CLEAN(BS_NEW(records, device_count));
     BS_TRY_OR_CLEAN(BS_NEW(estimates, step_count));
     BS_TRY_OR_CLEAN(BS_NEW(ratios, step_count));
-    for (int step = 0; step < step_count; step++)
-        BS_TRY_OR_CLEAN(bs_estimate_op_classes(
-            estimates[step],
-            &(bs_cost_request){.graph = graph,
-                               .specs = nominal,
-                               .device_count = device_count,
-                               .workload = &steps[step].size,
-                               .shares_head = bs_shared_eighths(graph, devices) > 0},
-            devices));
-
+    for (int step = 0; step < step_count; step++) {
+        const bs_cost_request request = {.graph = graph,
+                                         .specs = nominal,
+                                         .device_count = device_count,
+                                         .workload = &steps[step].size,
+                                         .shares_head = bs_shared_eighths(graph, devices) > 0};
+        BS_TRY_OR_CLEAN(bs_interrupt_check());
+        BS_TRY_OR_CLEAN(bs_estimate_op_classes(estimates[step], &request, devices));
+    }
     for (int device = 0; device < device_count; device++)
         compare(&records[device], ratios, estimates, steps, step_count, device);
     for (int device = 0; device < device_count; device++) {

@@ -60,3 +60,10 @@ def test_a_loaded_adapter_keeps_the_chain_that_generation_needs(tmp_path):
     bs.init(WITH_LARGE_HEAD).add_lora(**LORA).save_adapter(tmp_path)
     model = bs.init(WITH_LARGE_HEAD).load_adapter(tmp_path).spread_on_devices(CPUS)
     assert stages(model.device_map) == 2
+
+
+@pytest.mark.parametrize(("new_tokens", "is_a_chain"), [(0, False), (1, True)])
+def test_the_batches_that_fit_expects_choose_the_shape(new_tokens, is_a_chain):
+    model = bs.init(SMALL)
+    model._state.place(CPUS, expected=bs.Workload(2, 512, max_new_tokens=new_tokens))
+    assert (stages(model.device_map) == 2) == is_a_chain

@@ -129,13 +129,14 @@ class Planner(Search):
         options = self.placement_options
         if bound := options.workload or options.expected:
             typical = dataclasses.replace(typical, max_new_tokens=min(1, bound.max_new_tokens))
-        if bound and self.fits(bound, before):
-            described = dataclasses.replace(self, definition=as_described(self.definition, bound))
-            return described.find_faster(before, typical, bound).devices
-        return self._with_margin().find_faster(before, typical, seen).devices
+        if not (bound and self.fits(bound, before)):
+            return self._with_margin().find_faster(before, typical, seen).devices
+        planner = self if options.workload else self._with_margin()
+        planner = dataclasses.replace(planner, definition=as_described(self.definition, bound))
+        return planner.find_faster(before, typical, bound).devices
 
     def _with_margin(self) -> "Planner":
-        """Leaves memory for batches that are larger than those that are planned for."""
+        """Leaves memory for what no workload describes, such as larger batches or evaluation."""
         limits = (int(limit / ACTIVATION_MARGIN) for limit in self.capacities.limits)
         return dataclasses.replace(self, capacities=self.capacities.with_limits(limits))
 
@@ -146,16 +147,19 @@ class Planner(Search):
         can_train = bool(self.definition.trained) and self.tensor_parallel == 1
         if not (options.balances_time and can_train) or is_measured or self.group_count == 1:
             return found
-        if work := options.expected if before is None else None:
-            faster = self.find_faster(found.devices, work, work, least_seconds=_LEAST_GUESSED_GAIN)
+        if options.expected and before is None:
+            work = options.expected
         elif self.definition.build_options.has_new_adapter and not options.expected:
-            length = int(min(256, self.definition.family.positions))
-            work = Workload(4 * self.group_count, length)
-            faster = self._with_margin().find_faster(
-                found.devices, work, work, least_seconds=_LEAST_GUESSED_GAIN, interleaves=False
-            )
+            work = Workload(4 * self.group_count, int(min(256, self.definition.family.positions)))
         else:
             return found
+        faster = self._with_margin().find_faster(
+            found.devices,
+            work,
+            work,
+            least_seconds=_LEAST_GUESSED_GAIN,
+            interleaves=work is options.expected,
+        )
         # While a placed model moves, a device may hold its old weights beside the new ones.
         sizes = zip(found.memory, faster.memory, self.capacities.limits, strict=True)
         can_move = before is None or all(sum(old) + sum(new) <= most for old, new, most in sizes)
