@@ -233,6 +233,7 @@ class Model:
         reduction: str = "mean",
         micro_batches: int | None = None,
         return_logits: bool = True,
+        return_hidden_state: bool = True,
         output_hidden_states: bool = False,
         output_router_logits: bool | None = None,
     ) -> Output:
@@ -241,7 +242,8 @@ class Model:
         Inputs are NumPy arrays, DLPack tensors on any device, or nested lists, of the shape [rows,
         length]. Padding is not computed, and holds zeros in the results. `label_weights` scales
         each label's term, and ``reduction="none"`` gives each label's loss. With
-        ``return_logits=False`` the logits are never built.
+        ``return_logits=False`` the logits are never built, and with ``return_hidden_state=False``
+        the last hidden states are not kept. With both, only the loss is returned.
 
         A sequence classifier takes a label for each row, or floats for regression or for several
         labels at once. For a mixture of experts, `output_router_logits` adds the balancing loss;
@@ -269,6 +271,7 @@ class Model:
             loss,
             micro_batches,
             returns_logits=return_logits,
+            returns_last_hidden=return_hidden_state,
             returns_hidden_states=output_hidden_states,
             balances=output_router_logits,
         )

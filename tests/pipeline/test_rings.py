@@ -65,6 +65,23 @@ def test_only_the_batch_itself_grows_with_the_micro_batches(schedule):
     assert 0 <= 576 * (3 * (16 * 64 + 40 + 10) + 16 * 4) + 256 * 3 - (peaks[1] - peaks[0]) < 2048
 
 
+def test_a_forward_call_for_the_loss_alone_holds_no_hidden_states():
+    only_loss, peaks = {"return_logits": False, "return_hidden_state": False}, []
+    for rows in (64, 640):
+        model, inputs = (
+            models.tiny(["cpu", "cpu"], changes={"d_model": 64}),
+            models.batch([16] * rows, [16] * rows),
+        )
+        found = model(**inputs, **only_loss, micro_batches=rows // 2)
+        peaks.append(sum(model.peak_bytes().values()))
+    assert peaks[1] - peaks[0] < 576 * 16 * 64 * 4  # one hidden state for each further token
+    assert (found.last_hidden_state, found.encoder_last_hidden_state) == (None, None)
+    assert models.relative_error(found.loss, model(**inputs).loss) < 1e-6
+    assert model(**ragged(), **only_loss, output_hidden_states=True).last_hidden_state is not None
+    with pytest.raises(ValueError, match="would return nothing"):
+        model([[1]], decoder_input_ids=[[0]], **only_loss)
+
+
 @pytest.mark.simulated
 def test_staging_memory_and_events_do_not_grow(simulator):
     model = models.tiny([0, 1], transport="host")

@@ -109,7 +109,14 @@ def _make_batch(family: Family, pairs: Sequence[_Pair]) -> Batch:
 
 def _run(state: ModelState, pairs: Sequence[_Pair]) -> NDArray[np.float64]:
     batch = _make_batch(state.definition.family, pairs)
-    step = steps.Step(batch, LossOptions(0.0, 0.0, "none"), None, balances=False, only_scores=True)
+    step = steps.Step(
+        batch,
+        LossOptions(0.0, 0.0, "none"),
+        None,
+        returns_last_hidden=False,
+        balances=False,
+        only_scores=True,
+    )
     try:
         return np.asarray(-steps.run(state, step).loss.numpy().sum(1, dtype=np.float64))
     except OutOfMemoryError:

@@ -30,13 +30,18 @@ class Step:
     schedule: str = "auto"
     backward: bool = False
     returns_logits: bool = False
+    returns_last_hidden: bool = True
     returns_hidden_states: bool = False
     # `output_router_logits`; None leaves it to the config.
     balances: bool | None = None
     # `router_aux_loss_coef`; None leaves it to the config.
     balance_weight: float | None = None
-    # For `score`: dropout is off, and the losses are the only result.
+    # For `score`: dropout is off.
     only_scores: bool = False
+
+    @property
+    def keeps_last_hidden(self) -> bool:
+        return bool(self.returns_last_hidden or self.returns_hidden_states)
 
     def has_dropout(self, state: ModelState) -> bool:
         return state.is_training and not self.only_scores
@@ -49,6 +54,11 @@ def _check(state: ModelState, step: Step) -> None:
         raise ValueError(
             f"{field} is {family.text_config[field]}, which blockspread does not compute in "
             f"training mode. Call eval(), or load the model with config={{**model.config, {zeros}}}"
+        )
+    has_logits = step.returns_logits and family.classes
+    if not (step.keeps_last_hidden or has_logits) and step.batch.labels is None:
+        raise ValueError(
+            "with return_hidden_state=False, a call without labels or logits would return nothing"
         )
     if step.balances and not (family.experts and family.task == "causal-lm"):
         raise ValueError("output_router_logits is for a language model that has experts")
@@ -72,7 +82,7 @@ def _core_arguments(state: ModelState, step: Step) -> dict[str, Any]:
         "micro_batches": min(count, 2**31),
         "backward": step.backward,
         "logits": step.returns_logits,
-        "hidden": not step.only_scores,
+        "hidden": step.keeps_last_hidden,
         "states": step.returns_hidden_states,
         "routers": bool(balances),
         "loss": int(step.batch.loss),
@@ -119,6 +129,7 @@ def _execute(
     same = {name: arguments[name] for name in _SHARED_ARGUMENTS} | loss.settings() | placed.identity
     same |= {"return_logits": step.returns_logits, "router_aux_loss_coef": balance_weight}
     same |= {"output_hidden_states": step.returns_hidden_states}
+    same |= {"return_hidden_state": step.keeps_last_hidden}
     same |= {"being inside disable_adapter()": arguments["without_adapters"]}
     same |= {"having labels": labels is not None, "having gradients": has_gradients}
     joined = global_batch.join(
