@@ -49,7 +49,10 @@ def train_one_stage():
         model.forward_backward(ids, labels=ids)
         optimizer.step()
         optimizer.zero_grad()
-    before = bs.plan(config, range(8), max_memory="16GiB", mesh=mesh, workload=work)
+    # The cuts depend on the GPU's rates, which a plan without GPUs has to assume.
+    rates = model._state.placed.capacities.specs[0][:2]
+    with mock.patch("blockspread._placement.capacities._TYPICAL_GPU", rates):
+        before = bs.plan(config, range(8), max_memory="16GiB", mesh=mesh, workload=work)
     stages = [list(plan.memory.values())[mesh.rank] for plan in (before, model.plan)]
     planned = [sum(stage.values()) - stage["reserve"] for stage in stages]
     return *planned, simulator.take_peak_mapped_bytes(0)

@@ -150,7 +150,7 @@ class Planner(Search):
         if options.expected and before is None:
             work = options.expected
         elif self.definition.build_options.has_new_adapter and not options.expected:
-            work = Workload(4 * self.group_count, int(min(256, self.definition.family.positions)))
+            work = Workload(2 * self.group_count, int(min(256, self.definition.family.positions)))
         else:
             return found
         faster = self._with_margin().find_faster(
