@@ -136,7 +136,8 @@ def test_each_missing_wait_for_a_place_is_noticed(simulator, monkeypatch, ranks,
         return models.same_bits(result(index := next(turns)), expected[index])
 
     # A sender needs a wait for each of its six messages. The others are for its places.
+    # A release follows a whole pass, so in some orders the value has been read in time anyway.
     for sender in range(2) if trains else [ranks - 1]:
-        needed, unnoticed = unnoticed_waits(simulator, sender, is_right)
+        needed, unnoticed = unnoticed_waits(simulator, sender, is_right, other_orders=20)
         assert needed >= 12
         assert unnoticed == 0

@@ -140,7 +140,7 @@ def test_running_out_in_generation_gives_advice_that_works():
 
 def test_running_out_in_a_step_names_the_method_to_call(devices):
     model = models.tiny(
-        devices(2), changes={"num_layers": 8}, max_memory="650KB", device_map="balanced"
+        devices(2), changes={"num_layers": 8}, max_memory="600KB", device_map="balanced"
     )
     inputs = models.batch([100] * 2, [100] * 2)
     with pytest.raises(

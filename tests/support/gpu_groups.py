@@ -39,20 +39,32 @@ def decode(model, rows=1, tokens=TOKENS):
     return logits.tobytes(), _core.launched_graphs() - before
 
 
-def unnoticed_waits(simulator, ordinal, is_right):
-    """Counts a GPU's waits that no other wait implies, and those of them that change nothing."""
+def _without_wait(simulator, index, ordinal, is_right):
+    """Whether the wait came, whether no other wait implies it, and whether the result was right."""
+    simulator.ignore_one_wait(index, ordinal)
+    try:
+        right = is_right()
+    except (AssertionError, ValueError, bs.DeviceError):  # as when the logits are NaN
+        right = False
+    came, was_needed = simulator.has_ignored_its_wait(), simulator.take_needed_waits() > 0
+    simulator.reset()
+    return came, was_needed, not simulator.take_violations() and right
+
+
+def unnoticed_waits(simulator, ordinal, is_right, other_orders=0):
+    """Counts a GPU's waits that no other wait implies, and those of them that change nothing.
+
+    A wait that changes nothing is tried again in `other_orders` orders of the streams.
+    """
     needed = unnoticed = 0
     for index in itertools.count():
-        simulator.ignore_one_wait(index, ordinal)
-        try:
-            right = is_right()
-        except (AssertionError, ValueError, bs.DeviceError):  # as when the logits are NaN
-            right = False
-        came, was_needed = simulator.has_ignored_its_wait(), simulator.take_needed_waits() > 0
-        simulator.reset()
-        right &= not simulator.take_violations()
+        came, was_needed, right = _without_wait(simulator, index, ordinal, is_right)
         if not came:
             assert right
             return needed, unnoticed
+        for seed in range(other_orders):
+            if was_needed and right:
+                simulator.seed(seed)
+                right = _without_wait(simulator, index, ordinal, is_right)[2]
         needed += was_needed
         unnoticed += was_needed and right
