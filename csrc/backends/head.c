@@ -18,10 +18,7 @@ static bool has_gradients(const bs_launch *head) {
 
 /* The columns of the logits, or of their gradient, that the head's addend belongs to. */
 static bs_matrix addend_columns(bs_matrix all, const bs_launch *head) {
-    if (!all.data) return all;
-    all.data = (char *)all.data + head->settings.first_id * bs_dtype_bytes(all.dtype);
-    all.width = head->in[6].width;
-    return all;
+    return bs_matrix_columns(all, head->settings.first_id, head->in[6].width);
 }
 
 /* The logits are float32. Their gradient has x's type, and overwrites them if that is float32

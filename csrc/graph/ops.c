@@ -54,3 +54,13 @@ bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count) {
     matrix.rows = count;
     return matrix;
 }
+
+bs_matrix bs_matrix_columns(bs_matrix matrix, int64_t first, int64_t count) {
+    if (!matrix.data) return matrix;
+    if (bs_dtype_is_quantized(matrix.dtype))
+        matrix.first_column += (int32_t)first;
+    else
+        matrix.data = (char *)matrix.data + first * bs_dtype_bytes(matrix.dtype);
+    matrix.width = count;
+    return matrix;
+}

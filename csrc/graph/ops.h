@@ -366,4 +366,7 @@ static inline int64_t bs_matrix_bytes(bs_matrix matrix) {
 /* Rows [first, first + count) of a matrix. An absent matrix stays absent. */
 bs_matrix bs_matrix_rows(bs_matrix matrix, int64_t first, int64_t count);
 
+/* The same for columns. */
+bs_matrix bs_matrix_columns(bs_matrix matrix, int64_t first, int64_t count);
+
 #endif

@@ -1,5 +1,6 @@
 """`Model`, the object that users hold. Its methods document the calls and delegate the work."""
 
+import copy
 import functools
 import math
 import os
@@ -83,7 +84,7 @@ class Model:
     @property
     def config(self) -> dict[str, Any]:
         """A copy of the config, with every default filled in."""
-        return dict(self._state.definition.family.config)
+        return copy.deepcopy(dict(self._state.definition.family.config))
 
     @property
     def task(self) -> str:

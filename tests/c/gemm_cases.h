@@ -75,7 +75,8 @@ static inline void check_skinny_function(bs_gemm_function *gemm_function) {
         guarded_pool pool = {.seed = (uint64_t)test, .gap = test % 4};
         const bs_gemm p = make_gemm(&pool, m, n, k, test, BS_FLOAT32);
         bs_set_message("skinny, case %d", test);
-        gemm_function(&p, guarded_scratch(&pool, bs_skinny_floats(&p) * (int64_t)sizeof(float)));
+        gemm_function(
+            &p, guarded_scratch(&pool, bs_max(bs_skinny_floats(&p), 1) * (int64_t)sizeof(float)));
         CHECK(guards_are_intact(&pool, &p.c, 1));
         check_sums(&p, false);
         guarded_release(&pool);

@@ -55,10 +55,20 @@ static inline int64_t bs_right_unit(const bs_gemm *p, bool is_depth, int64_t uni
                                                                             : unit;
 }
 
-/* The scratch of kernels/skinny.h: all of b, padded, or as much of it as stays in L1. */
+/* kernels/skinny.h takes this many rows of a transposed a at a time. */
+enum { BS_SKINNY_TRANSPOSED_DEPTH = 64 };
+
+/* The part of b that it works on: all of it, padded, or as much as stays in L1. */
+static inline int64_t bs_skinny_part_floats(const bs_gemm *p) {
+    const int64_t most = 4096;
+    const int64_t rows =
+        p->a_transposed ? bs_min(p->b.rows, BS_SKINNY_TRANSPOSED_DEPTH) : p->b.rows;
+    return bs_min(bs_size_multiply(bs_round_up(rows, 16), bs_round_up(p->b.width, 16)), most);
+}
+
+/* Its scratch, which holds that part if b has to be packed. */
 static inline int64_t bs_skinny_floats(const bs_gemm *p) {
-    const int64_t most = 8192;
-    return bs_min(bs_size_multiply(bs_round_up(p->b.rows, 16), bs_round_up(p->b.width, 16)), most);
+    return p->b_transposed || p->c.width % 16 ? bs_skinny_part_floats(p) : 0;
 }
 
 /* A GEMM with this few rows is *thin*: moving its weight costs much of its time. kernels/quads.h

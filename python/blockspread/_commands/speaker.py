@@ -27,7 +27,16 @@ Message = dict[str, str]
 _Variables = Mapping[str, Any] | None
 
 # The options that are shared with finetune and plan.
-_MODEL_OPTIONS = ("task", "revision", "dtype", "quantize", "device_map", "max_memory", "offload")
+_MODEL_OPTIONS = (
+    "task",
+    "revision",
+    "dtype",
+    "quantize",
+    "device_map",
+    "max_memory",
+    "offload",
+    "bfloat16_matmuls",
+)
 _SETTINGS = {
     "max_new_tokens": (
         int,
@@ -346,6 +355,7 @@ def open_speaker(given: argparse.Namespace, *, chats: bool | None) -> Iterator[S
         device_map=shared.device_map or "auto",
         max_memory=shared.max_memory,
         offload=shared.offload,
+        bfloat16_matmuls=shared.bfloat16_matmuls,
         tensor_parallel=given.tensor_parallel,
     ):
         yield Speaker(model, tokenizer, implied | settings, side, chats)

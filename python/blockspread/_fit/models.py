@@ -356,12 +356,14 @@ def with_generation(work: Workload, family: Family, options: Options) -> Workloa
 
 def place(model: Model, mesh: Mesh | None, options: Options, expected: Workload | None) -> None:
     """Spreads the model. A placed model stays where it is, unless the options set a placement."""
-    names = ("devices", "device_map", "max_memory", "offload", "zero")
+    names = ("devices", "device_map", "max_memory", "offload", "zero", "bfloat16_matmuls")
     given = {name: getattr(options, name) for name in names}
     given = {name: value for name, value in given.items() if value is not None}
     state, group = state_of(model), group_of(mesh)
     changes_ranks = state.group is not group and state.group_for_move(group).size > 1
     if given or state.placed is None or changes_ranks:
+        if state.placed:
+            given.setdefault("bfloat16_matmuls", state.placed.placement_options.bfloat16_matmuls)
         given.setdefault("zero", state.definition.build_options.zero)
         expected = expected and with_generation(expected, state.definition.family, options)
         state.place(mesh=mesh, expected=expected, **given)

@@ -225,6 +225,9 @@ class Options:
     )
     max_memory: Any = _option(None, _ANY, "a cap for each device, such as 20GiB")
     offload: Any = _option(None, _OFFLOAD, "keep the optimizer, frozen weights or both on the host")
+    bfloat16_matmuls: bool | None = _option(
+        None, _SWITCH, "on CPUs; by default for a bfloat16 model, where they are faster"
+    )
     mesh: Any = _option(None, _MESH, "use every process that mpiexec or srun started (the default)")
     pipeline_parallel: int | None = _option(None, _count(1), "processes in each replica")
     zero: int | None = _option(None, _count(0, 3), "the ZeRO stage, from 0 to 3")

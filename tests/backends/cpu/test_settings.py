@@ -1,12 +1,13 @@
 """The settings that choose the CPU's kernels and its BLAS."""
 
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import blockspread as bs
-from blockspread import _core
+from blockspread import _core, cli
 from support import models, processes
 
 
@@ -65,6 +66,20 @@ def test_when_matmuls_round_to_bfloat16(monkeypatch, dtype, variable, argument, 
     found, expected = (each.forward(IDS).logits.numpy() for each in (model, exact))
     error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
     assert 1e-4 < error < 2e-2 if rounds else error < 1e-6
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-bfloat16-matmuls"]])
+def test_finetune_can_decline_the_rounding(monkeypatch, tmp_path, flags):
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "")
+    monkeypatch.chdir(tmp_path)
+    bs.init(GPT2).save_pretrained("model")
+    Path("rows.jsonl").write_text("".join(f'{{"input_ids": {row}}}\n' for row in IDS.tolist()))
+    command = "finetune model --train rows.jsonl --output-dir out --devices cpu --bf16"
+    with mock.patch.object(
+        _core, "choose_instruction_set", wraps=_core.choose_instruction_set
+    ) as choose:
+        assert cli.main([*command.split(), *flags]) == 0
+    assert any(call.args[1] for call in choose.call_args_list) == (IS_FASTER and not flags)
 
 
 def test_a_wrong_choice_of_bfloat16_is_refused(monkeypatch):

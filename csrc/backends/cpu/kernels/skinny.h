@@ -10,19 +10,18 @@
 #include "backends/cpu/kernels/parts.h"
 #include "backends/cpu/kernels/small_gemm.h"
 
-/* The rows of c that are finished together, and for a transposed a, the rows of a that are. */
-enum { SKINNY_ROWS = 24, SKINNY_TRANSPOSED_DEPTH = 64 };
+enum { SKINNY_ROWS = 24 }; /* of c, that are finished together */
 
 static void multiply_skinny(const bs_gemm *p, float *scratch) {
-    const int64_t depth = bs_gemm_depth(p), floats = bs_skinny_floats(p);
+    const int64_t depth = bs_gemm_depth(p), floats = bs_skinny_part_floats(p);
     const bool packs = p->b_transposed || p->c.width % LANES;
-    /* A part of b is as long as the scratch allows, along b's longer side. */
+    /* A part of b is as long as its floats allow, along b's longer side. */
     const int64_t shorter = bs_min(bs_round_up(bs_min(depth, p->c.width), 16), BS_PACKED_COLUMNS);
     const int64_t longer = floats / shorter / 16 * 16;
     part_shape shape = {{p->c.rows, 1},
                         {depth > p->c.width ? longer : shorter, 16},
                         {depth > p->c.width ? shorter : longer, 16}};
-    if (p->a_transposed) shape.depth.most = bs_min(shape.depth.most, SKINNY_TRANSPOSED_DEPTH);
+    if (p->a_transposed) shape.depth.most = bs_min(shape.depth.most, BS_SKINNY_TRANSPOSED_DEPTH);
     if (!packs && p->a_transposed) shape.columns.most = p->c.width;
     packed_part at = next_part(p, (packed_part){0}, shape);
     do {

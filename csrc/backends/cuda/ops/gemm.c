@@ -90,10 +90,7 @@ static bs_status call_cublas(const bs_cuda_context *context, bs_gemm p) {
 
 /* Columns [first, first + count) of the matrix, or of its transpose. */
 static bs_matrix columns_of(bs_matrix matrix, bool transposed, int64_t first, int64_t count) {
-    if (transposed) return bs_matrix_rows(matrix, first, count);
-    matrix.data = (char *)matrix.data + first * bs_dtype_bytes(matrix.dtype);
-    matrix.width = count;
-    return matrix;
+    return (transposed ? bs_matrix_rows : bs_matrix_columns)(matrix, first, count);
 }
 
 /* The dimensions of a GEMM: out is [ROWS, COLUMNS], and each element sums DEPTH terms. */

@@ -51,16 +51,6 @@ static bool keeps_sums_apart(const bs_launch *launch, bs_matrix panel) {
            launch->out[0].dtype != BS_FLOAT32;
 }
 
-static bs_matrix columns_of(bs_matrix matrix, int64_t first, int64_t count) {
-    if (bs_dtype_is_quantized(matrix.dtype)) {
-        matrix.first_column = (int32_t)first;
-    } else if (matrix.data) {
-        matrix.data = (char *)matrix.data + first * bs_dtype_bytes(matrix.dtype);
-    }
-    matrix.width = count;
-    return matrix;
-}
-
 int64_t bs_cuda_panel_gemm_scratch(const bs_launch *launch) {
     const bs_matrix panel = whole_panel(launch);
     if (keeps_sums_apart(launch, panel))
@@ -86,8 +76,8 @@ static bs_status linear(const bs_cuda_context *context, const bs_launch *launch)
     gemm.scratch = (char *)launch->scratch + panel_bytes(whole);
     for (int64_t first = 0; first < weight.rows; first += whole.rows) {
         BS_TRY(decode_panel(&gemm.in[1], context, whole, weight, first));
-        gemm.out[0] = columns_of(launch->out[0], first, gemm.in[1].rows);
-        gemm.in[2] = columns_of(launch->in[2], first, gemm.in[1].rows);
+        gemm.out[0] = bs_matrix_columns(launch->out[0], first, gemm.in[1].rows);
+        gemm.in[2] = bs_matrix_columns(launch->in[2], first, gemm.in[1].rows);
         BS_TRY(bs_cuda_linear(context, &gemm));
     }
     return BS_OK;
@@ -104,7 +94,7 @@ static bs_status backward_columns(const bs_cuda_context *context, const bs_launc
                         : dx;
     for (int64_t first = 0; first < weight.rows; first += whole.rows) {
         BS_TRY(decode_panel(&gemm.in[1], context, whole, weight, first));
-        gemm.in[0] = columns_of(launch->in[0], first, gemm.in[1].rows);
+        gemm.in[0] = bs_matrix_columns(launch->in[0], first, gemm.in[1].rows);
         gemm.settings.adds |= first > 0;
         BS_TRY(bs_cuda_linear_backward_input(context, &gemm));
     }
@@ -116,8 +106,8 @@ static bs_status linear_backward_input(const bs_cuda_context *context, const bs_
     const int64_t width = whole_panel(launch).width;
     for (int64_t first = 0; first < dx.width; first += width) {
         const int64_t count = bs_min(width, dx.width - first);
-        BS_TRY(backward_columns(context, launch, columns_of(dx, first, count),
-                                columns_of(launch->in[1], first, count)));
+        BS_TRY(backward_columns(context, launch, bs_matrix_columns(dx, first, count),
+                                bs_matrix_columns(launch->in[1], first, count)));
     }
     return BS_OK;
 }

@@ -58,11 +58,8 @@ int64_t bs_cuda_qk_norm_backward_scratch(const bs_launch *launch) {
                        side_scratch(shares_of(&all, KEYS, NULL)));
 }
 
-/* An absent matrix stays absent. */
 static bs_matrix columns_from(bs_matrix matrix, int64_t first) {
-    if (matrix.data) matrix.data = (char *)matrix.data + first * bs_dtype_bytes(matrix.dtype);
-    matrix.width -= first;
-    return matrix;
+    return bs_matrix_columns(matrix, first, matrix.width - first);
 }
 
 static bs_normed_heads describe_side(const operands *all, int side, int64_t first) {
