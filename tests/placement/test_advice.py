@@ -160,3 +160,11 @@ def test_an_optimizer_that_does_not_fit_leaves_memory_for_the_one_advised():
     with pytest.raises(bs.OutOfMemoryError, match="optimizer state.*would fit with bs.Adafactor"):
         first.step()
     assert bs.Adafactor(model, beta1=0.9).step() > 0
+
+
+def test_weights_that_do_not_fit_get_advice_without_a_workload():
+    config = {"model_type": "gpt2", "n_layer": 8, "n_embd": 256, "n_head": 4, "vocab_size": 100}
+    options = {"devices": ["cpu"], "max_memory": "20MiB"}
+    with pytest.raises(bs.PlacementError, match=r'weights do not fit.*fit with dtype="bfloat16"'):
+        bs.init(config).spread_on_devices(**options)
+    bs.init(config, dtype="bfloat16").spread_on_devices(**options)([[1] * 128])

@@ -166,11 +166,23 @@ class Planner(Search):
         stays = faster.devices == found.devices or not can_move
         return found if stays else self.find_for_weights(None, faster.devices)
 
+    def _for_weights(self, before: list[int] | None) -> Placement:
+        """If a new model's weights do not fit, it advises what would let the model run a row."""
+        try:
+            return self.find_for_weights(before)
+        except PlacementError as error:
+            if before is not None or not str(error).startswith("the weights do not fit"):
+                raise
+            row = Workload(1, int(min(128, self.definition.family.positions)), optimizer=None)
+            if not (changes := self._advice(row)):
+                raise
+            raise PlacementError(" ".join([f"{error}.", *changes])) from None
+
     def _for_weights_or_expected(self, before: list[int] | None) -> Placement:
         """Places by the weights, unless only another placement suits the expected workload."""
         expected = self.placement_options.expected
         if expected is None or not self.definition.trained:
-            return self.find_for_weights(before)
+            return self._for_weights(before)
         try:
             found = self.find_for_weights(before)
         except PlacementError as error:
