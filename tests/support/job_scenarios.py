@@ -126,7 +126,7 @@ class JobSweep:
         out, surroundings, error = self._fresh(), _surroundings(), None
         try:
             with warnings.catch_warnings(), self.fault(after) as tally:
-                warnings.filterwarnings("ignore", ".* could not be removed", bs.Warning)
+                warnings.filterwarnings("ignore", ".*(not be removed|holds every weight)", bs.Warning)
                 self.job(self.folder, out)
         except self.errors as caught:
             error = caught  # as a notebook does, keep it and its frames

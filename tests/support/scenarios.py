@@ -386,16 +386,15 @@ class Sweep:
     errors: tuple
     # Whether the fault may leave a half-updated model, which is unusable until it is restored.
     may_tear: bool
+    # How many runs have met the fault and still given the right answer.
+    survived: int = 0
 
     def run(self, sample, thorough=None, last=False):
-        """Returns how many runs raised. With `last`, samples only the final injection points.
-
-        Afterwards `survived` counts the runs that met the fault and still gave the right answer.
-        """
+        """Returns how many runs raised. With `last`, samples only the final injection points."""
         self._calls = _calls_before(self.layout, self.call)
         with injection.hooked():
             points = self._record_expected()
-            held, raised, self.survived = injection.holdings(self.simulator), 0, 0
+            held, raised = injection.holdings(self.simulator), 0
             assert points
             spaced = injection.choose(points, sample, f"{self.layout} {self.call}", thorough)
             for after in points[-sample:] if last else spaced:
