@@ -307,6 +307,8 @@ def is_close(found, expected, tolerance=1e-5):
         )
     if found is None or expected is None or isinstance(found, bytes):
         return type(found) is type(expected) and found == expected
+    if np.array_equal(found, expected):  # the usual case, and much faster
+        return True
     is_alike = np.shape(found) == np.shape(expected)
     return is_alike and np.allclose(found, expected, rtol=tolerance, atol=tolerance)
 
