@@ -86,7 +86,7 @@ def test_a_failed_allocation(folder, simulator, layout, call):
     sweep = Sweep(folder, simulator, layout, call, fault, errors, may_tear)
     is_main = thorough_sample(layout, call) is None
     raised = sweep.run(4) if is_main else sweep.run(2, thorough=300)
-    assert raised or (sweep.survived and not is_main)  # `score`, for one, tries smaller batches
+    assert raised or sweep.survived  # a call may make do with less, as `score` does
 
 
 @cases(

@@ -15,7 +15,6 @@ from collections.abc import Callable
 
 from safetensors.numpy import load_file
 
-import blockspread as bs
 from blockspread import cli
 from blockspread._placement import advice
 from support import chats, injection, tuning
@@ -126,7 +125,7 @@ class JobSweep:
         out, surroundings, error = self._fresh(), _surroundings(), None
         try:
             with warnings.catch_warnings(), self.fault(after) as tally:
-                warnings.filterwarnings("ignore", ".*(not be removed|holds every weight)", bs.Warning)
+                warnings.filterwarnings("ignore", ".*(not be removed|holds every weight)")
                 self.job(self.folder, out)
         except self.errors as caught:
             error = caught  # as a notebook does, keep it and its frames

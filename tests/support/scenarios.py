@@ -171,7 +171,9 @@ class Scenario:
         return bs.forward_backward(self.model, **self._kind.batch, micro_batches=2).loss
 
     def explain(self):
-        return len(self.model.explain(**self._kind.batch, micro_batches=2, schedule="1f1b"))
+        """Returns the schedule alone, since a step that is short of memory keeps other values."""
+        text = self.model.explain(**self._kind.batch, micro_batches=2, schedule="1f1b")
+        return text.split("\n# ")[-2].partition("\n")[2].encode()
 
     def make_optimizer(self):
         if self.model.quantization:
