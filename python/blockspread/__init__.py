@@ -56,7 +56,7 @@ if _typing.TYPE_CHECKING:
 # Imported at first use, which keeps `import blockspread` quick.
 _LATER = {"FitResult": "._fit", "fit": "._fit"}
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _old_pickles.register()
 

@@ -1,8 +1,8 @@
 """What each release saved must load in every later release.
 
-releases/ has a folder for each release, which is never changed. To add the current version's, run
-this file as a script. Each folder has the same tiny run in every format, and `expected.json`, with
-a digest of its weights and the losses of the following steps.
+releases/ has a folder for each release, which is never changed. make_release.py adds the current
+version's. Each folder has the same tiny run in every format, and `expected.json`, with a digest of
+its weights and the losses of the following steps.
 """
 
 import hashlib
@@ -64,7 +64,8 @@ def release(request):
 
 
 def test_this_version_has_its_folder():
-    assert (RELEASES / bs.__version__ / "expected.json").is_file()
+    names = ["expected.json", "interface.txt", "pickles/expected.json", "tuning/expected.json"]
+    assert all((RELEASES / bs.__version__ / name).is_file() for name in names)
 
 
 @pytest.mark.parametrize(("name", "optimizer"), [("whole", "adamw"), ("parts", "adafactor")])
@@ -133,9 +134,7 @@ def save_release(folder):
     (folder / "expected.json").write_text(json.dumps(expected, indent=2) + "\n")
 
 
-if __name__ == "__main__" and len(sys.argv) == 1:
-    save_release(RELEASES / bs.__version__)
-elif __name__ == "__main__":  # one of the two processes that write a checkpoint in parts
+if __name__ == "__main__":  # one of the two processes that write a checkpoint in parts
     mesh, root = bs.Mesh(pipeline=2), Path(sys.argv[1])
     placed = bs.load(root / "model").spread_on_devices(["cpu"], mesh=mesh, device_map="even")
     found = save_checkpoint(root / "parts", placed, "adafactor")

@@ -1,0 +1,12 @@
+model: base
+train_file: pairs.jsonl
+lora_r: 1
+lora_target_modules: [v_proj]
+max_steps: 4
+per_device_train_batch_size: 2
+learning_rate: 5e-2
+adam_epsilon: 1e-4
+logging_steps: 1
+save_adapter_only: true
+quiet: true
+devices: cpu
