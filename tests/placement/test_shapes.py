@@ -56,6 +56,16 @@ def test_a_new_adapter_gets_a_v_in_either_order(spreads_first):
     assert max(model.plan.time_share.values()) < 0.54
 
 
+def test_a_new_adapter_is_placed_even_if_the_model_cannot_train():
+    bert = {"model_type": "bert", "num_hidden_layers": 2, "hidden_size": 24, "vocab_size": 40}
+    encoder = bs.init(bert | {"intermediate_size": 24}, task="encoder").spread_on_devices(CPUS)
+    assert encoder.add_lora(**LORA)([[1, 2]]).last_hidden_state.shape == (1, 2, 24)
+    offloaded = bs.init(SMALL | {"n_layer": 2}).spread_on_devices(CPUS, offload="weights")
+    offloaded.add_lora(**LORA).unfreeze()
+    with pytest.raises(ValueError, match="where they cannot be trained"):
+        offloaded.forward_backward([[1, 2]], labels=[[1, 2]])
+
+
 def test_a_loaded_adapter_keeps_the_chain_that_generation_needs(tmp_path):
     bs.init(WITH_LARGE_HEAD).add_lora(**LORA).save_adapter(tmp_path)
     model = bs.init(WITH_LARGE_HEAD).load_adapter(tmp_path).spread_on_devices(CPUS)

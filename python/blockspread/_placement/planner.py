@@ -153,13 +153,16 @@ class Planner(Search):
             work = Workload(2 * self.group_count, int(min(256, self.definition.family.positions)))
         else:
             return found
-        faster = self._with_margin().find_faster(
-            found.devices,
-            work,
-            work,
-            least_seconds=_LEAST_GUESSED_GAIN,
-            interleaves=work is options.expected,
-        )
+        try:
+            faster = self._with_margin().find_faster(
+                found.devices,
+                work,
+                work,
+                least_seconds=_LEAST_GUESSED_GAIN,
+                interleaves=work is options.expected,
+            )
+        except ValueError:  # the model cannot train as it is, which only a real step should refuse
+            return found
         # While a placed model moves, a device may hold its old weights beside the new ones.
         sizes = zip(found.memory, faster.memory, self.capacities.limits, strict=True)
         can_move = before is None or all(sum(old) + sum(new) <= most for old, new, most in sizes)
