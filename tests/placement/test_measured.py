@@ -186,6 +186,17 @@ def test_more_micro_batches_than_rows_are_allowed_as_in_any_step():
     assert unevenness(clock.loads[-1]) < 1.1
 
 
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_a_row_with_position_ids_may_be_longer_than_the_models_positions(has_mask):
+    """Without a mask, these rows hold four sequences each."""
+    ids = IDS.reshape(2, 32)
+    batch = {"input_ids": ids, "labels": ids, "position_ids": np.arange(32)[None] % 8}
+    batch |= {"attention_mask": np.arange(64).reshape(2, 32) < 63} if has_mask else {}
+    with clocks.injected(second_is_slow) as clock:
+        run(spread(), 6, BATCH | batch)
+    assert unevenness(clock.loads[-1]) < 1.4 < unevenness(clock.loads[0])
+
+
 def test_a_plan_is_the_placement_that_training_starts_from():
     options = {"max_memory": "1GiB", "workload": bs.Workload(8, 8)}
     measured = bs.plan(CONFIG, [0, 1], device_map="measured", **options)

@@ -29,8 +29,8 @@ class Clock:
 def injected(slowdown):
     clock, note_step = Clock(slowdown), rebalancing.note_step
 
-    def note_retimed(placed, batch, fields, ops):
-        note_step(placed, batch, fields, clock.retime(ops))
+    def note_retimed(state, batch, ops):
+        note_step(state, batch, clock.retime(ops))
 
     with mock.patch.object(rebalancing, "note_step", note_retimed):
         yield clock

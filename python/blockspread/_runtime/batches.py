@@ -67,6 +67,13 @@ class Batch:
             return len(self.target_ids)
         return len(self.target_ids) + int((np.diff(self.positions) != 1).sum())
 
+    def longest_sequence(self) -> int:
+        """The length of a row, or of the longest sequence that is packed into the rows."""
+        if self.positions is None or self.target_mask is not None:
+            return int(self.target_ids.shape[1])
+        starts = np.insert(np.diff(self.positions) != 1, 0, True, axis=1)
+        return int(np.diff(np.flatnonzero(starts), append=starts.size).max())
+
 
 def _shift_right(labels: NDArray[np.int64], family: Family) -> NDArray[np.int64]:
     config = family.text_config

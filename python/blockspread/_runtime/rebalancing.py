@@ -1,6 +1,7 @@
 """Times the first training steps of a model with `device_map="measured"`, and then moves it."""
 
 import dataclasses
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -41,21 +42,31 @@ def _mean_lengths(batch: Batch) -> tuple[int, int]:
     return max(1, round(source / count)), max(1, round(target / count))
 
 
-def note_step(
-    placed: PlacedModel, batch: Batch, fields: Mapping[str, Any], ops: Sequence["_OpSpan"]
-) -> None:
-    """Records a training step, with `Workload`'s `fields`, if the model is still being measured."""
-    if placed.timings is None:
-        return
+def _padded_shape(batch: Batch, fields: Mapping[str, Any], positions: float) -> Workload:
+    """With `position_ids`, a row may hold several sequences, and more tokens than the model has
+    `positions`. A workload's rows cannot, so its rows are then as long as the longest sequence."""
     count = fields["micro_batches"] and min(fields["micro_batches"], batch.count_sequences())
-    shape, step = Workload(**{**fields, "micro_batches": count}), None
+    changes = {"micro_batches": count}
+    if batch.positions is not None:
+        length = int(min(batch.longest_sequence(), positions))
+        rows = math.ceil(batch.target_ids.size / length)
+        changes |= {"batch_size": rows, "seq_len": length, "target_len": length}
+    return Workload(**{**fields, **changes})
+
+
+def note_step(state: ModelState, batch: Batch, ops: Sequence["_OpSpan"]) -> None:
+    """Records the training step that has just run, if the model is still being measured."""
+    placed = state.placed
+    if placed is None or placed.timings is None:
+        return
+    shape, step = _padded_shape(batch, state.last_workload, state.definition.family.positions), None
     if placed.timings.times_next_step:
         source, target = _mean_lengths(batch)
         size = dataclasses.replace(
             shape,
             batch_size=batch.count_sequences(),
-            seq_len=source,
-            target_len=target,
+            seq_len=min(source, shape.seq_len),
+            target_len=min(target, shape.target_len or target),
             micro_batches=max((op[5] + 1 for op in ops), default=None),
         )
         times = ((op[0], op[1:3], op[-1] - op[-2]) for op in ops)

@@ -177,7 +177,7 @@ def _execute(
         else None
     )
     if step.backward:
-        rebalancing.note_step(placed, step.batch, state.last_workload, ops)
+        rebalancing.note_step(state, step.batch, ops)
     return make_output(
         total, count, aux_loss, [(kind, placed.deliver(raw)) for kind, raw in results]
     )
