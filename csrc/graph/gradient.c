@@ -6,10 +6,9 @@ typedef struct {
     const bs_graph *graph;
     bool *wanted;          /* for each forward value: whether it depends on a trained weight */
     bs_operand *gradients; /* for each forward value: the sum of its contributions so far */
-    int *summing_unit; /* for each forward value: 1 + the unit whose GEMMs alone made that sum, or 0
-                        */
-    bs_operand balance; /* for the routers; absent without a balancing loss */
-    bs_op forward;      /* the op being differentiated */
+    int *summing_unit;     /* for each sum: 1 + the unit whose GEMMs alone made it, or 0 */
+    bs_operand balance;    /* for the routers; absent without a balancing loss */
+    bs_op forward;         /* the op being differentiated */
 } gradient_pass;
 
 /* Appends an op with the forward op's unit, sides and settings, but for `adds`. */

@@ -6,8 +6,8 @@
  * device an eighth of each micro-batch's tokens, and the device then has a copy of the head's
  * parameters, as it would of a tied weight. With three such parts:
  *
- *     previous device   ... norm ---+---------------------> head, rows 0 to 3/8; join; norm's
- * backward head's device                 +--> head, rows 3/8 on ------------------------^
+ *     previous device   ... norm --+--> head, rows 0 to 3/8 --+--> norm's backward ...
+ *     head's device                +--> head, rows 3/8 on ----+
  *
  * A token's loss and input gradient depend on no other token, so the result is exact. Only training
  * steps are shared. */

@@ -42,8 +42,8 @@ static bool is_worth_deferring(const bs_op *op) {
  * nothing. A cheap value that only deferred ops read is recomputed with them, or it would be kept
  * after all. */
 static bs_status defer_weight_gradients(bs_op_list *program, const int *unit_stage) {
-    bool *
-        is_from_slot; /* [values] the forward pass sets it, or cheap ops make it from such values */
+    /* [values] whether the forward pass sets each value, or cheap ops make it from such values */
+    bool *is_from_slot;
     BS_TRY(BS_NEW(is_from_slot, 2 * (int64_t)program->values.count));
     bool *is_read_sooner = is_from_slot + program->values.count;
     bs_op *const first = program->ops.items, *const end = first + program->ops.count;
