@@ -66,6 +66,18 @@ def test_a_new_adapter_is_placed_even_if_the_model_cannot_train():
         offloaded.forward_backward([[1, 2]], labels=[[1, 2]])
 
 
+def test_a_resumed_run_gets_its_v_back_however_the_model_was_opened(tmp_path):
+    """Another shape would choose other micro-batches, and so give other bits."""
+    model = bs.init(WITH_LARGE_HEAD).add_lora(**LORA).spread_on_devices(CPUS)
+    bs.save_checkpoint(tmp_path, model, bs.SGD(model, lr=0.1))
+    for source in (bs.load(tmp_path), bs.init(WITH_LARGE_HEAD)):
+        resumed = source.spread_on_devices(CPUS)
+        bs.load_checkpoint(tmp_path, resumed)
+        assert stages(resumed.device_map) == 2
+        bs.load_checkpoint(tmp_path, resumed, bs.SGD(resumed, lr=0.1))
+        assert resumed.device_map == model.device_map
+
+
 def test_a_loaded_adapter_keeps_the_chain_that_generation_needs(tmp_path):
     bs.init(WITH_LARGE_HEAD).add_lora(**LORA).save_adapter(tmp_path)
     model = bs.init(WITH_LARGE_HEAD).load_adapter(tmp_path).spread_on_devices(CPUS)

@@ -53,6 +53,7 @@ def _describe_model(state: ModelState) -> dict[str, Any]:
         },
         "adapter_config": build_options.adapter_config,
         "beside_adapter": sorted(build_options.beside_adapter),
+        "has_new_adapter": build_options.has_new_adapter,
         "trained_tokens": {
             name: [ids.start, ids.stop] for name, ids in build_options.trained_tokens.items()
         },
@@ -204,6 +205,7 @@ class _Saved:
             quantization = manifest["quantization"] if version == 3 else None
             self._read_model(manifest["model"], quantization, state)
             if optimizer is not None:
+                self._read_placement(manifest["model"])
                 self._read_optimizer(manifest["optimizer"], optimizer)
         except CheckpointError:
             raise
@@ -248,6 +250,11 @@ class _Saved:
         # Some settings, such as the number of heads, do not show in any shape.
         family = self.definition.family
         _report_changes("model", Family(saved["config"], family.task).settings, family.settings)
+
+    def _read_placement(self, saved: Mapping[str, Any]) -> None:
+        """Training resumes, so the model must be placed as the saved model was."""
+        if saved.get("has_new_adapter") is True:
+            self.definition = self.definition.updated(has_new_adapter=True)
 
     def _read_weights(
         self, config: Mapping[str, Any], quantization: Mapping[str, Any] | None
