@@ -5,18 +5,20 @@
 #include "placement/placement.h"
 
 /* A unit's passes are not told apart, so all its time counts as the forward pass's. */
-static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject *entry, const bs_device_spec *specs, int device_count) {
+static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject *entry,
+                      const bs_device_spec *specs, int device_count) {
     const char *name;
     double flops;
     long long weight_bytes, training_bytes, kept_bytes, working_bytes;
     bs_totals *totals = &costs->unit_totals[index];
     int *item = &costs->item_of_unit[index];
-    if (!PyArg_Parse(entry, "(sidLLLLp)", &name, item, &flops, &weight_bytes,
-                     &training_bytes, &kept_bytes, &working_bytes, &totals->workers))
+    if (!PyArg_Parse(entry, "(sidLLLLp)", &name, item, &flops, &weight_bytes, &training_bytes,
+                     &kept_bytes, &working_bytes, &totals->workers))
         return false;
     (void)snprintf(units[index].name, BS_NAME_BYTES, "%s", name);
     for (int device = 0; device < device_count; device++)
-        costs->times[(int64_t)device * costs->unit_count + index].passes[BS_FORWARD] = flops / specs[device].flops;
+        costs->times[(int64_t)device * costs->unit_count + index].passes[BS_FORWARD] =
+            flops / specs[device].flops;
     totals->weight_bytes = weight_bytes;
     totals->training_bytes = training_bytes;
     totals->kept_bytes = kept_bytes;
@@ -27,7 +29,8 @@ static bool read_unit(bs_cost_model *costs, bs_unit *units, int index, PyObject 
 }
 
 /* The caller frees `costs` and `*units`, even after a failure. */
-static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tuple, const bs_device_spec *specs, int device_count) {
+static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tuple,
+                            const bs_device_spec *specs, int device_count) {
     costs->unit_count = (int)bs_min(PyTuple_GET_SIZE(tuple), INT_MAX);
     BS_TRY(BS_NEW(*units, costs->unit_count));
     costs->units = *units;
@@ -35,7 +38,8 @@ static bs_status read_costs(bs_cost_model *costs, bs_unit **units, PyObject *tup
     BS_TRY(BS_NEW(costs->times, (int64_t)device_count * costs->unit_count));
     BS_TRY(BS_NEW(costs->item_of_unit, costs->unit_count));
     for (int i = 0; i < costs->unit_count; i++)
-        if (!read_unit(costs, *units, i, PyTuple_GET_ITEM(tuple, i), specs, device_count)) return BS_INVALID;
+        if (!read_unit(costs, *units, i, PyTuple_GET_ITEM(tuple, i), specs, device_count))
+            return BS_INVALID;
     return BS_OK;
 }
 
@@ -70,7 +74,8 @@ PyObject *bs_py_place_units(PyObject *module, PyObject *arguments) {
     bs_status status = read_costs(&costs, &units, tuple, specs, count);
     if (status == BS_OK) status = BS_NEW(devices, costs.unit_count);
     if (status == BS_OK)
-        BS_PY_INTERRUPTIBLY(status, bs_place_units(devices, &costs, specs, count, (bs_strategy){.balance = balance}));
+        BS_PY_INTERRUPTIBLY(status, bs_place_units(devices, &costs, specs, count,
+                                                   (bs_strategy){.balance = balance}));
     PyObject *list =
         status == BS_OK ? bs_py_index_list(devices, costs.unit_count) : bs_py_raise(status);
     free(devices);

@@ -8,7 +8,7 @@
 #include "graph/recompute.h"
 #include "pipeline/step/batch.h"
 
-enum { MOST_SETTINGS = 4, MICRO_BATCHES_PER_DEVICE = 4 };
+enum { MOST_SETTINGS = 4 };
 
 size_t bs_placement_bytes(const bs_search *search) {
     return (size_t)search->graph->units.count * sizeof(int);
@@ -112,7 +112,7 @@ bs_workload bs_usual_setting(const bs_search *search, const bs_workload *workloa
     const int64_t length = bs_max(workload->length[BS_SOURCE], workload->length[BS_TARGET]);
     const int64_t bounded =
         bs_divide_up(workload->rows * length, bs_micro_batch_tokens(search->graph, fastest));
-    const int overlapping = device_count > 1 ? MICRO_BATCHES_PER_DEVICE * device_count : 1;
+    const int overlapping = device_count > 1 ? BS_MICRO_BATCHES_PER_DEVICE * device_count : 1;
     return bs_setting_of(workload, bs_min(workload->rows, bs_max(overlapping, bounded)));
 }
 

@@ -72,7 +72,7 @@ def test_indexing_and_iterating_give_what_numpy_gives(gpus, dtype):
         for index in (3, -4, (0, 4)):
             with pytest.raises(IndexError, match="out of bounds"):
                 tensor[index]
-        with pytest.raises(TypeError, match="no axes"):
+        with pytest.raises(TypeError, match="not iterable"):
             list(bs.transfer(source[0, 0, 0], device))
 
 
@@ -81,6 +81,7 @@ def test_habits_from_pytorch_work_or_say_what_to_do():
     out = model.spread_on_devices(["cpu"])([[1, 2]], labels=[[1, 2]])
     assert (out.loss == float(out.loss), out.loss != float(out.loss)) == (True, False)
     assert (bs.transfer([1, 2], "cpu") == [1, 3]).tolist() == [True, False]
+    assert torch.tensor([out.loss] * 2, dtype=torch.float32).tolist() == [float(out.loss)] * 2
     assert out.logits in {out.logits, None}
     assert ("logits" in out, "hidden_states" in out) == (True, False)
     for call, error, advice in [

@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 import blockspread as bs
+from blockspread._runtime.buffers import ParamBuffers
 from support.published import LLAMA_8B
 
 SMALL = {"model_type": "gpt2", "n_layer": 12, "n_embd": 256, "n_head": 4, "vocab_size": 1000}
@@ -54,6 +55,21 @@ def test_a_new_adapter_gets_a_v_in_either_order(spreads_first):
         model.add_lora(**LORA).spread_on_devices(CPUS)
     assert stages(model.device_map) == 3
     assert max(model.plan.time_share.values()) < 0.54
+
+
+def test_an_adapter_is_added_in_place_if_the_move_runs_out_of_memory(monkeypatch):
+    model = bs.init(WITH_LARGE_HEAD).spread_on_devices(CPUS)
+    before, take_over = model.device_map, ParamBuffers.take_over
+    failures = [bs.OutOfMemoryError("cpu:0 is out of memory")]
+
+    def fail_once(*arguments):
+        if failures:
+            raise failures.pop()
+        take_over(*arguments)
+
+    monkeypatch.setattr(ParamBuffers, "take_over", fail_once)
+    assert model.add_lora(**LORA).device_map == before
+    assert any("lora_A" in name for name in model.state_dict())
 
 
 def test_a_new_adapter_is_placed_even_if_the_model_cannot_train():

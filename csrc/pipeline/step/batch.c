@@ -5,7 +5,7 @@
 
 /* With this many micro-batches for each device, the pipeline bubble is under a fifth of the step.
  * Below the smallest size, in tokens, reading the weights again costs more than a split saves. */
-enum { MICRO_BATCHES_PER_DEVICE = 4, SMALLEST_MICRO_BATCH = 64 };
+enum { SMALLEST_MICRO_BATCH = 64 };
 
 /* The rows at which GEMMs reach their full speed grow with the device's rate, from those of one CPU
  * core to those of a GPU. */
@@ -178,7 +178,7 @@ static bs_status split_sequences(bs_batch *batch, const bs_packing *packing) {
     int64_t count = packing->micro_batches;
     if (count == 0) {
         const int64_t overlapping =
-            packing->devices > 1 ? MICRO_BATCHES_PER_DEVICE * packing->devices : 1;
+            packing->devices > 1 ? BS_MICRO_BATCHES_PER_DEVICE * packing->devices : 1;
         count = bs_max(bs_min(overlapping, tokens_left / SMALLEST_MICRO_BATCH), fewest);
     }
     /* Results other than the loss are wanted even if every position was dropped. */

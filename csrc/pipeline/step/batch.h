@@ -48,6 +48,8 @@ typedef struct {
     bool pads;                  /* add empty micro-batches, to make exactly `micro_batches` */
 } bs_packing;
 
+enum { BS_MICRO_BATCHES_PER_DEVICE = 4 }; /* by default, so that the devices overlap */
+
 /* The tokens beyond which a micro-batch is no faster and only takes memory, on a device with this
  * nominal rate. */
 int64_t bs_micro_batch_tokens(const bs_graph *graph, double flops);

@@ -24,6 +24,9 @@ class Tensor:
 
     __slots__ = ("_device", "_raw")
 
+    def __new__(cls, raw: _core.Tensor, device: str) -> "Tensor":
+        return object.__new__(_WithAxes if raw.shape else cls)
+
     def __init__(self, raw: _core.Tensor, device: str) -> None:
         self._raw = raw
         self._device = device
@@ -62,23 +65,6 @@ class Tensor:
             raise ValueError(f"only a tensor of one element is a number; its shape is {self.shape}")
         return self.numpy().item()
 
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("a tensor with no axes has no length; float() gives its value")
-        return self.shape[0]
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def __getitem__(self, index: Any) -> Any:
-        """The same as ``numpy()[index]``. A leading integer spares the other rows a copy."""
-        first, *rest = index if isinstance(index, tuple) and index else (index,)
-        if not (is_integer(first) and self.shape and -len(self) <= first < len(self)):
-            return self.numpy()[index]
-        strides = self._raw.strides
-        row = self._raw.view(int(first) % len(self) * strides[0], (1, *self.shape[1:]), strides)
-        return exchange.to_numpy(row)[(0, *rest)]
-
     def __eq__(self, other: object) -> Any:
         """Numbers and lists are compared by element. Python would call them all unequal."""
         return self.numpy() == other if isinstance(other, Number | list) else NotImplemented
@@ -88,7 +74,13 @@ class Tensor:
 
     __hash__ = object.__hash__
 
-    if not TYPE_CHECKING:  # a type checker would accept every name
+    if TYPE_CHECKING:
+
+        def __len__(self) -> int: ...
+        def __iter__(self) -> Iterator[Any]: ...
+        def __getitem__(self, index: Any) -> Any: ...
+
+    else:  # a type checker would accept every name
 
         def __getattr__(self, name: str) -> Any:
             advice = "convert it with .numpy() or torch.from_dlpack"
@@ -146,6 +138,27 @@ class Tensor:
             raise BufferError(f"the tensor is on {self.device}, and copy=False forbids moving it")
         raw = exchange.copy_to(self._raw, target) if copy or moved else self._raw
         return raw.to_capsule(max_version is not None and max_version[0] >= 1, raw is not self._raw)
+
+
+class _WithAxes(Tensor):
+    """A scalar must lack these methods, or `torch.tensor([loss])` would take it for a sequence."""
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        """The same as ``numpy()[index]``. A leading integer spares the other rows a copy."""
+        first, *rest = index if isinstance(index, tuple) and index else (index,)
+        if not (is_integer(first) and -len(self) <= first < len(self)):
+            return self.numpy()[index]
+        strides = self._raw.strides
+        row = self._raw.view(int(first) % len(self) * strides[0], (1, *self.shape[1:]), strides)
+        return exchange.to_numpy(row)[(0, *rest)]
 
 
 def rebuild(bits: NDArray[Any], dtype: str, device: str) -> Tensor:

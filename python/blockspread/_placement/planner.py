@@ -2,24 +2,19 @@
 
 import dataclasses
 import operator
-from collections.abc import Sequence
 
-from .._core import ACTIVATION_MARGIN
 from .._loading import quantization
 from .._loading.definition import ModelDefinition
 from .._loading.quantization_config import TYPES
 from ..errors import PlacementError
-from . import advice, plans, remedies
+from . import advice, plans, remedies, reshaping
 from .plans import Plan
 from .search import Placement, Search, as_described, trains_quantized
-from .timings import TimedStep
 from .workload import SCHEDULES, USUAL_LORA_RANK, Workload, describe
 
 _IN_PAIRS = (
     "To fit, a step keeps only every second block's input, which costs half a forward pass more."
 )
-# A guess at the workload reshapes a model only if each step would gain this many seconds.
-_LEAST_GUESSED_GAIN = 5e-3
 
 
 class Planner(Search):
@@ -118,56 +113,8 @@ class Planner(Search):
     def _advice(self, workload: Workload) -> list[str]:
         return [advice.sentence(remedy) for remedy in remedies.remedies(self, workload)]
 
-    def corrected(self, placement: list[int], replicas: Sequence[Sequence[TimedStep]]) -> "Planner":
-        """A planner that goes by measured times. A step waits for its slowest replica."""
-        each = [self.find_slowdowns(placement, steps) for steps in replicas if steps]
-        slowest = (map(max, zip(*alike, strict=True)) for alike in zip(*each, strict=True))
-        return dataclasses.replace(self, capacities=self.capacities.with_slowdowns(slowest))
-
-    def faster_than(self, before: list[int], typical: Workload, seen: Workload) -> list[int]:
-        """A placement that shortens the typical step, or `before`. `seen` is the largest so far."""
-        options = self.placement_options
-        if bound := options.workload or options.expected:
-            typical = dataclasses.replace(typical, max_new_tokens=min(1, bound.max_new_tokens))
-        if not (bound and self.fits(bound, before)):
-            return self._with_margin().find_faster(before, typical, seen).devices
-        planner = self if options.workload else self._with_margin()
-        planner = dataclasses.replace(planner, definition=as_described(self.definition, bound))
-        return planner.find_faster(before, typical, bound).devices
-
-    def _with_margin(self) -> "Planner":
-        """Leaves memory for what no workload describes, such as larger batches or evaluation."""
-        limits = (int(limit / ACTIVATION_MARGIN) for limit in self.capacities.limits)
-        return dataclasses.replace(self, capacities=self.capacities.with_limits(limits))
-
     def _for_unknown_workload(self, before: list[int] | None) -> Placement:
-        """Places by the weights, and then for the steps that are likely, if it knows of any."""
-        found, options = self._for_weights_or_expected(before), self.placement_options
-        is_measured = any(spec.slowdowns for spec in self.capacities.specs)
-        can_train = bool(self.definition.trained) and self.tensor_parallel == 1
-        if not (options.balances_time and can_train) or is_measured or self.group_count == 1:
-            return found
-        if options.expected and before is None:
-            work = options.expected
-        elif self.definition.build_options.has_new_adapter and not options.expected:
-            work = Workload(2 * self.group_count, int(min(256, self.definition.family.positions)))
-        else:
-            return found
-        try:
-            faster = self._with_margin().find_faster(
-                found.devices,
-                work,
-                work,
-                least_seconds=_LEAST_GUESSED_GAIN,
-                interleaves=work is options.expected,
-            )
-        except ValueError:  # the model cannot train as it is, which only a real step should refuse
-            return found
-        # While a placed model moves, a device may hold its old weights beside the new ones.
-        sizes = zip(found.memory, faster.memory, self.capacities.limits, strict=True)
-        can_move = before is None or all(sum(old) + sum(new) <= most for old, new, most in sizes)
-        stays = faster.devices == found.devices or not can_move
-        return found if stays else self.find_for_weights(None, faster.devices)
+        return reshaping.for_likely_steps(self, self._for_weights_or_expected(before), before)
 
     def _for_weights(self, before: list[int] | None) -> Placement:
         """If a new model's weights do not fit, it advises what would let the model run a row."""

@@ -3,13 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 import numpy as np
 
 from .._devices.inputs import IGNORED
-from .._placement import timings
-from .._placement.planner import Planner
+from .._placement import reshaping, timings
+from .._placement.search import Search
 from .._placement.timings import TimedStep, Timings
 from .._placement.workload import Workload
 from ..errors import OutOfMemoryError, PlacementError, warn
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .._core import _OpSpan
 
 _CALL = "forward_backward"
+_MICRO_BATCH: Final = 5  # its index in an `_OpSpan`
 
 
 def wants_times(placed: PlacedModel) -> bool:
@@ -67,9 +68,12 @@ def note_step(state: ModelState, batch: Batch, ops: Sequence["_OpSpan"]) -> None
             batch_size=batch.count_sequences(),
             seq_len=min(source, shape.seq_len),
             target_len=min(target, shape.target_len or target),
-            micro_batches=max((op[5] + 1 for op in ops), default=None),
+            micro_batches=max((op[_MICRO_BATCH] + 1 for op in ops), default=None),
         )
-        times = ((op[0], op[1:3], op[-1] - op[-2]) for op in ops)
+        times = (
+            (device, (name, is_on_source), end - start)
+            for device, name, is_on_source, *_, start, end in ops
+        )
         step = TimedStep(size, timings.tally([str(name) for name in placed.names], times))
     placed.timings.add(shape, step)
 
@@ -90,14 +94,14 @@ def _move_if_faster(state: ModelState, placed: PlacedModel, own: Timings) -> Non
     if not (steps := [step for replica in replicas for step in replica]):
         placed.timings = Timings(own.moves)
         return
-    planner = Planner(state.definition, options, placed.capacities)
-    planner = planner.corrected(placed.placement, replicas)
+    search = Search(state.definition, options, placed.capacities)
+    search = reshaping.corrected(search, placed.placement, replicas)
     largest = timings.largest_shape([shape for rank in everyone for shape in rank.shapes])
     typical = dataclasses.replace(
         timings.mean_size([step.size for step in steps]), micro_batches=largest.micro_batches
     )
-    faster = planner.faster_than(placed.placement, typical, largest)
-    placed.settle(planner.capacities)
+    faster = reshaping.faster_than(search, placed.placement, typical, largest)
+    placed.settle(search.capacities)
     if faster == placed.placement:
         return
     try:

@@ -8,7 +8,7 @@ from .._loading import lora, quantization, tokens
 from .._loading.definition import ModelDefinition
 from .._util.arguments import integer, listing, strings, suggestion
 from .._util.signals import uninterrupted
-from ..errors import warn
+from ..errors import OutOfMemoryError, warn
 from .state import ModelState
 
 
@@ -54,7 +54,13 @@ def add_lora(state: ModelState, seed: int, *settings: Any) -> None:
         config = lora.make_config(state.definition, *settings)
         config["base_model_name_or_path"] = state.name if state.repository else None
         adapted = lora.add(state.definition, config, integer("seed", seed, 0), state.source_of)
-        state.redefine(adapted.updated(has_new_adapter=True))
+        try:
+            state.redefine(adapted.updated(has_new_adapter=True))
+        except OutOfMemoryError:
+            if state.group.size > 1:
+                raise
+            # Gradients or optimizer state may leave no memory for the move to a faster shape.
+            state.redefine(adapted)
 
 
 def merge_adapter(state: ModelState) -> None:
