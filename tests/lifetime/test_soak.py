@@ -16,6 +16,7 @@ CONFIG = models.config(num_layers=1, num_decoder_layers=1, d_model=8, d_ff=8, nu
 # Objects that the core takes references to. Since Python 3.12 the first few are immortal.
 WATCHED = (None, True, False, *map(np.dtype, ("float32", "int64", "bool")))
 TYPES = [each for each in vars(bs._core).values() if isinstance(each, type)]
+REFERENCES = [f"references to {each}" for each in (*WATCHED, *TYPES)]
 
 
 def measure(simulator):
@@ -34,7 +35,7 @@ def measure(simulator):
         "files": resources.open_files(),
         "bytes on GPUs": sum(map(simulator.allocated_bytes, range(4))) if simulator else 0,
         "streams and events": simulator.live_streams_and_events() if simulator else 0,
-        **{f"references to {each}": count for each, count in zip(watched, counts, strict=True)},
+        **dict(zip(REFERENCES, counts, strict=True)),
     }
 
 

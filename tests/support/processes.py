@@ -22,7 +22,7 @@ def run(*arguments, **environment):
 def script(code, **environment):
     """Runs a script, asserts that it succeeds, and returns its output."""
     result = run("-c", textwrap.dedent(code), **environment)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, f"status {result.returncode}: {result.stderr}"
     return result.stdout.strip()
 
 
