@@ -85,6 +85,7 @@ def test_a_forward_call_for_the_loss_alone_holds_no_hidden_states():
 @pytest.mark.simulated
 def test_staging_memory_and_events_do_not_grow(simulator):
     model = models.tiny([0, 1], transport="host")
+    model.forward_backward(**ragged(2))  # the self-tests need their arithmetic
     simulator.skip_arithmetic(True)
 
     def calls(rows):
