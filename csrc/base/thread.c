@@ -4,6 +4,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "base/sizes.h"
 
@@ -83,13 +84,23 @@ static void *work(void *argument) {
         if (job) worker->first = job->next;
         pthread_mutex_unlock(&worker->lock);
         if (!job) return NULL;
+        (void)bs_message(); /* allocates its storage; see bs_worker_start */
         job->run(job);
     }
 }
 
+/* glibc allocates a thread's error message at its first use, and ends the process if it cannot. So
+ * the stack must leave some address space over, and the worker uses it before its first job. */
 bs_status bs_worker_start(bs_worker *worker) {
+    enum { SPARE_BYTES = 1 << 20 };
     *worker = (bs_worker){.lock = PTHREAD_MUTEX_INITIALIZER, .wake = PTHREAD_COND_INITIALIZER};
-    return bs_thread_start(&worker->thread, work, worker);
+    void *spare =
+        mmap(NULL, SPARE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (spare == MAP_FAILED)
+        return bs_fail(BS_OUT_OF_MEMORY, "the host has no memory left for another thread");
+    const bs_status status = bs_thread_start(&worker->thread, work, worker);
+    munmap(spare, SPARE_BYTES);
+    return status;
 }
 
 void bs_worker_submit(bs_worker *worker, bs_job *job) {

@@ -5,6 +5,7 @@ import pytest
 from support import processes
 
 # The BLAS is loaded once in a process, so each limit gets a child that has not loaded it yet.
+# `spare` is in KiB.
 SWEEP = """
     import os, resource
     import numpy as np, numpy.random
@@ -12,7 +13,7 @@ SWEEP = """
 
     def attempt(spare):
         pages = int(open("/proc/self/statm").read().split()[{field}])
-        limit = pages * resource.getpagesize() + (spare << 20)
+        limit = pages * resource.getpagesize() + (spare << 10)
         resource.setrlimit(resource.{limit}, (limit, limit))
         config = dict(model_type="gpt2", n_layer=2, n_embd=128, n_head=4, vocab_size=300)
         ids = np.ones((4, 128), int)
@@ -23,10 +24,17 @@ SWEEP = """
             return 10
         return 11
 
-    for spare in [*range(10, 300, 15), 2000]:
+    def outcome(spare):
         if (child := os.fork()) == 0:
             os._exit(attempt(spare))
-        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        print(code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        return code
+
+    coarse = range(10 << 10, 300 << 10, 15 << 10)
+    enough = min(spare for spare in coarse if outcome(spare) == 11)
+    # Just under that, the model fits but a thread's 140 KiB of storage in OpenBLAS may not.
+    for spare in [*range(enough - coarse.step, enough, 128), 2000 << 10]:
+        outcome(spare)
 """
 
 

@@ -44,8 +44,10 @@ static bs_status cpu_open(bs_device_context **context, const bs_device_options *
     BS_TRY(BS_NEW(cpu, 1));
     *cpu = (cpu_context){.isa = bs_isa_chosen(), .threads = options->core_count};
     cpu->in_bfloat16 = bs_bfloat16_chosen();
-    const bs_status status = bs_thread_pool_start(&cpu->pool, options->cores, options->core_count);
+    bs_status status = bs_thread_pool_start(&cpu->pool, options->cores, options->core_count);
+    if (status == BS_OK) status = bs_blas_prepare_threads(cpu->pool);
     if (status != BS_OK) {
+        bs_thread_pool_stop(cpu->pool);
         free(cpu);
         return status;
     }

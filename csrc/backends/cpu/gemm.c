@@ -37,11 +37,10 @@ static int (*set_mkl_threads_here)(int threads); /* per thread: other users of M
 /* OpenBLAS maps a buffer as it loads, and another whenever more calls overlap than ever before. It
  * ends the process if it cannot. So we check for space first, have it map one call's buffer at
  * once, and let calls take turns with that buffer while space is short. */
-enum { BLAS_LIBRARY_BYTES = 48 << 20, BLAS_BUFFER_BYTES = 34 << 20 };
+enum { BLAS_LIBRARY_BYTES = 48 << 20, BLAS_BUFFER_BYTES = 34 << 20, BLAS_THREAD_BYTES = 1 << 20 };
 static pthread_mutex_t blas_turn = PTHREAD_MUTEX_INITIALIZER;
 
-static bs_status check_space(int64_t bytes) {
-    const int64_t left = bs_pages_left();
+static bs_status check_space(int64_t bytes, int64_t left) {
     if (left >= bytes) return BS_OK;
     return bs_fail(BS_OUT_OF_MEMORY,
                    "the BLAS needs %lld MiB of address space, but the process's limit leaves %lld; "
@@ -49,15 +48,47 @@ static bs_status check_space(int64_t bytes) {
                    (long long)bytes >> 20, (long long)bs_max(left, 0) >> 20);
 }
 
+/* A smaller GEMM may need no buffer. */
+enum { WARM_UP_SIDE = 128, WARM_UP_ELEMENTS = WARM_UP_SIDE * WARM_UP_SIDE };
+
+/* `matrices` has space for an operand and a result. */
+static void warm_up(float *matrices, sgemm_function multiply_with) {
+    const int side = WARM_UP_SIDE;
+    multiply_with(ROW_MAJOR, AS_STORED, AS_STORED, side, side, side, 1, matrices, side, matrices,
+                  side, 0, matrices + WARM_UP_ELEMENTS, side);
+}
+
 static bs_status map_first_buffer(sgemm_function multiply_with) {
-    enum { SIDE = 128, ELEMENTS = SIDE * SIDE }; /* a smaller GEMM may need no buffer */
     float *matrices;
-    BS_TRY(check_space(BLAS_BUFFER_BYTES));
-    BS_TRY(BS_NEW(matrices, 2L * ELEMENTS));
-    multiply_with(ROW_MAJOR, AS_STORED, AS_STORED, SIDE, SIDE, SIDE, 1, matrices, SIDE, matrices,
-                  SIDE, 0, matrices + ELEMENTS, SIDE);
+    BS_TRY(check_space(BLAS_BUFFER_BYTES, bs_pages_left()));
+    BS_TRY(BS_NEW(matrices, 2L * WARM_UP_ELEMENTS));
+    warm_up(matrices, multiply_with);
     free(matrices);
     return BS_OK;
+}
+
+typedef struct {
+    float *matrices;
+    int64_t left; /* the least address space that a thread found */
+} thread_warm_up;
+
+/* It sets no message, which would itself need thread-local storage. */
+static void warm_up_thread(void *context, int thread) {
+    (void)thread;
+    thread_warm_up *shared = context;
+    pthread_mutex_lock(&blas_turn);
+    shared->left = bs_min(shared->left, bs_pages_left());
+    if (shared->left >= BLAS_THREAD_BYTES) warm_up(shared->matrices, atomic_load(&sgemm));
+    pthread_mutex_unlock(&blas_turn);
+}
+
+bs_status bs_blas_prepare_threads(bs_thread_pool *pool) {
+    thread_warm_up shared = {.left = bs_pages_left()};
+    if (shared.left == INT64_MAX || !bs_blas_is_loaded() || set_mkl_threads_here) return BS_OK;
+    BS_TRY(BS_NEW(shared.matrices, 2L * WARM_UP_ELEMENTS));
+    bs_thread_pool_run(pool, warm_up_thread, &shared);
+    free(shared.matrices);
+    return check_space(BLAS_THREAD_BYTES, shared.left);
 }
 
 static bool blas_takes_turns(int threads) {
@@ -66,7 +97,7 @@ static bool blas_takes_turns(int threads) {
 
 bs_status bs_cpu_load_blas(const char *path, bool all_gemms) {
     if (bs_blas_is_loaded()) return BS_OK;
-    BS_TRY(check_space(BLAS_LIBRARY_BYTES + BLAS_BUFFER_BYTES));
+    BS_TRY(check_space(BLAS_LIBRARY_BYTES + BLAS_BUFFER_BYTES, bs_pages_left()));
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library) return bs_fail(BS_DEVICE, "could not load the BLAS: %s", dlerror());
 

@@ -139,6 +139,8 @@ def open_all(
             for name, limit in zip(names, limits or [UNLIMITED] * len(names), strict=True):
                 if name.gpu is None:
                     cpu.choose_instruction_set(cpu.rounds_to_bfloat16(bfloat16_matmuls, dtype))
+                    if with_blas:
+                        cpu.load_blas()  # first, since a device prepares its threads for the BLAS
                     group = groups[name]
                     opened.append(
                         _core.Device(
@@ -147,8 +149,7 @@ def open_all(
                     )
                 else:
                     opened.append(_open_gpu(name, name.gpu, limit))
-                if with_blas or name.gpu is not None:
-                    _load_libraries(name.gpu)
+                    _load_cuda_libraries()
         return tuple(opened)
     finally:
         opened.clear()  # otherwise a traceback would keep the devices open
