@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+import warnings
 
 import pytest
 
@@ -39,17 +40,26 @@ def contents(folder):
 
 
 @pytest.fixture(params=SAVES)
-def saves(request, folder, tmp_path):
+def kind(request):
+    return request.param
+
+
+@pytest.fixture
+def scenario(kind, folder):
+    layout = "quantized on cpus" if "quantized" in kind else "cpu"
+    return Scenario(folder, layout, CALLS["save_adapter"])
+
+
+@pytest.fixture
+def saves(kind, scenario, tmp_path):
     """Functions that restore the old save and write a new one, and the contents of each save."""
-    layout = "quantized on cpus" if "quantized" in request.param else "cpu"
-    scenario, old = Scenario(folder, layout, CALLS["save_adapter"]), tmp_path / "old"
-    SAVES[request.param](scenario, old)
+    SAVES[kind](scenario, old := tmp_path / "old")
     scenario.step()
-    if request.param == "quantized model":  # or it would be saved in floats
+    if kind == "quantized model":  # or it would be saved in floats
         scenario.merge_adapter()
 
     def save(to):
-        SAVES[request.param](scenario, to)
+        SAVES[kind](scenario, to)
 
     def fresh():
         shutil.rmtree(tmp_path / "new", ignore_errors=True)
@@ -71,19 +81,24 @@ def assert_the_next_save_tidies_up(save, to):
     assert not [name for name in os.listdir(to) if name.startswith(".")]
 
 
-def test_a_full_disk_at_each_call(saves):
+def test_a_full_disk_at_each_call(saves, scenario, tmp_path):
     (fresh, save, old, new), outcomes = saves, set()
     injection_points = count_injection_points(injection.failed_file_call, save, fresh())
     descriptors = len(os.listdir("/proc/self/fd"))
     for after in injection.choose(injection_points, 12, seed=0):
         to, outcome = fresh(), "saved"
         try:
-            with injection.failed_file_call(after):
+            with warnings.catch_warnings(record=True) as said, injection.failed_file_call(after):
+                warnings.filterwarnings("always", "the checkpoint holds every weight")
                 save(to)
         except bs.SaveError as error:
             outcome = "not in place" if "new files are whole" in str(error) else "not saved"
             assert (error.errno, str(to) in str(error)) == (errno.ENOSPC, True)  # noqa: PT017
-        assert contents(to) == (old if outcome == "not saved" else new), after
+        expected = old if outcome == "not saved" else new
+        if said:  # the base could not be read
+            SAVES["checkpoint"](scenario, tmp_path / "whole")
+            expected = contents(tmp_path / "whole")
+        assert contents(to) == expected, after
         assert len(os.listdir("/proc/self/fd")) <= descriptors
         assert_the_next_save_tidies_up(save, to)
         outcomes.add(outcome)
