@@ -59,6 +59,7 @@ def test_a_long_trace_makes_a_small_drawing_that_counts_every_event():
 
 def test_nothing_and_an_instant_can_be_drawn():
     assert displays.texts(bs.Trace()._repr_html_()) == ["Nothing was recorded."]
+    assert str(bs.Trace()) == "Nothing was recorded."
     assert list(boxes(displays.trace(("a", "forward", 0, 0, 0))._repr_html_())) == [
         "forward 0: 0 µs"
     ]

@@ -13,8 +13,10 @@ def _rate(amount: float, seconds: float) -> str:
 
 
 def _table(view: OpsView) -> list[list[str]]:
+    digits = 1 if view.seconds >= 0.1 else 3
+
     def timed(name: str, seconds: float, calls: int | str = "") -> list[str]:
-        return [name, str(calls), f"{seconds * 1e3:.1f}", f"{seconds / view.seconds:.1%}"]
+        return [name, str(calls), f"{seconds * 1e3:.{digits}f}", f"{seconds / view.seconds:.1%}"]
 
     shown = [op for op in view.totals if op.seconds >= _LEAST_SHARE * view.seconds]
     rows = [["op", "calls", "ms", "share", "GFLOP/s", "GB/s", "of peak"]]

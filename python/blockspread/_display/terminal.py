@@ -61,4 +61,4 @@ def trace_text(trace: TraceView) -> str:
             for moment in moments
         )
         lines.append(f"{device:<{width}}{''.join(cells)} {share:4.0%} busy")
-    return "\n".join(lines)
+    return "\n".join(lines) or "Nothing was recorded."

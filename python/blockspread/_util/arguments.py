@@ -40,7 +40,8 @@ def number(name: str, value: Any, *, below: float = math.inf, most: float = math
 def flag(name: str, value: Any) -> bool:
     """None is False. Text is refused, since "false" would count as true."""
     if value is not None and not (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
-        raise TypeError(f"{name} must be true or false, not {value!r}")
+        found = f"the string {value!r}" if isinstance(value, str) else repr(value)
+        raise TypeError(f"{name} must be true or false, not {found}")
     return bool(value)
 
 
