@@ -51,6 +51,12 @@ def test_ctrl_c_while_something_is_changed_or_restored(folder, case):
     assert sweep.run(5, thorough=300, within=r"signals\.py|_moving\.py")
 
 
+def test_ctrl_c_in_a_dry_run(folder):
+    """Its tensors are freed all the time, and Python ignores what their callbacks raise."""
+    sweep = ModuleSweep(folder, "plan", injection.ctrl_c_in_python, KeyboardInterrupt)
+    assert sweep.run(20, thorough=200, within=r"^_dry_run\.py")
+
+
 @cases([*(PIPELINED + MOVING[:3] if THOROUGH else ["later step"]), "whole step", "gather"])
 def test_an_op_that_runs_out_of_memory(folder, case):
     sweep = ModuleSweep(folder, case, module_scenarios.failed_op, torch.OutOfMemoryError)

@@ -61,6 +61,14 @@ def _contrastive(logits):
     return functional.cross_entropy(logits @ logits.T, torch.arange(len(logits)))
 
 
+def _lasting_threads():
+    """transformers does not wait for the threads that load its weights to end."""
+    for thread in threading.enumerate():
+        if thread.name.startswith("ThreadPoolExecutor"):
+            thread.join(10)
+    return threading.enumerate()
+
+
 class ModuleScenario:
     """A module, after the methods named in `calls` have been run in order."""
 
@@ -182,7 +190,7 @@ class ModuleScenario:
         """All that a call may change while it runs, and must restore."""
         modules = list(self.module.modules())
         return {
-            "threads": threading.enumerate(),
+            "threads": _lasting_threads(),
             "Ctrl-C": signal.getsignal(signal.SIGINT),
             "collector": gc.isenabled(),
             "functions": (torch.manual_seed, torch.get_rng_state, torch.cuda.set_rng_state),

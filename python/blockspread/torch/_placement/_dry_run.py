@@ -35,6 +35,12 @@ class Activations(NamedTuple):
     returned: float = 0
 
 
+class _Allocation(NamedTuple):
+    unit: str
+    size: int
+    watcher: weakref.ref[torch.UntypedStorage]
+
+
 class _Allocations(TorchDispatchMode):
     """Counts each unit's bytes. A value that the model's code asks for reads as zero."""
 
@@ -46,18 +52,24 @@ class _Allocations(TorchDispatchMode):
         self.peak: collections.Counter[str] = collections.Counter()
         self.largest: collections.Counter[str] = collections.Counter()
         self.returned: collections.Counter[str] = collections.Counter()
-        self._owners: dict[int, str] = {}
+        # Both are by the storage's id.
+        self._allocations: dict[int, _Allocation] = {}
+        self._freed: dict[int, object] = {}
 
     def enter(self, unit: str, module: nn.Module, inputs: Any) -> None:
         self.unit = unit
         self.order.setdefault(unit)
 
     def leave(self, unit: str, module: nn.Module, inputs: Any, output: Any) -> None:
-        storages = {tensor.untyped_storage() for tensor in tensors_in(output)}
-        self.returned[unit] += sum(s.nbytes() for s in storages if self._owners.get(id(s)) == unit)
+        self.subtract_freed()
+        for storage in {tensor.untyped_storage() for tensor in tensors_in(output)}:
+            if (made := self._allocations.get(id(storage))) and made.unit == unit:
+                self.returned[unit] += storage.nbytes()
 
-    def _free(self, key: int, size: int) -> None:
-        self.alive[self._owners.pop(key)] -= size
+    def subtract_freed(self) -> None:
+        while self._freed:
+            freed = self._allocations.pop(self._freed.popitem()[0])
+            self.alive[freed.unit] -= freed.size
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -65,11 +77,13 @@ class _Allocations(TorchDispatchMode):
         if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta:
             return torch.zeros((), dtype=args[0].dtype, device="cpu").item()
         result = op(*args, **(kwargs or {}))
+        self.subtract_freed()
         operands = {tensor.untyped_storage() for tensor in tensors_in((args, kwargs))}
         for storage in {tensor.untyped_storage() for tensor in tensors_in(result)} - operands:
             unit, size = self.unit, storage.nbytes()
-            self._owners[id(storage)] = unit
-            weakref.finalize(storage, self._free, id(storage), size)
+            # The callback runs no Python code, in which a Ctrl-C would be ignored.
+            watcher = weakref.ref(storage, functools.partial(self._freed.__setitem__, id(storage)))
+            self._allocations[id(storage)] = _Allocation(unit, size, watcher)
             self.alive[unit] += size
             self.peak[unit] = max(self.peak[unit], self.alive[unit])
             self.largest[unit] = max(self.largest[unit], size)
@@ -196,6 +210,7 @@ def run(
     with _counting(cost_model, counts, trains, on_gpus):
         results = [root(*args, **kwargs)]
         results.append(_loss_of(results[0]) if trains else None)
+    counts.subtract_freed()
 
     blocks = (unit.name for unit in cost_model.all if unit.kind == "block")
     hidden_states = min(filter(None, map(counts.returned.get, blocks)), default=0)
