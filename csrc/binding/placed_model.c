@@ -135,6 +135,14 @@ static PyObject *placed_model_sum_gradients(PyObject *self, PyObject *unused) {
     return bs_py_placed_model_leave_with(self, status);
 }
 
+static PyObject *placed_model_has_incomplete_gradients(PyObject *self, PyObject *unused) {
+    (void)unused;
+    const bs_placed_model *placed = bs_py_placed_model_enter(self);
+    if (!placed) return NULL;
+    bs_py_placed_model_leave(self);
+    return PyBool_FromLong(placed->gradients_incomplete);
+}
+
 static PyObject *placed_model_has_gradients(PyObject *self, PyObject *unused) {
     (void)unused;
     const bs_placed_model *placed = bs_py_placed_model_enter(self);
@@ -155,6 +163,7 @@ static PyMethodDef methods[] = {
     {"write", bs_py_placed_model_write, METH_VARARGS, NULL},
     {"refine", bs_py_placed_model_refine, METH_VARARGS, NULL},
     {"zero_grad", placed_model_zero_grad, METH_NOARGS, NULL},
+    {"has_incomplete_gradients", placed_model_has_incomplete_gradients, METH_NOARGS, NULL},
     {"has_gradients", placed_model_has_gradients, METH_NOARGS, NULL},
     {"sum_gradients", placed_model_sum_gradients, METH_NOARGS, NULL},
     {"shard_ranges", bs_py_placed_model_shard_ranges, METH_VARARGS, NULL},

@@ -95,7 +95,7 @@ def test_a_failed_allocation(folder, simulator, layout, call):
         "cpus": ["move", "generate", "generate_batch"],
         "a group of cpus": ["spread"],
     },
-    {"gpus": ["generate"], "offloaded": ["spread"]},
+    {"gpus": ["spread"], "offloaded": ["spread"]},
 )
 def test_a_failed_thread(folder, simulator, layout, call):
     fault, errors = injection.failed_thread, (bs.DeviceError,)
@@ -108,7 +108,7 @@ def test_a_failed_thread(folder, simulator, layout, call):
         "nccl": ["spread", "forward"],
     },
     {
-        "gpus": ON_DEVICES,
+        "gpus": [call for call in ON_DEVICES if call != "zero_grad"],  # which only sets flags
         "nccl": ["spread", "forward", "forward_backward", "step", "generate"],
         "offloaded": ["step"],
         **OTHER_MODELS_ON_GPUS,

@@ -165,7 +165,7 @@ class Scenario:
 
     def disable_adapter(self):
         with self.model.disable_adapter():
-            return bs.forward(self.model, **self._kind.batch).logits.numpy()
+            return bs.forward(self.model, **self._kind.batch).logits
 
     def forward_backward(self):
         return bs.forward_backward(self.model, **self._kind.batch, micro_batches=2).loss

@@ -57,7 +57,9 @@ def add_lora(state: ModelState, seed: int, *settings: Any) -> None:
         try:
             state.redefine(adapted.updated(has_new_adapter=True))
         except OutOfMemoryError:
-            if state.group.size > 1:
+            # A move that failed while it summed the gradients has spoilt them.
+            is_spoilt = state.placed and state.placed.core.has_incomplete_gradients()
+            if state.group.size > 1 or is_spoilt:
                 raise
             # Gradients or optimizer state may leave no memory for the move to a faster shape.
             state.redefine(adapted)
