@@ -61,7 +61,9 @@ def test_a_failed_allocation_is_reported_and_leaks_nothing(name):
         before = injection.holdings(None)
         with injection.failed_allocation(-1) as whole:
             call()
-        for after in injection.choose(whole.injection_points, 40, seed=0):
+        # The nearest miss tries several choices for one step, each after the last has failed.
+        sample = whole.injection_points if name == "the nearest miss" else 40
+        for after in injection.choose(whole.injection_points, sample, seed=0):
             with injection.failed_allocation(after):
                 try:
                     call()

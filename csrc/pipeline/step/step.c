@@ -36,9 +36,12 @@ static bs_status pack(bs_step *step, const bs_padded_batch *padded, int64_t micr
                                 .pads = pads,
                                 .devices =
                                     overlaps ? __builtin_popcountll(step->placed->working) : 1};
-    bs_batch_free(&step->batch);
-    step->batch = (bs_batch){0};
-    BS_TRY(bs_batch_pack(&step->batch, padded, &packing));
+    /* After a failure the step may try its next choice, so it keeps the batch that it had. */
+    bs_batch packed = {0};
+    const bs_status status = bs_batch_pack(&packed, padded, &packing);
+    bs_batch_free(status == BS_OK ? &step->batch : &packed);
+    BS_TRY(status);
+    step->batch = packed;
     bs_batch_lay_out_metadata(&step->batch, &packing.rules);
     return BS_OK;
 }
