@@ -60,7 +60,7 @@ BS_DEVICE_FUNCTION void for_each_run(const bs_attention_arguments &a, Visit visi
 }
 
 /* For sm_120, a bias and dropout together do not fit in the registers that three blocks leave. */
-constexpr int query_blocks =
+[[maybe_unused]] constexpr int query_blocks =
     architecture >= 120 && variant.biased && variant.dropout ? 2 : tensor_blocks;
 
 /* dq, the terms, and the block's partial sum of d_bias, for a tile of queries. */
