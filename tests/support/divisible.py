@@ -45,7 +45,8 @@ def assert_same_ids(name, model, reference, rows=None):
         inputs["input_ids"] = np.where(inputs["attention_mask"], ids, ids[:, -1:])
     reference.config.output_router_logits = False  # with which transformers cannot generate
     # If every row is padded, transformers keeps its stale keys when `longrope` changes its table.
-    uncached = {"use_cache": False} if name == "phi3 long" else {}
+    is_stale = name == "phi3 long" and not inputs["attention_mask"].all(axis=1).any()
+    uncached = {"use_cache": False} if is_stale else {}
     for beams in (1, 3):
         settings = {"max_new_tokens": 7, "eos_token_id": ENDS, "repetition_penalty": 1.5}
         expected = expected_tokens(reference, inputs, **settings, **uncached, num_beams=beams)
