@@ -136,9 +136,12 @@ def test_each_missing_wait_for_a_place_is_noticed(simulator, monkeypatch, ranks,
     def is_right():
         return models.same_bits(result(index := next(turns)), expected[index])
 
-    # A sender needs a wait for each of its six messages. The others are for its places.
-    # A release follows a whole pass, so in some orders the value has been read in time anyway.
-    for sender in range(2) if trains else [ranks - 1]:
+    # A GPU needs a wait for each of the six messages that it sends, and six more for its places or
+    # for what it receives. But the first GPU's last two gradients have arrived before it waits for
+    # them, if the other GPU's thread has finished the step by then.
+    least_needed = {0: 10, 1: 12} if trains else {ranks - 1: 12}
+    for sender, least in least_needed.items():
+        # A release follows a whole pass, so in some orders the value has been read in time anyway.
         needed, unnoticed = unnoticed_waits(simulator, sender, is_right, other_orders=20)
-        assert needed >= 12
+        assert needed >= least
         assert unnoticed == 0
