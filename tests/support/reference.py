@@ -1,5 +1,8 @@
 """The reference: transformers' own unsplit model, on one whole batch."""
 
+import contextlib
+import functools
+
 import numpy as np
 import torch
 import transformers
@@ -57,3 +60,28 @@ def step(reference, inputs, loss_of=lambda output: output.loss):
         # XLM-R alone lists a tied weight under the head's name.
         gradients[embedding] = gradients.pop("lm_head.decoder.weight")
     return loss.item(), gradients
+
+
+def steps_around_relu(reference, inputs, margin):
+    """Yields `step`, and then `step` with each ReLU input within `margin` of zero negated in turn.
+
+    Rounding can put such an input on either side of zero, where the gradient jumps.
+    """
+    near_zero = []
+
+    def note(relu, arguments):
+        near_zero.extend((relu, tuple(at)) for at in (arguments[0].abs() < margin).nonzero())
+
+    def negate(at, relu, arguments):
+        change = torch.zeros_like(arguments[0])
+        change[at] = -2 * arguments[0][at].item()
+        return arguments[0] + change
+
+    with contextlib.ExitStack() as hooks:
+        for layer in reference.modules():
+            if isinstance(layer, torch.nn.ReLU):
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+        yield step(reference, inputs)
+    for relu, at in near_zero:
+        with relu.register_forward_pre_hook(functools.partial(negate, at)):
+            yield step(reference, inputs)

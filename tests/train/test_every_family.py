@@ -108,7 +108,8 @@ def test_freezing_leaves_the_other_gradients_as_they_were(name, frozen):
     assert_step_matches(found, (loss, {key: everything[key] for key in found[1]}))
 
 
-def check_half_precision(name, devices, dtype, tolerance):
+def check_half_precision(name, devices, dtype, tolerance, rounding=0.0):
+    """`rounding` is how far the activations' type may move a value of about 1."""
     module, inputs = families.module(name), families.batch(name)
     model = families.ours(name, module, devices, dtype=dtype)
     model._state.loss_scale.scale = min(model.loss_scale, 64.0)
@@ -117,9 +118,10 @@ def check_half_precision(name, devices, dtype, tolerance):
     for layer in module.modules():  # Gemma rounds this factor to the weights' type
         if isinstance(getattr(layer, "embed_scale", None), torch.Tensor):
             layer.embed_scale = layer.embed_scale.to(getattr(torch, dtype)).float()
-    found, expected = models.step(model, inputs, micro_batches=2), reference.step(module, inputs)
-    assert found[0] == pytest.approx(expected[0], rel=tolerance)
-    assert relative_error(flat(found[1]), flat(expected[1])) < 3 * tolerance
+    loss, grads = models.step(model, inputs, micro_batches=2)
+    expected = list(reference.steps_around_relu(module, inputs, rounding))
+    assert loss == pytest.approx(expected[0][0], rel=tolerance)
+    assert min(relative_error(flat(grads), flat(each)) for _, each in expected) < 3 * tolerance
 
 
 @each_kind
@@ -130,7 +132,7 @@ def test_a_half_precision_step_is_that_of_the_rounded_weights(name):
 
 @pytest.mark.parametrize("name", TRAINABLE if THOROUGH else ON_GPUS)
 def test_float16_activations(gpus, name):
-    check_half_precision(name, gpus(2), "float16", 0.01)
+    check_half_precision(name, gpus(2), "float16", 0.01, torch.finfo(torch.float16).eps)
 
 
 def test_gemmas_residual_stream_may_be_too_large_for_float16(gpus):
