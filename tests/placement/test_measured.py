@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import blockspread as bs
+from blockspread import _core
 from blockspread._runtime.state import ModelState
 from support import clocks, models
 
@@ -161,6 +162,19 @@ def test_a_move_that_runs_out_of_memory_warns_and_training_goes_on(monkeypatch):
             run(model, 5)
         run(model, 5)
     assert model.device_map == before
+
+
+def test_a_failed_move_that_has_spoilt_the_gradients_is_an_error(monkeypatch):
+    def fail(state, placement):
+        state.placed.core.mark_incomplete(_core.Buffer.GRADIENTS, "")
+        raise bs.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(ModelState, "move_to", fail)
+    model = spread()
+    with clocks.injected(second_is_slow):
+        with pytest.raises(bs.OutOfMemoryError, match="no room"):
+            run(model, 5)
+        run(model, 5)  # which does not try the move again
 
 
 def test_a_changed_model_is_timed_again():

@@ -107,6 +107,8 @@ def _move_if_faster(state: ModelState, placed: PlacedModel, own: Timings) -> Non
     try:
         state.move_to(faster)
     except (OutOfMemoryError, PlacementError) as error:
+        if placed.core.has_incomplete_gradients():  # the move failed while it summed them
+            raise
         warn(f'device_map="measured" found a faster placement, but could not move to it: {error}')
         return
     assert state.placed is not None
