@@ -37,7 +37,8 @@ from ._runtime.lr_schedules import lr_schedule
 from ._runtime.outputs import Output
 from ._runtime.tracing import Event, OpEvent, Trace, trace
 from ._streamer import TextStreamer
-from ._tokenizer import Tokenizer, load_tokenizer
+from ._tokenizer import Tokenizer
+from ._tokenizer_loading import load_tokenizer
 from .errors import (
     CheckpointError,
     DeviceError,

@@ -23,7 +23,8 @@ from ._runtime.lr_schedules import lr_schedule
 from ._runtime.outputs import Output
 from ._runtime.tracing import Event, Trace, trace
 from ._streamer import TextStreamer
-from ._tokenizer import Tokenizer, from_pipeline, load_tokenizer, vocabulary_of
+from ._tokenizer import Tokenizer, vocabulary_of
+from ._tokenizer_loading import from_pipeline, load_tokenizer
 from .errors import CheckpointError
 
 

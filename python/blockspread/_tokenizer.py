@@ -9,10 +9,8 @@ import copy
 import datetime
 import functools
 import inspect
-import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,15 +20,13 @@ from . import _tokens
 from ._chat_template import ChatTemplate, Rendering
 from ._devices.inputs import IGNORED, read_ids
 from ._io.repository import Repository
-from ._io.tuned import tokenizer_of
-from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
-from ._util.arguments import choice, counted, integer, is_integer, listing, strings, suggestion
+from ._util.arguments import choice, counted, integer, is_integer, strings, suggestion
 from ._util.padding import mask_of, pad
 from .errors import warn
 
 # The arguments with which transformers takes a source and a target.
 _SIDES = ("text", "text_target")
-_LANGUAGES = dict(zip(_SIDES, ("src_lang", "tgt_lang"), strict=True))
+LANGUAGES = dict(zip(_SIDES, ("src_lang", "tgt_lang"), strict=True))
 # transformers pads and truncates by changing the tokenizer's state, which other threads would see.
 _changing_state = threading.Lock()
 
@@ -81,7 +77,7 @@ class EncodedPair(NamedTuple):
     excess: int
 
 
-def _language_codes(inner: Any) -> list[str]:
+def codes_of(inner: Any) -> list[str]:
     """The codes of a tokenizer that marks each text with its language; otherwise nothing."""
     if not hasattr(inner, "set_src_lang_special_tokens"):
         return []
@@ -89,23 +85,6 @@ def _language_codes(inner: Any) -> list[str]:
         return list(codes)
     named = [token for token in inner.special_tokens_map.values() if isinstance(token, str)]
     return [token for token in inner.get_added_vocab() if token not in named]
-
-
-def _set_languages(inner: Any, settings: Mapping[str, Any]) -> None:
-    codes = _language_codes(inner)
-    for name in _LANGUAGES.values():
-        if (code := settings.get(name)) is None:
-            continue
-        if not codes:
-            raise ValueError(f"a {type(inner).__name__} has no language codes, so no {name}")
-        if code not in codes:
-            longer = [each for each in codes if each.startswith(str(code))]
-            nearest = f" Did you mean {listing([*map(repr, longer)], 4)}?"
-            raise ValueError(
-                f"{code!r} is not one of the tokenizer's language codes, which are "
-                f"{listing(codes, 6)}.{nearest if longer else suggestion(str(code), codes)}"
-            )
-        setattr(inner, name, code)
 
 
 class Tokenizer:
@@ -143,7 +122,7 @@ class Tokenizer:
         model_type = config.get("model_type")
         self.padding_side = _padding_side(str(model_type)) if model_type else inner.padding_side
 
-        if _language_codes(inner) and inner.tgt_lang is None:
+        if codes_of(inner) and inner.tgt_lang is None:
             inner.tgt_lang = inner.src_lang  # some classes do this themselves, and others fail
         # A translation model may frame a target with other ids, such as another language's code.
         sample = f"a {max(vocabulary, key=vocabulary.get)}"
@@ -178,7 +157,7 @@ class Tokenizer:
 
     def _warn_of_language(self, side: str) -> None:
         if side in self._assumed_languages:
-            name = _LANGUAGES[side]
+            name = LANGUAGES[side]
             warn(
                 f"the tokenizer marks {side} with a language, and none was named, so it uses "
                 f"{getattr(self._inner, name)!r}; pass {name}= to load_tokenizer"
@@ -520,36 +499,15 @@ def token_of(tokenizer: Tokenizer, id: int) -> str:
 
 
 def language_codes(tokenizer: Tokenizer) -> list[str]:
-    return _language_codes(tokenizer._inner)
+    return codes_of(tokenizer._inner)
 
 
 def language_of(tokenizer: Tokenizer, *, is_target: bool, stored_too: bool) -> str | None:
     """The language that `load_tokenizer` was given, or with `stored_too` that the files name."""
     side = _SIDES[is_target]
     if stored_too and side not in tokenizer._assumed_languages:
-        return getattr(tokenizer._inner, _LANGUAGES[side], None)
-    return tokenizer._settings.get(_LANGUAGES[side])
-
-
-def with_settings(tokenizer: Tokenizer, **settings: Any) -> Tokenizer:
-    """The tokenizer as it would be with these entries in its tokenizer_config.json."""
-    if settings.items() <= tokenizer._settings.items():
-        return tokenizer
-    if settings.keys() == {"chat_template"}:  # which changes no token, so no file is read again
-        changed = copy.copy(tokenizer)
-        vars(changed).pop("_changeable", None)
-        changed._inner = copy.copy(tokenizer._inner)
-        changed._inner.chat_template = settings["chat_template"]
-        changed._settings = {**tokenizer._settings, **settings}
-        return changed
-    changed = _load(tokenizer._repository, {**tokenizer._settings, **settings})
-    changed.padding_side = tokenizer.padding_side
-    return changed
-
-
-def was_given_tokens(tokenizer: Tokenizer) -> bool:
-    """Whether `with_settings` has added tokens to those of the files."""
-    return "additional_special_tokens" in tokenizer._settings
+        return getattr(tokenizer._inner, LANGUAGES[side], None)
+    return tokenizer._settings.get(LANGUAGES[side])
 
 
 def inner_of(tokenizer: Tokenizer) -> Any:
@@ -559,72 +517,3 @@ def inner_of(tokenizer: Tokenizer) -> Any:
 
 def vocabulary_of(tokenizer: Tokenizer) -> dict[str, int]:
     return dict(tokenizer._inner.get_vocab())
-
-
-def from_pipeline(
-    pipeline: Any, prefix: list[int], suffix: list[int], repository: Repository
-) -> Tokenizer:
-    """Wraps a `tokenizers.Tokenizer`, and makes it put these special ids around each text."""
-    from tokenizers.processors import TemplateProcessing
-
-    before, after = ([f"id{id}" for id in ids] for ids in (prefix, suffix))
-    special = dict(zip(before + after, prefix + suffix, strict=True))
-    pipeline.post_processor = TemplateProcessing(
-        single=[*before, "$A", *after], special_tokens=list(special.items())
-    )
-    inner = import_transformers().PreTrainedTokenizerFast(tokenizer_object=pipeline)
-    return Tokenizer(inner, {}, repository)
-
-
-def save_files(source: Tokenizer | Repository, folder: Path) -> list[str]:
-    """Copies a tokenizer's files into `folder`, and returns their names."""
-    if isinstance(source, Repository):
-        return copy_files(files_of(source), folder, {})
-    return copy_files(files_of(source._repository, source._inner), folder, source._settings)
-
-
-def _load(repository: Repository, settings: Mapping[str, Any]) -> Tokenizer:
-    """`settings` replace those of tokenizer_config.json."""
-    # The languages are set afterwards, since not every class checks them.
-    others = {key: value for key, value in settings.items() if key not in _LANGUAGES.values()}
-    inner, config, options = read_tokenizer(repository, others)
-    inner.chat_template = settings.get("chat_template", inner.chat_template)
-    _set_languages(inner, settings)
-    tokenizer = Tokenizer(inner, config, repository)
-    tokenizer._settings = dict(settings)
-    if _language_codes(inner):
-        named = {**options, **settings}
-        tokenizer._assumed_languages = tuple(
-            side for side, name in _LANGUAGES.items() if not named.get(name)
-        )
-    return tokenizer
-
-
-def load_from(repository: Repository) -> Tokenizer:
-    """The tokenizer beside a model's weights."""
-    return _load(repository, {})
-
-
-def load_tokenizer(
-    source: str | os.PathLike[str],
-    *,
-    revision: str | None = None,
-    src_lang: str | None = None,
-    tgt_lang: str | None = None,
-) -> Tokenizer:
-    """Loads the tokenizer of a model in a folder or on the hub, with transformers' `AutoTokenizer`.
-
-    The vocabulary comes from tokenizer.json, a SentencePiece model, or plain vocabulary files.
-    config.json gives the model type, and so the side that is padded. Padding and truncation stored
-    in the files are ignored, and code that comes with the model is never run.
-
-    `src_lang` and `tgt_lang` are the language codes of texts and of targets, for a tokenizer that
-    marks them, as mBART's, M2M100's and NLLB's do.
-
-    >>> tokenizer = bs.load_tokenizer("google/flan-t5-small")
-    >>> ids = model.generate(**tokenizer("Translate to German: Good morning"))
-    >>> texts = tokenizer.batch_decode(ids)
-    """
-    given = {"src_lang": src_lang, "tgt_lang": tgt_lang}
-    languages = {name: code for name, code in given.items() if code is not None}
-    return _load(tokenizer_of(Repository(source, revision)), languages)

@@ -9,7 +9,8 @@ import blockspread as bs
 from blockspread._fit.config_file import read_call
 from blockspread._fit.options import NAMES, SHORTHANDS
 from blockspread._runtime import generation_fields
-from blockspread._tokenizer import chat_template_of, with_settings
+from blockspread._tokenizer import chat_template_of
+from blockspread._tokenizer_loading import with_settings
 from support import chats, job_scenarios
 from support.fuzzing import ODD_VALUES, damaged_bytes, damaged_json, rounds
 

@@ -19,7 +19,8 @@ import transformers
 import blockspread as bs
 from blockspread._io.repository import Repository
 from blockspread._streamer import TextStreamer
-from blockspread._tokenizer import load_tokenizer, plain_ids, special_ids
+from blockspread._tokenizer import plain_ids, special_ids
+from blockspread._tokenizer_loading import load_tokenizer
 from support import processes, tuning, vocabularies
 
 TEXTS = [

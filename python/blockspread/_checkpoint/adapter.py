@@ -20,7 +20,8 @@ from .._loading import lora, lora_targets, tokens, whole_modules
 from .._loading.definition import ModelDefinition, check_shapes
 from .._loading.family import Family, unwrapped
 from .._runtime.state import ModelState
-from .._tokenizer import check_tokenizer, save_files
+from .._tokenizer import check_tokenizer
+from .._tokenizer_loading import save_files
 from .._util.arguments import integer, listing, number, strings
 from .._util.limits import CLASSES
 from ..errors import CheckpointError, warn

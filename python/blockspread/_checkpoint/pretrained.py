@@ -20,7 +20,8 @@ from .._loading import experts, lora, quantization_config
 from .._loading.definition import ModelDefinition
 from .._loading.family import Family
 from .._runtime.state import ModelState
-from .._tokenizer import Tokenizer, check_tokenizer, save_files
+from .._tokenizer import Tokenizer, check_tokenizer
+from .._tokenizer_loading import save_files
 from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
 from ..errors import CheckpointError, warn

@@ -17,7 +17,8 @@ from .._io.tuned import ADAPTER_CONFIG, SUBFOLDER, find_tuned
 from .._loading.family import Family
 from .._model import Model, state_of
 from .._runtime.generation_settings import end_ids
-from .._tokenizer import Tokenizer, chat_template_of, language_codes, load_tokenizer, plain_ids
+from .._tokenizer import Tokenizer, chat_template_of, language_codes, plain_ids
+from .._tokenizer_loading import load_tokenizer
 from .._util.arguments import integer
 from .._util.signals import scope
 from ..errors import CheckpointError

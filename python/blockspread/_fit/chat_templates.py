@@ -4,15 +4,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._tokenizer import (
-    Tokenizer,
-    all_special_ids,
-    chat_template_of,
-    load_tokenizer,
-    token_of,
-    vocabulary_of,
-    with_settings,
-)
+from .._tokenizer import Tokenizer, all_special_ids, chat_template_of, token_of, vocabulary_of
+from .._tokenizer_loading import load_tokenizer, with_settings
 from ..errors import CheckpointError
 
 NO_TEMPLATE = (

@@ -3,7 +3,8 @@
 from typing import Any
 
 from .._loading.family import Family
-from .._tokenizer import Tokenizer, language_codes, language_of, special_ids, with_settings
+from .._tokenizer import Tokenizer, language_codes, language_of, special_ids
+from .._tokenizer_loading import with_settings
 from .._util.arguments import listing, suggestion
 from ..errors import warn
 

@@ -22,7 +22,8 @@ from .._placement.workload import USUAL_LORA_RANK, Workload
 from .._planning import read_model
 from .._runtime.generation_settings import end_ids
 from .._runtime.lr_schedules import lr_schedule
-from .._tokenizer import Tokenizer, load_tokenizer, named_id, token_of, with_settings
+from .._tokenizer import Tokenizer, named_id, token_of
+from .._tokenizer_loading import load_tokenizer, with_settings
 from .._util.arguments import is_integer, listing, suggestion
 from .._util.limits import TOKENS
 from ..errors import CheckpointError, warn

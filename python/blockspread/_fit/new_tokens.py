@@ -5,7 +5,8 @@ import numpy as np
 from .._io.stored import in_memory
 from .._loading import tokens
 from .._model import Model, state_of
-from .._tokenizer import Tokenizer, load_tokenizer, vocabulary_of, was_given_tokens
+from .._tokenizer import Tokenizer, vocabulary_of
+from .._tokenizer_loading import load_tokenizer, was_given_tokens
 from ..errors import CheckpointError, warn
 from .options import Options
 

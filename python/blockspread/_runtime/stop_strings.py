@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io.repository import Repository
-from .._tokenizer import Tokenizer, inner_of, load_from
+from .._tokenizer import Tokenizer, inner_of
+from .._tokenizer_loading import load_from
 from .._util.arguments import strings
 from .._util.limits import STOP_BYTES
 from ..errors import CheckpointError
