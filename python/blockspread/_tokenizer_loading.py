@@ -8,11 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ._io.repository import Repository
+from ._io.repository import TOKENIZER_FILES, Repository
 from ._io.tuned import tokenizer_of
 from ._tokenizer import LANGUAGES, Tokenizer, codes_of
 from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
 from ._util.arguments import listing, suggestion
+
+# A saved tokenizer removes these files of an earlier one. A vocab.txt may be the user's own, and a
+# stale one is never read.
+REPLACED_FILES = frozenset(TOKENIZER_FILES) - {"vocab.txt"}
 
 
 def _set_languages(inner: Any, settings: Mapping[str, Any]) -> None:

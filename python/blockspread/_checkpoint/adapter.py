@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._io import folders
-from .._io.repository import TOKENIZER_FILES, Repository, read_object
+from .._io.repository import Repository, read_object
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
 from .._io.tuned import ADAPTER_CONFIG, ADAPTER_RECORD, SUBFOLDER, Tuned, find_tuned
@@ -21,7 +21,7 @@ from .._loading.definition import ModelDefinition, check_shapes
 from .._loading.family import Family, unwrapped
 from .._runtime.state import ModelState
 from .._tokenizer import check_tokenizer
-from .._tokenizer_loading import save_files
+from .._tokenizer_loading import REPLACED_FILES, save_files
 from .._util.arguments import integer, listing, number, strings
 from .._util.limits import CLASSES
 from ..errors import CheckpointError, warn
@@ -89,8 +89,7 @@ def _write(directory: str | os.PathLike[str], state: ModelState, tokenizer: Any)
         config.pop("ensure_weight_tying", None)
 
     def is_ours(name: str) -> bool:
-        # A vocab.txt may be the user's own, and a stale one is never read.
-        return tokenizer is not None and name in TOKENIZER_FILES and name != "vocab.txt"
+        return tokenizer is not None and name in REPLACED_FILES
 
     with folders.replacing(directory, is_ours) as partial:
         if tokenizer is not None:

@@ -1,14 +1,13 @@
 """What an adapter's folder records beyond PEFT's files, so that `load` gives the same model."""
 
-import contextlib
 from typing import Any
 
 from .._io.tuned import RECORD_VERSION, Tuned
 from .._loading import lora, tokens
 from .._loading.definition import ModelDefinition
 from .._runtime.state import ModelState
-from ..errors import CheckpointError
 from . import bases, fingerprints, packed_rows, token_adapters
+from .pretrained import readable_generation_config
 
 
 def _describe_base(definition: ModelDefinition) -> dict[str, Any]:
@@ -31,10 +30,8 @@ def _describe_base(definition: ModelDefinition) -> dict[str, Any]:
 
 
 def describe(state: ModelState) -> dict[str, Any]:
-    definition, generation_config = state.definition, None
+    definition = state.definition
     family, options = definition.family, definition.build_options
-    with contextlib.suppress(CheckpointError):  # a damaged file must not stop a save
-        generation_config = state.generation_config if family.generates else None
     model = {
         "config": family.config,
         "task": family.task,
@@ -42,7 +39,7 @@ def describe(state: ModelState) -> dict[str, Any]:
         "resized_to": None if options.kept_tokens is None else family.text_config["vocab_size"],
         "ensure_weight_tying": bool(options.adapter_config.get("ensure_weight_tying")),
         "folded_tokens": token_adapters.folded(definition),
-        "generation_config": generation_config,
+        "generation_config": readable_generation_config(state),
     }
     quantization = packed_rows.describe(definition)
     return {

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 
 from .. import _core
 from .._io import bitsandbytes_tensors, folders
-from .._io.repository import TOKENIZER_FILES
 from .._io.safetensors_file import Outgoing, write_safetensors
 from .._io.stored import Stored
 from .._io.tuned import ADAPTER_CONFIG
@@ -21,7 +20,7 @@ from .._loading.definition import ModelDefinition
 from .._loading.family import Family
 from .._runtime.state import ModelState
 from .._tokenizer import Tokenizer, check_tokenizer
-from .._tokenizer_loading import save_files
+from .._tokenizer_loading import REPLACED_FILES, save_files
 from .._util.arguments import float_type, listing
 from .._util.sizes import parse_size
 from ..errors import CheckpointError, warn
@@ -39,6 +38,14 @@ def with_masters(state: ModelState) -> set[str]:
     if not state.placed or not state.placed.param_buffers.has_masters:
         return set()
     return {name for name in definition.trained if definition.dtype_of(name) != "float32"}
+
+
+def readable_generation_config(state: ModelState) -> dict[str, Any] | None:
+    """Damage to the file that it comes from must not stop a checkpoint's or an adapter's save."""
+    try:
+        return state.generation_config if state.definition.family.generates else None
+    except CheckpointError:
+        return None
 
 
 def _lossless_type(state: ModelState, name: str) -> str:
@@ -200,9 +207,7 @@ def _write(
     copied: list[str] = []
 
     def is_ours(name: str) -> bool:
-        # A vocab.txt may be the user's own, and a stale one is never read.
-        is_tokenizers = name in TOKENIZER_FILES and name != "vocab.txt"
-        return bool(_MODEL_FILES.fullmatch(name) or (copied and is_tokenizers))
+        return bool(_MODEL_FILES.fullmatch(name) or (copied and name in REPLACED_FILES))
 
     with folders.replacing(directory, is_ours) as partial:
         copied = [] if source is None else save_files(source, partial)

@@ -26,17 +26,9 @@ from .._util.limits import LORA_RANK, NUMBER, check_nesting
 from ..errors import CheckpointError, warn
 from . import bases, manifests, packed_rows, shards
 from .manifests import MANIFEST, OPTIMIZER_FILE, WEIGHTS_FILE
-from .pretrained import with_masters
+from .pretrained import readable_generation_config, with_masters
 
 _LOADING = "load_checkpoint"
-
-
-def _generation_config(state: ModelState) -> dict[str, Any] | None:
-    """Damage to the file that it comes from must not stop a checkpoint."""
-    try:
-        return state.generation_config if state.definition.family.generates else None
-    except CheckpointError:
-        return None
 
 
 def _describe_model(state: ModelState) -> dict[str, Any]:
@@ -44,7 +36,7 @@ def _describe_model(state: ModelState) -> dict[str, Any]:
     return {
         "name": state.name if state.repository else None,
         "config": state.definition.family.config,
-        "generation_config": _generation_config(state),
+        "generation_config": readable_generation_config(state),
         "task": state.definition.family.task,
         "dtype": state.definition.build_options.dtype,
         "frozen": sorted(build_options.frozen),

@@ -65,14 +65,11 @@ def _open_scales(
 ) -> Callable[[int, int], NDArray[np.float32]]:
     if "nested_offset" not in state:
         return functools.partial(_floats, _take(tensors, f"{name}.absmax", "float", count))
-    group, offset = (
-        integer("nested_blocksize", state["nested_blocksize"], 1),
-        state["nested_offset"],
-    )
+    group = integer("nested_blocksize", state["nested_blocksize"], 1)
     codes = _take(tensors, f"{name}.absmax", "uint8", count)
     reaches = _take(tensors, f"{name}.nested_absmax", "float", -(-count // group))
     levels = _take(tensors, f"{name}.nested_quant_map", "float", 256)
-    mean = np.float32(float(offset))
+    mean = np.float32(float(state["nested_offset"]))
 
     def read(first: int, end: int) -> NDArray[np.float32]:
         groups = np.arange(first, end) // min(group, count)

@@ -6,9 +6,8 @@ from typing import Any
 
 import torch
 
+from .._devices.inputs import IGNORED
 from ._nested import replaced
-
-IGNORED = -100
 
 
 @dataclasses.dataclass(frozen=True)

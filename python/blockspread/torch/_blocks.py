@@ -26,6 +26,11 @@ def join(parent: str, child: str) -> str:
     return f"{parent}.{child}" if parent else child
 
 
+def prefixes_of(names: Iterable[str]) -> tuple[str, ...]:
+    """What the names of everything inside these modules start with."""
+    return tuple(join(name, "") for name in names)
+
+
 def containers_of(names: Iterable[str]) -> set[str]:
     """The names of all the ancestors of these modules, including the root."""
     return {"", *(name[:end] for name in names for end, letter in enumerate(name) if letter == ".")}
@@ -197,7 +202,7 @@ def _given(root: nn.Module, blocks: Any) -> list[Block]:
     ]
     if not found or not all(found):
         raise PlacementError("blocks must list at least one block, and none may be empty")
-    ordered = sorted(f"{name}." if name else "" for block in found for name in block)
+    ordered = sorted(prefixes_of(name for block in found for name in block))
     for outer, inner in itertools.pairwise(ordered):
         if inner.startswith(outer):
             raise PlacementError(f"blocks has {inner[:-1]!r} twice, or inside {outer[:-1]!r}")

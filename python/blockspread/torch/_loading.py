@@ -190,7 +190,7 @@ def _map_for_transformers(proposal: Proposal, options: PlacementOptions) -> dict
         for name, units in cost_model.module_units.items()
         if units[0] in places
     }
-    covered = tuple(f"{name}." if name else "" for name in places)
+    covered = _blocks.prefixes_of(places)
     return places | {name: spelt[at] for name, at in homes.items() if not name.startswith(covered)}
 
 

@@ -160,10 +160,8 @@ def linear_cross_entropy(
 
     >>> blockspread.torch.linear_cross_entropy(hidden, module.lm_head.weight, labels).backward()
     """
-    options, dtype = (
-        batches.LossOptions(label_smoothing, z_loss, reduction),
-        _gemm_dtype(hidden, weight),
-    )
+    options = batches.LossOptions(label_smoothing, z_loss, reduction)
+    dtype = _gemm_dtype(hidden, weight)
     matrix = _matrix(weight, "weight", dtype)
     rows = _matrix(hidden, "hidden", dtype, matrix.device)
     vocab_size = max(len(matrix), 1)

@@ -24,7 +24,7 @@ def device_map_of(module: nn.Module) -> dict[str, Any] | None:
 
 
 def _mapped(name: str, device_map: Mapping[str, Any]) -> str:
-    keys = (key for key in device_map if f"{name}.".startswith(f"{key}." if key else ""))
+    keys = (key for key in device_map if f"{name}.".startswith(join(key, "")))
     return str(device_map.get(max(keys, key=len, default=""), ""))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from ... import _core
 from ..._placement.capacities import DeviceSpec
-from .._blocks import Block, children, containers_of, join, tensors_of
+from .._blocks import Block, children, containers_of, join, prefixes_of, tensors_of
 from . import _quantized
 
 # Estimates are for a micro-batch of this many tokens.
@@ -95,7 +95,7 @@ class CostModel:
         self.root = root
         self._blocks = {name: block for block in blocks for name in block}
         modules = dict(root.named_modules(remove_duplicate=False))
-        inside_blocks = tuple(f"{name}." if name else "" for name in self._blocks)
+        inside_blocks = prefixes_of(self._blocks)
         named = [name for name in named if name in modules and not name.startswith(inside_blocks)]
         self._opened = containers_of([*self._blocks, *named]) - self._blocks.keys()
         self.all = self._in_order_of(blocks, list(self._walk("", root, set())))
@@ -145,18 +145,13 @@ class CostModel:
             yield Unit((name,), "post_block")
 
     def _rank(self, name: str) -> int:
-        own = name.rpartition(".")[2]
+        """0 for a module that probably runs before its siblings, 2 for after them, and else 1."""
+        own, module = name.rpartition(".")[2], self.root.get_submodule(name)
         if name in self._blocks or name in self._opened:
             return 1
-        is_lookup = isinstance(self.root.get_submodule(name), _LOOKUPS)
-        is_output = isinstance(self.root.get_submodule(name), nn.Linear) and "out" in own
-        return (
-            2
-            if _RUNS_LAST.search(own) or is_output
-            else 0
-            if is_lookup or _RUNS_FIRST.search(own)
-            else 1
-        )
+        if _RUNS_LAST.search(own) or (isinstance(module, nn.Linear) and "out" in own):
+            return 2
+        return 0 if isinstance(module, _LOOKUPS) or _RUNS_FIRST.search(own) else 1
 
     @staticmethod
     def _in_order_of(blocks: Sequence[Block], units: list[Unit]) -> list[Unit]:
@@ -186,7 +181,7 @@ class CostModel:
         A tensor goes with the first unit of its module, but a model-level bias usually belongs to
         the head.
         """
-        inside = tuple(f"{name}." if name else "" for unit in self.all for name in unit.names)
+        inside = prefixes_of(name for unit in self.all for name in unit.names)
         for name, _ in (*self.root.named_parameters(), *self.root.named_buffers()):
             parent = name.rpartition(".")[0]
             if not name.startswith(inside):

@@ -17,6 +17,7 @@ from ..._placement.workload import Workload
 from ..._util.arguments import choice
 from ..._util.signals import shielded
 from .. import _embeddings
+from .._blocks import prefixes_of
 from . import _quantized
 
 # The attributes through which a wrapper or a hook would reach the original module.
@@ -174,7 +175,7 @@ def _targets(
             return re.fullmatch(wanted, name) is not None
         return any(f".{name}".endswith(f".{each}") for each in wanted)
 
-    prefixes = tuple(f"{name}." if name else "" for name in blocks)
+    prefixes = prefixes_of(blocks)
     return [layer for name, layer in module.named_modules() if _features(layer) and matches(name)]
 
 

@@ -96,7 +96,7 @@ def check_available(names: Iterable[DeviceName]) -> None:
 
 def check_has_weights(module: nn.Module) -> None:
     """An offloaded weight is on the meta device too, but its hook has its value."""
-    offloaded = tuple(f"{name}." if name else "" for name in _offloading.offloaded_layers(module))
+    offloaded = _blocks.prefixes_of(_offloading.offloaded_layers(module))
     tensors = (*module.named_parameters(), *module.named_buffers())
     if empty := [name for name, t in tensors if t.is_meta and not name.startswith(offloaded)]:
         raise PlacementError(

@@ -16,7 +16,7 @@ from ..._placement.options import PlacementOptions
 from ..._placement.plans import Plan
 from ..._util.sizes import UNLIMITED
 from ...errors import PlacementError
-from .._blocks import tensors_of
+from .._blocks import prefixes_of, tensors_of
 from . import _meta, _quantized
 from ._cost_model import UNKNOWN_STEP, WHOLE_STEP, CostModel, Demand, Step, Unit
 
@@ -53,7 +53,7 @@ def _fixed(cost_model: CostModel, options: PlacementOptions) -> list[int] | None
     if placement is None:
         return None
     named = named_in(options)
-    prefixes = tuple(f"{key}." if key else "" for key in named)
+    prefixes = prefixes_of(named)
     index = {unit: position for position, unit in enumerate(cost_model.all)}
     for unit in cost_model.all:
         if unit.partner and not f"{unit.name}.weight.".startswith(prefixes):

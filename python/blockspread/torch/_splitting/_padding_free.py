@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._batches import IGNORED
+from ..._devices.inputs import IGNORED
 from .._nested import tensors_in
 from ._cutters import (
     Cutter,
