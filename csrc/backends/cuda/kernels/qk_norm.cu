@@ -3,16 +3,16 @@
 
 BS_KERNEL(BS_BLOCK, 4) bs_qk_norm(const bs_qk_norm_arguments a) {
     __shared__ float by_warp[BS_BLOCK_WARPS];
-    const Team team(a, by_warp);
-    const bs_normed_heads &side = team.side;
-    team.for_each_head(a.rest.rows, [&](const Stretch &head) {
+    const LaneGroup lanes(a, by_warp);
+    const bs_normed_heads &side = lanes.side;
+    lanes.for_each_head(a.rest.rows, [&](const Stretch &head) {
         float squares = 0;
-        team.each(head, [&](auto place, auto) {
+        lanes.each(head, [&](auto place, auto) {
             const auto x = load(side.x, place);
             place.each([&](int i) { squares += x.at[i] * x.at[i]; });
         });
-        const float scale = inverse_root(team.mean(squares), a.epsilon);
-        team.each(head, [&](auto place, auto in_head) {
+        const float scale = inverse_root(lanes.mean(squares), a.epsilon);
+        lanes.each(head, [&](auto place, auto in_head) {
             const auto stored_x = fetch(side.x, place);
             const auto norm_weight = load_norm_weight(side.norm_weight, a.weight_offset, in_head);
             const auto x = to_float32(stored_x);

@@ -33,9 +33,9 @@ static int count_lanes(int64_t size) {
 }
 
 static int64_t count_blocks(const operands *all, int side) {
-    const int teams = BS_BLOCK / count_lanes(all->weights[side].width);
+    const int groups = BS_BLOCK / count_lanes(all->weights[side].width);
     const int64_t heads = bs_size_multiply(all->x.rows, all->heads[side]);
-    const int64_t blocks = bs_grid_for(heads, teams).blocks;
+    const int64_t blocks = bs_grid_for(heads, groups).blocks;
     return all->d_weights[side].data ? bs_min(blocks, MOST_SHARES) : blocks;
 }
 
