@@ -62,13 +62,13 @@ def draw_batch(random, name):
         return inputs | {"labels": draw_sequence_labels(random, name, inputs)}
     scored = draw_mask(random, shape)  # whether or not those positions are masked
     scored[random.integers(rows), -1] = 1
-    if config["model_type"] == "mbart":  # transformers needs a label in each row to start it with
-        scored[:, 0] = 1
     if config["model_type"] in families.EAGER_ONLY:  # eager attention differs on fully masked rows
         inputs["attention_mask"][:, -2] = 1
         scored[:, 1:] &= inputs["attention_mask"][:, :-1]
     classes = config.get("num_labels", models.VOCAB_SIZE)
     inputs["labels"] = np.where(scored, random.integers(classes, size=shape), -100)
+    if config["model_type"] == "mbart":  # transformers starts a row with a label that is no pad
+        inputs["labels"][:, 0] = inputs["labels"][:, 0].clip(min=2)
     return inputs
 
 
