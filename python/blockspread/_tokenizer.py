@@ -77,7 +77,7 @@ class EncodedPair(NamedTuple):
     excess: int
 
 
-def codes_of(inner: Any) -> list[str]:
+def find_language_codes(inner: Any) -> list[str]:
     """The codes of a tokenizer that marks each text with its language; otherwise nothing."""
     if not hasattr(inner, "set_src_lang_special_tokens"):
         return []
@@ -122,7 +122,7 @@ class Tokenizer:
         model_type = config.get("model_type")
         self.padding_side = _padding_side(str(model_type)) if model_type else inner.padding_side
 
-        if codes_of(inner) and inner.tgt_lang is None:
+        if find_language_codes(inner) and inner.tgt_lang is None:
             inner.tgt_lang = inner.src_lang  # some classes do this themselves, and others fail
         # A translation model may frame a target with other ids, such as another language's code.
         sample = f"a {max(vocabulary, key=vocabulary.get)}"
@@ -499,7 +499,7 @@ def token_of(tokenizer: Tokenizer, id: int) -> str:
 
 
 def language_codes(tokenizer: Tokenizer) -> list[str]:
-    return codes_of(tokenizer._inner)
+    return find_language_codes(tokenizer._inner)
 
 
 def language_of(tokenizer: Tokenizer, *, is_target: bool, stored_too: bool) -> str | None:

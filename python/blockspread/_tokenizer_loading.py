@@ -10,7 +10,7 @@ from typing import Any
 
 from ._io.repository import TOKENIZER_FILES, Repository
 from ._io.tuned import tokenizer_of
-from ._tokenizer import LANGUAGES, Tokenizer, codes_of
+from ._tokenizer import LANGUAGES, Tokenizer, find_language_codes
 from ._tokenizer_files import copy_files, files_of, import_transformers, read_tokenizer
 from ._util.arguments import listing, suggestion
 
@@ -20,7 +20,7 @@ REPLACED_FILES = frozenset(TOKENIZER_FILES) - {"vocab.txt"}
 
 
 def _set_languages(inner: Any, settings: Mapping[str, Any]) -> None:
-    codes = codes_of(inner)
+    codes = find_language_codes(inner)
     for name in LANGUAGES.values():
         if (code := settings.get(name)) is None:
             continue
@@ -45,7 +45,7 @@ def _load(repository: Repository, settings: Mapping[str, Any]) -> Tokenizer:
     _set_languages(inner, settings)
     tokenizer = Tokenizer(inner, config, repository)
     tokenizer._settings = dict(settings)
-    if codes_of(inner):
+    if find_language_codes(inner):
         named = {**options, **settings}
         tokenizer._assumed_languages = tuple(
             side for side, name in LANGUAGES.items() if not named.get(name)
