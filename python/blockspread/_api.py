@@ -1,8 +1,9 @@
 """The top-level functions: loading, checkpoints, and calls that also take a PyTorch module."""
 
+import inspect
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ._checkpoint import opening, training
@@ -18,7 +19,7 @@ from ._placement.plans import check_device_map
 from ._runtime.optimizer import OptimizerState
 from ._runtime.outputs import Output
 from ._runtime.state import ModelState
-from ._util.arguments import float_type, integer
+from ._util.arguments import float_type, integer, suggestion
 from ._util.sizes import parse_size
 
 _LOAD_OPTIONS = ("config", "task", "dtype", "revision", "num_labels")
@@ -37,6 +38,23 @@ def check_before_loading(devices: Any, device_map: Any, max_memory: Any) -> None
         check_device_map(device_map)
     if max_memory is not None and not isinstance(max_memory, Mapping):
         parse_size("max_memory", max_memory)
+
+
+def _check_option_names(names: Iterable[str], *, is_loaded: bool) -> None:
+    """Refuses an option that a native model does not take, before a download starts."""
+    parameters = inspect.signature(Model.spread_on_devices).parameters.values()
+    known = [each.name for each in parameters if each.kind == each.KEYWORD_ONLY]
+    known += () if is_loaded else _LOAD_OPTIONS
+    for name in names:
+        if name in known:
+            continue
+        if name in _LOAD_OPTIONS:
+            advice = " The model is loaded already; pass it to bs.load instead."
+        elif name == "micro_batches":
+            advice = " A native model takes it in forward and forward_backward."
+        else:
+            advice = suggestion(name, known) or f" Its options are {', '.join(known)}."
+        raise TypeError(f"bs.spread_on_devices has no option {name!r} for this model.{advice}")
 
 
 def _from_tensors(
@@ -181,6 +199,7 @@ def spread_on_devices(model: Any, devices: Any = None, **options: Any) -> Any:
         from .torch import _spreading
 
         return _spreading.spread(model, devices, **options)
+    _check_option_names(options, is_loaded=isinstance(model, Model))
     if not isinstance(model, Model):
         if options.get("mesh") is None:  # a mesh checks later, so that all its ranks raise
             check_before_loading(devices, options.get("device_map"), options.get("max_memory"))

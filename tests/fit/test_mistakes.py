@@ -71,6 +71,26 @@ def test_a_mistyped_placement_is_named(without_weights, capsys, name, value, mes
     assert re.search(message, capsys.readouterr().err)
 
 
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("devicemap", "Did you mean 'device_map'"),
+        ("torch_dtype", "Its options are device_map, .*dtype"),
+        ("micro_batches", "takes it in forward and forward_backward"),
+    ],
+)
+def test_an_unknown_option_of_spreading_is_named(without_weights, name, advice):
+    with pytest.raises(TypeError, match=f"no option '{name}'.*{advice}"):
+        bs.spread_on_devices(without_weights("causal-lm"), ["cpu"], **{name: 2})
+
+
+def test_a_loaded_model_is_not_spread_in_another_dtype(saved):
+    folder = saved["causal-lm"]
+    with pytest.raises(TypeError, match=r"loaded already; pass it to bs\.load"):
+        bs.spread_on_devices(bs.load(folder), ["cpu"], dtype="bfloat16")
+    assert bs.spread_on_devices(folder, ["cpu"], dtype="bfloat16").dtype == "bfloat16"
+
+
 def test_scoring_needs_sacrebleu(without_weights, monkeypatch):
     monkeypatch.setitem(sys.modules, "sacrebleu", None)
     with pytest.raises(ValueError, match=r"pip install 'blockspread\[metrics\]'"):
