@@ -16,7 +16,7 @@ from . import _display
 from ._checkpoint import adapter, pretrained
 from ._devices.tensor import Tensor
 from ._distributed.mesh import Mesh
-from ._placement import plans
+from ._placement import device_maps, plans
 from ._placement.plans import Plan
 from ._placement.workload import Workload
 from ._runtime import generation, scoring, steps, tuning, updates
@@ -71,8 +71,8 @@ class Model:
         facts = {"model": self.config["model_type"], "task": self.task, "type": types}
         facts |= {"parameters": f"{count:,}"} | ({"state": "closed"} if state.is_closed else {})
         cut = plan.device_map if plan else {}
-        units = [unit for unit in definition.graph.units() if unit[1] != "mlp" or unit[0] in cut]
-        units = [unit for unit in units if unit[1] != "head_part"]
+        units = device_maps.modules_only(definition.graph.units())
+        units = [(name, kind) for name, kind in units if kind != "mlp" or name in cut]
         return _display.model_html(state.name, facts, units, plans.view_of(plan) if plan else None)
 
     def __reduce__(self) -> NoReturn:
@@ -123,7 +123,7 @@ class Model:
         """Places the model on `devices` (by default every GPU, else the CPU), and returns it.
 
         Calling it again moves the model, with its gradients and optimizer state. If the move fails,
-        the model stays where it was.
+        the model stays where it was. Options return to their defaults, except `bfloat16_matmuls`.
 
         `device_map` is "auto" (the fastest split that fits), "measured" (which times the first
         training steps, and then moves the model if that is faster), "even", "balanced" (by memory),
@@ -188,10 +188,14 @@ class Model:
 
     @property
     def device_map(self) -> dict[str, str]:
-        """Maps each module's name to its device, for the blocks and all other modules."""
+        """Maps each module's name to its device, and each moved part of a shared head too."""
         return dict(self.plan.device_map)
 
-    hf_device_map = device_map
+    @property
+    def hf_device_map(self) -> dict[str, str]:
+        """`device_map` without the parts of a shared head, which transformers does not have."""
+        kinds = dict(self._state.definition.graph.units())
+        return {name: at for name, at in self.device_map.items() if kinds.get(name) != "head_part"}
 
     def peak_bytes(self) -> dict[str, int]:
         """The peak memory of each of this process's devices since the model was placed on it."""

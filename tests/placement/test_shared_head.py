@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import transformers
 
 import blockspread as bs
 from support import models
@@ -115,6 +116,14 @@ def test_the_plan_counts_the_copy_and_its_map_can_be_passed_back():
     ]
     again = bs.init(CONFIGS["untied"]).spread_on_devices(CPUS, device_map=shared.device_map)
     assert again.device_map == shared.device_map
+
+
+def test_transformers_names_and_modules_do_without_the_parts():
+    shared, _ = pair("untied")
+    module = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES))
+    assert {*shared.hf_device_map} <= {*dict(module.named_modules())}
+    bs.spread_on_devices(module, CPUS, device_map=shared.device_map)
+    assert module.hf_device_map["lm_head"] == shared.device_map["lm_head"] == "cpu:1"
 
 
 def test_a_part_on_a_third_device_is_refused():

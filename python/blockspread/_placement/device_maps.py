@@ -1,5 +1,6 @@
 """Turns a device map that the user wrote into a device for each unit of the model."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,7 @@ Units = Sequence[tuple[str, str]]  # name and kind, in running order
 
 # Unless a map names them, an MLP sub-layer follows its block, and the head's parts follow the head.
 _FOLLOWERS = ("mlp", "head_part")
+_HEAD_PART = re.compile(r"(?P<head>.+)\.part\.\d+")
 
 
 class OtherModules(Protocol):
@@ -69,6 +71,11 @@ def own_devices(device_map: Mapping[Any, Any]) -> tuple[list[DeviceName], dict[A
     return name_all(used), {index[device]: blocks for device, blocks in device_map.items()}
 
 
+def modules_only(units: Units) -> list[tuple[str, str]]:
+    """Leaves out the head's parts, which are shares of the tokens and not modules."""
+    return [(name, kind) for name, kind in units if kind != "head_part"]
+
+
 def _blocks(units: Units) -> list[str]:
     return [name for name, kind in units if kind == "block"]
 
@@ -124,6 +131,9 @@ def _covered_units(key: Any, units: Units, others: OtherModules) -> tuple[int, S
         return 3, [module]
     if module in others.module_units:
         return 2, others.module_units[module]
+    part = _HEAD_PART.fullmatch(module)
+    if part and part["head"] in known and modules_only(units) == list(units):
+        return 0, []  # a native model's map, given to a model that cannot share its head
     whole = (name for name, kind in units if kind not in _FOLLOWERS)
     below = [name for name in whole if not module or name.startswith(module + ".")]
     if below or module in others.weightless:
@@ -134,9 +144,7 @@ def _covered_units(key: Any, units: Units, others: OtherModules) -> tuple[int, S
         raise PlacementError(
             f"device_map names {key!r}, but {parent} can only be placed whole{next(cuts, '')}"
         )
-    offer = suggestion(
-        module, [*(n for n, kind in units if kind != "head_part"), *others.module_units]
-    )
+    offer = suggestion(module, [*dict(modules_only(units)), *others.module_units])
     raise PlacementError(f"device_map names {key!r}, which is not a module of this model.{offer}")
 
 
@@ -189,9 +197,7 @@ def explicit(
     else:
         placed = _by_name(device_map, units, names, others)
     result: list[int] = []
-    for position, (name, kind) in enumerate(units):
-        if kind == "head_part":
-            continue
+    for position, (name, kind) in enumerate(modules_only(units)):
         if name in placed:
             result.append(placed[name])
         elif kind == "embedding" and result:
