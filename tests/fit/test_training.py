@@ -167,6 +167,13 @@ def test_a_fresh_model_learns_from_ids_on_either_back_end(devices):
     assert not model.training
 
 
+def test_placing_a_model_anew_names_the_options_that_it_loses(saved):
+    model = bs.spread_on_devices(saved["seq2seq"], ["cpu", "cpu"], max_memory="1GiB")
+    fit(model, tuning.pairs(4), max_memory="2GiB")
+    with pytest.warns(bs.Warning, match=r"earlier devices=\['cpu:0', 'cpu:1'\] and max_memory"):
+        fit(model, tuning.pairs(4), devices=None, device_map="sequential")
+
+
 def test_what_is_frozen_stays(saved):
     before = bs.spread_on_devices(saved["seq2seq"], ["cpu"]).state_dict()
     result = fit(saved["seq2seq"], tuning.pairs(4), freeze_embeds=True, freeze="encoder.*,*.wo.*")

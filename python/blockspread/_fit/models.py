@@ -18,6 +18,7 @@ from .._loading.lora_targets import module_of
 from .._model import Model, state_of
 from .._optim import SGD, Adafactor, AdamW, Optimizer
 from .._placement import advice
+from .._placement.options import PlacementOptions
 from .._placement.workload import USUAL_LORA_RANK, Workload
 from .._planning import read_model
 from .._runtime.generation_settings import end_ids
@@ -357,14 +358,33 @@ def with_generation(work: Workload, family: Family, options: Options) -> Workloa
 
 def place(model: Model, mesh: Mesh | None, options: Options, expected: Workload | None) -> None:
     """Spreads the model. A placed model stays where it is, unless the options set a placement."""
-    names = ("devices", "device_map", "max_memory", "offload", "zero", "bfloat16_matmuls")
+    names = ("devices", "device_map", "max_memory", "offload", "zero")
     given = {name: getattr(options, name) for name in names}
     given = {name: value for name, value in given.items() if value is not None}
     state, group = state_of(model), group_of(mesh)
     changes_ranks = state.group is not group and state.group_for_move(group).size > 1
     if given or state.placed is None or changes_ranks:
-        if state.placed:
-            given.setdefault("bfloat16_matmuls", state.placed.placement_options.bfloat16_matmuls)
+        before = state.placed and state.placed.placement_options
         given.setdefault("zero", state.definition.build_options.zero)
         expected = expected and with_generation(expected, state.definition.family, options)
-        state.place(mesh=mesh, expected=expected, **given)
+        state.place(
+            mesh=mesh, expected=expected, bfloat16_matmuls=options.bfloat16_matmuls, **given
+        )
+        if before and state.placed and not changes_ranks:
+            _warn_of_lost_options(before, state.placed.placement_options, options)
+    elif options.bfloat16_matmuls is not None:
+        state.set_bfloat16_matmuls(options.bfloat16_matmuls)
+
+
+def _warn_of_lost_options(old: PlacementOptions, new: PlacementOptions, given: Options) -> None:
+    """Placing a model anew returns every option that is not given to its default."""
+    lost = []
+    if given.devices is None and old.own != new.own:
+        lost.append(f"devices={[str(name) for name in old.own]}")
+    if given.max_memory is None and min(old.limits) < min(new.limits):
+        lost.append("max_memory")
+    if lost:
+        warn(
+            f"fit placed the model anew, on {', '.join(map(str, new.own))}, without its earlier "
+            f"{' and '.join(lost)}. To keep an earlier option, pass it to fit too"
+        )

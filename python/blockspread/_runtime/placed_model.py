@@ -49,6 +49,7 @@ class PlacedModel:
         same: dict[str, Any] = {"transport": options.transport, "workload": options.workload}
         same['output_device="last"'] = options.leaves_results
         same['device_map="measured"'] = options.is_measured
+        same["bfloat16_matmuls"] = options.bfloat16_matmuls
         # The record of training steps, while the model is being measured.
         self.timings = Timings() if options.is_measured and len(options.names) > 1 else None
         # What has been measured of the same devices.

@@ -1,6 +1,7 @@
 """`ModelState`: everything that a model keeps between calls, and the lock that guards it."""
 
 import contextlib
+import copy
 import itertools
 import os
 import secrets
@@ -244,6 +245,8 @@ class ModelState:
         group = group_of(mesh)
         with self.locked(), self.group_for_move(group).propagating_errors("spread_on_devices"):
             build_options = {"offload": read_offload(offload), **read_sharding(group.data, zero)}
+            if bfloat16_matmuls is None and self.placed:  # a move must not change the precision
+                bfloat16_matmuls = self.placed.placement_options.bfloat16_matmuls
             placement_options = PlacementOptions(
                 devices,
                 device_map,
@@ -293,6 +296,15 @@ class ModelState:
         with self.locked():
             if (definition := self.definition.updated(**options)) is not self.definition:
                 self.redefine(definition)
+
+    def set_bfloat16_matmuls(self, rounds: bool) -> None:
+        """Opens a placed model's devices again with this setting, and keeps the other options."""
+        with self.locked():
+            assert self.placed is not None
+            options = copy.copy(self.placed.placement_options)
+            if options.bfloat16_matmuls != rounds:
+                options.bfloat16_matmuls = rounds
+                self._move(self.definition, options, self.placed.placement)
 
     def move_to(self, placement: list[int]) -> None:
         """Moves a placed model among its own devices, or fails and changes nothing."""

@@ -68,6 +68,34 @@ def test_when_matmuls_round_to_bfloat16(monkeypatch, dtype, variable, argument, 
     assert 1e-4 < error < 2e-2 if rounds else error < 1e-6
 
 
+@pytest.mark.parametrize("rounds", [False, True])
+def test_a_move_keeps_the_choice_of_rounding(monkeypatch, rounds):
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "0" if rounds else "1")
+    model = bs.init(GPT2, dtype="bfloat16").spread_on_devices(["cpu"], bfloat16_matmuls=rounds)
+    expected = model(IDS).logits.numpy()
+    np.testing.assert_array_equal(model.spread_on_devices(["cpu"])(IDS).logits, expected)
+
+
+def test_fit_changes_the_rounding_of_a_model_where_it_is():
+    model = bs.init(GPT2).spread_on_devices(["cpu"] * 2, device_map={"": 0, "lm_head": 1})
+    device_map, exact = model.device_map, model(IDS).logits.numpy()
+    rows = [{"input_ids": row} for row in IDS.tolist()]
+    bs.fit(model, rows, max_steps=1, learning_rate=0.0, quiet=True, bfloat16_matmuls=True)
+    assert model.device_map == device_map
+    assert (np.abs(model.eval()(IDS).logits.numpy() - exact).max() > 1e-5) == HAS_BFLOAT16
+
+
+def test_a_bfloat16_run_resumes_exactly_with_the_default_rounding(monkeypatch, tmp_path):
+    monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "")
+    rows = [{"input_ids": row} for row in IDS.tolist()]
+    options = {"devices": ["cpu"], "dtype": "bfloat16", "max_steps": 4, "quiet": True}
+    bs.init(GPT2).save_pretrained(tmp_path / "base")
+    whole = bs.fit(tmp_path / "base", rows, output_dir=tmp_path / "a", save_steps=2, **options)
+    options["resume_from_checkpoint"] = tmp_path / "a" / "checkpoint-2"
+    resumed = bs.fit(tmp_path / "base", rows, output_dir=tmp_path / "b", **options)
+    assert models.same_bits(resumed.model.state_dict(), whole.model.state_dict())
+
+
 @pytest.mark.parametrize("flags", [[], ["--no-bfloat16-matmuls"]])
 def test_finetune_can_decline_the_rounding(monkeypatch, tmp_path, flags):
     monkeypatch.setenv("BLOCKSPREAD_BFLOAT16", "")
