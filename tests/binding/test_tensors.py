@@ -81,6 +81,11 @@ def test_habits_from_pytorch_work_or_say_what_to_do():
     out = model.spread_on_devices(["cpu"])([[1, 2]], labels=[[1, 2]])
     assert (out.loss == float(out.loss), out.loss != float(out.loss)) == (True, False)
     assert (bs.transfer([1, 2], "cpu") == [1, 3]).tolist() == [True, False]
+    for other in (bs.transfer([1, 3], "cpu"), (1, 3), np.array([1, 3])):
+        assert (bs.transfer([1, 2], "cpu") == other).tolist() == [True, False]
+        assert (bs.transfer([1, 2], "cpu") != other).tolist() == [False, True]
+    assert out.loss == out.loss.to("cpu")
+    assert type(out.logits).__name__ == "Tensor"
     assert torch.tensor([out.loss] * 2, dtype=torch.float32).tolist() == [float(out.loss)] * 2
     assert out.logits in {out.logits, None}
     assert ("logits" in out, "hidden_states" in out) == (True, False)

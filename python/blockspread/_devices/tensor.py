@@ -66,11 +66,11 @@ class Tensor:
         return self.numpy().item()
 
     def __eq__(self, other: object) -> Any:
-        """Numbers and lists are compared by element. Python would call them all unequal."""
-        return self.numpy() == other if isinstance(other, Number | list) else NotImplemented
+        """Compares by element, as NumPy does. Python would call equal values unequal."""
+        return self.numpy() == other if _is_numeric(other) else NotImplemented
 
     def __ne__(self, other: object) -> Any:
-        return self.numpy() != other if isinstance(other, Number | list) else NotImplemented
+        return self.numpy() != other if _is_numeric(other) else NotImplemented
 
     __hash__ = object.__hash__
 
@@ -159,6 +159,13 @@ class _WithAxes(Tensor):
         strides = self._raw.strides
         row = self._raw.view(int(first) % len(self) * strides[0], (1, *self.shape[1:]), strides)
         return exchange.to_numpy(row)[(0, *rest)]
+
+
+_WithAxes.__name__ = _WithAxes.__qualname__ = "Tensor"  # the name in Python's own error messages
+
+
+def _is_numeric(value: object) -> bool:
+    return isinstance(value, Number | list | tuple | Tensor)
 
 
 def rebuild(bits: NDArray[Any], dtype: str, device: str) -> Tensor:
