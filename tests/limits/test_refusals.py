@@ -1,5 +1,6 @@
 """What is beyond a stated limit is refused by name, before memory is taken for it."""
 
+import collections
 import contextlib
 import functools
 import gzip
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import blockspread as bs
+from blockspread._devices.inputs import check_total_length
 from blockspread._fit.data import Layout
 from blockspread._util import limits
 from support import models
@@ -78,6 +80,13 @@ def test_a_model_within_the_limits_that_no_device_holds(devices, device_map):
     assert not bs.plan(config, devices(2), device_map=device_map).fits
     with refused((bs.PlacementError, bs.OutOfMemoryError), "TiB|GiB"):
         bs.init(config).spread_on_devices(devices(2), device_map=device_map)
+
+
+def test_a_column_of_prompts_is_not_sized_by_its_first_row():
+    column = collections.UserList([[1] * 2**16, *[[1]] * 2**14])
+    check_total_length("prompts", column)
+    with refused(ValueError, "prompts has 1,073,741,825 positions"):
+        check_total_length("prompts", collections.UserList([[1], *[column[0]] * 2**14]))
 
 
 def test_nesting(tmp_path):

@@ -44,7 +44,8 @@ def check_positions(name: str, count: int, most: int = BATCH_POSITIONS) -> None:
 
 def check_total_length(name: str, rows: Any) -> None:
     """Checks rows of unequal lengths before any is copied. An iterator's rows cannot be counted."""
-    each = rows if isinstance(rows, list | tuple) else [rows]
+    is_ragged = isinstance(rows, Sequence) and not isinstance(rows, str | memoryview)
+    each = rows if is_ragged and len(rows) <= BATCH_POSITIONS else [rows]
     check_positions(name, sum(math.prod(shape_of(row)) for row in each))
 
 
