@@ -130,6 +130,10 @@ static void add_gemms(bs_selftest *selftest, bs_dtype dtype) {
         {.kind = BS_OP_LINEAR,
          .out = {bs_selftest_blank(selftest, TOKENS, OUTPUTS, BS_FLOAT32)},
          .in = {x, weight, bias}},
+        {.kind = BS_OP_LINEAR_BACKWARD_INPUT,
+         .settings = {.adds = true},
+         .out = {random_matrix(selftest, TOKENS, INPUTS, BS_FLOAT32)},
+         .in = {dy, weight}},
     };
     for (int i = 0; i < BS_COUNT_OF(launches); i++) {
         bs_launch launch = launches[i];
