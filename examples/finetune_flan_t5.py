@@ -3,12 +3,13 @@
 The script makes up its own data, and scores orders that the model never saw, before and after.
 If transformers is installed, it then checks that transformers loads the result and agrees.
 
+    pip install '.[metrics]'
     python examples/finetune_flan_t5.py [OUTPUT_DIR]
 """
 
+import argparse
 import importlib.util
 import random
-import sys
 import tempfile
 
 import blockspread as bs
@@ -89,5 +90,7 @@ def main(folder: str) -> None:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("output_dir", nargs="?", help="by default a temporary folder")
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1] if len(sys.argv) > 1 else scratch)
+        main(parser.parse_args().output_dir or scratch)

@@ -124,7 +124,7 @@ class Folder:
                 advice = "Resume from the last"
             raise ValueError(
                 f"{self.path} already has {listing([each.name for each in used], 4)}. {advice}, "
-                "or pass --overwrite-output-dir to delete them"
+                "or pass --overwrite-output-dir to delete the old checkpoints"
             )
         if not is_resumed_here and (has_adapter or self.has_model()):
             raise ValueError(

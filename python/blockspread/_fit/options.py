@@ -201,7 +201,7 @@ class Options:
     dtype: str | None = _binding(
         None,
         _one_of("float32", "bfloat16", "float16", "auto"),
-        "by default float32; the switches fp16 and bf16 choose the 16-bit types",
+        "by default float32; transformers' switches fp16 and bf16 are accepted too",
         "torch_dtype",
     )
     quantize: Any = _option(
