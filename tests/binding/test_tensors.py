@@ -100,6 +100,23 @@ def test_habits_from_pytorch_work_or_say_what_to_do():
             call()
 
 
+def test_a_list_finds_and_removes_tensors_of_any_shapes():
+    values = ([1, 2], [1, 3], [1, 2, 3], [[1, 2], [3, 4]], 7, 8)
+    tensors = [bs.transfer(np.array(value), "cpu") for value in values]
+    assert [tensors.index(tensor) for tensor in tensors] == list(range(len(values)))
+    for tensor in tensors[::-1]:
+        assert [bool(tensor != other) for other in tensors] == [tensor is not t for t in tensors]
+        tensors.remove(tensor)
+        assert tensor not in [0, None, *tensors]
+
+
+def test_what_is_computed_from_a_comparison_is_plain_numpy():
+    same = bs.transfer([1, 2], "cpu") == bs.transfer([1, 3], "cpu")
+    assert (type(~same), type(same.all()), type(same.mean())) == (np.ndarray, np.bool_, np.float64)
+    assert (same.sum(), np.mean(same), np.array([5, 6])[same].tolist()) == (1, 0.5, [5])
+    assert type(bs.transfer(np.array(1), "cpu") == 1) is np.bool_
+
+
 def test_a_strided_tensor_on_a_gpu_and_the_stream_handshake():
     array = np.arange(24, dtype=np.int32).reshape(4, 6)
     view = bs.transfer(array, "cuda:0")._raw.view(19, (3, 4, 2), (2, -6, 0))

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from .. import _core
 from .._util.arguments import is_integer
-from . import exchange
+from . import comparison, exchange
 from .naming import DeviceName, parse
 
 
@@ -65,12 +65,14 @@ class Tensor:
             raise ValueError(f"only a tensor of one element is a number; its shape is {self.shape}")
         return self.numpy().item()
 
-    def __eq__(self, other: object) -> Any:
+    def __eq__(self, other: Any) -> Any:
         """Compares by element, as NumPy does. Python would call equal values unequal."""
-        return self.numpy() == other if _is_numeric(other) else NotImplemented
+        return comparison.equal(self.numpy(), other) if _comparable(self, other) else NotImplemented
 
-    def __ne__(self, other: object) -> Any:
-        return self.numpy() != other if _is_numeric(other) else NotImplemented
+    def __ne__(self, other: Any) -> Any:
+        return (
+            comparison.unequal(self.numpy(), other) if _comparable(self, other) else NotImplemented
+        )
 
     __hash__ = object.__hash__
 
@@ -164,8 +166,10 @@ class _WithAxes(Tensor):
 _WithAxes.__name__ = _WithAxes.__qualname__ = "Tensor"  # the name in Python's own error messages
 
 
-def _is_numeric(value: object) -> bool:
-    return isinstance(value, Number | list | tuple | Tensor)
+def _comparable(tensor: Tensor, other: object) -> bool:
+    if isinstance(other, Tensor):  # a list may hold results of any shapes
+        return comparison.broadcast_together(tensor.shape, other.shape)
+    return isinstance(other, Number | list | tuple)
 
 
 def rebuild(bits: NDArray[Any], dtype: str, device: str) -> Tensor:
