@@ -25,10 +25,6 @@ class _Unequal(_Comparison):
         return bool(self.any())
 
 
-def broadcast_together(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
-    return all(a == b or 1 in (a, b) for a, b in zip(left[::-1], right[::-1], strict=False))
-
-
 def equal(left: NDArray[Any], right: ArrayLike) -> Any:
     """Compares by element. The result is true if all the elements are equal."""
     return np.asarray(left == right).view(_Equal)[()]

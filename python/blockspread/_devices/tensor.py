@@ -167,9 +167,13 @@ _WithAxes.__name__ = _WithAxes.__qualname__ = "Tensor"  # the name in Python's o
 
 
 def _comparable(tensor: Tensor, other: object) -> bool:
-    if isinstance(other, Tensor):  # a list may hold results of any shapes
-        return comparison.broadcast_together(tensor.shape, other.shape)
-    return isinstance(other, Number | list | tuple)
+    if not isinstance(other, Tensor):
+        return isinstance(other, Number | list | tuple)
+    try:
+        np.broadcast_shapes(tensor.shape, other.shape)
+    except ValueError:  # `in` must get past a list's results of other shapes
+        return False
+    return True
 
 
 def rebuild(bits: NDArray[Any], dtype: str, device: str) -> Tensor:
